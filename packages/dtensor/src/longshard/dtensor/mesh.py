@@ -1,0 +1,74 @@
+"""The four-dimensional device mesh."""
+
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from .devices import BACKENDS, default_device_type, get_device_handle
+
+
+def init_mesh(
+    *,
+    dp_replicate: int = 1,
+    dp_shard: int | None = None,
+    cp: int = 1,
+    tp: int = 1,
+    device_type: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+) -> DeviceMesh:
+    """Arrange all ranks as `(dp_replicate, dp_shard, cp, tp)`; `dp_shard` defaults to the ranks left over.
+
+    Starts the process group unless one exists, with `init_method` and `timeout` as in `init_process_group`.
+    Without a launcher there is one rank.
+    """
+    device_type = device_type or default_device_type()
+    if device_type not in BACKENDS:
+        raise ValueError(f"device_type must be one of {', '.join(BACKENDS)}, not {device_type!r}.")
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    sizes = _mesh_sizes(ranks, dp_replicate, dp_shard, cp, tp)
+    if not dist.is_initialized():
+        _start_process_group(device_type, ranks, init_method, timeout)
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def join_dims(mesh: DeviceMesh, *names: str) -> DeviceMesh:
+    """The 1-D mesh over the named dimensions together, by default over all. Every rank of `mesh` must call this."""
+    part = mesh[names] if names else mesh
+    if part.ndim == 1:
+        return part
+    # torch keeps the result on the root mesh under this name, so only the first call makes a process group.
+    return part._flatten("_".join(part.mesh_dim_names or ("all",)))
+
+
+def _mesh_sizes(ranks: int, dp_replicate: int, dp_shard: int | None, cp: int, tp: int) -> dict[str, int]:
+    sizes = {"dp_replicate": dp_replicate, "dp_shard": 1 if dp_shard is None else dp_shard, "cp": cp, "tp": tp}
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"{name} must be a positive integer, not {size!r}.")
+    taken = dp_replicate * sizes["dp_shard"] * cp * tp
+    if ranks % taken or (dp_shard is not None and taken != ranks):
+        asked = " x ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ValueError(
+            f"A mesh of {asked} does not fit the {ranks} rank(s) that are running. "
+            f"Change the sizes, or launch with `torchrun --nproc-per-node {taken}`."
+        )
+    if dp_shard is None:
+        sizes["dp_shard"] = ranks // taken
+    return sizes
+
+
+def _start_process_group(device_type: str, ranks: int, init_method: str | None, timeout: timedelta | None) -> None:
+    if device_type != "cpu":
+        get_device_handle(device_type).set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    alone = ranks == 1 and init_method is None
+    dist.init_process_group(
+        BACKENDS[device_type],
+        init_method,
+        timeout,
+        world_size=ranks,
+        rank=0 if alone else int(os.environ["RANK"]),
+        store=dist.HashStore() if alone else None,
+    )
