@@ -1,0 +1,141 @@
+"""Check an operator's arguments, bring them to the backends' form, and bring the results back."""
+
+import torch
+from torch import Tensor
+
+from .backend import Attention, Indexer, Stats
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64)
+
+
+class Call:
+    """The sizes of one call, read from its query and key, against which every other argument is checked."""
+
+    def __init__(self, query: Tensor, key: Tensor) -> None:
+        if query.ndim not in (3, 4) or key.ndim != query.ndim:
+            raise ValueError(
+                "query and key must both be [batch, tokens, heads, width] or both [tokens, heads, width], "
+                f"but they are {list(query.shape)} and {list(key.shape)}."
+            )
+        self._batch = tuple(query.shape[:-3])
+        self._rows = query.shape[0] if self._batch else 1
+        self._queries, self._heads = query.shape[-3:-1]
+        self._keys, self._key_heads = key.shape[-3:-1]
+        self._device = query.device
+        if self._rows * self._keys >= 2**31:
+            raise ValueError(f"Indices are int32, so a call takes under 2**31 keys, not {self._rows * self._keys:,}.")
+
+    def attention(
+        self, query: Tensor, key: Tensor, query_rope: Tensor | None, key_rope: Tensor | None, scale: float, sparse: bool
+    ) -> Attention:
+        if sparse and self._key_heads != 1:
+            raise ValueError(f"The sparse operators take one key head (absorbed MLA), not {self._key_heads}.")
+        if not self._heads or not self._key_heads or self._heads % self._key_heads:
+            raise ValueError(f"The {self._heads} query heads are no multiple of the {self._key_heads} key heads.")
+        if query_rope is None and key_rope is None:
+            query_rope, key_rope = query.new_empty(*query.shape[:-1], 0), key.new_empty(*key.shape[:-1], 0)
+        elif query_rope is None or key_rope is None:
+            raise ValueError("Pass both query_rope and key_rope, or neither.")
+        queries, keys = (self._queries, self._heads), (self._keys, self._key_heads)
+        return Attention(
+            self._flat("query", query, (*queries, None), _FLOATS),
+            self._flat("key", key, (*keys, query.shape[-1]), (query.dtype,)),
+            self._flat("query_rope", query_rope, (*queries, None), (query.dtype,)),
+            self._flat("key_rope", key_rope, (*keys, query_rope.shape[-1]), (query.dtype,)),
+            float(scale),
+        )
+
+    def value(self, value: Tensor, key: Tensor, attention: Attention) -> Tensor:
+        if value is key:
+            return attention.key
+        return self._flat("value", value, (self._keys, self._key_heads, None), (key.dtype,))
+
+    def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
+        query = self._flat("The index query", query, (self._queries, None, None), _FLOATS)
+        key = self._flat("The index key", key, (self._keys, 1, query.shape[2]), (query.dtype,))
+        return Indexer(query, key[:, 0], self._flat("weights", weights, (self._queries, query.shape[1]), _FLOATS))
+
+    def ranges(self, key_ranges: Tensor | None) -> Tensor:
+        if key_ranges is None:
+            if self._queries != self._keys:
+                raise ValueError(
+                    f"With {self._queries} queries and {self._keys} keys, causality is ambiguous. Pass key_ranges, "
+                    "the keys [start, end) of each query; under context parallelism, layout.key_ranges."
+                )
+            ends = torch.arange(1, self._keys + 1, device="cpu")
+            key_ranges = torch.stack([torch.zeros_like(ends), ends], 1)
+        shared = (self._queries, 2)
+        if key_ranges.shape not in (shared, (*self._batch, *shared)) or key_ranges.dtype not in _INTEGERS:
+            raise ValueError(
+                f"key_ranges must be int32 or int64 {list(shared)}, with or without the batch dimension, "
+                f"not {key_ranges.dtype} {list(key_ranges.shape)}."
+            )
+        start, end = key_ranges.unbind(-1)
+        _require((start >= 0) & (start <= end) & (end <= self._keys), "key_ranges needs 0 <= start <= end <= keys.")
+        return (key_ranges + self._first_keys(key_ranges)).flatten(0, 1)
+
+    def indices(self, topk_indices: Tensor) -> Tensor:
+        indices = self._flat("topk_indices", topk_indices, (self._queries, 1, None), _INTEGERS)[:, 0]
+        if indices.shape[1] == 0:
+            raise ValueError("topk_indices needs at least one slot a query; mark unused ones with -1.")
+        _require((indices.amin(1) >= -1) & (indices.amax(1) < self._keys), "topk_indices must be key rows, or -1.")
+        return self._shift(indices, 1)
+
+    def stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
+        def flat(name: str, tensor: Tensor) -> Tensor:
+            self._check(name, tensor, (self._key_heads, self._queries, self._heads // self._key_heads), _FLOATS)
+            return tensor.detach().transpose(-3, -2).reshape(self._rows * self._queries, self._heads)
+
+        return Stats(flat("softmax_max", softmax_max), flat("softmax_sum", softmax_sum))
+
+    def index_stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
+        self._check("softmax_max_index", softmax_max, (1, self._queries), _FLOATS)
+        self._check("softmax_sum_index", softmax_sum, (1, self._queries), _FLOATS)
+        return Stats(softmax_max.detach().flatten(), softmax_sum.detach().flatten())
+
+    def indices_result(self, indices: Tensor) -> Tensor:
+        return self._shift(indices, -1).reshape(*self._batch, self._queries, 1, indices.shape[1])
+
+    def attention_result(self, output: Tensor, stats: Stats) -> tuple[Tensor, Tensor, Tensor]:
+        grouped = (*self._batch, self._queries, self._key_heads, self._heads // self._key_heads)
+        top, total = (s.detach().reshape(grouped).transpose(-3, -2).contiguous() for s in stats)
+        return output.reshape(*self._batch, self._queries, *output.shape[1:]), top, total
+
+    def index_stats_result(self, stats: Stats) -> tuple[Tensor, Tensor]:
+        top, total = (s.detach().reshape(*self._batch, 1, self._queries) for s in stats)
+        return top, total
+
+    def _first_keys(self, like: Tensor) -> Tensor:
+        """`[rows, 1, 1]`: where each batch row's keys begin, once the rows are laid end to end."""
+        return torch.arange(self._rows, dtype=like.dtype, device=like.device)[:, None, None] * self._keys
+
+    def _shift(self, indices: Tensor, sign: int) -> Tensor:
+        if self._rows == 1:
+            return indices
+        rows = indices.unflatten(0, (self._rows, self._queries))
+        return torch.where(rows < 0, rows, rows + sign * self._first_keys(rows)).flatten(0, 1)
+
+    def _flat(self, name: str, tensor: Tensor, shape: tuple[int | None, ...], types: tuple[torch.dtype, ...]) -> Tensor:
+        self._check(name, tensor, shape, types)
+        return tensor.flatten(0, len(self._batch))
+
+    def _check(self, name: str, tensor: Tensor, shape: tuple[int | None, ...], types: tuple[torch.dtype, ...]) -> None:
+        wanted = (*self._batch, *shape)
+        pairs = zip(wanted, tensor.shape, strict=True)
+        if tensor.ndim != len(wanted) or any(want is not None and want != size for want, size in pairs):
+            sizes = ", ".join("any" if size is None else str(size) for size in wanted)
+            raise ValueError(f"{name} must have the shape [{sizes}] in this call, not {list(tensor.shape)}.")
+        if tensor.dtype not in types:
+            raise ValueError(f"{name} must be {' or '.join(map(str, types))} in this call, not {tensor.dtype}.")
+        if tensor.device != self._device:
+            raise ValueError(f"{name} is on {tensor.device}, but the query is on {self._device}.")
+
+
+def _require(condition: Tensor, message: str) -> None:
+    """Check values without making the host wait for a device, or breaking a compiled graph."""
+    if condition.is_cpu and not torch.compiler.is_compiling():
+        if not condition.all():
+            raise ValueError(message)
+    else:
+        torch._assert_async(condition.all(), message)

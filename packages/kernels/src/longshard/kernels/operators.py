@@ -1,0 +1,164 @@
+"""The six operators.
+
+Shapes are given with the batch dimension `B` (BSND); leave it out of every tensor for TND. `S` counts queries, `T`
+keys, `N` heads, `G` key heads and `I` indexer heads.
+
+`key_ranges` is `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` means causal, and needs
+`S == T`. `backend` is `"reference"` or `"torch"`; `None` picks the fastest.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from . import reference, tiled
+from .arguments import Call
+from .backend import Backend
+
+_BACKENDS: dict[str, Backend] = {"reference": reference, "torch": tiled}
+
+
+@contextmanager
+def _running(name: str | None, query: Tensor) -> Iterator[Backend]:
+    if name is not None and name not in _BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(_BACKENDS)}, not {name!r}.")
+    # Autocast would round the sums that the operators promise to keep in fp32.
+    with torch.autocast(query.device.type, enabled=False):
+        yield _BACKENDS[name or "torch"]
+
+
+def lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    *,
+    topk: int,
+    key_ranges: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Each query's `topk` keys by the score `sum over heads of weight * relu(query . key)`. Ties go to the earlier key.
+
+    query `[B, S, I, D]`, key `[B, T, 1, D]`, weights `[B, S, I]`. Returns int32 `[B, S, 1, topk]`: key rows, ascending,
+    then -1 for each unused slot.
+    """
+    if topk < 1:
+        raise ValueError(f"topk must be at least 1, not {topk}.")
+    call = Call(query, key)
+    indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
+    with _running(backend, query) as kernels, torch.no_grad():
+        return call.indices_result(kernels.lightning_indexer(indexer, ranges, topk))
+
+
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    topk_indices: Tensor,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    *,
+    scale: float,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention over each query's selected keys, with the logits `scale * (query . key + query_rope . key_rope)`.
+
+    query, query_rope `[B, S, N, _]`; key, value, key_rope `[B, T, 1, _]`. A `value` that is `key` itself is read once.
+    Returns the output `[B, S, N, _]`, and `softmax_max` and `softmax_sum` `[B, 1, S, N]`, which carry no gradient.
+    A query without keys gives zeros.
+    """
+    call = Call(query, key)
+    attention = call.attention(query, key, query_rope, key_rope, scale, sparse=True)
+    value, indices = call.value(value, key, attention), call.indices(topk_indices)
+    with _running(backend, query) as kernels:
+        return call.attention_result(*kernels.sparse_attention(attention, value, indices))
+
+
+def sparse_indexer_loss(
+    query: Tensor,
+    key: Tensor,
+    query_index: Tensor,
+    key_index: Tensor,
+    weights: Tensor,
+    topk_indices: Tensor,
+    softmax_max: Tensor,
+    softmax_sum: Tensor,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    *,
+    scale: float,
+    backend: str | None = None,
+) -> Tensor:
+    """`KL(attention averaged over heads || softmax(index scores))` over the selected keys, summed over queries.
+
+    The statistics are `sparse_attention`'s for the same arguments. Only `query_index`, `key_index` and `weights` get
+    gradients.
+    """
+    call = Call(query, key)
+    attention = call.attention(query, key, query_rope, key_rope, scale, sparse=True).detach()
+    stats, indices = call.stats(softmax_max, softmax_sum), call.indices(topk_indices)
+    indexer = call.indexer(query_index, key_index, weights)
+    with _running(backend, query) as kernels:
+        return kernels.sparse_indexer_loss(attention, stats, indexer, indices)
+
+
+def dense_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    *,
+    scale: float,
+    key_ranges: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `sparse_attention`, over each query's whole key range.
+
+    The key side may have any number of heads `G` that divides `N`. The statistics are `[B, G, S, N / G]`.
+    """
+    call = Call(query, key)
+    attention = call.attention(query, key, query_rope, key_rope, scale, sparse=False)
+    value, ranges = call.value(value, key, attention), call.ranges(key_ranges)
+    with _running(backend, query) as kernels:
+        return call.attention_result(*kernels.dense_attention(attention, value, ranges))
+
+
+def indexer_softmax_stats(
+    query: Tensor, key: Tensor, weights: Tensor, *, key_ranges: Tensor | None = None, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """The maximum index score of each query's key range, and the sum of `exp(score - maximum)`, both `[B, 1, S]`."""
+    call = Call(query, key)
+    indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
+    with _running(backend, query) as kernels, torch.no_grad():
+        return call.index_stats_result(kernels.indexer_softmax_stats(indexer, ranges))
+
+
+def dense_indexer_loss(
+    query: Tensor,
+    key: Tensor,
+    query_index: Tensor,
+    key_index: Tensor,
+    weights: Tensor,
+    softmax_max: Tensor,
+    softmax_sum: Tensor,
+    softmax_max_index: Tensor,
+    softmax_sum_index: Tensor,
+    scale: float,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    *,
+    key_ranges: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """As `sparse_indexer_loss`, over each query's whole key range.
+
+    The statistics are those of `dense_attention` and `indexer_softmax_stats` for the same arguments.
+    """
+    call = Call(query, key)
+    attention = call.attention(query, key, query_rope, key_rope, scale, sparse=False).detach()
+    stats, index_stats = call.stats(softmax_max, softmax_sum), call.index_stats(softmax_max_index, softmax_sum_index)
+    indexer, ranges = call.indexer(query_index, key_index, weights), call.ranges(key_ranges)
+    with _running(backend, query) as kernels:
+        return kernels.dense_indexer_loss(attention, stats, indexer, index_stats, ranges)

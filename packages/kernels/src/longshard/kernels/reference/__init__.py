@@ -1,0 +1,86 @@
+"""The definition of each operator, with whole score matrices and masks. Memory is quadratic; autograd does the rest."""
+
+import torch
+from torch import Tensor
+
+from ..backend import Attention, Indexer, Stats, wide_dtype
+
+
+def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
+    keys = len(indexer.key)
+    scores = _index_scores(indexer).masked_fill(~_in_range(ranges, indexer.key), -torch.inf)
+    scores = torch.nn.functional.pad(scores, (0, topk), value=-torch.inf)
+    best, rows = (t[:, :topk] for t in scores.sort(dim=1, descending=True, stable=True))
+    rows = rows.masked_fill(best == -torch.inf, keys).sort(1).values
+    return rows.masked_fill(rows == keys, -1).int()
+
+
+def sparse_attention(attention: Attention, value: Tensor, indices: Tensor) -> tuple[Tensor, Stats]:
+    return _attend(attention, value, _selected(indices, attention.key))
+
+
+def sparse_indexer_loss(attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor) -> Tensor:
+    return _divergence(attention, indexer, _selected(indices, attention.key))
+
+
+def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]:
+    return _attend(attention, value, _in_range(ranges, attention.key))
+
+
+def indexer_softmax_stats(indexer: Indexer, ranges: Tensor) -> Stats:
+    return _softmax(_index_scores(indexer), _in_range(ranges, indexer.key))[1]
+
+
+def dense_indexer_loss(
+    attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
+) -> Tensor:
+    return _divergence(attention, indexer, _in_range(ranges, attention.key))
+
+
+def _in_range(ranges: Tensor, key: Tensor) -> Tensor:
+    rows, ranges = torch.arange(len(key), device=key.device), ranges.to(key.device)
+    return (ranges[:, :1] <= rows) & (rows < ranges[:, 1:])
+
+
+def _selected(indices: Tensor, key: Tensor) -> Tensor:
+    # Shifted by one, so that -1 marks a spare column and never the last key.
+    visible = key.new_zeros(len(indices), len(key) + 1, dtype=torch.bool)
+    return visible.scatter(1, indices.long() + 1, True)[:, 1:]
+
+
+def _index_scores(indexer: Indexer) -> Tensor:
+    query, key, weights = (t.to(wide_dtype(indexer.query)) for t in indexer)
+    return (weights[..., None] * (query @ key.T).relu()).sum(1)
+
+
+def _for_each_head(key_side: Tensor, heads: int) -> Tensor:
+    return key_side.to(wide_dtype(key_side)).repeat_interleave(heads // key_side.shape[1], 1)
+
+
+def _logits(attention: Attention) -> Tensor:
+    query = torch.cat([attention.query, attention.query_rope], 2)
+    key = _for_each_head(torch.cat([attention.key, attention.key_rope], 2), query.shape[1])
+    return attention.scale * torch.einsum("snd,tnd->snt", query.to(key.dtype), key)
+
+
+def _softmax(logits: Tensor, visible: Tensor) -> tuple[Tensor, Stats]:
+    """Probabilities over the visible keys, and their statistics; all zero where none is visible."""
+    logits = logits.masked_fill(~visible, -torch.inf)
+    top = torch.nn.functional.pad(logits.detach(), (0, 1), value=-torch.inf).amax(-1)
+    top = top.masked_fill(~visible.any(-1), 0)
+    weights = (logits - top[..., None]).exp()
+    total = weights.sum(-1)
+    return weights / total.masked_fill(total == 0, 1)[..., None], Stats(top, total)
+
+
+def _attend(attention: Attention, value: Tensor, visible: Tensor) -> tuple[Tensor, Stats]:
+    probabilities, stats = _softmax(_logits(attention), visible[:, None])
+    output = torch.einsum("snt,tnd->snd", probabilities, _for_each_head(value, attention.query.shape[1]))
+    return output.to(value.dtype), stats
+
+
+def _divergence(attention: Attention, indexer: Indexer, visible: Tensor) -> Tensor:
+    target = _softmax(_logits(attention), visible[:, None])[0].mean(1)
+    scores = _index_scores(indexer)
+    log_predicted = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).log_softmax(1)
+    return (torch.xlogy(target, target) - target * log_predicted).sum()

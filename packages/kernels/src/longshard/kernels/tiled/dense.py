@@ -1,0 +1,101 @@
+"""Attention over key ranges, one block of keys at a time, with a running softmax.
+
+Inside a tile, the query side is `[G, queries * N / G, _]` and the key side `[G, keys, _]`.
+"""
+
+import torch
+from torch import Tensor
+
+from ..backend import wide_dtype
+from .attention_ops import Triple, blank_results, register
+from .tiles import Scratch, exp_, range_tiles, scaled_query
+
+
+def by_key_head(query_side: Tensor, groups: int) -> Tensor:
+    """`[queries, N, width]` to `[G, queries * N / G, width]`."""
+    return query_side.unflatten(1, (groups, query_side.shape[1] // groups)).transpose(0, 1).flatten(1, 2)
+
+
+def _by_query(grouped: Tensor, heads: int) -> Tensor:
+    return grouped.unflatten(1, (-1, heads // len(grouped))).transpose(0, 1).flatten(1, 2)
+
+
+def key_heads_first(table: Tensor) -> Tensor:
+    return table.transpose(0, 1).to(wide_dtype(table)).contiguous()
+
+
+def block_logits(heads: Tensor, block: Tensor, bias: Tensor | None, buffer: Scratch) -> Tensor:
+    """`[G, queries * N / G, keys]`, from scaled queries and a block of the table."""
+    logits = torch.bmm(heads, block[..., : heads.shape[2]].mT, out=buffer(*heads.shape[:2], block.shape[1]))
+    if bias is not None:
+        logits.unflatten(1, (len(bias), -1)).add_(bias[:, None])
+    return logits
+
+
+def reciprocal(total: Tensor) -> Tensor:
+    """Of a softmax's sum, which is at least 1, or 0 for a query without keys."""
+    return total.clamp_min(1).reciprocal_()
+
+
+def _forward(
+    query: Tensor, query_rope: Tensor, table: Tensor, ranges: Tensor, value_start: int, value_width: int, scale: float
+) -> Triple:
+    output, tops, totals = blank_results(query, query_rope, table, ranges, value_start, value_width, scale)
+    table = key_heads_first(table)
+    count, groups, buffer = query.shape[1], len(table), Scratch(table)
+    for tile in range_tiles(ranges, count // groups, table):
+        heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
+        # Finite, because -inf minus -inf is NaN for a query that has seen no key yet.
+        top = heads.new_full((*heads.shape[:2], 1), torch.finfo(heads.dtype).min)
+        total, mixed = torch.zeros_like(top), heads.new_zeros(*heads.shape[:2], value_width)
+        for block, bias in tile.blocks(table):
+            logits = block_logits(heads, table[:, block], bias, buffer)
+            previous, top = top, torch.maximum(top, logits.amax(2, keepdim=True))
+            weights, fade = exp_(logits.sub_(top)), exp_(previous.sub_(top))
+            total = weights.sum(2, keepdim=True).addcmul_(total, fade)
+            mixed.mul_(fade).baddbmm_(weights, table[:, block].narrow(2, value_start, value_width))
+        output[tile.rows] = _by_query(mixed.mul_(reciprocal(total)), count)
+        tops[tile.rows] = _by_query(top.masked_fill_(total == 0, 0), count)[..., 0]
+        totals[tile.rows] = _by_query(total, count)[..., 0]
+    return output, tops, totals
+
+
+def _backward(
+    d_output: Tensor,
+    query: Tensor,
+    query_rope: Tensor,
+    table: Tensor,
+    ranges: Tensor,
+    output: Tensor,
+    tops: Tensor,
+    totals: Tensor,
+    value_start: int,
+    value_width: int,
+    scale: float,
+) -> Triple:
+    table = key_heads_first(table)
+    d_query, d_query_rope = query.new_zeros(query.shape), query_rope.new_zeros(query_rope.shape)
+    d_table = torch.zeros_like(table)
+    (count, width), groups = query.shape[1:], len(table)
+    keys, values = slice(width + query_rope.shape[2]), slice(value_start, value_start + value_width)
+    logits_buffer, d_logits_buffer = Scratch(table), Scratch(table)
+    for tile in range_tiles(ranges, count // groups, table):
+        heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
+        top = by_key_head(tops[tile.rows, :, None], groups)
+        # Dividing the incoming gradient by the softmax's sum saves dividing every block's weights.
+        d_mixed = d_output[tile.rows] * reciprocal(totals[tile.rows, :, None])
+        mean = by_key_head((d_mixed * output[tile.rows]).sum(2, keepdim=True), groups)
+        d_mixed, d_heads = by_key_head(d_mixed, groups).contiguous(), heads.new_zeros(heads.shape)
+        for block, bias in tile.blocks(table):
+            weights = exp_(block_logits(heads, table[:, block], bias, logits_buffer).sub_(top))
+            d_logits = torch.bmm(d_mixed, table[:, block, values].mT, out=d_logits_buffer(*weights.shape))
+            d_logits.sub_(mean).mul_(weights)
+            d_heads.baddbmm_(d_logits, table[:, block, keys])
+            d_table[:, block, keys].baddbmm_(d_logits.mT, heads)
+            d_table[:, block, values].baddbmm_(weights.mT, d_mixed)
+        d_joined = _by_query(d_heads.mul_(scale), count)
+        d_query[tile.rows], d_query_rope[tile.rows] = d_joined[..., :width], d_joined[..., width:]
+    return d_query, d_query_rope, d_table.transpose(0, 1).to(query.dtype).contiguous()
+
+
+attend = register("dense_attention", _forward, _backward, keep_results=True)
