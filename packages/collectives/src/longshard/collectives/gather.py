@@ -70,7 +70,7 @@ class GatherRoute:
 
 def _sum_parts(stacked: Tensor, ranks: int, dim: int) -> Tensor:
     dim %= stacked.ndim
-    parts = stacked.unflatten(dim, (ranks, stacked.shape[dim] // ranks))
+    parts = torch.unflatten(stacked, dim, (ranks, stacked.shape[dim] // ranks))
     return parts.sum(dim, dtype=torch.promote_types(parts.dtype, torch.float32)).to(parts.dtype)
 
 

@@ -103,7 +103,9 @@ class Pending:
             self._transfer = route.send(tensors)
         self._link = _Link(route, tuple(t.requires_grad and torch.is_grad_enabled() for t in tensors))
         sources = [t for t, wanted in zip(tensors, self._link.differentiable, strict=True) if wanted]
-        self._token: Tensor | None = _Start.apply(self._link, *sources) if sources else None
+        self._token: Tensor | None = None
+        if sources:
+            self._token = _Start.apply(self._link, *sources)  # type: ignore[no-untyped-call]
         self._outputs: Tensors | None = None
 
     def wait(self) -> Tensors:
@@ -113,5 +115,5 @@ class Pending:
         if self._token is None or not torch.is_grad_enabled():
             return received
         if self._outputs is None:
-            self._outputs = _Wait.apply(self._link, self._token, received)
+            self._outputs = _Wait.apply(self._link, self._token, received)  # type: ignore[no-untyped-call]
         return self._outputs

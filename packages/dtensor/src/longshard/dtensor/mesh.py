@@ -70,5 +70,5 @@ def _start_process_group(device_type: str, ranks: int, init_method: str | None, 
         timeout,
         world_size=ranks,
         rank=0 if alone else int(os.environ["RANK"]),
-        store=dist.HashStore() if alone else None,
+        store=dist.HashStore() if alone else None,  # type: ignore[attr-defined]
     )

@@ -13,11 +13,11 @@ from .tiles import Scratch, exp_, range_tiles, scaled_query
 
 def by_key_head(query_side: Tensor, groups: int) -> Tensor:
     """`[queries, N, width]` to `[G, queries * N / G, width]`."""
-    return query_side.unflatten(1, (groups, query_side.shape[1] // groups)).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(query_side, 1, (groups, query_side.shape[1] // groups)).transpose(0, 1).flatten(1, 2)
 
 
 def _by_query(grouped: Tensor, heads: int) -> Tensor:
-    return grouped.unflatten(1, (-1, heads // len(grouped))).transpose(0, 1).flatten(1, 2)
+    return torch.unflatten(grouped, 1, (-1, heads // len(grouped))).transpose(0, 1).flatten(1, 2)
 
 
 def key_heads_first(table: Tensor) -> Tensor:

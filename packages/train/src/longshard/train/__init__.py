@@ -1,0 +1,40 @@
+"""Context-parallel training of Hugging Face DSA models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .data.sharding import shard_batch, shard_microbatches, unshard
+    from .models.causal_lm import ParallelOutput
+    from .models.parallelize import parallelize, set_stage
+    from .models.recall import Recall, indexer_recall
+
+__all__ = [
+    "ParallelOutput",
+    "Recall",
+    "indexer_recall",
+    "parallelize",
+    "set_stage",
+    "shard_batch",
+    "shard_microbatches",
+    "unshard",
+]
+
+# Loaded on first use, so that `longshard --help` does not wait seconds for torch and transformers.
+_MODULES = {
+    "ParallelOutput": "models.causal_lm",
+    "Recall": "models.recall",
+    "indexer_recall": "models.recall",
+    "parallelize": "models.parallelize",
+    "set_stage": "models.parallelize",
+    "shard_batch": "data.sharding",
+    "shard_microbatches": "data.sharding",
+    "unshard": "data.sharding",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)

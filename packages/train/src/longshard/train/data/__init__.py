@@ -1,0 +1,1 @@
+"""From text files to batches, and from batches to the tokens of one rank."""

@@ -1,0 +1,110 @@
+"""Read a Hugging Face batch as a sequence of documents without padding."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+
+_READ = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+# Collators and tokenizers add these, and none changes what these models compute.
+_HARMLESS = ("cu_seq_lens_k", "max_length_q", "max_length_k", "token_type_ids", "special_tokens_mask", "length")
+
+
+@dataclass(frozen=True)
+class Documents:
+    """The real tokens of a batch, row after row. Every tensor is int64 `[tokens]`, on the host."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    targets: Tensor | None
+    """The label of the next token in the same document."""
+    cells: Tensor
+    """Where each token lies in the flattened batch."""
+    lengths: list[int]
+    batch_shape: tuple[int, int]
+
+    def digest(self) -> str:
+        """Equal for equal batches."""
+        digest = hashlib.sha256(repr((self.lengths, self.batch_shape)).encode())
+        for tensor in (self.input_ids, self.position_ids, self.cells, self.targets):
+            digest.update(b"" if tensor is None else tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+
+def read_documents(batch: Mapping[str, object]) -> Documents:
+    """Drop padding, find where documents begin, and shift the labels inside each."""
+    given = _tensors(batch)
+    rows, columns = given["input_ids"].shape
+    mask = given.get("attention_mask", torch.ones_like(given["input_ids"]))
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError(
+            "attention_mask may hold only 0 and 1. Mark packed documents with restarting position_ids or cu_seq_lens_q."
+        )
+    cells = mask.flatten().nonzero()[:, 0]
+    real = {name: tensor.flatten()[cells] for name, tensor in given.items() if name != "cu_seq_lens_q"}
+
+    begins = _changes(cells // max(1, columns))
+    if "seq_idx" in real:
+        begins |= _changes(real["seq_idx"])
+    if "cu_seq_lens_q" in given:
+        begins |= _changes(
+            torch.searchsorted(_checked_bounds(given["cu_seq_lens_q"], rows * columns), cells, right=True)
+        )
+    if "position_ids" in real:
+        restarts = real["position_ids"].diff(prepend=real["position_ids"][:1]) <= 0
+        if ("cu_seq_lens_q" in given or "seq_idx" in given) and (restarts & ~begins).any():
+            raise ValueError("position_ids restart inside a document of cu_seq_lens_q or seq_idx. Make them agree.")
+        begins |= restarts
+
+    starts = begins.nonzero()[:, 0]
+    lengths = starts.diff(append=starts.new_tensor([len(cells)]))
+    # As in the stock model, a masked token in the middle of a document still takes a position.
+    position_ids = real.get("position_ids", cells - cells[starts].repeat_interleave(lengths))
+    targets = real["labels"].masked_fill(begins, IGNORED_LABEL).roll(-1) if "labels" in real else None
+    if (real["input_ids"] < 0).any():
+        raise ValueError(f"input_ids holds {int(real['input_ids'].min())}, which is no token id.")
+    if targets is not None and ((targets < 0) & (targets != IGNORED_LABEL)).any():
+        raise ValueError(f"A label must be a token id, or {IGNORED_LABEL} to leave it out.")
+    return Documents(real["input_ids"], position_ids, targets, cells, lengths.tolist(), (rows, columns))
+
+
+def _changes(values: Tensor) -> Tensor:
+    """Where a value differs from the one before; the first always does."""
+    return values.diff(prepend=values[:1] - 1) != 0
+
+
+def _checked_bounds(bounds: Tensor, cells: int) -> Tensor:
+    if bounds.ndim != 1 or len(bounds) == 0 or bounds[0] != 0 or bounds[-1] != cells or (bounds.diff() < 0).any():
+        raise ValueError(f"cu_seq_lens_q must be one row that rises from 0 to the {cells} entries of input_ids.")
+    return bounds
+
+
+def _tensors(batch: Mapping[str, object]) -> dict[str, Tensor]:
+    if not isinstance(batch, Mapping) or batch.get("input_ids") is None:
+        raise ValueError("A batch must be a mapping with input_ids, as a Hugging Face collator makes.")
+    if "shard" in batch:
+        raise ValueError("This batch is already sharded. Pass it to the model.")
+    if unknown := [name for name, value in batch.items() if value is not None and name not in _READ + _HARMLESS]:
+        raise ValueError(f"The batch holds {', '.join(unknown)}, which would be lost. It may hold {', '.join(_READ)}.")
+    tensors = {}
+    for name in _READ:
+        if (value := batch.get(name)) is None:
+            continue
+        if not isinstance(value, Tensor):
+            raise ValueError(f'{name} must be a tensor, not a {type(value).__name__}. Use return_tensors="pt".')
+        if value.is_floating_point() and (name != "attention_mask" or (value != value.round()).any()):
+            raise ValueError(f"{name} must hold integers, not {value.dtype}.")
+        tensors[name] = value.to("cpu", torch.int64)
+    shape = tensors["input_ids"].shape
+    if len(shape) != 2:
+        raise ValueError(f"input_ids must be [rows, columns], not {list(shape)}.")
+    if "position_ids" in tensors and tensors["position_ids"].shape == (1, shape[1]):
+        tensors["position_ids"] = tensors["position_ids"].expand(shape)
+    for name, tensor in tensors.items():
+        if name != "cu_seq_lens_q" and tensor.shape != shape:
+            raise ValueError(f"{name} is {list(tensor.shape)}, but input_ids is {list(shape)}.")
+    return tensors

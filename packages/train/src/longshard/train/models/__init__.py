@@ -1,0 +1,1 @@
+"""Stock transformers models, made context-parallel."""

@@ -1,0 +1,96 @@
+"""The `forward` of a parallelized model: the stock decoder on this rank's tokens, and losses over all ranks."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.utils.generic import ModelOutput
+
+from longshard.dtensor import join_dims
+
+from ..data.documents import IGNORED_LABEL
+from ..data.sharding import BatchShard
+from ..stages import Stage
+from . import stock
+from .forward_pass import ForwardPass, Observer
+
+
+@dataclass
+class ParallelOutput(ModelOutput):
+    """The losses have the same value on every rank. A micro-batch reports its share of its step's."""
+
+    loss: Tensor | None = None
+    """`lm_loss + indexer_loss_weight * indexer_loss`."""
+    logits: Tensor | None = None
+    """This rank's `[1, n, vocabulary]`, if the batch has no labels."""
+    lm_loss: Tensor | None = None
+    """The mean over the step's labelled tokens."""
+    indexer_loss: Tensor | None = None
+    """The mean over the step's tokens, summed over the indexers; 0 in a stage that does not train them."""
+
+
+class ParallelForward:
+    def __init__(self, model: stock.CausalLM, mesh: DeviceMesh, stage: Stage, indexer_loss_weight: float) -> None:
+        self.stage = stage
+        self.trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        """The parameters that a stage may train: those that the user had not frozen."""
+        self._model = model
+        self._mesh = mesh
+        self._group = join_dims(mesh).get_group()
+        self._indexer_loss_weight = indexer_loss_weight
+
+    def detach_if_frozen(self, _module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+        """A branch's pre-hook. While only the indexers train, the residual stream alone carries backward."""
+        return args if self.stage.trains_model else (args[0].detach(),)
+
+    def __call__(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        shard: BatchShard | None = None,
+        observer: Observer | None = None,
+        **others: object,
+    ) -> ParallelOutput:
+        if shard is None or input_ids is None or position_ids is None:
+            raise ValueError(
+                "A parallelized model takes model(**shard_batch(batch, mesh)). "
+                "To generate text, load the saved model with from_pretrained."
+            )
+        self._check(shard, others)
+        call = ForwardPass(shard.layout, self.stage, observer)
+        # The stock decoder hands an entry of a dict mask to its layers untouched.
+        mask = {"indexed_attention": call}
+        decoded = self._model.model(input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False)
+        hidden, indexer_sum = call.collect_losses(decoded.last_hidden_state)
+        logits = self._model.lm_head(hidden if self.stage.trains_model else hidden.detach())
+
+        lm_sum = torch.zeros_like(indexer_sum)
+        if labels is not None:
+            wide = logits[0].to(lm_sum.dtype)
+            lm_sum = nn.functional.cross_entropy(wide, labels[0], ignore_index=IGNORED_LABEL, reduction="sum")
+        lm_sum, indexer_sum = self._sum_over_ranks(torch.stack([lm_sum, indexer_sum]))
+        lm_loss, indexer_loss = lm_sum / max(1, shard.totals.labels), indexer_sum / max(1, shard.totals.tokens)
+        loss = lm_loss + self._indexer_loss_weight * indexer_loss
+        return ParallelOutput(loss, logits if labels is None else None, lm_loss, indexer_loss)
+
+    def _sum_over_ranks(self, local: Tensor) -> Tensor:
+        """The total's value with the local part's gradient: FSDP adds the ranks' gradients up."""
+        total = local.detach().clone()
+        dist.all_reduce(total, group=self._group)
+        return total + (local - local.detach())
+
+    def _check(self, shard: BatchShard, others: dict[str, object]) -> None:
+        if shard.mesh != self._mesh:
+            raise ValueError("The batch was sharded for another mesh than the model. Give both the same one.")
+        if shard.totals.largest_id >= (vocabulary := self._model.config.vocab_size):
+            raise ValueError(
+                f"The batch holds token id {shard.totals.largest_id}, but the model has only {vocabulary}. "
+                "Use the model's own tokenizer."
+            )
+        others.pop("return_dict", None)
+        if asked := [name for name, value in others.items() if value is not None and value is not False]:
+            raise ValueError(f"A parallelized model does not take {', '.join(asked)}.")

@@ -1,0 +1,77 @@
+"""`parallelize` and `set_stage`."""
+
+import math
+from typing import TypeVar, cast
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import PreTrainedModel
+
+from longshard.fully_shard import MixedPrecisionPolicy
+
+from ..meshes import check_mesh, parameter_mesh
+from ..stages import Stage
+from . import stock
+from .attention import ParallelAttention
+from .causal_lm import ParallelForward
+from .families import FAMILIES, family_of
+from .units import shard_parameters
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    *,
+    stage: str = "sparse",
+    indexer_loss_weight: float = 1.0,
+    mp_policy: MixedPrecisionPolicy | None = None,
+) -> Model:
+    """Make a stock DeepSeek-V3.2 or GLM-5 causal LM context-parallel and fully sharded, in place.
+
+    Every rank passes a model with the same weights. Parameters keep their names and dtypes, and those frozen now stay
+    frozen in every stage. Build the optimizer afterwards, and call the model with the result of `shard_batch`.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise ValueError(f"parallelize takes a transformers model of type {' or '.join(FAMILIES)}, not {type(model)}.")
+    family = family_of(model.config)
+    if not hasattr(model, "lm_head"):
+        raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
+    if isinstance(model.forward, ParallelForward):
+        raise ValueError("This model is already parallelized. Use set_stage to change its stage.")
+    if not 0 <= indexer_loss_weight < math.inf:
+        raise ValueError(f"indexer_loss_weight must be finite and not negative, not {indexer_loss_weight}.")
+    check_mesh(mesh)
+
+    causal_lm = cast(stock.CausalLM, model)
+    forward = causal_lm.forward = ParallelForward(causal_lm, mesh, Stage(stage), indexer_loss_weight)
+    for layer in causal_lm.model.layers:
+        layer.self_attn.forward = ParallelAttention(layer.self_attn, family)
+        layer.input_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
+        layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
+    _restore_rope_frequencies(causal_lm)
+    shard_parameters(causal_lm, parameter_mesh(mesh), mp_policy or MixedPrecisionPolicy())
+    set_stage(model, stage)
+    return model
+
+
+def set_stage(model: nn.Module, stage: str) -> None:
+    """Choose the attention and what trains: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. Call it between steps."""
+    forward = model.forward
+    if not isinstance(forward, ParallelForward):
+        raise ValueError("set_stage takes a model that went through parallelize.")
+    forward.stage = Stage(stage)
+    for name, parameter in model.named_parameters():
+        trains = forward.stage.trains_indexers if ".indexer." in name else forward.stage.trains_model
+        parameter.requires_grad_(trains and name in forward.trainable)
+        if not parameter.requires_grad:
+            parameter.grad = None  # an optimizer would go on applying it
+
+
+def _restore_rope_frequencies(model: stock.CausalLM) -> None:
+    """`model.to(bfloat16)` rounds them, which ruins long positions; no checkpoint holds them for a meta model."""
+    rotary = model.model.rotary_emb
+    if any(buffer.is_meta or buffer.dtype.itemsize < 4 for buffer in rotary.buffers()):
+        for name, buffer in type(rotary)(model.config).named_buffers():
+            setattr(rotary, name, buffer)

@@ -1,0 +1,31 @@
+"""The four stages of DSA training."""
+
+from enum import StrEnum
+from typing import NoReturn
+
+
+class Stage(StrEnum):
+    BASE = "base"
+    """Dense attention; all but the indexers train."""
+    DENSE = "dense"
+    """Dense attention; only the indexers train, to imitate it."""
+    SPARSE = "sparse"
+    """Top-k attention; everything trains."""
+    FROZEN = "frozen"
+    """Top-k attention; all but the indexers train."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ValueError(f"The stage must be one of {', '.join(cls)}, not {value!r}.")
+
+    @property
+    def attends_sparsely(self) -> bool:
+        return self in (Stage.SPARSE, Stage.FROZEN)
+
+    @property
+    def trains_indexers(self) -> bool:
+        return self in (Stage.DENSE, Stage.SPARSE)
+
+    @property
+    def trains_model(self) -> bool:
+        return self is not Stage.DENSE
