@@ -1,0 +1,5 @@
+"""The `longshard` command."""
+
+from .command import app
+
+__all__ = ["app"]

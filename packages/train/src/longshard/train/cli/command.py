@@ -1,0 +1,125 @@
+"""The command line: its flags and their help. It imports nothing slow until there is work to do."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ..stages import Stage
+from .options import PRESET, Options
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_INPUT, _STAGES, _OPTIMIZER, _RANKS = "Model and data", "Stages", "Optimizer", "Ranks and memory"
+
+
+def _rate(stage: str, default: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = Option(
+        min=0, help=f"Peak learning rate of {stage}.", show_default=default, rich_help_panel=_OPTIMIZER
+    )
+    return option
+
+
+@app.callback()
+def longshard() -> None:
+    """Train DeepSeek Sparse Attention models on sequences too long for one device."""
+
+
+@app.command(epilog="Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10")
+def train(
+    output: Annotated[Path, Option(help="Folder for metrics.jsonl and the trained model.")],
+    model: Annotated[
+        str,
+        Option(
+            help=f"A DeepSeek-V3.2 or GLM-5 model's folder or hub name, or '{PRESET}' for a small, untrained one.",
+            rich_help_panel=_INPUT,
+        ),
+    ] = PRESET,
+    tokenizer: Annotated[
+        str | None,
+        Option(help="A folder, a hub name, or 'bytes'.", show_default="the model's", rich_help_panel=_INPUT),
+    ] = None,
+    data: Annotated[
+        list[str] | None,
+        Option(
+            help="A file, folder or quoted glob; repeat it for more. JSON Lines and Parquet files hold a document a "
+            "row, and any other file is one document of UTF-8 text.",
+            show_default="the Python standard library's source",
+            rich_help_panel=_INPUT,
+        ),
+    ] = None,
+    text_column: Annotated[str, Option(help="Where a row holds its text.", rich_help_panel=_INPUT)] = "text",
+    seq_len: Annotated[
+        int, Option(min=2, max=2**31 - 1, help="Tokens in a packed sequence.", rich_help_panel=_INPUT)
+    ] = 512,
+    batch_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Sequences in a micro-batch, on all ranks together.",
+            show_default="one for each CP group",
+            rich_help_panel=_INPUT,
+        ),
+    ] = None,
+    seed: Annotated[
+        int, Option(min=0, max=2**32 - 1, help="Of the data order and the preset's weights.", rich_help_panel=_INPUT)
+    ] = 0,
+    steps: Annotated[int, Option(min=1, help="Optimizer steps in all.", rich_help_panel=_STAGES)] = 100,
+    base_steps: Annotated[
+        int, Option(min=0, help="First steps: dense attention; all but the indexers train.", rich_help_panel=_STAGES)
+    ] = 0,
+    dense_steps: Annotated[
+        int, Option(min=0, help="Next steps: the indexers learn to imitate dense attention.", rich_help_panel=_STAGES)
+    ] = 0,
+    stage: Annotated[
+        Stage,
+        Option(
+            help="Of the other steps. With top-k attention, 'sparse' trains everything, 'frozen' all but the indexers.",
+            rich_help_panel=_STAGES,
+        ),
+    ] = Stage.SPARSE,
+    recall: Annotated[
+        bool, Option(help="Measure the indexers' recall at the start and after each stage.", rich_help_panel=_STAGES)
+    ] = True,
+    base_lr: Annotated[float | None, _rate("stage base", "1e-5; preset 6e-3")] = None,
+    dense_lr: Annotated[float | None, _rate("stage dense", "1e-3; preset 1e-2")] = None,
+    lr: Annotated[float | None, _rate("stages sparse and frozen", "1e-5; preset 2e-3")] = None,
+    warmup: Annotated[
+        float,
+        Option(
+            min=0,
+            max=1,
+            help="Share of each stage in which its rate rises. It then falls to a tenth along a cosine.",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = 0.1,
+    weight_decay: Annotated[float, Option(min=0, help="AdamW's, for matrices only.", rich_help_panel=_OPTIMIZER)] = 0.1,
+    clip: Annotated[float, Option(min=0, help="Largest gradient norm; 0 for none.", rich_help_panel=_OPTIMIZER)] = 1.0,
+    accumulate: Annotated[int, Option(min=1, help="Micro-batches in a step.", rich_help_panel=_OPTIMIZER)] = 1,
+    indexer_loss_weight: Annotated[
+        float, Option(min=0, help="Of the indexer loss, beside the LM loss.", rich_help_panel=_OPTIMIZER)
+    ] = 1.0,
+    cp: Annotated[int, Option(min=1, help="Ranks that share each sequence.", rich_help_panel=_RANKS)] = 1,
+    ranks: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="Ranks to launch on this machine. Under torchrun, its ranks are joined instead.",
+            show_default="every accelerator; on a CPU, as few as the mesh needs",
+            rich_help_panel=_RANKS,
+        ),
+    ] = None,
+    activation_checkpointing: Annotated[
+        bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=_RANKS)
+    ] = False,
+) -> None:
+    """Train a model on text, with each sequence split over --cp ranks."""
+    flags = dict(locals())
+    from .launch import launch
+
+    try:
+        launch(Options(**flags))
+    except (ValueError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None

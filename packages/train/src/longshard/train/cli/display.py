@@ -1,0 +1,66 @@
+"""What a run shows: a progress bar, and the indexers' recall."""
+
+import time
+from typing import NamedTuple, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from ..models.recall import Recall
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class StepMetrics(NamedTuple):
+    """One line of metrics.jsonl."""
+
+    step: int
+    stage: str
+    lm_loss: float
+    indexer_loss: float
+    learning_rate: float
+    grad_norm: float
+    tokens: int
+    tokens_per_second: float
+    peak_memory_gib: float
+
+
+class Display:
+    """A bar on a terminal; in a log, a line every few seconds."""
+
+    def __init__(self, steps: int, *, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False)
+        columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TimeRemainingColumn())
+        text = TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, text, console=self._console, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=steps)
+        self._steps = steps
+        self._next_line = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def say(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def step(self, metrics: StepMetrics) -> None:
+        text = (
+            f"{metrics.stage:6} LM {metrics.lm_loss:.3f}  indexer {metrics.indexer_loss:.3f}  "
+            f"{metrics.tokens_per_second:,.0f} tok/s  {metrics.peak_memory_gib:.1f} GiB"
+        )
+        self._bar.update(self._task, completed=metrics.step, description=text)
+        if self._bar.disable and (time.monotonic() >= self._next_line or metrics.step == self._steps):
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self.say(f"step {metrics.step}/{self._steps}  {text}")
+
+    def recall(self, rows: list[tuple[str, float, Recall | None]], topk: int) -> None:
+        table = Table("", "LM loss", "Indexer's recall", f"Random {topk}", f"Last {topk}")
+        for moment, lm_loss, recall in rows:
+            table.add_row(moment, f"{lm_loss:.3f}", *([f"{share:.1%}" for share in recall] if recall else ["-"] * 3))
+        self._console.print(table)
+        self.say(f"Recall is dense attention's mass on {topk} keys, for the queries of a fixed sample that see more.")
