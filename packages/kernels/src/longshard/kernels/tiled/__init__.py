@@ -43,9 +43,7 @@ def dense_indexer_loss(
 
 def _attend(operator: Callable[..., Triple], attention: Attention, value: Tensor, keys: Tensor) -> tuple[Tensor, Stats]:
     query, key, query_rope, key_rope, scale = attention
-    table = torch.cat([key, key_rope] if value is key else [key, key_rope, value], 2)
-    value_start = 0 if value is key else table.shape[2] - value.shape[2]
-    output, *stats = operator(query, query_rope, table, keys, value_start, value.shape[2], scale)
+    output, *stats = operator(query, query_rope, key, key_rope, None if value is key else value, keys, scale)
     return output, Stats(*stats)
 
 

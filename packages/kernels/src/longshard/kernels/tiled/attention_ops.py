@@ -1,53 +1,104 @@
-"""What the sparse and the dense attention operator share: their signature, shapes and autograd wiring.
+"""What the sparse and the dense attention operator share: their schema, their shapes and their autograd wiring.
 
-Both read one `table` `[T, G, D + R (+ V)]`: key, rope key, and the value unless that is the key. `keys` holds the
-indices or the ranges, and the value lies in the columns `[value_start, value_start + value_width)`.
+Both work on one `table` `[T, G, D + R (+ V)]`: the key, the rope key, and the value unless that is the key. It lives
+only during a call; backward keeps the caller's own tensors, which other operators may share.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
+from torch.library import custom_op
 
 from ..backend import wide_dtype
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
-def blank_results(
-    query: Tensor, query_rope: Tensor, table: Tensor, keys: Tensor, value_start: int, value_width: int, scale: float
-) -> Triple:
-    """Zeros for the output and the two statistics."""
-    top = query.new_zeros(query.shape[:2], dtype=wide_dtype(query))
-    return query.new_zeros(*query.shape[:2], value_width), top, top.clone()
+class Problem(NamedTuple):
+    query: Tensor
+    query_rope: Tensor
+    table: Tensor
+    values: slice
+    """The table's columns that hold the value."""
+    keys: Tensor
+    """The indices, or the ranges."""
+    scale: float
 
+    @classmethod
+    def of(
+        cls,
+        query: Tensor,
+        query_rope: Tensor,
+        key: Tensor,
+        key_rope: Tensor,
+        value: Tensor | None,
+        keys: Tensor,
+        scale: float,
+    ) -> "Problem":
+        table = torch.cat([key, key_rope] if value is None else [key, key_rope, value], 2)
+        values = slice(0, key.shape[2]) if value is None else slice(table.shape[2] - value.shape[2], table.shape[2])
+        return cls(query, query_rope, table, values, keys, scale)
 
-def _gradient_shapes(d_output: Tensor, query: Tensor, query_rope: Tensor, table: Tensor, *_: object) -> Triple:
-    return query.new_empty(query.shape), query_rope.new_empty(query_rope.shape), table.new_empty(table.shape)
+    def blank_results(self) -> Triple:
+        """Zeros for the output and the two statistics."""
+        top = self.query.new_zeros(self.query.shape[:2], dtype=wide_dtype(self.query))
+        return self.query.new_zeros(*top.shape, self.values.stop - self.values.start), top, top.clone()
+
+    def blank_gradients(self) -> Triple:
+        query, query_rope, table = (t.new_empty(t.shape) for t in self[:3])
+        return query, query_rope, table
 
 
 class _Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
-    options: tuple[int, int, float]
+    scale: float
+
+
+_INPUTS = "Tensor query, Tensor query_rope, Tensor key, Tensor key_rope, Tensor? value, Tensor keys, float scale"
+_OUTPUTS = "Tensor, Tensor, Tensor"
 
 
 def register(
-    name: str, forward: Callable[..., Triple], backward: Callable[..., Triple], *, keep_results: bool
+    name: str, forward: Callable[[Problem], Triple], backward: Callable[..., Triple], *, keep_results: bool
 ) -> Callable[..., Triple]:
-    """Make a differentiable custom operator. `backward` gets forward's results too if `keep_results`."""
-    forward_op = torch.library.custom_op(f"longshard::{name}", forward, mutates_args=())
-    backward_op = torch.library.custom_op(f"longshard::{name}_backward", backward, mutates_args=())
-    forward_op.register_fake(blank_results)
-    backward_op.register_fake(_gradient_shapes)
+    """Make a differentiable custom operator.
 
-    def save(ctx: _Context, inputs: tuple[Tensor, Tensor, Tensor, Tensor, int, int, float], output: Triple) -> None:
+    `backward` takes the problem, the output's gradient and, if `keep_results`, forward's results. It returns the
+    gradients of the query, the rope query and the table.
+    """
+
+    def run_backward(given: list[Tensor], *inputs: Any) -> Triple:
+        # Backward may be called inside the caller's autocast block.
+        with torch.autocast(given[0].device.type, enabled=False):
+            return backward(Problem.of(*inputs), *given)
+
+    def run_forward(*inputs: Any) -> Triple:
+        return forward(Problem.of(*inputs))
+
+    forward_op = custom_op(f"longshard::{name}", run_forward, mutates_args=(), schema=f"({_INPUTS}) -> ({_OUTPUTS})")
+    backward_op = custom_op(
+        f"longshard::{name}_backward",
+        run_backward,
+        mutates_args=(),
+        schema=f"(Tensor[] given, {_INPUTS}) -> ({_OUTPUTS})",
+    )
+    forward_op.register_fake(lambda *inputs: Problem.of(*inputs).blank_results())
+    backward_op.register_fake(lambda _, *inputs: Problem.of(*inputs).blank_gradients())
+
+    def save(ctx: _Context, inputs: tuple[Any, ...], output: Triple) -> None:
+        *tensors, ctx.scale = inputs
         ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*inputs[:4], *(output if keep_results else ()))
-        ctx.options = inputs[4:]
+        ctx.save_for_backward(*tensors, *(output if keep_results else ()))
 
     def differentiate(ctx: _Context, d_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *backward_op(d_output, *ctx.saved_tensors, *ctx.options), None, None, None, None
+        query, query_rope, key, key_rope, value, keys, *results = ctx.saved_tensors
+        inputs = (query, query_rope, key, key_rope, value, keys, ctx.scale)
+        d_query, d_query_rope, d_table = backward_op([d_output, *results], *inputs)
+        d_key, d_key_rope, d_value = d_table.tensor_split([key.shape[2], key.shape[2] + key_rope.shape[2]], 2)
+        return d_query, d_query_rope, d_key, d_key_rope, None if value is None else d_value, None, None
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return forward_op

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backend import wide_dtype
-from .attention_ops import Triple, blank_results, register
+from .attention_ops import Problem, Triple, register
 from .tiles import Scratch, exp_, range_tiles, scaled_query
 
 
@@ -37,47 +37,35 @@ def reciprocal(total: Tensor) -> Tensor:
     return total.clamp_min(1).reciprocal_()
 
 
-def _forward(
-    query: Tensor, query_rope: Tensor, table: Tensor, ranges: Tensor, value_start: int, value_width: int, scale: float
-) -> Triple:
-    output, tops, totals = blank_results(query, query_rope, table, ranges, value_start, value_width, scale)
+def _forward(problem: Problem) -> Triple:
+    query, query_rope, table, values, ranges, scale = problem
+    output, tops, totals = problem.blank_results()
     table = key_heads_first(table)
     count, groups, buffer = query.shape[1], len(table), Scratch(table)
     for tile in range_tiles(ranges, count // groups, table):
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         # Finite, because -inf minus -inf is NaN for a query that has seen no key yet.
         top = heads.new_full((*heads.shape[:2], 1), torch.finfo(heads.dtype).min)
-        total, mixed = torch.zeros_like(top), heads.new_zeros(*heads.shape[:2], value_width)
+        total, mixed = torch.zeros_like(top), heads.new_zeros(*heads.shape[:2], output.shape[2])
         for block, bias in tile.blocks(table):
             logits = block_logits(heads, table[:, block], bias, buffer)
             previous, top = top, torch.maximum(top, logits.amax(2, keepdim=True))
             weights, fade = exp_(logits.sub_(top)), exp_(previous.sub_(top))
             total = weights.sum(2, keepdim=True).addcmul_(total, fade)
-            mixed.mul_(fade).baddbmm_(weights, table[:, block].narrow(2, value_start, value_width))
+            mixed.mul_(fade).baddbmm_(weights, table[:, block, values])
         output[tile.rows] = _by_query(mixed.mul_(reciprocal(total)), count)
         tops[tile.rows] = _by_query(top.masked_fill_(total == 0, 0), count)[..., 0]
         totals[tile.rows] = _by_query(total, count)[..., 0]
     return output, tops, totals
 
 
-def _backward(
-    d_output: Tensor,
-    query: Tensor,
-    query_rope: Tensor,
-    table: Tensor,
-    ranges: Tensor,
-    output: Tensor,
-    tops: Tensor,
-    totals: Tensor,
-    value_start: int,
-    value_width: int,
-    scale: float,
-) -> Triple:
+def _backward(problem: Problem, d_output: Tensor, output: Tensor, tops: Tensor, totals: Tensor) -> Triple:
+    query, query_rope, table, values, ranges, scale = problem
     table = key_heads_first(table)
     d_query, d_query_rope = query.new_zeros(query.shape), query_rope.new_zeros(query_rope.shape)
     d_table = torch.zeros_like(table)
     (count, width), groups = query.shape[1:], len(table)
-    keys, values = slice(width + query_rope.shape[2]), slice(value_start, value_start + value_width)
+    keys = slice(width + query_rope.shape[2])
     logits_buffer, d_logits_buffer = Scratch(table), Scratch(table)
     for tile in range_tiles(ranges, count // groups, table):
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)

@@ -34,17 +34,18 @@ def sparse_loss(
     d_rows, losses = torch.zeros_like(index_rows.values), loss.new_zeros(len(query))
     for tile in gathered_tiles(indices, table.shape[2] + index_key.shape[1] + query.shape[1] + index_query.shape[1]):
         logits = gathered_logits(scaled_query(query, query_rope, tile.rows, scale), rows.gather(tile), tile)
-        target = logits.softmax(2).mean(1, keepdim=True).masked_fill_(tile.unused, 0).to(loss.dtype)
+        target = tile.zero_unused_(logits.softmax(2).mean(1, keepdim=True)).to(loss.dtype)
         heads, head_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
         keys = index_rows.gather(tile)
         products = torch.bmm(heads, keys.mT).relu_()
-        log_predicted = torch.baddbmm(tile.bias(loss), head_weights.mT, products).log_softmax(2)
+        log_predicted = tile.masked_product(head_weights.mT, products).log_softmax(2)
         losses[tile.rows] = _divergence(target, log_predicted)
         if with_gradients:
-            d_scores = exp_(log_predicted).masked_fill_(tile.unused, 0).sub_(target)
+            d_scores = tile.zero_unused_(exp_(log_predicted)).sub_(target)
             d_weights[tile.rows], d_products = _through_relu(products, d_scores)
             d_query[tile.rows] = torch.bmm(d_products, keys).mul_(head_weights)
-            d_rows.index_add_(0, tile.slots, torch.bmm(d_products.mT, heads * head_weights, out=keys).flatten(0, 1))
+            d_keys = torch.bmm(d_products.mT, heads * head_weights, out=keys)
+            d_rows.index_add_(0, tile.slots.flatten(), d_keys.flatten(0, 1))
     return losses.sum(), d_query, d_key.copy_(d_rows[1 : 1 + len(d_key)]), d_weights
 
 
@@ -127,11 +128,12 @@ class _Context(FunctionCtx):
 
 def _save(ctx: _Context, inputs: tuple[object, ...], output: Results) -> None:
     ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*output[1:])
 
 
-def _scale(ctx: _Context, d_loss: Tensor | None, *d_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    if any(d is not None for d in d_gradients):
+def _scale(ctx: _Context, d_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():  # create_graph=True
         raise NotImplementedError('The indexer losses have second derivatives only with backend="reference".')
     gradients = [None if d_loss is None else d_loss * gradient for gradient in ctx.saved_tensors]
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

@@ -75,9 +75,14 @@ def _best_columns(scores: Tensor, count: int) -> Tensor:
         members = (groups[..., None] * _GROUP + torch.arange(_GROUP, device=scores.device)).flatten(1)
         candidates = torch.cat([members, torch.arange(whole, width, device=scores.device).expand(queries, -1)], 1)
         return candidates.gather(1, _best_columns(scores.gather(1, candidates), count))
-    # `topk` breaks ties by the row's length, so give the slots at the threshold to the earliest keys that reach it.
     values, columns = scores.topk(count, dim=1, sorted=False)
     threshold = values.amin(1, keepdim=True)
+    # Without a tie at the threshold, a mask lists the keys in order, which spares a CPU the sort.
+    if scores.is_cpu and not threshold.isnan().any():
+        reached = (scores >= threshold).flatten().nonzero()
+        if len(reached) == queries * count:
+            return reached.view(queries, count) % width
+    # `topk` breaks ties by the row's length, so give the slots at the threshold to the earliest keys that reach it.
     tied = values == threshold
     earliest = torch.searchsorted((scores == threshold).cumsum(1), tied.cumsum(1))
     return earliest.where(tied, columns).sort(1).values

@@ -23,7 +23,7 @@ class TileSize:
 
 
 # A CPU wants a product's result in its L2 cache; an accelerator wants few launches.
-_CPU = TileSize(rows=512, keys=256, queries=128, gathered=5 * 2**17)
+_CPU = TileSize(rows=1024, keys=256, queries=128, gathered=5 * 2**17)
 _ACCELERATOR = TileSize(rows=16384, keys=4096, queries=512, gathered=2**27)
 
 
@@ -74,31 +74,39 @@ class GatheredTile:
 
     rows: slice
     slots: Tensor
-    """int64 `[queries * keys]`."""
-    unused: Tensor
-    """bool `[queries, 1, keys]`."""
+    """int64 `[queries, keys]`. `index_add_` is three times slower with int32."""
+    unused: Tensor | None
+    """bool `[queries, 1, keys]`, or `None` if every slot is known to be in use."""
 
-    def bias(self, like: Tensor) -> Tensor:
+    def masked_product(self, left: Tensor, right: Tensor) -> Tensor:
+        """`left @ right`, `[queries, _, keys]`, ready for a softmax over the slots in use."""
+        if self.unused is None:
+            return torch.bmm(left, right)
         # Finite, so that a query without keys attends evenly to the table's zero row, and yields zeros, not NaN.
-        return self.unused.to(like.dtype).mul_(torch.finfo(like.dtype).min)
+        return torch.baddbmm(self.unused.to(left.dtype).mul_(torch.finfo(left.dtype).min), left, right)
+
+    def zero_unused_(self, tensor: Tensor) -> Tensor:
+        return tensor if self.unused is None else tensor.masked_fill_(self.unused, 0)
 
 
 def gathered_tiles(indices: Tensor, width: int) -> Iterator[GatheredTile]:
     """Tiles that gather `width` values a key."""
     step = max(1, tile_size(indices).gathered // (indices.shape[1] * max(1, width)))
+    # Only on a CPU is a look at the indices free of a wait for the device.
+    full = (indices.amin(1) >= 0).tolist() if indices.is_cpu else [False] * len(indices)
     for first in range(0, len(indices), step):
         rows = slice(first, first + step)
-        tile = indices[rows]
-        # Short documents leave most slots unused. Only on a CPU is looking free of a wait for the device.
-        if tile.is_cpu and tile[:, -1].max() < 0:
-            used = (tile.amax(0) >= 0).nonzero()
-            tile = tile[:, : int(used[-1]) + 1 if len(used) else 1]
-        # int64, for which `index_add_` is three times faster.
-        yield GatheredTile(rows, tile.long().flatten() + 1, tile[:, None] < 0)
+        tile, unused = indices[rows], None
+        if not all(full[rows]):
+            if tile.is_cpu:  # short documents leave most slots unused
+                used = (tile.amax(0) >= 0).nonzero()
+                tile = tile[:, : int(used[-1]) + 1 if len(used) else 1]
+            unused = tile[:, None] < 0
+        yield GatheredTile(rows, tile.long() + 1, unused)
 
 
 class Scratch:
-    """One buffer for a result that every tile computes. On a CPU, fresh pages cost as much as the product itself."""
+    """One buffer, at first zero, for a result of every tile. On a CPU, fresh pages cost as much as the product."""
 
     def __init__(self, like: Tensor) -> None:
         self._buffer = like.new_empty(0)
@@ -106,7 +114,7 @@ class Scratch:
     def __call__(self, *shape: int) -> Tensor:
         size = math.prod(shape)
         if size > len(self._buffer):
-            self._buffer = self._buffer.new_empty(size)
+            self._buffer = self._buffer.new_zeros(size)
         return self._buffer[:size].view(shape)
 
 
@@ -120,9 +128,8 @@ class Table:
 
     def gather(self, tile: GatheredTile) -> Tensor:
         """`[queries, keys, width]`, valid until the next call."""
-        queries, _, keys = tile.unused.shape
-        gathered = self._scratch(queries, keys, self.values.shape[1])
-        torch.index_select(self.values, 0, tile.slots, out=gathered.flatten(0, 1))
+        gathered = self._scratch(*tile.slots.shape, self.values.shape[1])
+        torch.index_select(self.values, 0, tile.slots.flatten(), out=gathered.flatten(0, 1))
         return gathered
 
 

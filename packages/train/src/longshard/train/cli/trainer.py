@@ -5,11 +5,13 @@ import math
 import resource
 import sys
 import time
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import get_device_handle, mesh_device
@@ -46,7 +48,7 @@ class Trainer:
     def run(self) -> None:
         options, leads = self._options, dist.get_rank() == 0
         options.output.mkdir(parents=True, exist_ok=True)
-        samples = []
+        samples: list[tuple[str, float, Recall | None]] = []
         with Display(options.steps, quiet=not leads) as display:
             for phase in phases(options):
                 set_stage(self._model, phase.stage)
@@ -82,7 +84,8 @@ class Trainer:
             out = self._model(**micro)
             out.loss.backward()
             losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
-        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._options.clip or math.inf).full_tensor()
+        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._options.clip or math.inf)
+        norm = cast(DTensor, norm).full_tensor()
         lm_loss, indexer_loss = losses.tolist()
         if not all(map(math.isfinite, (lm_loss, indexer_loss, float(norm)))):
             raise ValueError(f"Step {step} has a loss or gradient that is not finite. Try a lower learning rate.")

@@ -16,6 +16,8 @@ from ..stages import Stage
 from . import stock
 from .forward_pass import ForwardPass, Observer
 
+_ARGUMENTS = ("input_ids", "position_ids", "shard", "labels", "observer", "return_dict")
+
 
 @dataclass
 class ParallelOutput(ModelOutput):
@@ -45,22 +47,35 @@ class ParallelForward:
         """A branch's pre-hook. While only the indexers train, the residual stream alone carries backward."""
         return args if self.stage.trains_model else (args[0].detach(),)
 
-    def __call__(
-        self,
-        input_ids: Tensor | None = None,
-        *,
-        position_ids: Tensor | None = None,
-        labels: Tensor | None = None,
-        shard: BatchShard | None = None,
-        observer: Observer | None = None,
-        **others: object,
-    ) -> ParallelOutput:
-        if shard is None or input_ids is None or position_ids is None:
+    def check_call(self, _module: nn.Module, _args: object, kwargs: dict[str, object]) -> None:
+        """The model's first pre-hook. An error after FSDP's would leave the parameters gathered."""
+        shard = kwargs.get("shard")
+        if not isinstance(shard, BatchShard):
             raise ValueError(
                 "A parallelized model takes model(**shard_batch(batch, mesh)). "
                 "To generate text, load the saved model with from_pretrained."
             )
-        self._check(shard, others)
+        if shard.mesh != self._mesh:
+            raise ValueError("The batch was sharded for another mesh than the model. Give both the same one.")
+        if shard.totals.largest_id >= (vocabulary := self._model.config.vocab_size):
+            raise ValueError(
+                f"The batch holds token id {shard.totals.largest_id}, but the model has only {vocabulary}. "
+                "Use the model's own tokenizer."
+            )
+        given = [name for name, value in kwargs.items() if value is not None and value is not False]
+        if refused := [name for name in given if name not in _ARGUMENTS]:
+            raise ValueError(f"A parallelized model does not take {', '.join(refused)}.")
+
+    def __call__(
+        self,
+        input_ids: Tensor,
+        *,
+        position_ids: Tensor,
+        shard: BatchShard,
+        labels: Tensor | None = None,
+        observer: Observer | None = None,
+        **_turned_off: object,
+    ) -> ParallelOutput:
         call = ForwardPass(shard.layout, self.stage, observer)
         # The stock decoder hands an entry of a dict mask to its layers untouched.
         mask = {"indexed_attention": call}
@@ -82,15 +97,3 @@ class ParallelForward:
         total = local.detach().clone()
         dist.all_reduce(total, group=self._group)
         return total + (local - local.detach())
-
-    def _check(self, shard: BatchShard, others: dict[str, object]) -> None:
-        if shard.mesh != self._mesh:
-            raise ValueError("The batch was sharded for another mesh than the model. Give both the same one.")
-        if shard.totals.largest_id >= (vocabulary := self._model.config.vocab_size):
-            raise ValueError(
-                f"The batch holds token id {shard.totals.largest_id}, but the model has only {vocabulary}. "
-                "Use the model's own tokenizer."
-            )
-        others.pop("return_dict", None)
-        if asked := [name for name, value in others.items() if value is not None and value is not False]:
-            raise ValueError(f"A parallelized model does not take {', '.join(asked)}.")

@@ -52,6 +52,7 @@ def parallelize(
         layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
     _restore_rope_frequencies(causal_lm)
     shard_parameters(causal_lm, parameter_mesh(mesh), mp_policy or MixedPrecisionPolicy())
+    model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     set_stage(model, stage)
     return model
 

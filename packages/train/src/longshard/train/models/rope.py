@@ -9,16 +9,19 @@ Angles = tuple[Tensor, Tensor]
 
 def rotate_halves(tensor: Tensor, angles: Angles) -> Tensor:
     """Value `i` of the first half turns with value `i` of the second."""
-    width = angles[0].shape[-1]
-    return _rotate(tensor[..., : width // 2], tensor[..., width // 2 : width], tensor[..., width:], angles)
+    half = angles[0].shape[-1] // 2
+    x, y, rest = tensor.split([half, half, tensor.shape[-1] - 2 * half], -1)
+    return _rotate(x, y, rest, angles)
 
 
 def rotate_pairs(tensor: Tensor, angles: Angles) -> Tensor:
     """Neighbours turn together. They come out as halves, which no product of a query and a key can tell."""
     width = angles[0].shape[-1]
-    return _rotate(tensor[..., 0:width:2], tensor[..., 1:width:2], tensor[..., width:], angles)
+    pairs, rest = tensor.split([width, tensor.shape[-1] - width], -1)
+    x, y = pairs.unflatten(-1, (-1, 2)).unbind(-1)
+    return _rotate(x, y, rest, angles)
 
 
 def _rotate(x: Tensor, y: Tensor, rest: Tensor, angles: Angles) -> Tensor:
     cos, sin = (values[:, :, None, : x.shape[-1]] for values in angles)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], -1).to(x.dtype)
+    return torch.cat([torch.addcmul(x * cos, y, -sin), torch.addcmul(y * cos, x, sin), rest], -1).to(x.dtype)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from longshard import kernels
+from tests.support.dsa_inputs import dsa_layer, random_inputs
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("key", lambda t: t[0], "query and key must both"),
+        ("key", lambda t: t[..., :3], r"key must have the shape \[2, 8, 1, 10\]"),
+        ("key", lambda t: t.float(), "key must be torch.float64"),
+        ("key", lambda t: t.expand(-1, -1, 2, -1), "one key head"),
+        ("key_rope", lambda t: None, "both query_rope and key_rope"),
+        ("key_rope", lambda t: t.to("meta"), "key_rope is on meta"),
+        ("weights", lambda t: t[..., :1], "weights must have the shape"),
+        ("query_index", lambda t: t.long(), "The index query must be"),
+    ],
+)
+def test_a_wrong_tensor_is_named(name, spoil, message):
+    x = random_inputs(8)
+    with pytest.raises(ValueError, match=message):
+        dsa_layer(kernels, x | {name: spoil(x[name])}, topk=3)
+
+
+@pytest.mark.parametrize(
+    "ranges", [None, [[0, 9]] * 4, [[-1, 2]] * 4, [[3, 2]] * 4, [[0, 2]] * 3, [[0.0, 2.0]] * 4], ids=str
+)
+def test_wrong_key_ranges(ranges):
+    with pytest.raises(ValueError, match="key_ranges"):
+        dsa_layer(kernels, random_inputs(4, 8), key_ranges=ranges and torch.tensor(ranges))
+
+
+@pytest.mark.parametrize("index", [8, -2])
+def test_an_index_never_reads_another_batch_row(index):
+    x = random_inputs(8)
+    with pytest.raises(ValueError, match="topk_indices"):
+        kernels.sparse_attention(x["query"], x["key"], x["key"], torch.full((2, 8, 1, 1), index), scale=1.0)
+
+
+def test_unknown_backend():
+    with pytest.raises(ValueError, match="reference, torch"):
+        dsa_layer(kernels, random_inputs(4), backend="fast")
