@@ -1,0 +1,78 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+
+from longshard.fully_shard import MixedPrecisionPolicy, fully_shard
+from tests.support.compare import assert_same_gradients
+from tests.support.ranks import on_ranks
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 5), nn.LayerNorm(5))
+
+
+def mesh_of(*shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+@pytest.mark.parametrize(("ranks", "shape"), [(1, (1,)), (3, (3,)), (4, (2, 2)), (2, (2, 1))], ids=str)
+@on_ranks()
+def test_sum_and_mean(ranks, shape):
+    mesh = mesh_of(*shape)
+    for reduction, divisor in (("sum", 1), ("mean", ranks)):
+        model, reference = network(), network()
+        for unit in (model[0], [model[2], model[3]], model):
+            fully_shard(unit, mesh=mesh, gradient_reduction=reduction)
+        for batch in torch.randn(2, ranks, 3):
+            model(batch[dist.get_rank()]).sin().sum().backward()
+            (reference(batch).sin().sum() / divisor).backward()
+        assert_same_gradients(model, gradients(reference))
+
+
+class Branches(nn.ModuleList):
+    def forward(self, branch):
+        return self[branch](torch.full((3,), branch + 1.0)).square().sum()
+
+
+@pytest.mark.parametrize("torch_has_the_switch", [True, False])
+@on_ranks(2)
+def test_a_parameter_that_one_rank_skips(torch_has_the_switch):
+    if not torch_has_the_switch and hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        del FSDPModule.set_reduce_scatter_unused_params
+    model, reference = (Branches([network(), network()]) for _ in range(2))
+    fully_shard(model, mesh=mesh_of(2), gradient_reduction="sum")(dist.get_rank()).backward()
+    (reference(0) + reference(1)).backward()
+    assert_same_gradients(model, gradients(reference))
+
+
+@on_ranks(2)
+def test_a_frozen_unit_starts_training_under_bf16():
+    model, reference, batch = network(), network(), torch.randn(4, 3)
+    model[0].requires_grad_(False)
+    for unit in (model[0], model):
+        fully_shard(unit, mesh=mesh_of(2), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    model(batch).sin().sum().backward()
+    model.requires_grad_().zero_grad()
+    for each in (model, reference):
+        each(batch).sin().sum().backward()
+    assert_same_gradients(model, gradients(reference), tolerance=0.1)
+
+
+@on_ranks(2)
+def test_zero_grad_after_a_forward_without_gradients():
+    model, batch = fully_shard(network(), mesh=mesh_of(2)), torch.randn(4, 3)
+    model(batch).sin().sum().backward()
+    expected = gradients(model)
+    with torch.no_grad():
+        model(batch)
+    model.zero_grad()
+    model(batch).sin().sum().backward()
+    assert_same_gradients(model, {name: gradient.full_tensor() for name, gradient in expected.items()}, 0)

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from typer.testing import CliRunner
+
+from longshard.train.cli import app
+from longshard.train.cli.schedule import Phase
+from longshard.train.models.preset import byte_tokenizer
+from tests.support.command import command_line, read_metrics, train
+from tests.support.compare import assert_near
+from tests.support.stock_models import tiny_model
+
+
+def test_the_preset_learns_alike_on_any_mesh(tmp_path, text):
+    flags = {"data": text, "steps": 12, "base_steps": 6, "dense_steps": 3, "seq_len": 150}
+    printed = train(tmp_path / "cp", cp=2, batch_size=2, **flags)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    torchrun += ["--nproc-per-node", "2", "--no-python"]
+    train(tmp_path / "dp", torchrun, batch_size=1, accumulate=2, activation_checkpointing=True, recall=False, **flags)
+
+    assert read_metrics(tmp_path / "cp", "step") == list(range(1, 13))
+    assert read_metrics(tmp_path / "cp", "stage") == ["base"] * 6 + ["dense"] * 3 + ["sparse"] * 3
+    assert [loss > 0 for loss in read_metrics(tmp_path / "cp", "indexer_loss")] == [False] * 6 + [True] * 6
+    first, *_, last = read_metrics(tmp_path / "cp", "lm_loss")
+    assert last < 0.6 * first
+    measured = ("lm_loss", "indexer_loss", "grad_norm", "tokens")
+    assert read_metrics(tmp_path / "dp", *measured) == pytest.approx(read_metrics(tmp_path / "cp", *measured), rel=2e-3)
+    assert all(words in printed for words in ("tok/s", "GiB", "recall", "after dense"))
+
+    model, tokenizer = (kind.from_pretrained(tmp_path / "cp/model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    input_ids = tokenizer((text / "3.txt").read_text(), return_tensors="pt").input_ids
+    assert model(input_ids, labels=input_ids).loss < 0.6 * first
+
+
+def test_a_model_from_a_folder(tmp_path, text):
+    start = tiny_model("glm_moe_dsa", vocab_size=257)
+    start.save_pretrained(tmp_path / "start")
+    byte_tokenizer().save_pretrained(tmp_path / "start")
+    train(tmp_path / "run", model=tmp_path / "start", data=text, steps=2, seq_len=40, stage="frozen", lr=1e-4)
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    for name, before in start.named_parameters():
+        assert torch.equal(trained.get_parameter(name), before) == ("indexer" in name), name
+        assert_near(trained.get_parameter(name), before, 1e-2, name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"steps": 3, "base_steps": 2, "dense_steps": 2}, "--steps counts all steps"),
+        ({"cp": 2, "ranks": 3}, "does not divide"),
+        ({"lr": "inf"}, "--lr must be a finite number"),
+        ({"data": "absent.txt"}, "No file matches absent.txt"),
+        ({"model": "./absent"}, "not a folder with a config.json"),
+        ({"model": "llama"}, "deepseek_v32 and glm_moe_dsa"),
+        ({"model": "tiny"}, "--tokenizer"),
+        ({"model": "tiny", "tokenizer": "bytes"}, "has only 61"),
+        ({"output": "tiny"}, "Choose another --output"),
+    ],
+    ids=str,
+)
+def test_bad_input_is_one_message(tmp_path, monkeypatch, text, flags, message):
+    monkeypatch.chdir(tmp_path)
+    LlamaConfig().save_pretrained("llama")
+    tiny_model().save_pretrained("tiny")
+    result = CliRunner().invoke(app, command_line(**({"output": "run", "data": text, "cp": 2} | flags)))
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_does_not_wait_for_torch():
+    program = "import sys; from longshard.train.cli import app; assert 'torch' not in sys.modules; app()"
+    assert "--seq-len" in subprocess.check_output([sys.executable, "-c", program, "train", "--help"], text=True)
+
+
+def test_a_stage_warms_up_then_falls_to_a_tenth():
+    phase = Phase("sparse", range(11, 18), peak_rate=1.0, warmup=0.3)
+    assert [phase.rate(step) for step in phase.steps] == pytest.approx([0.5, 1, 1, 0.868, 0.55, 0.232, 0.1], abs=1e-3)

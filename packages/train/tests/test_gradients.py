@@ -1,0 +1,158 @@
+"""Every loss and gradient against stock transformers in one process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from longshard.dtensor import init_mesh
+from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches, unshard
+from tests.support.compare import assert_near, assert_same_gradients
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import MODEL_TYPES, one_process, packed, padded, random_documents, tiny_model
+
+STAGES = ["dense", "base", "sparse", "frozen"]
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 0.7,
+    "mscale_all_dim": 1.0,
+}
+
+
+def share_of(documents, mesh):
+    cp = mesh["cp"].size()
+    return documents[dist.get_rank() // cp :: mesh.size() // cp]
+
+
+def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None):
+    expected = {stage: one_process(model, documents, stage, indexer_weight=0.3) for stage in stages}
+    if checkpointing:
+        model.activation_checkpointing_enable(checkpointing)
+    parallelize(model, mesh, stage=stages[0], indexer_loss_weight=0.3)
+    micro = shard_batch(collate(share_of(documents, mesh)), mesh)
+    for stage, wanted in expected.items():
+        set_stage(model, stage)
+        with torch.no_grad():
+            assert_near(model(**micro).lm_loss, wanted.lm_loss, tolerance)
+        model.zero_grad()
+        out = model(**micro)
+        out.loss.backward()
+        assert_near(out.indexer_loss, wanted.indexer_loss, tolerance)
+        assert_near(out.loss, wanted.lm_loss + 0.3 * wanted.indexer_loss, tolerance)
+        assert_same_gradients(model, wanted.gradients, tolerance)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize(
+    ("ranks", "sizes"),
+    [(1, {}), (2, {"cp": 2}), (3, {"cp": 3}), (4, {"cp": 2}), (4, {"cp": 2, "dp_replicate": 2})],
+    ids=str,
+)
+@on_ranks()
+def test_every_stage(model_type, ranks, sizes):
+    check_stages(tiny_model(model_type), init_mesh(**sizes), random_documents([29, 1, 4, 17, 2]))
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_activation_checkpointing(model_type, reentrant):
+    documents = random_documents([23, 14])
+    check_stages(tiny_model(model_type), init_mesh(cp=2), documents, checkpointing={"use_reentrant": reentrant})
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@on_ranks(2)
+def test_yarn_biases_and_tied_embeddings(model_type):
+    changes = {"rope_parameters": YARN, "max_position_embeddings": 64, "attention_bias": True}
+    model = tiny_model(model_type, tie_word_embeddings=True, **changes)
+    check_stages(model, init_mesh(cp=2), random_documents([37]), ["dense", "sparse"])
+
+
+@on_ranks(2)
+def test_float64():
+    model = tiny_model().double()
+    model.set_experts_implementation("eager")
+    check_stages(model, init_mesh(cp=2), random_documents([31]), ["sparse"], tolerance=5e-6)  # stock's softmax is fp32
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@on_ranks(2)
+def test_padding(side):
+    check_stages(tiny_model(), init_mesh(cp=2), random_documents([9, 20, 3]), ["sparse"], lambda d: padded(d, side))
+
+
+@on_ranks(4)
+def test_fewer_tokens_than_ranks():
+    check_stages(tiny_model(), init_mesh(cp=4), random_documents([3], unlabelled=0), ["dense", "sparse"])
+
+
+@pytest.mark.parametrize("labelled", [0, 1])
+@on_ranks(2)
+def test_ranks_without_labels(labelled):
+    documents = random_documents([12] * labelled) + random_documents([15, 9], unlabelled=1)
+    check_stages(tiny_model(), init_mesh(), documents, ["sparse"])
+
+
+@on_ranks(2)
+def test_a_rank_with_only_padding():
+    def collate(documents):
+        batch = padded(random_documents([19]))
+        return batch | {"attention_mask": batch["attention_mask"] * len(documents)}
+
+    check_stages(tiny_model(), init_mesh(), random_documents([19]), ["sparse"], collate)
+
+
+@on_ranks(2)
+def test_parameters_that_the_user_froze_stay_frozen():
+    model = tiny_model()
+    model.model.embed_tokens.requires_grad_(False)
+    model.model.layers[0].requires_grad_(False)
+    check_stages(model, init_mesh(cp=2), random_documents([21]))
+
+
+@on_ranks(4)
+def test_microbatches_with_all_forwards_before_any_backward():
+    """Recomputation must read its own batch's layout and shared top-k."""
+    mesh, model, documents = init_mesh(cp=2), tiny_model("glm_moe_dsa"), random_documents([25, 8, 13, 19, 3])
+    expected = one_process(model, documents, "sparse")
+    parallelize(model, mesh).activation_checkpointing_enable()
+    mine = share_of(documents, mesh)
+    outputs = [model(**micro) for micro in shard_microbatches([packed(mine[:1]), padded(mine[1:])], mesh)]
+    for out in outputs:
+        out.loss.backward()
+    assert_near(sum(out.lm_loss for out in outputs), expected.lm_loss)
+    assert_near(sum(out.indexer_loss for out in outputs), expected.indexer_loss)
+    assert_same_gradients(model, expected.gradients)
+
+
+@on_ranks(2)
+def test_any_weighted_sum_of_the_losses():
+    mesh, stock, documents = init_mesh(cp=2), tiny_model(), random_documents([27])
+    model, micro = parallelize(tiny_model(), mesh), shard_batch(packed(documents), mesh)
+    for weights, combine in [
+        ((1, 0), lambda out: out.lm_loss),
+        ((0, 1), lambda out: out.indexer_loss),
+        ((1024, 1022), lambda out: 1024 * out.loss - 2 * out.indexer_loss),
+    ]:
+        model.zero_grad()
+        combine(model(**micro)).backward()
+        assert_same_gradients(model, one_process(stock, documents, "sparse", *weights).gradients)
+
+
+@on_ranks(4)
+def test_own_loss_from_unsharded_logits():
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([18, 7, 11, 1])
+    expected = one_process(model, documents, "frozen")
+    batch = padded(share_of(documents, mesh))
+    labels = batch.pop("labels").masked_fill(batch["attention_mask"] == 0, -100)
+    micro = shard_batch(batch, mesh)
+    out = parallelize(model, mesh, stage="frozen")(**micro)
+    logits = unshard(out.logits, micro)
+    assert out.loss == 0
+    assert_near(logits, torch.nn.utils.rnn.pad_sequence(share_of(expected.logits, mesh), batch_first=True))
+    count = sum(int((d["labels"][1:] >= 0).sum()) for d in documents)
+    (torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="sum") / count).backward()
+    assert_same_gradients(model, expected.gradients)

@@ -1,0 +1,145 @@
+"""What a parallelized model runs, and what it refuses."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.train import indexer_recall, parallelize, set_stage, shard_batch
+from tests.support.events import recorded_events
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import TOPK, VOCABULARY, IndexerTap, packed, random_documents, tiny_model
+
+PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm")
+
+
+def overlapped(events, start, wait):
+    """For each transfer, whether a matrix product ran between its start and its wait."""
+    starts, waits = ([n for n, name in enumerate(events) if name == f"longshard::gather.{w}"] for w in (start, wait))
+    return [any(name in PRODUCTS for name in events[a:b]) for a, b in zip(starts, waits, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("stage", "gathers", "exchanges"), [("base", 1, 1), ("dense", 2, 1), ("sparse", 2, 2), ("frozen", 2, 1)]
+)
+@on_ranks(2)
+def test_collectives_of_a_layer_overlap_with_compute(stage, gathers, exchanges):
+    mesh = init_mesh(cp=2)
+    model, micro = parallelize(tiny_model(), mesh, stage=stage), shard_batch(packed(random_documents([30])), mesh)
+    with recorded_events() as forward:
+        loss = model(**micro).loss
+    with recorded_events() as backward:
+        loss.backward()
+    layers = len(model.model.layers)
+    assert overlapped(forward, "start", "wait") == [True] * gathers * layers
+    assert overlapped(backward, "backward_start", "backward_wait") == [True] * exchanges * layers
+    assert forward.count("c10d::_allgather_base_") == gathers * layers + layers + 1  # FSDP's, for each unit
+    assert backward.count("c10d::alltoall_base_") == exchanges * layers
+
+
+@pytest.mark.parametrize("checkpointed_embedding", [False, True])
+@on_ranks(1)
+def test_dense_backward_multiplies_only_for_the_indexers(checkpointed_embedding):
+    mesh, model = init_mesh(), tiny_model()
+    if checkpointed_embedding:
+        model.enable_input_require_grads()
+    loss = parallelize(model, mesh, stage="dense")(**shard_batch(packed(random_documents([20])), mesh)).loss
+    with recorded_events() as events:
+        loss.backward()
+    assert sum(name in PRODUCTS for name in events) == 3 * len(model.model.layers)  # wq_b, wk and weights_proj
+
+
+@pytest.mark.parametrize("loaded_in_bf16", [False, True])
+@on_ranks(2)
+def test_bf16_keeps_routers_and_head_weights_in_fp32(loaded_in_bf16):
+    mesh, model, seen = init_mesh(cp=2), tiny_model(), {}
+    documents = random_documents([24])
+    expected = model(**packed(documents)).loss
+    wide = [name for name, _ in model.named_modules() if name.endswith(("mlp.gate", "weights_proj"))]
+    if loaded_in_bf16:
+        model.bfloat16()
+        for name in wide:
+            model.get_submodule(name).float()
+    dtypes = {name: p.dtype for name, p in model.named_parameters()}
+    policy = None if loaded_in_bf16 else MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    parallelize(model, mesh, stage="dense", mp_policy=policy)
+    for name in [*wide, "lm_head"]:
+        model.get_submodule(name).register_forward_pre_hook(lambda m, _, name=name: seen.update({name: m.weight.dtype}))
+    for stage in ("dense", "sparse"):
+        set_stage(model, stage)
+        out = model(**shard_batch(packed(documents), mesh))
+        out.loss.backward()
+    assert seen == dict.fromkeys(wide, torch.float32) | {"lm_head": torch.bfloat16}
+    assert {name: p.grad.dtype for name, p in model.named_parameters()} == dtypes
+    assert torch.equal(model.model.rotary_emb.inv_freq, tiny_model().model.rotary_emb.inv_freq)
+    assert out.lm_loss.item() == pytest.approx(expected.item(), rel=0.05)
+
+
+@on_ranks(2)
+def test_a_stage_drops_the_gradients_of_what_it_freezes():
+    mesh = init_mesh(cp=2)
+    model = parallelize(tiny_model(), mesh)
+    model(**shard_batch(packed(random_documents([9])), mesh)).loss.backward()
+    set_stage(model, "frozen")
+    assert all((p.grad is None) == ("indexer" in name) for name, p in model.named_parameters())
+
+
+@on_ranks(2)
+def test_recall_is_dense_attentions_mass():
+    mesh, stock, documents = init_mesh(cp=2), tiny_model(), random_documents([25, 4, 12])
+    stock.set_attn_implementation("eager")
+    with IndexerTap(stock, dense=True) as tap, torch.no_grad():
+        for document in documents:
+            stock(input_ids=document["input_ids"][None])
+    shares = [
+        (mass[indices[row, :TOPK]].sum(), TOPK / (row + 1), mass[row + 1 - TOPK :].sum())
+        for _, indices, probabilities in tap.records
+        for row, mass in enumerate(probabilities.mean(0))
+        if row >= TOPK
+    ]
+    model = parallelize(tiny_model(), mesh, stage="dense")
+    recall = indexer_recall(model, shard_batch(packed(documents), mesh))
+    assert list(recall) == pytest.approx(torch.tensor(shares).mean(0).tolist(), rel=1e-4)
+    assert indexer_recall(model, shard_batch(packed(documents[1:2]), mesh)) is None
+
+
+@on_ranks(2)
+def test_what_parallelize_refuses():
+    mesh = init_mesh(cp=2)
+    llama = AutoConfig.for_model("llama", hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=8)
+    dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    for message, model, options in [
+        ("deepseek_v32 and glm_moe_dsa, not 'llama'", AutoModelForCausalLM.from_config(llama), {}),
+        ("transformers model", torch.nn.Linear(2, 2), {}),
+        ("AutoModelForCausalLM", tiny_model().model, {}),
+        ("attention_dropout", tiny_model(attention_dropout=0.1), {}),
+        ("fixed frequencies", tiny_model(rope_parameters=dynamic), {}),
+        ("base, dense, sparse, frozen", tiny_model(), {"stage": "warm"}),
+        ("tp=1", tiny_model(), {"mesh": init_mesh(tp=2)}),
+        ("whole mesh", tiny_model(), {"mesh": mesh["cp"]}),
+        ("already", parallelize(tiny_model(), mesh), {}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            parallelize(model, **({"mesh": mesh} | options))
+    with pytest.raises(ValueError, match="through parallelize"):
+        set_stage(tiny_model(), "dense")
+
+
+@on_ranks(2)
+def test_a_refused_call_leaves_the_model_usable():
+    mesh, batch = init_mesh(cp=2), packed(random_documents([12]))
+    model, micro = parallelize(tiny_model(), mesh), shard_batch(batch, mesh)
+    for message, arguments in [
+        ("shard_batch", batch),
+        ("does not take use_cache", micro | {"use_cache": True}),
+        ("another mesh", shard_batch(batch, init_mesh())),
+        ("own tokenizer", shard_batch(batch | {"labels": batch["labels"].abs() + VOCABULARY}, mesh)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model(**arguments)
+    with pytest.raises(ValueError, match="from_pretrained"):
+        model.generate(batch["input_ids"], max_new_tokens=1)
+    assert all(isinstance(p, torch.distributed.tensor.DTensor) for p in model.parameters())
+    model(**micro).loss.backward()
+    assert all(p.grad is not None for p in model.parameters())

@@ -1,0 +1,53 @@
+"""Random operator inputs, and one pass through all six operators."""
+
+from types import SimpleNamespace
+
+import torch
+
+SCALE = 0.3
+
+
+def random_inputs(queries, keys=None, *, batch=(2,), heads=6, key_heads=1, rope=4, value=None, dtype=torch.float64):
+    keys = queries if keys is None else keys
+    shapes = {
+        "query": (queries, heads, 10),
+        "key": (keys, key_heads, 10),
+        "query_index": (queries, 5, 7),
+        "key_index": (keys, 1, 7),
+        "weights": (queries, 5),
+    }
+    if rope:
+        shapes |= {"query_rope": (queries, heads, rope), "key_rope": (keys, key_heads, rope)}
+    if value:
+        shapes["value"] = (keys, key_heads, value)
+    generator = torch.Generator().manual_seed(queries)
+    return {name: torch.randn(*batch, *shape, generator=generator).to(dtype) for name, shape in shapes.items()}
+
+
+def leaves(tensors, dtype=None):
+    return {name: tensor.detach().to(dtype).clone().requires_grad_() for name, tensor in tensors.items()}
+
+
+def dsa_layer(operators, tensors, *, topk=None, key_ranges=None, **options):
+    """The sparse operators, or the dense ones without `topk`. Returns every result by name."""
+    x = SimpleNamespace(**({"value": tensors["key"], "query_rope": None, "key_rope": None} | tensors))
+    index, rope = (x.query_index, x.key_index, x.weights), (x.query_rope, x.key_rope)
+    ranged = {"key_ranges": key_ranges, **options}
+    if topk:
+        indices = operators.lightning_indexer(*index, topk=topk, **ranged)
+        output, *stats = operators.sparse_attention(x.query, x.key, x.value, indices, *rope, scale=SCALE, **options)
+        loss = operators.sparse_indexer_loss(x.query, x.key, *index, indices, *stats, *rope, scale=SCALE, **options)
+        others = {"indices": indices}
+    else:
+        output, *stats = operators.dense_attention(x.query, x.key, x.value, *rope, scale=SCALE, **ranged)
+        index_stats = operators.indexer_softmax_stats(*index, **ranged)
+        loss = operators.dense_indexer_loss(x.query, x.key, *index, *stats, *index_stats, SCALE, *rope, **ranged)
+        others = {"index_max": index_stats[0], "index_sum": index_stats[1]}
+    return {"output": output, "max": stats[0], "sum": stats[1], "loss": loss, **others}
+
+
+def with_gradients(results, tensors):
+    """`results`, and the gradients of a loss that depends on every output value."""
+    total = results["output"].double().sin().sum() + 0.7 * results["loss"]
+    gradients = torch.autograd.grad(total, list(tensors.values()))
+    return results | {f"d_{name}": gradient for name, gradient in zip(tensors, gradients, strict=True)}

@@ -1,0 +1,61 @@
+"""Run a test's body on real gloo ranks."""
+
+import functools
+import inspect
+import multiprocessing
+import os
+import pkgutil
+import tempfile
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+# A fork of this server starts in milliseconds, and a fresh interpreter in seconds. Missing modules are passed over.
+multiprocessing.set_forkserver_preload(
+    [
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "transformers.models.deepseek_v32.modeling_deepseek_v32",
+        "transformers.models.glm_moe_dsa.modeling_glm_moe_dsa",
+    ]
+)
+_SECONDS = 180
+
+
+def on_ranks(size=None):
+    """Decorate a test to run it on `size` ranks; by default, on as many as its `ranks` argument says."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**arguments):
+            _launch(size or arguments["ranks"], f"{test.__module__}:{test.__name__}", arguments)
+
+        return run
+
+    return decorate
+
+
+def _launch(size, name, arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        job = (size, Path(folder, "store").as_uri(), name, arguments)
+        group = torch.multiprocessing.start_processes(_main, job, size, join=False, start_method="forkserver")
+        deadline = time.monotonic() + _SECONDS
+        try:
+            while not group.join(timeout=1, grace_period=0.5):
+                assert time.monotonic() < deadline, f"the ranks still run after {_SECONDS} seconds"
+        finally:
+            for process in group.processes:
+                process.kill()
+
+
+def _main(rank, size, store, name, arguments):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    dist.init_process_group("gloo", store, timedelta(seconds=_SECONDS // 2), size, rank)
+    inspect.unwrap(pkgutil.resolve_name(name))(**arguments)
+    dist.barrier()
