@@ -1,0 +1,26 @@
+"""The virtual environment that the tools run in. It needs only Python to set itself up."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+_FOLDER = ROOT / ".venv"
+_TORCH = "torch==2.13.0"
+
+
+def prepare() -> dict[str, str]:
+    """Install the project and its development tools, unless that is done. Returns the variables that activate them."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"longshard needs Python 3.11 or newer, and this is {sys.version.split()[0]}.")
+    stamp, wanted = _FOLDER / "installed", f"{ROOT}\n{_TORCH}\n{(ROOT / 'pyproject.toml').read_text()}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing into {_FOLDER} ...", flush=True)
+        venv.create(_FOLDER, with_pip=True, symlinks=True)
+        pip = [_FOLDER / "bin" / "python", "-m", "pip", "install", "--quiet", _TORCH, "--editable", f"{ROOT}[dev]"]
+        if subprocess.run(pip).returncode:
+            sys.exit("The installation failed; pip's message is above.")
+        stamp.write_text(wanted)
+    return {**os.environ, "VIRTUAL_ENV": str(_FOLDER), "PATH": f"{_FOLDER / 'bin'}{os.pathsep}{os.environ['PATH']}"}
