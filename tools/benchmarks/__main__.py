@@ -11,12 +11,13 @@ app = typer.Typer(no_args_is_help=True, add_completion=False)
 
 @app.command()
 def stock(tokens: int = 4096, repeats: int = 3) -> None:
-    """One step in stage frozen, beside stock transformers: the median of runs that take turns."""
-    runs = [[in_fresh_process(run_step, tokens, stage) for stage in (None, "frozen")] for _ in range(repeats)]
-    theirs, ours = np.median([[step.cost for step in pair] for pair in runs], 0)
-    for name, (seconds, gib) in (("transformers", theirs), ("longshard", ours)):
-        print(f"{name:13} {seconds:6.2f} s  {gib:5.2f} GiB")
-    print("{:.1f}x faster, {:.1f}x less memory".format(*theirs / ours), flush=True)
+    """A step in stage frozen, beside stock transformers: the medians of runs that take turns."""
+    runs = [[in_fresh_process(run_step, tokens, stage, 2) for stage in (None, "frozen")] for _ in range(repeats)]
+    theirs, ours = np.median([[(np.mean(run.later_seconds), *run.first) for run in pair] for pair in runs], 0)
+    print(f"{'':13}{'a step':>10}{'the first':>12}{'peak memory':>14}")
+    print("transformers {:8.2f} s{:10.2f} s{:10.2f} GiB".format(*theirs))
+    print("longshard    {:8.2f} s{:10.2f} s{:10.2f} GiB".format(*ours))
+    print("ratio        {:8.1f} x{:10.1f} x{:10.1f} x".format(*theirs / ours), flush=True)
     expected = in_fresh_process(expected_gradient, tokens)
     error = np.linalg.norm(runs[0][1].gradient - expected) / np.linalg.norm(expected)
     print(f"The gradients differ by {error:.1e} of their norm.")
@@ -28,7 +29,7 @@ def stock(tokens: int = 4096, repeats: int = 3) -> None:
 def length(short: int = 4096, long: int = 40960) -> None:
     """How the time and the peak memory of a step grow with the length, in stages sparse and dense."""
     for stage in ("sparse", "dense"):
-        first, second = (in_fresh_process(run_step, tokens, stage).cost for tokens in (short, long))
+        first, second = (in_fresh_process(run_step, tokens, stage).first for tokens in (short, long))
         for tokens, cost in ((short, first), (long, second)):
             print(f"{stage:6} {tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
         print(f"{stage:6} {long / short:.0f}x the tokens take {second.gib / first.gib:.1f}x the memory", flush=True)

@@ -40,7 +40,9 @@ SHAPE = {
 
 
 class Step(NamedTuple):
-    cost: Cost
+    first: Cost
+    later_seconds: list[float]
+    """The first step also pays for every page of memory that the process has not touched before."""
     gradient: np.ndarray
 
 
@@ -51,8 +53,8 @@ def expected_gradient(tokens: int) -> np.ndarray:
         return run_step(tokens, None).gradient
 
 
-def run_step(tokens: int, stage: str | None) -> Step:
-    """With longshard in `stage`, or with stock transformers for `None`."""
+def run_step(tokens: int, stage: str | None, later: int = 0) -> Step:
+    """With longshard in `stage`, or with stock transformers for `None`; then `later` more."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", **SHAPE)).train()
@@ -62,11 +64,13 @@ def run_step(tokens: int, stage: str | None) -> Step:
         parallelize(model, mesh, stage=stage)
 
     def step(length: int) -> None:
+        model.zero_grad()
         batch = {"input_ids": input_ids[:, :length], "labels": input_ids[:, :length]}
         model(**(shard_batch(batch, mesh) if stage else batch)).loss.backward()
 
     step(16)  # loads the code that a first step imports
-    model.zero_grad()
-    cost = measure(lambda: step(tokens))
+    first, *others = (measure(lambda: step(tokens)) for _ in range(1 + later))
     gradients = [p.grad.full_tensor() if stage else p.grad for p in model.parameters() if p.grad is not None]
-    return Step(cost, torch.cat([gradient.flatten() for gradient in gradients]).numpy())
+    return Step(
+        first, [cost.seconds for cost in others], torch.cat([gradient.flatten() for gradient in gradients]).numpy()
+    )

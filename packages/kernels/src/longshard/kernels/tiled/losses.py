@@ -10,7 +10,6 @@ from torch.autograd.function import FunctionCtx
 
 from ..backend import wide_dtype
 from .dense import block_logits, by_key_head, key_heads_first, reciprocal
-from .sparse import gathered_logits
 from .tiles import Scratch, Table, exp_, gathered_tiles, range_tiles, scaled_query
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -32,20 +31,32 @@ def sparse_loss(
     loss, d_query, d_key, d_weights = _blank_results(index_query, index_key, weights, with_gradients)
     rows, index_rows = Table(table[:, 0]), Table(index_key)
     d_rows, losses = torch.zeros_like(index_rows.values), loss.new_zeros(len(query))
-    for tile in gathered_tiles(indices, table.shape[2] + index_key.shape[1] + query.shape[1] + index_query.shape[1]):
-        logits = gathered_logits(scaled_query(query, query_rope, tile.rows, scale), rows.gather(tile), tile)
+    logits_buffer = Scratch(rows.values)
+    for tile in gathered_tiles(indices, table.shape[2] + index_key.shape[1], query.shape[1] + index_query.shape[1]):
+        attention_heads = scaled_query(query, query_rope, tile.rows, scale)
+        logits = logits_buffer(*attention_heads.shape[:2], tile.slots.shape[1])
+        beta = tile.write_bias(logits)
+        for slots, some_heads, some_logits in tile.pieces(attention_heads, logits):
+            some_logits.baddbmm_(some_heads, rows.gather(slots).mT, beta=beta)
         target = tile.zero_unused_(logits.softmax(2).mean(1, keepdim=True)).to(loss.dtype)
-        heads, head_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
-        keys = index_rows.gather(tile)
-        products = torch.bmm(heads, keys.mT).relu_()
-        log_predicted = tile.masked_product(head_weights.mT, products).log_softmax(2)
-        losses[tile.rows] = _divergence(target, log_predicted)
-        if with_gradients:
-            d_scores = tile.zero_unused_(exp_(log_predicted)).sub_(target)
-            d_weights[tile.rows], d_products = _through_relu(products, d_scores)
-            d_query[tile.rows] = torch.bmm(d_products, keys).mul_(head_weights)
-            d_keys = torch.bmm(d_products.mT, heads * head_weights, out=keys)
-            d_rows.index_add_(0, tile.slots.flatten(), d_keys.flatten(0, 1))
+
+        scores = torch.empty_like(target)
+        tile.write_bias(scores)
+        index_side = (index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype))
+        pieces = tile.pieces(
+            *index_side, target, scores, *((d_query[tile.rows], d_weights[tile.rows]) * with_gradients)
+        )
+        for slots, heads, head_weights, some_target, some_scores, *gradients in pieces:
+            keys = index_rows.gather(slots)
+            products = torch.bmm(heads, keys.mT).relu_()
+            some_scores.baddbmm_(head_weights.mT, products, beta=beta)
+            if gradients:
+                # A query without keys has a uniform softmax and no target, but all its products are zero.
+                gradients[1][:], d_products = _through_relu(products, some_scores.softmax(2).sub_(some_target))
+                torch.bmm(d_products, keys, out=gradients[0]).mul_(head_weights)
+                d_keys = torch.bmm(d_products.mT, heads * head_weights, out=keys)
+                d_rows.index_add_(0, slots.view(-1), d_keys.flatten(0, 1))
+        losses[tile.rows] = _divergence(target, scores.log_softmax(2))
     return losses.sum(), d_query, d_key.copy_(d_rows[1 : 1 + len(d_key)]), d_weights
 
 

@@ -17,10 +17,11 @@ def select(query: Tensor, key: Tensor, weights: Tensor, ranges: Tensor, topk: in
     indices = query.new_full((len(query), topk), -1, dtype=torch.int32)
     for tile, scores in _scored_tiles(query, key, weights, ranges):
         columns = _best_columns(scores, topk)
-        hidden = scores.gather(1, columns) == -torch.inf
-        # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
-        order = hidden.argsort(dim=1, stable=True)
-        indices[tile.rows, : columns.shape[1]] = (columns + tile.span.start).masked_fill_(hidden, -1).gather(1, order)
+        chosen, hidden = columns + tile.span.start, scores.gather(1, columns) == -torch.inf
+        if not hidden.is_cpu or hidden.any():
+            # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
+            chosen = chosen.masked_fill_(hidden, -1).gather(1, hidden.argsort(dim=1, stable=True))
+        indices[tile.rows, : columns.shape[1]] = chosen
     return indices
 
 

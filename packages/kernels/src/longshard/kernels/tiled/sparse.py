@@ -4,55 +4,59 @@ import torch
 from torch import Tensor
 
 from .attention_ops import Problem, Triple, register
-from .tiles import GatheredTile, Scratch, Table, gathered_tiles, scaled_query
-
-
-def gathered_logits(heads: Tensor, gathered: Tensor, tile: GatheredTile) -> Tensor:
-    """`[queries, N, keys]`, from scaled queries and their rows of the table."""
-    return tile.masked_product(heads, gathered[..., : heads.shape[2]].mT)
+from .tiles import Scratch, Table, exp_, gathered_tiles, scaled_query
 
 
 def _forward(problem: Problem) -> Triple:
     query, query_rope, table, values, indices, scale = problem
     output, top, total = problem.blank_results()
-    rows = Table(table[:, 0])
-    for tile in gathered_tiles(indices, table.shape[2] + query.shape[1]):
-        gathered = rows.gather(tile)
-        logits = gathered_logits(scaled_query(query, query_rope, tile.rows, scale), gathered, tile)
-        probabilities = logits.softmax(2)
-        output[tile.rows] = torch.bmm(probabilities, gathered[..., values])
-        torch.amax(logits, 2, out=top[tile.rows])
-        torch.amax(probabilities, 2, out=total[tile.rows])
-    # The largest probability is exp(0) over the sum.
+    rows, count = Table(table[:, 0]), query.shape[1]
+    logits_buffer, mixed_buffer = Scratch(top), Scratch(top)
+    for tile in gathered_tiles(indices, table.shape[2], count):
+        heads = scaled_query(query, query_rope, tile.rows, scale)
+        logits = logits_buffer(len(heads), count, tile.slots.shape[1])
+        mixed, beta = mixed_buffer(len(heads), *output.shape[1:]), tile.write_bias(logits)
+        for slots, some_heads, some_logits, some_mixed in tile.pieces(heads, logits, mixed):
+            keys = rows.gather(slots)
+            some_logits.baddbmm_(some_heads, keys[..., : heads.shape[2]].mT, beta=beta)
+            torch.bmm(some_logits.softmax(2), keys[..., values], out=some_mixed)
+        output[tile.rows], top[tile.rows] = mixed, logits.amax(2)
+        total[tile.rows] = exp_(logits.sub_(top[tile.rows, :, None])).sum(2)
     empty = indices.amax(1, keepdim=True) < 0
-    return output, top.masked_fill_(empty, 0), total.reciprocal_().masked_fill_(empty, 0)
+    return output, top.masked_fill_(empty, 0), total.masked_fill_(empty, 0)
 
 
 def _backward(problem: Problem, d_output: Tensor) -> Triple:
     query, query_rope, table, values, indices, scale = problem
-    rows = Table(table[:, 0])
-    d_query, d_query_rope = query.new_empty(query.shape), query_rope.new_empty(query_rope.shape)
-    d_rows = torch.zeros_like(rows.values)
-    count, width = query.shape[1:]
-    key_width = width + query_rope.shape[2]
-    factors_buffer = Scratch(d_rows)
-    for tile in gathered_tiles(indices, table.shape[2] + count):
-        gathered = rows.gather(tile)
-        heads, d_heads = scaled_query(query, query_rope, tile.rows, scale), d_output[tile.rows].to(d_rows.dtype)
-        probabilities = gathered_logits(heads, gathered, tile).softmax(2)
-        d_probabilities = torch.bmm(d_heads.contiguous(), gathered[..., values].mT)
-        d_logits = torch.ops.aten._softmax_backward_data(d_probabilities, probabilities, 2, heads.dtype)
-
-        d_joined = torch.bmm(d_logits, gathered[..., :key_width]).mul_(scale)
-        d_query[tile.rows], d_query_rope[tile.rows] = d_joined[..., :width], d_joined[..., width:]
-
-        # One product gives the key's and the value's gradient, and overwrites the rows that are no longer needed.
-        factors = factors_buffer(len(heads), 2 * count, table.shape[2])
-        factors[:, :count, :key_width] = heads
-        factors[:, count:, values] = d_heads
-        torch.bmm(torch.cat([d_logits, probabilities], 1).mT, factors, out=gathered)
-        d_rows.index_add_(0, tile.slots.flatten(), gathered.flatten(0, 1))
-    return d_query, d_query_rope, d_rows[1:, None].to(table.dtype, copy=True)
+    d_query, d_query_rope, d_table = problem.blank_gradients()
+    rows, (count, width) = Table(table[:, 0]), query.shape[1:]
+    d_rows, key_width = torch.zeros_like(rows.values), width + query_rope.shape[2]
+    factors_buffer, products_buffer, d_heads_buffer = Scratch(d_rows), Scratch(d_rows), Scratch(d_rows)
+    for tile in gathered_tiles(indices, table.shape[2], 2 * count):
+        # With the output's gradient stacked under the queries, one product with the keys gives the logits and the
+        # probabilities' gradient, and one product with their two gradients gives the key's and the value's.
+        queries, keys_each = tile.slots.shape
+        factors, products = (
+            factors_buffer(queries, 2 * count, table.shape[2]),
+            products_buffer(queries, 2 * count, keys_each),
+        )
+        factors[:, :count, :key_width] = scaled_query(query, query_rope, tile.rows, scale)
+        factors[:, count:, values] = d_output[tile.rows]
+        if beta := tile.write_bias(products[:, :count]):
+            products[:, count:] = 0
+        d_heads = d_heads_buffer(queries, count, table.shape[2])
+        pieces = tile.pieces(factors, products, products[:, :count], products[:, count:], d_heads)
+        for slots, some_factors, some_products, logits, d_probabilities, some_d_heads in pieces:
+            keys = rows.gather(slots)
+            some_products.baddbmm_(some_factors, keys.mT, beta=beta)
+            probabilities = logits.softmax(2)
+            d_logits = torch._softmax_backward_data(d_probabilities, probabilities, 2, keys.dtype)
+            torch.bmm(d_logits, keys, out=some_d_heads)
+            d_keys = torch.bmm(torch.cat([d_logits, probabilities], 1, out=some_products).mT, some_factors, out=keys)
+            d_rows.index_add_(0, slots.view(-1), d_keys.flatten(0, 1))
+        d_heads *= scale
+        d_query[tile.rows], d_query_rope[tile.rows] = d_heads[..., :width], d_heads[..., width:key_width]
+    return d_query, d_query_rope, d_table.copy_(d_rows[1:, None])
 
 
 attend = register("sparse_attention", _forward, _backward, keep_results=False)

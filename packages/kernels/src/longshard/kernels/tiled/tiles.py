@@ -70,52 +70,64 @@ def range_tiles(ranges: Tensor, heads: int, like: Tensor) -> Iterator[RangeTile]
 
 @dataclass(frozen=True)
 class GatheredTile:
-    """Queries, and the rows of a `Table` that each selected."""
+    """Queries, and the rows of a `Table` that each selected.
+
+    Keys are gathered for a few of its queries at a time. That flushes a CPU's cache, after which every torch call is
+    slow to start, so whatever needs no keys is done for the whole tile at once.
+    """
 
     rows: slice
     slots: Tensor
     """int64 `[queries, keys]`. `index_add_` is three times slower with int32."""
     unused: Tensor | None
     """bool `[queries, 1, keys]`, or `None` if every slot is known to be in use."""
+    step: int
 
-    def masked_product(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right`, `[queries, _, keys]`, ready for a softmax over the slots in use."""
+    def pieces(self, *per_query: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """The slots and each of `per_query`, for as many queries as gather their keys together."""
+        return zip(*(tensor.split(self.step) for tensor in (self.slots, *per_query)), strict=True)
+
+    def write_bias(self, logits: Tensor) -> int:
+        """Prepare `[queries, _, keys]` for a `baddbmm_` that hides the unused slots, and return its `beta`."""
         if self.unused is None:
-            return torch.bmm(left, right)
+            return 0
         # Finite, so that a query without keys attends evenly to the table's zero row, and yields zeros, not NaN.
-        return torch.baddbmm(self.unused.to(left.dtype).mul_(torch.finfo(left.dtype).min), left, right)
+        logits.copy_(self.unused.to(logits.dtype).mul_(torch.finfo(logits.dtype).min))
+        return 1
 
     def zero_unused_(self, tensor: Tensor) -> Tensor:
         return tensor if self.unused is None else tensor.masked_fill_(self.unused, 0)
 
 
-def gathered_tiles(indices: Tensor, width: int) -> Iterator[GatheredTile]:
-    """Tiles that gather `width` values a key."""
-    step = max(1, tile_size(indices).gathered // (indices.shape[1] * max(1, width)))
-    # Only on a CPU is a look at the indices free of a wait for the device.
-    full = (indices.amin(1) >= 0).tolist() if indices.is_cpu else [False] * len(indices)
-    for first in range(0, len(indices), step):
-        rows = slice(first, first + step)
+def gathered_tiles(indices: Tensor, width: int, heads: int) -> Iterator[GatheredTile]:
+    """Tiles that gather `width` values a key, and compute `heads` numbers for each."""
+    budget, topk = tile_size(indices).gathered, indices.shape[1]
+    step = max(1, budget // (topk * max(1, width, heads)))
+    queries = step * max(1, budget // (topk * step * max(heads, width // 16, 1)))
+    for first in range(0, len(indices), queries):
+        rows = slice(first, first + queries)
         tile, unused = indices[rows], None
-        if not all(full[rows]):
+        # Only on a CPU is a look at the indices free of a wait for the device.
+        if not tile.is_cpu or tile.min() < 0:
             if tile.is_cpu:  # short documents leave most slots unused
                 used = (tile.amax(0) >= 0).nonzero()
                 tile = tile[:, : int(used[-1]) + 1 if len(used) else 1]
             unused = tile[:, None] < 0
-        yield GatheredTile(rows, tile.long() + 1, unused)
+        yield GatheredTile(rows, (tile.long() + 1).contiguous(), unused, step)
 
 
 class Scratch:
     """One buffer, at first zero, for a result of every tile. On a CPU, fresh pages cost as much as the product."""
 
     def __init__(self, like: Tensor) -> None:
-        self._buffer = like.new_empty(0)
+        self._buffer = self._view = like.new_empty(0)
 
     def __call__(self, *shape: int) -> Tensor:
-        size = math.prod(shape)
-        if size > len(self._buffer):
-            self._buffer = self._buffer.new_zeros(size)
-        return self._buffer[:size].view(shape)
+        if shape != self._view.shape:
+            if (size := math.prod(shape)) > len(self._buffer):
+                self._buffer = self._buffer.new_zeros(size)
+            self._view = self._buffer[:size].view(shape)
+        return self._view
 
 
 class Table:
@@ -126,11 +138,12 @@ class Table:
         self.values[1:] = rows
         self._scratch = Scratch(self.values)
 
-    def gather(self, tile: GatheredTile) -> Tensor:
+    def gather(self, slots: Tensor) -> Tensor:
         """`[queries, keys, width]`, valid until the next call."""
-        gathered = self._scratch(*tile.slots.shape, self.values.shape[1])
-        torch.index_select(self.values, 0, tile.slots.flatten(), out=gathered.flatten(0, 1))
-        return gathered
+        rows = torch.index_select(
+            self.values, 0, slots.view(-1), out=self._scratch(slots.numel(), self.values.shape[1])
+        )
+        return rows.view(*slots.shape, self.values.shape[1])
 
 
 def scaled_query(query: Tensor, query_rope: Tensor, rows: slice, scale: float) -> Tensor:
