@@ -55,6 +55,7 @@ class Problem(NamedTuple):
 class _Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
     scale: float
+    value_is_key: bool
 
 
 _INPUTS = "Tensor query, Tensor query_rope, Tensor key, Tensor key_rope, Tensor? value, Tensor keys, float scale"
@@ -89,16 +90,19 @@ def register(
     backward_op.register_fake(lambda _, *inputs: Problem.of(*inputs).blank_gradients())
 
     def save(ctx: _Context, inputs: tuple[Any, ...], output: Triple) -> None:
-        *tensors, ctx.scale = inputs
+        query, query_rope, key, key_rope, value, keys, ctx.scale = inputs
+        # The same is saved either way: a recomputation may be handed two tensors where forward had one.
+        ctx.value_is_key = value is None
+        tensors = (query, query_rope, key, key_rope, key if value is None else value, keys)
         ctx.mark_non_differentiable(*output[1:])
         ctx.save_for_backward(*tensors, *(output if keep_results else ()))
 
     def differentiate(ctx: _Context, d_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         query, query_rope, key, key_rope, value, keys, *results = ctx.saved_tensors
-        inputs = (query, query_rope, key, key_rope, value, keys, ctx.scale)
+        inputs = (query, query_rope, key, key_rope, None if ctx.value_is_key else value, keys, ctx.scale)
         d_query, d_query_rope, d_table = backward_op([d_output, *results], *inputs)
         d_key, d_key_rope, d_value = d_table.tensor_split([key.shape[2], key.shape[2] + key_rope.shape[2]], 2)
-        return d_query, d_query_rope, d_key, d_key_rope, None if value is None else d_value, None, None
+        return d_query, d_query_rope, d_key, d_key_rope, None if ctx.value_is_key else d_value, None, None
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return forward_op
