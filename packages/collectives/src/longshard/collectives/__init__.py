@@ -1,6 +1,30 @@
 """Differentiable collectives that overlap with compute, in forward and in backward."""
 
-from .gather import start_gather
+from .agreement import agree, describe, open_side_group
+from .all_to_all import start_all_to_all
+from .allocating import all_gather_single, all_to_all_single, reduce_scatter_single
+from .differentiable import (
+    differentiable_all_gather_concat,
+    differentiable_all_to_all_single,
+    differentiable_reduce_scatter,
+    p2p_exchange,
+)
+from .gather import start_gather, sum_to_shard
 from .pending import Pending
 
-__all__ = ["Pending", "start_gather"]
+__all__ = [
+    "Pending",
+    "agree",
+    "all_gather_single",
+    "all_to_all_single",
+    "describe",
+    "differentiable_all_gather_concat",
+    "differentiable_all_to_all_single",
+    "differentiable_reduce_scatter",
+    "open_side_group",
+    "p2p_exchange",
+    "reduce_scatter_single",
+    "start_all_to_all",
+    "start_gather",
+    "sum_to_shard",
+]

@@ -7,15 +7,18 @@ An empty token joins the nodes. Autograd runs the latest node first, so whatever
 wait is what backward computes while the gradients travel.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.profiler import record_function
+
+from longshard.dtensor import Assignment, SequenceLayout
 
 Tensors = tuple[Tensor, ...]
 
@@ -27,6 +30,10 @@ class Transfer:
         self._work = work
         self._unpack: Callable[[], Tensors] | None = unpack
         self._result: Tensors = ()
+
+    @property
+    def finished(self) -> bool:
+        return self._unpack is None
 
     def result(self) -> Tensors:
         if self._unpack is not None:
@@ -41,8 +48,8 @@ class Transfer:
 class Route(Protocol):
     """How tensors travel, and how their gradients travel back. Both directions map tensors one to one."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    assignment: Assignment
 
     def send(self, tensors: Sequence[Tensor]) -> Transfer: ...
 
@@ -98,22 +105,40 @@ class _Wait(torch.autograd.Function):
 class Pending:
     """Tensors on their way. Every rank of the group must start the same transfers in the same order."""
 
+    _token: Tensor | None
+    _outputs: Tensors | None
+
     def __init__(self, tensors: Sequence[Tensor], route: Route) -> None:
+        self._route = route
         with record_function(f"longshard::{route.name}.start"), torch.no_grad():
             self._transfer = route.send(tensors)
-        self._link = _Link(route, tuple(t.requires_grad and torch.is_grad_enabled() for t in tensors))
-        sources = [t for t, wanted in zip(tensors, self._link.differentiable, strict=True) if wanted]
-        self._token: Tensor | None = None
-        if sources:
-            self._token = _Start.apply(self._link, *sources)  # type: ignore[no-untyped-call]
-        self._outputs: Tensors | None = None
+        self._connect(tensors)
 
-    def wait(self) -> Tensors:
-        """One tensor for each that was sent. Later calls return the same ones, so their gradients travel once."""
-        with record_function(f"longshard::{self._link.route.name}.wait"), torch.no_grad():
+    def wait(self, layout: SequenceLayout | None = None) -> Tensors:
+        """One tensor for each that was sent. Later calls return the same ones, so their gradients travel once.
+
+        Starting needs only the shards' sizes. A `layout` of those sizes gives their order, if it is known only now.
+        """
+        if layout is not None and layout.assignment.digest != self._route.assignment.digest:
+            if layout.sizes != self._route.assignment.sizes or self._transfer.finished:
+                raise ValueError("Only the first wait can choose a layout, and only one with the sizes that were sent.")
+            self._route.assignment = layout.assignment
+        with record_function(f"longshard::{self._route.name}.wait"), torch.no_grad():
             received = self._transfer.result()
         if self._token is None or not torch.is_grad_enabled():
             return received
         if self._outputs is None:
             self._outputs = _Wait.apply(self._link, self._token, received)  # type: ignore[no-untyped-call]
         return self._outputs
+
+    def for_inputs(self, tensors: Sequence[Tensor]) -> Self:
+        """The same transfer and buffers, with gradients that go to `tensors`, which must equal those sent."""
+        twin = copy.copy(self)
+        twin._connect(tensors)
+        return twin
+
+    def _connect(self, tensors: Sequence[Tensor]) -> None:
+        self._link = _Link(self._route, tuple(t.requires_grad and torch.is_grad_enabled() for t in tensors))
+        self._token = self._outputs = None
+        if sources := [t for t, wanted in zip(tensors, self._link.differentiable, strict=True) if wanted]:
+            self._token = _Start.apply(self._link, *sources)  # type: ignore[no-untyped-call]

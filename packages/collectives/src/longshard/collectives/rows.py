@@ -1,10 +1,46 @@
 """Several tensors of any dtypes in one buffer, a row of bytes per token, so that one collective carries them all."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+
+def renamed(name: str, before: str) -> Callable[..., dist.Work | None]:
+    """A collective that torch 2.13 renames, warning about the only name that older releases have."""
+    collective: Callable[..., dist.Work | None] = getattr(dist, name if hasattr(dist, name) else before)
+    return collective
+
+
+def gather_rows(mine: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, dist.Work | None]:
+    """Launch an all-gather of equally many rows."""
+    if group.size() == 1:
+        return mine, None
+    rows = mine.new_empty(group.size() * len(mine), mine.shape[1])
+    return rows, renamed("all_gather_single", "all_gather_into_tensor")(rows, mine, group=group, async_op=True)
+
+
+def exchange_rows(
+    mine: Tensor, sent: Sequence[int], received: Sequence[int], group: dist.ProcessGroup
+) -> tuple[Tensor, dist.Work | None]:
+    """Launch an all-to-all, with these numbers of rows for and from each rank."""
+    if group.size() == 1:
+        return mine, None
+    rows = mine.new_empty(sum(received), mine.shape[1])
+    return rows, dist.all_to_all_single(rows, mine, list(received), list(sent), group=group, async_op=True)
+
+
+def check_tokens(tensors: Sequence[Tensor], dim: int, tokens: int) -> None:
+    if isinstance(tensors, Tensor) or not tensors:
+        raise ValueError("Pass a non-empty list of tensors, as in start_gather([key], layout).")
+    for tensor in tensors:
+        if tensor.shape[dim] != tokens:
+            raise ValueError(
+                f"The layout gives this rank {tokens} tokens, but dimension {dim} of {tuple(tensor.shape)} has "
+                f"{tensor.shape[dim]}. Cut the tensor with layout.shard(tensor, dim)."
+            )
 
 
 class RowFormat:

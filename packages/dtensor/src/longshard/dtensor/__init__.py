@@ -1,16 +1,26 @@
-"""Devices, the mesh, and which rank holds which tokens."""
+"""Devices, the mesh, which rank holds which tokens, and context parallelism on top of tensor-parallel DTensors."""
 
-from .assignment import Assignment
+from .assignment import Assignment, chunk_sizes
 from .devices import get_device_handle, get_group_local_rank, mesh_device
+from .gathered import GatheredTensor
 from .layout import SequenceLayout
-from .mesh import init_mesh, join_dims
+from .lifting import TensorParallel, as_dtensor, lift, lower
+from .mesh import context_mesh, init_mesh, join_dims, same_ranks
 
 __all__ = [
     "Assignment",
+    "GatheredTensor",
     "SequenceLayout",
+    "TensorParallel",
+    "as_dtensor",
+    "chunk_sizes",
+    "context_mesh",
     "get_device_handle",
     "get_group_local_rank",
     "init_mesh",
     "join_dims",
+    "lift",
+    "lower",
     "mesh_device",
+    "same_ranks",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from operator import index
 from typing import Self
 
@@ -27,9 +28,7 @@ class Assignment:
     def contiguous(cls, length: int, ranks: int, documents: Sequence[int] | None = None) -> Self:
         """One run a rank, in rank order, with the sizes of `torch.chunk` and `Shard`."""
         lengths = _checked_documents(length, ranks, documents)
-        chunk = -(-length // ranks)
-        sizes = tuple(min(chunk, max(0, length - rank * chunk)) for rank in range(ranks))
-        return cls(torch.arange(length, device="cpu"), sizes, lengths)
+        return cls(torch.arange(length, device="cpu"), chunk_sizes(length, ranks), lengths)
 
     @classmethod
     def balanced(cls, length: int, ranks: int, documents: Sequence[int] | None = None) -> Self:
@@ -37,8 +36,20 @@ class Assignment:
         lengths = _checked_documents(length, ranks, documents)
         sizes = tuple(length // ranks + (rank < length % ranks) for rank in range(ranks))
         tokens = torch.arange(length, device="cpu")
-        visible = tokens - document_starts(lengths, tokens) + 1
+        visible = tokens - _document_starts(lengths, tokens) + 1
         return cls(torch.cat(list(_bisect(tokens, visible, sizes))), sizes, lengths)
+
+    @staticmethod
+    @lru_cache(maxsize=8)  # every layer of a model asks for the same one
+    def of_sizes(sizes: tuple[int, ...]) -> "Assignment":
+        """One document, in one run a rank, of these sizes."""
+        return Assignment(torch.arange(sum(sizes), device="cpu"), sizes, (sum(sizes),))
+
+    @cached_property
+    def digest(self) -> int:
+        """Equal for equal assignments, in every process."""
+        cuts = (self.order.diff() != 1).nonzero()[:, 0]
+        return hash((self.sizes, self.documents, *cuts.tolist(), *self.order[cuts + 1].tolist()))
 
     def positions(self, rank: int) -> Tensor:
         """int64 `[n]`: the global indices of a rank's tokens, ascending."""
@@ -47,10 +58,16 @@ class Assignment:
     def key_ranges(self, rank: int) -> Tensor:
         """int32 `[n, 2]`: the keys `[start, end)` that each of a rank's tokens sees."""
         positions = self.positions(rank)
-        return torch.stack([document_starts(self.documents, positions), positions + 1], 1).int()
+        return torch.stack([_document_starts(self.documents, positions), positions + 1], 1).int()
 
 
-def document_starts(documents: Sequence[int], positions: Tensor) -> Tensor:
+def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
+    """The sizes in which `torch.chunk` and `Shard` cut a dimension, with 0 for the ranks that get nothing."""
+    chunk = -(-length // ranks)
+    return tuple(min(chunk, max(0, length - rank * chunk)) for rank in range(ranks))
+
+
+def _document_starts(documents: Sequence[int], positions: Tensor) -> Tensor:
     """The first token of the document that each position lies in."""
     bounds = positions.new_tensor([0, *documents]).cumsum(0)
     return bounds[torch.searchsorted(bounds, positions, right=True) - 1]

@@ -1,6 +1,7 @@
 """One rank's view of a sequence that is split over a mesh."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Self
 
 from torch import Tensor
@@ -20,12 +21,6 @@ class SequenceLayout:
     """The 1-D mesh of the ranks that share the sequence."""
     assignment: Assignment
     """Every rank's tokens."""
-    positions: Tensor
-    """int64 `[n]`: the global indices of this rank's tokens, ascending."""
-    position_ids: Tensor
-    """int64 `[n]`: their positions inside their documents."""
-    key_ranges: Tensor
-    """int32 `[n, 2]`: the keys `[start, end)` that each sees, in global order."""
 
     def __init__(self, assignment: Assignment, mesh: DeviceMesh) -> None:
         if mesh.ndim != 1:
@@ -34,9 +29,6 @@ class SequenceLayout:
             raise ValueError(f"The assignment is for {len(assignment.sizes)} ranks, but the mesh has {mesh.size()}.")
         self.mesh = mesh
         self.assignment = assignment
-        self.positions = assignment.positions(mesh.get_local_rank())
-        self.key_ranges = assignment.key_ranges(mesh.get_local_rank())
-        self.position_ids = self.positions - self.key_ranges[:, 0]
 
     @classmethod
     def contiguous(cls, length: int, mesh: DeviceMesh, documents: Sequence[int] | None = None) -> Self:
@@ -47,6 +39,26 @@ class SequenceLayout:
     def balanced(cls, length: int, mesh: DeviceMesh, documents: Sequence[int] | None = None) -> Self:
         """Equal tokens and equal causal work on every rank, in a few long runs."""
         return cls(Assignment.balanced(length, mesh.size(), documents), mesh)
+
+    @classmethod
+    def of_sizes(cls, sizes: Sequence[int], mesh: DeviceMesh) -> Self:
+        """One document, in one run a rank, of these sizes."""
+        return cls(Assignment.of_sizes(tuple(sizes)), mesh)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """int64 `[n]`: the global indices of this rank's tokens, ascending."""
+        return self.assignment.positions(self.mesh.get_local_rank())
+
+    @cached_property
+    def position_ids(self) -> Tensor:
+        """int64 `[n]`: their positions inside their documents."""
+        return self.positions - self.key_ranges[:, 0]
+
+    @cached_property
+    def key_ranges(self) -> Tensor:
+        """int32 `[n, 2]`: the keys `[start, end)` that each sees, in global order."""
+        return self.assignment.key_ranges(self.mesh.get_local_rank())
 
     @property
     def length(self) -> int:

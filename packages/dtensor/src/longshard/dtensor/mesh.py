@@ -2,11 +2,14 @@
 
 import os
 from datetime import timedelta
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .devices import BACKENDS, default_device_type, get_device_handle
+
+_FLATTENED: WeakKeyDictionary[DeviceMesh, DeviceMesh] = WeakKeyDictionary()
 
 
 def init_mesh(
@@ -41,6 +44,24 @@ def join_dims(mesh: DeviceMesh, *names: str) -> DeviceMesh:
         return part
     # torch keeps the result on the root mesh under this name, so only the first call makes a process group.
     return part._flatten("_".join(part.mesh_dim_names or ("all",)))
+
+
+def context_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The ranks of `mesh` that share a sequence: its `"cp"` dimension if it has one, else all of them."""
+    if mesh.ndim == 1:
+        return mesh
+    if mesh.mesh_dim_names:
+        return mesh["cp"] if "cp" in mesh.mesh_dim_names else join_dims(mesh)
+    if mesh not in _FLATTENED:
+        _FLATTENED[mesh] = DeviceMesh(mesh.device_type, mesh.mesh.flatten(), mesh_dim_names=("cp",))
+    return _FLATTENED[mesh]
+
+
+def same_ranks(first: DeviceMesh, second: DeviceMesh) -> bool:
+    """Whether two meshes are one and the same, or 1-D over the same ranks."""
+    if first.ndim != 1 or second.ndim != 1:
+        return first == second
+    return dist.get_process_group_ranks(first.get_group()) == dist.get_process_group_ranks(second.get_group())
 
 
 def _mesh_sizes(ranks: int, dp_replicate: int, dp_shard: int | None, cp: int, tp: int) -> dict[str, int]:

@@ -1,0 +1,64 @@
+"""Trade a shard of the sequence for a shard of the heads, and back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longshard.dtensor import Assignment, SequenceLayout
+
+from .pending import Pending, Tensors, Transfer
+from .rows import RowFormat, check_tokens, exchange_rows
+from .token_maps import token_maps
+
+
+def start_all_to_all(
+    tensors: Sequence[Tensor], layout: SequenceLayout, seq_dim: int = 1, head_dim: int = 2, *, reverse: bool = False
+) -> Pending:
+    """Begin to trade this rank's tokens of all heads for all tokens, in global order, of its share of the heads.
+
+    With `reverse`, the other way round. All tensors travel in one collective, and the call returns at once.
+    """
+    check_tokens(tensors, seq_dim, layout.length if reverse else len(layout.positions))
+    for tensor in tensors:
+        if seq_dim % tensor.ndim == head_dim % tensor.ndim:
+            raise ValueError(f"seq_dim={seq_dim} and head_dim={head_dim} are one dimension of {tuple(tensor.shape)}.")
+        if not reverse and tensor.shape[head_dim] % layout.mesh.size():
+            raise ValueError(f"{tensor.shape[head_dim]} heads cannot be split evenly over {layout.mesh.size()} ranks.")
+    return Pending(tensors, _Route(layout.mesh.get_group(), layout.assignment, seq_dim, head_dim, reverse))
+
+
+@dataclass
+class _Route:
+    group: dist.ProcessGroup
+    assignment: Assignment
+    seq_dim: int
+    head_dim: int
+    reverse: bool
+    name: str = "all_to_all"
+
+    def send(self, tensors: Sequence[Tensor]) -> Transfer:
+        return self._to_tokens(tensors) if self.reverse else self._to_heads(tensors)
+
+    def send_back(self, gradients: Sequence[Tensor]) -> Transfer:
+        return self._to_heads(gradients) if self.reverse else self._to_tokens(gradients)
+
+    def _to_heads(self, tensors: Sequence[Tensor]) -> Transfer:
+        ranks, sizes = self.group.size(), self.assignment.sizes
+        own = sizes[self.group.rank()]
+        parts = [torch.cat(t.tensor_split(ranks, self.head_dim), self.seq_dim) for t in tensors]
+        rows = RowFormat(parts, self.seq_dim)
+        received, work = exchange_rows(rows.pack(parts, ranks * own), [own] * ranks, sizes, self.group)
+        return Transfer(work, lambda: rows.unpack(received, order=token_maps(self.assignment, received.device).packed))
+
+    def _to_tokens(self, tensors: Sequence[Tensor]) -> Transfer:
+        ranks, sizes, rows = self.group.size(), self.assignment.sizes, RowFormat(tensors, self.seq_dim)
+        parts = rows.pack(tensors, sum(sizes), order=token_maps(self.assignment, tensors[0].device).tokens)
+        received, work = exchange_rows(parts, sizes, [sizes[self.group.rank()]] * ranks, self.group)
+
+        def join_heads() -> Tensors:
+            return tuple(torch.cat(t.tensor_split(ranks, self.seq_dim), self.head_dim) for t in rows.unpack(received))
+
+        return Transfer(work, join_heads)

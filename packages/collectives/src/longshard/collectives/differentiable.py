@@ -1,0 +1,127 @@
+"""Collectives with gradients, on any process group. Each returns when its result is there."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from longshard.dtensor import Assignment, chunk_sizes
+
+from .agreement import agree, describe
+from .gather import GatherRoute
+from .pending import Pending, Transfer
+from .rows import RowFormat, exchange_rows
+
+_Move = Callable[[Tensor], Tensor]
+
+
+def differentiable_all_gather_concat(tensor: Tensor, group: dist.ProcessGroup | None, dim: int = 0) -> Tensor:
+    """The ranks' tensors joined along `dim`, where their sizes may differ. The gradient is the sum over ranks."""
+    group = group_or_world(group)
+    problem = _missing_dim(tensor, dim)
+    facts = {"the call": f"all_gather_concat(dim={dim})", **describe("the tensor", tensor, dim)}
+    (sizes,) = agree(group, facts, [0 if problem else tensor.shape[dim]], problem)
+    return Pending([tensor], GatherRoute(group, Assignment.of_sizes(sizes), dim)).wait()[0]
+
+
+def differentiable_reduce_scatter(tensor: Tensor, group: dist.ProcessGroup | None, dim: int = 0) -> Tensor:
+    """This rank's chunk along `dim`, as `torch.chunk` cuts, of the sum over ranks. The sum is in fp32 or wider."""
+    group = group_or_world(group)
+    facts = {"the call": f"reduce_scatter(dim={dim})", **describe("the tensor", tensor)}
+    agree(group, facts, problem=_missing_dim(tensor, dim))
+    route = GatherRoute(group, Assignment.of_sizes(chunk_sizes(tensor.shape[dim], group.size())), dim)
+    return _move(
+        tensor, lambda whole: route.send_back([whole]).result()[0], lambda part: route.send([part]).result()[0]
+    )
+
+
+def differentiable_all_to_all_single(
+    tensor: Tensor,
+    input_splits: Sequence[int] | None,
+    output_splits: Sequence[int] | None,
+    group: dist.ProcessGroup | None,
+) -> Tensor:
+    """Send `input_splits[r]` rows to rank `r`, and receive `output_splits[r]` from it. `None` means equal parts."""
+    group = group_or_world(group)
+    ranks, rows = group.size(), len(tensor) if tensor.ndim else -1
+    equal = [rows // ranks] * ranks
+    sent, received = (equal if splits is None else [int(n) for n in splits] for splits in (input_splits, output_splits))
+    problem = None
+    if len(sent) != ranks or len(received) != ranks or sum(sent) != rows or min(sent) < 0:
+        problem = f"The splits {sent} and {received} must each have {ranks} sizes, and the first add up to {rows} rows."
+    facts = {"the call": "all_to_all_single", **describe("the tensor", tensor, 0)}
+    table = agree(group, facts, [*sent, *received], problem)
+    for target, (arriving, expected) in enumerate(zip(table[:ranks], zip(*table[ranks:], strict=True), strict=True)):
+        if arriving != expected:
+            raise ValueError(
+                f"The ranks send {list(arriving)} rows to rank {target} of the group, but its output_splits are "
+                f"{list(expected)}. Make them equal."
+            )
+
+    def exchange(sent: list[int], received: list[int]) -> _Move:
+        def move(tensor: Tensor) -> Tensor:
+            form = RowFormat([tensor], 0)
+            arrived, work = exchange_rows(form.pack([tensor], len(tensor)), sent, received, group)
+            return Transfer(work, lambda: form.unpack(arrived)).result()[0]
+
+        return move
+
+    return _move(tensor, exchange(sent, received), exchange(received, sent))
+
+
+def p2p_exchange(tensor: Tensor, peer_rank: int, group: dist.ProcessGroup | None = None) -> Tensor:
+    """Swap tensors of one shape and dtype with rank `peer_rank` of the group. Only these two ranks take part."""
+    group = group_or_world(group)
+    if not 0 <= peer_rank < group.size():
+        raise ValueError(f"peer_rank counts within the group, so it must be under {group.size()}, not {peer_rank}.")
+    if peer_rank == group.rank():
+        return tensor.clone()
+
+    def swap(mine: Tensor) -> Tensor:
+        mine = mine.contiguous()
+        theirs = torch.empty_like(mine)
+        pairs = ((dist.isend, mine), (dist.irecv, theirs))
+        for work in dist.batch_isend_irecv([dist.P2POp(op, t, group=group, group_peer=peer_rank) for op, t in pairs]):
+            work.wait()
+        return theirs
+
+    # The side group would need the whole group to meet, so the pair compares its tensors over the link itself.
+    facts = ", ".join(f"{name}: {fact}" for name, fact in describe("the tensor", tensor).items())
+    note = torch.tensor(list(facts.encode().ljust(256)[:256]), dtype=torch.uint8, device=tensor.device)
+    if (theirs := bytes(swap(note).tolist()).decode().rstrip()) != facts[:256]:
+        raise ValueError(f"p2p_exchange needs the same kind of tensor on both ranks. Here, {facts}. There, {theirs}.")
+    return _move(tensor, swap, swap)
+
+
+def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    group = group or dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError("Collectives need a process group that this rank belongs to. Call init_mesh first.")
+    return group
+
+
+def _missing_dim(tensor: Tensor, dim: int) -> str | None:
+    return None if -tensor.ndim <= dim < tensor.ndim else f"A tensor of shape {list(tensor.shape)} has no dim={dim}."
+
+
+def _move(tensor: Tensor, there: _Move, back: _Move) -> Tensor:
+    moved: Tensor = _Moved.apply(tensor, there, back)  # type: ignore[no-untyped-call]
+    return moved
+
+
+class _Context(FunctionCtx):
+    back: _Move
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, tensor: Tensor, there: _Move, back: _Move) -> Tensor:
+        ctx.back = back
+        return there(tensor).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
