@@ -1,0 +1,63 @@
+"""Find a style's tensors among the arguments of a module's call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from longshard.dtensor import SequenceLayout
+
+Slot = int | str
+"""A position or a keyword."""
+
+
+@dataclass(frozen=True)
+class Role:
+    """One tensor of a module's call: where it stands, and where its tokens and heads lie."""
+
+    name: str
+    index: int | None
+    keyword: str | None
+    seq_dim: int
+    head_dims: tuple[int, ...] = ()
+    """The dimensions that hold the first role's heads, or their key heads."""
+    key_side: bool = False
+    required: bool = False
+
+
+class Call:
+    """A call's arguments, open to change."""
+
+    def __init__(self, forward: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        parameters = inspect.signature(forward).parameters.values()
+        self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+    def find(self, role: Role) -> Slot | None:
+        """By the role's keyword if the call or the signature has it, else by its position, however that was passed."""
+        if role.keyword in self.kwargs:
+            return role.keyword
+        index = self._names.index(role.keyword) if role.keyword in self._names else role.index
+        if index is None:
+            return None
+        if index < len(self.args):
+            return index
+        return self._names[index] if index < len(self._names) and self._names[index] in self.kwargs else None
+
+    def layouts(self) -> Iterator[tuple[Slot, SequenceLayout]]:
+        slots: list[Slot] = [*range(len(self.args)), *self.kwargs]
+        return ((slot, value) for slot in slots if isinstance(value := self[slot], SequenceLayout))
+
+    def __getitem__(self, slot: Slot) -> object:
+        return self.args[slot] if isinstance(slot, int) else self.kwargs[slot]
+
+    def __setitem__(self, slot: Slot, value: object) -> None:
+        if isinstance(slot, int):
+            self.args[slot] = value
+        else:
+            self.kwargs[slot] = value
+
+
+def with_items(sequence: Sequence[object], items: Sequence[object]) -> object:
+    """A list, tuple or named tuple of the same type as `sequence`."""
+    kind: Callable[[Sequence[object]], object] = type(sequence)
+    return getattr(kind, "_make", kind)(items)

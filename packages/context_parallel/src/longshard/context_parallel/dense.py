@@ -1,0 +1,143 @@
+"""Context parallelism for dense attention: Ulysses, Colossal, and the hybrids between them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from longshard.collectives import start_gather
+from longshard.dtensor import SequenceLayout, context_mesh, lift
+
+from .boundary import Boundary, Visit
+from .call import Role, with_items
+from .hops import Gather, Hop, ToHeads
+from .masking import GlobalMask
+from .operands import Heads, Kind, summing_gradient
+from .style import BoundaryStyle, Module
+
+_NAMES = ("query", "key", "value")
+
+
+class ContextParallel(BoundaryStyle):
+    """For a module that computes attention from a query, a key and a value.
+
+    Teams of `ulysses_degree` adjacent ranks trade tokens for heads, and keys and values are gathered across teams.
+    `None` means one team (Ulysses), and 1 no trade at all (Colossal). The module sees plain tensors. Its first output
+    comes back as this rank's tokens, the same kind of tensor as the query unless `use_local_output`.
+    """
+
+    shown = ("seq_dim", "head_dim", "ulysses_degree", "use_local_output")
+
+    def __init__(
+        self,
+        seq_dim: int = 1,
+        head_dim: int = 2,
+        ulysses_degree: int | None = None,
+        qkv_indices: Sequence[int | None] = (0, 1, 2),
+        qkv_kwarg_names: Sequence[str | None] = (),
+        use_local_output: bool = False,
+    ) -> None:
+        if seq_dim == head_dim:
+            raise ValueError(f"seq_dim and head_dim must differ, and both are {seq_dim}.")
+        if ulysses_degree is not None and ulysses_degree < 1:
+            raise ValueError(f"ulysses_degree must be None or at least 1, not {ulysses_degree}.")
+        places = [*zip_longest(qkv_indices, qkv_kwarg_names)]
+        if len(places) != len(_NAMES) or (None, None) in places:
+            raise ValueError("qkv_indices or qkv_kwarg_names must say where each of query, key and value is passed.")
+        self.seq_dim, self.head_dim, self.ulysses_degree = seq_dim, head_dim, ulysses_degree
+        self.qkv_indices, self.qkv_kwarg_names = tuple(qkv_indices), tuple(qkv_kwarg_names)
+        self.use_local_output = use_local_output
+
+    def apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
+        return self._install(module, device_mesh, {})
+
+    def _install(self, module: Module, device_mesh: DeviceMesh, handoffs: Mapping[str, nn.Module | None]) -> Module:
+        _DenseBoundary(self, context_mesh(device_mesh)).install(module, handoffs)
+        return module
+
+
+class AsyncContextParallel(ContextParallel):
+    """Each tensor's first collective starts when its handoff returns: the module that finishes it, after RoPE."""
+
+    def apply(
+        self,
+        module: Module,
+        device_mesh: DeviceMesh,
+        *,
+        q_proj: nn.Module | None = None,
+        k_proj: nn.Module | None = None,
+        v_proj: nn.Module | None = None,
+    ) -> Module:
+        return self._install(module, device_mesh, {"query": q_proj, "key": k_proj, "value": v_proj})
+
+
+class _DenseBoundary(Boundary):
+    def __init__(self, style: ContextParallel, mesh: DeviceMesh) -> None:
+        degree = style.ulysses_degree or mesh.size()
+        if mesh.size() % degree:
+            raise ValueError(f"ulysses_degree={degree} does not divide the {mesh.size()} CP ranks. Choose a divisor.")
+        places = zip_longest(_NAMES, style.qkv_indices, style.qkv_kwarg_names)
+        roles = [
+            Role(name, index, keyword, style.seq_dim, (style.head_dim,), key_side=name != "query", required=True)
+            for name, index, keyword in places
+        ]
+        self._trade = ToHeads(mesh, style.seq_dim, style.head_dim, degree) if degree > 1 else None
+        hops: dict[str, Hop] = dict.fromkeys(_NAMES[1:], Gather(mesh, style.seq_dim))
+        if self._trade:
+            self._trade.teams()
+            hops = dict.fromkeys(_NAMES, self._trade)
+        super().__init__(mesh, roles, hops)
+        self._use_local_output = style.use_local_output
+
+    def heads(self, visit: Visit) -> Heads:
+        return Heads.LIKE_THE_QUERY
+
+    def check(self, visit: Visit) -> None:
+        if "query" not in visit.operands or "key" not in visit.operands:
+            raise ValueError("The query and the key must be tensors. Check qkv_indices and qkv_kwarg_names.")
+        if self._trade and any(operand.kind is Kind.WHOLE for operand in visit.operands.values()):
+            raise ValueError("A Replicate() key or value needs ulysses_degree=1. Otherwise pass this rank's shard.")
+
+    def enter(self, visit: Visit, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        queries = self._as_seen(self.layout_of(visit, visit.query))
+        if self._trade and queries.mesh.size() > 1:
+            names, keys = list(tensors)[1:], self._as_seen(self.layout_of(visit, visit.operands["key"]))
+            tensors.update(
+                zip(names, start_gather([tensors[n] for n in names], keys, visit.query.seq_dim).wait(), strict=True)
+            )
+        for slot, _ in list(visit.call.layouts()):
+            visit.call[slot] = queries
+        tensors = {name: summing_gradient(visit.operands[name], t, visit.query) for name, t in tensors.items()}
+        if queries.mesh.size() > 1 or len(queries.assignment.documents) > 1:
+            mask = GlobalMask(queries, tensors["key"].shape[visit.query.seq_dim], given=visit.layout is not None)
+            visit.cleanup.enter_context(mask)
+            visit.checks.append(mask.check_finished)
+        return tensors
+
+    def leave(self, visit: Visit, output: object) -> object:
+        visit.cleanup.close()
+        if isinstance(output, tuple | list) and output:
+            return with_items(output, [self._return(visit, output[0]), *output[1:]])
+        return self._return(visit, output)
+
+    def _as_seen(self, layout: SequenceLayout) -> SequenceLayout:
+        return self._trade.across_teams(layout) if self._trade else layout
+
+    def _return(self, visit: Visit, output: object) -> Tensor:
+        query, layout = visit.query, self.layout_of(visit, visit.query)
+        tokens = len(self._as_seen(layout).positions)
+        if not isinstance(output, Tensor) or output.shape[query.seq_dim :][:1] != (tokens,):
+            raise ValueError(
+                f"The module's first output must be a tensor with the query's {tokens} tokens in dimension "
+                f"{query.seq_dim}. Transpose it back inside the module."
+            )
+        if self._trade:
+            output = self._trade.back(output, layout)
+        if self._use_local_output or query.kind is Kind.PLAIN:
+            return output
+        if query.kind is Kind.SHARDED:
+            return lift(output, self.mesh, query.seq_dim, layout.length)
+        assert query.tp is not None
+        # The output's heads may have been flattened, so its size over the TP ranks is not the query's.
+        return query.tp._replace(shape=[size * query.tp.mesh.size() for size in output.shape]).wrap(output)

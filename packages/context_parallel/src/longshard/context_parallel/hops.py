@@ -1,0 +1,98 @@
+"""The first collective that a role's tensor takes. It needs only the shards' sizes, so a handoff can start it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from longshard.collectives import Pending, start_all_to_all, start_gather
+from longshard.dtensor import Assignment, SequenceLayout
+
+
+class Hop(Protocol):
+    """Both methods take the layout over the whole CP mesh. Equal hops give equal results."""
+
+    @property
+    def mesh(self) -> DeviceMesh: ...
+
+    @property
+    def seq_dim(self) -> int: ...
+
+    def start(self, shard: Tensor, layout: SequenceLayout) -> Pending: ...
+
+    def wait(self, pending: Pending, layout: SequenceLayout) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Gather:
+    mesh: DeviceMesh
+    seq_dim: int
+
+    def start(self, shard: Tensor, layout: SequenceLayout) -> Pending:
+        return start_gather([shard], layout, self.seq_dim)
+
+    def wait(self, pending: Pending, layout: SequenceLayout) -> Tensor:
+        return pending.wait(layout)[0]
+
+
+@dataclass(frozen=True)
+class ToHeads:
+    """An all-to-all within each team of `degree` adjacent ranks. It leaves a rank with all of its team's tokens."""
+
+    mesh: DeviceMesh
+    seq_dim: int
+    head_dim: int
+    degree: int
+
+    def start(self, shard: Tensor, layout: SequenceLayout) -> Pending:
+        heads = shard.shape[self.head_dim]
+        if heads % self.degree:
+            raise ValueError(
+                f"ulysses_degree={self.degree} does not divide {heads} heads. Choose a degree that divides the query's "
+                "and the key's heads on each rank; 1 always does."
+            )
+        return start_all_to_all([shard], self.within_team(layout), self.seq_dim, self.head_dim)
+
+    def wait(self, pending: Pending, layout: SequenceLayout) -> Tensor:
+        return pending.wait(self.within_team(layout))[0]
+
+    def back(self, tensor: Tensor, layout: SequenceLayout) -> Tensor:
+        return start_all_to_all([tensor], self.within_team(layout), self.seq_dim, self.head_dim, reverse=True).wait()[0]
+
+    def within_team(self, layout: SequenceLayout) -> SequenceLayout:
+        """The team's tokens, as a sequence of their own."""
+        team = self.mesh.get_local_rank() // self.degree
+        return SequenceLayout(_regroup(layout.assignment, self.degree, team)[0], self.teams()["within"])
+
+    def across_teams(self, layout: SequenceLayout) -> SequenceLayout:
+        """The whole sequence, with each team as one rank."""
+        team = self.mesh.get_local_rank() // self.degree
+        return SequenceLayout(_regroup(layout.assignment, self.degree, team)[1], self.teams()["across"])
+
+    def teams(self) -> dict[str, DeviceMesh]:
+        """The first call makes process groups, so all ranks make it, when the style is applied."""
+        known = _TEAMS.setdefault(self.mesh, {})
+        if self.degree not in known:
+            named = self.mesh
+            if not named.mesh_dim_names:
+                named = DeviceMesh(named.device_type, named.mesh, mesh_dim_names=("cp",))
+            names = {"across": f"across_{self.degree}", "within": f"within_{self.degree}"}
+            grid = named._unflatten(0, (self.mesh.size() // self.degree, self.degree), tuple(names.values()))
+            known[self.degree] = {side: grid[name] for side, name in names.items()}
+        return known[self.degree]
+
+
+_TEAMS: WeakKeyDictionary[DeviceMesh, dict[int, dict[str, DeviceMesh]]] = WeakKeyDictionary()
+
+
+@lru_cache(maxsize=8)  # every layer of a model asks for the same one
+def _regroup(assignment: Assignment, degree: int, team: int) -> tuple[Assignment, Assignment]:
+    members = [assignment.sizes[first : first + degree] for first in range(0, len(assignment.sizes), degree)]
+    sizes = tuple(map(sum, members))
+    tokens = assignment.order.split(sizes)
+    within = Assignment(tokens[team].argsort().argsort(), members[team], (sizes[team],))
+    return within, Assignment(torch.cat([t.sort().values for t in tokens]), sizes, assignment.documents)

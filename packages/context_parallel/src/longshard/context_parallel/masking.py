@@ -1,0 +1,127 @@
+"""Give a module's `scaled_dot_product_attention` the mask that its queries have in the whole, packed sequence.
+
+With gathered keys, `is_causal=True` would take this rank's first query for the sequence's first token.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+from torch.overrides import TorchFunctionMode
+
+from longshard.dtensor import SequenceLayout
+
+_OWN_MASK = (
+    "The module's keys are gathered, but it masks its scores itself and cannot know where its queries lie. Let it call "
+    "scaled_dot_product_attention without attn_mask, or pass it a SequenceLayout and build the mask from "
+    "layout.key_ranges, or use ulysses_degree=None."
+)
+_MASK_MAKERS = ("tril", "triu", "multi_head_attention_forward")
+_MASK_APPLIERS = ("masked_fill", "where", "add", "radd", "iadd", "sub", "isub", "mul", "imul", "baddbmm")
+
+
+class GlobalMask(TorchFunctionMode):
+    """Active while the module runs. `layout` describes the queries it sees, and `given` says that it has one."""
+
+    def __init__(self, layout: SequenceLayout, keys: int, *, given: bool) -> None:
+        super().__init__()
+        self._layout, self._keys = layout, keys
+        self._blind = layout.mesh.size() > 1 and not given
+        self._outside = _recording_state()
+        self._attended = self._masked_by_hand = False
+
+    def check_finished(self) -> None:
+        if self._masked_by_hand and not self._attended:
+            raise ValueError(_OWN_MASK)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is functional.scaled_dot_product_attention:
+            self._attended = True
+            return self._attend(*args, **(kwargs or {}))
+        if self._blind and not self._masked_by_hand:
+            self._masked_by_hand = self._may_mask(func, [*args, *(kwargs or {}).values()])
+        return func(*args, **(kwargs or {}))
+
+    def _may_mask(self, func: Callable[..., Any], arguments: list[object]) -> bool:
+        name = getattr(func, "__name__", "").strip("_")
+        if name in _MASK_APPLIERS:
+            return sum(isinstance(a, Tensor) and a.shape[-1:] == (self._keys,) for a in arguments) > 1
+        # A fused kernel from elsewhere may have a causal flag of its own. longshard's ask for key ranges.
+        is_operator = isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
+        return name in _MASK_MAKERS or (is_operator and not str(func).startswith(("aten.", "longshard.", "profiler.")))
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        attend: Callable[..., Tensor] = partial(functional.scaled_dot_product_attention, dropout_p=dropout_p, **options)
+        if attn_mask is not None and self._blind:
+            raise ValueError(_OWN_MASK)
+        if query.shape[-2] == 0:
+            # Empty, but tied to all three, so that this rank takes part in their gradients' collectives.
+            return query @ key[..., :1, :, :].mT @ value[..., :1, :, :] if key.ndim > 2 else query @ key.mT @ value
+        documents = self._layout.assignment.documents
+        if not is_causal and (attn_mask is not None or len(documents) == 1):
+            return attend(query, key, value, attn_mask)
+        self._check_call(query, key, attn_mask)
+
+        keys, values, outputs = key.split(documents, -2), value.split(documents, -2), []
+        runs = list(_runs(self._layout, is_causal))
+        for rows, (_, document, seen) in zip(query.split([size for size, *_ in runs], -2), runs, strict=True):
+            pair = (keys[document][..., :seen, :], values[document][..., :seen, :])
+            outputs.append(_attend_last(attend, rows, *pair) if is_causal else attend(rows, *pair))
+        return torch.cat(outputs, -2)
+
+    def _check_call(self, query: Tensor, key: Tensor, attn_mask: Tensor | None) -> None:
+        expected = (len(self._layout.positions), self._layout.length)
+        if (query.shape[-2], key.shape[-2]) != expected or attn_mask is not None:
+            raise ValueError(
+                f"Causal or packed attention must take all {expected[0]} queries and {expected[1]} keys of the module "
+                f"in one call without attn_mask, not {query.shape[-2]} and {key.shape[-2]}."
+            )
+        if _recording_state() != self._outside:
+            raise ValueError(
+                "Attention is checkpointed inside the styled module, and would be recomputed without the style's "
+                "mask. Checkpoint the module, or something around it."
+            )
+
+
+def _recording_state() -> tuple[object, bool]:
+    """Changes inside either form of `checkpoint`: one sets saved-tensor hooks, the other runs in a `Function`."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks[0] if hooks and "checkpoint" in hooks[0].__module__ else None, torch._C._is_fwd_grad_enabled()
+
+
+def _runs(layout: SequenceLayout, causal: bool) -> Iterator[tuple[int, int, int | None]]:
+    """For each run of queries in one document: its size, the document, and how many keys its last query sees."""
+    positions, ends = layout.positions, layout.positions.new_tensor(layout.assignment.documents).cumsum(0)
+    documents = torch.searchsorted(ends, positions, right=True)
+    breaks = (documents.diff() != 0) | ((positions.diff() != 1) & causal)
+    lasts = torch.cat([breaks.nonzero()[:, 0], positions.new_tensor([len(positions) - 1])])
+    sizes = lasts.diff(prepend=lasts.new_tensor([-1])).tolist()
+    seen = (layout.position_ids[lasts] + 1).tolist() if causal else [None] * len(sizes)
+    return zip(sizes, documents[lasts].tolist(), seen, strict=True)
+
+
+def _attend_last(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention of queries that are the last of the keys' tokens, with no `queries x keys` mask in memory."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if queries == keys:
+        return attend(query, key, value, is_causal=True)
+    if query.is_cuda:
+        return attend(query, key, value, causal_lower_right(queries, keys))
+    # With the queries reversed, the mask depends on row + column only, so it is a view of one vector.
+    line = torch.cat([query.new_zeros(keys), query.new_full((queries - 1,), -torch.inf)])
+    return attend(query.flip(-2), key, value, line.as_strided((queries, keys), (1, 1))).flip(-2)

@@ -1,0 +1,175 @@
+import itertools
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from longshard.context_parallel import AsyncContextParallel, ContextParallel
+from longshard.dtensor import SequenceLayout, as_dtensor, init_mesh
+from tests.support.compare import assert_near
+from tests.support.events import recorded_events
+from tests.support.ranks import on_ranks
+
+EITHER = (False, True)
+
+
+def sdpa(query, key, value, layout=None, **options):
+    heads_first = (t.transpose(1, 2) for t in (query, key, value))
+    return scaled_dot_product_attention(*heads_first, enable_gqa=True, **options).transpose(1, 2)
+
+
+causal = partial(sdpa, is_causal=True)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, q, k=None, v=None, **kwargs):
+        return self.function(*(t for t in (q, k, v) if t is not None), **kwargs)
+
+
+def cp_mesh():
+    return init_mesh(cp=dist.get_world_size())["cp"]
+
+
+def styled(function, mesh, overlap=False, **options):
+    """The module behind three producers, as one function."""
+    module, producers = Wrapped(function), {name: Wrapped(torch.clone) for name in ("q_proj", "k_proj", "v_proj")}
+    if overlap:
+        AsyncContextParallel(**options).apply(module, mesh, **producers)
+    else:
+        ContextParallel(**options).apply(module, mesh)
+    return lambda *tensors, **kwargs: module(
+        *(p(t) for p, t in zip(producers.values(), tensors, strict=True)), **kwargs
+    )
+
+
+def inputs(layout, heads=(24, 12, 12)):
+    whole = [torch.randn(2, layout.length, count, 4, dtype=torch.float64, requires_grad=True) for count in heads]
+    return whole, [layout.shard(t, 1).detach().requires_grad_() for t in whole]
+
+
+def check(run, one_process, layout):
+    whole, local = inputs(layout)
+    documents = zip(*(t.split(layout.assignment.documents, 1) for t in whole), strict=True)
+    output, expected = run(*local), torch.cat([one_process(*document) for document in documents], 1)
+    assert_near(output, layout.shard(expected, 1), 1e-9, "output")
+    output.sin().sum().backward()
+    expected.sin().sum().backward()
+    for shard, tensor in zip(local, whole, strict=True):
+        assert_near(shard.grad, layout.shard(tensor.grad, 1), 1e-9, "gradient")
+
+
+@pytest.mark.parametrize(("ranks", "degree"), [(1, None), (2, None), (2, 1), (3, 3), (3, 1), (4, None), (4, 2), (4, 1)])
+@on_ranks()
+def test_every_mode_and_layout(ranks, degree):
+    warnings.simplefilter("error", UserWarning)
+    mesh = cp_mesh()
+    for function, overlap in itertools.product((sdpa, causal), EITHER):
+        run = styled(function, mesh, overlap, ulysses_degree=degree)
+        for length in (23, 2):
+            check(run, function, SequenceLayout.contiguous(length, mesh))
+        for documents in ([26], [14, 0, 1, 9], [2]):
+            for make in (SequenceLayout.contiguous, SequenceLayout.balanced):
+                layout = make(sum(documents), mesh, documents)
+                check(partial(run, layout=layout), function, layout)
+
+
+def with_own_mask(query, key, value, layout):
+    keys, ranges = torch.arange(key.shape[1]), layout.key_ranges
+    return sdpa(query, key, value, attn_mask=(keys >= ranges[:, :1]) & (keys < ranges[:, 1:]))
+
+
+def by_hand(query, key, value, mask=lambda scores: scores):
+    scores = torch.einsum("bsnd,btnd->bnst", query, key.repeat_interleave(2, 2)) / 2
+    return torch.einsum("bnst,btnd->bsnd", mask(scores).softmax(-1), value.repeat_interleave(2, 2))
+
+
+@pytest.mark.parametrize("degree", [1, 2, 4])
+@on_ranks(4)
+def test_other_kinds_of_module(degree):
+    mesh = cp_mesh()
+    style = partial(styled, mesh=mesh, ulysses_degree=degree)
+    plain, packed = SequenceLayout.contiguous(14, mesh), SequenceLayout.balanced(21, mesh, [15, 6])
+    check(partial(style(with_own_mask), layout=packed), causal, packed)
+    check(style(by_hand), by_hand, plain)
+    check(lambda *x: style(lambda *y: (causal(*y).flatten(2), None))(*x)[0], lambda *x: causal(*x).flatten(2), plain)
+    for reentrant, overlap in itertools.product(EITHER, EITHER):
+        check(partial(checkpoint, style(causal, overlap=overlap), use_reentrant=reentrant), causal, plain)
+
+    def from_dtensors(*shards):
+        output = style(causal)(*(as_dtensor(t, mesh, [Shard(1)], (2, 14, *t.shape[2:])) for t in shards))
+        assert output.placements == (Shard(1),)
+        return output.to_local()
+
+    check(from_dtensors, causal, plain)
+
+    options = {"qkv_indices": (), "qkv_kwarg_names": ("q", "k", "v"), "ulysses_degree": degree}
+    module = Wrapped(partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True))
+    ContextParallel(seq_dim=2, head_dim=1, **options).apply(module, mesh)
+    check(
+        lambda *x: module(**{n: t.transpose(1, 2) for n, t in zip("qkv", x, strict=True)}).transpose(1, 2),
+        causal,
+        plain,
+    )
+
+
+@on_ranks(2)
+def test_no_mask_of_queries_times_keys_is_kept():
+    mesh, sizes = cp_mesh(), []
+    layout = SequenceLayout.balanced(2000, mesh)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.untyped_storage().nbytes()), lambda _: None):
+        styled(causal, mesh, ulysses_degree=1)(*inputs(layout, (1, 1, 1))[1], layout=layout)
+    assert max(sizes) <= 2 * 2000 * 4 * 8
+
+
+@on_ranks(2)
+def test_async_all_to_alls_start_at_the_handoffs():
+    mesh = cp_mesh()
+    module, handoff = Wrapped(causal), Wrapped(torch.clone)
+    AsyncContextParallel().apply(module, mesh, k_proj=handoff)
+    query, key, value = inputs(SequenceLayout.contiguous(8, mesh))[1]
+    with recorded_events() as events:
+        key = handoff(key)
+        module(query.tanh(), key, value).sum().backward()
+    story = [
+        name.removeprefix("longshard::all_to_all.") for name in events if "all_to_all." in name or "::tanh" in name
+    ]
+    assert story[:2] == ["start", "aten::tanh"]
+    assert story[-2:] == ["aten::tanh_backward", "backward_wait"]
+    assert story.count("start") == story.count("backward_start") == 4
+
+
+@on_ranks(4)
+def test_what_cannot_be_made_right_raises():
+    mesh = cp_mesh()
+    layout = SequenceLayout.contiguous(12, mesh)
+    local = inputs(layout)[1]
+    for overlap in EITHER:
+        with pytest.raises(ValueError, match="ulysses_degree=4 does not divide 6 heads"):
+            styled(causal, mesh, overlap)(*inputs(layout, (12, 6, 6))[1])
+    with pytest.raises(ValueError, match="does not divide the 4 CP ranks"):
+        styled(causal, mesh, ulysses_degree=3)
+    for message, function in [
+        ("masks its scores itself", lambda q, k, v: sdpa(q, k, v, attn_mask=torch.ones(q.shape[1], 12).bool().tril())),
+        ("masks its scores itself", partial(by_hand, mask=lambda s: s.masked_fill(torch.arange(12) > 3, -1e9))),
+        ("masks its scores itself", partial(by_hand, mask=lambda s: s + torch.zeros(s.shape[-2:]))),
+        ("in one call", lambda q, k, v: causal(q[:, :2], k, v)),
+        ("checkpointed inside", partial(checkpoint, causal, use_reentrant=False)),
+        ("checkpointed inside", partial(checkpoint, causal, use_reentrant=True)),
+        ("Transpose it back", lambda *x: causal(*x).permute(0, 3, 2, 1)),
+    ]:
+        for degree in (1, 2):
+            with pytest.raises(ValueError, match=message):
+                styled(function, mesh, ulysses_degree=degree)(*local)
+    with pytest.raises(ValueError, match="The call has no value"):
+        ContextParallel().apply(Wrapped(causal), mesh)(*local[:2])
+    assert_near(causal(*local)[:, 0], local[2][:, 0].repeat_interleave(2, 1))  # no mask is left in force
