@@ -8,6 +8,11 @@ from pathlib import Path
 LONGSHARD = str(Path(sys.executable).with_name("longshard"))
 
 
+def torchrun(ranks):
+    options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
 def command_line(output, **flags):
     words = ["train", "--output", str(output)]
     for name, value in flags.items():

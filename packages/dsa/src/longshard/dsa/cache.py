@@ -1,0 +1,128 @@
+"""Let the loss reuse the keys that attention has gathered."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from longshard.context_parallel import (
+    Boundary,
+    Call,
+    Gather,
+    Heads,
+    Operand,
+    Role,
+    SharedTransfer,
+    Visit,
+    recomputing,
+    storage_of,
+)
+from longshard.dtensor import context_mesh
+
+from .lifted import lifted
+
+Value = TypeVar("Value")
+
+
+class Slot:
+    """The latest gather under one name."""
+
+    def __init__(self) -> None:
+        self.transfer: SharedTransfer | None = None
+        self.description: str | None = None
+        self._serial = 0
+
+    def find(self, tensor: Tensor) -> SharedTransfer | None:
+        return self.transfer
+
+    def keep(self, visit: Visit, name: str, hop: Gather) -> None:
+        self._serial += 1
+        operand = visit.operands[name]
+        self.description = _describe(operand, hop)
+        if name in visit.transfers and operand.unmoved:
+            self.transfer = SharedTransfer(operand.given, hop, visit.transfers[name], self._serial)
+            self.transfer.settle_order(visit.layout)
+
+
+class DSASequenceReplicateCache:
+    """Pass one for each layer, as `shared_replicate_cache=`, to its attention style and its loss style.
+
+    A gather is reused only for the same storage, view and version of a tensor. The attention begins an interval and the
+    loss ends it. Without a loss, the buffers go when backward reaches the attention, or when its keys or its outputs
+    are freed.
+    """
+
+    def __init__(self) -> None:
+        self.slots: defaultdict[str, Slot] = defaultdict(Slot)
+
+    def begin(self) -> None:
+        """Start an interval, with nothing cached."""
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop everything cached."""
+        for slot in self.slots.values():
+            slot.transfer = slot.description = None
+
+    def replicate(self, slot_name: str, value: Value, device_mesh: DeviceMesh, seq_dim: int) -> Value | Tensor:
+        """`value`, a contiguous shard, gathered as a `Replicate()` DTensor. Anything but a tensor passes through."""
+        if not isinstance(value, Tensor):
+            return value
+        boundary = _Replication(slot_name, self.slots[slot_name], Gather(context_mesh(device_mesh), seq_dim))
+        return boundary.admit(Visit(Call(lambda value: value, [value], {})))[slot_name]
+
+    def release_after(self, outputs: Sequence[Tensor]) -> None:
+        """Let the present buffers go when backward reaches one of `outputs`, or when all of these are freed."""
+        for slot in self.slots.values():
+            if slot.transfer is not None and outputs:
+                lease = _Lease()
+                weakref.finalize(lease, slot.transfer.releaser())
+                for output in outputs:
+                    weakref.finalize(storage_of(output), id, lease)
+                    _release_in_backward(output, slot.transfer)
+
+
+class _Lease:
+    """Lives for as long as any finalizer holds it."""
+
+
+def _release_in_backward(tensor: Tensor, transfer: SharedTransfer | None) -> None:
+    if transfer is not None and tensor.grad_fn is not None:
+        tensor.register_hook(transfer.releaser())
+
+
+def _describe(operand: Operand, hop: Gather) -> str:
+    ranks = hop.mesh.mesh.tolist()
+    return f"{operand.given.dtype} {list(operand.shape)}, with seq_dim={operand.seq_dim}, on the ranks {ranks}"
+
+
+class _Replication(Boundary):
+    """A boundary of one role, around nothing."""
+
+    def __init__(self, name: str, slot: Slot, hop: Gather) -> None:
+        super().__init__(hop.mesh, [Role(name, 0, None, hop.seq_dim, key_side=True)], {name: hop})
+        self.sources[name].append(slot)
+        self._name, self._slot, self._hop = name, slot, hop
+
+    def heads(self, visit: Visit) -> Heads:
+        return Heads.AS_THEY_ARE
+
+    def check(self, visit: Visit) -> None:
+        held, given = self._slot.description, _describe(visit.query, self._hop)
+        if held not in (None, given) and not recomputing():
+            raise ValueError(
+                f"The cache's slot {self._name!r} holds {held}, but was given {given}. "
+                "Call begin() between batches, and give each layer a cache of its own."
+            )
+
+    def enter(self, visit: Visit, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._slot.keep(visit, self._name, self._hop)
+        gathered = lifted(visit, tensors, self.mesh)
+        _release_in_backward(gathered[self._name], self._slot.transfer)
+        return gathered
+
+    def leave(self, visit: Visit, output: object) -> object:
+        return output

@@ -1,0 +1,141 @@
+"""The operators of `longshard.kernels`, on DTensors too.
+
+The query decides how the work is split: by tokens on a mesh dimension where it is sharded on them, and by heads where
+attention's are. Every other argument is brought into line, the kernel runs on local tensors, and its results become
+DTensors again.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from longshard import kernels
+from longshard.dtensor import as_dtensor, chunk_sizes
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class _Form(Enum):
+    QUERY = auto()
+    """Tokens, then heads."""
+    KEY = auto()
+    INDICES = auto()
+    STATS = auto()
+    """Key heads, tokens, then the heads of each."""
+    LOSS = auto()
+
+
+_FORMS = {
+    **dict.fromkeys(["query", "query_rope", "query_index", "weights"], _Form.QUERY),
+    **dict.fromkeys(["key", "value", "key_rope", "key_index"], _Form.KEY),
+    **dict.fromkeys(["softmax_max", "softmax_sum", "softmax_max_index", "softmax_sum_index"], _Form.STATS),
+    "topk_indices": _Form.INDICES,
+}
+
+
+class _Split:
+    """How one call is spread over the query's mesh."""
+
+    def __init__(self, query: DTensor, key: DTensor, by_heads: bool) -> None:
+        self._mesh, self._tokens = query.device_mesh, query.ndim - 3
+        self._queries, self._heads = query.shape[-3:-1]
+        self._keys, self._key_heads = key.shape[-3:-1]
+        splits = [Shard(self._tokens), *[Shard(self._tokens + 1)] * by_heads]
+        self._placements = [placement if placement in splits else Replicate() for placement in query.placements]
+        ranks = math.prod(size for size, p in zip(self._mesh.shape, self._placements, strict=True) if p in splits[1:])
+        if self._heads % ranks or (self._key_heads > 1 and self._key_heads % ranks):
+            raise ValueError(f"{ranks} ranks cannot share {self._heads} heads with {self._key_heads} key heads evenly.")
+
+    def local(self, tensor: DTensor, form: _Form) -> Tensor:
+        placements = self._placements_of(form)
+        # What several ranks read whole gets a part of its gradient from each.
+        pairs = zip(placements, self._placements, strict=True)
+        gradients = [Partial() if own.is_replicate() and not split.is_replicate() else own for own, split in pairs]
+        if list(tensor.placements) != placements:
+            tensor = tensor.redistribute(placements=placements)
+        return tensor.to_local(grad_placements=gradients)
+
+    def ranges(self, key_ranges: Tensor | None) -> Tensor | None:
+        """For this rank's queries, from those of all queries or of just these."""
+        if isinstance(key_ranges, DTensor):
+            key_ranges = key_ranges.full_tensor()
+        if key_ranges is None:
+            if self._queries != self._keys:
+                raise ValueError(f"With {self._queries} queries and {self._keys} keys in all, pass key_ranges.")
+            ends = torch.arange(1, self._keys + 1, device="cpu")
+            key_ranges = torch.stack([torch.zeros_like(ends), ends], 1)
+        if key_ranges.shape[-2:-1] == (self._queries,):
+            for dim, placement in enumerate(self._placements):
+                if placement.is_shard(self._tokens):
+                    sizes = chunk_sizes(key_ranges.shape[-2], self._mesh.size(dim))
+                    key_ranges = key_ranges.split(sizes, -2)[self._mesh.get_local_rank(dim)]
+        return key_ranges
+
+    def wrap(self, local: Tensor, form: _Form) -> DTensor:
+        shape, placements = list(local.shape), self._placements_of(form)
+        for dim, (placement, split) in enumerate(zip(placements, self._placements, strict=True)):
+            if isinstance(placement, Shard):
+                by_tokens = split.is_shard(self._tokens)
+                shape[placement.dim] = self._queries if by_tokens else shape[placement.dim] * self._mesh.size(dim)
+        return as_dtensor(local, self._mesh, placements, shape)
+
+    def _placements_of(self, form: _Form) -> list[Placement]:
+        tokens, grouped, whole = self._tokens, self._key_heads > 1, Replicate()
+        by_tokens, by_heads = {
+            _Form.QUERY: (Shard(tokens), Shard(tokens + 1)),
+            _Form.KEY: (whole, Shard(tokens + 1) if grouped else whole),
+            _Form.INDICES: (Shard(tokens), whole),
+            _Form.STATS: (Shard(tokens + 1), Shard(tokens if grouped else tokens + 2)),
+            _Form.LOSS: (Partial(), Partial()),
+        }[form]
+        return [by_tokens if p.is_shard(tokens) else by_heads if p.is_shard() else whole for p in self._placements]
+
+
+def _on_dtensors(
+    kernel: Callable[Parameters, Result], results: Sequence[_Form], *, by_heads: bool = False
+) -> Callable[Parameters, Result]:
+    signature = inspect.signature(kernel)
+
+    @functools.wraps(kernel)
+    def operator(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        arguments = signature.bind(*args, **kwargs).arguments
+        tensors = {name: value for name, value in arguments.items() if name in _FORMS and value is not None}
+        plain = [name for name, tensor in tensors.items() if not isinstance(tensor, DTensor)]
+        if len(plain) == len(tensors):
+            return kernel(*args, **kwargs)
+        if plain or len({tensor.device_mesh for tensor in tensors.values()}) > 1:
+            raise ValueError(
+                f"{kernel.__name__} takes plain tensors, or DTensors on one mesh, but got a mix"
+                + (f" in which {', '.join(plain)} is plain. " if plain else ". ")
+                + "Tell the style where each role is passed."
+            )
+        split = _Split(tensors["query"], tensors["key"], by_heads)
+        arguments.update({name: split.local(tensor, _FORMS[name]) for name, tensor in tensors.items()})
+        if tensors.get("value") is tensors["key"]:
+            arguments["value"] = arguments["key"]
+        if "key_ranges" in signature.parameters:
+            arguments["key_ranges"] = split.ranges(arguments.get("key_ranges"))
+        local = cast(Callable[..., Any], kernel)(**arguments)
+        if len(results) == 1:
+            return cast(Result, split.wrap(local, results[0]))
+        return cast(Result, tuple(map(split.wrap, local, results)))
+
+    return operator
+
+
+_ATTENTION = (_Form.QUERY, _Form.STATS, _Form.STATS)
+
+lightning_indexer = _on_dtensors(kernels.lightning_indexer, [_Form.INDICES])
+sparse_attention = _on_dtensors(kernels.sparse_attention, _ATTENTION, by_heads=True)
+sparse_indexer_loss = _on_dtensors(kernels.sparse_indexer_loss, [_Form.LOSS])
+dense_attention = _on_dtensors(kernels.dense_attention, _ATTENTION, by_heads=True)
+indexer_softmax_stats = _on_dtensors(kernels.indexer_softmax_stats, [_Form.STATS, _Form.STATS])
+dense_indexer_loss = _on_dtensors(kernels.dense_indexer_loss, [_Form.LOSS])
