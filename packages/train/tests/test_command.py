@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from longshard.train.cli import app
 from longshard.train.cli.schedule import Phase
 from longshard.train.models.preset import byte_tokenizer
-from tests.support.command import command_line, read_metrics, train
+from tests.support.command import command_line, read_metrics, torchrun, train
 from tests.support.compare import assert_near
 from tests.support.stock_models import tiny_model
 
@@ -17,9 +17,8 @@ from tests.support.stock_models import tiny_model
 def test_the_preset_learns_alike_on_any_mesh(tmp_path, text):
     flags = {"data": text, "steps": 12, "base_steps": 6, "dense_steps": 3, "seq_len": 150}
     printed = train(tmp_path / "cp", cp=2, batch_size=2, **flags)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    torchrun += ["--nproc-per-node", "2", "--no-python"]
-    train(tmp_path / "dp", torchrun, batch_size=1, accumulate=2, activation_checkpointing=True, recall=False, **flags)
+    outer = [*torchrun(2), "--no-python"]
+    train(tmp_path / "dp", outer, batch_size=1, accumulate=2, activation_checkpointing=True, recall=False, **flags)
 
     assert read_metrics(tmp_path / "cp", "step") == list(range(1, 13))
     assert read_metrics(tmp_path / "cp", "stage") == ["base"] * 6 + ["dense"] * 3 + ["sparse"] * 3
