@@ -5,7 +5,7 @@ from .devices import get_device_handle, get_group_local_rank, mesh_device
 from .gathered import GatheredTensor
 from .layout import SequenceLayout
 from .lifting import TensorParallel, as_dtensor, lift, lower
-from .mesh import context_mesh, init_mesh, join_dims, same_ranks
+from .mesh import context_mesh, init_mesh, join_dims, same_ranks, world_mesh
 
 __all__ = [
     "Assignment",
@@ -23,4 +23,5 @@ __all__ = [
     "lower",
     "mesh_device",
     "same_ranks",
+    "world_mesh",
 ]

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -35,6 +36,14 @@ def init_mesh(
     if not dist.is_initialized():
         _start_process_group(device_type, ranks, init_method, timeout)
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+
+
+def world_mesh() -> DeviceMesh:
+    """All ranks in one dimension, on the device that `init_mesh` would pick. It too starts the process group."""
+    if not dist.is_initialized():
+        _start_process_group(default_device_type(), int(os.environ.get("WORLD_SIZE", "1")), None, None)
+    device_type = "cpu" if dist.get_backend() == "gloo" else default_device_type()
+    return DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device_type, mesh_dim_names=("world",))
 
 
 def join_dims(mesh: DeviceMesh, *names: str) -> DeviceMesh:

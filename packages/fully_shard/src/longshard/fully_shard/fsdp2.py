@@ -1,9 +1,14 @@
 """Repairs to FSDP2's defaults. Every use of its private attributes is in this file."""
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+from .main_grad import set_main_grad
+from .owners import Place
 
 
 def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
@@ -39,3 +44,33 @@ def allow_unfreezing(unit: FSDPModule, modules: list[nn.Module]) -> None:
 
     for module in modules:
         module.register_forward_pre_hook(refresh)
+
+
+def accumulate_in_main_grad(unit: FSDPModule) -> None:
+    """For the length of each reduction, lend `main_grad` to FSDP2 as `.grad`, and keep it from casting down."""
+    if (group := param_group(unit)) is None:
+        return
+    reduce = group.post_backward
+
+    def reduce_into_main_grad(*unused: object) -> None:
+        params = [entry.sharded_param for entry in group.fsdp_params if entry.sharded_param.requires_grad]
+        if params:
+            group._orig_dtype = group._reduce_dtype = torch.promote_types(params[0].dtype, torch.float32)
+        for param in params:
+            param.grad_dtype = None
+            param.grad = getattr(param, "main_grad", None)
+        try:
+            reduce(*unused)
+        finally:
+            for param in params:
+                set_main_grad(param, param.grad)
+                param.grad = None
+
+    group.post_backward = reduce_into_main_grad  # type: ignore[method-assign]
+
+
+def gather_as_plain(unit: FSDPModule, places: Collection[Place]) -> None:
+    """These parameters became DTensors only to describe their layout. Their modules compute with plain tensors."""
+    for entry in group.fsdp_params if (group := param_group(unit)) else ():
+        if Place(entry._module_info.module, entry._module_info.param_name) in places:
+            entry.is_dtensor, entry._unsharded_dtensor_spec = False, None

@@ -17,3 +17,39 @@ class MixedPrecisionPolicy:
     """Of the unit's floating-point outputs."""
     cast_forward_inputs: bool = True
     """Whether floating-point inputs are cast to `param_dtype`."""
+    apply_grad_on_fp32_main_grad: bool = False
+    """Reduce and accumulate gradients in fp32, in `param.main_grad`, and leave `.grad` at `None`.
+
+    Step with `MainGradOptimizer`, and clip with this package's `clip_grad_norm_`.
+    """
+
+    def __post_init__(self) -> None:
+        if self.apply_grad_on_fp32_main_grad and self.reduce_dtype not in (None, torch.float32):
+            raise ValueError(f"The main gradient is reduced in fp32. Leave reduce_dtype out, not {self.reduce_dtype}.")
+
+
+@dataclass(frozen=True)
+class OffloadPolicy:
+    """Nothing is offloaded."""
+
+
+@dataclass(frozen=True)
+class CPUOffloadPolicy(OffloadPolicy):
+    """Sharded parameters and their gradients stay on the host, and so does the optimizer's work."""
+
+    pin_memory: bool = True
+    """Pinned memory lets the copies overlap with compute. Without an accelerator there is nothing to pin for."""
+
+
+@dataclass(frozen=True)
+class CommFusionPolicy:
+    """How the gradients of `replicate_params` are all-reduced. A unit's sharded parameters are always fused."""
+
+    enable_comm_fusion: bool = False
+    """In buckets, instead of one by one."""
+    comm_fusion_zero_copy: bool = False
+    """The gradients are views of their bucket, instead of copies."""
+
+    def __post_init__(self) -> None:
+        if self.comm_fusion_zero_copy and not self.enable_comm_fusion:
+            raise ValueError("comm_fusion_zero_copy makes gradients views of a bucket, so it needs enable_comm_fusion.")

@@ -1,51 +1,142 @@
 """`fully_shard`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
 from typing import Literal, TypeVar, cast
 
-from torch import nn
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from longshard.dtensor import as_dtensor, join_dims, mesh_device, world_mesh
 
 from . import fsdp2
-from .policies import MixedPrecisionPolicy
+from .main_grad import set_main_grad, use_main_grads
+from .mesh_info import DataParallelMeshInfo, DDPMeshInfo, FSDPMeshInfo, mesh_info_of
+from .owners import Place, places_of, replace
+from .policies import CommFusionPolicy, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from .reduction import Reducer
+from .replicated import Replica, ReplicatedParams
+from .source_layout import SourceShardMetaInfo
+from .tensors import local_part
 
 Unit = TypeVar("Unit", bound=nn.Module | list[nn.Module])
-_OWN_DTYPES = MixedPrecisionPolicy()
+_OWN_DTYPES, _NO_OFFLOAD, _NO_FUSION = MixedPrecisionPolicy(), OffloadPolicy(), CommFusionPolicy()
 
 
 def fully_shard(
     module: Unit,
     *,
-    mesh: DeviceMesh | None = None,
+    mesh: DeviceMesh | DataParallelMeshInfo | None = None,
     reshard_after_forward: bool = True,
     shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None = None,
     mp_policy: MixedPrecisionPolicy = _OWN_DTYPES,
-    ignored_params: set[nn.Parameter] | None = None,
+    offload_policy: OffloadPolicy = _NO_OFFLOAD,
+    ignored_params: Collection[nn.Parameter] | None = None,
+    replicate_params: Collection[nn.Parameter] | None = None,
+    comm_fusion_policy: CommFusionPolicy = _NO_FUSION,
+    source_shard_infos: Mapping[nn.Parameter, SourceShardMetaInfo] | None = None,
     gradient_reduction: Literal["mean", "sum"] = "mean",
 ) -> Unit:
     """Shard the parameters of a module, or of a list of modules as one unit, in place. Apply it from the inside out.
 
-    A 1-D mesh shards; a 2-D mesh is (replicate, shard). Ranks that split one sequence need `gradient_reduction="sum"`.
+    A 1-D mesh shards, a 2-D mesh is (replicate, shard), and a mesh info says which is which. Ranks that split one
+    sequence need `gradient_reduction="sum"`. Gradients are complete when `backward()` returns.
     """
     if gradient_reduction not in ("mean", "sum"):
         raise ValueError(f'gradient_reduction must be "mean" or "sum", not {gradient_reduction!r}.')
     modules: list[nn.Module] = module if isinstance(module, list) else [module]
+    if not modules or any(isinstance(each, fsdp.FSDPModule) for each in modules):
+        raise ValueError("fully_shard takes one or more modules that it has not been applied to yet.")
+    info = mesh_info_of(world_mesh() if mesh is None else mesh)
+    mp_policy = MixedPrecisionPolicy(**asdict(mp_policy))  # torch's own serves too
+    ignored, replicated = set(ignored_params or ()), set(replicate_params or ())
+    if ignored & replicated:
+        raise ValueError("A parameter is in both ignored_params and replicate_params. Choose one.")
+    owned = {param: places for param, places in places_of(modules).items() if param not in ignored}
+    sources = {param: _source(param, (source_shard_infos or {}).get(param)) for param in owned}
+
+    replicas, plain = dict[Tensor, Replica](), list[Place]()
+    for param, places in owned.items():
+        source, whole = sources[param], cast(Tensor, param)
+        if source and not isinstance(param, DTensor):
+            whole = replace(places, source.distribute(param, str(places[0])))
+            plain += [] if source.origin_is_dtensor else places
+        if param in replicated or not isinstance(info, FSDPMeshInfo):
+            replicas[replace(places, _replicate(whole, info.mesh))] = Replica(places, source)
+
+    originals = {places[0].get(): param for param, places in owned.items()}
+
     # The root too is resharded by default: left whole after a `no_grad` forward, it hides from `zero_grad`.
     fsdp.fully_shard(
         modules,
-        mesh=mesh,
+        mesh=info.mesh,
         reshard_after_forward=reshard_after_forward,
-        shard_placement_fn=shard_placement_fn,
-        mp_policy=fsdp.MixedPrecisionPolicy(**asdict(mp_policy)),
-        ignored_params=ignored_params,
+        shard_placement_fn=shard_placement_fn and (lambda param: shard_placement_fn(originals[param])),
+        mp_policy=_torch_precision(mp_policy),
+        offload_policy=_torch_offload(offload_policy, info.mesh),
+        ignored_params=ignored | cast(set[nn.Parameter], set(replicas)),
     )
-    unit = cast(fsdp.FSDPModule, next(m for m in modules if isinstance(m, fsdp.FSDPModule)))
+    unit = cast(fsdp.FSDPModule, next(each for each in modules if isinstance(each, fsdp.FSDPModule)))
     if gradient_reduction == "sum":
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
     fsdp2.reduce_unused_parameters(unit)
     fsdp2.allow_unfreezing(unit, modules)
+    fsdp2.gather_as_plain(unit, plain)
+
+    for current in (places[0].get() for places in owned.values()):
+        if current in replicas:
+            _copy_from_first(current, join_dims(info.mesh).get_group(), info.mesh)
+        elif isinstance(info, DDPMeshInfo):
+            _copy_from_first(current, info.replicate_process_group, info.mesh)
+        if mp_policy.apply_grad_on_fp32_main_grad:
+            set_main_grad(current, None)
+    for each in modules:
+        if own := [replicas[param] for param in places_of([each]) if param in replicas]:
+            group = join_dims(info.mesh).get_group()
+            ReplicatedParams(each, own, Reducer(group, gradient_reduction == "mean", mp_policy, comm_fusion_policy))
+        if mp_policy.apply_grad_on_fp32_main_grad or any(hasattr(p, "main_grad") for p in each.parameters()):
+            use_main_grads(each)
+    if mp_policy.apply_grad_on_fp32_main_grad:
+        fsdp2.accumulate_in_main_grad(unit)
     return module
+
+
+def _source(param: Tensor, given: SourceShardMetaInfo | None) -> SourceShardMetaInfo | None:
+    if not isinstance(param, DTensor):
+        return given
+    own = SourceShardMetaInfo.of(param)
+    if given and (given.mesh, given.placements) != (own.mesh, own.placements):
+        raise ValueError(f"source_shard_infos gives {given.placements} for a DTensor that is {own.placements}.")
+    return own
+
+
+def _replicate(param: Tensor, mesh: DeviceMesh) -> DTensor:
+    placements = [Replicate()] * mesh.ndim
+    if not isinstance(param, DTensor):
+        return as_dtensor(param.detach(), mesh, placements, param.shape)
+    joined = DeviceMesh._concatenate([mesh, param.device_mesh])
+    return as_dtensor(local_part(param).detach(), joined, [*placements, *param.placements], param.shape)
+
+
+def _copy_from_first(param: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh) -> None:
+    """Replicas that start from different random weights would stay different, unnoticed."""
+    if not param.is_meta and group.size() > 1 and (local := local_part(param).detach()).numel():
+        moved = local.to(mesh_device(mesh))
+        dist.broadcast(moved, group=group, group_src=0)
+        local.copy_(moved)
+
+
+def _torch_precision(policy: MixedPrecisionPolicy) -> fsdp.MixedPrecisionPolicy:
+    reduce_dtype = torch.float32 if policy.apply_grad_on_fp32_main_grad else policy.reduce_dtype
+    return fsdp.MixedPrecisionPolicy(policy.param_dtype, reduce_dtype, policy.output_dtype, policy.cast_forward_inputs)
+
+
+def _torch_offload(policy: OffloadPolicy, mesh: DeviceMesh) -> fsdp.OffloadPolicy:
+    if isinstance(policy, CPUOffloadPolicy | fsdp.CPUOffloadPolicy):
+        return fsdp.CPUOffloadPolicy(pin_memory=policy.pin_memory and mesh.device_type != "cpu")
+    return fsdp.OffloadPolicy()

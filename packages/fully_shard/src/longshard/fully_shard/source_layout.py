@@ -1,0 +1,41 @@
+"""A parameter's tensor- or expert-parallel layout, which it has before it is fully sharded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+
+from longshard.collectives import agree, describe
+from longshard.dtensor import as_dtensor, chunk_sizes
+
+
+@dataclass(frozen=True)
+class SourceShardMetaInfo:
+    mesh: DeviceMesh
+    placements: Sequence[Placement]
+    origin_is_dtensor: bool = False
+    """Whether the module computes with a DTensor. Otherwise its forward gets this rank's part as a plain tensor."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "placements", tuple(self.placements))
+        if len(self.placements) != self.mesh.ndim or any(p.is_partial() for p in self.placements):
+            raise ValueError(f"Give a Shard or Replicate for each of the mesh's dimensions, not {self.placements}.")
+
+    @classmethod
+    def of(cls, parameter: DTensor) -> "SourceShardMetaInfo":
+        return cls(parameter.device_mesh, parameter.placements, origin_is_dtensor=True)
+
+    def distribute(self, part: Tensor, name: str) -> DTensor:
+        """The whole parameter, of which this rank holds `part`. The parts may be uneven, so the ranks add them up."""
+        shape = list(part.shape)
+        for dim, placement in reversed(list(enumerate(self.placements))):
+            sharded = placement.dim if isinstance(placement, Shard) else None
+            facts = describe(name, part.new_empty(shape, device="meta"), sharded)
+            (sizes,) = agree(self.mesh.get_group(dim), facts, [0 if sharded is None else shape[sharded]])
+            if sharded is not None:
+                shape[sharded] = sum(sizes)
+                if sizes != chunk_sizes(sum(sizes), len(sizes)):
+                    raise ValueError(f"The ranks' parts of {name} have the sizes {sizes}. Cut it with torch.chunk.")
+        return as_dtensor(part.detach(), self.mesh, self.placements, shape)
