@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .checkpoints.export import export_pretrained
+    from .checkpoints.loading import load_pretrained
     from .data.sharding import shard_batch, shard_microbatches, unshard
     from .models.causal_lm import ParallelOutput
     from .models.parallelize import parallelize, set_stage
@@ -12,7 +14,9 @@ if TYPE_CHECKING:
 __all__ = [
     "ParallelOutput",
     "Recall",
+    "export_pretrained",
     "indexer_recall",
+    "load_pretrained",
     "parallelize",
     "set_stage",
     "shard_batch",
@@ -24,7 +28,9 @@ __all__ = [
 _MODULES = {
     "ParallelOutput": "models.causal_lm",
     "Recall": "models.recall",
+    "export_pretrained": "checkpoints.export",
     "indexer_recall": "models.recall",
+    "load_pretrained": "checkpoints.loading",
     "parallelize": "models.parallelize",
     "set_stage": "models.parallelize",
     "shard_batch": "data.sharding",

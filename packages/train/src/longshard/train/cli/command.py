@@ -7,11 +7,12 @@ import typer
 from typer import Option
 
 from ..stages import Stage
-from .options import PRESET, Options
+from .options import PRESET, STOPPED, Options, Precision
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _INPUT, _STAGES, _OPTIMIZER, _RANKS = "Model and data", "Stages", "Optimizer", "Ranks and memory"
+_SAVING = "Checkpoints and export"
 
 
 def _rate(stage: str, default: str) -> typer.models.OptionInfo:
@@ -28,7 +29,9 @@ def longshard() -> None:
 
 @app.command(epilog="Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10")
 def train(
-    output: Annotated[Path, Option(help="Folder for metrics.jsonl and the trained model.")],
+    output: Annotated[
+        Path, Option(help="Folder for metrics.jsonl, checkpoints and the model. The same command resumes it.")
+    ],
     model: Annotated[
         str,
         Option(
@@ -110,16 +113,47 @@ def train(
             rich_help_panel=_RANKS,
         ),
     ] = None,
+    replicas: Annotated[
+        int,
+        Option(
+            min=1, help="Copies of the parameters, each sharded over its share of the ranks.", rich_help_panel=_RANKS
+        ),
+    ] = 1,
+    precision: Annotated[
+        Precision | None,
+        Option(
+            help="Of the compute. Weights and optimizer stay in fp32.",
+            show_default="bf16 on accelerators, fp32 on a CPU",
+            rich_help_panel=_RANKS,
+        ),
+    ] = None,
+    offload: Annotated[
+        bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=_RANKS)
+    ] = False,
     activation_checkpointing: Annotated[
         bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=_RANKS)
     ] = False,
+    save_every: Annotated[
+        int,
+        Option(
+            min=0,
+            help="Steps between checkpoints; the last step saves too. With 0, only SIGTERM does.",
+            rich_help_panel=_SAVING,
+        ),
+    ] = 100,
+    keep: Annotated[int, Option(min=1, help="Checkpoints to keep.", rich_help_panel=_SAVING)] = 3,
+    export_dtype: Annotated[
+        Precision, Option(help="Of the trained model's weights.", rich_help_panel=_SAVING)
+    ] = Precision.FP32,
 ) -> None:
     """Train a model on text, with each sequence split over --cp ranks."""
     flags = dict(locals())
     from .launch import launch
 
     try:
-        launch(Options(**flags))
+        finished = launch(Options(**flags))
     except (ValueError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
+    if not finished:
+        raise typer.Exit(STOPPED)

@@ -1,15 +1,17 @@
 """What a run shows: a progress bar, and the indexers' recall."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from ..models.recall import Recall
-
 _SECONDS_BETWEEN_LINES = 10
+
+Sample = tuple[str, float, Sequence[float] | None]
+"""When it was taken, the LM loss, and the recall."""
 
 
 class StepMetrics(NamedTuple):
@@ -58,7 +60,9 @@ class Display:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(f"step {metrics.step}/{self._steps}  {text}")
 
-    def recall(self, rows: list[tuple[str, float, Recall | None]], topk: int) -> None:
+    def recall(self, rows: list[Sample], topk: int) -> None:
+        if not rows:
+            return
         table = Table("", "LM loss", "Indexer's recall", f"Random {topk}", f"Last {topk}")
         for moment, lm_loss, recall in rows:
             table.add_row(moment, f"{lm_loss:.3f}", *([f"{share:.1%}" for share in recall] if recall else ["-"] * 3))

@@ -1,14 +1,14 @@
 """A run's config, tokenizer and text, read and checked before any rank waits for another."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from ..checkpoints.loading import build_on_meta, matching_pieces, read_config
+from ..checkpoints.weight_files import WeightFiles
 from ..data.corpus import Corpus
 from ..data.texts import find_files
-from ..models.families import family_of
 from ..models.preset import byte_tokenizer, preset_config
 from .options import PRESET, Options
 
@@ -18,15 +18,18 @@ class Inputs:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     corpus: Corpus
+    weights: WeightFiles | None
+    """`None` for the preset."""
 
     @classmethod
     def read(cls, options: Options) -> Self:
         files = find_files(options.data or [])
         if options.model == PRESET:
             tokenizer = _read_tokenizer(options.tokenizer or "bytes")
-            config = preset_config(tokenizer)
+            config, weights = preset_config(tokenizer), None
         else:
-            config = _read_config(options.model)
+            config, weights = read_config(options.model), WeightFiles(options.model)
+            matching_pieces(build_on_meta(config), weights)
             tokenizer = _read_tokenizer(options.tokenizer or options.model)
         corpus = Corpus(files, options.text_column, tokenizer)
         if corpus.largest_id >= config.vocab_size:
@@ -34,15 +37,7 @@ class Inputs:
                 f"The tokenizer gives token id {corpus.largest_id}, but the model has only {config.vocab_size}. "
                 "Name the model's own with --tokenizer."
             )
-        return cls(config, tokenizer, corpus)
-
-
-def _read_config(name: str) -> PreTrainedConfig:
-    if name.startswith((".", "/")) and not Path(name, "config.json").is_file():
-        raise ValueError(f"--model {name} is not a folder with a config.json.")
-    config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    family_of(config)
-    return config
+        return cls(config, tokenizer, corpus, weights)
 
 
 def _read_tokenizer(name: str) -> PreTrainedTokenizerBase:

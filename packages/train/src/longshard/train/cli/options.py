@@ -2,13 +2,22 @@
 
 import json
 import math
+import signal
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
 from ..stages import Stage
 
 PRESET = "preset"
+STOPPED = 128 + signal.SIGTERM
+"""The exit code of a run that saved and stopped before its end."""
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,13 @@ class Options:
     indexer_loss_weight: float
     cp: int
     ranks: int | None
+    replicas: int
+    precision: Precision | None
+    offload: bool
     activation_checkpointing: bool
+    save_every: int
+    keep: int
+    export_dtype: Precision
 
     def __post_init__(self) -> None:
         if self.base_steps + self.dense_steps > self.steps:

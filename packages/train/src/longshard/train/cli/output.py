@@ -1,8 +1,110 @@
-"""The output folder."""
+"""The output folder: which run it belongs to, and its log."""
 
-from pathlib import Path
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..checkpoints import durable
+from ..stages import Stage
+from .display import StepMetrics
+from .inputs import Inputs
+from .options import Options
+
+_FORMAT = 1
 
 
-def check_output(folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{folder} is not empty. Choose another --output.")
+class Output:
+    """Raises `ValueError` for a folder that holds anything but this run. Only the first rank writes to it."""
+
+    def __init__(self, options: Options, inputs: Inputs, data_ranks: int) -> None:
+        self.folder = options.output
+        self.checkpoints, self.model = self.folder / "checkpoints", self.folder / "model"
+        self._record, self._metrics = self.folder / "run.json", self.folder / "metrics.jsonl"
+        self._options = options
+        earlier = self._read_record()
+        self.batch_size: int = options.batch_size or (earlier["batch_size"] if earlier else data_ranks)
+        """A default stays what it was when the run began, however many ranks there are now."""
+        self.exported: list[int | str] | None = earlier["exported"] if earlier else None
+        """The step and the dtype of `model`."""
+        self._settings = _settings(options, inputs, self.batch_size)
+        if earlier:
+            self._refuse_another_run(earlier)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            # The ranks of a command that was just killed take a moment to go.
+            lock = FileLock(self.folder / ".lock").acquire(timeout=5)
+        except Timeout:
+            raise ValueError(f"Another longshard train is writing to {self.folder}.") from None
+        with lock:
+            yield
+
+    def begin(self, steps_done: int) -> None:
+        """Record the run, and cut the log back to the step that it resumes from."""
+        self._write_record()
+        with self._metrics.open("a+b") as log:
+            log.seek(0)
+            log.truncate(sum(len(line) for line in islice(log, steps_done) if line.endswith(b"\n")))
+
+    def log(self, metrics: StepMetrics) -> None:
+        with self._metrics.open("a") as log:
+            log.write(json.dumps(metrics._asdict()) + "\n")
+
+    def sync_log(self) -> None:
+        durable.sync(self._metrics)
+
+    def note_export(self) -> None:
+        self.exported = [self._options.steps, self._options.export_dtype]
+        self._write_record()
+
+    def _write_record(self) -> None:
+        record = {"format": _FORMAT, "settings": self._settings, "steps": self._options.steps}
+        record |= {"batch_size": self.batch_size, "exported": self.exported}
+        durable.write_text(self._record, json.dumps(record, indent=1))
+
+    def _read_record(self) -> dict[str, Any] | None:
+        if self._record.exists():
+            try:
+                record: dict[str, Any] = json.loads(self._record.read_bytes())
+                if record["format"] == _FORMAT and record.keys() >= {"settings", "steps", "batch_size", "exported"}:
+                    return record
+            except (ValueError, KeyError, TypeError):
+                pass
+            raise ValueError(f"{self._record} is not one that this longshard wrote. Choose another --output.")
+        own = (".lock", durable.partial_name(self._record).name, self._record.name)
+        if self.folder.exists() and any(path.name not in own for path in self.folder.iterdir()):
+            raise ValueError(f"{self.folder} holds files that belong to no run. Choose another --output.")
+        return None
+
+    def _refuse_another_run(self, earlier: dict[str, Any]) -> None:
+        then = earlier["settings"]
+        changes = [
+            f"{name} was {then.get(name)}, now {now}" for name, now in self._settings.items() if then.get(name) != now
+        ]
+        if self._options.steps < earlier["steps"]:
+            changes.append(f"--steps was {earlier['steps']}, now {self._options.steps}, and may only grow")
+        if changes:
+            raise ValueError(
+                f"{self.folder} holds a different run: {'; '.join(changes)}. "
+                "Repeat its settings to resume it, or choose another --output."
+            )
+
+
+def _settings(options: Options, inputs: Inputs, batch_size: int) -> dict[str, object]:
+    """What decides a run's result. The mesh, the memory options and the paths of its inputs do not."""
+    plain = ("seq_len", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
+    return {
+        "the digest of --model": inputs.weights.digest()[:16] if inputs.weights else options.model,
+        "the digest of --data's tokens": inputs.corpus.digest[:16],
+        "--batch-size times --accumulate": batch_size * options.accumulate,
+        "--base-lr": options.peak_rate(Stage.BASE),
+        "--dense-lr": options.peak_rate(Stage.DENSE),
+        "--lr": options.peak_rate(Stage.SPARSE),
+        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in (*plain, "indexer_loss_weight")},
+    }

@@ -1,74 +1,75 @@
-"""The training loop."""
+"""The model, its optimizer and its data: what one step does."""
 
-import json
 import math
 import resource
 import sys
 import time
-from typing import cast
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from longshard.dtensor import get_device_handle, mesh_device
+from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy, clip_grad_norm_
 
+from ..checkpoints import state
+from ..checkpoints.loading import ParallelOptions, allocate, read_weights
 from ..data.packing import PackedSequences
 from ..data.sharding import MicroBatch, shard_microbatches
-from ..models.parallelize import parallelize, set_stage
+from ..models.parallelize import parallelize
 from ..models.recall import Recall, indexer_recall
-from .display import Display, StepMetrics
+from ..models.units import BF16
+from .display import StepMetrics
 from .inputs import Inputs
-from .options import PRESET, Options
-from .schedule import Phase, phases
+from .options import Options, Precision
+from .schedule import Phase
 
 
 class Trainer:
-    def __init__(self, options: Options, inputs: Inputs, mesh: DeviceMesh) -> None:
-        self._options, self._inputs, self._mesh = options, inputs, mesh
+    def __init__(
+        self, options: Options, inputs: Inputs, mesh: DeviceMesh, batch_size: int, checkpoint: Path | None
+    ) -> None:
+        self._options, self._mesh, self._batch_size = options, mesh, batch_size
         self._sequences = PackedSequences(inputs.corpus, options.seq_len, options.seed)
-        self._batch_size = options.batch_size or mesh.size() // options.cp
         torch.manual_seed(options.seed)
-        if options.model == PRESET:
-            model = AutoModelForCausalLM.from_config(inputs.config)
-        else:
-            model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, use_safetensors=True)
-        if options.activation_checkpointing:
-            model.activation_checkpointing_enable()
-        self._model = parallelize(model.train(), mesh, indexer_loss_weight=options.indexer_loss_weight)
+        self.model = _build_model(options, inputs, mesh, with_weights=checkpoint is None)
         groups = [
-            {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": options.weight_decay},
-            {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [p for p in self.model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        if checkpoint is not None:
+            state.restore(checkpoint, self.model, self._optimizer, mesh.device_type)
 
-    def run(self) -> None:
-        options, leads = self._options, dist.get_rank() == 0
-        options.output.mkdir(parents=True, exist_ok=True)
-        samples: list[tuple[str, float, Recall | None]] = []
-        with Display(options.steps, quiet=not leads) as display:
-            for phase in phases(options):
-                set_stage(self._model, phase.stage)
-                if options.recall and not samples:
-                    samples.append(("start", *self._sample()))
-                for step in phase.steps:
-                    metrics = self._step(phase, step)
-                    display.step(metrics)
-                    if leads:
-                        with (options.output / "metrics.jsonl").open("a") as log:
-                            print(json.dumps(metrics._asdict()), file=log)
-                if options.recall:
-                    samples.append((f"after {phase.stage}", *self._sample()))
-        if samples:
-            display.recall(samples, self._inputs.config.index_topk)
-        weights = get_model_state_dict(self._model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-        if leads:
-            self._model.save_pretrained(options.output / "model", state_dict=weights)
-            self._inputs.tokenizer.save_pretrained(options.output / "model")
-        display.say(f"The trained model is in {options.output / 'model'}")
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return state.collect(self.model, self._optimizer, self._mesh.device_type)
+
+    def step(self, phase: Phase, step: int, first_sequence: int) -> StepMetrics:
+        began, rate = time.perf_counter(), phase.rate(step)
+        losses = torch.zeros(2, device=mesh_device(self._mesh))
+        for micro in self._micro_batches(first_sequence, self._options.accumulate):
+            out = self.model(**micro)
+            out.loss.backward()
+            losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
+        norm = float(clip_grad_norm_(self.model.parameters(), self._options.clip or math.inf))
+        lm_loss, indexer_loss = losses.tolist()
+        if not all(map(math.isfinite, (lm_loss, indexer_loss, norm))):
+            raise ValueError(f"Step {step} has a loss or gradient that is not finite. Try a lower learning rate.")
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        tokens, memory = micro["shard"].totals.tokens, self._peak_memory_gib()
+        speed = tokens / (time.perf_counter() - began)
+        return StepMetrics(step, phase.stage, lm_loss, indexer_loss, rate, norm, tokens, speed, memory)
+
+    @torch.no_grad()
+    def sample(self) -> tuple[float, Recall | None]:
+        """The LM loss and the recall on the sequences that end the first epoch, which training reaches last."""
+        (micro,) = self._micro_batches(max(0, self._sequences.per_epoch - self._batch_size), 1)
+        return float(self.model(**micro).lm_loss), indexer_recall(self.model, micro)
 
     def _micro_batches(self, first: int, count: int) -> list[MicroBatch]:
         """`count` of them, from sequence number `first` on. The data ranks take the sequences in turn."""
@@ -76,34 +77,6 @@ class Trainer:
         starts, mine = range(first, first + count * size, size), dist.get_rank() // self._options.cp
         batches = [self._sequences.batch(range(start + mine, start + size, data_ranks)) for start in starts]
         return shard_microbatches(batches, self._mesh)
-
-    def _step(self, phase: Phase, step: int) -> StepMetrics:
-        began, accumulate = time.perf_counter(), self._options.accumulate
-        losses = torch.zeros(2, device=mesh_device(self._mesh))
-        for micro in self._micro_batches((step - 1) * accumulate * self._batch_size, accumulate):
-            out = self._model(**micro)
-            out.loss.backward()
-            losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
-        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._options.clip or math.inf)
-        norm = cast(DTensor, norm).full_tensor()
-        lm_loss, indexer_loss = losses.tolist()
-        if not all(map(math.isfinite, (lm_loss, indexer_loss, float(norm)))):
-            raise ValueError(f"Step {step} has a loss or gradient that is not finite. Try a lower learning rate.")
-        for group in self._optimizer.param_groups:
-            group["lr"] = phase.rate(step)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        tokens, memory = micro["shard"].totals.tokens, self._peak_memory_gib()
-        speed = tokens / (time.perf_counter() - began)
-        return StepMetrics(
-            step, phase.stage, lm_loss, indexer_loss, phase.rate(step), float(norm), tokens, speed, memory
-        )
-
-    @torch.no_grad()
-    def _sample(self) -> tuple[float, Recall | None]:
-        """The LM loss and the recall on the sequences that end the first epoch, which training reaches last."""
-        (micro,) = self._micro_batches(max(0, self._sequences.per_epoch - self._batch_size), 1)
-        return float(self._model(**micro).lm_loss), indexer_recall(self._model, micro)
 
     def _peak_memory_gib(self) -> float:
         """Of the rank that has needed most."""
@@ -115,3 +88,19 @@ class Trainer:
         largest = torch.tensor(peak / 2**30, device=device)
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         return float(largest)
+
+
+def _build_model(options: Options, inputs: Inputs, mesh: DeviceMesh, *, with_weights: bool) -> PreTrainedModel:
+    settings = ParallelOptions(
+        indexer_loss_weight=options.indexer_loss_weight,
+        mp_policy={None: None, Precision.FP32: MixedPrecisionPolicy(), Precision.BF16: BF16}[options.precision],
+        offload_policy=CPUOffloadPolicy() if options.offload else None,
+        activation_checkpointing=options.activation_checkpointing,
+    )
+    if inputs.weights is None:
+        preset: PreTrainedModel = AutoModelForCausalLM.from_config(inputs.config)
+        return parallelize(preset, mesh, **settings)
+    model = allocate(inputs.config, mesh, torch.float32, settings)
+    if with_weights:
+        read_weights(model, inputs.weights)
+    return model

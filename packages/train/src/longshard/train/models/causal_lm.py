@@ -39,7 +39,7 @@ class ParallelForward:
         self.trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         """The parameters that a stage may train: those that the user had not frozen."""
         self._model = model
-        self._mesh = mesh
+        self.mesh = mesh
         self._group = join_dims(mesh).get_group()
         self._indexer_loss_weight = indexer_loss_weight
 
@@ -55,7 +55,7 @@ class ParallelForward:
                 "A parallelized model takes model(**shard_batch(batch, mesh)). "
                 "To generate text, load the saved model with from_pretrained."
             )
-        if shard.mesh != self._mesh:
+        if shard.mesh != self.mesh:
             raise ValueError("The batch was sharded for another mesh than the model. Give both the same one.")
         if shard.totals.largest_id >= (vocabulary := self._model.config.vocab_size):
             raise ValueError(

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
 
 from ..meshes import check_mesh, parameter_mesh
 from ..stages import Stage
@@ -27,11 +27,14 @@ def parallelize(
     stage: str = "sparse",
     indexer_loss_weight: float = 1.0,
     mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    activation_checkpointing: bool = False,
 ) -> Model:
     """Make a stock DeepSeek-V3.2 or GLM-5 causal LM context-parallel and fully sharded, in place.
 
     Every rank passes a model with the same weights. Parameters keep their names and dtypes, and those frozen now stay
     frozen in every stage. Build the optimizer afterwards, and call the model with the result of `shard_batch`.
+    Without an `mp_policy`, fp32 weights compute in bf16 on an accelerator. The model is put in training mode.
     """
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"parallelize takes a transformers model of type {' or '.join(FAMILIES)}, not {type(model)}.")
@@ -44,6 +47,8 @@ def parallelize(
         raise ValueError(f"indexer_loss_weight must be finite and not negative, not {indexer_loss_weight}.")
     check_mesh(mesh)
 
+    if activation_checkpointing:
+        model.activation_checkpointing_enable()
     causal_lm = cast(stock.CausalLM, model)
     forward = causal_lm.forward = ParallelForward(causal_lm, mesh, Stage(stage), indexer_loss_weight)
     for layer in causal_lm.model.layers:
@@ -51,9 +56,10 @@ def parallelize(
         layer.input_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
         layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
     _restore_rope_frequencies(causal_lm)
-    shard_parameters(causal_lm, parameter_mesh(mesh), mp_policy or MixedPrecisionPolicy())
+    shard_parameters(causal_lm, parameter_mesh(mesh), mp_policy, offload_policy or OffloadPolicy())
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     set_stage(model, stage)
+    model.train()  # `from_pretrained` leaves it in evaluation mode, where transformers silently checkpoints nothing
     return model
 
 

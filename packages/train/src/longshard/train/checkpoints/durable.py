@@ -1,0 +1,41 @@
+"""Files and folders that appear whole or not at all, also if the machine goes down."""
+
+import os
+import shutil
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial_name(path).write_text(text, encoding="utf-8")
+    publish(path)
+
+
+def publish(path: Path) -> None:
+    """Give the finished `partial_name(path)` its real name. A folder that had it goes only afterwards."""
+    partial, old = partial_name(path), path.with_name(f".{path.name}.old")
+    for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
+        sync(written)
+    if path.is_dir():
+        shutil.rmtree(old, ignore_errors=True)
+        path.rename(old)
+    partial.replace(path)
+    sync(path.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that nobody takes what is left of it for the whole."""
+    shutil.rmtree(partial_name(folder), ignore_errors=True)
+    shutil.rmtree(folder.rename(partial_name(folder)))

@@ -1,0 +1,120 @@
+"""Build a model without weights, shard it, and let each rank read only what it holds."""
+
+from pathlib import Path
+from typing import TypedDict, Unpack
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from longshard.dtensor import mesh_device
+from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part
+
+from ..models.families import family_of
+from ..models.parallelize import parallelize
+from ..models.units import KEPT_WIDE
+from .pieces import Piece, pieces_of
+from .weight_files import WeightFiles, row_chunks
+
+
+class ParallelOptions(TypedDict, total=False):
+    stage: str
+    indexer_loss_weight: float
+    mp_policy: MixedPrecisionPolicy | None
+    offload_policy: OffloadPolicy | None
+    activation_checkpointing: bool
+
+
+def load_pretrained(
+    name: str | Path, mesh: DeviceMesh, *, dtype: torch.dtype = torch.float32, **options: Unpack[ParallelOptions]
+) -> PreTrainedModel:
+    """`parallelize(from_pretrained(name), mesh, **options)`, without the whole model on any rank.
+
+    `name` is a folder or a hub name. Block-scaled FP8 weights are widened to `dtype`.
+    """
+    config = read_config(name)
+    files = WeightFiles(name)
+    model = allocate(config, mesh, dtype, options)
+    read_weights(model, files)
+    return model
+
+
+def read_config(name: str | Path) -> PreTrainedConfig:
+    if (isinstance(name, Path) or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
+        raise ValueError(f"{name} is not a folder with a config.json.")
+    config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    family_of(config)
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config  # the weights are widened as they are read
+    return config
+
+
+def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    with torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, module in model.named_modules():
+        if name.endswith(KEPT_WIDE):
+            module.to(torch.promote_types(dtype, torch.float32))
+    return model
+
+
+def allocate(
+    config: PreTrainedConfig, mesh: DeviceMesh, dtype: torch.dtype, options: ParallelOptions
+) -> PreTrainedModel:
+    """A parallelized model whose weights are yet to be written."""
+    model, device = parallelize(build_on_meta(config, dtype), mesh, **options), mesh_device(mesh)
+    home = torch.device("cpu") if isinstance(options.get("offload_policy"), CPUOffloadPolicy) else device
+    for parameter in model.parameters():
+        load_into_param(parameter, torch.empty_like(local_part(parameter), device=home))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_meta:
+                setattr(module, name, torch.empty_like(buffer, device=device))
+    return model
+
+
+def read_weights(model: nn.Module, files: WeightFiles) -> None:
+    for piece in matching_pieces(model, files):
+        for rows in row_chunks(piece.owners()[piece.shard_rank], piece.shape):
+            piece.local(rows).copy_(files.read(piece.key, rows))
+
+
+def matching_pieces(model: nn.Module, files: WeightFiles) -> list[Piece]:
+    """The model's pieces, if the files hold just these, in these shapes."""
+    pieces = list(pieces_of(model, kept_fused=files.entries))
+    wanted = {piece.key: piece.shape for piece in pieces}
+    found = {key: entry.shape for key, entry in files.entries.items() if not files.is_prediction_layer(key)}
+    if _HEAD not in wanted and found.get(_HEAD) == found.get(_EMBEDDING) and _is_copy(files, _HEAD, _EMBEDDING):
+        del found[_HEAD]
+    resized = [
+        f"{key} is {list(found[key])}, not {list(wanted[key])}"
+        for key in wanted
+        if found.get(key, wanted[key]) != wanted[key]
+    ]
+    faults = {
+        "Missing": sorted(wanted.keys() - found),
+        "Unexpected": sorted(found.keys() - wanted),
+        "Wrong shape": resized,
+    }
+    lines = [
+        f"{fault} ({len(keys)}): {'; '.join(keys[:8])}{'; ...' * (len(keys) > 8)}"
+        for fault, keys in faults.items()
+        if keys
+    ]
+    if lines:
+        raise ValueError("\n".join([f"The weights in {files.folder} do not match its config.json.", *lines]))
+    return pieces
+
+
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def _is_copy(files: WeightFiles, key: str, original: str) -> bool:
+    """Some writers store a tied weight under both its names."""
+    if key not in files.entries:
+        return False
+    shape = files.entries[key].shape
+    return all(
+        torch.equal(files.read(key, rows), files.read(original, rows)) for rows in row_chunks(range(shape[0]), shape)
+    )

@@ -1,0 +1,115 @@
+"""A folder of checkpoints: each appears whole or not at all, and is checked before it is trusted.
+
+step-00000100/
+    checkpoint.json     the format version, the run's progress, and every other file's checksum
+    .metadata, *.distcp torch.distributed.checkpoint's
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from longshard.collectives import agree
+
+from . import durable
+from .leader import failing_together
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+def checksum(file: Path) -> int:
+    total = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+class Store:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder, self._keep = folder, keep
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}"
+
+    def steps(self) -> list[int]:
+        """Newest first."""
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def publish(self, step: int, progress: Mapping[str, object], checksums: Mapping[str, int]) -> None:
+        """Complete the partial folder of `step`. Only then do the oldest checkpoints go."""
+        body = {"progress": progress, "checksums": checksums}
+        manifest = {"format": FORMAT, **body, "checksum": _checksum_of(body)}
+        (durable.partial_name(self.path(step)) / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        durable.publish(self.path(step))
+        for old in self.steps()[self._keep :]:
+            durable.discard(self.path(old))
+
+    def remove_partial(self) -> None:
+        for partial in self.folder.glob(".step-*.partial"):
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def newest_intact(self, group: dist.ProcessGroup, say: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
+        """Its path and progress. Newer ones that are damaged are set aside, not deleted. Every rank calls this."""
+        steps, damaged = self.steps(), list[Path]()
+        agree(group, {f"the checkpoints in {self.folder}, which all must share": steps})
+        for path in map(self.path, steps):
+            _refuse_newer_format(path)
+            try:
+                with failing_together(group):
+                    progress = _verify(path, group)
+            except ValueError as error:
+                say(f"The checkpoint {path} is damaged. {error}")
+                damaged.append(path)
+                continue
+            with failing_together(group):
+                for broken in damaged if group.rank() == 0 else ():
+                    names = (broken.with_name(f"damaged-{broken.name}-{number}") for number in count(1))
+                    say(f"It is kept as {broken.rename(next(name for name in names if not name.exists()))}.")
+            return path, progress
+        if damaged:
+            raise ValueError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one, or move them away to start over."
+            )
+        return None
+
+
+def _checksum_of(body: Mapping[str, object]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+
+
+def _refuse_newer_format(path: Path) -> None:
+    try:
+        version = int(json.loads((path / MANIFEST).read_bytes())["format"])
+    except (ValueError, OSError, KeyError, TypeError):
+        return  # damage, which `_verify` reports
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has checkpoint format {version}, and this longshard reads up to {FORMAT}. Upgrade it."
+        )
+
+
+def _verify(path: Path, group: dist.ProcessGroup) -> dict[str, Any]:
+    """The ranks share the files between them."""
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        body = {"progress": manifest["progress"], "checksums": manifest["checksums"]}
+        intact = manifest["format"] == FORMAT and manifest["checksum"] == _checksum_of(body)
+    except (ValueError, KeyError, TypeError):
+        intact = False
+    if not intact:
+        raise ValueError(f"{MANIFEST} is not as it was written.")
+    for name, expected in sorted(body["checksums"].items())[group.rank() :: group.size()]:
+        if checksum(path / name) != expected:
+            raise ValueError(f"{name} is not as it was written.")
+    progress: dict[str, Any] = body["progress"]
+    return progress

@@ -1,0 +1,118 @@
+"""Read a Hugging Face folder's safetensors files, a few rows at a time."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+SCALE = "_scale_inv"
+"""Appended to an FP8 weight's key, it names the factors of its blocks."""
+
+_CHUNK = 2**21
+"""Values that are in memory at once."""
+
+
+def row_chunks(rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
+    step = max(1, _CHUNK // max(1, math.prod(shape[1:])))
+    return (slice(first, min(first + step, rows.stop)) for first in rows[::step])
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors names it."""
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype.startswith("F8")
+
+
+class WeightFiles:
+    def __init__(self, name: str | Path) -> None:
+        """From a folder, or from a hub name. Nothing but safetensors and JSON is read."""
+        is_folder = Path(name).is_dir()
+        self.folder = Path(
+            name if is_folder else snapshot_download(str(name), allow_patterns=["*.safetensors", "*.json"])
+        )
+        config = json.loads((self.folder / "config.json").read_bytes())
+        self._config = json.dumps(config, sort_keys=True)
+        quantization = config.get("quantization_config") or {}
+        if quantization.get("quant_method", "fp8") != "fp8":
+            raise ValueError(f"{name} is quantized with {quantization['quant_method']}. Only block-scaled FP8 is read.")
+        self._block = quantization.get("weight_block_size") or (128, 128)
+        layers = config["num_hidden_layers"]
+        self._prediction_layers = range(layers, layers + max(1, config.get("num_nextn_predict_layers") or 1))
+        self._files = self._list_files()
+        found = {key: entry for file in self._files for key, entry in _read_header(file)}
+        self._scales = {
+            key: found.pop(key + SCALE, None)
+            for key, entry in list(found.items())
+            if entry.is_fp8 and not key.endswith(SCALE)
+        }
+        self.entries = found
+        """Every tensor but the FP8 factors."""
+        for key, scale in self._scales.items():
+            blocks = tuple(-(-size // block) for size, block in zip(found[key].shape, self._block, strict=False))
+            if scale is None or scale.shape != blocks or len(found[key].shape) != 2:
+                raise ValueError(
+                    f"The FP8 weight {key} needs {key}{SCALE} of shape {list(blocks)}, which {name} lacks."
+                )
+
+    def is_prediction_layer(self, key: str) -> bool:
+        """The multi-token prediction layer follows the last one. transformers does not build it."""
+        layer = re.match(r"model\.layers\.(\d+)\.", key)
+        return layer is not None and int(layer[1]) in self._prediction_layers
+
+    def read(self, key: str, rows: slice) -> Tensor:
+        """FP8 comes back in fp32, with its factors applied."""
+        values = _read_rows(self.entries[key].file, key, rows)
+        if (scale := self._scales.get(key)) is None:
+            return values
+        factors = _read_rows(scale.file, key + SCALE, slice(None)).float()
+        factors = factors[torch.arange(rows.start, rows.stop) // self._block[0]].repeat_interleave(self._block[1], 1)
+        return values.float().mul_(factors[:, : values.shape[1]])
+
+    def digest(self) -> str:
+        """Tells models apart by their config and by samples from all over their files, not reading terabytes."""
+        digest = hashlib.sha256(self._config.encode())
+        for file in self._files:
+            size = file.stat().st_size
+            with file.open("rb") as stream:
+                for part in range(256):
+                    stream.seek(size * part // 256)
+                    digest.update(stream.read(4096))
+        return digest.hexdigest()
+
+    def _list_files(self) -> list[Path]:
+        if (self.folder / SINGLE).exists():  # transformers prefers it too
+            return [self.folder / SINGLE]
+        if not (self.folder / INDEX).exists():
+            raise ValueError(f"{self.folder} has neither {SINGLE} nor {INDEX}. Pickled weights are not read.")
+        names = set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values())
+        return [self.folder / name for name in sorted(names)]
+
+
+def _read_header(file: Path) -> list[tuple[str, Entry]]:
+    try:
+        with safe_open(file, "pt") as tensors:
+            slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
+            return [(key, Entry(file, tuple(part.get_shape()), part.get_dtype())) for key, part in slices.items()]
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{file} cannot be read ({error}). Download it again.") from error
+
+
+def _read_rows(file: Path, key: str, rows: slice) -> Tensor:
+    # Opened each time: the pages of a mapped file count as this process's memory until it is closed.
+    with safe_open(file, "pt") as tensors:
+        values: Tensor = tensors.get_slice(key)[rows]
+        return values

@@ -1,0 +1,135 @@
+"""A run from where it stands to its end: stages, log, checkpoints and export."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from longshard.collectives import agree
+from longshard.dtensor import join_dims
+
+from ..checkpoints.export import export_pretrained
+from ..checkpoints.leader import failing_together
+from ..checkpoints.saving import Saver
+from ..checkpoints.store import Store
+from ..models.parallelize import set_stage
+from .display import Display, Sample
+from .inputs import Inputs
+from .options import Options, Precision
+from .output import Output
+from .schedule import phases
+from .trainer import Trainer
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds besides tensors. The schedule is a function of `step`."""
+
+    step: int = 0
+    stage: str | None = None
+    sequences: int = 0
+    """The position in the stream of packed sequences."""
+    samples: list[Sample] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, options: Options, inputs: Inputs, mesh: DeviceMesh, stop_requested: Callable[[], bool]) -> None:
+        self._options, self._inputs, self._mesh, self._stop_requested = options, inputs, mesh, stop_requested
+        self._group = join_dims(mesh).get_group()
+        self._leads = self._group.rank() == 0
+        self._display = Display(options.steps, quiet=not self._leads)
+        with failing_together(self._group):
+            self._output = Output(options, inputs, mesh.size() // options.cp)
+        self._store = Store(self._output.checkpoints, options.keep)
+        self._saver = Saver(self._store)
+
+    def complete(self) -> bool:
+        """Returns whether the run reached its end. If not, it was asked to stop, and has saved."""
+        output, options = self._output, self._options
+        with ExitStack() as stack:
+            with failing_together(self._group):
+                if self._leads:
+                    stack.enter_context(output.claimed())
+                    self._store.remove_partial()
+            if output.exported == [options.steps, options.export_dtype] and output.model.exists():
+                self._display.say(f"This run is finished. The trained model is in {output.model}")
+                return True
+            trainer, progress = self._resume()
+            stack.callback(self._finish_save)  # an error in a later step must not cost the checkpoint under way
+            with self._display:
+                if not self._train(trainer, progress):
+                    return False
+            self._display.recall(progress.samples, self._inputs.config.index_topk)
+            self._finish_save()
+            self._export(trainer)
+            return True
+
+    def _resume(self) -> tuple[Trainer, Progress]:
+        path, progress = None, Progress()
+        if found := self._store.newest_intact(self._group, self._display.say):
+            path, progress = found[0], Progress(**found[1])
+            self._display.say(f"Resuming after step {progress.step}, from {path}")
+        elif self._output.exported and self._output.model.exists():
+            raise ValueError(
+                f"{self._output.folder} holds a finished run without checkpoints, so it cannot go on. "
+                f"Choose another --output, with --model {self._output.model}."
+            )
+        trainer = Trainer(self._options, self._inputs, self._mesh, self._output.batch_size, path)
+        with failing_together(self._group):
+            if self._leads:
+                self._output.begin(progress.step)
+        return trainer, progress
+
+    def _train(self, trainer: Trainer, progress: Progress) -> bool:
+        options = self._options
+        for phase in phases(options):
+            set_stage(trainer.model, phase.stage)
+            if options.recall and progress.step == 0:
+                progress.samples.append(("start", *trainer.sample()))
+            for step in range(max(phase.steps.start, progress.step + 1), phase.steps.stop):
+                metrics = trainer.step(phase, step, progress.sequences)
+                progress.step, progress.stage = step, phase.stage
+                progress.sequences += self._output.batch_size * options.accumulate
+                self._display.step(metrics)
+                if options.recall and step == phase.steps[-1]:
+                    progress.samples.append((f"after {phase.stage}, step {step}", *trainer.sample()))
+                with failing_together(self._group):
+                    if self._leads:
+                        self._output.log(metrics)
+                if not self._after_step(trainer, progress):
+                    return False
+        return True
+
+    def _after_step(self, trainer: Trainer, progress: Progress) -> bool:
+        """Save if it is time. Returns whether to go on."""
+        step, every, last = progress.step, self._options.save_every, progress.step == self._options.steps
+        # A signal reaches each rank at its own moment, and so does the end of a save.
+        stops, done = agree(self._group, {}, [self._stop_requested(), self._saver.done])
+        stop, due = any(stops), every > 0 and (step % every == 0 or last)
+        if stop or due or all(done):
+            self._finish_save()
+        if stop or due:
+            with failing_together(self._group):
+                if self._leads:
+                    self._output.sync_log()
+            self._saver.start(step, trainer.tensors(), asdict(progress))
+        if stop:
+            if failure := self._saver.finish():
+                raise ValueError(failure)
+            self._display.say(f"Saved step {step} and stopped. The same command resumes the run.")
+        return not stop
+
+    def _finish_save(self) -> None:
+        if failure := self._saver.finish():
+            self._display.say(f"Warning: {failure}")
+
+    def _export(self, trainer: Trainer) -> None:
+        dtype = torch.bfloat16 if self._options.export_dtype == Precision.BF16 else torch.float32
+        source = self._inputs.weights.folder if self._inputs.weights else ""
+        folder, tokenizer = self._output.model, self._inputs.tokenizer
+        export_pretrained(trainer.model, folder, tokenizer=tokenizer, dtype=dtype, source=source, overwrite=True)
+        if self._leads:
+            self._output.note_export()
+        self._display.say(f"The trained model is in {folder}")
