@@ -84,6 +84,15 @@ def test_ties_go_to_the_earlier_key_in_long_rows(topk):
     assert torch.equal(*(kernels.lightning_indexer(*index, topk=topk, backend=b) for b in ("torch", "reference")))
 
 
+@BACKENDS
+@pytest.mark.parametrize(("length", "heads", "width"), [(257, 16, 12), (300, 64, 128), (523, 8, 64), (77, 4, 32)])
+def test_equal_keys_tie(backend, length, heads, width):
+    torch.manual_seed(0)
+    query, key = torch.randn(length, heads, width), torch.randn(width).expand(length, 1, width)
+    indices = kernels.lightning_indexer(query, key, torch.randn(length, heads), topk=4, backend=backend)
+    assert (indices[3:] == torch.arange(4)).all()
+
+
 @STAGES
 @BACKENDS
 def test_queries_without_keys_give_zeros(topk, backend):

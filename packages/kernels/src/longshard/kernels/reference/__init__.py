@@ -49,8 +49,9 @@ def _selected(indices: Tensor, key: Tensor) -> Tensor:
 
 
 def _index_scores(indexer: Indexer) -> Tensor:
-    query, key, weights = (t.to(wide_dtype(indexer.query)) for t in indexer)
-    return (weights[..., None] * (query @ key.T).relu()).sum(1)
+    # Rounded once, at the end, so that equal keys tie wherever they lie in the product.
+    query, key, weights = (t.double() for t in indexer)
+    return (weights[..., None] * (query @ key.T).relu()).sum(1).to(wide_dtype(indexer.query))
 
 
 def _for_each_head(key_side: Tensor, heads: int) -> Tensor:

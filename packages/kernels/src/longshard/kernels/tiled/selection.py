@@ -4,12 +4,15 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..backend import wide_dtype
 from .tiles import RangeTile, Scratch, exp_, range_tiles
 
 _GROUP = 8
 """Keys that one maximum stands for, when a long row is thinned before selection."""
+_LANES = 64
+"""Products take a multiple of this many keys. A remainder is summed in another order, and equal keys would not tie."""
 
 
 @torch.library.custom_op("longshard::lightning_indexer", mutates_args=())
@@ -50,15 +53,16 @@ softmax_stats.register_fake(_blank_stats)
 
 def _scored_tiles(query: Tensor, key: Tensor, weights: Tensor, ranges: Tensor) -> Iterator[tuple[RangeTile, Tensor]]:
     """Each tile with its scores `[queries, span]`, -inf where a key is hidden."""
-    key = key.to(wide_dtype(key))
+    key = pad(key.to(wide_dtype(key)), (0, 0, 0, _LANES))
     products_buffer = Scratch(key)
     for tile in range_tiles(ranges, query.shape[1], key):
         heads, head_weights = query[tile.rows].to(key.dtype).contiguous(), weights[tile.rows, None].to(key.dtype)
         pieces = []
         for block, bias in tile.blocks(key):
-            products = products_buffer(*heads.shape[:2], block.stop - block.start)
-            torch.mm(heads.flatten(0, 1), key[block].T, out=products.flatten(0, 1))
-            scores = torch.bmm(head_weights, products.relu_())[:, 0]
+            width = block.stop - block.start
+            products = products_buffer(*heads.shape[:2], width + -width % _LANES)
+            torch.mm(heads.flatten(0, 1), key.narrow(0, block.start, products.shape[2]).T, out=products.flatten(0, 1))
+            scores = torch.bmm(head_weights, products.relu_())[:, 0, :width]
             # Not added: a hidden key must stay hidden even if its score is NaN.
             pieces.append(scores if bias is None else scores.where(bias == 0, bias))
         yield tile, torch.cat(pieces, 1)
