@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
@@ -100,7 +101,8 @@ def test_other_kinds_of_module(degree):
     style = partial(styled, mesh=mesh, ulysses_degree=degree)
     plain, packed = SequenceLayout.contiguous(14, mesh), SequenceLayout.balanced(21, mesh, [15, 6])
     check(partial(style(with_own_mask), layout=packed), causal, packed)
-    check(style(by_hand), by_hand, plain)
+    capped = partial(by_hand, mask=lambda scores: scores * scores.sigmoid())
+    check(style(capped), capped, plain)
     check(lambda *x: style(lambda *y: (causal(*y).flatten(2), None))(*x)[0], lambda *x: causal(*x).flatten(2), plain)
     for reentrant, overlap in itertools.product(EITHER, EITHER):
         check(partial(checkpoint, style(causal, overlap=overlap), use_reentrant=reentrant), causal, plain)
@@ -120,6 +122,21 @@ def test_other_kinds_of_module(degree):
         causal,
         plain,
     )
+
+
+@on_ranks(4)
+def test_a_mesh_made_from_a_process_group():
+    mesh = DeviceMesh.from_group(dist.new_subgroups(2)[0], "cpu")
+    torch.manual_seed(dist.get_rank() // 2)
+    check(styled(causal, mesh), causal, SequenceLayout.contiguous(9, mesh))
+
+
+@on_ranks(2)
+def test_a_handoff_whose_output_is_reshaped_afterwards():
+    mesh, handoff = cp_mesh(), Wrapped(lambda key: key.flatten(1))
+    module = AsyncContextParallel().apply(Wrapped(causal), mesh, k_proj=handoff)
+    with pytest.warns(UserWarning, match="key is not the unchanged output"):
+        check(lambda q, k, v: module(q, handoff(k).view_as(k), v), causal, SequenceLayout.contiguous(7, mesh))
 
 
 @on_ranks(2)
@@ -162,6 +179,7 @@ def test_what_cannot_be_made_right_raises():
         ("masks its scores itself", lambda q, k, v: sdpa(q, k, v, attn_mask=torch.ones(q.shape[1], 12).bool().tril())),
         ("masks its scores itself", partial(by_hand, mask=lambda s: s.masked_fill(torch.arange(12) > 3, -1e9))),
         ("masks its scores itself", partial(by_hand, mask=lambda s: s + torch.zeros(s.shape[-2:]))),
+        ("masks its scores itself", partial(by_hand, mask=lambda s: s.__setitem__((..., slice(4, None)), -1e9) or s)),
         ("in one call", lambda q, k, v: causal(q[:, :2], k, v)),
         ("checkpointed inside", partial(checkpoint, causal, use_reentrant=False)),
         ("checkpointed inside", partial(checkpoint, causal, use_reentrant=True)),

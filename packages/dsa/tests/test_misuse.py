@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from longshard import dsa
 from longshard.dtensor import SequenceLayout
@@ -66,7 +67,36 @@ def test_other_mistakes():
         dsa.DSAIndexerContextParallel(weights_kwarg_name="w").apply(Wrapped(print), mesh)(x, x)
     with pytest.raises(ValueError, match="weights is plain"):
         dsa.DSAIndexerContextParallel(weights_index=None).apply(Wrapped(dsa.lightning_indexer), mesh)(x, x, x, topk=1)
-    handoff = Wrapped(lambda: (x, x))
-    dsa.AsyncDSAIndexerContextParallel().apply(Wrapped(print), mesh, key_handoff=handoff)
-    with pytest.raises(ValueError, match="a sequence of one"):
-        handoff()
+    with pytest.raises(ValueError, match="no key_rope, which the style looks for at position 7"):
+        dsa.DSASparseAttentionContextParallel(key_rope_index=7).apply(Wrapped(print), mesh)(x, x, x)
+
+
+class Vendor(torch.autograd.Function):
+    """Labels this rank's part of the key's gradient like the key."""
+
+    @staticmethod
+    def forward(ctx, key):
+        ctx.key = key
+        return key.to_local() * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return DTensor.from_local(gradient, ctx.key.device_mesh, ctx.key.placements)
+
+
+def rewrapped(query, key):
+    key = DTensor.from_local(key.to_local() * 2, key.device_mesh, key.placements)
+    return dsa.dense_attention(query, key, key, scale=1.0)[0].to_local()
+
+
+@on_ranks(2)
+def test_a_key_gradient_that_cannot_be_told_is_refused():
+    mesh = cp_mesh()
+    for message, function in [
+        ("labelled Replicate", lambda q, k: Vendor.apply(k)),
+        ("labelled Replicate", lambda q, k: Vendor.apply(k * 2) + k.to_local()),
+        ("summed over the ranks twice", rewrapped),
+    ]:
+        x = Case(mesh, [6]).local
+        with pytest.raises((RuntimeError, ValueError), match=message):
+            dsa.DSAIndexerContextParallel().apply(Wrapped(function), mesh)(x["query"], x["key"]).sum().backward()

@@ -158,6 +158,16 @@ def test_a_handoff_may_return_a_leaf_in_a_sequence_and_be_detached():
     assert (key.grad == 2).all()
 
 
+@on_ranks(2)
+def test_one_modules_write_to_a_gathered_key_does_not_reach_another():
+    mesh, handoff = cp_mesh(), Wrapped(torch.clone)
+    writer, reader = Wrapped(lambda q, k: k.to_local().mul_(2)), Wrapped(lambda q, k: k.to_local())
+    for module in (writer, reader):
+        dsa.AsyncDSAIndexerContextParallel().apply(module, mesh, key_handoff=handoff)
+    key = handoff(torch.ones(1, 2, 1, 3))
+    assert (writer(key, key).unique().item(), reader(key, key).unique().item()) == (2, 1)
+
+
 def watch_gathered(layer, length):
     """Weak references to the memory of every gathered tensor that the layer's modules see."""
     seen = []

@@ -1,6 +1,7 @@
 """Every style and option against one process."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -107,20 +108,23 @@ def test_a_mesh_without_a_cp_dimension_means_all_its_ranks(names):
     case.check(Layer(init_device_mesh("cpu", (2, 2), mesh_dim_names=names), overlap=True)(case.local))
 
 
-def vendor_loss(*tensors, **options):
+def vendor_loss(*tensors, mislabelled, **options):
     """As vendor kernels do, it returns the gradients with the loss."""
     index = [t.detach().requires_grad_() for t in tensors[2:5]]
     loss = dsa.sparse_indexer_loss(*tensors[:2], *index, *tensors[5:], **options)
-    return *torch.autograd.grad(loss, index), loss.detach(), "more"
+    d_query, d_key, d_weights = torch.autograd.grad(loss, index)
+    if mislabelled and isinstance(d_key, DTensor):
+        d_key = DTensor.from_local(d_key.to_local(), d_key.device_mesh, [Replicate()])
+    return d_query, d_key, d_weights, loss.detach(), "more"
 
 
-@pytest.mark.parametrize("balanced", EITHER)
+@pytest.mark.parametrize(("balanced", "mislabelled"), [(False, False), (False, True), (True, False)])
 @on_ranks(3)
-def test_the_four_value_loss(balanced):
+def test_the_four_value_loss(balanced, mislabelled):
     mesh = cp_mesh()
     case = Case(mesh, [9, 5] if balanced else [14], balanced=balanced)
     layer, expected = Layer(mesh, cache=True), case.expected()
-    layer.sparse_indexer_loss.function = vendor_loss
+    layer.sparse_indexer_loss.function = partial(vendor_loss, mislabelled=mislabelled)
     *gradients, loss, more = layer(case.local, case.layout if balanced else None)["loss"]
     for name, gradient in zip(("query_index", "key_index", "weights"), gradients, strict=True):
         assert_near(0.7 * gradient, case.layout.shard(expected[f"d_{name}"], 1), 1e-9, name)

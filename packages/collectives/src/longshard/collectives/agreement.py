@@ -23,7 +23,8 @@ def open_side_group(group: dist.ProcessGroup) -> dist.ProcessGroupGloo:
     """
     if group not in _SIDE_GROUPS:
         store = dist.PrefixStore("longshard/side", group.get_group_store())  # type: ignore[attr-defined]
-        _SIDE_GROUPS[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)
+        timeout = group._get_backend(group._device_types[0]).options._timeout
+        _SIDE_GROUPS[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
     return _SIDE_GROUPS[group]
 
 

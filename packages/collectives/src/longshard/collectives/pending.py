@@ -30,10 +30,18 @@ class Transfer:
         self._work = work
         self._unpack: Callable[[], Tensors] | None = unpack
         self._result: Tensors = ()
+        self._versions: list[int] = []
 
     @property
     def finished(self) -> bool:
         return self._unpack is None
+
+    @property
+    def written_to(self) -> bool:
+        return any(
+            not tensor.is_inference() and tensor._version != was
+            for tensor, was in zip(self._result, self._versions, strict=True)
+        )
 
     def result(self) -> Tensors:
         if self._unpack is not None:
@@ -41,6 +49,7 @@ class Transfer:
             if self._work is not None:
                 self._work.wait()
             self._result = self._unpack()
+            self._versions = [0 if tensor.is_inference() else tensor._version for tensor in self._result]
             self._work = self._unpack = None  # frees the send and receive buffers
         return self._result
 
@@ -130,6 +139,11 @@ class Pending:
         if self._outputs is None:
             self._outputs = _Wait.apply(self._link, self._token, received)  # type: ignore[no-untyped-call]
         return self._outputs
+
+    @property
+    def written_to(self) -> bool:
+        """Whether somebody has changed in place what `wait` returned."""
+        return self._transfer.written_to
 
     def for_inputs(self, tensors: Sequence[Tensor]) -> Self:
         """The same transfer and buffers, with gradients that go to `tensors`, which must equal those sent."""

@@ -110,7 +110,8 @@ class _DenseBoundary(Boundary):
             visit.call[slot] = queries
         tensors = {name: summing_gradient(visit.operands[name], t, visit.query) for name, t in tensors.items()}
         if queries.mesh.size() > 1 or len(queries.assignment.documents) > 1:
-            mask = GlobalMask(queries, tensors["key"].shape[visit.query.seq_dim], given=visit.layout is not None)
+            length = tensors["key"].shape[visit.query.seq_dim]
+            mask = GlobalMask(queries, tensors.values(), length, given=visit.layout is not None)
             visit.cleanup.enter_context(mask)
             visit.checks.append(mask.check_finished)
         return tensors

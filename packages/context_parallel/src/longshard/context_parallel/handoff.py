@@ -6,12 +6,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from longshard.collectives import agree
+from longshard.collectives import Pending, agree
 from longshard.dtensor import SequenceLayout
 
 from .call import Role, with_items
 from .hops import Hop
-from .operands import Heads, Kind, Operand, plan_heads
+from .operands import Heads, Operand, plan_heads
 from .sharing import SharedTransfer
 
 
@@ -46,33 +46,35 @@ class Handoff:
         if transfer.users >= self._consumers:
             transfer.release()
 
-    def _start(self, module: nn.Module, _args: object, output: object) -> object:
-        tensor = output[0] if isinstance(output, tuple | list) and len(output) == 1 else output
-        operand, sizes = self._agree(module, tensor)
-        if operand.given.is_inference() or operand.kind is Kind.WHOLE or not operand.unmoved:
-            return output
-        if operand.given.is_leaf and operand.given.requires_grad and torch.is_grad_enabled():
+    def _start(self, _module: nn.Module, _args: object, output: object) -> object:
+        source = output[0] if isinstance(output, tuple | list) and len(output) == 1 else output
+        if isinstance(source, Tensor) and source.is_leaf and source.requires_grad and torch.is_grad_enabled():
             # The graph holds a leaf, and the leaf would hold the graph through its transfer.
-            operand.given = operand.given.view_as(operand.given)
-        source = operand.given
-        pending = self._hop.start(operand.local(), SequenceLayout.of_sizes(sizes, self._hop.mesh))
-        transfer = SharedTransfer(source, self._hop, pending, next(self._serials))
-        if source.grad_fn is not None:
-            source.register_hook(transfer.releaser())
-        self._transfers = [transfer, *(t for t in self._transfers if not t.orphaned and not t.is_of(source))]
-        return with_items(output, [source]) if isinstance(output, tuple | list) else source
-
-    def _agree(self, module: nn.Module, tensor: object) -> tuple[Operand, tuple[int, ...]]:
-        group, name = self._hop.mesh.get_group(), f"the output of the handoff {type(module).__name__}"
+            source = source.view_as(source)
         try:
-            if not isinstance(tensor, Tensor):
-                raise ValueError(f"{name} must be a tensor, or a sequence of one. Name the module that makes just it.")
-            operand = Operand(Role(name, None, None, self._hop.seq_dim, key_side=True), tensor, self._hop.mesh)
+            tensor, pending = self._send(source)
+        except ValueError:
+            # On every rank. This may not be what the boundary gets, so it is for the boundary to warn or to raise.
+            return output
+        transfer = SharedTransfer(tensor, self._hop, pending, next(self._serials))
+        if tensor.grad_fn is not None:
+            tensor.register_hook(transfer.releaser())
+        self._transfers = [transfer, *(t for t in self._transfers if not t.orphaned and not t.is_of(tensor))]
+        return with_items(output, [tensor]) if isinstance(output, tuple | list) else tensor
+
+    def _send(self, source: object) -> tuple[Tensor, Pending]:
+        group = self._hop.mesh.get_group()
+        try:
+            if not isinstance(source, Tensor) or source.is_inference():
+                raise ValueError("There is no tensor whose changes can be told.")
+            operand = Operand(Role("a handoff's output", None, None, self._hop.seq_dim), source, self._hop.mesh)
             plan_heads([operand], Heads.AS_THEY_ARE)
+            if not operand.unmoved:
+                raise ValueError("It has yet to move between the TP ranks.")
         except ValueError as error:
             agree(group, {}, problem=str(error))
         (sizes,) = agree(group, operand.facts(), [operand.shape[operand.seq_dim]])
-        return operand, sizes
+        return operand.given, self._hop.start(operand.local(), SequenceLayout.of_sizes(sizes, self._hop.mesh))
 
 
 _HANDOFFS: WeakKeyDictionary[nn.Module, dict[Hop, Handoff]] = WeakKeyDictionary()

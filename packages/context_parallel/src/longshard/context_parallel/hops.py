@@ -6,6 +6,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -49,6 +50,8 @@ class ToHeads:
     degree: int
 
     def start(self, shard: Tensor, layout: SequenceLayout) -> Pending:
+        if not -shard.ndim <= self.head_dim < shard.ndim:
+            raise ValueError(f"A tensor of shape {list(shard.shape)} has no head_dim={self.head_dim}.")
         heads = shard.shape[self.head_dim]
         if heads % self.degree:
             raise ValueError(
@@ -77,13 +80,19 @@ class ToHeads:
         """The first call makes process groups, so all ranks make it, when the style is applied."""
         known = _TEAMS.setdefault(self.mesh, {})
         if self.degree not in known:
-            named = self.mesh
-            if not named.mesh_dim_names:
-                named = DeviceMesh(named.device_type, named.mesh, mesh_dim_names=("cp",))
-            names = {"across": f"across_{self.degree}", "within": f"within_{self.degree}"}
-            grid = named._unflatten(0, (self.mesh.size() // self.degree, self.degree), tuple(names.values()))
-            known[self.degree] = {side: grid[name] for side, name in names.items()}
+            ranks = dist.get_process_group_ranks(self.mesh.get_group())
+            team, seat = divmod(self.mesh.get_local_rank(), self.degree)
+            members = {"across": ranks[seat :: self.degree], "within": ranks[team * self.degree :][: self.degree]}
+            known[self.degree] = {
+                side: self.mesh if some == ranks else self._mesh_of(some) for side, some in members.items()
+            }
         return known[self.degree]
+
+    def _mesh_of(self, ranks: list[int]) -> DeviceMesh:
+        # Among its members only: a mesh made from a process group knows nothing of the other CP groups.
+        backend = dist.get_backend_config(self.mesh.get_group())
+        group = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
+        return DeviceMesh.from_group(group, self.mesh.device_type)
 
 
 _TEAMS: WeakKeyDictionary[DeviceMesh, dict[int, dict[str, DeviceMesh]]] = WeakKeyDictionary()

@@ -3,7 +3,7 @@
 With gathered keys, `is_causal=True` would take this rank's first query for the sequence's first token.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from longshard.dtensor import SequenceLayout
 
@@ -20,17 +22,23 @@ _OWN_MASK = (
     "scaled_dot_product_attention without attn_mask, or pass it a SequenceLayout and build the mask from "
     "layout.key_ranges, or use ulysses_degree=None."
 )
-_MASK_MAKERS = ("tril", "triu", "multi_head_attention_forward")
-_MASK_APPLIERS = ("masked_fill", "where", "add", "radd", "iadd", "sub", "isub", "mul", "imul", "baddbmm")
+_ATTENTION = (
+    functional.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention,
+    torch.ops.aten.scaled_dot_product_attention.default,
+)
+_COMBINING = ("add", "radd", "iadd", "sub", "isub", "mul", "imul", "where", "minimum", "baddbmm")
+_WRITING = ("masked_fill", "masked_scatter", "setitem", "index_put", "index_fill", "scatter")
 
 
 class GlobalMask(TorchFunctionMode):
     """Active while the module runs. `layout` describes the queries it sees, and `given` says that it has one."""
 
-    def __init__(self, layout: SequenceLayout, keys: int, *, given: bool) -> None:
+    def __init__(self, layout: SequenceLayout, inputs: Iterable[Tensor], keys: int, *, given: bool) -> None:
         super().__init__()
         self._layout, self._keys = layout, keys
         self._blind = layout.mesh.size() > 1 and not given
+        self._derived = WeakIdKeyDictionary(dict.fromkeys(inputs, True))
         self._outside = _recording_state()
         self._attended = self._masked_by_hand = False
 
@@ -41,20 +49,30 @@ class GlobalMask(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is functional.scaled_dot_product_attention:
+        kwargs = kwargs or {}
+        if func in _ATTENTION:
             self._attended = True
-            return self._attend(*args, **(kwargs or {}))
+            return self._attend(*args, **kwargs)
+        result = func(*args, **kwargs)
         if self._blind and not self._masked_by_hand:
-            self._masked_by_hand = self._may_mask(func, [*args, *(kwargs or {}).values()])
-        return func(*args, **(kwargs or {}))
+            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            self._masked_by_hand = self._may_mask(func, tensors)
+            if any(tensor in self._derived for tensor in tensors):
+                self._derived.update((leaf, True) for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
+        return result
 
-    def _may_mask(self, func: Callable[..., Any], arguments: list[object]) -> bool:
+    def _may_mask(self, func: Callable[..., Any], tensors: list[Tensor]) -> bool:
         name = getattr(func, "__name__", "").strip("_")
-        if name in _MASK_APPLIERS:
-            return sum(isinstance(a, Tensor) and a.shape[-1:] == (self._keys,) for a in arguments) > 1
-        # A fused kernel from elsewhere may have a causal flag of its own. longshard's ask for key ranges.
-        is_operator = isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket)
-        return name in _MASK_MAKERS or (is_operator and not str(func).startswith(("aten.", "longshard.", "profiler.")))
+        # For each operand with a column for every key: whether it was computed from the module's inputs.
+        scores = [tensor in self._derived for tensor in tensors if tensor.shape[-1:] == (self._keys,)]
+        if name in _COMBINING:
+            return any(scores) and not all(scores)
+        if name in _WRITING:
+            return any(scores)
+        # A fused kernel may have a causal flag of its own. longshard's ask for key ranges.
+        if isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) and "aten" not in str(func):
+            return not str(func).startswith(("longshard.", "profiler."))
+        return name in ("tril", "triu") or "attention" in name
 
     def _attend(
         self,

@@ -48,7 +48,7 @@ class SharedTransfer:
         """The transfer, if it serves, and whether its gradient goes to `tensor` already."""
         if self._values is None or hop != self.hop or not self.carries(tensor):
             return None
-        if self._order not in (None, _order(layout)):
+        if self._values.written_to or self._order not in (None, _order(layout)):
             return None
         return (self._with_gradient[tensor], True) if tensor in self._with_gradient else (self._values, False)
 

@@ -48,10 +48,14 @@ def total_loss(loss: object, cp: DeviceMesh) -> Tensor:
 @torch.no_grad()
 def shard_gradient(gradient: Tensor, operand: Operand, layout: SequenceLayout) -> Tensor:
     """A gradient that a loss module computed itself, in the shape of this rank's input."""
+    is_part = operand.role.key_side
     if isinstance(gradient, DTensor):
+        # A vendor's wrapper labels d_key_index like the key, `Replicate`, although it is only this rank's part.
+        is_part = is_part and not gradient.placements[0].is_shard()
+        along_cp = gradient.placements[0] if is_part else Shard(operand.seq_dim)
         others = [Replicate()] * (gradient.device_mesh.ndim - 1)
-        gradient = gradient.redistribute(placements=[Shard(operand.seq_dim), *others]).to_local()
-    elif operand.role.key_side:
+        gradient = gradient.redistribute(placements=[along_cp, *others]).to_local()
+    if is_part:
         gradient = sum_to_shard(gradient, layout, operand.seq_dim)
     if operand.tp and operand.arrived and operand.arrived.placement.is_shard():
         gradient = operand.tp.wrap(gradient).redistribute(placements=[operand.arrived.placement]).to_local()

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from longshard import kernels
-from longshard.dtensor import as_dtensor, chunk_sizes
+from longshard.dtensor import as_dtensor, chunk_sizes, refuse_double_sum
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -59,6 +59,8 @@ class _Split:
         # What several ranks read whole gets a part of its gradient from each.
         pairs = zip(placements, self._placements, strict=True)
         gradients = [Partial() if own.is_replicate() and not split.is_replicate() else own for own, split in pairs]
+        if form is _Form.KEY and gradients[0].is_partial():
+            refuse_double_sum(tensor)
         if list(tensor.placements) != placements:
             tensor = tensor.redistribute(placements=placements)
         return tensor.to_local(grad_placements=gradients)

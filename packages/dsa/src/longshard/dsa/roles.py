@@ -51,5 +51,6 @@ def make_role(name: str, place: Default, table: Mapping[str, Default], seq_dim: 
     head_dims: tuple[int, ...] = () if index_side or name == "topk" else (seq_dim + 1,)
     if name.startswith("softmax"):
         head_dims, seq_dim = head_dims and (seq_dim, seq_dim + 2), seq_dim + 1
-    required = name in _REQUIRED or place.keyword not in (None, table[name].keyword)
+    configured = any(chosen not in (None, default) for chosen, default in zip(place, table[name], strict=True))
+    required = name in _REQUIRED or configured
     return Role(name, *place, seq_dim, head_dims, key_side=name in _KEY_SIDE, required=required)

@@ -2,7 +2,7 @@
 
 from .assignment import Assignment, chunk_sizes
 from .devices import get_device_handle, get_group_local_rank, mesh_device
-from .gathered import GatheredTensor
+from .gathered import GatheredTensor, refuse_double_sum
 from .layout import SequenceLayout
 from .lifting import TensorParallel, as_dtensor, lift, lower
 from .mesh import context_mesh, init_mesh, join_dims, same_ranks, world_mesh
@@ -22,6 +22,7 @@ __all__ = [
     "lift",
     "lower",
     "mesh_device",
+    "refuse_double_sum",
     "same_ranks",
     "world_mesh",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .gathered import mark_gathered
+from .gathered import as_gathered
 
 
 class TensorParallel(NamedTuple):
@@ -43,7 +43,7 @@ def lift(local: Tensor, cp: DeviceMesh, seq_dim: int, length: int | None, tp: Te
     mesh = cp if tp is None else DeviceMesh._concatenate([cp, tp.mesh])
     others, shape = ([], list(local.shape)) if tp is None else ([tp.placement], tp.whole_shape(local))
     if length is None:
-        return mark_gathered(_Gathered.apply(local, mesh, others, shape))  # type: ignore[no-untyped-call]
+        return as_gathered(_Gathered.apply(local, mesh, others, shape))  # type: ignore[no-untyped-call]
     shape[seq_dim] = length
     return as_dtensor(local, mesh, [Shard(seq_dim % local.ndim), *others], shape)
 
