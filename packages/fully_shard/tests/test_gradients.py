@@ -1,26 +1,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 
 from longshard.fully_shard import MixedPrecisionPolicy, fully_shard
 from tests.support.compare import assert_same_gradients
+from tests.support.networks import Branches, gradients, mesh_of, network
 from tests.support.ranks import on_ranks
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 5), nn.LayerNorm(5))
-
-
-def mesh_of(*shape):
-    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
-
-
-def gradients(model):
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
 @pytest.mark.parametrize(("ranks", "shape"), [(1, (1,)), (3, (3,)), (4, (2, 2)), (2, (2, 1))], ids=str)
@@ -35,11 +21,6 @@ def test_sum_and_mean(ranks, shape):
             model(batch[dist.get_rank()]).sin().sum().backward()
             (reference(batch).sin().sum() / divisor).backward()
         assert_same_gradients(model, gradients(reference))
-
-
-class Branches(nn.ModuleList):
-    def forward(self, branch):
-        return self[branch](torch.full((3,), branch + 1.0)).square().sum()
 
 
 @pytest.mark.parametrize("torch_has_the_switch", [True, False])

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 import torch
-from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from .main_grad import set_main_grad
@@ -16,11 +16,11 @@ def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
     return unit._get_fsdp_state()._fsdp_param_group
 
 
-def reduce_unused_parameters(unit: FSDPModule) -> None:
+def reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
     """Count a missing gradient as zero. Otherwise a parameter that one rank skips is summed with another's gradient."""
     if hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True, recurse=False)
-    elif group := param_group(unit):  # torch 2.11
+    else:  # torch 2.11
         reduce = group.post_backward
 
         def fill_then_reduce(*unused: object) -> None:
@@ -33,23 +33,20 @@ def reduce_unused_parameters(unit: FSDPModule) -> None:
         group.post_backward = fill_then_reduce  # type: ignore[method-assign]
 
 
-def allow_unfreezing(unit: FSDPModule, modules: list[nn.Module]) -> None:
-    """FSDP2 reads a unit's gradient dtype once, from what trains then: a unit that starts frozen would have none."""
-    if (group := param_group(unit)) is None:
-        return
-
-    def refresh(_module: nn.Module, _args: object) -> None:
-        if group._orig_dtype is None and any(entry.sharded_param.requires_grad for entry in group.fsdp_params):
-            group._init_mp_dtypes()
-
-    for module in modules:
-        module.register_forward_pre_hook(refresh)
+def allow_unfreezing(group: FSDPParamGroup, *_: object) -> None:
+    """A pre-hook. FSDP2 reads a unit's gradient dtype once, from what trains then: a frozen unit would have none."""
+    if group._orig_dtype is None and any(entry.sharded_param.requires_grad for entry in group.fsdp_params):
+        group._init_mp_dtypes()
 
 
-def accumulate_in_main_grad(unit: FSDPModule) -> None:
+def reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
+    """A pre-hook. When reentrant checkpoints recompute a unit twice in one backward, FSDP2 reduces only the first."""
+    if group._training_state is TrainingState.POST_BACKWARD and group.is_unsharded:
+        group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward takes it up
+
+
+def accumulate_in_main_grad(group: FSDPParamGroup) -> None:
     """For the length of each reduction, lend `main_grad` to FSDP2 as `.grad`, and keep it from casting down."""
-    if (group := param_group(unit)) is None:
-        return
     reduce = group.post_backward
 
     def reduce_into_main_grad(*unused: object) -> None:
@@ -69,8 +66,19 @@ def accumulate_in_main_grad(unit: FSDPModule) -> None:
     group.post_backward = reduce_into_main_grad  # type: ignore[method-assign]
 
 
-def gather_as_plain(unit: FSDPModule, places: Collection[Place]) -> None:
+def gather_as_plain(group: FSDPParamGroup, places: Collection[Place]) -> None:
     """These parameters became DTensors only to describe their layout. Their modules compute with plain tensors."""
-    for entry in group.fsdp_params if (group := param_group(unit)) else ():
+    for entry in group.fsdp_params:
         if Place(entry._module_info.module, entry._module_info.param_name) in places:
             entry.is_dtensor, entry._unsharded_dtensor_spec = False, None
+
+
+def gather_outside_inference_mode(group: FSDPParamGroup) -> None:
+    """The first gather makes buffers for good. Made in inference mode, they could never be written to again."""
+    wait = group.wait_for_unshard
+
+    def wait_for_unshard() -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            wait()
+
+    group.wait_for_unshard = wait_for_unshard  # type: ignore[method-assign]

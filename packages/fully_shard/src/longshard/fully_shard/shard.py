@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Literal, TypeVar, cast
 
 import torch
@@ -84,9 +85,15 @@ def fully_shard(
     if gradient_reduction == "sum":
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
-    fsdp2.reduce_unused_parameters(unit)
-    fsdp2.allow_unfreezing(unit, modules)
-    fsdp2.gather_as_plain(unit, plain)
+    if sharded := fsdp2.param_group(unit):
+        fsdp2.reduce_unused_parameters(unit, sharded)
+        fsdp2.gather_outside_inference_mode(sharded)
+        fsdp2.gather_as_plain(sharded, plain)
+        if mp_policy.apply_grad_on_fp32_main_grad:
+            fsdp2.accumulate_in_main_grad(sharded)
+        for each in modules:
+            each.register_forward_pre_hook(partial(fsdp2.allow_unfreezing, sharded))
+            each.register_forward_pre_hook(partial(fsdp2.reduce_after_recomputation, sharded))
 
     for current in (places[0].get() for places in owned.values()):
         if current in replicas:
@@ -101,8 +108,6 @@ def fully_shard(
             ReplicatedParams(each, own, Reducer(group, gradient_reduction == "mean", mp_policy, comm_fusion_policy))
         if mp_policy.apply_grad_on_fp32_main_grad or any(hasattr(p, "main_grad") for p in each.parameters()):
             use_main_grads(each)
-    if mp_policy.apply_grad_on_fp32_main_grad:
-        fsdp2.accumulate_in_main_grad(unit)
     return module
 
 

@@ -1,0 +1,193 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
+
+from longshard import fully_shard as fs
+from longshard.fully_shard import fsdp2
+from tests.support.compare import assert_near, assert_same_gradients, whole
+from tests.support.events import recorded_events
+from tests.support.networks import Branches, gradients, mesh_of, network
+from tests.support.ranks import on_ranks
+
+MAIN_GRAD = fs.MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=True)
+
+
+@on_ranks(2)
+def test_each_field_of_the_precision_policy():
+    def observe(**fields):
+        seen, mesh = {}, mesh_of(2)
+        model = fs.fully_shard(nn.PReLU(2), mesh=mesh, mp_policy=fs.MixedPrecisionPolicy(**fields))
+        model.forward = lambda x: seen.update(input=x.dtype, weight=model.weight.dtype) or x.sum() * model.weight
+        output = model(torch.tensor([256.0 if dist.get_rank() else 1.0]))
+        output.sum().backward()
+        return seen | {"output": output.dtype, "mean": whole(model.weight.grad)[0].item()}
+
+    bf16, fp32 = torch.bfloat16, torch.float32
+    assert observe() == {"input": fp32, "weight": fp32, "output": fp32, "mean": 128.5}
+    assert observe(param_dtype=bf16) == {"input": bf16, "weight": bf16, "output": bf16, "mean": 128}
+    assert observe(param_dtype=bf16, reduce_dtype=fp32)["mean"] == 128.5
+    assert observe(param_dtype=bf16, output_dtype=fp32)["output"] == fp32
+    assert observe(param_dtype=bf16, cast_forward_inputs=False)["input"] == fp32
+
+
+@pytest.mark.parametrize("offload", [fs.OffloadPolicy(), fs.CPUOffloadPolicy()], ids=["", "offload"])
+@on_ranks(2)
+def test_main_grad_accumulates_in_fp32(offload):
+    model = nn.Linear(1, 3).bfloat16()
+    fs.fully_shard(model, mesh=mesh_of(2), mp_policy=MAIN_GRAD, offload_policy=offload, replicate_params={model.bias})
+    for _ in range(2):
+        model.zero_grad()
+        for factor in (512, 1, 1):  # a bf16 sum would stay at 512
+            (factor * (1 + 2 * dist.get_rank()) * model(torch.ones(1).bfloat16()).float().sum()).backward()
+        for param in model.parameters():
+            assert (param.grad, param.main_grad.placements) == (None, param.placements)
+            assert whole(param.main_grad).unique().tolist() == [1028]
+    with pytest.raises(RuntimeError, match="MainGradOptimizer"):
+        torch.optim.SGD(model.parameters()).step()
+
+
+@on_ranks(2)
+def test_the_optimizer_wrapper_keeps_updates_that_bf16_would_lose():
+    def build():
+        model = fs.fully_shard(nn.Linear(1, 2, bias=False).bfloat16(), mesh=mesh_of(2), mp_policy=MAIN_GRAD)
+        optimizer = fs.MainGradOptimizer(torch.optim.SGD(model.parameters(), lr=2.0**-9, momentum=1e-9))
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.25)
+        return model, optimizer
+
+    def train(steps):
+        for _ in range(steps):
+            (4 * model(torch.ones(1).bfloat16()).sum()).backward()
+            assert fs.clip_grad_norm_(model.parameters(), 2**0.5).item() == pytest.approx(32**0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    model, optimizer = build()
+    nn.init.ones_(model.weight)  # after the masters were made
+    train(3)
+    assert whole(model.weight).unique().item() == 1
+    weights, state = model.state_dict(), optimizer.state_dict()
+    model, optimizer = build()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    train(2)
+    assert whole(model.weight).unique().item() == 1 - 2**-8
+    assert whole(optimizer.state_dict()["masters"][0]).flatten().tolist() == pytest.approx(
+        [1 - 5 * 2**-11] * 2, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("order", [1, 2, float("inf")])
+@on_ranks(4)
+def test_clipping_takes_sharded_and_replicated_parameters_together(order):
+    model, reference, batch = network(), network(), torch.randn(4, 3)
+    fs.fully_shard(model[0], mesh=mesh_of(4))
+    fs.fully_shard(model, mesh=mesh_of(2, 2), replicate_params=set(model[3].parameters()))
+    for each in (model, reference):
+        each(batch).sin().sum().backward()
+    expected = nn.utils.clip_grad_norm_(reference.parameters(), 0.1, order)
+    assert_near(fs.clip_grad_norm_(model.parameters(), 0.1, order), expected)
+    assert_same_gradients(model, gradients(reference))
+
+
+@on_ranks(2)
+def test_offload_reaches_fsdp_and_pins_nothing_without_an_accelerator():
+    for policy, offloaded in ((fs.OffloadPolicy(), False), (fs.CPUOffloadPolicy(), True)):
+        model = fs.fully_shard(network(), mesh=mesh_of(2), offload_policy=policy)
+        assert {(p.offload_to_cpu, p.pin_memory) for p in fsdp2.param_group(model).fsdp_params} == {(offloaded, False)}
+    accelerator = type("Mesh", (), {"device_type": "cuda"})
+    pinned = [fs.shard._torch_offload(fs.CPUOffloadPolicy(pin), accelerator).pin_memory for pin in (True, False)]
+    assert pinned == [True, False]
+
+
+@pytest.mark.parametrize(("fusion", "all_reduces", "buffers"), [((), 4, 4), ((True,), 1, 4), ((True, True), 1, 1)])
+@on_ranks(2)
+def test_replicated_parameters(fusion, all_reduces, buffers):
+    model, reference, batch, seen = network(), network(), torch.randn(2, 4, 3), []
+    nn.init.constant_(model[3].bias, dist.get_rank())  # the first rank's values win
+    names = [name for name, _ in model.named_parameters() if name[0] != "0"]
+    options = {
+        "replicate_params": set(map(model.get_parameter, names)),
+        "comm_fusion_policy": fs.CommFusionPolicy(*fusion),
+    }
+    fs.fully_shard(model, mesh=mesh_of(2), gradient_reduction="sum", **options)
+    model[2].register_forward_pre_hook(lambda module, _: seen.append(module.weight))
+    loss = model(batch[dist.get_rank()]).sin().sum()
+    with recorded_events() as events:
+        loss.backward()
+    reference(batch).sin().sum().backward()
+    assert_same_gradients(model, gradients(reference))
+    assert not isinstance(seen[0], DTensor)
+    assert {model.get_parameter(name).placements for name in names} == {(Replicate(),)}
+    assert events.count("longshard::all_reduce") == events.count("longshard::wait_grad_handle") == all_reduces
+    assert len({model.get_parameter(name).grad.to_local().untyped_storage().data_ptr() for name in names}) == buffers
+    for each in (model, reference):
+        nn.utils.clip_grad_norm_(each.parameters(), 0.5)
+        torch.optim.AdamW(each.parameters(), fused=True).step()
+    assert_near(model(batch), reference(batch))
+
+
+@on_ranks(2)
+def test_replicated_parameters_are_never_cast():
+    model, seen = network(), []
+    policy = fs.MixedPrecisionPolicy(torch.bfloat16)
+    fs.fully_shard(model, mesh=mesh_of(2), mp_policy=policy, replicate_params=set(model[3].parameters()))
+    for module in (model[0], model[3]):
+        module.register_forward_pre_hook(lambda module, _: seen.append(module.weight.dtype))
+    model(torch.ones(3))
+    assert seen == [torch.bfloat16, torch.float32]
+
+
+@on_ranks(2)
+def test_a_replicated_parameter_that_one_rank_skips():
+    model, reference = (Branches([network(), network()]) for _ in range(2))
+    fs.fully_shard(model, mesh=mesh_of(2), gradient_reduction="sum", replicate_params=set(model[1].parameters()))
+    model(dist.get_rank()).backward()
+    (reference(0) + reference(1)).backward()
+    assert_same_gradients(model, gradients(reference))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, hidden, reentrant):
+        for part in self:
+            hidden = checkpoint(part, hidden, use_reentrant=reentrant)
+        return hidden
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_replicated_parameters_under_checkpointing_inside_and_around_units(reentrant):
+    model, reference, batch = Checkpointed(*network()), network(), torch.randn(2, 2, 3, requires_grad=True)
+    biases = {module.bias for module in model if hasattr(module, "bias")}
+    for unit in (model[2], model):
+        fs.fully_shard(unit, mesh=mesh_of(2), gradient_reduction="sum", replicate_params=biases)
+    sum(model(micro[dist.get_rank()], reentrant).sin().sum() for micro in batch).backward()
+    reference(batch).sin().sum().backward()
+    assert_same_gradients(model, gradients(reference))
+
+
+@on_ranks(2)
+def test_the_remaining_arguments():
+    model, reference, batch = network(), network(), torch.randn(4, 3)
+    wide = nn.Linear(4, 6)
+    fs.fully_shard(
+        wide, shard_placement_fn=lambda p, w=wide.weight: Shard(1) if p is w else None, reshard_after_forward=False
+    )
+    assert (wide.weight.placements, wide.bias.placements) == ((Shard(1),), (Shard(0),))
+    wide(torch.ones(4))
+    assert not isinstance(wide.weight, DTensor)
+    fs.fully_shard(model, ignored_params={model[0].bias})
+    for each in (model, reference):
+        each(batch).sin().sum().backward()
+    assert not isinstance(model[0].bias, DTensor)
+    assert_same_gradients(model, gradients(reference))
+    for message, call in [
+        ("not been applied", lambda: fs.fully_shard(model)),
+        ('"mean" or "sum"', lambda: fs.fully_shard(network(), gradient_reduction="max")),
+        ("needs enable_comm_fusion", lambda: fs.CommFusionPolicy(comm_fusion_zero_copy=True)),
+        ("reduced in fp32", lambda: fs.MixedPrecisionPolicy(None, torch.bfloat16, apply_grad_on_fp32_main_grad=True)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
