@@ -1,10 +1,15 @@
 """The benchmarks. Each prints ratios of cases that it measures itself; memory is read from Linux's /proc."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
+import torch
 import typer
 
 from .measure import in_fresh_process
 from .step import expected_gradient, run_step
+from .weights import load_and_export, save_models
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 
@@ -33,6 +38,14 @@ def length(short: int = 4096, long: int = 40960) -> None:
         for tokens, cost in ((short, first), (long, second)):
             print(f"{stage:6} {tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
         print(f"{stage:6} {long / short:.0f}x the tokens take {second.gib / first.gib:.1f}x the memory", flush=True)
+
+
+@app.command()
+def weights(ranks: int = 4) -> None:
+    """What loading and exporting a model adds to each rank's peak memory, as a share of the whole model."""
+    with tempfile.TemporaryDirectory() as folder:
+        gib = in_fresh_process(save_models, Path(folder))
+        torch.multiprocessing.spawn(load_and_export, (ranks, Path(folder), gib), ranks)
 
 
 if __name__ == "__main__":

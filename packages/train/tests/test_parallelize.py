@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
@@ -83,6 +84,20 @@ def test_a_stage_drops_the_gradients_of_what_it_freezes():
     model(**shard_batch(packed(random_documents([9])), mesh)).loss.backward()
     set_stage(model, "frozen")
     assert all((p.grad is None) == ("indexer" in name) for name, p in model.named_parameters())
+
+
+@on_ranks(2)
+def test_stages_after_wrapping_freezing_and_inference():
+    mesh = init_mesh(cp=2)
+    model, micro = parallelize(tiny_model(), mesh), shard_batch(packed(random_documents([9])), mesh)
+    apply_activation_checkpointing(model, check_fn=lambda module: module in model.model.layers)
+    model.lm_head.requires_grad_(False)
+    with torch.inference_mode():
+        model(**micro)
+    for stage in ("dense", "sparse"):
+        set_stage(model, stage)
+    model(**micro).loss.backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None] == ["lm_head.weight"]
 
 
 @on_ranks(2)

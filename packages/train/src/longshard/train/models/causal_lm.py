@@ -15,6 +15,7 @@ from ..data.sharding import BatchShard
 from ..stages import Stage
 from . import stock
 from .forward_pass import ForwardPass, Observer
+from .freezing import Freezer
 
 _ARGUMENTS = ("input_ids", "position_ids", "shard", "labels", "observer", "return_dict")
 
@@ -36,8 +37,7 @@ class ParallelOutput(ModelOutput):
 class ParallelForward:
     def __init__(self, model: stock.CausalLM, mesh: DeviceMesh, stage: Stage, indexer_loss_weight: float) -> None:
         self.stage = stage
-        self.trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-        """The parameters that a stage may train: those that the user had not frozen."""
+        self.freezer = Freezer(model)
         self._model = model
         self.mesh = mesh
         self._group = join_dims(mesh).get_group()

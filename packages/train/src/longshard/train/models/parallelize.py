@@ -32,9 +32,9 @@ def parallelize(
 ) -> Model:
     """Make a stock DeepSeek-V3.2 or GLM-5 causal LM context-parallel and fully sharded, in place.
 
-    Every rank passes a model with the same weights. Parameters keep their names and dtypes, and those frozen now stay
-    frozen in every stage. Build the optimizer afterwards, and call the model with the result of `shard_batch`.
-    Without an `mp_policy`, fp32 weights compute in bf16 on an accelerator. The model is put in training mode.
+    Every rank passes a model with the same weights. Parameters keep their names and dtypes, and those that you freeze
+    stay frozen in every stage. Without an `mp_policy`, fp32 weights compute in bf16 on an accelerator. The model is put
+    in training mode. Build the optimizer afterwards, and call the model with the result of `shard_batch`.
     """
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"parallelize takes a transformers model of type {' or '.join(FAMILIES)}, not {type(model)}.")
@@ -69,11 +69,7 @@ def set_stage(model: nn.Module, stage: str) -> None:
     if not isinstance(forward, ParallelForward):
         raise ValueError("set_stage takes a model that went through parallelize.")
     forward.stage = Stage(stage)
-    for name, parameter in model.named_parameters():
-        trains = forward.stage.trains_indexers if ".indexer." in name else forward.stage.trains_model
-        parameter.requires_grad_(trains and name in forward.trainable)
-        if not parameter.requires_grad:
-            parameter.grad = None  # an optimizer would go on applying it
+    forward.freezer.apply(forward.stage)
 
 
 def _restore_rope_frequencies(model: stock.CausalLM) -> None:

@@ -1,0 +1,40 @@
+"""Which parameters train in a stage."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..stages import Stage
+
+
+@dataclass
+class _Switch:
+    # By place: wrappers change a parameter's name, and FSDP replaces the parameter itself.
+    module: nn.Module
+    name: str
+    in_indexer: bool
+    allowed: bool = True
+    """False once the user has frozen it."""
+    was_on: bool = True
+
+
+class Freezer:
+    """Freezes what a stage does not train, and never unfreezes what the user has frozen."""
+
+    def __init__(self, model: nn.Module) -> None:
+        places = (name.rpartition(".") for name, _ in model.named_parameters())
+        self._switches = [
+            _Switch(model.get_submodule(path), name, "indexer" in path.split(".")) for path, _, name in places
+        ]
+
+    def apply(self, stage: Stage) -> None:
+        for switch in self._switches:
+            parameter = switch.module.get_parameter(switch.name)
+            if parameter.requires_grad != switch.was_on:
+                switch.allowed = parameter.requires_grad
+            switch.was_on = switch.allowed and (stage.trains_indexers if switch.in_indexer else stage.trains_model)
+            parameter.requires_grad_(switch.was_on)
+            if not switch.was_on:
+                parameter.grad = None  # an optimizer would go on applying it
+                if hasattr(parameter, "main_grad"):
+                    parameter.main_grad = None

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.train import parallelize, shard_batch
+from longshard.train.models.units import default_precision
+from tests.support.compare import relative_error, whole
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import MODEL_TYPES, one_process, packed, random_documents, tiny_model
+
+
+def joined(gradients):
+    return torch.cat([whole(gradient).flatten().float() for gradient in gradients if gradient is not None])
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("stage", ["base", "dense", "sparse"])
+@on_ranks(2)
+def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(model_type, stage, tmp_path):
+    # Enough tokens that the few routing and top-k choices which rounding flips average out.
+    mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([90, 120, 70, 110, 100])
+    if mesh.get_rank() == 0:
+        model.save_pretrained(tmp_path)
+    torch.distributed.barrier()
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    exact, theirs = (joined(one_process(m, documents, stage).gradients.values()) for m in (model, stock))
+    parallelize(model, mesh, stage=stage, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    model(**shard_batch(packed(documents), mesh)).loss.backward()
+    ours = joined(p.grad for p in model.parameters())
+    print(f"{model_type} {stage}: ours {relative_error(ours, exact):.4f}, stock {relative_error(theirs, exact):.4f}")
+    assert relative_error(ours, exact) <= 1.5 * relative_error(theirs, exact)
+
+
+def test_accelerators_compute_in_bf16_from_fp32_weights():
+    cases = [("cuda", torch.float32), ("npu", torch.float32), ("cuda", torch.float16), ("cpu", torch.float32)]
+    assert [default_precision(*case).param_dtype for case in cases] == [torch.bfloat16, torch.bfloat16, None, None]

@@ -1,0 +1,90 @@
+import json
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from longshard.dtensor import init_mesh
+from longshard.train import parallelize, set_stage, shard_batch
+from longshard.train.checkpoints import saving, state
+from longshard.train.checkpoints.store import Store
+from tests.support.compare import whole
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import packed, random_documents, tiny_model
+
+
+def save(store, *steps):
+    saver = saving.Saver(store)
+    for step in steps:
+        saver.start(step, {"x": torch.full((500,), step)}, {"step": step})
+        assert saver.finish() is None
+
+
+DAMAGE = {
+    "no manifest": lambda path: (path / "checkpoint.json").unlink(),
+    "edited manifest": lambda path: (file := path / "checkpoint.json").write_text(
+        file.read_text().replace('p": 2', 'p": 3')
+    ),
+    "empty manifest": lambda path: (path / "checkpoint.json").write_text(""),
+    "empty metadata": lambda path: (path / ".metadata").write_text(""),
+    "no shard": lambda path: (path / "__0_0.distcp").unlink(),
+}
+
+
+@on_ranks(1)
+def test_every_kind_of_damage_falls_back(tmp_path):
+    store = Store(tmp_path, keep=2)
+    save(store, 1)
+    for damage in DAMAGE.values():
+        save(store, 2)
+        damage(store.path(2))
+        said = []
+        assert store.newest_intact(dist.group.WORLD, said.append) == (store.path(1), {"step": 1})
+        assert "step-00000002 is damaged" in said[0]
+    assert len(list(tmp_path.glob("damaged-*"))) == len(DAMAGE)
+    DAMAGE["no shard"](store.path(1))
+    with pytest.raises(ValueError, match="Every checkpoint"):
+        store.newest_intact(dist.group.WORLD, print)
+    assert store.steps() == [1]
+
+
+@on_ranks(1)
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    save(store := Store(tmp_path, keep=2), 1, 2)
+    (store.path(2) / "checkpoint.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(ValueError, match="format 2"):
+        store.newest_intact(dist.group.WORLD, print)
+    assert store.steps() == [2, 1]
+
+
+@on_ranks(2)
+def test_training_goes_on_during_a_save_without_changing_it(tmp_path):
+    mesh, store, may_write = init_mesh(cp=2), Store(tmp_path, keep=1), threading.Event()
+    micro = shard_batch(packed(random_documents([20])), mesh)
+
+    def build():
+        model = parallelize(tiny_model(), mesh, stage="dense")
+        return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step(stage):
+        set_stage(model, stage)
+        model(**micro).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.rand(1 + dist.get_rank())
+        return {key: whole(t).clone() for key, t in sorted(state.collect(model, optimizer, "cpu").items())}
+
+    write = saving._Writer.write_data
+    saving._Writer.write_data = lambda *args: may_write.wait() and write(*args)
+    (model, optimizer), saver = build(), saving.Saver(store)
+    step("dense")
+    saver.start(1, state.collect(model, optimizer, "cpu"), {})
+    expected = step("sparse")
+    assert (saver.done, store.steps()) == (False, [])
+    may_write.set()
+    assert saver.finish() is None
+
+    model, optimizer = build()
+    state.restore(store.path(1), model, optimizer, "cpu")
+    torch.testing.assert_close(step("sparse"), expected, rtol=0, atol=0)

@@ -1,0 +1,149 @@
+"""Hugging Face folders, in and out."""
+
+import json
+import resource
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import CPUOffloadPolicy
+from longshard.train import export_pretrained, load_pretrained, parallelize, shard_batch, unshard
+from longshard.train.checkpoints import export, weight_files
+from longshard.train.models.preset import byte_tokenizer
+from tests.support.compare import assert_near, assert_same_gradients, whole
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import one_process, packed, random_documents, tiny_model
+
+PREDICTION = "model.layers.3.eh_proj.weight"
+
+
+def on_first_rank(function, *args, **kwargs):
+    if dist.get_rank() == 0:
+        function(*args, **kwargs)
+    dist.barrier()
+
+
+def stored(folder):
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def rewrite(folder, change, **config):
+    weights = {key: tensor.clone() for key, tensor in stored(folder).items()}
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sizes", "changes", "saving"),
+    [
+        (3, {"cp": 3}, {}, {"max_shard_size": "20KB"}),
+        (4, {"cp": 2, "dp_replicate": 2}, {"model_type": "glm_moe_dsa"}, {"save_original_format": False}),
+        (2, {"cp": 2}, {"tie_word_embeddings": True}, {}),
+    ],
+    ids=["several files", "fused experts", "tied"],
+)
+@on_ranks()
+def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
+    weight_files._CHUNK, export._FILE_BYTES = 100, 30_000
+    mesh, stock, documents = init_mesh(**sizes), tiny_model(**changes), random_documents([25])
+    on_first_rank(stock.save_pretrained, tmp_path / "in", **saving)
+    model = load_pretrained(tmp_path / "in", mesh, offload_policy=CPUOffloadPolicy(), activation_checkpointing=True)
+    model(**shard_batch(packed(documents), mesh)).loss.backward()
+    assert_same_gradients(model, one_process(stock, documents, "sparse").gradients)
+
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    export_pretrained(model, tmp_path / "out", tokenizer=byte_tokenizer())
+    exported, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert exported.config.architectures == [type(stock).__name__]
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 257
+    torch.testing.assert_close(
+        exported.state_dict(), {k: whole(t) for k, t in model.state_dict().items()}, rtol=0, atol=0
+    )
+    micro = shard_batch({"input_ids": documents[0]["input_ids"][None]}, mesh)
+    assert_near(exported(documents[0]["input_ids"][None]).logits, unshard(model(**micro).logits, micro), 1e-5)
+    with pytest.raises(ValueError, match="not empty"):
+        export_pretrained(model, tmp_path / "out")
+
+
+def quantize(weights, widened, block=(5, 7)):
+    generator = torch.Generator().manual_seed(0)
+    weights[PREDICTION] = torch.randn(9, 9, generator=generator)
+    weights["model.layers.3.enorm.weight"] = torch.ones(9, dtype=torch.bfloat16)
+    widened.update(weights)
+    for key in [key for key, t in weights.items() if t.ndim == 2 and "proj" in key and "weights_proj" not in key]:
+        rows, columns = weights[key].shape
+        scale = 0.01 + torch.rand(-(-rows // block[0]), -(-columns // block[1]), generator=generator) / 50
+        factors = torch.kron(scale, torch.ones(block))[:rows, :columns]
+        weights[key], weights[f"{key}_scale_inv"] = (weights[key] / factors).to(torch.float8_e4m3fn), scale
+        widened[key] = weights[key].float() * factors
+
+
+@on_ranks(3)
+def test_fp8_in_and_bf16_out_with_the_prediction_layer(tmp_path):
+    weight_files._CHUNK, widened = 100, {}
+    on_first_rank(tiny_model().save_pretrained, tmp_path / "in")
+    config = {
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [5, 7]},
+        "num_nextn_predict_layers": 1,
+    }
+    on_first_rank(rewrite, tmp_path / "in", lambda weights: quantize(weights, widened), **config)
+    mesh = init_mesh(cp=3)
+    export_pretrained(load_pretrained(tmp_path / "in", mesh), tmp_path / "fp32")
+    export_pretrained(load_pretrained(tmp_path / "in", mesh), tmp_path / "narrowed", dtype=torch.bfloat16)
+    export_pretrained(load_pretrained(tmp_path / "in", mesh, dtype=torch.bfloat16), tmp_path / "bf16")
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(stored(tmp_path / "fp32"), widened, rtol=0, atol=0)
+        wide = ("mlp.gate.weight", "e_score_correction_bias", "weights_proj.weight")
+        narrow = {key: tensor if key.endswith(wide) else tensor.bfloat16() for key, tensor in widened.items()}
+        for name in ("narrowed", "bf16"):
+            torch.testing.assert_close(stored(tmp_path / name), narrow, rtol=0, atol=0)
+            config = json.loads((tmp_path / name / "config.json").read_text())
+            assert (config["dtype"], config["num_nextn_predict_layers"]) == ("bfloat16", 1)
+            assert "quantization_config" not in config
+
+
+EXPERT = "model.layers.1.mlp.experts.2.up_proj.weight"
+
+
+@on_ranks(2)
+def test_a_weight_that_does_not_fit_is_named(tmp_path):
+    mesh = init_mesh(cp=2)
+    for message, change in [
+        (f"Missing .*{EXPERT}", lambda weights: weights.pop(EXPERT)),
+        ("Unexpected .*model.layers.4.x", lambda weights: weights.update({"model.layers.4.x": torch.ones(1)})),
+        (rf"{EXPERT} is \[8, 3\], not \[8, 24\]", lambda weights: weights.update({EXPERT: torch.ones(8, 3)})),
+        (
+            f"needs {EXPERT}_scale_inv",
+            lambda weights: weights.update({EXPERT: weights[EXPERT].to(torch.float8_e4m3fn)}),
+        ),
+    ]:
+        dist.barrier()
+        on_first_rank(tiny_model().save_pretrained, tmp_path)
+        on_first_rank(rewrite, tmp_path, change)
+        with pytest.raises(ValueError, match=message):
+            load_pretrained(tmp_path, mesh)
+    dist.barrier()
+    on_first_rank((tmp_path / "model.safetensors").write_bytes, b"version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match=r"model\.safetensors cannot be read"):
+        load_pretrained(tmp_path, mesh)
+
+
+@on_ranks(2)
+def test_an_export_that_runs_out_of_room_keeps_the_old_folder(tmp_path):
+    model = parallelize(tiny_model(), init_mesh(cp=2))
+    export_pretrained(model, tmp_path / "out")
+    before = stored(tmp_path / "out")
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    with pytest.raises(ValueError, match=r"could not be written.*File too large"):
+        export_pretrained(model, tmp_path / "out", overwrite=True)
+    dist.barrier()
+    torch.testing.assert_close(stored(tmp_path / "out"), before)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
