@@ -47,9 +47,10 @@ def test_a_frozen_unit_starts_training_under_bf16():
     assert_same_gradients(model, gradients(reference), tolerance=0.1)
 
 
+@pytest.mark.parametrize("reshard", [True, False])
 @on_ranks(2)
-def test_zero_grad_after_a_forward_without_gradients():
-    model, batch = fully_shard(network(), mesh=mesh_of(2)), torch.randn(4, 3)
+def test_zero_grad_after_a_forward_without_gradients(reshard):
+    model, batch = fully_shard(network(), mesh=mesh_of(2), reshard_after_forward=reshard), torch.randn(4, 3)
     model(batch).sin().sum().backward()
     expected = gradients(model)
     with torch.no_grad():

@@ -1,7 +1,9 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -74,9 +76,53 @@ def test_the_optimizer_wrapper_keeps_updates_that_bf16_would_lose():
     optimizer.load_state_dict(state)
     train(2)
     assert whole(model.weight).unique().item() == 1 - 2**-8
-    assert whole(optimizer.state_dict()["masters"][0]).flatten().tolist() == pytest.approx(
+    assert whole(optimizer.state_dict()["state"][0]["master"]).flatten().tolist() == pytest.approx(
         [1 - 5 * 2**-11] * 2, abs=1e-6
     )
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adagrad])
+@on_ranks(2)
+def test_the_wrapper_with_torchs_optimizers_and_checkpoints(kind, tmp_path):
+    def build():
+        model = network().bfloat16()
+        for layer in (model[0], model[2], model[3]):  # the root is no unit, so its `zero_grad` misses `main_grad`
+            fs.fully_shard(layer, mesh=mesh_of(2), mp_policy=MAIN_GRAD)
+        return model, fs.MainGradOptimizer(kind(model.parameters(), lr=0.01))
+
+    def step():
+        model(batch).sin().sum().backward()
+        for twin, param in zip(reference.parameters(), model.parameters(), strict=True):
+            twin.grad = whole(param.main_grad)
+        optimizer.step()
+        plain.step()
+        model.zero_grad()
+        for twin, param in zip(reference.parameters(), model.parameters(), strict=True):
+            assert param.main_grad is None
+            assert_near(optimizer.state[param]["master"], twin, 1e-6)
+
+    (model, optimizer), reference, batch = build(), network().bfloat16().float(), torch.randn(4, 3).bfloat16()
+    plain = kind(reference.parameters(), lr=0.01)
+    step()
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+    model, optimizer = build()
+    dcp.load(state := dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+    set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    step()
+
+
+@on_ranks(2)
+def test_a_failed_backward_leaves_nothing_in_flight():
+    model, reference, batch = network(), network(), torch.randn(4, 3)
+    fs.fully_shard(model[3], mesh=fs.DDPMeshInfo(mesh_of(2), replicate_mesh_dim=0))
+    hidden = model[:3](batch)
+    hidden.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model[3](hidden).sum().backward()
+    model.zero_grad()
+    for each in (model, reference):
+        each(batch).sin().sum().backward()
+    assert_same_gradients(model, gradients(reference))
 
 
 @pytest.mark.parametrize("order", [1, 2, float("inf")])
@@ -185,6 +231,7 @@ def test_the_remaining_arguments():
     assert_same_gradients(model, gradients(reference))
     for message, call in [
         ("not been applied", lambda: fs.fully_shard(model)),
+        ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), replicate_params={model[2].bias})),
         ('"mean" or "sum"', lambda: fs.fully_shard(network(), gradient_reduction="max")),
         ("needs enable_comm_fusion", lambda: fs.CommFusionPolicy(comm_fusion_zero_copy=True)),
         ("reduced in fp32", lambda: fs.MixedPrecisionPolicy(None, torch.bfloat16, apply_grad_on_fp32_main_grad=True)),

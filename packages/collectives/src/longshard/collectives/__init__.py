@@ -10,7 +10,7 @@ from .differentiable import (
     p2p_exchange,
 )
 from .gather import start_gather, sum_to_shard
-from .pending import Pending
+from .pending import Pending, in_backward
 
 __all__ = [
     "Pending",
@@ -21,6 +21,7 @@ __all__ = [
     "differentiable_all_gather_concat",
     "differentiable_all_to_all_single",
     "differentiable_reduce_scatter",
+    "in_backward",
     "open_side_group",
     "p2p_exchange",
     "reduce_scatter_single",

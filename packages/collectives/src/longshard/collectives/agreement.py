@@ -76,7 +76,7 @@ def _explain(group: dist.ProcessGroup, shown: dict[str, str], problem: str | Non
     ranks = dist.get_process_group_ranks(group)
     for rank, (theirs, _) in zip(ranks, reports, strict=True):
         if theirs:
-            return f"On rank {rank}: {theirs}"
+            return f"On rank {rank}: {theirs}" if len(ranks) > 1 else str(theirs)
     first = reports[0][1]
     rank, other = next(
         (rank, facts) for rank, (_, facts) in zip(ranks, reports, strict=True) if str(facts) != str(first)

@@ -23,6 +23,11 @@ from longshard.dtensor import Assignment, SequenceLayout
 Tensors = tuple[Tensor, ...]
 
 
+def in_backward() -> bool:
+    """Whether this code runs inside a backward pass, as a recomputed forward does."""
+    return torch._C._current_graph_task_id() != -1
+
+
 class Transfer:
     """A collective in flight, and the step that turns what it receives into tensors."""
 

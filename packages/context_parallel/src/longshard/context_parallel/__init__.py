@@ -5,7 +5,7 @@ from .call import Call, Role, with_items
 from .dense import AsyncContextParallel, ContextParallel
 from .hops import Gather
 from .operands import Heads, Operand, summing_gradient
-from .sharing import SharedTransfer, recomputing, storage_of
+from .sharing import SharedTransfer, storage_of
 from .style import BoundaryStyle
 
 __all__ = [
@@ -20,7 +20,6 @@ __all__ = [
     "Role",
     "SharedTransfer",
     "Visit",
-    "recomputing",
     "storage_of",
     "summing_gradient",
     "with_items",

@@ -10,14 +10,14 @@ from weakref import WeakSet
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.collectives import Pending, agree, open_side_group
+from longshard.collectives import Pending, agree, in_backward, open_side_group
 from longshard.dtensor import SequenceLayout, same_ranks
 
 from .call import Call, Role, Slot
 from .handoff import Handoff
 from .hops import Hop
 from .operands import Heads, Kind, Operand, plan_heads
-from .sharing import SharedTransfer, Source, recomputing
+from .sharing import SharedTransfer, Source
 
 _STYLED: WeakSet[nn.Module] = WeakSet()
 
@@ -203,7 +203,7 @@ class Boundary(ABC):
             return
         if (transfer := handoff.find(given)) is not None:
             handoff.consumed(transfer)
-        elif name not in self._warned and not given.is_inference() and not recomputing():
+        elif name not in self._warned and not given.is_inference() and not in_backward():
             self._warned.add(name)
             warnings.warn(
                 f"{name} is not the unchanged output of its handoff, so its transfer overlaps with nothing. "

@@ -80,11 +80,6 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     return _local(tensor).untyped_storage()
 
 
-def recomputing() -> bool:
-    """Whether this forward runs inside a backward, as activation checkpointing has it."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def _local(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         local = tensor.to_local() if isinstance(tensor, DTensor) else tensor

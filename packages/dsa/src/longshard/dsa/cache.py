@@ -8,6 +8,7 @@ from typing import TypeVar
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from longshard.collectives import in_backward
 from longshard.context_parallel import (
     Boundary,
     Call,
@@ -17,7 +18,6 @@ from longshard.context_parallel import (
     Role,
     SharedTransfer,
     Visit,
-    recomputing,
     storage_of,
 )
 from longshard.dtensor import context_mesh
@@ -112,7 +112,7 @@ class _Replication(Boundary):
 
     def check(self, visit: Visit) -> None:
         held, given = self._slot.description, _describe(visit.query, self._hop)
-        if held not in (None, given) and not recomputing():
+        if held not in (None, given) and not in_backward():
             raise ValueError(
                 f"The cache's slot {self._name!r} holds {held}, but was given {given}. "
                 "Call begin() between batches, and give each layer a cache of its own."

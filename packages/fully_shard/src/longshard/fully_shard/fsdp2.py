@@ -1,14 +1,19 @@
 """Repairs to FSDP2's defaults. Every use of its private attributes is in this file."""
 
 from collections.abc import Collection
+from typing import cast
 
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.tensor import DTensor
+
+from longshard.collectives import in_backward
 
 from .main_grad import set_main_grad
 from .owners import Place
+from .tensors import local_part, sharded_like
 
 
 def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
@@ -45,12 +50,20 @@ def reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
         group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward takes it up
 
 
+def reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
+    """A hook. Left whole, a unit would hide its parameters from `zero_grad`, and miss the optimizer's next step."""
+    if not torch.is_grad_enabled() and not in_backward():
+        group.reshard()
+
+
 def accumulate_in_main_grad(group: FSDPParamGroup) -> None:
     """For the length of each reduction, lend `main_grad` to FSDP2 as `.grad`, and keep it from casting down."""
     reduce = group.post_backward
 
     def reduce_into_main_grad(*unused: object) -> None:
-        params = [entry.sharded_param for entry in group.fsdp_params if entry.sharded_param.requires_grad]
+        params = [
+            cast(DTensor, entry.sharded_param) for entry in group.fsdp_params if entry.sharded_param.requires_grad
+        ]
         if params:
             group._orig_dtype = group._reduce_dtype = torch.promote_types(params[0].dtype, torch.float32)
         for param in params:
@@ -60,7 +73,8 @@ def accumulate_in_main_grad(group: FSDPParamGroup) -> None:
             reduce(*unused)
         finally:
             for param in params:
-                set_main_grad(param, param.grad)
+                # FSDP2 has labelled it with the parameter's dtype.
+                set_main_grad(param, None if param.grad is None else sharded_like(param, local_part(param.grad)))
                 param.grad = None
 
     group.post_backward = reduce_into_main_grad  # type: ignore[method-assign]

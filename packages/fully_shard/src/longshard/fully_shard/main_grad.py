@@ -1,6 +1,6 @@
 """Gradients that accumulate in fp32 beside low-precision parameters, and the optimizer that applies them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .tensors import local_part
+from .tensors import cast_fp_tensor, local_part
 
 
 def get_gradient(param: Tensor) -> Tensor | None:
@@ -58,67 +58,76 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 class MainGradOptimizer(Optimizer):
-    """Wraps an optimizer that has not stepped yet, so that it reads `main_grad` and updates fp32 master weights.
+    """Wraps an optimizer, so that it reads `main_grad` and updates fp32 master weights.
 
     A parameter narrower than fp32 gets a master copy: on the parameter itself, small updates would round to nothing.
-    Learning-rate schedulers take the wrapper, and its state dict includes the masters.
+    The wrapped optimizer sees only the masters. The wrapper shows the model's parameters, each with its master in its
+    state, so schedulers and checkpoints take it like any other.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        if optimizer.state:
-            raise ValueError("Wrap the optimizer before its first step, and load its state through the wrapper.")
         self.optimizer = optimizer
         self._masters: dict[Tensor, Tensor] = {}
         groups, optimizer.param_groups = optimizer.param_groups, []
         super().__init__(groups, optimizer.defaults)
-        self._mirror()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        params = param_group["params"]
-        params = [params] if isinstance(params, Tensor) else list(params)
-        for param in params:
-            self._masters[param] = param if param.dtype.itemsize >= 4 else param.detach().float()
-        self.optimizer.add_param_group(param_group | {"params": [self._masters[param] for param in params]})
-        self._mirror()
+        super().add_param_group(param_group)
+        group, inner = self.param_groups[-1], self.optimizer
+        for param in group["params"]:
+            master = self._masters[param] = param if param.dtype.itemsize >= 4 else param.detach().float()
+            if master is not param and param in inner.state:
+                inner.state[master] = {
+                    name: cast_fp_tensor(master.dtype, x) for name, x in inner.state.pop(param).items()
+                }
+        inner.add_param_group(group | {"params": [self._masters[param] for param in group["params"]]})
+        self._show_state(param for param in group["params"] if self._masters[param] in inner.state)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        """It uses the main gradients up: a `zero_grad` that cannot see them must not let them pile up over steps."""
         loss = None if closure is None else torch.enable_grad()(closure)()
-        trained = {param: gradient for param in self._masters if (gradient := get_gradient(param)) is not None}
-        own = {param: param.grad for param in trained}
-        for param, gradient in trained.items():
-            master = self._masters[param]
+        for inner, group in zip(self.optimizer.param_groups, self.param_groups, strict=True):
+            inner.update(group | {"params": inner["params"]})
+        own = {}
+        for param, master in self._masters.items():
+            if (gradient := get_gradient(param)) is None:
+                continue
             if master is not param:
                 # Where the two differ by more than rounding, the parameter was loaded or edited since the last step.
                 wide, narrow = local_part(master), local_part(param)
                 wide.copy_(wide.where(wide.to(narrow.dtype) == narrow, narrow))
-            master.grad = gradient.to(master.dtype)
+            own[param], master.grad = master.grad, gradient.to(master.dtype)
+            clear_main_grad(param, set_to_none=True)
         self.optimizer.step()
-        for param, gradient_before in own.items():
-            master = self._masters[param]
-            master.grad = gradient_before if master is param else None
-            if master is not param:
-                param.copy_(master)
+        for param, gradient in own.items():
+            self._masters[param].grad = gradient
+            if self._masters[param] is not param:
+                param.copy_(self._masters[param])
+        self._show_state(own)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
         for param in self._masters:
             clear_main_grad(param, set_to_none)
-            if param.grad is not None:
-                param.grad = None if set_to_none else param.grad.zero_()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict() | {"masters": self._copies()}
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict({name: state_dict[name] for name in ("state", "param_groups")})
-        for number, master in self._copies().items():
-            master.copy_(state_dict["masters"][number])
-        self._mirror()
+        # Through the wrapped optimizer: torch's would round the state to the parameters' dtype.
+        state = {key: dict(entries) for key, entries in state_dict["state"].items()}
+        masters = {key: entries.pop("master") for key, entries in state.items() if "master" in entries}
+        self.optimizer.load_state_dict(state_dict | {"state": state})
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        loaded = {key: param for key, param in zip(keys, self._masters, strict=True) if key in state}
+        for key, master in masters.items():
+            self._masters[loaded[key]].copy_(master)
+        for inner, group in zip(self.optimizer.param_groups, self.param_groups, strict=True):
+            group.update(inner | {"params": group["params"]})
+        self.state.clear()
+        self._show_state(loaded.values())
 
-    def _copies(self) -> dict[int, Tensor]:
-        return {number: master for number, (param, master) in enumerate(self._masters.items()) if master is not param}
-
-    def _mirror(self) -> None:
-        self.param_groups, self.state = self.optimizer.param_groups, self.optimizer.state
+    def _show_state(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            master = self._masters[param]
+            self.state[param] = self.optimizer.state.get(master, {}) | ({} if master is param else {"master": master})

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.profiler import record_function
 
+from longshard.collectives import in_backward
 from longshard.dtensor import as_dtensor
 
 from .grad_ready import set_grad_reduce_handle, side_stream
@@ -31,8 +32,8 @@ class Reducer:
     def launch(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """Takes each parameter's local gradient. The sums reach the parameters by the next `wait_grad_handle`."""
         for params in self._buckets(gradients):
-            # At least fp32: these parameters are few and small, and never cast.
-            dtype = torch.promote_types(params[0].dtype, torch.float32)
+            # By default at least fp32: these parameters are few and small, and never cast.
+            dtype = self.precision.reduce_dtype or torch.promote_types(params[0].dtype, torch.float32)
             with record_function("longshard::all_reduce"):
                 bucket = torch.cat([gradients[param].flatten() for param in params]).to(dtype)
                 work = dist.all_reduce(bucket, group=self.group, async_op=True)
@@ -55,6 +56,8 @@ class Reducer:
 
     @torch.no_grad()
     def _accumulate(self, params: list[Tensor], bucket: Tensor) -> None:
+        if not in_backward():  # the backward that launched it has failed
+            return
         main = self.precision.apply_grad_on_fp32_main_grad
         if self.mean:
             bucket /= self.group.size()

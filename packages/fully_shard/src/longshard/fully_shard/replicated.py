@@ -13,6 +13,7 @@ from torch.autograd import Variable
 from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor import DTensor
 
+from longshard.collectives import in_backward
 from longshard.dtensor import as_dtensor
 
 from .grad_ready import wait_grad_handle
@@ -47,8 +48,9 @@ class ReplicatedParams:
     def __init__(self, module: nn.Module, replicas: Sequence[Replica], reducer: Reducer) -> None:
         self.replicas, self.reducer = replicas, reducer
         self.params: list[Tensor] = []
+        self.backward_runs = False
         self._running: list[tuple[_Use, list[Tensor]]] = []
-        module.register_forward_pre_hook(self._before)
+        module.register_forward_pre_hook(self._before, prepend=True)
         module.register_forward_hook(self._after, always_call=True)
 
     def shown(self) -> list[Tensor]:
@@ -61,9 +63,12 @@ class ReplicatedParams:
 
     def end_backward(self) -> None:
         self.show(self.params)
+        self.backward_runs = False
         wait_grad_handle()
 
     def _before(self, _module: nn.Module, _args: object) -> None:
+        if self.backward_runs and not in_backward():  # it failed, and left its stand-ins and a reduction behind
+            self.end_backward()
         shown = self.shown()
         # Read anew, since `to_empty` and `load_state_dict(assign=True)` replace parameters. A recomputation finds
         # the stand-ins of the forward that it repeats.
@@ -133,5 +138,6 @@ class _Tied(torch.autograd.Function):
     def backward(ctx: _Context, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
         # A checkpoint inside the unit computes again, without passing through the unit's hooks.
         ctx.use.unit.show(ctx.use.stand_ins)
+        ctx.use.unit.backward_runs = True
         Variable._execution_engine.queue_callback(ctx.use.unit.end_backward)
         return None, torch.empty_like(ctx.use.token), gradient

@@ -26,6 +26,8 @@ from .tensors import local_part
 
 Unit = TypeVar("Unit", bound=nn.Module | list[nn.Module])
 _OWN_DTYPES, _NO_OFFLOAD, _NO_FUSION = MixedPrecisionPolicy(), OffloadPolicy(), CommFusionPolicy()
+_IGNORES = "longshard_ignores"
+"""An attribute of a unit's parameters, old and new: the arguments that would now come too late for them."""
 
 
 def fully_shard(
@@ -55,8 +57,7 @@ def fully_shard(
     info = mesh_info_of(world_mesh() if mesh is None else mesh)
     mp_policy = MixedPrecisionPolicy(**asdict(mp_policy))  # torch's own serves too
     ignored, replicated = set(ignored_params or ()), set(replicate_params or ())
-    if ignored & replicated:
-        raise ValueError("A parameter is in both ignored_params and replicate_params. Choose one.")
+    _check(info, mp_policy, offload_policy, ignored, replicated, source_shard_infos or {})
     owned = {param: places for param, places in places_of(modules).items() if param not in ignored}
     sources = {param: _source(param, (source_shard_infos or {}).get(param)) for param in owned}
 
@@ -71,7 +72,6 @@ def fully_shard(
 
     originals = {places[0].get(): param for param, places in owned.items()}
 
-    # The root too is resharded by default: left whole after a `no_grad` forward, it hides from `zero_grad`.
     fsdp.fully_shard(
         modules,
         mesh=info.mesh,
@@ -94,8 +94,12 @@ def fully_shard(
         for each in modules:
             each.register_forward_pre_hook(partial(fsdp2.allow_unfreezing, sharded))
             each.register_forward_pre_hook(partial(fsdp2.reduce_after_recomputation, sharded))
+            each.register_forward_hook(partial(fsdp2.reshard_without_backward, sharded))
 
-    for current in (places[0].get() for places in owned.values()):
+    for original, places in owned.items():
+        current = places[0].get()
+        late = {"replicate_params": current not in replicas, "source_shard_infos": sources[original] is None}
+        vars(original)[_IGNORES] = vars(current)[_IGNORES] = late
         if current in replicas:
             _copy_from_first(current, join_dims(info.mesh).get_group(), info.mesh)
         elif isinstance(info, DDPMeshInfo):
@@ -109,6 +113,26 @@ def fully_shard(
         if mp_policy.apply_grad_on_fp32_main_grad or any(hasattr(p, "main_grad") for p in each.parameters()):
             use_main_grads(each)
     return module
+
+
+def _check(
+    info: DataParallelMeshInfo,
+    precision: MixedPrecisionPolicy,
+    offload: OffloadPolicy,
+    ignored: set[nn.Parameter],
+    replicated: set[nn.Parameter],
+    with_source: Collection[nn.Parameter],
+) -> None:
+    """Refuse what would otherwise have no effect. One set of parameters may be passed to every unit."""
+    if ignored & replicated:
+        raise ValueError("A parameter is in both ignored_params and replicate_params. Choose one.")
+    for name, params in (("replicate_params", replicated), ("source_shard_infos", with_source)):
+        if any(getattr(param, _IGNORES, {}).get(name) for param in params):
+            raise ValueError(f"{name} holds a parameter that an earlier fully_shard has taken. Pass it to that call.")
+    if not isinstance(info, FSDPMeshInfo) and (precision.param_dtype or isinstance(offload, CPUOffloadPolicy)):
+        raise ValueError(
+            "This mesh only replicates, and replicas are never cast or offloaded. Give it a shard dimension."
+        )
 
 
 def _source(param: Tensor, given: SourceShardMetaInfo | None) -> SourceShardMetaInfo | None:

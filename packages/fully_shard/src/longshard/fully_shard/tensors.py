@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.nn.utils.rnn import PackedSequence
 
 Value = TypeVar("Value")
@@ -58,11 +59,16 @@ def load_into_param(param: Tensor, data: Tensor) -> None:
         return
     loaded = data.detach().to(param.dtype).contiguous()
     if isinstance(param, DTensor):
-        # Not `from_local`, which would move an offloaded shard to the mesh's device.
-        loaded = DTensor(loaded, param._spec, requires_grad=False)
+        loaded = sharded_like(param, loaded)
     twin = nn.Parameter(loaded, param.requires_grad)
     twin.__dict__.update(param.__dict__)
     torch.utils.swap_tensors(param, twin)
+
+
+def sharded_like(param: DTensor, local: Tensor) -> DTensor:
+    """In `local`'s dtype. Not through `from_local`, which would move an offloaded shard to the mesh's device."""
+    meta = TensorMeta(param.shape, param.stride(), local.dtype)
+    return DTensor(local, dataclasses.replace(param._spec, tensor_meta=meta), requires_grad=False)
 
 
 def local_part(tensor: Tensor) -> Tensor:
