@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import datasets
@@ -13,7 +14,7 @@ TEXTS = ["naïve = '日本語'\nprint(naïve)\n", "It ends at <|endoftext|> or s
 
 
 def corpus_of(*sources):
-    return Corpus(find_files([str(source) for source in sources]), "text", byte_tokenizer())
+    return Corpus(find_files([str(source) for source in sources], sources[0] / "run"), "text", byte_tokenizer())
 
 
 def decoded(corpus):
@@ -30,7 +31,10 @@ def json_lines(texts):
 def test_files_as_they_are_saved(tmp_path, encoding, newline):
     (tmp_path / "a [1].TXT").write_text(TEXTS[0], encoding, newline=newline)
     (tmp_path / "b [2].JSONL").write_text(json_lines(TEXTS[1:]).replace("\n", "\n\n"), encoding, newline=newline)
-    (tmp_path / "empty.txt").touch()
+    (tmp_path / "run").mkdir()
+    for name in ("empty.txt", "empty.jsonl", "empty.json"):
+        (tmp_path / name).touch()
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}')
     (tmp_path / ".DS_Store").write_bytes(b"\xff\x00")
     assert decoded(corpus_of(tmp_path)) == TEXTS
 
@@ -38,6 +42,14 @@ def test_files_as_they_are_saved(tmp_path, encoding, newline):
 def test_parquet_and_globs(tmp_path):
     datasets.Dataset.from_dict({"text": TEXTS}).to_parquet(tmp_path / "rows.parquet")
     assert decoded(corpus_of(tmp_path / "**/*.parquet", tmp_path / "rows.parquet")) == TEXTS
+
+
+def test_rows_of_other_kinds(tmp_path):
+    rows = [{"text": "2020-01-01", "score": float("nan")}, {"text": None, "more": [1]}]
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    (tmp_path / "b.csv").write_text('id,text\r\n1,"two\r\nlines, quoted"\r\n2,007\r\n', newline="")
+    (tmp_path / "c.json").write_text(json.dumps([{"text": TEXTS[0]}], indent=1))
+    assert decoded(corpus_of(tmp_path)) == ["2020-01-01", "two\nlines, quoted", "007", TEXTS[0]]
 
 
 def test_an_edited_file_is_read_again(tmp_path):
@@ -50,8 +62,10 @@ def test_an_edited_file_is_read_again(tmp_path):
     ("name", "content", "message"),
     [
         ("wide.txt", "text".encode("utf-16"), "wide.txt is not UTF-8"),
+        ("bare.txt", "text".encode("utf-16-le"), "bare.txt is not UTF-8"),
+        ("loose.csv", b"text\na, b\n", "row 1 has more fields"),
         ("rows.jsonl", b'{"body": "x"}\n', "rows.jsonl.*columns are body"),
-        ("cut.jsonl", b'{"text": "x"}\n{"text": "y', "cut.jsonl cannot be read"),
+        ("cut.jsonl", b'{"text": "x"}\n{"text": "y', "cut.jsonl cannot be read: line 2"),
         ("rows.parquet", b"no", "rows.parquet cannot be read"),
         ("blank.txt", b"\n", "no text in .*blank.txt"),
     ],

@@ -70,6 +70,10 @@ def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
     assert_near(exported(documents[0]["input_ids"][None]).logits, unshard(model(**micro).logits, micro), 1e-5)
     with pytest.raises(ValueError, match="not empty"):
         export_pretrained(model, tmp_path / "out")
+    export._FILE_BYTES = 2**30
+    export_pretrained(model, tmp_path / "out", overwrite=True)
+    assert [path.name for path in tmp_path.glob("out/model*")] == ["model.safetensors"]
+    assert (tmp_path / "out/tokenizer.json").exists()
 
 
 def quantize(weights, widened, block=(5, 7)):

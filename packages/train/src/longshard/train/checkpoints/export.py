@@ -7,6 +7,7 @@ safetensors' own writer needs a file's tensors all in memory, and torch's cannot
 import copy
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterator
 from itertools import accumulate
@@ -91,6 +92,7 @@ def export_pretrained(
                 _write_weights(partial / file if leads else None, items)
         with failing_together(group):
             if leads:
+                _keep_other_files(folder, partial)
                 durable.publish(folder)
     except ValueError as error:
         if leads:
@@ -168,6 +170,15 @@ def _header(items: list[_Item]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
+def _keep_other_files(old: Path, new: Path) -> None:
+    """An export replaces the weights and what it writes itself, not a licence or a model card beside them."""
+    for path in old.iterdir() if old.exists() else ():
+        if not (new / path.name).exists() and not re.fullmatch(
+            r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name
+        ):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
+
+
 def _write_index(folder: Path, files: dict[str, list[_Item]]) -> None:
     if len(files) > 1:
         places = {item.key: file for file, items in files.items() for item in items}
@@ -180,8 +191,8 @@ def _write_settings(
 ) -> None:
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
+    for stale in ("quantization_config", "auto_map"):  # the weights are widened, and no remote code comes along
+        vars(config).pop(stale, None)
     if hasattr(config, "num_nextn_predict_layers") and not has_prediction_layer:
         config.num_nextn_predict_layers = 0
     config.save_pretrained(folder)

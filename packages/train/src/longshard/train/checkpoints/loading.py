@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
@@ -43,7 +44,10 @@ def load_pretrained(
 def read_config(name: str | Path) -> PreTrainedConfig:
     if (isinstance(name, Path) or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
         raise ValueError(f"{name} is not a folder with a config.json.")
-    config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except StrictDataclassError as error:
+        raise ValueError(f"The config.json of {name} is not valid. {error}") from error
     family_of(config)
     if hasattr(config, "quantization_config"):
         del config.quantization_config  # the weights are widened as they are read

@@ -50,8 +50,6 @@ class WeightFiles:
         if quantization.get("quant_method", "fp8") != "fp8":
             raise ValueError(f"{name} is quantized with {quantization['quant_method']}. Only block-scaled FP8 is read.")
         self._block = quantization.get("weight_block_size") or (128, 128)
-        layers = config["num_hidden_layers"]
-        self._prediction_layers = range(layers, layers + max(1, config.get("num_nextn_predict_layers") or 1))
         self._files = self._list_files()
         found = {key: entry for file in self._files for key, entry in _read_header(file)}
         self._scales = {
@@ -59,6 +57,9 @@ class WeightFiles:
             for key, entry in list(found.items())
             if entry.is_fp8 and not key.endswith(SCALE)
         }
+        layers = config.get("num_hidden_layers", math.inf)
+        self._prediction_layers = {layers + extra for extra in range(config.get("num_nextn_predict_layers", 1) or 0)}
+        self._prediction_layers |= {n for key in found if ".eh_proj." in key and (n := _layer_of(key)) >= layers}
         self.entries = found
         """Every tensor but the FP8 factors."""
         for key, scale in self._scales.items():
@@ -70,8 +71,7 @@ class WeightFiles:
 
     def is_prediction_layer(self, key: str) -> bool:
         """The multi-token prediction layer follows the last one. transformers does not build it."""
-        layer = re.match(r"model\.layers\.(\d+)\.", key)
-        return layer is not None and int(layer[1]) in self._prediction_layers
+        return _layer_of(key) in self._prediction_layers
 
     def read(self, key: str, rows: slice) -> Tensor:
         """FP8 comes back in fp32, with its factors applied."""
@@ -83,14 +83,12 @@ class WeightFiles:
         return values.float().mul_(factors[:, : values.shape[1]])
 
     def digest(self) -> str:
-        """Tells models apart by their config and by samples from all over their files, not reading terabytes."""
+        """Tells models apart by their config and by every tensor's first row, without reading terabytes."""
         digest = hashlib.sha256(self._config.encode())
         for file in self._files:
-            size = file.stat().st_size
-            with file.open("rb") as stream:
-                for part in range(256):
-                    stream.seek(size * part // 256)
-                    digest.update(stream.read(4096))
+            with safe_open(file, "pt") as tensors:
+                for key in sorted(tensors.keys()):
+                    digest.update(tensors.get_slice(key)[:1].flatten().view(torch.uint8).numpy())
         return digest.hexdigest()
 
     def _list_files(self) -> list[Path]:
@@ -98,8 +96,13 @@ class WeightFiles:
             return [self.folder / SINGLE]
         if not (self.folder / INDEX).exists():
             raise ValueError(f"{self.folder} has neither {SINGLE} nor {INDEX}. Pickled weights are not read.")
-        names = set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values())
+        names = set(json.loads((self.folder / INDEX).read_bytes()).get("weight_map", {}).values())
         return [self.folder / name for name in sorted(names)]
+
+
+def _layer_of(key: str) -> int:
+    layer = re.match(r"model\.layers\.(\d+)\.", key)
+    return int(layer[1]) if layer else -1
 
 
 def _read_header(file: Path) -> list[tuple[str, Entry]]:

@@ -1,5 +1,6 @@
 """The command line: its flags and their help. It imports nothing slow until there is work to do."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,7 @@ def train(
     data: Annotated[
         list[str] | None,
         Option(
-            help="A file, folder or quoted glob; repeat it for more. JSON Lines and Parquet files hold a document a "
+            help="A file, folder or quoted glob; repeat it for more. JSON Lines, Parquet and CSV hold a document a "
             "row, and any other file is one document of UTF-8 text.",
             show_default="the Python standard library's source",
             rich_help_panel=_INPUT,
@@ -148,6 +149,8 @@ def train(
 ) -> None:
     """Train a model on text, with each sequence split over --cp ranks."""
     flags = dict(locals())
+    flags |= {name: os.path.expanduser(flags[name]) for name in ("model", "tokenizer") if flags[name]}  # noqa: PTH111
+    flags["output"] = output.expanduser()
     from .launch import launch
 
     try:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -33,9 +33,12 @@ class Display:
 
     def __init__(self, steps: int, *, quiet: bool) -> None:
         self._console = Console(quiet=quiet, markup=False, highlight=False)
-        columns = (BarColumn(bar_width=None), MofNCompleteColumn(), TimeRemainingColumn())
-        text = TextColumn("{task.description}", markup=False)
-        self._bar = Progress(*columns, text, console=self._console, disable=not self._console.is_terminal)
+        # On a narrow terminal the figures wrap, and the count keeps its place.
+        count, left = (kind(table_column=Column(no_wrap=True)) for kind in (MofNCompleteColumn, TimeRemainingColumn))
+        text = TextColumn("{task.description}", markup=False, table_column=Column())
+        self._bar = Progress(
+            count, BarColumn(10), left, text, console=self._console, disable=not self._console.is_terminal
+        )
         self._task = self._bar.add_task("", total=steps)
         self._steps = steps
         self._next_line = 0.0

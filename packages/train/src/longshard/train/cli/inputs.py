@@ -23,7 +23,7 @@ class Inputs:
 
     @classmethod
     def read(cls, options: Options) -> Self:
-        files = find_files(options.data or [])
+        files = find_files(options.data or [], options.output)
         if options.model == PRESET:
             tokenizer = _read_tokenizer(options.tokenizer or "bytes")
             config, weights = preset_config(tokenizer), None

@@ -55,10 +55,12 @@ def _run_ranks(options: Options, ranks: int, folder: Path) -> bool:
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     # Not left to torchrun, which gives the ranks 30 seconds: a step and a save may take longer.
     signal.signal(signal.SIGTERM, lambda *_: (folder / rank.STOP_FILE).touch())
+    # Not those that `nohup` or a shell's `&` has turned off.
+    heard = [s.name for s in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT) if signal.getsignal(s) != signal.SIG_IGN]
     arguments = [
         *("--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1", "--log-dir", str(folder)),
         *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file", "--rdzv-endpoint", str(folder / "launcher")),
-        *("--signals-to-handle", "SIGINT,SIGHUP,SIGQUIT"),
+        *("--signals-to-handle", ",".join(heard)),
         *("--module", rank.__name__, str(folder), str(os.getpid())),
     ]
     try:

@@ -1,6 +1,7 @@
 """The output folder: which run it belongs to, and its log."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -20,7 +21,7 @@ _FORMAT = 1
 class Output:
     """Raises `ValueError` for a folder that holds anything but this run. Only the first rank writes to it."""
 
-    def __init__(self, options: Options, inputs: Inputs, data_ranks: int) -> None:
+    def __init__(self, options: Options, inputs: Inputs, data_ranks: int, *, leads: bool = True) -> None:
         self.folder = options.output
         self.checkpoints, self.model = self.folder / "checkpoints", self.folder / "model"
         self._record, self._metrics = self.folder / "run.json", self.folder / "metrics.jsonl"
@@ -30,8 +31,10 @@ class Output:
         """A default stays what it was when the run began, however many ranks there are now."""
         self.exported: list[int | str] | None = earlier["exported"] if earlier else None
         """The step and the dtype of `model`."""
-        self._settings = _settings(options, inputs, self.batch_size)
-        if earlier:
+        self.extended = earlier is not None and options.steps > earlier["steps"]
+        self._settings = _settings(options, inputs, self.batch_size) if leads else {}
+        # A run that never made a step, say for lack of memory, has nothing to lose.
+        if earlier and leads and (self.checkpoints.exists() or self.model.exists() or self._has_log()):
             self._refuse_another_run(earlier)
 
     @contextmanager
@@ -63,6 +66,9 @@ class Output:
         self.exported = [self._options.steps, self._options.export_dtype]
         self._write_record()
 
+    def _has_log(self) -> bool:
+        return self._metrics.exists() and self._metrics.stat().st_size > 0
+
     def _write_record(self) -> None:
         record = {"format": _FORMAT, "settings": self._settings, "steps": self._options.steps}
         record |= {"batch_size": self.batch_size, "exported": self.exported}
@@ -77,8 +83,9 @@ class Output:
             except (ValueError, KeyError, TypeError):
                 pass
             raise ValueError(f"{self._record} is not one that this longshard wrote. Choose another --output.")
-        own = (".lock", durable.partial_name(self._record).name, self._record.name)
-        if self.folder.exists() and any(path.name not in own for path in self.folder.iterdir()):
+        # A scheduler or a redirection may have put its log here already.
+        names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
+        if not all(re.fullmatch(r"\..*|.*\.(log|out|err)|lost\+found|run\.json", name) for name in names):
             raise ValueError(f"{self.folder} holds files that belong to no run. Choose another --output.")
         return None
 

@@ -50,6 +50,7 @@ def _die_with(launcher: int) -> None:
 
 
 def _main(folder: Path, launcher: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher passes Ctrl-C on; no traceback from each rank
     threading.Thread(target=_die_with, args=(launcher,), daemon=True).start()
     from torch.distributed.elastic.multiprocessing.errors import record
 

@@ -41,7 +41,7 @@ class Run:
         self._leads = self._group.rank() == 0
         self._display = Display(options.steps, quiet=not self._leads)
         with failing_together(self._group):
-            self._output = Output(options, inputs, mesh.size() // options.cp)
+            self._output = Output(options, inputs, mesh.size() // options.cp, leads=self._leads)
         self._store = Store(self._output.checkpoints, options.keep)
         self._saver = Saver(self._store)
 
@@ -53,7 +53,7 @@ class Run:
                 if self._leads:
                     stack.enter_context(output.claimed())
                     self._store.remove_partial()
-            if output.exported == [options.steps, options.export_dtype] and output.model.exists():
+            if output.exported == [options.steps, options.export_dtype] and any(output.model.glob("*.safetensors")):
                 self._display.say(f"This run is finished. The trained model is in {output.model}")
                 return True
             trainer, progress = self._resume()
@@ -71,6 +71,8 @@ class Run:
         if found := self._store.newest_intact(self._group, self._display.say):
             path, progress = found[0], Progress(**found[1])
             self._display.say(f"Resuming after step {progress.step}, from {path}")
+            if self._output.extended:
+                self._display.say("--steps has grown, so the last stage's learning rate follows a longer schedule.")
         elif self._output.exported and self._output.model.exists():
             raise ValueError(
                 f"{self._output.folder} holds a finished run without checkpoints, so it cannot go on. "

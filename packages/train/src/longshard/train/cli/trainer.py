@@ -56,7 +56,7 @@ class Trainer:
         norm = float(clip_grad_norm_(self.model.parameters(), self._options.clip or math.inf))
         lm_loss, indexer_loss = losses.tolist()
         if not all(map(math.isfinite, (lm_loss, indexer_loss, norm))):
-            raise ValueError(f"Step {step} has a loss or gradient that is not finite. Try a lower learning rate.")
+            raise ValueError(f"Step {step}'s loss or gradient is not finite. Try a lower rate, with another --output.")
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.step()
