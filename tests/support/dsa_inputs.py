@@ -1,6 +1,8 @@
 """Random operator inputs, and one pass through all six operators."""
 
+from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +26,43 @@ def random_inputs(queries, keys=None, *, batch=(2,), heads=6, key_heads=1, rope=
     return {name: torch.randn(*batch, *shape, generator=generator).to(dtype) for name, shape in shapes.items()}
 
 
+class Size(NamedTuple):
+    heads: int
+    latent: int
+    rope: int
+    nope: int
+    value: int
+    index_heads: int
+    index_width: int
+    topk: int
+
+
+FULL_SIZES = {
+    "deepseek": Size(128, 512, 64, 128, 128, 64, 128, 2048),
+    "glm": Size(64, 512, 64, 192, 256, 32, 128, 2048),
+}
+PRESET_SIZE = Size(4, 32, 16, 16, 32, 4, 32, 64)
+
+
+def sized_inputs(size, queries, keys, dtype, *, expanded=False, device="cpu"):
+    """TND inputs of a real model's widths, absorbed or with a key head for each head. Logits and scores are near 1."""
+    groups, width = (size.heads, size.nope) if expanded else (1, size.latent)
+    shapes = {
+        "query": (queries, size.heads, width),
+        "key": (keys, groups, width),
+        "query_rope": (queries, size.heads, size.rope),
+        "key_rope": (keys, groups, size.rope),
+        "query_index": (queries, size.index_heads, size.index_width),
+        "key_index": (keys, 1, size.index_width),
+        "weights": (queries, size.index_heads),
+    } | ({"value": (keys, groups, size.value)} if expanded else {})
+    spreads = dict.fromkeys(["query", "query_rope"], width**-0.5 / SCALE)
+    spreads["weights"] = (size.index_heads * size.index_width) ** -0.5
+    generator = torch.Generator(device).manual_seed(0)
+    draw = partial(torch.randn, generator=generator, device=device)
+    return {name: (spreads.get(name, 1) * draw(shape)).to(dtype) for name, shape in shapes.items()}
+
+
 def leaves(tensors, dtype=None):
     return {name: tensor.detach().to(dtype).clone().requires_grad_() for name, tensor in tensors.items()}
 
@@ -35,8 +74,8 @@ def dsa_layer(operators, tensors, *, topk=None, key_ranges=None, **options):
     ranged = {"key_ranges": key_ranges, **options}
     if topk:
         indices = operators.lightning_indexer(*index, topk=topk, **ranged)
-        output, *stats = operators.sparse_attention(x.query, x.key, x.value, indices, *rope, scale=SCALE, **options)
-        loss = operators.sparse_indexer_loss(x.query, x.key, *index, indices, *stats, *rope, scale=SCALE, **options)
+        output, *stats = operators.sparse_attention(x.query, x.key, x.value, indices, *rope, scale=SCALE, **ranged)
+        loss = operators.sparse_indexer_loss(x.query, x.key, *index, indices, *stats, *rope, scale=SCALE, **ranged)
         others = {"indices": indices}
     else:
         output, *stats = operators.dense_attention(x.query, x.key, x.value, *rope, scale=SCALE, **ranged)

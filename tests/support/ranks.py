@@ -26,22 +26,27 @@ multiprocessing.set_forkserver_preload(
 _SECONDS = 180
 
 
-def on_ranks(size=None):
+def on_device(test):
+    """Decorate a test to run it in a process of its own, where `init_mesh` picks the accelerator if there is one."""
+    return on_ranks(1, gloo=False)(test)
+
+
+def on_ranks(size=None, gloo=True):
     """Decorate a test to run it on `size` ranks; by default, on as many as its `ranks` argument says."""
 
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            _launch(size or arguments["ranks"], f"{test.__module__}:{test.__name__}", arguments)
+            _launch(size or arguments["ranks"], f"{test.__module__}:{test.__name__}", arguments, gloo)
 
         return run
 
     return decorate
 
 
-def _launch(size, name, arguments):
+def _launch(size, name, arguments, gloo):
     with tempfile.TemporaryDirectory() as folder:
-        job = (size, Path(folder, "store").as_uri(), name, arguments)
+        job = (size, gloo and Path(folder, "store").as_uri(), name, arguments)
         group = torch.multiprocessing.start_processes(_main, job, size, join=False, start_method="forkserver")
         deadline = time.monotonic() + _SECONDS
         try:
@@ -53,9 +58,12 @@ def _launch(size, name, arguments):
 
 
 def _main(rank, size, store, name, arguments):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo", store, timedelta(seconds=_SECONDS // 2), size, rank)
+    if store:
+        os.environ.update(CUDA_VISIBLE_DEVICES="")
+        dist.init_process_group("gloo", store, timedelta(seconds=_SECONDS // 2), size, rank)
     inspect.unwrap(pkgutil.resolve_name(name))(**arguments)
-    dist.barrier()
+    if store:
+        dist.barrier()

@@ -1,5 +1,7 @@
 """The benchmarks. Each prints ratios of cases that it measures itself; memory is read from Linux's /proc."""
 
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import numpy as np
 import torch
 import typer
 
+from .gpu import report
 from .measure import in_fresh_process
 from .step import expected_gradient, run_step
 from .weights import load_and_export, save_models
@@ -46,6 +49,19 @@ def weights(ranks: int = 4) -> None:
     with tempfile.TemporaryDirectory() as folder:
         gib = in_fresh_process(save_models, Path(folder))
         torch.multiprocessing.spawn(load_and_export, (ranks, Path(folder), gib), ranks)
+
+
+@app.command()
+def gpu(tests: bool = True) -> None:
+    """Run the device tests, then print each kernel's TFLOPS beside the torch backend and two yardsticks."""
+    if not torch.cuda.is_available():
+        raise typer.BadParameter("there is no CUDA device")
+    files = ["packages/kernels/tests/test_triton.py", "packages/kernels/tests/test_choice.py", "tests/test_device.py"]
+    if tests and subprocess.run([sys.executable, "-m", "pytest", *files, "-k", "not compiles and not npu"]).returncode:
+        raise typer.Exit(1)
+    print(torch.cuda.get_device_name())
+    for keys in (8 * 1024, 128 * 1024):
+        report(8 * 1024, keys, "cuda")
 
 
 if __name__ == "__main__":

@@ -123,7 +123,8 @@ def _on_dtensors(
         arguments.update({name: split.local(tensor, _FORMS[name]) for name, tensor in tensors.items()})
         if tensors.get("value") is tensors["key"]:
             arguments["value"] = arguments["key"]
-        if "key_ranges" in signature.parameters:
+        # Beside top-k indices, no ranges means "not told", rather than causal.
+        if "topk_indices" not in tensors or arguments.get("key_ranges") is not None:
             arguments["key_ranges"] = split.ranges(arguments.get("key_ranges"))
         local = cast(Callable[..., Any], kernel)(**arguments)
         if len(results) == 1:

@@ -1,5 +1,6 @@
 """The DeepSeek Sparse Attention operators on one device."""
 
+from .choice import Choice, backend_choices
 from .operators import (
     dense_attention,
     dense_indexer_loss,
@@ -10,6 +11,8 @@ from .operators import (
 )
 
 __all__ = [
+    "Choice",
+    "backend_choices",
     "dense_attention",
     "dense_indexer_loss",
     "indexer_softmax_stats",

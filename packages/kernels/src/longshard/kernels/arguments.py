@@ -72,14 +72,14 @@ class Call:
                 f"not {key_ranges.dtype} {list(key_ranges.shape)}."
             )
         start, end = key_ranges.unbind(-1)
-        _require((start >= 0) & (start <= end) & (end <= self._keys), "key_ranges needs 0 <= start <= end <= keys.")
+        require((start >= 0) & (start <= end) & (end <= self._keys), "key_ranges needs 0 <= start <= end <= keys.")
         return (key_ranges + self._first_keys(key_ranges)).flatten(0, 1)
 
     def indices(self, topk_indices: Tensor) -> Tensor:
         indices = self._flat("topk_indices", topk_indices, (self._queries, 1, None), _INTEGERS)[:, 0]
         if indices.shape[1] == 0:
             raise ValueError("topk_indices needs at least one slot a query; mark unused ones with -1.")
-        _require((indices.amin(1) >= -1) & (indices.amax(1) < self._keys), "topk_indices must be key rows, or -1.")
+        require((indices.amin(1) >= -1) & (indices.amax(1) < self._keys), "topk_indices must be key rows, or -1.")
         return self._shift(indices, 1)
 
     def stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
@@ -132,7 +132,7 @@ class Call:
             raise ValueError(f"{name} is on {tensor.device}, but the query is on {self._device}.")
 
 
-def _require(condition: Tensor, message: str) -> None:
+def require(condition: Tensor, message: str) -> None:
     """Check values without making the host wait for a device, or breaking a compiled graph."""
     if condition.is_cpu and not torch.compiler.is_compiling():
         if not condition.all():

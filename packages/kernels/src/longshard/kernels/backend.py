@@ -5,8 +5,11 @@ Backends see one checked form only: no batch dimension (rows are laid end to end
 
     ranges    int `[S, 2]`: the keys `[start, end)` of each query, on the host or the device
     indices   int `[S, topk]`: key rows, negative for an unused slot
+
+The sparse operators get the ranges that their indices were chosen from, if the caller gave them.
 """
 
+import math
 from typing import NamedTuple, Protocol
 
 import torch
@@ -43,14 +46,66 @@ class Stats(NamedTuple):
     sum: Tensor
 
 
+class Shape(NamedTuple):
+    """What decides which code a call runs: everything but the numbers of tokens. 0 means that the call has none."""
+
+    operator: str
+    device: torch.device
+    dtype: torch.dtype | None = None
+    heads: int = 0
+    key_heads: int = 0
+    width: int = 0
+    rope: int = 0
+    value: int | None = None
+    """`None` if the value is the key."""
+    index_dtype: torch.dtype | None = None
+    index_heads: int = 0
+    index_width: int = 0
+    topk: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        operator: str,
+        attention: Attention | None = None,
+        value: Tensor | None = None,
+        indexer: Indexer | None = None,
+        topk: int = 0,
+    ) -> "Shape":
+        first = attention or indexer
+        assert first is not None
+        shape = cls(operator, first.query.device, topk=topk)
+        if attention:
+            query, key, query_rope = attention[:3]
+            shape = shape._replace(dtype=query.dtype, heads=query.shape[1], key_heads=key.shape[1], width=key.shape[2])
+            shape = shape._replace(
+                rope=query_rope.shape[2], value=None if value is None or value is key else value.shape[2]
+            )
+        if indexer:
+            _, heads, width = indexer.query.shape
+            shape = shape._replace(index_dtype=indexer.query.dtype, index_heads=heads, index_width=width)
+        return shape
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {dtype for dtype in (self.dtype, self.index_dtype) if dtype is not None}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in zip(self._fields[1:], self[1:], strict=True) if value)
+
+
 class Backend(Protocol):
     """The six operators, differentiable. `value` is `attention.key` itself where the caller passed one tensor."""
 
     def lightning_indexer(self, indexer: Indexer, ranges: Tensor, topk: int) -> Tensor: ...
 
-    def sparse_attention(self, attention: Attention, value: Tensor, indices: Tensor) -> tuple[Tensor, Stats]: ...
+    def sparse_attention(
+        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
+    ) -> tuple[Tensor, Stats]: ...
 
-    def sparse_indexer_loss(self, attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor) -> Tensor: ...
+    def sparse_indexer_loss(
+        self, attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+    ) -> Tensor: ...
 
     def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]: ...
 
@@ -64,3 +119,8 @@ class Backend(Protocol):
 def wide_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype of statistics, losses and sums: fp32, or fp64 for fp64 inputs."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def exp_(tensor: Tensor) -> Tensor:
+    # On a CPU `exp2` is 3 times faster than `exp`, and 40 times where the result underflows.
+    return tensor.mul_(math.log2(math.e)).exp2_()

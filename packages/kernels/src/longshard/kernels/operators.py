@@ -4,7 +4,10 @@ Shapes are given with the batch dimension `B` (BSND); leave it out of every tens
 keys, `N` heads, `G` key heads and `I` indexer heads.
 
 `key_ranges` is `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` means causal, and needs
-`S == T`. `backend` is `"reference"` or `"torch"`; `None` picks the fastest.
+`S == T`. For the two operators that take top-k indices it is optional, and must be what `lightning_indexer` was given;
+only the `npu` backend needs it.
+
+`backend` is `"reference"`, `"torch"`, `"triton"` or `"npu"`; `None` picks the fastest that supports the call.
 """
 
 from collections.abc import Iterator
@@ -13,20 +16,16 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from . import reference, tiled
 from .arguments import Call
-from .backend import Backend
-
-_BACKENDS: dict[str, Backend] = {"reference": reference, "torch": tiled}
+from .backend import Backend, Shape
+from .choice import choose
 
 
 @contextmanager
-def _running(name: str | None, query: Tensor) -> Iterator[Backend]:
-    if name is not None and name not in _BACKENDS:
-        raise ValueError(f"backend must be None or one of {', '.join(_BACKENDS)}, not {name!r}.")
+def _running(name: str | None, shape: Shape, ranges: Tensor | None) -> Iterator[Backend]:
     # Autocast would round the sums that the operators promise to keep in fp32.
-    with torch.autocast(query.device.type, enabled=False):
-        yield _BACKENDS[name or "torch"]
+    with torch.autocast(shape.device.type, enabled=False):
+        yield choose(name, shape, ranges)
 
 
 def lightning_indexer(
@@ -47,7 +46,8 @@ def lightning_indexer(
         raise ValueError(f"topk must be at least 1, not {topk}.")
     call = Call(query, key)
     indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
-    with _running(backend, query) as kernels, torch.no_grad():
+    shape = Shape.of("lightning_indexer", indexer=indexer, topk=topk)
+    with _running(backend, shape, ranges) as kernels, torch.no_grad():
         return call.indices_result(kernels.lightning_indexer(indexer, ranges, topk))
 
 
@@ -60,6 +60,7 @@ def sparse_attention(
     key_rope: Tensor | None = None,
     *,
     scale: float,
+    key_ranges: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attention over each query's selected keys, with the logits `scale * (query . key + query_rope . key_rope)`.
@@ -71,8 +72,10 @@ def sparse_attention(
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=True)
     value, indices = call.value(value, key, attention), call.indices(topk_indices)
-    with _running(backend, query) as kernels:
-        return call.attention_result(*kernels.sparse_attention(attention, value, indices))
+    ranges = None if key_ranges is None else call.ranges(key_ranges)
+    shape = Shape.of("sparse_attention", attention, value, topk=indices.shape[1])
+    with _running(backend, shape, ranges) as kernels:
+        return call.attention_result(*kernels.sparse_attention(attention, value, indices, ranges))
 
 
 def sparse_indexer_loss(
@@ -88,6 +91,7 @@ def sparse_indexer_loss(
     key_rope: Tensor | None = None,
     *,
     scale: float,
+    key_ranges: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`KL(attention averaged over heads || softmax(index scores))` over the selected keys, summed over queries.
@@ -99,8 +103,10 @@ def sparse_indexer_loss(
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=True).detach()
     stats, indices = call.stats(softmax_max, softmax_sum), call.indices(topk_indices)
     indexer = call.indexer(query_index, key_index, weights)
-    with _running(backend, query) as kernels:
-        return kernels.sparse_indexer_loss(attention, stats, indexer, indices)
+    ranges = None if key_ranges is None else call.ranges(key_ranges)
+    shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1])
+    with _running(backend, shape, ranges) as kernels:
+        return kernels.sparse_indexer_loss(attention, stats, indexer, indices, ranges)
 
 
 def dense_attention(
@@ -121,7 +127,8 @@ def dense_attention(
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=False)
     value, ranges = call.value(value, key, attention), call.ranges(key_ranges)
-    with _running(backend, query) as kernels:
+    shape = Shape.of("dense_attention", attention, value)
+    with _running(backend, shape, ranges) as kernels:
         return call.attention_result(*kernels.dense_attention(attention, value, ranges))
 
 
@@ -131,7 +138,8 @@ def indexer_softmax_stats(
     """The maximum index score of each query's key range, and the sum of `exp(score - maximum)`, both `[B, 1, S]`."""
     call = Call(query, key)
     indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
-    with _running(backend, query) as kernels, torch.no_grad():
+    shape = Shape.of("indexer_softmax_stats", indexer=indexer)
+    with _running(backend, shape, ranges) as kernels, torch.no_grad():
         return call.index_stats_result(kernels.indexer_softmax_stats(indexer, ranges))
 
 
@@ -160,5 +168,6 @@ def dense_indexer_loss(
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=False).detach()
     stats, index_stats = call.stats(softmax_max, softmax_sum), call.index_stats(softmax_max_index, softmax_sum_index)
     indexer, ranges = call.indexer(query_index, key_index, weights), call.ranges(key_ranges)
-    with _running(backend, query) as kernels:
+    shape = Shape.of("dense_indexer_loss", attention, indexer=indexer)
+    with _running(backend, shape, ranges) as kernels:
         return kernels.dense_indexer_loss(attention, stats, indexer, index_stats, ranges)

@@ -1,6 +1,6 @@
-"""What the sparse and the dense attention operator share: their schema, their shapes and their autograd wiring.
+"""Attention as a custom operator: the schema, shapes and autograd wiring that all of them share.
 
-Both work on one `table` `[T, G, D + R (+ V)]`: the key, the rope key, and the value unless that is the key. It lives
+They work on one `table` `[T, G, D + R (+ V)]`: the key, the rope key, and the value unless that is the key. It lives
 only during a call; backward keeps the caller's own tensors, which other operators may share.
 """
 
@@ -62,7 +62,7 @@ _INPUTS = "Tensor query, Tensor query_rope, Tensor key, Tensor key_rope, Tensor?
 _OUTPUTS = "Tensor, Tensor, Tensor"
 
 
-def register(
+def register_attention(
     name: str, forward: Callable[[Problem], Triple], backward: Callable[..., Triple], *, keep_results: bool
 ) -> Callable[..., Triple]:
     """Make a differentiable custom operator.

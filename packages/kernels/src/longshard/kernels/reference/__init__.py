@@ -15,11 +15,15 @@ def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
     return rows.masked_fill(rows == keys, -1).int()
 
 
-def sparse_attention(attention: Attention, value: Tensor, indices: Tensor) -> tuple[Tensor, Stats]:
+def sparse_attention(
+    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
+) -> tuple[Tensor, Stats]:
     return _attend(attention, value, _selected(indices, attention.key))
 
 
-def sparse_indexer_loss(attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor) -> Tensor:
+def sparse_indexer_loss(
+    attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+) -> Tensor:
     return _divergence(attention, indexer, _selected(indices, attention.key))
 
 

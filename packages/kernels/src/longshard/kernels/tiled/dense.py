@@ -6,9 +6,9 @@ Inside a tile, the query side is `[G, queries * N / G, _]` and the key side `[G,
 import torch
 from torch import Tensor
 
-from ..backend import wide_dtype
-from .attention_ops import Problem, Triple, register
-from .tiles import Scratch, exp_, range_tiles, scaled_query
+from ..backend import exp_, wide_dtype
+from ..custom_ops.attention import Problem, Triple
+from .tiles import Scratch, key_blocks, scaled_query, shared_key_tiles
 
 
 def by_key_head(query_side: Tensor, groups: int) -> Tensor:
@@ -37,17 +37,17 @@ def reciprocal(total: Tensor) -> Tensor:
     return total.clamp_min(1).reciprocal_()
 
 
-def _forward(problem: Problem) -> Triple:
+def forward(problem: Problem) -> Triple:
     query, query_rope, table, values, ranges, scale = problem
     output, tops, totals = problem.blank_results()
     table = key_heads_first(table)
     count, groups, buffer = query.shape[1], len(table), Scratch(table)
-    for tile in range_tiles(ranges, count // groups, table):
+    for tile in shared_key_tiles(ranges, count // groups, table):
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         # Finite, because -inf minus -inf is NaN for a query that has seen no key yet.
         top = heads.new_full((*heads.shape[:2], 1), torch.finfo(heads.dtype).min)
         total, mixed = torch.zeros_like(top), heads.new_zeros(*heads.shape[:2], output.shape[2])
-        for block, bias in tile.blocks(table):
+        for block, bias in key_blocks(tile, table):
             logits = block_logits(heads, table[:, block], bias, buffer)
             previous, top = top, torch.maximum(top, logits.amax(2, keepdim=True))
             weights, fade = exp_(logits.sub_(top)), exp_(previous.sub_(top))
@@ -59,7 +59,7 @@ def _forward(problem: Problem) -> Triple:
     return output, tops, totals
 
 
-def _backward(problem: Problem, d_output: Tensor, output: Tensor, tops: Tensor, totals: Tensor) -> Triple:
+def backward(problem: Problem, d_output: Tensor, output: Tensor, tops: Tensor, totals: Tensor) -> Triple:
     query, query_rope, table, values, ranges, scale = problem
     table = key_heads_first(table)
     d_query, d_query_rope = query.new_zeros(query.shape), query_rope.new_zeros(query_rope.shape)
@@ -67,14 +67,14 @@ def _backward(problem: Problem, d_output: Tensor, output: Tensor, tops: Tensor, 
     (count, width), groups = query.shape[1:], len(table)
     keys = slice(width + query_rope.shape[2])
     logits_buffer, d_logits_buffer = Scratch(table), Scratch(table)
-    for tile in range_tiles(ranges, count // groups, table):
+    for tile in shared_key_tiles(ranges, count // groups, table):
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         top = by_key_head(tops[tile.rows, :, None], groups)
         # Dividing the incoming gradient by the softmax's sum saves dividing every block's weights.
         d_mixed = d_output[tile.rows] * reciprocal(totals[tile.rows, :, None])
         mean = by_key_head((d_mixed * output[tile.rows]).sum(2, keepdim=True), groups)
         d_mixed, d_heads = by_key_head(d_mixed, groups).contiguous(), heads.new_zeros(heads.shape)
-        for block, bias in tile.blocks(table):
+        for block, bias in key_blocks(tile, table):
             weights = exp_(block_logits(heads, table[:, block], bias, logits_buffer).sub_(top))
             d_logits = torch.bmm(d_mixed, table[:, block, values].mT, out=d_logits_buffer(*weights.shape))
             d_logits.sub_(mean).mul_(weights)
@@ -84,6 +84,3 @@ def _backward(problem: Problem, d_output: Tensor, output: Tensor, tops: Tensor, 
         d_joined = _by_query(d_heads.mul_(scale), count)
         d_query[tile.rows], d_query_rope[tile.rows] = d_joined[..., :width], d_joined[..., width:]
     return d_query, d_query_rope, d_table.transpose(0, 1).to(query.dtype).contiguous()
-
-
-attend = register("dense_attention", _forward, _backward, keep_results=True)

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from .attention_ops import Problem, Triple, register
-from .tiles import Scratch, Table, exp_, gathered_tiles, scaled_query
+from ..backend import exp_
+from ..custom_ops.attention import Problem, Triple
+from .tiles import Scratch, Table, gathered_tiles, scaled_query
 
 
-def _forward(problem: Problem) -> Triple:
+def forward(problem: Problem) -> Triple:
     query, query_rope, table, values, indices, scale = problem
     output, top, total = problem.blank_results()
     rows, count = Table(table[:, 0]), query.shape[1]
@@ -26,7 +27,7 @@ def _forward(problem: Problem) -> Triple:
     return output, top.masked_fill_(empty, 0), total.masked_fill_(empty, 0)
 
 
-def _backward(problem: Problem, d_output: Tensor) -> Triple:
+def backward(problem: Problem, d_output: Tensor) -> Triple:
     query, query_rope, table, values, indices, scale = problem
     d_query, d_query_rope, d_table = problem.blank_gradients()
     rows, (count, width) = Table(table[:, 0]), query.shape[1:]
@@ -57,6 +58,3 @@ def _backward(problem: Problem, d_output: Tensor) -> Triple:
         d_heads *= scale
         d_query[tile.rows], d_query_rope[tile.rows] = d_heads[..., :width], d_heads[..., width:key_width]
     return d_query, d_query_rope, d_table.copy_(d_rows[1:, None])
-
-
-attend = register("sparse_attention", _forward, _backward, keep_results=False)

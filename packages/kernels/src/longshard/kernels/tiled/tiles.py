@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backend import wide_dtype
+from ..ranges import RangeTile, range_tiles
 
 
 @dataclass(frozen=True)
@@ -31,41 +32,24 @@ def tile_size(tensor: Tensor) -> TileSize:
     return _CPU if tensor.is_cpu else _ACCELERATOR
 
 
-@dataclass(frozen=True)
-class RangeTile:
-    """Queries, and the span of keys that any of them sees."""
-
-    rows: slice
-    span: range
-    common: range
-    """The keys that all of them see."""
-    ranges: Tensor
-
-    def blocks(self, like: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
-        """The span in pieces, each with a `[queries, keys]` bias of 0 and -inf, or `None` if nothing is hidden."""
-        step = tile_size(like).keys
-        for start in self.span[::step]:
-            stop = min(start + step, self.span.stop)
-            bias = None
-            if start < self.common.start or stop > self.common.stop:
-                keys = torch.arange(start, stop, device=like.device)
-                # Adding a bias is many times faster than `masked_fill` once it is broadcast over heads.
-                bias = like.new_zeros(len(self.ranges), stop - start)
-                bias.masked_fill_((keys < self.ranges[:, :1]) | (keys >= self.ranges[:, 1:]), -torch.inf)
-            yield slice(start, stop), bias
-
-
-def range_tiles(ranges: Tensor, heads: int, like: Tensor) -> Iterator[RangeTile]:
-    """Tiles for `heads` heads a key head. Those whose queries see nothing are left out."""
+def shared_key_tiles(ranges: Tensor, heads: int, like: Tensor) -> Iterator[RangeTile]:
+    """Tiles for `heads` heads a key head."""
     size = tile_size(like)
-    step = max(1, min(size.queries, size.rows // max(1, heads)))
-    host, device = ranges.cpu(), ranges.to(like.device, non_blocking=True)
-    for first in range(0, len(ranges), step):
-        rows = slice(first, first + step)
-        starts, ends = host[rows].T.tolist()
-        if seen := [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]:
-            span = range(min(start for start, _ in seen), max(end for _, end in seen))
-            yield RangeTile(rows, span, range(max(starts), min(ends)), device[rows])
+    return range_tiles(ranges, max(1, min(size.queries, size.rows // max(1, heads))), like.device)
+
+
+def key_blocks(tile: RangeTile, like: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
+    """The span in pieces, each with a `[queries, keys]` bias of 0 and -inf, or `None` if nothing is hidden."""
+    step = tile_size(like).keys
+    for start in tile.span[::step]:
+        stop = min(start + step, tile.span.stop)
+        bias = None
+        if start < tile.common.start or stop > tile.common.stop:
+            keys = torch.arange(start, stop, device=like.device)
+            # Adding a bias is many times faster than `masked_fill` once it is broadcast over heads.
+            bias = like.new_zeros(len(tile.ranges), stop - start)
+            bias.masked_fill_((keys < tile.ranges[:, :1]) | (keys >= tile.ranges[:, 1:]), -torch.inf)
+        yield slice(start, stop), bias
 
 
 @dataclass(frozen=True)
@@ -149,8 +133,3 @@ class Table:
 def scaled_query(query: Tensor, query_rope: Tensor, rows: slice, scale: float) -> Tensor:
     """`[queries, N, D + R]` in fp32 or wider."""
     return torch.cat([query[rows], query_rope[rows]], 2).to(wide_dtype(query)).mul_(scale)
-
-
-def exp_(tensor: Tensor) -> Tensor:
-    # On a CPU `exp2` is 3 times faster than `exp`, and 40 times where the result underflows.
-    return tensor.mul_(math.log2(math.e)).exp2_()

@@ -59,14 +59,18 @@ class ParallelAttention:
         if call.observer is not None and indices is not None:
             call.observer(Operands(query, latent, *rope, scale), indices)
         if stage.attends_sparsely and indices is not None:
-            mixed, top, total = kernels.sparse_attention(query, latent, latent, indices, *rope, scale=scale)
+            mixed, top, total = kernels.sparse_attention(
+                query, latent, latent, indices, *rope, scale=scale, key_ranges=ranges
+            )
         else:
             mixed, top, total = kernels.dense_attention(query, latent, latent, *rope, scale=scale, key_ranges=ranges)
         output = module.o_proj(torch.einsum("bsnr,rnv->bsnv", mixed, expand_value).flatten(2))
 
         if indexer is not None and stage.trains_indexers:
             if stage.attends_sparsely and indices is not None:
-                loss = kernels.sparse_indexer_loss(query, latent, *index, indices, top, total, *rope, scale=scale)
+                loss = kernels.sparse_indexer_loss(
+                    query, latent, *index, indices, top, total, *rope, scale=scale, key_ranges=ranges
+                )
             else:
                 stats = (top, total, *kernels.indexer_softmax_stats(*index, key_ranges=ranges))
                 loss = kernels.dense_indexer_loss(query, latent, *index, *stats, scale, *rope, key_ranges=ranges)

@@ -42,7 +42,7 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
         def share(part: tuple[Tensor, Tensor, Tensor]) -> Tensor:
             return ((part[1] - everything[1]).exp() * part[2] / everything[2])[0, 0].mean(1)
 
-        chosen = share(kernels.sparse_attention(*tensors, indices, *rope, scale=layer.scale))
+        chosen = share(kernels.sparse_attention(*tensors, indices, *rope, scale=layer.scale, key_ranges=ranges))
         last = share(kernels.dense_attention(*tensors, *rope, scale=layer.scale, key_ranges=recent))
         sums.add_((torch.stack([chosen, topk / visible, last, torch.ones_like(last)]) * (visible > topk)).sum(1))
 

@@ -1,0 +1,7 @@
+import os
+
+import torch
+
+# Without a GPU the Triton kernels run in its interpreter, which must be chosen before Triton is imported.
+if torch.cuda.device_count() == 0:
+    os.environ.setdefault("TRITON_INTERPRET", "1")

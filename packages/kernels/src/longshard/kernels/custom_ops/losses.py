@@ -1,0 +1,85 @@
+"""An indexer loss as a custom operator.
+
+A loss is a scalar, so its gradients are known up to a factor while its tile is still at hand. Forward computes them,
+and backward only scales them: attention's probabilities are not computed again, and none of its inputs is kept.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.library import custom_op
+
+from ..backend import wide_dtype
+
+Results = tuple[Tensor, Tensor, Tensor, Tensor]
+"""The loss, and its gradients for the index query, the index key and the weights (without rows, if not asked for)."""
+
+
+class LossProblem(NamedTuple):
+    index_query: Tensor
+    index_key: Tensor
+    weights: Tensor
+    with_gradients: bool
+    query: Tensor
+    query_rope: Tensor
+    table: Tensor
+    """The key and the rope key, side by side."""
+    scale: float
+    ranges: Tensor | None
+    indices: Tensor | None
+    top: Tensor
+    total: Tensor
+    index_top: Tensor | None
+    index_total: Tensor | None
+
+    def blank_results(self) -> Results:
+        # Wide until backward has scaled them: under loss scaling, fp16 would lose the small ones first.
+        loss = self.index_query.new_zeros((), dtype=wide_dtype(self.index_query))
+        d_query, d_key, d_weights = (
+            loss.new_zeros(t.shape[0] if self.with_gradients else 0, *t.shape[1:]) for t in self[:3]
+        )
+        return loss, d_query, d_key, d_weights
+
+
+_SCHEMA = (
+    "(Tensor index_query, Tensor index_key, Tensor weights, bool with_gradients, Tensor query, Tensor query_rope, "
+    "Tensor table, float scale, Tensor? ranges, Tensor? indices, Tensor top, Tensor total, Tensor? index_top, "
+    "Tensor? index_total) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+
+
+def register_loss(name: str, compute: Callable[[LossProblem], Results]) -> Callable[..., Results]:
+    def run(*inputs: Any) -> Results:
+        return compute(LossProblem(*inputs))
+
+    operator = custom_op(f"longshard::{name}", run, mutates_args=(), schema=_SCHEMA)
+    operator.register_fake(lambda *inputs: LossProblem(*inputs).blank_results())
+    operator.register_autograd(_scale, setup_context=_save)
+    return operator
+
+
+def divergence(target: Tensor, log_predicted: Tensor) -> Tensor:
+    """Summed over the last dimension. `log_predicted` must be finite, also where the target is zero."""
+    log_target = target.clamp_min(torch.finfo(target.dtype).tiny).log_()
+    return log_target.sub_(log_predicted).mul_(target).sum(-1)
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+
+def _save(ctx: _Context, inputs: tuple[object, ...], output: Results) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[1:])
+
+
+def _scale(ctx: _Context, d_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if torch.is_grad_enabled():  # create_graph=True
+        raise NotImplementedError('The indexer losses have second derivatives only with backend="reference".')
+    gradients = [None if d_loss is None else d_loss * gradient for gradient in ctx.saved_tensors]
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

@@ -1,0 +1,200 @@
+"""The six operators on torch_npu's kernels, in their TND form."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..arguments import require
+from ..backend import Attention, Indexer, Stats
+from ..custom_ops import call_loss
+from ..custom_ops.losses import LossProblem, Results, register_loss
+from . import segments
+from .segments import VendorCall, vendor_calls
+
+_LOWER_RIGHT = 3
+"""The vendor's `sparse_mode` for its causal mask."""
+
+
+def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
+    parts, device, beyond = [], indexer.key.device, len(indexer.key)
+    for call in vendor_calls(ranges):
+        queries, keys = _ends(call, device)
+        local, _ = torch.ops.npu.npu_lightning_indexer(
+            *_index_side(indexer, call),
+            actual_seq_lengths_query=queries,
+            actual_seq_lengths_key=keys,
+            layout_query="TND",
+            layout_key="TND",
+            sparse_count=topk,
+            sparse_mode=_LOWER_RIGHT,
+        )
+        # The vendor orders them by score.
+        rows = (local[:, 0] + call.first_keys(device)).masked_fill(local[:, 0] < 0, beyond).sort(1).values
+        parts.append(rows.masked_fill(rows == beyond, -1))
+    return torch.cat(parts)
+
+
+def sparse_attention(
+    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
+) -> tuple[Tensor, Stats]:
+    assert ranges is not None
+    results = []
+    for call, key, key_rope in _with_keys(ranges, attention.key, attention.key_rope):
+        queries, keys = _ends(call, key.device)
+        output, top, total = torch.ops.npu.npu_sparse_flash_attention(
+            attention.query[call.rows].contiguous(),
+            key,
+            key,
+            _local_indices(indices, ranges, call),
+            attention.scale,
+            actual_seq_lengths_query=queries,
+            actual_seq_lengths_kv=keys,
+            query_rope=attention.query_rope[call.rows].contiguous(),
+            key_rope=key_rope,
+            layout_query="TND",
+            layout_kv="TND",
+            sparse_mode=_LOWER_RIGHT,
+            attention_mode=2,
+            return_softmax_lse=True,
+        )
+        results.append((output, top[0], total[0]))
+    return _joined(results)
+
+
+def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]:
+    query, key = (
+        torch.cat([attention.query, attention.query_rope], 2),
+        torch.cat([attention.key, attention.key_rope], 2),
+    )
+    heads, device, results = query.shape[1], query.device, []
+    future = torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)  # the vendor's size, for any length
+    for call, keys, values in _with_keys(ranges, key, value):
+        output, top, total, *_ = torch.ops.npu.npu_fusion_attention(
+            query[call.rows],
+            keys,
+            values,
+            heads,
+            "TND",
+            atten_mask=future,
+            scale=attention.scale,
+            actual_seq_qlen=call.query_ends,
+            actual_seq_kvlen=call.key_ends,
+            sparse_mode=_LOWER_RIGHT,
+        )
+        # Each segment's statistics are packed as [head, token, 8], with eight copies of each.
+        first = call.per_query([0, *call.query_ends[:-1]], device).long()
+        size = call.per_query([len(segment.queries) for segment in call.segments], device)
+        places = (
+            first * (heads - 1)
+            + torch.arange(len(first), device=device)[:, None]
+            + size * torch.arange(heads, device=device)
+        )
+        results.append((output, top.reshape(-1, 8)[places, 0], total.reshape(-1, 8)[places, 0]))
+    return _joined(results)
+
+
+def indexer_softmax_stats(indexer: Indexer, ranges: Tensor) -> Stats:
+    parts = [
+        torch.ops.npu.npu_dense_lightning_indexer_softmax_lse(
+            *_index_side(indexer, call),
+            actual_seq_qlen=call.query_ends,
+            actual_seq_klen=call.key_ends,
+            layout="TND",
+            sparse_mode=_LOWER_RIGHT,
+        )
+        for call in vendor_calls(ranges)
+    ]
+    return Stats(*(torch.cat(values, 1)[0] for values in zip(*parts, strict=True)))
+
+
+def sparse_indexer_loss(
+    attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+) -> Tensor:
+    return call_loss(_LOSS, attention, indexer, ranges, indices, *stats, None, None)
+
+
+def dense_indexer_loss(
+    attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
+) -> Tensor:
+    return call_loss(_LOSS, attention, indexer, ranges, None, *stats, *index_stats)
+
+
+def _loss(problem: LossProblem) -> Results:
+    """The vendor's losses return their gradients, and have no autograd of their own."""
+    loss, d_query, d_key, d_weights = problem.blank_results()
+    ranges, indices, width = problem.ranges, problem.indices, problem.query.shape[2]
+    assert ranges is not None
+    for call in vendor_calls(ranges, None if indices is None else segments.MAX_LOSS_QUERIES):
+        rows, key_rows = call.rows, call.key_rows(loss.device)
+        stats = [
+            t[rows].float().unflatten(1, (problem.table.shape[1], -1)).transpose(0, 1)
+            for t in (problem.top, problem.total)
+        ]
+        if indices is None:
+            kernel = torch.ops.npu.npu_dense_lightning_indexer_grad_kl_loss
+            others = [
+                *stats,
+                *(t[None, rows].float() for t in (problem.index_top, problem.index_total) if t is not None),
+            ]
+        else:
+            kernel = torch.ops.npu.npu_sparse_lightning_indexer_grad_kl_loss
+            others = [_local_indices(indices, ranges, call), *stats]
+        *gradients, part = kernel(
+            problem.query[rows].contiguous(),
+            problem.table[key_rows, :, :width].contiguous(),
+            *_index_side(Indexer(*problem[:3]), call),
+            *(tensor.contiguous() for tensor in others),
+            problem.scale,
+            query_rope=problem.query_rope[rows].contiguous(),
+            key_rope=problem.table[key_rows, :, width:].contiguous(),
+            actual_seq_qlen=call.query_ends,
+            actual_seq_klen=call.key_ends,
+            layout="TND",
+            sparse_mode=_LOWER_RIGHT,
+        )
+        loss += part[0]
+        if problem.with_gradients:
+            d_query[rows], d_weights[rows] = gradients[0], gradients[2]
+            d_key.index_add_(0, key_rows, gradients[1][:, 0].to(d_key.dtype))
+    return loss, d_query, d_key, d_weights
+
+
+_LOSS = register_loss("npu_indexer_loss", _loss)
+
+
+def _ends(call: VendorCall, device: torch.device) -> tuple[Tensor, Tensor]:
+    queries, keys = (torch.tensor(ends, dtype=torch.int32).to(device) for ends in (call.query_ends, call.key_ends))
+    return queries, keys
+
+
+def _index_side(indexer: Indexer, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, weights = indexer
+    keys = key.index_select(0, call.key_rows(key.device))[:, None]
+    return query[call.rows].contiguous(), keys, weights[call.rows].to(query.dtype).contiguous()
+
+
+def _with_keys(ranges: Tensor, first: Tensor, second: Tensor) -> Iterator[tuple[VendorCall, Tensor, Tensor]]:
+    """Each call, with its copies of two key-side tensors."""
+    # Through fp32, so that the gradients of a key's copies are added up in it.
+    wide = first.float(), second.float()
+    for call in vendor_calls(ranges):
+        rows = call.key_rows(first.device)
+        yield call, wide[0].index_select(0, rows).to(first.dtype), wide[1].index_select(0, rows).to(first.dtype)
+
+
+def _local_indices(indices: Tensor, ranges: Tensor, call: VendorCall) -> Tensor:
+    own, sizes = indices[call.rows].int(), ranges[call.rows].diff().to(indices.device)
+    local = own - call.first_keys(own.device)
+    # The vendor does not look for -1: it reads as many as the query has keys, and checks none.
+    read = torch.arange(own.shape[1], device=own.device) < sizes
+    require(torch.where(read, (local >= 0) & (local < sizes), own < 0), _NOT_FROM_RANGES)
+    return local.masked_fill(~read, -1)[:, None]
+
+
+_NOT_FROM_RANGES = "The npu backend needs topk_indices as lightning_indexer chose them from these key_ranges."
+
+
+def _joined(results: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Stats]:
+    output, top, total = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
+    return output, Stats(top.detach(), total.detach())

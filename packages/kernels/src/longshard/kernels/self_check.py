@@ -1,0 +1,110 @@
+"""Compare a device backend with a trusted one, on a small input of a call's own heads and widths."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from .backend import Attention, Backend, Indexer, Shape
+
+_TOLERANCE = 3e-2
+"""Several times what rounding to bf16 does, and far below what a wrong mask or layout does."""
+
+
+def mismatch(backend: Backend, trusted: Backend, shape: Shape) -> str | None:
+    """What differs, or the error that `backend` raised; `None` if all is well."""
+    # In a thread of its own, out of reach of the caller's grad mode, autocast and checkpointing hooks.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_compare, backend, trusted, shape).result()
+
+
+def _compare(backend: Backend, trusted: Backend, shape: Shape) -> str | None:
+    if shape.device.type != "cpu":
+        torch.get_device_module(shape.device).set_device(shape.device)
+    # Autograd's own thread for this device may be the very one that waits for this check.
+    with torch.autograd.set_multithreading_enabled(False):
+        expected = _run(trusted, trusted, shape)
+        try:
+            found = _run(backend, trusted, shape)
+        except Exception as error:  # a compiler or a vendor library may raise anything
+            return f"it raised {type(error).__name__}: {error}"
+    for name, wanted in expected.items():
+        if found[name].shape != wanted.shape:
+            return f"its {name} has the shape {list(found[name].shape)}, not {list(wanted.shape)}"
+        if not (distance := _distance(found[name], wanted)) <= _TOLERANCE:
+            return f"its {name} is off by {distance:.1%}"
+    return None
+
+
+def _distance(found: Tensor, wanted: Tensor) -> float:
+    if wanted.is_floating_point():
+        return float((found.float() - wanted.float()).norm() / wanted.float().norm().clamp_min(1e-20))
+    # Rounding may swap keys at a row's threshold, but nothing else.
+    if not torch.equal(found < 0, wanted < 0):
+        return 1.0
+    return 1 - sum(float(torch.isin(*rows).float().mean()) for rows in zip(found, wanted, strict=True)) / len(wanted)
+
+
+def _run(backend: Backend, trusted: Backend, shape: Shape) -> dict[str, Tensor]:
+    """The operator's results and gradients, on the host. Its other inputs come from `trusted`."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*size: int, dtype: torch.dtype | None, spread: float = 1.0) -> Tensor:
+        return (spread * torch.randn(size, generator=generator)).to(shape.device, dtype).requires_grad_()
+
+    # A short document, then two runs of a long one with more than top-k keys, as a balanced layout has them.
+    keys = 2 * max(shape.topk, 32) + 75
+    ends = torch.cat([torch.arange(1, 8), torch.arange(20, 29), torch.arange(keys - 20, keys + 1)])
+    ranges, queries = torch.stack([7 * (ends > 7), ends], 1), len(ends)
+
+    heads, width = shape.index_heads or 8, shape.index_width or 16
+    sizes = [(queries, heads, width), (keys, width)]
+    weights = draw(queries, heads, dtype=shape.index_dtype, spread=(heads * width) ** -0.5)
+    indexer = Indexer(draw(*sizes[0], dtype=shape.index_dtype), draw(*sizes[1], dtype=shape.index_dtype), weights)
+    if shape.operator == "lightning_indexer":
+        with torch.no_grad():
+            return {"choice of keys": backend.lightning_indexer(indexer, ranges, shape.topk).cpu()}
+    if shape.operator == "indexer_softmax_stats":
+        with torch.no_grad():
+            return {"sum": _softmax_mass(*backend.indexer_softmax_stats(indexer, ranges))}
+
+    sides = [(queries, shape.heads), (keys, shape.key_heads)]
+    query, key, query_rope, key_rope = (
+        draw(*side, size, dtype=shape.dtype) for size in (shape.width, shape.rope) for side in sides
+    )
+    attention = Attention(query, key, query_rope, key_rope, (shape.width + shape.rope) ** -0.5)
+    value = key if shape.value is None else draw(*sides[1], shape.value, dtype=shape.dtype)
+    is_loss = shape.operator.endswith("loss")
+    attending = trusted if is_loss else backend
+    if shape.topk:
+        indices = trusted.lightning_indexer(Indexer(*(t.detach() for t in indexer)), ranges, shape.topk)
+        output, stats = attending.sparse_attention(attention, value, indices, ranges)
+    else:
+        output, stats = attending.dense_attention(attention, value, ranges)
+
+    if not is_loss:
+        leaves = {"query": query, "key": key, "query_rope": query_rope, "key_rope": key_rope, "value": value}
+        results, result = (
+            {"output": output, "sum": _softmax_mass(*stats)},
+            (output * draw(*output.shape, dtype=None)).sum(),
+        )
+    elif shape.topk:
+        leaves, result = (
+            indexer._asdict(),
+            backend.sparse_indexer_loss(attention.detach(), stats, indexer, indices, ranges),
+        )
+        results = {"loss": result}
+    else:
+        index_stats = trusted.indexer_softmax_stats(Indexer(*(t.detach() for t in indexer)), ranges)
+        leaves, result = (
+            indexer._asdict(),
+            backend.dense_indexer_loss(attention.detach(), stats, indexer, index_stats, ranges),
+        )
+        results = {"loss": result}
+    gradients = torch.autograd.grad(result, list(leaves.values()), materialize_grads=True)
+    results |= {f"gradient of the {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return {name: tensor.detach().cpu() for name, tensor in results.items()}
+
+
+def _softmax_mass(top: Tensor, total: Tensor) -> Tensor:
+    return (top.exp() * total).cpu()

@@ -1,0 +1,51 @@
+"""The `triton` backend, for CUDA. With `TRITON_INTERPRET=1` its kernels run on a CPU, slowly, in fp16 and fp32."""
+
+from functools import partial
+
+import torch
+import triton
+from torch import Tensor
+
+from ..backend import Shape
+from ..custom_ops import CustomOperators
+from ..custom_ops.attention import register_attention
+from ..custom_ops.losses import register_loss
+from ..custom_ops.selection import register_selection, register_stats
+from . import attention, indexer
+
+_SPARSE, _DENSE = (
+    register_attention(
+        f"triton_{name}_attention",
+        partial(attention.forward, sparse=name == "sparse"),
+        partial(attention.backward, sparse=name == "sparse"),
+        keep_results=True,
+    )
+    for name in ("sparse", "dense")
+)
+_LOSS = register_loss("triton_indexer_loss", indexer.loss)
+OPERATORS = CustomOperators(
+    register_selection("triton_lightning_indexer", indexer.scored_tiles),
+    register_stats("triton_indexer_softmax_stats", indexer.scored_tiles),
+    _SPARSE,
+    _DENSE,
+    _LOSS,
+    _LOSS,
+)
+
+
+def objection(shape: Shape, ranges: Tensor | None) -> str | None:
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"it needs Triton 3.6 or newer, not {triton.__version__}"
+    if triton.knobs.runtime.interpret:
+        dtypes = {torch.float16, torch.float32}  # the interpreter's bf16 products are wrong
+    elif shape.device.type == "cuda" and torch.cuda.get_device_capability(shape.device) >= (8, 0):
+        dtypes = {torch.float16, torch.bfloat16}
+    else:
+        return "it needs a CUDA device of compute capability 8.0 or more"
+    if not shape.dtypes <= dtypes:
+        return f"it takes {' and '.join(sorted(map(str, dtypes)))}"
+    if max(shape.width, shape.value or 0) > 512 or shape.rope > 128 or (shape.heads and not shape.width):
+        return "it takes keys of width 1 to 512, values up to 512 and rope up to 128"
+    if shape.index_heads > 128 or shape.index_width > 128:
+        return "it takes up to 128 indexer heads of width up to 128"
+    return None

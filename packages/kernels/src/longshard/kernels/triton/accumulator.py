@@ -1,0 +1,28 @@
+"""A sum that many programs add to at once."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class Accumulator:
+    """In fp32; under `torch.use_deterministic_algorithms`, in 64-bit fixed point, where the order does not matter.
+
+    `bound` gives a number that no entry's sum of magnitudes exceeds. Scaled to 2**62 it leaves some 35 bits below a
+    typical term, where fp32 has 24. If it is not finite, the result is NaN.
+    """
+
+    def __init__(self, like: Tensor, bound: Callable[[], Tensor]) -> None:
+        exact = torch.are_deterministic_algorithms_enabled()
+        self.sums = like.new_zeros(like.shape, dtype=torch.int64 if exact else torch.float32)
+        self.unit = (2.0**62 / bound().float()).clamp_max(2.0**126) if exact else self.sums.new_ones(())
+
+    def result(self) -> Tensor:
+        return self.sums if self.sums.is_floating_point() else self.sums * (1 / self.unit)
+
+
+def norms(tensor: Tensor) -> Tensor:
+    """Of each vector along the last dimension, in fp32."""
+    lengths: Tensor = torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.float32)
+    return lengths

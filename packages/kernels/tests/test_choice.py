@@ -1,0 +1,88 @@
+"""Which backend runs. The CPU stands in for each device in turn."""
+
+import dataclasses
+import warnings
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from longshard import kernels
+from longshard.kernels import choice, npu, tiled
+from tests.support import npu_stand_in
+from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, dsa_layer, leaves, sized_inputs, with_gradients
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def _fresh(monkeypatch):
+    monkeypatch.setattr(choice, "_CHOICES", {})
+    choice._failed_check.cache_clear()
+    yield
+    choice._failed_check.cache_clear()
+
+
+def chosen():
+    return {each.operator: each.backend for each in kernels.backend_choices()}
+
+
+@pytest.mark.parametrize("name", ["triton", "npu"])
+@pytest.mark.filterwarnings("error:The .* backend failed")
+def test_a_sound_backend_passes_its_check_for_every_operator(name, monkeypatch):
+    device, size = DEVICE, PRESET_SIZE._replace(topk=8)
+    if name == "npu":
+        npu_stand_in.install()
+        device, size = "cpu", FULL_SIZES["deepseek"]._replace(heads=32, index_heads=8, topk=1024)
+    monkeypatch.setitem(choice._FOR_DEVICE, device, name)
+    for topk in (size.topk, None):
+        x = sized_inputs(size, 3, 3, torch.float16, expanded=not topk, device=device)
+        with torch.inference_mode():
+            dsa_layer(kernels, x, topk=topk, key_ranges=torch.tensor([[0, 1], [0, 2], [0, 3]]))
+    assert list(chosen().values()) == [name] * 6
+
+
+def planted(monkeypatch, fault):
+    """The torch backend with a fault in its sparse attention, in the place of a device's."""
+    calls = []
+
+    def sparse(*inputs):
+        calls.append(len(inputs[0]))
+        return fault(*inputs)
+
+    monkeypatch.setattr(npu, "OPERATORS", dataclasses.replace(tiled.OPERATORS, sparse=sparse))
+    monkeypatch.setattr(npu, "objection", lambda shape, _: "too wide" if shape.width > 32 else None)
+    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
+    return calls
+
+
+FAULTS = {
+    "output is off": lambda *x: tiled.OPERATORS.sparse(*x[:5], x[5].clamp_min(0), x[6]),
+    "gradient of the key_rope is off": lambda *x: tiled.OPERATORS.sparse(*x[:3], x[3].detach(), *x[4:]),
+    "raised ZeroDivisionError": lambda *x: 1 / 0,
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_backend_warns_once_and_torch_takes_over(message, monkeypatch):
+    calls, x = planted(monkeypatch, FAULTS[message]), leaves(sized_inputs(PRESET_SIZE, 9, 9, torch.float32))
+    state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match=message):
+        found = checkpoint(lambda: dsa_layer(kernels, x, topk=4), use_reentrant=False)
+    with warnings.catch_warnings(action="error"):
+        found = with_gradients(found, x)
+    assert (len(calls), chosen()["sparse_attention"], chosen()["lightning_indexer"]) == (1, "torch", "npu")
+    assert any(message in each.reason for each in kernels.backend_choices())
+    assert torch.equal(state, torch.get_rng_state())
+    torch.testing.assert_close(found, with_gradients(dsa_layer(kernels, x, topk=4, backend="torch"), x), rtol=0, atol=0)
+
+
+def test_a_backend_that_is_asked_for_never_falls_back(monkeypatch):
+    planted(monkeypatch, FAULTS["raised ZeroDivisionError"])
+    with pytest.raises(ZeroDivisionError):
+        dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.float32), topk=4, backend="npu")
+    wide = sized_inputs(PRESET_SIZE._replace(latent=64), 5, 5, torch.float32)
+    with pytest.raises(ValueError, match="too wide"):
+        dsa_layer(kernels, wide, topk=4, backend="npu")
+    dsa_layer(kernels, wide, topk=4)
+    assert kernels.backend_choices()[-1][2:] == ("torch", "not npu: too wide")
