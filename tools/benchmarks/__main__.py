@@ -11,7 +11,7 @@ import typer
 
 from .gpu import report
 from .measure import in_fresh_process
-from .step import expected_gradient, run_step
+from .step import Step, expected_gradient, run_step
 from .weights import load_and_export, save_models
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
@@ -19,18 +19,23 @@ app = typer.Typer(no_args_is_help=True, add_completion=False)
 
 @app.command()
 def stock(tokens: int = 4096, repeats: int = 3) -> None:
-    """A step in stage frozen, beside stock transformers: the medians of runs that take turns."""
+    """A step in stage frozen, beside stock transformers. Fresh processes take turns, and make three steps each."""
     runs = [[in_fresh_process(run_step, tokens, stage, 2) for stage in (None, "frozen")] for _ in range(repeats)]
-    theirs, ours = np.median([[(np.mean(run.later_seconds), *run.first) for run in pair] for pair in runs], 0)
-    print(f"{'':13}{'a step':>10}{'the first':>12}{'peak memory':>14}")
-    print("transformers {:8.2f} s{:10.2f} s{:10.2f} GiB".format(*theirs))
-    print("longshard    {:8.2f} s{:10.2f} s{:10.2f} GiB".format(*ours))
-    print("ratio        {:8.1f} x{:10.1f} x{:10.1f} x".format(*theirs / ours), flush=True)
+    theirs, ours = (_summary(steps) for steps in zip(*runs, strict=True))
+    print(f"{'':13}{'fastest':>10}{'median':>12}{'first step':>12}{'peak memory':>14}")
+    print("transformers {:8.2f} s{:10.2f} s{:10.2f} s{:10.2f} GiB".format(*theirs))
+    print("longshard    {:8.2f} s{:10.2f} s{:10.2f} s{:10.2f} GiB".format(*ours))
+    print("ratio        {:8.1f} x{:10.1f} x{:10.1f} x{:10.1f} x".format(*theirs / ours), flush=True)
     expected = in_fresh_process(expected_gradient, tokens)
     error = np.linalg.norm(runs[0][1].gradient - expected) / np.linalg.norm(expected)
     print(f"The gradients differ by {error:.1e} of their norm.")
     if not error < 1e-3:
         raise typer.Exit(1)
+
+
+def _summary(steps: tuple[Step, ...]) -> np.ndarray:
+    later = [seconds for step in steps for seconds in step.later_seconds]
+    return np.array([min(later), np.median(later), *np.median([step.first for step in steps], 0)])
 
 
 @app.command()
