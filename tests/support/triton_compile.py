@@ -42,6 +42,7 @@ def launches(architecture):
             for size in FULL_SIZES.values():
                 for topk, expanded in ((size.topk, False), (None, False), (None, True)):
                     x = leaves(sized_inputs(size, 16, 16, torch.bfloat16, expanded=expanded))
+                    x["weights"] = x["weights"].float()  # as in training
                     with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
     return found.values()
 

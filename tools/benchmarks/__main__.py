@@ -62,7 +62,10 @@ def gpu(tests: bool = True) -> None:
     if not torch.cuda.is_available():
         raise typer.BadParameter("there is no CUDA device")
     files = ["packages/kernels/tests/test_triton.py", "packages/kernels/tests/test_choice.py", "tests/test_device.py"]
-    if tests and subprocess.run([sys.executable, "-m", "pytest", *files, "-k", "not compiles and not npu"]).returncode:
+    if (
+        tests
+        and subprocess.run([sys.executable, "-m", "pytest", *files, "-k", "not compiles and not ascend"]).returncode
+    ):
         raise typer.Exit(1)
     print(torch.cuda.get_device_name())
     for keys in (8 * 1024, 128 * 1024):

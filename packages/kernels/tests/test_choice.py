@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from longshard import kernels
 from longshard.kernels import choice, npu, tiled
+from longshard.kernels.backend import Shape
+from longshard.kernels.self_check import mismatch
 from tests.support import npu_stand_in
 from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, dsa_layer, leaves, sized_inputs, with_gradients
 
@@ -27,16 +29,19 @@ def chosen():
     return {each.operator: each.backend for each in kernels.backend_choices()}
 
 
-@pytest.mark.parametrize("name", ["triton", "npu"])
+@pytest.mark.parametrize("name", ["triton", "npu"], ids=["triton", "ascend"])
 @pytest.mark.filterwarnings("error:The .* backend failed")
 def test_a_sound_backend_passes_its_check_for_every_operator(name, monkeypatch):
-    device, size = DEVICE, PRESET_SIZE._replace(topk=8)
+    device, size, dtype = DEVICE, PRESET_SIZE._replace(topk=8), torch.float16
+    if DEVICE == "cuda":
+        size, dtype = FULL_SIZES["deepseek"], torch.bfloat16
     if name == "npu":
         npu_stand_in.install()
         device, size = "cpu", FULL_SIZES["deepseek"]._replace(heads=32, index_heads=8, topk=1024)
     monkeypatch.setitem(choice._FOR_DEVICE, device, name)
     for topk in (size.topk, None):
-        x = sized_inputs(size, 3, 3, torch.float16, expanded=not topk, device=device)
+        x = sized_inputs(size, 3, 3, dtype, expanded=not topk, device=device)
+        x["weights"] = x["weights"].float()  # as in training
         with torch.inference_mode():
             dsa_layer(kernels, x, topk=topk, key_ranges=torch.tensor([[0, 1], [0, 2], [0, 3]]))
     assert list(chosen().values()) == [name] * 6
@@ -51,14 +56,24 @@ def planted(monkeypatch, fault):
         return fault(*inputs)
 
     monkeypatch.setattr(npu, "OPERATORS", dataclasses.replace(tiled.OPERATORS, sparse=sparse))
-    monkeypatch.setattr(npu, "objection", lambda shape, _: "too wide" if shape.width > 32 else None)
+    monkeypatch.setattr(npu, "objection", lambda shape: "too wide" if shape.width > 32 else None)
+    monkeypatch.setattr(npu, "ranges_objection", lambda _: None)
     monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
     return calls
+
+
+def without_the_last_gradients(*x):
+    """Only long rows show it."""
+    cut = x[5].clone()
+    cut[:, 60:] = -1
+    whole, part = tiled.OPERATORS.sparse(*x), tiled.OPERATORS.sparse(*x[:5], cut, x[6])
+    return whole[0].detach() + part[0] - part[0].detach(), *whole[1:]
 
 
 FAULTS = {
     "output is off": lambda *x: tiled.OPERATORS.sparse(*x[:5], x[5].clamp_min(0), x[6]),
     "gradient of the key_rope is off": lambda *x: tiled.OPERATORS.sparse(*x[:3], x[3].detach(), *x[4:]),
+    "gradient of the query is off": without_the_last_gradients,
     "raised ZeroDivisionError": lambda *x: 1 / 0,
 }
 
@@ -68,21 +83,58 @@ def test_a_faulty_backend_warns_once_and_torch_takes_over(message, monkeypatch):
     calls, x = planted(monkeypatch, FAULTS[message]), leaves(sized_inputs(PRESET_SIZE, 9, 9, torch.float32))
     state = torch.get_rng_state()
     with pytest.warns(RuntimeWarning, match=message):
-        found = checkpoint(lambda: dsa_layer(kernels, x, topk=4), use_reentrant=False)
+        found = checkpoint(lambda: dsa_layer(kernels, x, topk=64), use_reentrant=False)
     with warnings.catch_warnings(action="error"):
         found = with_gradients(found, x)
-    assert (len(calls), chosen()["sparse_attention"], chosen()["lightning_indexer"]) == (1, "torch", "npu")
+    assert (sum(size == 9 for size in calls), chosen()["sparse_attention"], chosen()["lightning_indexer"]) == (
+        0,
+        "torch",
+        "npu",
+    )
     assert any(message in each.reason for each in kernels.backend_choices())
     assert torch.equal(state, torch.get_rng_state())
-    torch.testing.assert_close(found, with_gradients(dsa_layer(kernels, x, topk=4, backend="torch"), x), rtol=0, atol=0)
+    torch.testing.assert_close(
+        found, with_gradients(dsa_layer(kernels, x, topk=64, backend="torch"), x), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda rows: rows + (rows[:, -1:] < 0) * (rows >= 0),
+        lambda rows: rows[:, :1].where(rows >= 0, -1),
+        lambda rows: rows.flip(1),
+    ],
+    ids=["a future key", "one key", "descending"],
+)
+def test_a_wrong_choice_of_keys_fails_the_check(spoil):
+    faulty = dataclasses.replace(tiled.OPERATORS, select=lambda *x: spoil(tiled.OPERATORS.select(*x)))
+    shape = Shape("lightning_indexer", torch.device("cpu"), index_heads=8, index_width=16, topk=2048)
+    assert "choice of keys is off" in mismatch(faulty, tiled.OPERATORS, shape)
+
+
+@pytest.mark.filterwarnings("error:The .* backend failed")
+def test_the_choice_is_made_while_a_graph_is_compiled(monkeypatch):
+    monkeypatch.setitem(choice._FOR_DEVICE, DEVICE, "triton")
+    x = leaves(sized_inputs(PRESET_SIZE, 3, 3, torch.float16, device=DEVICE))
+
+    def layer(x, **options):
+        query, key, index = x["query"], x["key"], (x["query_index"], x["key_index"], x["weights"])
+        indices, rope = kernels.lightning_indexer(*index, topk=1, **options), (x["query_rope"], x["key_rope"])
+        output, *stats = kernels.sparse_attention(query, key, key, indices, *rope, scale=0.3, **options)
+        loss = kernels.sparse_indexer_loss(query, key, *index, indices, *stats, *rope, scale=0.3, **options)
+        return {"output": output, "loss": loss}
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(with_gradients(compiled(x), x), with_gradients(layer(x, backend="triton"), x))
 
 
 def test_a_backend_that_is_asked_for_never_falls_back(monkeypatch):
     planted(monkeypatch, FAULTS["raised ZeroDivisionError"])
     with pytest.raises(ZeroDivisionError):
-        dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.float32), topk=4, backend="npu")
+        dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.float32), topk=64, backend="npu")
     wide = sized_inputs(PRESET_SIZE._replace(latent=64), 5, 5, torch.float32)
     with pytest.raises(ValueError, match="too wide"):
-        dsa_layer(kernels, wide, topk=4, backend="npu")
-    dsa_layer(kernels, wide, topk=4)
+        dsa_layer(kernels, wide, topk=64, backend="npu")
+    dsa_layer(kernels, wide, topk=64)
     assert kernels.backend_choices()[-1][2:] == ("torch", "not npu: too wide")

@@ -133,8 +133,9 @@ class Call:
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Check values without making the host wait for a device, or breaking a compiled graph."""
-    if condition.is_cpu and not torch.compiler.is_compiling():
+    """Check values without making the host wait for a GPU, or breaking a compiled graph."""
+    # An NPU has no device-side assertion, so there the host does wait.
+    if not condition.is_cuda and not torch.compiler.is_compiling():
         if not condition.all():
             raise ValueError(message)
     else:

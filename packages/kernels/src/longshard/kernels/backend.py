@@ -59,6 +59,7 @@ class Shape(NamedTuple):
     value: int | None = None
     """`None` if the value is the key."""
     index_dtype: torch.dtype | None = None
+    weights_dtype: torch.dtype | None = None
     index_heads: int = 0
     index_width: int = 0
     topk: int = 0
@@ -84,6 +85,7 @@ class Shape(NamedTuple):
         if indexer:
             _, heads, width = indexer.query.shape
             shape = shape._replace(index_dtype=indexer.query.dtype, index_heads=heads, index_width=width)
+            shape = shape._replace(weights_dtype=indexer.weights.dtype)
         return shape
 
     @property

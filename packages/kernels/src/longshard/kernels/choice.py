@@ -4,7 +4,7 @@ import logging
 import warnings
 from functools import cache
 from importlib import import_module
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from .self_check import mismatch
 
 _LOG = logging.getLogger("longshard.kernels")
 _PORTABLE: dict[str, Backend] = {"reference": reference, "torch": tiled.OPERATORS}
+_DEVICE_BACKENDS = ("triton", "npu")
 _FOR_DEVICE = {"cuda": "triton", "npu": "npu"}
 
 
@@ -23,8 +24,11 @@ class DeviceBackend(Protocol):
 
     OPERATORS: Backend
 
-    def objection(self, shape: Shape, ranges: Tensor | None) -> str | None:
-        """Why it cannot take a call, if it cannot."""
+    def objection(self, shape: Shape) -> str | None:
+        """Why it cannot take a kind of call, if it cannot."""
+
+    def ranges_objection(self, ranges: Tensor | None) -> str | None:
+        """Likewise, for one call's key ranges."""
 
 
 class Choice(NamedTuple):
@@ -35,6 +39,7 @@ class Choice(NamedTuple):
 
 
 _CHOICES: dict[tuple[Shape, str, str], Choice] = {}
+_LOADED: dict[str, DeviceBackend] = {}
 
 
 def backend_choices() -> list[Choice]:
@@ -43,49 +48,44 @@ def backend_choices() -> list[Choice]:
 
 
 def choose(name: str | None, shape: Shape, ranges: Tensor | None) -> Backend:
-    if name is None:
-        name, reason = _fastest(shape, ranges)
-    elif name in _PORTABLE:
-        reason = "asked for"
-    elif name not in _FOR_DEVICE.values():
-        names = ", ".join([*_PORTABLE, *_FOR_DEVICE.values()])
-        raise ValueError(f"backend must be None or one of {names}, not {name!r}.")
-    elif objection := _objection(name, shape, ranges):
-        raise ValueError(f"backend={name!r} cannot run this {shape.operator}: {objection}. Pass backend=None.")
-    else:
-        reason = "asked for"
-    if not torch.compiler.is_compiling() and (shape, name, reason) not in _CHOICES:
-        choice = _CHOICES[shape, name, reason] = Choice(shape.operator, str(shape), name, reason)
+    if name is not None and name not in (names := [*_PORTABLE, *_DEVICE_BACKENDS]):
+        raise ValueError(f"backend must be None or one of {', '.join(names)}, not {name!r}.")
+    chosen = name or _FOR_DEVICE.get(shape.device.type, "torch")
+    reason = "asked for" if name else f"the fastest on {shape.device.type}"
+    if chosen in _DEVICE_BACKENDS:
+        objection = _objection(chosen, name is None, *shape) or _LOADED[chosen].ranges_objection(ranges)
+        if objection and name:
+            raise ValueError(f"backend={name!r} cannot run this {shape.operator}: {objection}. Pass backend=None.")
+        if objection:
+            chosen, reason = "torch", f"not {chosen}: {objection}"
+    if not torch.compiler.is_compiling() and (shape, chosen, reason) not in _CHOICES:
+        choice = _CHOICES[shape, chosen, reason] = Choice(shape.operator, str(shape), chosen, reason)
         _LOG.info("%s (%s) runs on %s: %s", *choice)
-    return _PORTABLE[name] if name in _PORTABLE else cast(DeviceBackend, _load(name)).OPERATORS
+    return _PORTABLE[chosen] if chosen in _PORTABLE else _LOADED[chosen].OPERATORS
 
 
-def _fastest(shape: Shape, ranges: Tensor | None) -> tuple[str, str]:
-    if (name := _FOR_DEVICE.get(shape.device.type)) is None:
-        return "torch", f"the fastest on {shape.device.type}"
-    objection = _objection(name, shape, ranges) or _failed_check(
-        name, shape, torch.are_deterministic_algorithms_enabled()
-    )
-    return ("torch", f"not {name}: {objection}") if objection else (name, "it agrees with torch on a small input")
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _objection(name: str, checked: bool, *fields: Any) -> str | None:
+    """`torch.compile` runs this while it traces, and can pass it nothing but constants."""
+    shape = Shape(*fields)
+    if objection := _load(name) or _LOADED[name].objection(shape):
+        return objection
+    return _failed_check(name, shape, torch.are_deterministic_algorithms_enabled()) if checked else None
 
 
 @cache
-def _load(name: str) -> DeviceBackend | ImportError:
+def _load(name: str) -> str | None:
     try:
-        return cast(DeviceBackend, import_module(f".{name}", __package__))
+        _LOADED[name] = cast(DeviceBackend, import_module(f".{name}", __package__))
     except ImportError as error:
-        return error
-
-
-def _objection(name: str, shape: Shape, ranges: Tensor | None) -> str | None:
-    backend = _load(name)
-    return f"it is not installed ({backend})" if isinstance(backend, ImportError) else backend.objection(shape, ranges)
+        return f"it is not installed ({error})"
+    return None
 
 
 @cache
 def _failed_check(name: str, shape: Shape, _deterministic: bool) -> str | None:
     """Once for each kind of call. Deterministic mode runs other code, so it is a kind of its own."""
-    if fault := mismatch(cast(DeviceBackend, _load(name)).OPERATORS, tiled.OPERATORS, shape):
+    if fault := mismatch(_LOADED[name].OPERATORS, tiled.OPERATORS, shape):
         message = (
             f"The {name} backend failed its check of {shape.operator} ({shape}): {fault}. The torch backend takes over."
         )

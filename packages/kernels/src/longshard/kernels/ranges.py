@@ -19,7 +19,8 @@ class RangeTile(NamedTuple):
 
 def range_tiles(ranges: Tensor, queries: int, device: torch.device) -> Iterator[RangeTile]:
     """Tiles of so many queries. Those that see nothing are left out."""
-    host, moved = ranges.cpu(), ranges.to(device, non_blocking=True)
+    host = ranges.cpu()
+    moved = host if device.type == "cpu" else ranges.to(device, non_blocking=True)
     for first in range(0, len(ranges), queries):
         rows = slice(first, first + queries)
         starts, ends = host[rows].T.tolist()

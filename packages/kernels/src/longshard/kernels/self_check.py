@@ -23,43 +23,66 @@ def _compare(backend: Backend, trusted: Backend, shape: Shape) -> str | None:
         torch.get_device_module(shape.device).set_device(shape.device)
     # Autograd's own thread for this device may be the very one that waits for this check.
     with torch.autograd.set_multithreading_enabled(False):
-        expected = _run(trusted, trusted, shape)
-        try:
-            found = _run(backend, trusted, shape)
-        except Exception as error:  # a compiler or a vendor library may raise anything
-            return f"it raised {type(error).__name__}: {error}"
+        faults = (_compare_on(ranges, backend, trusted, shape) for ranges in _probes(shape.topk))
+        return next(filter(None, faults), None)
+
+
+def _probes(topk: int) -> list[Tensor]:
+    """Short rows and long ones apart: the short ones' larger values would hide a fault in the long ones."""
+    last = 2 * max(topk, 32) + 75
+    # Two documents; then two runs of one, as a balanced layout has them, that see more than top-k keys.
+    runs = [[(0, 1, 8), (7, 8, 21)], [(7, last - 30, last - 23), (7, last - 11, last + 1)]]
+    return [torch.tensor([(start, end) for start, *ends in own for end in range(*ends)]) for own in runs]
+
+
+def _compare_on(ranges: Tensor, backend: Backend, trusted: Backend, shape: Shape) -> str | None:
+    expected = _run(ranges, trusted, trusted, shape)
+    try:
+        found = _run(ranges, backend, trusted, shape)
+    except torch.OutOfMemoryError:
+        raise  # it says nothing about the backend, and must not be remembered
+    except Exception as error:  # a compiler or a vendor library may raise anything
+        return f"it raised {type(error).__name__}: {error}"
     for name, wanted in expected.items():
         if found[name].shape != wanted.shape:
             return f"its {name} has the shape {list(found[name].shape)}, not {list(wanted.shape)}"
-        if not (distance := _distance(found[name], wanted)) <= _TOLERANCE:
+        if wanted.is_floating_point():
+            # The floor is for a result that is exactly zero, as with one key a query.
+            distance = float((found[name].float() - wanted.float()).norm() / wanted.float().norm().clamp_min(0.02))
+        else:
+            distance = _missed_keys(found[name], wanted, ranges)
+        if not distance <= _TOLERANCE:
             return f"its {name} is off by {distance:.1%}"
     return None
 
 
-def _distance(found: Tensor, wanted: Tensor) -> float:
-    if wanted.is_floating_point():
-        return float((found.float() - wanted.float()).norm() / wanted.float().norm().clamp_min(1e-20))
-    # Rounding may swap keys at a row's threshold, but nothing else.
-    if not torch.equal(found < 0, wanted < 0):
+def _missed_keys(found: Tensor, wanted: Tensor, ranges: Tensor) -> float:
+    """The worst row's share. Rounding may swap a key at the threshold, but never bring in a hidden one."""
+    used = wanted >= 0
+    visible = (found >= ranges[:, :1]) & (found < ranges[:, 1:])
+    if not (torch.where(used, visible, found == -1).all() and (found.diff() > 0)[used[:, 1:]].all()):
         return 1.0
-    return 1 - sum(float(torch.isin(*rows).float().mean()) for rows in zip(found, wanted, strict=True)) / len(wanted)
+    missed = max(int(torch.isin(theirs, ours, invert=True).sum()) for ours, theirs in zip(found, wanted, strict=True))
+    return max(0, missed - 1) / wanted.shape[1]
 
 
-def _run(backend: Backend, trusted: Backend, shape: Shape) -> dict[str, Tensor]:
+def _run(ranges: Tensor, backend: Backend, trusted: Backend, shape: Shape) -> dict[str, Tensor]:
     """The operator's results and gradients, on the host. Its other inputs come from `trusted`."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*size: int, dtype: torch.dtype | None, spread: float = 1.0) -> Tensor:
-        return (spread * torch.randn(size, generator=generator)).to(shape.device, dtype).requires_grad_()
+        # Values that bf16 holds exactly, since a backend may round the weights to it.
+        return (
+            (spread * torch.randn(size, generator=generator))
+            .bfloat16()
+            .to(shape.device, dtype or torch.float32)
+            .requires_grad_()
+        )
 
-    # A short document, then two runs of a long one with more than top-k keys, as a balanced layout has them.
-    keys = 2 * max(shape.topk, 32) + 75
-    ends = torch.cat([torch.arange(1, 8), torch.arange(20, 29), torch.arange(keys - 20, keys + 1)])
-    ranges, queries = torch.stack([7 * (ends > 7), ends], 1), len(ends)
-
+    queries, keys = len(ranges), int(ranges.max())
     heads, width = shape.index_heads or 8, shape.index_width or 16
     sizes = [(queries, heads, width), (keys, width)]
-    weights = draw(queries, heads, dtype=shape.index_dtype, spread=(heads * width) ** -0.5)
+    weights = draw(queries, heads, dtype=shape.weights_dtype, spread=(heads * width) ** -0.5)
     indexer = Indexer(draw(*sizes[0], dtype=shape.index_dtype), draw(*sizes[1], dtype=shape.index_dtype), weights)
     if shape.operator == "lightning_indexer":
         with torch.no_grad():
@@ -86,7 +109,7 @@ def _run(backend: Backend, trusted: Backend, shape: Shape) -> dict[str, Tensor]:
         leaves = {"query": query, "key": key, "query_rope": query_rope, "key_rope": key_rope, "value": value}
         results, result = (
             {"output": output, "sum": _softmax_mass(*stats)},
-            (output * draw(*output.shape, dtype=None)).sum(),
+            (output * draw(*output.shape, dtype=torch.float32)).sum(),
         )
     elif shape.topk:
         leaves, result = (

@@ -18,7 +18,7 @@ _KERNELS = {
 }
 
 
-def objection(shape: Shape, ranges: Tensor | None) -> str | None:
+def objection(shape: Shape) -> str | None:
     """The vendor's limits for training. Its kernels check none of them."""
     if not hasattr(torch.ops.npu, _KERNELS[shape.operator]):
         return f"torch_npu is not installed, or has no {_KERNELS[shape.operator]}"
@@ -37,4 +37,8 @@ def objection(shape: Shape, ranges: Tensor | None) -> str | None:
             return "it takes one key head of width 512 + 64, with the value being the key"
         if not shape.topk and (found != (shape.heads, 128, 64) or shape.value not in (None, 128)):
             return "it takes as many key heads as heads, of width 128 + 64, and values of width 128"
+    return None
+
+
+def ranges_objection(ranges: Tensor | None) -> str | None:
     return "it needs key_ranges beside topk_indices" if ranges is None else segments.objection(ranges)

@@ -39,17 +39,22 @@ class VendorCall(NamedTuple):
 
     def key_rows(self, device: torch.device) -> Tensor:
         shifts = [segment.keys.stop - end for segment, end in zip(self.segments, self.key_ends, strict=True)]
-        sizes = torch.tensor([len(segment.keys) for segment in self.segments])
-        return (torch.arange(self.key_ends[-1]) + torch.tensor(shifts).repeat_interleave(sizes)).to(device)
+        repeated = _repeat(shifts, [len(segment.keys) for segment in self.segments])
+        return (repeated + torch.arange(len(repeated), device="cpu")).to(device, non_blocking=True)
 
     def per_query(self, values: list[int], device: torch.device) -> Tensor:
         """`[queries, 1]`, from a value for each segment."""
-        sizes = torch.tensor([len(segment.queries) for segment in self.segments])
-        return torch.tensor(values, dtype=torch.int32).repeat_interleave(sizes)[:, None].to(device)
+        return _repeat(values, [len(segment.queries) for segment in self.segments])[:, None].to(
+            device, non_blocking=True
+        )
 
     def first_keys(self, device: torch.device) -> Tensor:
         """The vendor's indices count from these."""
         return self.per_query([segment.keys.start for segment in self.segments], device)
+
+
+def _repeat(values: list[int], counts: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu").repeat_interleave(torch.tensor(counts, device="cpu"))
 
 
 def objection(ranges: Tensor) -> str | None:
@@ -81,7 +86,7 @@ def vendor_calls(ranges: Tensor, max_queries: int | None = None) -> Iterator[Ven
 
 def _runs(ranges: Tensor) -> Iterator[Segment]:
     ranges = ranges.cpu()
-    breaks = (ranges.diff(dim=0) != torch.tensor([0, 1])).any(1).nonzero()[:, 0] + 1
+    breaks = (ranges.diff(dim=0) != ranges.new_tensor([0, 1])).any(1).nonzero()[:, 0] + 1
     stops = [*breaks.tolist(), len(ranges)]
-    for first, stop, keys in zip([0, *stops], stops, ranges[torch.tensor(stops) - 1].tolist(), strict=False):
+    for first, stop, keys in zip([0, *stops], stops, ranges[ranges.new_tensor(stops) - 1].tolist(), strict=False):
         yield Segment(range(first, stop), range(*keys))

@@ -17,7 +17,7 @@ _LOWER_RIGHT = 3
 
 
 def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
-    parts, device, beyond = [], indexer.key.device, len(indexer.key)
+    parts, device, beyond = [], indexer.key.device, segments.MAX_KEYS
     for call in vendor_calls(ranges):
         queries, keys = _ends(call, device)
         local, _ = torch.ops.npu.npu_lightning_indexer(
@@ -29,9 +29,9 @@ def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
             sparse_count=topk,
             sparse_mode=_LOWER_RIGHT,
         )
-        # The vendor orders them by score.
-        rows = (local[:, 0] + call.first_keys(device)).masked_fill(local[:, 0] < 0, beyond).sort(1).values
-        parts.append(rows.masked_fill(rows == beyond, -1))
+        # The vendor orders them by score. fp32 holds them exactly, and an NPU sorts integers only on its slow cores.
+        rows = local[:, 0].float().masked_fill(local[:, 0] < 0, beyond).sort(1).values.int()
+        parts.append((rows + call.first_keys(device)).masked_fill(rows == beyond, -1))
     return torch.cat(parts)
 
 
@@ -164,8 +164,8 @@ _LOSS = register_loss("npu_indexer_loss", _loss)
 
 
 def _ends(call: VendorCall, device: torch.device) -> tuple[Tensor, Tensor]:
-    queries, keys = (torch.tensor(ends, dtype=torch.int32).to(device) for ends in (call.query_ends, call.key_ends))
-    return queries, keys
+    ends = torch.tensor([call.query_ends, call.key_ends], dtype=torch.int32, device="cpu")
+    return ends[0].to(device, non_blocking=True), ends[1].to(device, non_blocking=True)
 
 
 def _index_side(indexer: Indexer, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
@@ -176,15 +176,15 @@ def _index_side(indexer: Indexer, call: VendorCall) -> tuple[Tensor, Tensor, Ten
 
 def _with_keys(ranges: Tensor, first: Tensor, second: Tensor) -> Iterator[tuple[VendorCall, Tensor, Tensor]]:
     """Each call, with its copies of two key-side tensors."""
-    # Through fp32, so that the gradients of a key's copies are added up in it.
-    wide = first.float(), second.float()
+    # Through fp32, so that the gradients of a key's copies are added up in it. Expanded heads are too large for that.
+    wide = (first.float(), second.float()) if first.shape[1] == 1 else (first, second)
     for call in vendor_calls(ranges):
         rows = call.key_rows(first.device)
         yield call, wide[0].index_select(0, rows).to(first.dtype), wide[1].index_select(0, rows).to(first.dtype)
 
 
 def _local_indices(indices: Tensor, ranges: Tensor, call: VendorCall) -> Tensor:
-    own, sizes = indices[call.rows].int(), ranges[call.rows].diff().to(indices.device)
+    own, sizes = indices[call.rows].int(), ranges[call.rows].diff().to(indices.device, non_blocking=True)
     local = own - call.first_keys(own.device)
     # The vendor does not look for -1: it reads as many as the query has keys, and checks none.
     read = torch.arange(own.shape[1], device=own.device) < sizes

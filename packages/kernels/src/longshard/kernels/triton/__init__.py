@@ -33,7 +33,11 @@ OPERATORS = CustomOperators(
 )
 
 
-def objection(shape: Shape, ranges: Tensor | None) -> str | None:
+def ranges_objection(ranges: Tensor | None) -> None:
+    """Any will do."""
+
+
+def objection(shape: Shape) -> str | None:
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
         return f"it needs Triton 3.6 or newer, not {triton.__version__}"
     if triton.knobs.runtime.interpret:

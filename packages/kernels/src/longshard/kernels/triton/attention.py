@@ -7,7 +7,7 @@ from ..custom_ops.attention import Problem, Triple
 from ..custom_ops.losses import LossProblem
 from . import attention_kernels as kernels
 from .accumulator import Accumulator, norms
-from .launching import Budget, Plan, Slots, launch, padded, plan
+from .launching import Budget, Slots, launch, padded, plan
 
 
 def forward(problem: Problem, *, sparse: bool) -> Triple:
@@ -38,19 +38,20 @@ def backward(
     return d_query, d_query_rope, d_table.result().to(table.dtype)
 
 
-def target_plan(problem: LossProblem, slots: Slots) -> Plan:
-    key = padded(problem.query.shape[2]) + padded(problem.query_rope.shape[2])
-    return plan(slots, *_heads(problem), Budget(key, key, 0))
-
-
-def target(problem: LossProblem, slots: Slots, rows: slice, span: range) -> Tensor:
-    """`[queries, span]`: these queries' probabilities, averaged over heads."""
+def target(problem: LossProblem, slots: Slots, rows: slice, span: range, limit: int) -> Tensor:
+    """`[queries, span]`: these queries' probabilities, averaged over heads, from partial sums of `limit` values."""
     part = problem._replace(query=problem.query[rows], query_rope=problem.query_rope[rows])
-    chosen = target_plan(problem, slots)
-    sums = problem.top.new_zeros(chosen.parts, len(part.query), len(span), dtype=torch.float32)
-    stats = {"tops": problem.top[rows].float().contiguous(), "totals": problem.total[rows].float().contiguous()}
-    launch(kernels.head_sums, chosen, slots, **_inputs(part), **stats, sums=sums, origin=span.start, span=len(span))
-    return sums.sum(0).div_(problem.query.shape[1])
+    key = padded(problem.query.shape[2]) + padded(problem.query_rope.shape[2])
+    chosen, inputs = plan(slots, *_heads(problem), Budget(key, key, 0)), _inputs(part)
+    inputs |= {"tops": problem.top[rows].float().contiguous(), "totals": problem.total[rows].float().contiguous()}
+    step, pieces = max(chosen.blocks.keys, limit // (chosen.parts * len(part.query))), []
+    for first in span[::step]:
+        width = min(step, span.stop - first)
+        sums = problem.top.new_zeros(chosen.parts, len(part.query), width, dtype=torch.float32)
+        window = slots._replace(ranges=slots.ranges.clamp(first, first + width))
+        launch(kernels.head_sums, chosen, window, **inputs, sums=sums, origin=first, span=width)
+        pieces.append(sums.sum(0))
+    return torch.cat(pieces, 1).div_(problem.query.shape[1])
 
 
 def _slots(problem: Problem, sparse: bool) -> Slots:

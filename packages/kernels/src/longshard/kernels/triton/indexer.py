@@ -10,7 +10,7 @@ from ..custom_ops.losses import LossProblem, Results, divergence
 from ..ranges import RangeTile, range_tiles
 from . import indexer_kernels as kernels
 from .accumulator import Accumulator, norms
-from .attention import target, target_plan
+from .attention import target
 from .launching import Budget, Slots, launch, padded, plan
 
 TILE = 2**26
@@ -31,7 +31,7 @@ def loss(problem: LossProblem) -> Results:
     # A query's scores have gradients whose magnitudes add up to 2 at most.
     sums = Accumulator(d_key, lambda: 2 * (indexer.weights.abs() * norms(indexer.query)).sum())
     for slots, rows, span in _loss_tiles(problem):
-        wanted = target(problem, slots, rows, span)
+        wanted = target(problem, slots, rows, span, TILE)
         # Finite, so that a query without keys yields no NaN. Its target is zero, and the kernel sees no key of it.
         log_predicted = _scores(indexer, slots, rows, span).clamp_min_(-1e38).log_softmax(1)
         total += divergence(wanted, log_predicted).sum()
@@ -48,12 +48,11 @@ def _loss_tiles(problem: LossProblem) -> Iterator[tuple[Slots, slice, range]]:
     device = problem.query.device
     if problem.indices is not None:
         slots, topk = Slots.of_indices(problem.indices), problem.indices.shape[1]
-        step = _tile_queries(topk * target_plan(problem, slots).parts)
+        step = _tile_queries(topk)
         for first in range(0, len(problem.query), step):
             yield slots.part(slice(first, first + step)), slice(first, first + step), range(topk)
     elif problem.ranges is not None:
-        parts = target_plan(problem, Slots.of_ranges(problem.ranges[:0], device)).parts
-        for tile in range_tiles(problem.ranges, _tile_queries(len(problem.table) * parts), device):
+        for tile in range_tiles(problem.ranges, _tile_queries(len(problem.table)), device):
             yield Slots.of_ranges(tile.ranges, device), tile.rows, tile.span
 
 
