@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.collectives import agree
 from longshard.dtensor import join_dims
+from longshard.kernels import backend_choices
 
 from ..checkpoints.export import export_pretrained
 from ..checkpoints.leader import failing_together
@@ -44,6 +45,7 @@ class Run:
             self._output = Output(options, inputs, mesh.size() // options.cp, leads=self._leads)
         self._store = Store(self._output.checkpoints, options.keep)
         self._saver = Saver(self._store)
+        self._reported = 0
 
     def complete(self) -> bool:
         """Returns whether the run reached its end. If not, it was asked to stop, and has saved."""
@@ -95,6 +97,7 @@ class Run:
                 progress.step, progress.stage = step, phase.stage
                 progress.sequences += self._output.batch_size * options.accumulate
                 self._display.step(metrics)
+                self._report_backends()
                 if options.recall and step == phase.steps[-1]:
                     progress.samples.append((f"after {phase.stage}, step {step}", *trainer.sample()))
                 with failing_together(self._group):
@@ -122,6 +125,13 @@ class Run:
                 raise ValueError(failure)
             self._display.say(f"Saved step {step} and stopped. The same command resumes the run.")
         return not stop
+
+    def _report_backends(self) -> None:
+        """On an accelerator, the portable backend is many times slower than the device's own."""
+        choices = backend_choices() if self._mesh.device_type != "cpu" else []
+        for choice in choices[self._reported :]:
+            self._display.say(f"{choice.operator} runs on {choice.backend}: {choice.reason}")
+        self._reported = len(choices)
 
     def _finish_save(self) -> None:
         if failure := self._saver.finish():
