@@ -78,6 +78,17 @@ def test_bf16_keeps_routers_and_head_weights_in_fp32(loaded_in_bf16):
 
 
 @on_ranks(2)
+def test_a_meta_model_gets_its_rope_frequencies():
+    mesh, stock, batch = init_mesh(cp=2), tiny_model(), packed(random_documents([20]))
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(stock.config)
+    parallelize(model, mesh).to_empty(device="cpu")
+    model.model.rotary_emb.inv_freq.fill_(3.0)
+    model.load_state_dict(parallelize(tiny_model(), mesh).state_dict())
+    assert model(**shard_batch(batch, mesh)).lm_loss.item() == pytest.approx(stock(**batch).loss.item(), rel=1e-5)
+
+
+@on_ranks(2)
 def test_a_stage_drops_the_gradients_of_what_it_freezes():
     mesh = init_mesh(cp=2)
     model = parallelize(tiny_model(), mesh)

@@ -1,9 +1,11 @@
 """Repairs to FSDP2's defaults. Every use of its private attributes is in this file."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import cast
 
 import torch
+from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -16,12 +18,31 @@ from .owners import Place
 from .tensors import local_part, sharded_like
 
 
+def adjust(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collection[Place]) -> None:
+    """For a unit that FSDP2 has just been applied to."""
+    unit = next(module for module in modules if isinstance(module, FSDPModule))
+    if sums:
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+    if (group := param_group(unit)) is None:
+        return
+    _reduce_unused_parameters(unit, group)
+    _gather_outside_inference_mode(group)
+    _gather_as_plain(group, plain)
+    if main_grad:
+        _accumulate_in_main_grad(group)
+    for module in modules:
+        module.register_forward_pre_hook(partial(_allow_unfreezing, group))
+        module.register_forward_pre_hook(partial(_reduce_after_recomputation, group))
+        module.register_forward_hook(partial(_reshard_without_backward, group))
+
+
 def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
     """The parameters that `unit` gathers and reduces together, if it has any."""
     return unit._get_fsdp_state()._fsdp_param_group
 
 
-def reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
+def _reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
     """Count a missing gradient as zero. Otherwise a parameter that one rank skips is summed with another's gradient."""
     if hasattr(unit, "set_reduce_scatter_unused_params"):
         unit.set_reduce_scatter_unused_params(True, recurse=False)
@@ -38,25 +59,25 @@ def reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
         group.post_backward = fill_then_reduce  # type: ignore[method-assign]
 
 
-def allow_unfreezing(group: FSDPParamGroup, *_: object) -> None:
+def _allow_unfreezing(group: FSDPParamGroup, *_: object) -> None:
     """A pre-hook. FSDP2 reads a unit's gradient dtype once, from what trains then: a frozen unit would have none."""
     if group._orig_dtype is None and any(entry.sharded_param.requires_grad for entry in group.fsdp_params):
         group._init_mp_dtypes()
 
 
-def reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
+def _reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
     """A pre-hook. When reentrant checkpoints recompute a unit twice in one backward, FSDP2 reduces only the first."""
     if group._training_state is TrainingState.POST_BACKWARD and group.is_unsharded:
         group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward takes it up
 
 
-def reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
+def _reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
     """A hook. Left whole, a unit would hide its parameters from `zero_grad`, and miss the optimizer's next step."""
     if not torch.is_grad_enabled() and not in_backward():
         group.reshard()
 
 
-def accumulate_in_main_grad(group: FSDPParamGroup) -> None:
+def _accumulate_in_main_grad(group: FSDPParamGroup) -> None:
     """For the length of each reduction, lend `main_grad` to FSDP2 as `.grad`, and keep it from casting down."""
     reduce = group.post_backward
 
@@ -80,14 +101,14 @@ def accumulate_in_main_grad(group: FSDPParamGroup) -> None:
     group.post_backward = reduce_into_main_grad  # type: ignore[method-assign]
 
 
-def gather_as_plain(group: FSDPParamGroup, places: Collection[Place]) -> None:
+def _gather_as_plain(group: FSDPParamGroup, places: Collection[Place]) -> None:
     """These parameters became DTensors only to describe their layout. Their modules compute with plain tensors."""
     for entry in group.fsdp_params:
         if Place(entry._module_info.module, entry._module_info.param_name) in places:
             entry.is_dtensor, entry._unsharded_dtensor_spec = False, None
 
 
-def gather_outside_inference_mode(group: FSDPParamGroup) -> None:
+def _gather_outside_inference_mode(group: FSDPParamGroup) -> None:
     """The first gather makes buffers for good. Made in inference mode, they could never be written to again."""
     wait = group.wait_for_unshard
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
-from functools import partial
 from typing import Literal, TypeVar, cast
 
 import torch
@@ -71,7 +70,6 @@ def fully_shard(
             replicas[replace(places, _replicate(whole, info.mesh))] = Replica(places, source)
 
     originals = {places[0].get(): param for param, places in owned.items()}
-
     fsdp.fully_shard(
         modules,
         mesh=info.mesh,
@@ -81,20 +79,7 @@ def fully_shard(
         offload_policy=_torch_offload(offload_policy, info.mesh),
         ignored_params=ignored | cast(set[nn.Parameter], set(replicas)),
     )
-    unit = cast(fsdp.FSDPModule, next(each for each in modules if isinstance(each, fsdp.FSDPModule)))
-    if gradient_reduction == "sum":
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
-    if sharded := fsdp2.param_group(unit):
-        fsdp2.reduce_unused_parameters(unit, sharded)
-        fsdp2.gather_outside_inference_mode(sharded)
-        fsdp2.gather_as_plain(sharded, plain)
-        if mp_policy.apply_grad_on_fp32_main_grad:
-            fsdp2.accumulate_in_main_grad(sharded)
-        for each in modules:
-            each.register_forward_pre_hook(partial(fsdp2.allow_unfreezing, sharded))
-            each.register_forward_pre_hook(partial(fsdp2.reduce_after_recomputation, sharded))
-            each.register_forward_hook(partial(fsdp2.reshard_without_backward, sharded))
+    fsdp2.adjust(modules, gradient_reduction == "sum", mp_policy.apply_grad_on_fp32_main_grad, plain)
 
     for original, places in owned.items():
         current = places[0].get()

@@ -68,63 +68,53 @@ def _missed_keys(found: Tensor, wanted: Tensor, ranges: Tensor) -> float:
 
 def _run(ranges: Tensor, backend: Backend, trusted: Backend, shape: Shape) -> dict[str, Tensor]:
     """The operator's results and gradients, on the host. Its other inputs come from `trusted`."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(*size: int, dtype: torch.dtype | None, spread: float = 1.0) -> Tensor:
-        # Values that bf16 holds exactly, since a backend may round the weights to it.
-        return (
-            (spread * torch.randn(size, generator=generator))
-            .bfloat16()
-            .to(shape.device, dtype or torch.float32)
-            .requires_grad_()
-        )
-
-    queries, keys = len(ranges), int(ranges.max())
-    heads, width = shape.index_heads or 8, shape.index_width or 16
-    sizes = [(queries, heads, width), (keys, width)]
-    weights = draw(queries, heads, dtype=shape.weights_dtype, spread=(heads * width) ** -0.5)
-    indexer = Indexer(draw(*sizes[0], dtype=shape.index_dtype), draw(*sizes[1], dtype=shape.index_dtype), weights)
-    if shape.operator == "lightning_indexer":
-        with torch.no_grad():
+    attention, value, indexer = _inputs(shape, len(ranges), int(ranges.max()))
+    with torch.no_grad():
+        if shape.operator == "lightning_indexer":
             return {"choice of keys": backend.lightning_indexer(indexer, ranges, shape.topk).cpu()}
-    if shape.operator == "indexer_softmax_stats":
-        with torch.no_grad():
+        if shape.operator == "indexer_softmax_stats":
             return {"sum": _softmax_mass(*backend.indexer_softmax_stats(indexer, ranges))}
+        indices = trusted.lightning_indexer(indexer, ranges, max(1, shape.topk))
+        index_stats = trusted.indexer_softmax_stats(indexer, ranges)
 
-    sides = [(queries, shape.heads), (keys, shape.key_heads)]
-    query, key, query_rope, key_rope = (
-        draw(*side, size, dtype=shape.dtype) for size in (shape.width, shape.rope) for side in sides
-    )
-    attention = Attention(query, key, query_rope, key_rope, (shape.width + shape.rope) ** -0.5)
-    value = key if shape.value is None else draw(*sides[1], shape.value, dtype=shape.dtype)
-    is_loss = shape.operator.endswith("loss")
-    attending = trusted if is_loss else backend
+    attending = trusted if shape.index_dtype else backend
     if shape.topk:
-        indices = trusted.lightning_indexer(Indexer(*(t.detach() for t in indexer)), ranges, shape.topk)
         output, stats = attending.sparse_attention(attention, value, indices, ranges)
     else:
         output, stats = attending.dense_attention(attention, value, ranges)
-
-    if not is_loss:
-        leaves = {"query": query, "key": key, "query_rope": query_rope, "key_rope": key_rope, "value": value}
-        results, result = (
-            {"output": output, "sum": _softmax_mass(*stats)},
-            (output * draw(*output.shape, dtype=torch.float32)).sum(),
-        )
-    elif shape.topk:
-        leaves, result = (
-            indexer._asdict(),
-            backend.sparse_indexer_loss(attention.detach(), stats, indexer, indices, ranges),
-        )
-        results = {"loss": result}
+    if not shape.index_dtype:
+        leaves = dict(zip(attention._fields, attention[:4], strict=False)) | {"value": value}
+        return _with_gradients({"output": output, "sum": _softmax_mass(*stats)}, output.float().sin().sum(), leaves)
+    if shape.topk:
+        loss = backend.sparse_indexer_loss(attention.detach(), stats, indexer, indices, ranges)
     else:
-        index_stats = trusted.indexer_softmax_stats(Indexer(*(t.detach() for t in indexer)), ranges)
-        leaves, result = (
-            indexer._asdict(),
-            backend.dense_indexer_loss(attention.detach(), stats, indexer, index_stats, ranges),
-        )
-        results = {"loss": result}
-    gradients = torch.autograd.grad(result, list(leaves.values()), materialize_grads=True)
+        loss = backend.dense_indexer_loss(attention.detach(), stats, indexer, index_stats, ranges)
+    return _with_gradients({"loss": loss}, loss, indexer._asdict())
+
+
+def _inputs(shape: Shape, queries: int, keys: int) -> tuple[Attention, Tensor, Indexer]:
+    """Logits and scores near 1. A side that the operator does not take is as small as can be."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*size: int, dtype: torch.dtype | None = shape.dtype, spread: float = 1.0) -> Tensor:
+        # Values that bf16 holds exactly, since a backend may round the weights to it.
+        values = (spread * torch.randn(size, generator=generator)).bfloat16()
+        return values.to(shape.device, dtype or torch.float32).requires_grad_()
+
+    sides = [(queries, shape.heads), (keys, shape.key_heads)]
+    query, key, query_rope, key_rope = (draw(*side, width) for width in (shape.width, shape.rope) for side in sides)
+    attention = Attention(query, key, query_rope, key_rope, max(1, shape.width + shape.rope) ** -0.5)
+    heads, width = shape.index_heads or 8, shape.index_width or 16
+    indexer = Indexer(
+        draw(queries, heads, width, dtype=shape.index_dtype),
+        draw(keys, width, dtype=shape.index_dtype),
+        draw(queries, heads, dtype=shape.weights_dtype, spread=(heads * width) ** -0.5),
+    )
+    return attention, key if shape.value is None else draw(*sides[1], shape.value), indexer
+
+
+def _with_gradients(results: dict[str, Tensor], scalar: Tensor, leaves: dict[str, Tensor]) -> dict[str, Tensor]:
+    gradients = torch.autograd.grad(scalar, list(leaves.values()), materialize_grads=True)
     results |= {f"gradient of the {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return {name: tensor.detach().cpu() for name, tensor in results.items()}
 

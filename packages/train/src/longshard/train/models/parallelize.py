@@ -15,6 +15,7 @@ from . import stock
 from .attention import ParallelAttention
 from .causal_lm import ParallelForward
 from .families import FAMILIES, family_of
+from .rope import keep_frequencies_exact
 from .units import shard_parameters
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,7 +56,7 @@ def parallelize(
         layer.self_attn.forward = ParallelAttention(layer.self_attn, family)
         layer.input_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
         layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
-    _restore_rope_frequencies(causal_lm)
+    keep_frequencies_exact(causal_lm.model.rotary_emb, model.config)
     shard_parameters(causal_lm, parameter_mesh(mesh), mp_policy, offload_policy or OffloadPolicy())
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     set_stage(model, stage)
@@ -70,11 +71,3 @@ def set_stage(model: nn.Module, stage: str) -> None:
         raise ValueError("set_stage takes a model that went through parallelize.")
     forward.stage = Stage(stage)
     forward.freezer.apply(forward.stage)
-
-
-def _restore_rope_frequencies(model: stock.CausalLM) -> None:
-    """`model.to(bfloat16)` rounds them, which ruins long positions; no checkpoint holds them for a meta model."""
-    rotary = model.model.rotary_emb
-    if any(buffer.is_meta or buffer.dtype.itemsize < 4 for buffer in rotary.buffers()):
-        for name, buffer in type(rotary)(model.config).named_buffers():
-            setattr(rotary, name, buffer)

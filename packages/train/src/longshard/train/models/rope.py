@@ -1,10 +1,32 @@
-"""The two rotary layouts, for `[batch, tokens, heads, width]`. Both turn the leading values and keep the rest."""
+"""Rotary embeddings. Both layouts take `[batch, tokens, heads, width]`, turn the leading values and keep the rest."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 Angles = tuple[Tensor, Tensor]
 """The cosines and sines of transformers' rotary embedding: `[batch, tokens, rope width]`, each angle twice."""
+
+
+def keep_frequencies_exact(rotary: nn.Module, config: PreTrainedConfig) -> None:
+    """`model.to(bfloat16)` rounds them, which ruins long positions. No checkpoint holds them for a meta model."""
+
+    def restore(device: torch.device) -> None:
+        with torch.device("cpu"):
+            for name, buffer in type(rotary)(config).named_buffers():
+                setattr(rotary, name, buffer.to(device))
+
+    # Restored now, and again at the first call: `to_empty` in between leaves whatever was in memory.
+    if unset := any(buffer.is_meta for buffer in rotary.buffers()):
+        restore(torch.device("cpu"))
+
+    def check(_module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        nonlocal unset
+        if unset or any(buffer.dtype.itemsize < 4 for buffer in rotary.buffers()):
+            restore(args[0].device)
+            unset = False
+
+    rotary.register_forward_pre_hook(check)
 
 
 def rotate_halves(tensor: Tensor, angles: Angles) -> Tensor:
