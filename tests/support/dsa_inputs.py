@@ -90,3 +90,25 @@ def with_gradients(results, tensors):
     total = results["output"].double().sin().sum() + 0.7 * results["loss"]
     gradients = torch.autograd.grad(total, list(tensors.values()))
     return results | {f"d_{name}": gradient for name, gradient in zip(tensors, gradients, strict=True)}
+
+
+def latent_inputs(queries, keys=None, *, rank=40, dtype=torch.float64, **options):
+    """`key` is the latent."""
+    x = random_inputs(queries, keys, dtype=dtype, **options)
+    generator, heads = torch.Generator().manual_seed(rank), x["query"].shape[-2]
+    shapes = {"key": (*x["key"].shape[:-1], rank), "to_key": (rank, heads, 10), "to_value": (rank, heads, 8)}
+    spreads = dict.fromkeys(["to_key", "to_value"], rank**-0.5)
+    return x | {
+        n: (spreads.get(n, 1) * torch.randn(shape, generator=generator)).to(dtype) for n, shape in shapes.items()
+    }
+
+
+def latent_layer(operators, tensors, *, topk=None, **options):
+    """As `dsa_layer`, on the latent operators."""
+    x = SimpleNamespace(**({"query_rope": None, "key_rope": None} | tensors))
+    index, rope, first = (x.query_index, x.key_index, x.weights), (x.query_rope, x.key_rope), (x.query, x.key, x.to_key)
+    others = {"indices": operators.lightning_indexer(*index, topk=topk, **options)} if topk else {}
+    options |= {"scale": SCALE, "topk_indices": others.get("indices")}
+    output, *stats = operators.latent_attention(*first, x.to_value, *rope, **options)
+    loss = operators.latent_indexer_loss(*first, *index, *stats, *rope, **options)
+    return {"output": output, "max": stats[0], "sum": stats[1], "loss": loss, **others}

@@ -7,7 +7,7 @@ from longshard import kernels
 from longshard.kernels.npu import segments
 from tests.support import npu_stand_in
 from tests.support.compare import assert_near
-from tests.support.dsa_inputs import FULL_SIZES, SCALE, dsa_layer, leaves, sized_inputs, with_gradients
+from tests.support.dsa_inputs import FULL_SIZES, SCALE, dsa_layer, latent_layer, leaves, sized_inputs, with_gradients
 
 SIZE = FULL_SIZES["deepseek"]._replace(heads=32, index_heads=8, topk=1024)
 # Two runs of a document with more than top-k keys, between two short documents.
@@ -55,6 +55,19 @@ def test_against_the_reference(topk, limits, dtype, monkeypatch):
         assert len(query_ends) <= segments.MAX_SEGMENTS
         assert key_ends[-1] <= segments.MAX_KEYS
         assert "sparse_lightning" not in name or query_ends[-1] <= segments.MAX_LOSS_QUERIES
+
+
+def test_the_latent_operators_are_sparse_only():
+    x = sized_inputs(SIZE, len(RANGES), 1160, torch.float16)
+    x["query"] = x["query"][..., : SIZE.nope]
+    x = leaves(x | {name: (torch.randn(SIZE.latent, SIZE.heads, 128) / 16).half() for name in ("to_key", "to_value")})
+    found, expected = (
+        with_gradients(latent_layer(kernels, x, topk=1024, key_ranges=RANGES, backend=b), x) for b in ("npu", "torch")
+    )
+    for name, tensor in expected.items():
+        assert_near(found[name], tensor, 0 if name == "indices" else 2 * torch.finfo(torch.float16).eps, name)
+    with pytest.raises(ValueError, match="as many key heads"):
+        latent_layer(kernels, x, key_ranges=RANGES, backend="npu")
 
 
 @pytest.mark.parametrize(

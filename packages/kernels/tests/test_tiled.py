@@ -4,13 +4,12 @@ import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from longshard import kernels
 from longshard.kernels.tiled import tiles
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import dsa_layer, leaves, random_inputs, with_gradients
+from tests.support.events import dispatched
 
 STAGES = pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "torch"])
@@ -119,20 +118,11 @@ def test_nothing_saved_grows_with_queries_times_keys(topk):
 
 @STAGES
 def test_every_custom_operator_passes_opcheck(topk):
-    calls = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator.namespace == "longshard":
-                calls.append((operator, args))
-            return operator(*args, **(kwargs or {}))
-
-    with Recorder():
+    with dispatched("longshard") as calls:
         run(random_inputs(12, dtype=torch.float32), "torch", topk=topk)
     assert len(calls) == 4
     for operator, args in calls:
         trained = 4 if str(operator).endswith("attention.default") else 3 if "loss" in str(operator) else 0
-        args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         for tensor in args[:trained]:
             tensor.requires_grad_()
         torch.library.opcheck(operator, args)

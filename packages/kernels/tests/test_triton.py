@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from longshard import kernels
+from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.triton import indexer
 from longshard.kernels.triton.accumulator import Accumulator
 from tests.support.compare import assert_near
@@ -17,6 +18,8 @@ from tests.support.dsa_inputs import (
     FULL_SIZES,
     PRESET_SIZE,
     dsa_layer,
+    latent_inputs,
+    latent_layer,
     leaves,
     random_inputs,
     sized_inputs,
@@ -37,9 +40,9 @@ def deterministic():
     torch.use_deterministic_algorithms(False)
 
 
-def run(tensors, backend, dtype=None, operators=kernels, **options):
+def run(tensors, backend, dtype=None, operators=kernels, layer=dsa_layer, **options):
     x = leaves({name: tensor.to(DEVICE) for name, tensor in tensors.items()}, dtype)
-    return with_gradients(dsa_layer(operators, x, backend=backend, **options), x)
+    return with_gradients(layer(operators, x, backend=backend, **options), x)
 
 
 class WithGivenIndices:
@@ -96,6 +99,16 @@ def test_the_shapes_of_real_models(size, form, dtype):
     ranges = torch.stack([torch.arange(queries) % 2, torch.arange(keys - queries, keys) + 1], 1)
     tensors = sized_inputs(size, queries, keys, dtype, expanded=form == "expanded")
     check(tensors, dtype, topk=size.topk if form == "sparse" else None, key_ranges=ranges)
+
+
+@pytest.mark.parametrize(("topk", "rank"), [(9, 40), (None, 5), (None, 40)], ids=["sparse", "dense", "expanded"])
+def test_the_latent_operators_in_pieces(topk, rank, monkeypatch, deterministic):
+    deterministic(True)
+    for form in (absorbed, expanded):
+        monkeypatch.setattr(form, "_ACCELERATOR_VALUES" if ON_GPU else "_CPU_VALUES", 1)
+    ranges = torch.stack([torch.arange(30) * 9, torch.arange(30) + 250], 1).sort().values
+    tensors = latent_inputs(30, 280, batch=(), heads=2, rank=rank, dtype=torch.float16)
+    check(tensors, torch.float16, layer=latent_layer, topk=topk, key_ranges=ranges)
 
 
 @pytest.mark.parametrize("topk", [3, None])

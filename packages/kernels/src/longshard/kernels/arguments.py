@@ -27,10 +27,17 @@ class Call:
             raise ValueError(f"Indices are int32, so a call takes under 2**31 keys, not {self._rows * self._keys:,}.")
 
     def attention(
-        self, query: Tensor, key: Tensor, query_rope: Tensor | None, key_rope: Tensor | None, scale: float, sparse: bool
+        self,
+        query: Tensor,
+        key: Tensor,
+        query_rope: Tensor | None,
+        key_rope: Tensor | None,
+        scale: float,
+        sparse: bool,
+        latent: bool = False,
     ) -> Attention:
         if sparse and self._key_heads != 1:
-            raise ValueError(f"The sparse operators take one key head (absorbed MLA), not {self._key_heads}.")
+            raise ValueError(f"The sparse and the latent operators take one key head, not {self._key_heads}.")
         if not self._heads or not self._key_heads or self._heads % self._key_heads:
             raise ValueError(f"The {self._heads} query heads are no multiple of the {self._key_heads} key heads.")
         if query_rope is None and key_rope is None:
@@ -40,7 +47,7 @@ class Call:
         queries, keys = (self._queries, self._heads), (self._keys, self._key_heads)
         return Attention(
             self._flat("query", query, (*queries, None), _FLOATS),
-            self._flat("key", key, (*keys, query.shape[-1]), (query.dtype,)),
+            self._flat("key", key, (*keys, None if latent else query.shape[-1]), (query.dtype,)),
             self._flat("query_rope", query_rope, (*queries, None), (query.dtype,)),
             self._flat("key_rope", key_rope, (*keys, query_rope.shape[-1]), (query.dtype,)),
             float(scale),
@@ -50,6 +57,16 @@ class Call:
         if value is key:
             return attention.key
         return self._flat("value", value, (self._keys, self._key_heads, None), (key.dtype,))
+
+    def expansion(self, name: str, matrices: Tensor, attention: Attention, width: int | None) -> Tensor:
+        self._check_whole(name, matrices, (attention.key.shape[2], self._heads, width), (attention.key.dtype,))
+        return matrices
+
+    def keys(self, topk_indices: Tensor | None, key_ranges: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """The indices and the ranges of a call that is dense without the former."""
+        if topk_indices is None:
+            return None, self.ranges(key_ranges)
+        return self.indices(topk_indices), None if key_ranges is None else self.ranges(key_ranges)
 
     def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
         query = self._flat("The index query", query, (self._queries, None, None), _FLOATS)
@@ -121,7 +138,11 @@ class Call:
         return tensor.flatten(0, len(self._batch))
 
     def _check(self, name: str, tensor: Tensor, shape: tuple[int | None, ...], types: tuple[torch.dtype, ...]) -> None:
-        wanted = (*self._batch, *shape)
+        self._check_whole(name, tensor, (*self._batch, *shape), types)
+
+    def _check_whole(
+        self, name: str, tensor: Tensor, wanted: tuple[int | None, ...], types: tuple[torch.dtype, ...]
+    ) -> None:
         pairs = zip(wanted, tensor.shape, strict=True)
         if tensor.ndim != len(wanted) or any(want is not None and want != size for want, size in pairs):
             sizes = ", ".join("any" if size is None else str(size) for size in wanted)
@@ -135,7 +156,7 @@ class Call:
 def require(condition: Tensor, message: str) -> None:
     """Check values without making the host wait for a GPU, or breaking a compiled graph."""
     # An NPU has no device-side assertion, so there the host does wait.
-    if not condition.is_cuda and not torch.compiler.is_compiling():
+    if not condition.is_cuda and not condition.is_meta and not torch.compiler.is_compiling():
         if not condition.all():
             raise ValueError(message)
     else:

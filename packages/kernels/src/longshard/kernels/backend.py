@@ -10,6 +10,7 @@ The sparse operators get the ranges that their indices were chosen from, if the 
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -39,6 +40,15 @@ class Indexer(NamedTuple):
     weights: Tensor  # [S, I]
 
 
+class Expansions(NamedTuple):
+    """From a latent, which then stands in `Attention.key`, to every head's key and value."""
+
+    key: Tensor  # [C, N, D]
+    value: Tensor  # [C, N, V]
+    applied: bool
+    """Whether it is cheaper to apply them to the latent than to the queries and the output."""
+
+
 class Stats(NamedTuple):
     """A softmax's statistics: `[S, N]` for attention, `[S]` for the indexer. Zero for a query without keys."""
 
@@ -63,6 +73,8 @@ class Shape(NamedTuple):
     index_heads: int = 0
     index_width: int = 0
     topk: int = 0
+    in_blocks: bool = False
+    """Whether each query's keys come a block at a time."""
 
     @classmethod
     def of(
@@ -97,7 +109,7 @@ class Shape(NamedTuple):
 
 
 class Backend(Protocol):
-    """The six operators, differentiable. `value` is `attention.key` itself where the caller passed one tensor."""
+    """The operators, differentiable. `value` is `attention.key` itself where the caller passed one tensor."""
 
     def lightning_indexer(self, indexer: Indexer, ranges: Tensor, topk: int) -> Tensor: ...
 
@@ -117,10 +129,29 @@ class Backend(Protocol):
         self, attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
     ) -> Tensor: ...
 
+    def latent_attention(
+        self, attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
+    ) -> tuple[Tensor, Stats]: ...
+
+    def latent_indexer_loss(
+        self,
+        attention: Attention,
+        expansions: Expansions,
+        stats: Stats,
+        indexer: Indexer,
+        indices: Tensor | None,
+        ranges: Tensor | None,
+    ) -> Tensor: ...
+
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype of statistics, losses and sums: fp32, or fp64 for fp64 inputs."""
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """It would round the sums that the operators promise to keep in fp32."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def exp_(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol, cast
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import reference, tiled
-from .backend import Backend, Shape
+from .backend import Backend, Shape, without_autocast
 from .self_check import mismatch
 
 _LOG = logging.getLogger("longshard.kernels")
@@ -45,6 +47,12 @@ _LOADED: dict[str, DeviceBackend] = {}
 def backend_choices() -> list[Choice]:
     """Each kind of call that this process has made, with the backend that ran it and why. They are logged too."""
     return list(_CHOICES.values())
+
+
+@contextmanager
+def running(name: str | None, shape: Shape, ranges: Tensor | None) -> Iterator[Backend]:
+    with without_autocast(shape.device):
+        yield choose(name, shape, ranges)
 
 
 def choose(name: str | None, shape: Shape, ranges: Tensor | None) -> Backend:

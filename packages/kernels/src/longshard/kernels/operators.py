@@ -10,22 +10,12 @@ only the `npu` backend needs it.
 `backend` is `"reference"`, `"torch"`, `"triton"` or `"npu"`; `None` picks the fastest that supports the call.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
 from .arguments import Call
-from .backend import Backend, Shape
-from .choice import choose
-
-
-@contextmanager
-def _running(name: str | None, shape: Shape, ranges: Tensor | None) -> Iterator[Backend]:
-    # Autocast would round the sums that the operators promise to keep in fp32.
-    with torch.autocast(shape.device.type, enabled=False):
-        yield choose(name, shape, ranges)
+from .backend import Shape
+from .choice import running
 
 
 def lightning_indexer(
@@ -47,7 +37,7 @@ def lightning_indexer(
     call = Call(query, key)
     indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
     shape = Shape.of("lightning_indexer", indexer=indexer, topk=topk)
-    with _running(backend, shape, ranges) as kernels, torch.no_grad():
+    with running(backend, shape, ranges) as kernels, torch.no_grad():
         return call.indices_result(kernels.lightning_indexer(indexer, ranges, topk))
 
 
@@ -74,7 +64,7 @@ def sparse_attention(
     value, indices = call.value(value, key, attention), call.indices(topk_indices)
     ranges = None if key_ranges is None else call.ranges(key_ranges)
     shape = Shape.of("sparse_attention", attention, value, topk=indices.shape[1])
-    with _running(backend, shape, ranges) as kernels:
+    with running(backend, shape, ranges) as kernels:
         return call.attention_result(*kernels.sparse_attention(attention, value, indices, ranges))
 
 
@@ -105,7 +95,7 @@ def sparse_indexer_loss(
     indexer = call.indexer(query_index, key_index, weights)
     ranges = None if key_ranges is None else call.ranges(key_ranges)
     shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1])
-    with _running(backend, shape, ranges) as kernels:
+    with running(backend, shape, ranges) as kernels:
         return kernels.sparse_indexer_loss(attention, stats, indexer, indices, ranges)
 
 
@@ -128,7 +118,7 @@ def dense_attention(
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=False)
     value, ranges = call.value(value, key, attention), call.ranges(key_ranges)
     shape = Shape.of("dense_attention", attention, value)
-    with _running(backend, shape, ranges) as kernels:
+    with running(backend, shape, ranges) as kernels:
         return call.attention_result(*kernels.dense_attention(attention, value, ranges))
 
 
@@ -139,7 +129,7 @@ def indexer_softmax_stats(
     call = Call(query, key)
     indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
     shape = Shape.of("indexer_softmax_stats", indexer=indexer)
-    with _running(backend, shape, ranges) as kernels, torch.no_grad():
+    with running(backend, shape, ranges) as kernels, torch.no_grad():
         return call.index_stats_result(kernels.indexer_softmax_stats(indexer, ranges))
 
 
@@ -169,5 +159,5 @@ def dense_indexer_loss(
     stats, index_stats = call.stats(softmax_max, softmax_sum), call.index_stats(softmax_max_index, softmax_sum_index)
     indexer, ranges = call.indexer(query_index, key_index, weights), call.ranges(key_ranges)
     shape = Shape.of("dense_indexer_loss", attention, indexer=indexer)
-    with _running(backend, shape, ranges) as kernels:
+    with running(backend, shape, ranges) as kernels:
         return kernels.dense_indexer_loss(attention, stats, indexer, index_stats, ranges)

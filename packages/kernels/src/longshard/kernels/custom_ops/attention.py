@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
-from torch.library import custom_op
 
 from ..backend import wide_dtype
+from .registration import register
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -71,23 +71,18 @@ def register_attention(
     gradients of the query, the rope query and the table.
     """
 
-    def run_backward(given: list[Tensor], *inputs: Any) -> Triple:
-        # Backward may be called inside the caller's autocast block.
-        with torch.autocast(given[0].device.type, enabled=False):
-            return backward(Problem.of(*inputs), *given)
-
-    def run_forward(*inputs: Any) -> Triple:
-        return forward(Problem.of(*inputs))
-
-    forward_op = custom_op(f"longshard::{name}", run_forward, mutates_args=(), schema=f"({_INPUTS}) -> ({_OUTPUTS})")
-    backward_op = custom_op(
-        f"longshard::{name}_backward",
-        run_backward,
-        mutates_args=(),
-        schema=f"(Tensor[] given, {_INPUTS}) -> ({_OUTPUTS})",
+    forward_op = register(
+        name,
+        f"({_INPUTS}) -> ({_OUTPUTS})",
+        lambda *inputs: forward(Problem.of(*inputs)),
+        lambda *inputs: Problem.of(*inputs).blank_results(),
     )
-    forward_op.register_fake(lambda *inputs: Problem.of(*inputs).blank_results())
-    backward_op.register_fake(lambda _, *inputs: Problem.of(*inputs).blank_gradients())
+    backward_op = register(
+        f"{name}_backward",
+        f"({_INPUTS}, Tensor[] given) -> ({_OUTPUTS})",
+        lambda *inputs: backward(Problem.of(*inputs[:-1]), *inputs[-1]),
+        lambda *inputs: Problem.of(*inputs[:-1]).blank_gradients(),
+    )
 
     def save(ctx: _Context, inputs: tuple[Any, ...], output: Triple) -> None:
         query, query_rope, key, key_rope, value, keys, ctx.scale = inputs
@@ -100,7 +95,7 @@ def register_attention(
     def differentiate(ctx: _Context, d_output: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         query, query_rope, key, key_rope, value, keys, *results = ctx.saved_tensors
         inputs = (query, query_rope, key, key_rope, None if ctx.value_is_key else value, keys, ctx.scale)
-        d_query, d_query_rope, d_table = backward_op([d_output, *results], *inputs)
+        d_query, d_query_rope, d_table = backward_op(*inputs, [d_output, *results])
         d_key, d_key_rope, d_value = d_table.tensor_split([key.shape[2], key.shape[2] + key_rope.shape[2]], 2)
         return d_query, d_query_rope, d_key, d_key_rope, None if ctx.value_is_key else d_value, None, None
 

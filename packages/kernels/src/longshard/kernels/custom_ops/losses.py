@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
-from torch.library import custom_op
 
-from ..backend import wide_dtype
+from ..backend import Attention, Indexer, wide_dtype
+from .registration import register
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 """The loss, and its gradients for the index query, the index key and the weights (without rows, if not asked for)."""
@@ -34,6 +34,15 @@ class LossProblem(NamedTuple):
     total: Tensor
     index_top: Tensor | None
     index_total: Tensor | None
+    expansion: Tensor | None
+    """The key expansion, if the table holds a latent."""
+
+    def of_queries(self, rows: slice) -> "LossProblem":
+        """The kernel's problem for some of the queries."""
+        whole = ("index_key", "table", "expansion")
+        tensors = {name: t for name, t in self._asdict().items() if isinstance(t, Tensor) and name not in whole}
+        parts: dict[str, Any] = {name: tensor[rows] for name, tensor in tensors.items()}
+        return self._replace(**parts, expansion=None)
 
     def blank_results(self) -> Results:
         # Wide until backward has scaled them: under loss scaling, fp16 would lose the small ones first.
@@ -47,18 +56,26 @@ class LossProblem(NamedTuple):
 _SCHEMA = (
     "(Tensor index_query, Tensor index_key, Tensor weights, bool with_gradients, Tensor query, Tensor query_rope, "
     "Tensor table, float scale, Tensor? ranges, Tensor? indices, Tensor top, Tensor total, Tensor? index_top, "
-    "Tensor? index_total) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? index_total, Tensor? expansion) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
 def register_loss(name: str, compute: Callable[[LossProblem], Results]) -> Callable[..., Results]:
-    def run(*inputs: Any) -> Results:
-        return compute(LossProblem(*inputs))
-
-    operator = custom_op(f"longshard::{name}", run, mutates_args=(), schema=_SCHEMA)
-    operator.register_fake(lambda *inputs: LossProblem(*inputs).blank_results())
+    operator = register(
+        name,
+        _SCHEMA,
+        lambda *inputs: compute(LossProblem(*inputs)),
+        lambda *inputs: LossProblem(*inputs).blank_results(),
+    )
     operator.register_autograd(_scale, setup_context=_save)
     return operator
+
+
+def call_loss(operator: Callable[..., Results], attention: Attention, indexer: Indexer, *rest: Tensor | None) -> Tensor:
+    """`rest` are the fields of a `LossProblem` from `ranges` on."""
+    query, key, query_rope, key_rope, scale = attention
+    with_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in indexer)
+    return operator(*indexer, with_gradients, query, query_rope, torch.cat([key, key_rope], 2), scale, *rest)[0]
 
 
 def divergence(target: Tensor, log_predicted: Tensor) -> Tensor:

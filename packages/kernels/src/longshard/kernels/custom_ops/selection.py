@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from ..backend import Indexer, exp_, wide_dtype
 from ..ranges import RangeTile
+from .registration import register
 
 Scorer = Callable[[Indexer, Tensor], Iterator[tuple[RangeTile, Tensor]]]
 """Yields each tile of the ranges with its scores `[queries, span]`, which are -inf where a key is hidden."""
 
+_INPUTS = "Tensor query, Tensor key, Tensor weights, Tensor ranges"
 _GROUP = 8
 """Keys that one maximum stands for, when a long row is thinned before selection."""
 
@@ -28,9 +29,7 @@ def register_selection(name: str, scored_tiles: Scorer) -> Callable[..., Tensor]
             indices[tile.rows, : columns.shape[1]] = chosen
         return indices
 
-    operator = custom_op(f"longshard::{name}", select, mutates_args=())
-    operator.register_fake(_blank_indices)
-    return operator
+    return register(name, f"({_INPUTS}, int topk) -> Tensor", select, _blank_indices)
 
 
 def register_stats(name: str, scored_tiles: Scorer) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -42,9 +41,7 @@ def register_stats(name: str, scored_tiles: Scorer) -> Callable[..., tuple[Tenso
             total[tile.rows] = exp_(scores.sub_(best[:, None])).sum(1)
         return top, total
 
-    operator = custom_op(f"longshard::{name}", softmax_stats, mutates_args=())
-    operator.register_fake(_blank_stats)
-    return operator
+    return register(name, f"({_INPUTS}) -> (Tensor, Tensor)", softmax_stats, _blank_stats)
 
 
 def _blank_indices(query: Tensor, key: Tensor, weights: Tensor, ranges: Tensor, topk: int) -> Tensor:

@@ -22,6 +22,8 @@ def objection(shape: Shape) -> str | None:
     """The vendor's limits for training. Its kernels check none of them."""
     if not hasattr(torch.ops.npu, _KERNELS[shape.operator]):
         return f"torch_npu is not installed, or has no {_KERNELS[shape.operator]}"
+    if shape.in_blocks:
+        return "its causal mask needs each query's keys in one block"
     if shape.dtypes not in ({torch.float16}, {torch.bfloat16}):
         return "it takes all fp16 or all bf16"
     if shape.index_dtype and (shape.index_heads not in (8, 16, 32, 64) or shape.index_width != 128):

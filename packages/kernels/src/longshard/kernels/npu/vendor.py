@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ..arguments import require
-from ..backend import Attention, Indexer, Stats
-from ..custom_ops import call_loss
-from ..custom_ops.losses import LossProblem, Results, register_loss
+from ..backend import Attention, Expansions, Indexer, Stats
+from ..custom_ops.losses import LossProblem, Results, call_loss, register_loss
 from . import segments
 from .segments import VendorCall, vendor_calls
 
@@ -83,8 +82,7 @@ def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> tupl
             sparse_mode=_LOWER_RIGHT,
         )
         # Each segment's statistics are packed as [head, token, 8], with eight copies of each.
-        first = call.per_query([0, *call.query_ends[:-1]], device).long()
-        size = call.per_query([len(segment.queries) for segment in call.segments], device)
+        first, size = call.own_segments(device).split(1, 1)
         places = (
             first * (heads - 1)
             + torch.arange(len(first), device=device)[:, None]
@@ -111,13 +109,37 @@ def indexer_softmax_stats(indexer: Indexer, ranges: Tensor) -> Stats:
 def sparse_indexer_loss(
     attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
 ) -> Tensor:
-    return call_loss(_LOSS, attention, indexer, ranges, indices, *stats, None, None)
+    return call_loss(_LOSS, attention, indexer, ranges, indices, *stats, None, None, None)
 
 
 def dense_indexer_loss(
     attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
 ) -> Tensor:
-    return call_loss(_LOSS, attention, indexer, ranges, None, *stats, *index_stats)
+    return call_loss(_LOSS, attention, indexer, ranges, None, *stats, *index_stats, None)
+
+
+def latent_attention(
+    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
+) -> tuple[Tensor, Stats]:
+    assert indices is not None, "the vendor's dense kernel takes no single key head"
+    mixed, stats = sparse_attention(_absorbed(attention, expansions), attention.key, indices, ranges)
+    return torch.einsum("snc,cnv->snv", mixed, expansions.value), stats
+
+
+def latent_indexer_loss(
+    attention: Attention,
+    expansions: Expansions,
+    stats: Stats,
+    indexer: Indexer,
+    indices: Tensor | None,
+    ranges: Tensor | None,
+) -> Tensor:
+    assert indices is not None
+    return sparse_indexer_loss(_absorbed(attention, expansions), stats, indexer, indices, ranges)
+
+
+def _absorbed(attention: Attention, expansions: Expansions) -> Attention:
+    return attention._replace(query=torch.einsum("snd,cnd->snc", attention.query, expansions.key))
 
 
 def _loss(problem: LossProblem) -> Results:

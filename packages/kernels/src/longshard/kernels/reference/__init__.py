@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import Attention, Indexer, Stats, wide_dtype
+from ..backend import Attention, Expansions, Indexer, Stats, wide_dtype
 
 
 def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
@@ -39,6 +39,36 @@ def dense_indexer_loss(
     attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
 ) -> Tensor:
     return _divergence(attention, indexer, _in_range(ranges, attention.key))
+
+
+def latent_attention(
+    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
+) -> tuple[Tensor, Stats]:
+    value = torch.tensordot(attention.key[:, 0], expansions.value, 1)
+    return _attend(_expanded(attention, expansions), value, _visible(indices, ranges, value))
+
+
+def latent_indexer_loss(
+    attention: Attention,
+    expansions: Expansions,
+    stats: Stats,
+    indexer: Indexer,
+    indices: Tensor | None,
+    ranges: Tensor | None,
+) -> Tensor:
+    return _divergence(_expanded(attention, expansions), indexer, _visible(indices, ranges, attention.key))
+
+
+def _expanded(attention: Attention, expansions: Expansions) -> Attention:
+    key = torch.tensordot(attention.key[:, 0], expansions.key, 1)
+    return attention._replace(key=key, key_rope=attention.key_rope.expand(-1, key.shape[1], -1))
+
+
+def _visible(indices: Tensor | None, ranges: Tensor | None, key: Tensor) -> Tensor:
+    if indices is not None:
+        return _selected(indices, key)
+    assert ranges is not None
+    return _in_range(ranges, key)
 
 
 def _in_range(ranges: Tensor, key: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backend import exp_, wide_dtype
 from ..custom_ops.attention import Problem, Triple
-from .tiles import Scratch, key_blocks, scaled_query, shared_key_tiles
+from .tiles import Scratch, biased_blocks, scaled_query, shared_key_tiles
 
 
 def by_key_head(query_side: Tensor, groups: int) -> Tensor:
@@ -47,7 +47,7 @@ def forward(problem: Problem) -> Triple:
         # Finite, because -inf minus -inf is NaN for a query that has seen no key yet.
         top = heads.new_full((*heads.shape[:2], 1), torch.finfo(heads.dtype).min)
         total, mixed = torch.zeros_like(top), heads.new_zeros(*heads.shape[:2], output.shape[2])
-        for block, bias in key_blocks(tile, table):
+        for block, bias in biased_blocks(tile, table):
             logits = block_logits(heads, table[:, block], bias, buffer)
             previous, top = top, torch.maximum(top, logits.amax(2, keepdim=True))
             weights, fade = exp_(logits.sub_(top)), exp_(previous.sub_(top))
@@ -74,7 +74,7 @@ def backward(problem: Problem, d_output: Tensor, output: Tensor, tops: Tensor, t
         d_mixed = d_output[tile.rows] * reciprocal(totals[tile.rows, :, None])
         mean = by_key_head((d_mixed * output[tile.rows]).sum(2, keepdim=True), groups)
         d_mixed, d_heads = by_key_head(d_mixed, groups).contiguous(), heads.new_zeros(heads.shape)
-        for block, bias in key_blocks(tile, table):
+        for block, bias in biased_blocks(tile, table):
             weights = exp_(block_logits(heads, table[:, block], bias, logits_buffer).sub_(top))
             d_logits = torch.bmm(d_mixed, table[:, block, values].mT, out=d_logits_buffer(*weights.shape))
             d_logits.sub_(mean).mul_(weights)

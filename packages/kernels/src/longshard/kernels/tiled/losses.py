@@ -6,7 +6,7 @@ from torch import Tensor
 from ..backend import exp_
 from ..custom_ops.losses import LossProblem, Results, divergence
 from .dense import block_logits, by_key_head, key_heads_first, reciprocal
-from .tiles import Scratch, Table, gathered_tiles, key_blocks, scaled_query, shared_key_tiles
+from .tiles import Scratch, Table, biased_blocks, gathered_tiles, scaled_query, shared_key_tiles
 
 
 def sparse_loss(problem: LossProblem) -> Results:
@@ -16,8 +16,10 @@ def sparse_loss(problem: LossProblem) -> Results:
     loss, d_query, d_key, d_weights = problem.blank_results()
     rows, index_rows = Table(table[:, 0]), Table(index_key)
     d_rows, losses = torch.zeros_like(index_rows.values), loss.new_zeros(len(query))
-    logits_buffer = Scratch(rows.values)
-    for tile in gathered_tiles(indices, table.shape[2] + index_key.shape[1], query.shape[1] + index_query.shape[1]):
+    logits_buffer, narrower = Scratch(rows.values), max(1, table.shape[2] // max(1, *index_query.shape[1:]))
+    for tile in gathered_tiles(
+        indices, max(table.shape[2], index_key.shape[1]), max(query.shape[1], index_query.shape[1])
+    ):
         attention_heads = scaled_query(query, query_rope, tile.rows, scale)
         logits = logits_buffer(*attention_heads.shape[:2], tile.slots.shape[1])
         beta = tile.write_bias(logits)
@@ -28,9 +30,8 @@ def sparse_loss(problem: LossProblem) -> Results:
         scores = torch.empty_like(target)
         tile.write_bias(scores)
         index_side = (index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype))
-        pieces = tile.pieces(
-            *index_side, target, scores, *((d_query[tile.rows], d_weights[tile.rows]) * with_gradients)
-        )
+        results = (d_query[tile.rows], d_weights[tile.rows]) * with_gradients
+        pieces = tile.pieces(*index_side, target, scores, *results, times=narrower)
         for slots, heads, head_weights, some_target, some_scores, *gradients in pieces:
             keys = index_rows.gather(slots)
             products = torch.bmm(heads, keys.mT).relu_()
@@ -47,7 +48,7 @@ def sparse_loss(problem: LossProblem) -> Results:
 
 def dense_loss(problem: LossProblem) -> Results:
     index_query, index_key, weights, with_gradients, query, query_rope, table, scale, ranges, *_ = problem
-    tops, totals, index_tops, index_totals = problem[-4:]
+    tops, totals, index_tops, index_totals = problem[-5:-1]
     assert ranges is not None and index_tops is not None and index_totals is not None  # noqa: PT018
     loss, d_query, d_key, d_weights = problem.blank_results()
     table, index_key = key_heads_first(table), index_key.to(loss.dtype)
@@ -64,7 +65,7 @@ def dense_loss(problem: LossProblem) -> Results:
             index_tops[tile.rows, None, None],
             index_totals[tile.rows, None, None].clamp_min(1).log(),
         )
-        for block, bias in key_blocks(tile, table):
+        for block, bias in biased_blocks(tile, table):
             logits = block_logits(attention_heads, table[:, block], bias, logits_buffer)
             target = (shares @ exp_(logits.sub_(top)).unflatten(1, (queries, -1))).sum(0).to(loss.dtype)
             products = products_buffer(*heads.shape[:2], target.shape[2])

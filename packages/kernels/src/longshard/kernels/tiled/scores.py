@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ..backend import Indexer, wide_dtype
 from ..ranges import RangeTile
-from .tiles import Scratch, key_blocks, shared_key_tiles
+from .tiles import Scratch, biased_blocks, shared_key_tiles
 
 _LANES = 64
 """Products take a multiple of this many keys. A remainder is summed in another order, and equal keys would not tie."""
@@ -21,7 +21,7 @@ def scored_tiles(indexer: Indexer, ranges: Tensor) -> Iterator[tuple[RangeTile, 
     for tile in shared_key_tiles(ranges, query.shape[1], key):
         heads, head_weights = query[tile.rows].to(key.dtype).contiguous(), weights[tile.rows, None].to(key.dtype)
         pieces = []
-        for block, bias in key_blocks(tile, key):
+        for block, bias in biased_blocks(tile, key):
             width = block.stop - block.start
             products = products_buffer(*heads.shape[:2], width + -width % _LANES)
             torch.mm(heads.flatten(0, 1), key.narrow(0, block.start, products.shape[2]).T, out=products.flatten(0, 1))

@@ -13,21 +13,24 @@ def forward(problem: Problem) -> Triple:
     output, top, total = problem.blank_results()
     rows, count = Table(table[:, 0]), query.shape[1]
     logits_buffer, mixed_buffer = Scratch(top), Scratch(top)
+    # A CPU's product would copy the key's columns out, which takes longer than mixing the rope's along.
+    mixes = slice(0, table.shape[2]) if table.is_cpu and values.start == 0 else values
     for tile in gathered_tiles(indices, table.shape[2], count):
         heads = scaled_query(query, query_rope, tile.rows, scale)
         logits = logits_buffer(len(heads), count, tile.slots.shape[1])
-        mixed, beta = mixed_buffer(len(heads), *output.shape[1:]), tile.write_bias(logits)
+        mixed, beta = mixed_buffer(len(heads), count, mixes.stop - mixes.start), tile.write_bias(logits)
         for slots, some_heads, some_logits, some_mixed in tile.pieces(heads, logits, mixed):
             keys = rows.gather(slots)
             some_logits.baddbmm_(some_heads, keys[..., : heads.shape[2]].mT, beta=beta)
-            torch.bmm(some_logits.softmax(2), keys[..., values], out=some_mixed)
-        output[tile.rows], top[tile.rows] = mixed, logits.amax(2)
+            torch.bmm(some_logits.softmax(2), keys[..., mixes], out=some_mixed)
+        output[tile.rows], top[tile.rows] = mixed[..., : output.shape[2]], logits.amax(2)
         total[tile.rows] = exp_(logits.sub_(top[tile.rows, :, None])).sum(2)
     empty = indices.amax(1, keepdim=True) < 0
     return output, top.masked_fill_(empty, 0), total.masked_fill_(empty, 0)
 
 
-def backward(problem: Problem, d_output: Tensor) -> Triple:
+def backward(problem: Problem, d_output: Tensor, output: Tensor | None = None) -> Triple:
+    """Writes the output again, if it is given a place: that takes less time than keeping it."""
     query, query_rope, table, values, indices, scale = problem
     d_query, d_query_rope, d_table = problem.blank_gradients()
     rows, (count, width) = Table(table[:, 0]), query.shape[1:]
@@ -45,16 +48,19 @@ def backward(problem: Problem, d_output: Tensor) -> Triple:
         factors[:, count:, values] = d_output[tile.rows]
         if beta := tile.write_bias(products[:, :count]):
             products[:, count:] = 0
-        d_heads = d_heads_buffer(queries, count, table.shape[2])
+        d_heads = d_heads_buffer(queries, count * (1 if output is None else 2), table.shape[2])
         pieces = tile.pieces(factors, products, products[:, :count], products[:, count:], d_heads)
         for slots, some_factors, some_products, logits, d_probabilities, some_d_heads in pieces:
             keys = rows.gather(slots)
             some_products.baddbmm_(some_factors, keys.mT, beta=beta)
             probabilities = logits.softmax(2)
             d_logits = torch._softmax_backward_data(d_probabilities, probabilities, 2, keys.dtype)
-            torch.bmm(d_logits, keys, out=some_d_heads)
-            d_keys = torch.bmm(torch.cat([d_logits, probabilities], 1, out=some_products).mT, some_factors, out=keys)
+            both = torch.cat([d_logits, probabilities], 1, out=some_products)
+            torch.bmm(d_logits if output is None else both, keys, out=some_d_heads)
+            d_keys = torch.bmm(both.mT, some_factors, out=keys)
             d_rows.index_add_(0, slots.view(-1), d_keys.flatten(0, 1))
-        d_heads *= scale
+        if output is not None:
+            output[tile.rows] = d_heads[:, count:, values]
+        d_heads = d_heads[:, :count].mul_(scale)
         d_query[tile.rows], d_query_rope[tile.rows] = d_heads[..., :width], d_heads[..., width:key_width]
     return d_query, d_query_rope, d_table.copy_(d_rows[1:, None])

@@ -38,7 +38,7 @@ def shared_key_tiles(ranges: Tensor, heads: int, like: Tensor) -> Iterator[Range
     return range_tiles(ranges, max(1, min(size.queries, size.rows // max(1, heads))), like.device)
 
 
-def key_blocks(tile: RangeTile, like: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
+def biased_blocks(tile: RangeTile, like: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
     """The span in pieces, each with a `[queries, keys]` bias of 0 and -inf, or `None` if nothing is hidden."""
     step = tile_size(like).keys
     for start in tile.span[::step]:
@@ -67,9 +67,9 @@ class GatheredTile:
     """bool `[queries, 1, keys]`, or `None` if every slot is known to be in use."""
     step: int
 
-    def pieces(self, *per_query: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """The slots and each of `per_query`, for as many queries as gather their keys together."""
-        return zip(*(tensor.split(self.step) for tensor in (self.slots, *per_query)), strict=True)
+    def pieces(self, *per_query: Tensor, times: int = 1) -> Iterator[tuple[Tensor, ...]]:
+        """The slots and each of `per_query`, for as many queries as gather together, or for narrower keys more."""
+        return zip(*(tensor.split(times * self.step) for tensor in (self.slots, *per_query)), strict=True)
 
     def write_bias(self, logits: Tensor) -> int:
         """Prepare `[queries, _, keys]` for a `baddbmm_` that hides the unused slots, and return its `beta`."""

@@ -7,30 +7,15 @@ import triton
 from torch import Tensor
 
 from ..backend import Shape
-from ..custom_ops import CustomOperators
-from ..custom_ops.attention import register_attention
-from ..custom_ops.losses import register_loss
-from ..custom_ops.selection import register_selection, register_stats
+from ..custom_ops.operators import CustomOperators
+from ..latent.problem import Kernels
 from . import attention, indexer
 
 _SPARSE, _DENSE = (
-    register_attention(
-        f"triton_{name}_attention",
-        partial(attention.forward, sparse=name == "sparse"),
-        partial(attention.backward, sparse=name == "sparse"),
-        keep_results=True,
-    )
-    for name in ("sparse", "dense")
+    Kernels(partial(attention.forward, sparse=sparse), partial(attention.backward, sparse=sparse), indexer.loss)
+    for sparse in (True, False)
 )
-_LOSS = register_loss("triton_indexer_loss", indexer.loss)
-OPERATORS = CustomOperators(
-    register_selection("triton_lightning_indexer", indexer.scored_tiles),
-    register_stats("triton_indexer_softmax_stats", indexer.scored_tiles),
-    _SPARSE,
-    _DENSE,
-    _LOSS,
-    _LOSS,
-)
+OPERATORS = CustomOperators("triton_", indexer.scored_tiles, _SPARSE, _DENSE)
 
 
 def ranges_objection(ranges: Tensor | None) -> None:

@@ -27,7 +27,8 @@ def backward(
 
     def bound() -> Tensor:
         # A row's probabilities add up to 1, and its logits' gradients to twice the largest |d_output . value| at most.
-        longest = torch.cat([norms(table[..., values]).flatten(), tops.new_zeros(1)]).max()
+        # The output may have mixed longer values than this table's, if that is one block of the keys.
+        longest = torch.cat([norms(table[..., values]).flatten(), norms(output).flatten(), tops.new_zeros(1)]).max()
         return (norms(d_output) * (1 + 2 * abs(scale) * longest * (norms(query) + norms(query_rope)))).sum()
 
     d_table, slots, (key, value, own_value) = Accumulator(table, bound), _slots(problem, sparse), _widths(problem)

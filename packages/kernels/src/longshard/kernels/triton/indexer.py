@@ -33,7 +33,12 @@ def loss(problem: LossProblem) -> Results:
     for slots, rows, span in _loss_tiles(problem):
         wanted = target(problem, slots, rows, span, TILE)
         # Finite, so that a query without keys yields no NaN. Its target is zero, and the kernel sees no key of it.
-        log_predicted = _scores(indexer, slots, rows, span).clamp_min_(-1e38).log_softmax(1)
+        scores = _scores(indexer, slots, rows, span).clamp_min_(-1e38)
+        if problem.index_top is None or problem.index_total is None:
+            log_predicted = scores.log_softmax(1)
+        else:  # the keys may be one block of those that the softmax covers
+            log_total = problem.index_total[rows, None].clamp_min(1).log()
+            log_predicted = scores.sub_(problem.index_top[rows, None]).sub_(log_total)
         total += divergence(wanted, log_predicted).sum()
         if problem.with_gradients:
             width = padded(indexer.key.shape[1])

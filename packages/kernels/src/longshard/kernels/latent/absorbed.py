@@ -1,0 +1,88 @@
+"""The absorbed form. Its queries are four times as wide as the model's, so backward makes them again."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..backend import wide_dtype
+from ..custom_ops.attention import Problem
+from ..custom_ops.losses import LossProblem, Results
+from .problem import Gradients, Kernels, LatentProblem
+
+# A CPU wants a piece in its cache, and an accelerator enough of one to fill it.
+_CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**28
+
+
+def forward(kernels: Kernels, problem: LatentProblem) -> Results:
+    output, top, total, kept = problem.blank_results(kernels.keep_results)
+    to_value = problem.value_expansion.transpose(0, 1).contiguous()
+    for rows, piece in _pieces(problem):
+        mixed, top[rows], total[rows] = kernels.forward(piece)
+        output[rows] = _by_head(mixed, to_value)
+        if kernels.keep_results:
+            kept[rows] = mixed
+    return output, top, total, kept
+
+
+def backward(kernels: Kernels, problem: LatentProblem, d_output: Tensor, *results: Tensor) -> Gradients:
+    query, query_rope, latent, key_rope, key_expansion, value_expansion, *_ = problem
+    top, total, kept = results
+    d_query, d_query_rope, wide = (
+        query.new_empty(query.shape),
+        query_rope.new_empty(query_rope.shape),
+        wide_dtype(query),
+    )
+    to_key, to_value = (expansion.transpose(0, 1).contiguous() for expansion in (key_expansion, value_expansion))
+    d_to_key, d_to_value = torch.zeros_like(to_key, dtype=wide), torch.zeros_like(to_value, dtype=wide)
+    rank, from_value = latent.shape[2], to_value.mT.contiguous()
+    d_table = latent.new_zeros(len(latent), 1, rank + key_rope.shape[2], dtype=wide)
+    for rows, piece in _pieces(problem):
+        d_heads = d_output[rows].transpose(0, 1).contiguous()
+        d_mixed = torch.bmm(d_heads, from_value).transpose(0, 1)
+        given = (kept[rows], top[rows], total[rows]) if kernels.keep_results else (torch.empty_like(d_mixed),)
+        d_absorbed, d_query_rope[rows], d_piece = kernels.backward(piece, d_mixed, *given)
+        d_table += d_piece
+        d_to_value += torch.bmm(given[0].permute(1, 2, 0), d_heads)
+        d_absorbed = _heads_first(d_absorbed)
+        d_to_key += torch.bmm(d_absorbed.mT, _heads_first(query[rows]))
+        d_query[rows] = torch.bmm(d_absorbed, to_key).transpose(0, 1)
+    d_keys = (part.clone() for part in d_table.tensor_split([rank], 2))
+    return problem.rounded(d_query, d_query_rope, *d_keys, d_to_key.transpose(0, 1), d_to_value.transpose(0, 1))
+
+
+def loss(kernels: Kernels, problem: LossProblem) -> Results:
+    assert problem.expansion is not None
+    total, d_query, d_key, d_weights = problem.blank_results()
+    for rows, query in _absorbed(problem.query, problem.expansion, len(problem.table)):
+        part, d_query[rows], d_part, d_weights[rows] = kernels.loss(problem.of_queries(rows)._replace(query=query))
+        total += part
+        d_key += d_part
+    return total, d_query, d_key, d_weights
+
+
+def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
+    table, values = torch.cat([problem.latent, problem.key_rope], 2), slice(0, problem.latent.shape[2])
+    for rows, query in _absorbed(problem.query, problem.key_expansion, len(table)):
+        yield rows, Problem(query, problem.query_rope[rows], table, values, problem.keys[rows], problem.scale)
+
+
+def _absorbed(query: Tensor, expansion: Tensor, keys: int) -> Iterator[tuple[slice, Tensor]]:
+    rank, heads, _ = expansion.shape
+    # Each piece also goes once through all keys, which must stay a small part of its work.
+    step = max((_CPU_VALUES if query.is_cpu else _ACCELERATOR_VALUES) // max(1, rank * heads), keys // 32, 1)
+    step += -step % 16  # keeps every piece's pointers aligned alike
+    from_key = expansion.permute(1, 2, 0).contiguous()
+    for first in range(0, len(query), step):
+        rows = slice(first, first + step)
+        yield rows, _by_head(query[rows], from_key)
+
+
+def _by_head(tensor: Tensor, matrices: Tensor) -> Tensor:
+    """`[queries, N, _]` through one matrix a head."""
+    return torch.bmm(_heads_first(tensor), matrices).transpose(0, 1)
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    # A CPU's product would copy it all the same, but more slowly.
+    return tensor.transpose(0, 1).contiguous() if tensor.is_cpu else tensor.transpose(0, 1)

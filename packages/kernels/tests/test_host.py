@@ -1,0 +1,37 @@
+"""What the operators ask of the host."""
+
+import pytest
+import torch
+
+from longshard import kernels
+from longshard.kernels import tiled
+from longshard.kernels.custom_ops import operators, registration
+from longshard.kernels.latent.problem import Kernels
+from tests.support.dsa_inputs import dsa_layer, latent_inputs, latent_layer, leaves, random_inputs, with_gradients
+
+
+@pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
+def test_off_a_cpu_the_host_reads_no_value(topk, monkeypatch):
+    """Meta tensors hold none, so whatever would wait for an accelerator raises. Here they run the real code."""
+
+    def register(name, schema, compute, _blank):
+        return registration.register(f"{name}_on_meta_{topk}", schema, compute, compute)
+
+    for module in ("attention", "latent", "losses", "selection"):
+        monkeypatch.setattr(f"longshard.kernels.custom_ops.{module}.register", register)
+    sparse = Kernels(tiled.sparse.forward, tiled.sparse.backward, tiled.losses.sparse_loss, keep_results=False)
+    dense = Kernels(tiled.dense.forward, tiled.dense.backward, tiled.losses.dense_loss)
+    backend = operators.CustomOperators("", tiled.scored_tiles, sparse, dense)
+    monkeypatch.setitem(kernels.choice._PORTABLE, "torch", backend)
+    for layer, tensors in ((dsa_layer, random_inputs(200)), (latent_layer, latent_inputs(200))):
+        x = leaves({name: tensor.to("meta") for name, tensor in tensors.items()})
+        assert with_gradients(layer(kernels, x, topk=topk), x)["d_key"].shape == x["key"].shape
+
+
+def test_fast_products_stay_exact_and_leave_no_setting_behind():
+    first, second = torch.randn(2, 300, 300).unbind()
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    with kernels.fast_cpu_products():
+        product = first @ second
+    torch.testing.assert_close(product, (first.double() @ second.double()).float(), rtol=0, atol=2e-4)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -1,0 +1,98 @@
+"""The latent operators, in both forms and many pieces, against the reference's expanded keys."""
+
+import random
+
+import pytest
+import torch
+
+from longshard import kernels
+from longshard.kernels.latent import absorbed, expanded
+from longshard.kernels.latent.problem import expansion_pays
+from tests.support.compare import assert_near
+from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, latent_inputs, latent_layer, leaves, with_gradients
+from tests.support.events import dispatched
+
+FORMS = pytest.mark.parametrize(("topk", "rank"), [(9, 40), (None, 7), (None, 40)], ids=["sparse", "dense", "expanded"])
+
+
+def run(tensors, backend, dtype=None, **options):
+    x = leaves(tensors, dtype)
+    return with_gradients(latent_layer(kernels, x, backend=backend, **options), x)
+
+
+@pytest.fixture
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr(absorbed, "_CPU_VALUES", 1)
+    monkeypatch.setattr(expanded, "_CPU_VALUES", 1)
+
+
+@FORMS
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.usefixtures("_small_pieces")
+def test_any_shape_and_key_ranges(seed, topk, rank):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    queries, keys, batch = [0, 3, 50, 70][seed % 4], rng.choice([0, 30, 700]), rng.choice([(), (2,)])
+    x = latent_inputs(queries, keys, rank=rank, batch=batch, rope=rng.choice([0, 4]))
+    ranges = torch.randint(keys + 1, (*batch, queries, 2)).sort().values
+    ranges[..., 1::5, 1] = ranges[..., 1::5, 0]
+    torch.testing.assert_close(*(run(x, backend, topk=topk, key_ranges=ranges) for backend in ("torch", "reference")))
+
+
+@FORMS
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)], ids=str
+)
+@pytest.mark.usefixtures("_small_pieces")
+def test_dtypes(topk, rank, dtype, tolerance):
+    x = latent_inputs(523, batch=(), rank=rank, dtype=dtype)
+    found, expected = run(x, "torch", topk=topk), run(x, "reference", torch.float64, topk=topk)
+    for name, tensor in found.items():
+        rounded = name == "output" or name.startswith("d_")
+        assert tensor.dtype == (torch.int32 if name == "indices" else dtype if rounded else torch.float32)
+        assert_near(tensor, expected[name], 0 if name == "indices" else tolerance, name)
+
+
+@pytest.mark.parametrize("topk", [9, None], ids=["absorbed", "expanded"])
+@pytest.mark.usefixtures("_small_pieces")
+def test_neither_wide_form_exists_whole(topk):
+    x = leaves(latent_inputs(1500, batch=(), rank=40))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        with_gradients(latent_layer(kernels, x, topk=topk), x)
+    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if len(shape) == 3}
+    assert (1500, 6, 10) in shapes
+    assert not [shape for shape in shapes if 1500 in shape and 6 in shape and (40 in shape or 22 in shape)]
+
+
+@FORMS
+def test_the_cheaper_form_runs_and_passes_opcheck(topk, rank):
+    with dispatched("longshard") as calls:
+        run(latent_inputs(40, rank=rank, dtype=torch.float32), "torch", topk=topk)
+    form = "sparse" if topk else "expanded" if rank == 40 else "dense"
+    names = [f"{form}_latent_{name}" for name in ("attention", "indexer_loss", "attention_backward")]
+    latent = [(operator, args) for operator, args in calls if "latent" in str(operator)]
+    assert [str(operator).split(".")[1] for operator, _ in latent] == names
+    for (operator, args), trained in zip(latent, (6, 3, 0), strict=True):
+        torch.library.opcheck(operator, (*(tensor.requires_grad_() for tensor in args[:trained]), *args[trained:]))
+
+
+def test_real_models_expand_unless_a_rank_has_few_queries():
+    def pays(size, queries):
+        return expansion_pays(queries, size.latent, size.rope, size.nope, size.value)
+
+    assert [(pays(size, 128), pays(size, 1024)) for size in FULL_SIZES.values()] == [(False, True)] * 2
+    assert not pays(PRESET_SIZE, 4096)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"to_key": torch.zeros(40, 6, 9).double()}, r"key_expansion must have the shape \[40, 6, 10\]"),
+        ({"to_value": torch.zeros(40, 6, 8)}, "value_expansion must be torch.float64"),
+        ({"key": torch.zeros(2, 5, 2, 40).double()}, "one key head"),
+    ],
+    ids=["shape", "dtype", "heads"],
+)
+def test_wrong_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        latent_layer(kernels, latent_inputs(5) | change)
