@@ -5,10 +5,11 @@ import torch
 import torch.distributed as dist
 
 from longshard.dtensor import init_mesh
+from longshard.kernels import backend_choices
 from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches, unshard
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import MODEL_TYPES, one_process, packed, padded, random_documents, tiny_model
+from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 
 STAGES = ["dense", "base", "sparse", "frozen"]
 YARN = {
@@ -155,4 +156,33 @@ def test_own_loss_from_unsharded_logits():
     assert_near(logits, torch.nn.utils.rnn.pad_sequence(share_of(expected.logits, mesh), batch_first=True))
     count = sum(int((d["labels"][1:] >= 0).sum()) for d in documents)
     (torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="sum") / count).backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@on_ranks(2)
+def test_expanded_dense_attention(model_type):
+    check_stages(tiny_model(model_type, kv_lora_rank=40), init_mesh(cp=2), random_documents([70, 9]), STAGES[:2])
+    assert all("in_blocks" in each.shape for each in backend_choices())
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@on_ranks(2)
+def test_documents_within_top_k_need_no_selection(model_type):
+    check_stages(tiny_model(model_type), init_mesh(cp=2), random_documents([TOPK, 3, TOPK]), STAGES[2:])
+    assert {each.operator for each in backend_choices()} == {"dense_attention", "dense_indexer_loss"}
+
+
+@pytest.mark.parametrize(("model_type", "checkpointing"), zip(MODEL_TYPES, [True, False], strict=True))
+@on_ranks(2)
+def test_compiled_layers(model_type, checkpointing):
+    mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([23, 14])
+    expected = one_process(model, documents, "sparse")
+    parallelize(model, mesh, activation_checkpointing=checkpointing)
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
+    for weight in (5, 1):  # the second step runs the first one's graphs
+        model.zero_grad()
+        (weight * model(**shard_batch(packed(documents), mesh)).loss).backward()
+    assert checkpointing or torch._dynamo.utils.counters["aot_autograd"]["ok"]
     assert_same_gradients(model, expected.gradients)

@@ -10,7 +10,7 @@ wait is what backward computes while the gradients travel.
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,12 @@ from torch.profiler import record_function
 from longshard.dtensor import Assignment, SequenceLayout
 
 Tensors = tuple[Tensor, ...]
+_Method = TypeVar("_Method")
+
+
+def _untraced(method: _Method) -> _Method:
+    """The two nodes hand each other a transfer, which a compiled graph cannot hold."""
+    return cast(_Method, torch.compiler.disable(method))
 
 
 def in_backward() -> bool:
@@ -122,12 +128,14 @@ class Pending:
     _token: Tensor | None
     _outputs: Tensors | None
 
+    @_untraced
     def __init__(self, tensors: Sequence[Tensor], route: Route) -> None:
         self._route = route
         with record_function(f"longshard::{route.name}.start"), torch.no_grad():
             self._transfer = route.send(tensors)
         self._connect(tensors)
 
+    @_untraced
     def wait(self, layout: SequenceLayout | None = None) -> Tensors:
         """One tensor for each that was sent. Later calls return the same ones, so their gradients travel once.
 

@@ -25,6 +25,7 @@ class ParallelOptions(TypedDict, total=False):
     mp_policy: MixedPrecisionPolicy | None
     offload_policy: OffloadPolicy | None
     activation_checkpointing: bool
+    refetch_keys: bool
 
 
 def load_pretrained(

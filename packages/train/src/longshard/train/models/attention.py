@@ -1,25 +1,26 @@
 """Context-parallel latent attention with its indexer, in place of a stock attention module's `forward`.
 
-Queries stay on their rank. The keys travel compressed, and attention runs on them as they are: the key expansion is
-folded into the queries, and the value expansion is applied to the output.
+Queries stay on their rank. The keys travel compressed, and only the kernels expand them.
 """
 
 import torch
 from torch import Tensor
 
 from longshard import kernels
-from longshard.collectives import start_gather
+from longshard.collectives import Pending, start_gather
 
 from . import stock
 from .families import Family
 from .forward_pass import ForwardPass, Operands
+from .refetch import with_sharded_key_gradient
 from .rope import Angles, rotate_pairs
 
 
 class ParallelAttention:
-    def __init__(self, module: stock.Attention, family: Family) -> None:
+    def __init__(self, module: stock.Attention, family: Family, topk: int) -> None:
         self._module = module
         self._family = family
+        self._topk = topk
 
     def __call__(
         self,
@@ -37,43 +38,48 @@ class ParallelAttention:
     def _attend(
         self, hidden: Tensor, angles: Angles, call: ForwardPass, indices: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        module, stage, ranges = self._module, call.stage, call.layout.key_ranges
-        selects = stage.attends_sparsely or call.observer is not None
-        indexer = module.indexer if selects or stage.trains_indexers else None
+        module, indexer, ranges = self._module, self._module.indexer, call.layout.key_ranges
+        # Where no document is longer than top-k, every key is chosen, and dense attention is the cheaper way to that.
+        sparse = call.stage.attends_sparsely and call.longest_document > self._topk
+        trains, selects = call.stage.trains_indexers, sparse or call.observer is not None
+        if indexer is not None:
+            indices = call.earlier_choice(module.layer_idx)
+        indexer = indexer if trains or (selects and indices is None) else None
 
         # The order matters: backward, too, overlaps only the work between a gather's start and its wait.
         if indexer is not None:
-            index_keys = start_gather([self._index_key(indexer, hidden.detach(), angles)], call.layout)
-        keys = start_gather(self._keys(hidden, angles), call.layout)
+            own_index_key = self._index_key(indexer, hidden.detach(), angles)
+            index_keys = start_gather([own_index_key], call.layout)
+        own_keys = self._keys(hidden, angles)
+        keys = start_gather(own_keys, call.layout)
         query_latent = module.q_a_layernorm(module.q_a_proj(hidden))
         if indexer is not None:
             index_query, weights = self._index_query(indexer, hidden.detach(), query_latent.detach(), angles)
             index = (index_query, index_keys.wait()[0], weights)
-            if selects:
-                indices = kernels.lightning_indexer(*index, topk=indexer.index_topk, key_ranges=ranges)
-        expand_key, expand_value = self._expansions(hidden)
-        query, query_rope = self._queries(query_latent, expand_key, angles)
-        latent, key_rope = keys.wait()
+            if selects and indices is None:
+                indices = kernels.lightning_indexer(*index, topk=self._topk, key_ranges=ranges)
+                call.keep_choice(module.layer_idx, indices)
+        operands = self._operands(query_latent, angles, keys)
+        query, latent, key_expansion, _, *rope = operands
 
-        rope, scale = (query_rope, key_rope), module.scaling
         if call.observer is not None and indices is not None:
-            call.observer(Operands(query, latent, *rope, scale), indices)
-        if stage.attends_sparsely and indices is not None:
-            mixed, top, total = kernels.sparse_attention(
-                query, latent, latent, indices, *rope, scale=scale, key_ranges=ranges
+            call.observer(operands, module.scaling, indices)
+        chosen = indices if sparse else None
+        with call.refetcher.dropping(own_keys, keys):
+            heads, top, total = kernels.latent_attention(
+                *operands, scale=module.scaling, topk_indices=chosen, key_ranges=ranges
             )
-        else:
-            mixed, top, total = kernels.dense_attention(query, latent, latent, *rope, scale=scale, key_ranges=ranges)
-        output = module.o_proj(torch.einsum("bsnr,rnv->bsnv", mixed, expand_value).flatten(2))
+        output = module.o_proj(heads.flatten(2))
 
-        if indexer is not None and stage.trains_indexers:
-            if stage.attends_sparsely and indices is not None:
-                loss = kernels.sparse_indexer_loss(
-                    query, latent, *index, indices, top, total, *rope, scale=scale, key_ranges=ranges
-                )
+        def loss_of(index_query: Tensor, index_key: Tensor, weights: Tensor) -> Tensor:
+            tensors = (query, latent, key_expansion, index_query, index_key, weights, top, total, *rope)
+            return kernels.latent_indexer_loss(*tensors, scale=module.scaling, topk_indices=chosen, key_ranges=ranges)
+
+        if indexer is not None and trains:
+            if call.refetcher.active:
+                loss = with_sharded_key_gradient(loss_of, index, own_index_key, call.layout)
             else:
-                stats = (top, total, *kernels.indexer_softmax_stats(*index, key_ranges=ranges))
-                loss = kernels.dense_indexer_loss(query, latent, *index, *stats, scale, *rope, key_ranges=ranges)
+                loss = loss_of(*index)
             output = call.attach_loss(module.layer_idx, output, loss)
         return output, indices
 
@@ -83,19 +89,18 @@ class ParallelAttention:
         latent, rope = joined.split([module.kv_lora_rank, module.qk_rope_head_dim], -1)
         return [module.kv_a_layernorm(latent).to(joined.dtype), rotate_pairs(rope, angles)]
 
-    def _expansions(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """`[rank, heads, _]` each: from the latent to every head's key, and to its value."""
+    def _operands(self, query_latent: Tensor, angles: Angles, keys: Pending) -> Operands:
         module = self._module
         # Called on the identity rather than read, so that whatever wraps or hooks the projection takes effect.
-        matrix = module.kv_b_proj(torch.eye(module.kv_lora_rank, dtype=like.dtype, device=like.device))
-        key, value = matrix.unflatten(1, (module.num_heads, -1)).split([module.qk_nope_head_dim, module.v_head_dim], 2)
-        return key, value
-
-    def _queries(self, query_latent: Tensor, expand_key: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
-        module = self._module
+        identity = torch.eye(module.kv_lora_rank, dtype=query_latent.dtype, device=query_latent.device)
+        expansions = module.kv_b_proj(identity).unflatten(1, (module.num_heads, -1))
+        to_key, to_value = expansions.split([module.qk_nope_head_dim, module.v_head_dim], 2)
         heads = module.q_b_proj(query_latent).unflatten(2, (module.num_heads, -1))
-        plain, rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
-        return torch.einsum("bsnd,rnd->bsnr", plain, expand_key), rotate_pairs(rope, angles)
+        query, query_rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
+        # A copy, so that backward does not keep the rope part twice.
+        query, query_rope = query.contiguous(), rotate_pairs(query_rope, angles)
+        latent, key_rope = keys.wait()
+        return Operands(query, latent, to_key, to_value, query_rope, key_rope)
 
     def _index_key(self, indexer: stock.Indexer, hidden: Tensor, angles: Angles) -> Tensor:
         key = indexer.wk(hidden)

@@ -1,6 +1,8 @@
 """The `forward` of a parallelized model: the stock decoder on this rank's tokens, and losses over all ranks."""
 
+import math
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 import torch.distributed as dist
@@ -9,15 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.utils.generic import ModelOutput
 
 from longshard.dtensor import join_dims
+from longshard.kernels import fast_cpu_products
 
-from ..data.documents import IGNORED_LABEL
 from ..data.sharding import BatchShard
 from ..stages import Stage
 from . import stock
 from .forward_pass import ForwardPass, Observer
 from .freezing import Freezer
 
-_ARGUMENTS = ("input_ids", "position_ids", "shard", "labels", "observer", "return_dict")
+_ARGUMENTS = ("input_ids", "position_ids", "shard", "labels", "output_logits", "temperature", "observer", "return_dict")
 
 
 @dataclass
@@ -27,21 +29,26 @@ class ParallelOutput(ModelOutput):
     loss: Tensor | None = None
     """`lm_loss + indexer_loss_weight * indexer_loss`."""
     logits: Tensor | None = None
-    """This rank's `[1, n, vocabulary]`, if the batch has no labels."""
+    """This rank's `[1, n, vocabulary]`, if the batch has no labels or `output_logits=True`."""
     lm_loss: Tensor | None = None
     """The mean over the step's labelled tokens."""
     indexer_loss: Tensor | None = None
     """The mean over the step's tokens, summed over the indexers; 0 in a stage that does not train them."""
+    log_probs: Tensor | None = None
+    """This rank's `[1, n]`, if the batch has labels: of the label that each token predicts, and 0 without one."""
 
 
 class ParallelForward:
-    def __init__(self, model: stock.CausalLM, mesh: DeviceMesh, stage: Stage, indexer_loss_weight: float) -> None:
+    def __init__(
+        self, model: stock.CausalLM, mesh: DeviceMesh, stage: Stage, indexer_loss_weight: float, refetch_keys: bool
+    ) -> None:
         self.stage = stage
         self.freezer = Freezer(model)
         self._model = model
         self.mesh = mesh
         self._group = join_dims(mesh).get_group()
         self._indexer_loss_weight = indexer_loss_weight
+        self._refetch_keys = refetch_keys
 
     def detach_if_frozen(self, _module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
         """A branch's pre-hook. While only the indexers train, the residual stream alone carries backward."""
@@ -65,7 +72,10 @@ class ParallelForward:
         given = [name for name, value in kwargs.items() if value is not None and value is not False]
         if refused := [name for name in given if name not in _ARGUMENTS]:
             raise ValueError(f"A parallelized model does not take {', '.join(refused)}.")
+        if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
+            raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
 
+    @fast_cpu_products()
     def __call__(
         self,
         input_ids: Tensor,
@@ -73,24 +83,26 @@ class ParallelForward:
         position_ids: Tensor,
         shard: BatchShard,
         labels: Tensor | None = None,
+        output_logits: bool = False,
+        temperature: float = 1.0,
         observer: Observer | None = None,
         **_turned_off: object,
     ) -> ParallelOutput:
-        call = ForwardPass(shard.layout, self.stage, observer)
+        call = ForwardPass(shard.layout, self.stage, observer, self._refetch_keys)
         # The stock decoder hands an entry of a dict mask to its layers untouched.
         mask = {"indexed_attention": call}
         decoded = self._model.model(input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False)
         hidden, indexer_sum = call.collect_losses(decoded.last_hidden_state)
-        logits = self._model.lm_head(hidden if self.stage.trains_model else hidden.detach())
+        hidden = hidden if self.stage.trains_model else hidden.detach()
+        hidden = hidden if temperature == 1 else hidden / temperature
+        logits = self._model.lm_head(hidden) if output_logits or labels is None else None
+        log_probs = None if labels is None else self._model.lm_head(hidden, labels)
 
-        lm_sum = torch.zeros_like(indexer_sum)
-        if labels is not None:
-            wide = logits[0].to(lm_sum.dtype)
-            lm_sum = nn.functional.cross_entropy(wide, labels[0], ignore_index=IGNORED_LABEL, reduction="sum")
+        lm_sum = torch.zeros_like(indexer_sum) if log_probs is None else -log_probs.sum()
         lm_sum, indexer_sum = self._sum_over_ranks(torch.stack([lm_sum, indexer_sum]))
         lm_loss, indexer_loss = lm_sum / max(1, shard.totals.labels), indexer_sum / max(1, shard.totals.tokens)
         loss = lm_loss + self._indexer_loss_weight * indexer_loss
-        return ParallelOutput(loss, logits if labels is None else None, lm_loss, indexer_loss)
+        return ParallelOutput(loss, logits, lm_loss, indexer_loss, log_probs)
 
     def _sum_over_ranks(self, local: Tensor) -> Tensor:
         """The total's value with the local part's gradient: FSDP adds the ranks' gradients up."""

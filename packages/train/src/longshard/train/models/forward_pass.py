@@ -6,41 +6,69 @@ layer; backward reaches that node first, and it notes the factor that every laye
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.autograd.function import FunctionCtx
 
 from longshard.dtensor import SequenceLayout
+from longshard.kernels import fast_cpu_products
 
 from ..stages import Stage
+from .refetch import Refetcher
 
 
 class Operands(NamedTuple):
-    """One layer's absorbed attention: this rank's queries, and everyone's keys."""
+    """The tensors of `kernels.latent_attention`: this rank's queries, and everyone's keys."""
 
     query: Tensor
     latent: Tensor
+    key_expansion: Tensor
+    value_expansion: Tensor
     query_rope: Tensor
     key_rope: Tensor
-    scale: float
 
 
-Observer = Callable[[Operands, Tensor], None]
-"""Sees each layer's attention and top-k indices."""
+Observer = Callable[[Operands, float, Tensor], None]
+"""Sees each layer's attention, its scale and its top-k indices."""
 
 
 # It reaches the layers as their `attention_mask`. Not a dataclass: FSDP2 would hand each layer a copy.
 class ForwardPass:
-    def __init__(self, layout: SequenceLayout, stage: Stage, observer: Observer | None) -> None:
+    def __init__(self, layout: SequenceLayout, stage: Stage, observer: Observer | None, refetch_keys: bool) -> None:
         self.layout = layout
         self.stage = stage
         self.observer = observer
+        self.longest_document = max(layout.assignment.documents)
+        self.refetcher = Refetcher(layout, refetch_keys)
         self.loss_gradient: Tensor | None = None
+        self._choices: dict[int, Tensor] | None = {} if torch.is_grad_enabled() else None
         # By layer, so that a recomputed layer replaces its entry.
         self._losses: dict[int, Tensor] = {}
 
+    def keep_choice(self, layer: int, indices: Tensor) -> None:
+        """Selection is the one quadratic step, so a layer that is computed again in backward does not repeat it."""
+        if self._choices is not None:
+            self._choices[layer] = indices
+
+    def earlier_choice(self, layer: int) -> Tensor | None:
+        return None if self._choices is None else self._choices.get(layer)
+
+    def begin_backward(self, loss_gradient: Tensor) -> None:
+        self.loss_gradient = loss_gradient
+        self.refetcher.begin_backward()
+        # If backward fails, autograd drops its callbacks, and the stack unwinds as it is freed.
+        until_the_end = ExitStack()
+        until_the_end.enter_context(fast_cpu_products())
+        if self._choices is not None:
+            until_the_end.callback(self._choices.clear)  # the caller's loss keeps this object alive
+        Variable._execution_engine.queue_callback(until_the_end.close)
+
+    # Traced, its backward would keep the loss's gradient as it was in forward, and the indexers would get none.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attach_loss(self, layer: int, output: Tensor, loss: Tensor) -> Tensor:
         """Returns `output`, whose backward now runs that of `loss` too."""
         self._losses[layer] = loss.detach()
@@ -79,5 +107,5 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, d_hidden: Tensor, d_total: Tensor) -> tuple[None, Tensor, None]:
         # Autograd gives zeros for an output that the caller's loss leaves out.
-        ctx.forward_pass.loss_gradient = d_total
+        ctx.forward_pass.begin_backward(d_total)
         return None, d_hidden, None

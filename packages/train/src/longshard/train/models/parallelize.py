@@ -15,6 +15,7 @@ from . import stock
 from .attention import ParallelAttention
 from .causal_lm import ParallelForward
 from .families import FAMILIES, family_of
+from .head import ParallelHead
 from .rope import keep_frequencies_exact
 from .units import shard_parameters
 
@@ -30,6 +31,7 @@ def parallelize(
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     activation_checkpointing: bool = False,
+    refetch_keys: bool = False,
 ) -> Model:
     """Make a stock DeepSeek-V3.2 or GLM-5 causal LM context-parallel and fully sharded, in place.
 
@@ -42,6 +44,8 @@ def parallelize(
     family = family_of(model.config)
     if not hasattr(model, "lm_head"):
         raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
+    if not isinstance(model.lm_head, nn.Linear) or model.lm_head.bias is not None:
+        raise ValueError("lm_head must be a plain linear layer without a bias. Leave it out of adapters and wrappers.")
     if isinstance(model.forward, ParallelForward):
         raise ValueError("This model is already parallelized. Use set_stage to change its stage.")
     if not 0 <= indexer_loss_weight < math.inf:
@@ -51,9 +55,10 @@ def parallelize(
     if activation_checkpointing:
         model.activation_checkpointing_enable()
     causal_lm = cast(stock.CausalLM, model)
-    forward = causal_lm.forward = ParallelForward(causal_lm, mesh, Stage(stage), indexer_loss_weight)
+    forward = causal_lm.forward = ParallelForward(causal_lm, mesh, Stage(stage), indexer_loss_weight, refetch_keys)
+    causal_lm.lm_head.forward = ParallelHead(causal_lm.lm_head)
     for layer in causal_lm.model.layers:
-        layer.self_attn.forward = ParallelAttention(layer.self_attn, family)
+        layer.self_attn.forward = ParallelAttention(layer.self_attn, family, model.config.index_topk)
         layer.input_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
         layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
     keep_frequencies_exact(causal_lm.model.rotary_emb, model.config)

@@ -1,5 +1,6 @@
 """How much of dense attention the indexers find."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -32,18 +33,18 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
     visible = ranges.diff()[:, 0].to(device)
     sums = torch.zeros(4, device=device)
 
-    def observe(layer: Operands, indices: Tensor) -> None:
+    def observe(layer: Operands, scale: float, indices: Tensor) -> None:
         topk = indices.shape[-1]
         recent = torch.stack([torch.maximum(ranges[:, 0], ranges[:, 1] - topk), ranges[:, 1]], 1)
         # Only the softmax's sums are needed, so the value has no width.
-        tensors, rope = (layer.query, layer.latent, layer.latent[..., :0]), (layer.query_rope, layer.key_rope)
-        everything = kernels.dense_attention(*tensors, *rope, scale=layer.scale, key_ranges=ranges)
+        tensors = layer._replace(value_expansion=layer.value_expansion[..., :0])
+        attend = partial(kernels.latent_attention, *tensors, scale=scale)
+        everything = attend(key_ranges=ranges)
 
         def share(part: tuple[Tensor, Tensor, Tensor]) -> Tensor:
             return ((part[1] - everything[1]).exp() * part[2] / everything[2])[0, 0].mean(1)
 
-        chosen = share(kernels.sparse_attention(*tensors, indices, *rope, scale=layer.scale, key_ranges=ranges))
-        last = share(kernels.dense_attention(*tensors, *rope, scale=layer.scale, key_ranges=recent))
+        chosen, last = share(attend(topk_indices=indices, key_ranges=ranges)), share(attend(key_ranges=recent))
         sums.add_((torch.stack([chosen, topk / visible, last, torch.ones_like(last)]) * (visible > topk)).sum(1))
 
     model(**micro, observer=observe)

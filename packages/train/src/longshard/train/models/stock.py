@@ -15,7 +15,6 @@ class Indexer(nn.Module):
     k_norm: nn.LayerNorm
     weights_proj: nn.Linear
     n_heads: int
-    index_topk: int
     softmax_scale: float
 
 

@@ -1,0 +1,83 @@
+"""The language-model head, which gives its targets' log-probabilities without holding all the logits.
+
+It goes through the vocabulary a slice at a time, and backward computes each slice again. So every row of the weight's
+gradient is written once, and only the hidden states' gradient is a running sum.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from longshard.kernels import fast_cpu_products
+
+from ..data.documents import IGNORED_LABEL
+
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
+"""In one slice."""
+
+
+class ParallelHead:
+    """The head's `forward`. It stays a call of the module, for the sake of the hooks that gather its weight."""
+
+    def __init__(self, module: nn.Linear) -> None:
+        self._module = module
+
+    def __call__(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The logits; or, in fp32 or wider, the log-probability of each target, with 0 where there is none."""
+        if targets is None:
+            return nn.functional.linear(hidden, self._module.weight)
+        weight, device = self._module.weight, hidden.device.type
+        if torch.is_autocast_enabled(device):
+            hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))
+        found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten())  # type: ignore[no-untyped-call]
+        return found.view_as(targets).clone()  # FSDP2 loses its hook on a view that the caller writes to
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+
+class _LogProbabilities(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        chosen = hidden.new_zeros(len(hidden), 1, dtype=_wide(hidden))
+        log_total = torch.full_like(chosen, -torch.inf)
+        for _, logits, columns, inside in _slices(hidden, weight, targets):
+            chosen += logits.gather(1, columns) * inside
+            log_total = torch.logaddexp(log_total, logits.logsumexp(1, keepdim=True))
+        ctx.save_for_backward(hidden, weight, targets, log_total)
+        return (chosen - log_total)[:, 0].masked_fill(targets == IGNORED_LABEL, 0)
+
+    @staticmethod
+    @once_differentiable
+    @fast_cpu_products()
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        hidden, weight, targets, log_total = ctx.saved_tensors
+        d_hidden = torch.zeros_like(hidden, dtype=_wide(hidden)) if ctx.needs_input_grad[0] else None
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        factor = gradient.masked_fill(targets == IGNORED_LABEL, 0)[:, None]
+        for rows, logits, columns, inside in _slices(hidden, weight, targets):
+            d_logits = logits.sub_(log_total).exp_().mul_(-factor).scatter_add_(1, columns, factor * inside)
+            d_logits = d_logits.to(hidden.dtype)
+            if d_hidden is not None:
+                d_hidden += d_logits @ weight[rows]
+            if d_weight is not None:
+                torch.mm(d_logits.T, hidden, out=d_weight[rows])
+        return d_hidden, d_weight, None
+
+
+def _slices(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """The weight's rows, their logits, each target's column among them, and whether it really is among them."""
+    step = max(256, (_CPU_LOGITS if hidden.is_cpu else _ACCELERATOR_LOGITS) // max(1, len(hidden)) // 256 * 256)
+    for first in range(0, len(weight), step):
+        rows = slice(first, first + step)
+        logits, columns = (hidden @ weight[rows].T).to(_wide(hidden)), targets[:, None] - first
+        within = columns.clamp(0, logits.shape[1] - 1)
+        yield rows, logits, within, within == columns
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
