@@ -1,8 +1,11 @@
 """Each kernel's rate on a GPU, in bf16, at GLM-5's shape."""
 
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 
 import torch
+import typer
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
@@ -16,7 +19,22 @@ Case = tuple[str, float, Callable[[], object]]
 """A name, the operations that count, and the work."""
 
 
-def report(queries: int, keys: int, device: str, dtype: torch.dtype = torch.bfloat16) -> None:
+def gpu(tests: bool = True) -> None:
+    """Run the device tests, then print each kernel's TFLOPS beside the torch backend and two yardsticks."""
+    if not torch.cuda.is_available():
+        raise typer.BadParameter("there is no CUDA device")
+    files = ["packages/kernels/tests/test_triton.py", "packages/kernels/tests/test_choice.py", "tests/test_device.py"]
+    if (
+        tests
+        and subprocess.run([sys.executable, "-m", "pytest", *files, "-k", "not compiles and not ascend"]).returncode
+    ):
+        raise typer.Exit(1)
+    print(torch.cuda.get_device_name())
+    for keys in (8 * 1024, 128 * 1024):
+        _report(8 * 1024, keys, "cuda")
+
+
+def _report(queries: int, keys: int, device: str, dtype: torch.dtype = torch.bfloat16) -> None:
     """For the last `queries` tokens of a document of `keys`."""
     print(f"\n{queries:,} queries, {keys:,} keys\n{'TFLOPS':28}{'triton':>9}{'torch':>9}")
     for own, other in zip(*(_cases(queries, keys, device, dtype, name) for name in ("triton", "torch")), strict=True):

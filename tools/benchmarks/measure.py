@@ -2,12 +2,19 @@
 
 import gc
 import multiprocessing
+import os
 import re
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
 
 Result = TypeVar("Result")
 
@@ -26,10 +33,40 @@ def measure(work: Callable[[], object]) -> Cost:
     return Cost(time.perf_counter() - began, _peak_gib() - idle)
 
 
-def in_fresh_process(function: Callable[..., Result], *args: object) -> Result:
-    """Memory that an earlier case freed, but the allocator kept, would hide a later case's peak."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+def on_ranks(ranks: int, function: Callable[..., Result], *args: object) -> list[Result]:
+    """Each rank's result, from fresh processes of one thread. A memory peak would be hidden by an earlier case's."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
+    ):
+        store = Path(folder, "store").as_uri()
+        jobs = [pool.submit(_as_rank, rank, ranks, store, function, args) for rank in range(ranks)]
+        return [job.result() for job in jobs]
+
+
+def alone(function: Callable[..., Result], *args: object) -> Result:
+    return on_ranks(1, function, *args)[0]
+
+
+def distance(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def check(what: str, found: float, limit: float) -> None:
+    """A figure counts only if the result behind it is right."""
+    print(f"Checked: {what} {found:.1e}, within {limit:.1e}", flush=True)
+    if not found <= limit:
+        sys.exit("The check has failed.")
+
+
+def _as_rank(rank: int, ranks: int, store: str, function: Callable[..., Result], args: tuple[object, ...]) -> Result:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, world_size=ranks, rank=rank)
+    result = function(*args)
+    dist.barrier()
+    dist.destroy_process_group()
+    return result
 
 
 def _peak_gib() -> float:

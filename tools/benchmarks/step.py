@@ -1,15 +1,18 @@
-"""One forward and backward of a small DeepSeek-V3.2, on one thread, in fp32."""
+"""One forward and backward of a small DeepSeek-V3.2, on one thread a rank."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
 from longshard.dtensor import init_mesh
+from longshard.kernels import fast_cpu_products
 from longshard.train import parallelize, shard_batch
 
 from .measure import Cost, measure
@@ -39,38 +42,61 @@ SHAPE = {
 }
 
 
+class Setup(NamedTuple):
+    tokens: int
+    stage: str | None
+    """`None` is stock transformers."""
+    dtype: torch.dtype = torch.float32
+    documents: tuple[int, ...] = ()
+    checkpointed: bool = False
+    later_steps: int = 0
+    fast_products: bool = False
+    """For stock transformers: the faster fp32 products that longshard chooses by itself."""
+
+
 class Step(NamedTuple):
     first: Cost
     later_seconds: list[float]
     """The first step also pays for every page of memory that the process has not touched before."""
+    loss: float
     gradient: np.ndarray
+
+
+def build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", **SHAPE | changes)).to(dtype).train()
 
 
 def expected_gradient(tokens: int) -> np.ndarray:
     """Stock's, with its slower selection that gives a tie to the earlier key. With 8 indexer heads, ties are common."""
     stable = partial(modeling_deepseek_v32.select_topk_indices, deterministic=True)
     with mock.patch.object(modeling_deepseek_v32, "select_topk_indices", stable):
-        return run_step(tokens, None).gradient
+        return run_step(Setup(tokens, None)).gradient
 
 
-def run_step(tokens: int, stage: str | None, later: int = 0) -> Step:
-    """With longshard in `stage`, or with stock transformers for `None`; then `later` more."""
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", **SHAPE)).train()
-    input_ids = torch.randint(SHAPE["vocab_size"], (1, tokens))
+def run_step(setup: Setup) -> Step:
+    """On all ranks that run, as one CP group."""
+    model, stage = build_model(setup.dtype), setup.stage
+    rotary = model.model.rotary_emb
+    rotary.inv_freq = type(rotary)(model.config).inv_freq  # the cast has rounded them
+    input_ids, losses = torch.randint(SHAPE["vocab_size"], (1, setup.tokens)), []
     if stage:
-        mesh = init_mesh(device_type="cpu")
-        parallelize(model, mesh, stage=stage)
+        mesh = init_mesh(cp=dist.get_world_size(), device_type="cpu")
+        parallelize(model, mesh, stage=stage, activation_checkpointing=setup.checkpointed)
 
-    def step(length: int) -> None:
+    def step(documents: tuple[int, ...]) -> None:
         model.zero_grad()
-        batch = {"input_ids": input_ids[:, :length], "labels": input_ids[:, :length]}
-        model(**(shard_batch(batch, mesh) if stage else batch)).loss.backward()
+        batch = dict.fromkeys(["input_ids", "labels"], input_ids[:, : sum(documents)])
+        if stage:
+            batch = shard_batch(batch | {"cu_seq_lens_q": torch.tensor([0, *documents]).cumsum(0)}, mesh)
+        with fast_cpu_products() if setup.fast_products else nullcontext():
+            out = model(**batch)
+            out.loss.backward()
+        losses.append(out.loss.item())
 
-    step(16)  # loads the code that a first step imports
-    first, *others = (measure(lambda: step(tokens)) for _ in range(1 + later))
+    step((300 if stage else 16,))  # loads the code that a first step imports
+    work = partial(step, setup.documents or (setup.tokens,))
+    first, *others = (measure(work) for _ in range(1 + setup.later_steps))
     gradients = [p.grad.full_tensor() if stage else p.grad for p in model.parameters() if p.grad is not None]
-    return Step(
-        first, [cost.seconds for cost in others], torch.cat([gradient.flatten() for gradient in gradients]).numpy()
-    )
+    gradient = torch.cat([gradient.flatten().float() for gradient in gradients]).numpy()
+    return Step(first, [cost.seconds for cost in others], losses[-1], gradient)

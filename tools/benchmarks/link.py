@@ -1,0 +1,126 @@
+"""What crosses the network, and how much of the wait for it compute hides. It runs on a loopback of its own."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import typer
+from torch import Tensor
+
+from longshard.collectives import pending, start_gather
+from longshard.dtensor import SequenceLayout, init_mesh
+from longshard.train import parallelize, shard_batch
+
+from .measure import check, distance, on_ranks
+from .step import build_model
+from .styled import styled_layer
+
+Step = Callable[[], Tensor]
+
+
+def link(tokens: int = 8192, mbit: int = 200, inside: Annotated[bool, typer.Option(hidden=True)] = False) -> None:
+    """Bytes sent beside the minimum, and overlap on a slow link. It needs root, unshare and iproute2."""
+    if not inside:
+        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", __package__, *sys.argv[1:], "--inside"])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    for ranks in (2, 4):
+        there, back = on_ranks(ranks, _bytes_over_minimum)[0]
+        print(f"{ranks} ranks: a gather sends {there:.3f}x the minimum, and its gradient exchange {back:.3f}x")
+    subprocess.run(["ip", "link", "set", "lo", "mtu", "1500"], check=True)
+    subprocess.run(f"tc qdisc add dev lo root tbf rate {mbit}mbit burst 64kb latency 200ms".split(), check=True)
+    for name, build in (("styles", styled_layer), ("parallelize", _model)):
+        (sync, expected), (overlapped, found) = (on_ranks(2, _time, build, tokens, each)[0] for each in (False, True))
+        for way, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
+            share = (plain.waiting - ours.waiting) / min(plain.waiting, ours.computing)
+            print(
+                f"{name} {way}: {plain.seconds:.2f} s sync, {ours.seconds:.2f} s async. Of a transfer of "
+                f"{plain.waiting:.2f} s, {ours.computing:.2f} s of compute leave {ours.waiting:.2f} s: "
+                f"{share:.0%} hidden"
+            )
+        check("the gradients differ by", distance(found, expected), 1e-5)
+
+
+def bytes_sent() -> int:
+    """By all ranks so far, with their packets' headers."""
+    dist.barrier()
+    line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:"))
+    dist.barrier()
+    return int(line.split()[9])
+
+
+def _bytes_over_minimum() -> tuple[float, float]:
+    ranks, length = dist.get_world_size(), 32771
+    layout = SequenceLayout.balanced(length, init_mesh(cp=ranks, device_type="cpu")["cp"], [20000, length - 20000])
+    shards = [layout.shard(torch.ones(1, length, width).bfloat16(), 1).requires_grad_() for width in (512, 64)]
+    before, gathered = bytes_sent(), start_gather(shards, layout).wait()
+    between = bytes_sent()
+    sum(whole.sum() for whole in gathered).backward()
+    assert all((shard.grad == ranks).all() for shard in shards)
+    minimum = (ranks - 1) * sum(whole.nbytes for whole in gathered)
+    return (between - before) / minimum, (bytes_sent() - between) / minimum
+
+
+def _model(tokens: int, overlapped: bool) -> tuple[torch.nn.Module, Step]:
+    """It has no sync form, so for that every transfer is made to end before its start returns."""
+    _Clock.at_once = not overlapped
+    mesh, input_ids = init_mesh(cp=2, device_type="cpu"), torch.arange(tokens)[None] * 7 % 251
+    model, micro = parallelize(build_model(), mesh), shard_batch({"input_ids": input_ids, "labels": input_ids}, mesh)
+    return model, lambda: model(**micro).loss
+
+
+class _Phase(NamedTuple):
+    seconds: float
+    waiting: float
+    computing: float
+    """While a transfer had been started, and not yet waited for."""
+
+
+class _Clock:
+    """Stands in for a transfer's work, and adds up both times."""
+
+    at_once, pending, since, waiting, open = False, 0, 0.0, 0.0, 0.0
+
+    def __init__(self, work: dist.Work) -> None:
+        self._work: dist.Work | None = work
+        _Clock.since, _Clock.pending = _Clock.since if _Clock.pending else time.perf_counter(), _Clock.pending + 1
+        if _Clock.at_once:
+            self.wait()
+
+    def wait(self) -> None:
+        if self._work is not None:
+            began = time.perf_counter()
+            self._work.wait()
+            self._work, now = None, time.perf_counter()
+            _Clock.waiting, _Clock.open = _Clock.waiting + now - began, _Clock.open + now - _Clock.since
+            _Clock.since, _Clock.pending = now, _Clock.pending - 1
+
+
+def _time(
+    build: Callable[[int, bool], tuple[torch.nn.Module, Step]], tokens: int, overlapped: bool
+) -> tuple[list[_Phase], np.ndarray]:
+    """Forward and backward, as the mean over both ranks and the median of five steps."""
+    plain = pending.Transfer.__init__
+    pending.Transfer.__init__ = lambda self, work, unpack: plain(self, work and _Clock(work), unpack)
+    (model, forward), steps, loss = build(tokens, overlapped), [], []
+
+    def phase(work: Callable[[], object]) -> list[float]:
+        dist.barrier()
+        _Clock.waiting, _Clock.open, began = 0.0, 0.0, time.perf_counter()
+        work()
+        return [time.perf_counter() - began, _Clock.waiting, _Clock.open - _Clock.waiting]
+
+    for _ in range(6):
+        model.zero_grad()
+        steps.append([phase(lambda: loss.append(forward())), phase(lambda: loss.pop().backward())])
+    dist.all_reduce(times := torch.tensor(steps[1:]) / 2)
+    gradients = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
+    return [_Phase(*each) for each in times.median(0).values.tolist()], torch.cat(
+        [*map(torch.flatten, gradients)]
+    ).numpy()

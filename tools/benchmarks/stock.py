@@ -1,0 +1,46 @@
+"""A step beside stock transformers, and beside our own other stage."""
+
+import numpy as np
+import torch
+
+from .measure import alone, check, distance
+from .step import Setup, Step, expected_gradient, run_step
+
+
+def stock(tokens: int = 4096, repeats: int = 2) -> None:
+    """A step in stage frozen, beside stock transformers, in fp32 and bf16. Fresh processes take turns."""
+    expected = alone(expected_gradient, tokens)
+    for dtype in (torch.float32, torch.bfloat16):
+        cases = {"transformers": Setup(tokens, None, dtype, later_steps=2)}
+        if dtype == torch.float32:
+            cases["with oneDNN"] = Setup(tokens, None, later_steps=1, fast_products=True)
+        steps = _compare(str(dtype), cases | {"longshard": Setup(tokens, "frozen", dtype, later_steps=4)}, repeats)
+        theirs, ours = (distance(steps[name].gradient, expected) for name in ("transformers", "longshard"))
+        limit = 1e-3 if dtype == torch.float32 else 1.5 * theirs
+        check("the gradients differ from stock's in fp32 by", ours, limit)
+
+
+def stages(tokens: int = 4096, repeats: int = 3) -> None:
+    """A step in stage sparse, beside one in stage frozen."""
+    cases = {stage: Setup(tokens, stage, later_steps=5) for stage in ("sparse", "frozen")}
+    steps = _compare("torch.float32", cases, repeats)
+    # The indexers' loss trains nothing else, so the frozen stage's gradients are all among the sparse stage's.
+    lost = 1 - np.isin(steps["frozen"].gradient, steps["sparse"].gradient).mean()
+    check("the share of gradients that differ is", float(lost), 0)
+
+
+def _compare(title: str, cases: dict[str, Setup], repeats: int) -> dict[str, Step]:
+    """Prints each case, and its ratios to the last one."""
+    rounds = [[alone(run_step, setup) for setup in cases.values()] for _ in range(repeats)]
+    summaries = [_summary(steps) for steps in zip(*rounds, strict=True)]
+    print(f"\n{title:15}{'fastest':>10}{'median':>12}{'first step':>12}{'peak memory':>14}")
+    for name, summary in zip(cases, summaries, strict=True):
+        print("{:15}{:8.2f} s{:10.2f} s{:10.2f} s{:10.2f} GiB".format(name, *summary))
+        if summary is not summaries[-1]:
+            print("{:>15}{:8.2f} x{:10.2f} x{:10.2f} x{:10.2f} x".format("ratio", *summary / summaries[-1]))
+    return dict(zip(cases, rounds[0], strict=True))
+
+
+def _summary(steps: tuple[Step, ...]) -> np.ndarray:
+    later = [seconds for step in steps for seconds in step.later_seconds]
+    return np.array([min(later), np.median(later), *np.median([step.first for step in steps], 0)])
