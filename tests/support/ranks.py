@@ -17,6 +17,10 @@ import torch.distributed as dist
 multiprocessing.set_forkserver_preload(
     [
         "pytest",
+        "longshard.train.checkpoints.export",
+        "longshard.train.checkpoints.loading",
+        "peft",
+        "pytest",
         "torch._dynamo",
         "torch.distributed.fsdp",
         "transformers.models.deepseek_v32.modeling_deepseek_v32",
@@ -42,6 +46,12 @@ def on_ranks(size=None, gloo=True):
         return run
 
     return decorate
+
+
+def on_first_rank(function, *args, **kwargs):
+    if dist.get_rank() == 0:
+        function(*args, **kwargs)
+    dist.barrier()
 
 
 def _launch(size, name, arguments, gloo):

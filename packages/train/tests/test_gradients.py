@@ -2,16 +2,15 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from longshard.dtensor import init_mesh
 from longshard.kernels import backend_choices
-from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches, unshard
+from longshard.train import parallelize, shard_batch, shard_microbatches, unshard
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.ranks import on_ranks
+from tests.support.stages import STAGES, check_stages, share_of
 from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 
-STAGES = ["dense", "base", "sparse", "frozen"]
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 100.0,
@@ -20,29 +19,6 @@ YARN = {
     "mscale": 0.7,
     "mscale_all_dim": 1.0,
 }
-
-
-def share_of(documents, mesh):
-    cp = mesh["cp"].size()
-    return documents[dist.get_rank() // cp :: mesh.size() // cp]
-
-
-def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None):
-    expected = {stage: one_process(model, documents, stage, indexer_weight=0.3) for stage in stages}
-    if checkpointing:
-        model.activation_checkpointing_enable(checkpointing)
-    parallelize(model, mesh, stage=stages[0], indexer_loss_weight=0.3)
-    micro = shard_batch(collate(share_of(documents, mesh)), mesh)
-    for stage, wanted in expected.items():
-        set_stage(model, stage)
-        with torch.no_grad():
-            assert_near(model(**micro).lm_loss, wanted.lm_loss, tolerance)
-        model.zero_grad()
-        out = model(**micro)
-        out.loss.backward()
-        assert_near(out.indexer_loss, wanted.indexer_loss, tolerance)
-        assert_near(out.loss, wanted.lm_loss + 0.3 * wanted.indexer_loss, tolerance)
-        assert_same_gradients(model, wanted.gradients, tolerance)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)

@@ -35,7 +35,7 @@ def test_collectives_of_a_layer_overlap_with_compute(stage, gathers, exchanges):
     layers = len(model.model.layers)
     assert overlapped(forward, "start", "wait") == [True] * gathers * layers
     assert overlapped(backward, "backward_start", "backward_wait") == [True] * exchanges * layers
-    assert forward.count("c10d::_allgather_base_") == gathers * layers + layers + 1  # FSDP's, for each unit
+    assert forward.count("c10d::_allgather_base_") == gathers * layers + layers + 3  # FSDP's, for each unit
     assert backward.count("c10d::alltoall_base_") == exchanges * layers
 
 

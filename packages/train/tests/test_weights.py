@@ -16,16 +16,10 @@ from longshard.train import export_pretrained, load_pretrained, parallelize, sha
 from longshard.train.checkpoints import export, weight_files
 from longshard.train.models.preset import byte_tokenizer
 from tests.support.compare import assert_near, assert_same_gradients, whole
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 PREDICTION = "model.layers.3.eh_proj.weight"
-
-
-def on_first_rank(function, *args, **kwargs):
-    if dist.get_rank() == 0:
-        function(*args, **kwargs)
-    dist.barrier()
 
 
 def stored(folder):
@@ -45,15 +39,28 @@ def rewrite(folder, change, **config):
         (3, {"cp": 3}, {}, {"max_shard_size": "20KB"}),
         (4, {"cp": 2, "dp_replicate": 2}, {"model_type": "glm_moe_dsa"}, {"save_original_format": False}),
         (2, {"cp": 2}, {"tie_word_embeddings": True}, {}),
+        (4, {"cp": 2, "ep": 2}, {}, {}),
+        (4, {"cp": 2, "ep": 2}, {"n_routed_experts": 6}, {"save_original_format": False}),
+        (4, {"dp_replicate": 2, "ep": 2}, {}, {}),
+        (4, {"cp": 4}, {"n_routed_experts": 3}, {}),
     ],
-    ids=["several files", "fused experts", "tied"],
+    ids=[
+        "several files",
+        "fused experts",
+        "tied",
+        "ep",
+        "ep and rows of experts",
+        "ep and replicas",
+        "rows of experts",
+    ],
 )
 @on_ranks()
 def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
     weight_files._CHUNK, export._FILE_BYTES = 100, 30_000
+    options = {"offload_policy": CPUOffloadPolicy(), "activation_checkpointing": True, "ep": sizes.pop("ep", 1)}
     mesh, stock, documents = init_mesh(**sizes), tiny_model(**changes), random_documents([25])
     on_first_rank(stock.save_pretrained, tmp_path / "in", **saving)
-    model = load_pretrained(tmp_path / "in", mesh, offload_policy=CPUOffloadPolicy(), activation_checkpointing=True)
+    model = load_pretrained(tmp_path / "in", mesh, **options)
     model(**shard_batch(packed(documents), mesh)).loss.backward()
     assert_same_gradients(model, one_process(stock, documents, "sparse").gradients)
 

@@ -9,6 +9,7 @@ from .differentiable import (
     differentiable_reduce_scatter,
     p2p_exchange,
 )
+from .exchange import incoming_splits, start_exchange
 from .gather import start_gather, sum_to_shard
 from .pending import Pending, in_backward
 
@@ -22,10 +23,12 @@ __all__ = [
     "differentiable_all_to_all_single",
     "differentiable_reduce_scatter",
     "in_backward",
+    "incoming_splits",
     "open_side_group",
     "p2p_exchange",
     "reduce_scatter_single",
     "start_all_to_all",
+    "start_exchange",
     "start_gather",
     "sum_to_shard",
 ]

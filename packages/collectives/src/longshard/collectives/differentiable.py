@@ -10,9 +10,9 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from longshard.dtensor import Assignment, chunk_sizes
 
 from .agreement import agree, describe
+from .exchange import start_exchange
 from .gather import GatherRoute
-from .pending import Pending, Transfer
-from .rows import RowFormat, exchange_rows
+from .pending import Pending
 
 _Move = Callable[[Tensor], Tensor]
 
@@ -59,16 +59,7 @@ def differentiable_all_to_all_single(
                 f"The ranks send {list(arriving)} rows to rank {target} of the group, but its output_splits are "
                 f"{list(expected)}. Make them equal."
             )
-
-    def exchange(sent: list[int], received: list[int]) -> _Move:
-        def move(tensor: Tensor) -> Tensor:
-            form = RowFormat([tensor], 0)
-            arrived, work = exchange_rows(form.pack([tensor], len(tensor)), sent, received, group)
-            return Transfer(work, lambda: form.unpack(arrived)).result()[0]
-
-        return move
-
-    return _move(tensor, exchange(sent, received), exchange(received, sent))
+    return start_exchange([tensor], sent, received, group).wait()[0]
 
 
 def p2p_exchange(tensor: Tensor, peer_rank: int, group: dist.ProcessGroup | None = None) -> Tensor:

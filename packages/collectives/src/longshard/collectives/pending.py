@@ -10,7 +10,7 @@ wait is what backward computes while the gradients travel.
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar, cast
+from typing import Protocol, Self, TypeVar, cast, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -69,11 +69,17 @@ class Route(Protocol):
     """How tensors travel, and how their gradients travel back. Both directions map tensors one to one."""
 
     name: str
-    assignment: Assignment
 
     def send(self, tensors: Sequence[Tensor]) -> Transfer: ...
 
     def send_back(self, gradients: Sequence[Tensor]) -> Transfer: ...
+
+
+@runtime_checkable
+class _Ordered(Protocol):
+    """A route that puts tokens into global order."""
+
+    assignment: Assignment
 
 
 @dataclass
@@ -141,10 +147,8 @@ class Pending:
 
         Starting needs only the shards' sizes. A `layout` of those sizes gives their order, if it is known only now.
         """
-        if layout is not None and layout.assignment.digest != self._route.assignment.digest:
-            if layout.sizes != self._route.assignment.sizes or self._transfer.finished:
-                raise ValueError("Only the first wait can choose a layout, and only one with the sizes that were sent.")
-            self._route.assignment = layout.assignment
+        if layout is not None:
+            self._reorder(layout)
         with record_function(f"longshard::{self._route.name}.wait"), torch.no_grad():
             received = self._transfer.result()
         if self._token is None or not torch.is_grad_enabled():
@@ -163,6 +167,15 @@ class Pending:
         twin = copy.copy(self)
         twin._connect(tensors)
         return twin
+
+    def _reorder(self, layout: SequenceLayout) -> None:
+        route = self._route
+        if not isinstance(route, _Ordered):
+            raise ValueError("An exchange of rows has no layout.")
+        if layout.assignment.digest != route.assignment.digest:
+            if layout.sizes != route.assignment.sizes or self._transfer.finished:
+                raise ValueError("Only the first wait can choose a layout, and only one with the sizes that were sent.")
+            route.assignment = layout.assignment
 
     def _connect(self, tensors: Sequence[Tensor]) -> None:
         self._link = _Link(self._route, tuple(t.requires_grad and torch.is_grad_enabled() for t in tensors))

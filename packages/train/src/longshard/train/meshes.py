@@ -1,5 +1,7 @@
 """What training asks of a mesh."""
 
+from typing import NamedTuple
+
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import join_dims
@@ -14,9 +16,31 @@ def check_mesh(mesh: DeviceMesh) -> None:
         raise ValueError("longshard.train does not split heads over ranks. Use tp=1, and give those ranks to cp.")
 
 
-def parameter_mesh(mesh: DeviceMesh) -> DeviceMesh:
+def check_expert_ranks(ep: int, experts: int, shard_ranks: int) -> None:
+    if not isinstance(ep, int) or ep < 1 or experts % ep or shard_ranks % ep:
+        raise ValueError(
+            f"ep must divide both the {experts} experts and the {shard_ranks} rank(s) that share one copy of the "
+            f"parameters, and {ep!r} does not. Its ranks are taken from the data and context ranks."
+        )
+
+
+class ParameterMeshes(NamedTuple):
     """Parameters are sharded over the data and context ranks together, and copied over `dp_replicate`."""
-    shard = join_dims(mesh, "dp_shard", "cp")
-    if mesh["dp_replicate"].size() == 1:
-        return shard
-    return DeviceMesh._concatenate([mesh["dp_replicate"], shard])
+
+    dense: DeviceMesh
+    ep: DeviceMesh | None
+    """Neighbouring ranks that hold different experts."""
+    experts: DeviceMesh
+    """The ranks that hold the same experts."""
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh, ep: int) -> "ParameterMeshes":
+        def with_replicas(shard: DeviceMesh) -> DeviceMesh:
+            return shard if mesh["dp_replicate"].size() == 1 else DeviceMesh._concatenate([mesh["dp_replicate"], shard])
+
+        shard = join_dims(mesh, "dp_shard", "cp")
+        dense = with_replicas(shard)
+        if ep == 1:
+            return cls(dense, None, dense)
+        split = shard._unflatten(0, (shard.size() // ep, ep), ("expert_shard", "ep"))
+        return cls(dense, split["ep"], with_replicas(split["expert_shard"]))

@@ -7,7 +7,6 @@ safetensors' own writer needs a file's tensors all in memory, and torch's cannot
 import copy
 import json
 import math
-import re
 import shutil
 from collections.abc import Iterator
 from itertools import accumulate
@@ -20,11 +19,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from longshard.dtensor import join_dims, mesh_device
+from longshard.dtensor import mesh_device
 
-from ..models.causal_lm import ParallelForward
-from ..models.units import KEPT_WIDE
-from . import durable
+from ..models import stock
+from ..models.lora import adapted_layers
+from ..models.units import is_kept_wide
+from .adapters import factors
+from .folders import written_whole
 from .leader import failing_together
 from .pieces import Piece, pieces_of
 from .weight_files import INDEX, SINGLE, WeightFiles, row_chunks
@@ -59,30 +60,21 @@ def export_pretrained(
 
     `dtype` is the weights' own by default; routers and the indexers' head weights are never narrowed. The prediction
     layer and the generation settings are carried over from `source`: by default where the model was loaded from, and
-    nowhere for `""`. The folder appears only when it is complete.
+    nowhere for `""`. An adapter is merged. The folder appears only when it is complete.
     """
-    if not isinstance(model.forward, ParallelForward):
-        raise ValueError("export_pretrained takes a parallelized model. Use save_pretrained for any other.")
-    group, folder = join_dims(model.forward.mesh).get_group(), Path(folder).resolve()
-    leads, partial = group.rank() == 0, durable.partial_name(folder)
-    with failing_together(group):
-        name = model.name_or_path if source is None else source
-        try:
-            origin = WeightFiles(name) if name else None
-        except (ValueError, OSError) as error:
-            raise ValueError(
-                f'Nothing can be carried over from {name}. Pass source="" to do without. {error}'
-            ) from error
-        if leads and not overwrite and folder.exists() and any(folder.iterdir()):
-            raise ValueError(f"{folder} is not empty. Choose another folder, or pass overwrite=True.")
-    weights_dtype = dtype or model.dtype
-    carried = list(_carried_over(origin, weights_dtype, leads)) if origin else []
-    files = _into_files([*(_own(piece, dtype, group) for piece in pieces_of(model)), *carried])
-    try:
+    with written_whole(model, folder, overwrite) as (group, partial):
+        leads, name = group.rank() == 0, model.name_or_path if source is None else source
+        with failing_together(group):
+            try:
+                origin = WeightFiles(name) if name else None
+            except (ValueError, OSError) as error:
+                advice = f'Nothing can be carried over from {name}. Pass source="" to do without.'
+                raise ValueError(f"{advice} {error}") from error
+        weights_dtype, adapters = dtype or model.dtype, dict(adapted_layers(model))
+        carried = list(_carried_over(origin, weights_dtype, leads)) if origin else []
+        files = _into_files([*(_own(piece, dtype, group, adapters) for piece in pieces_of(model)), *carried])
         with failing_together(group):
             if leads:
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir(parents=True)
                 _write_settings(model, partial, weights_dtype, origin, bool(carried))
                 _write_index(partial, files)
                 if tokenizer is not None:
@@ -90,32 +82,34 @@ def export_pretrained(
         for file, items in files.items():
             with failing_together(group):
                 _write_weights(partial / file if leads else None, items)
-        with failing_together(group):
-            if leads:
-                _keep_other_files(folder, partial)
-                durable.publish(folder)
-    except ValueError as error:
-        if leads:
-            shutil.rmtree(partial, ignore_errors=True)
-        raise ValueError(f"{folder} could not be written. {error}") from error
 
 
-def _own(piece: Piece, dtype: torch.dtype | None, everyone: dist.ProcessGroup) -> _Item:
-    narrows = isinstance(piece.tensor, DTensor) and not piece.key.rpartition(".")[0].endswith(KEPT_WIDE)
-    dtype = dtype if dtype and narrows else piece.tensor.dtype
-    return _Item(piece.key, piece.shape, dtype, _collect(piece, dtype, everyone))
+def _own(
+    piece: Piece, dtype: torch.dtype | None, everyone: dist.ProcessGroup, adapters: dict[str, stock.LoraLinear]
+) -> _Item:
+    module, _, name = piece.key.rpartition(".")
+    dtype = dtype if dtype and isinstance(piece.tensor, DTensor) and not is_kept_wide(module) else piece.tensor.dtype
+    adapter = adapters.get(module) if name == "weight" else None
+    return _Item(piece.key, piece.shape, dtype, _collect(piece, dtype, everyone, adapter))
 
 
-def _collect(piece: Piece, dtype: torch.dtype, everyone: dist.ProcessGroup) -> Iterator[Tensor]:
+def _collect(
+    piece: Piece, dtype: torch.dtype, everyone: dist.ProcessGroup, adapter: stock.LoraLinear | None
+) -> Iterator[Tensor]:
     # The first ranks of the mesh are the first replica's shard group.
-    rank = everyone.rank()
+    rank, merged = everyone.rank(), None if adapter is None else factors(adapter)
     device = mesh_device(piece.tensor.device_mesh) if isinstance(piece.tensor, DTensor) else piece.tensor.device
-    for owner, held in enumerate(piece.owners()):
+
+    def own(rows: slice) -> Tensor:
+        values = piece.local(rows)
+        return (values if merged is None else values.to(device) + merged[0][rows] @ merged[1]).to(dtype)
+
+    for owner, held in piece.owners():
         for rows in row_chunks(held, piece.shape) if rank in (0, owner) else ():
             if owner == 0:
-                yield piece.local(rows).to(dtype)
+                yield own(rows)
             elif rank == owner:
-                dist.send(piece.local(rows).to(device, dtype), group=everyone, group_dst=0)
+                dist.send(own(rows).to(device), group=everyone, group_dst=0)
             else:
                 chunk = torch.empty(rows.stop - rows.start, *piece.shape[1:], dtype=dtype, device=device)
                 dist.recv(chunk, group=everyone, group_src=owner)
@@ -168,15 +162,6 @@ def _header(items: list[_Item]) -> bytes:
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
-
-
-def _keep_other_files(old: Path, new: Path) -> None:
-    """An export replaces the weights and what it writes itself, not a licence or a model card beside them."""
-    for path in old.iterdir() if old.exists() else ():
-        if not (new / path.name).exists() and not re.fullmatch(
-            r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?", path.name
-        ):
-            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)
 
 
 def _write_index(folder: Path, files: dict[str, list[_Item]]) -> None:

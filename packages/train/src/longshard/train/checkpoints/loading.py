@@ -1,7 +1,7 @@
 """Build a model without weights, shard it, and let each rank read only what it holds."""
 
 from pathlib import Path
-from typing import TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
@@ -14,9 +14,12 @@ from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy, Offloa
 
 from ..models.families import family_of
 from ..models.parallelize import parallelize
-from ..models.units import KEPT_WIDE
+from ..models.units import is_kept_wide
 from .pieces import Piece, pieces_of
 from .weight_files import WeightFiles, row_chunks
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 
 class ParallelOptions(TypedDict, total=False):
@@ -26,6 +29,8 @@ class ParallelOptions(TypedDict, total=False):
     offload_policy: OffloadPolicy | None
     activation_checkpointing: bool
     refetch_keys: bool
+    ep: int
+    lora: "LoraConfig | None"
 
 
 def load_pretrained(
@@ -59,7 +64,7 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
     with torch.device("meta"):
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, module in model.named_modules():
-        if name.endswith(KEPT_WIDE):
+        if is_kept_wide(name):
             module.to(torch.promote_types(dtype, torch.float32))
     return model
 
@@ -71,7 +76,8 @@ def allocate(
     model, device = parallelize(build_on_meta(config, dtype), mesh, **options), mesh_device(mesh)
     home = torch.device("cpu") if isinstance(options.get("offload_policy"), CPUOffloadPolicy) else device
     for parameter in model.parameters():
-        load_into_param(parameter, torch.empty_like(local_part(parameter), device=home))
+        if parameter.is_meta:  # an adapter is not
+            load_into_param(parameter, torch.empty_like(local_part(parameter), device=home))
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_meta:
@@ -81,14 +87,14 @@ def allocate(
 
 def read_weights(model: nn.Module, files: WeightFiles) -> None:
     for piece in matching_pieces(model, files):
-        for rows in row_chunks(piece.owners()[piece.shard_rank], piece.shape):
-            piece.local(rows).copy_(files.read(piece.key, rows))
+        for rows in row_chunks(piece.own_rows, piece.shape):
+            piece.local(rows).copy_(files.read(piece.key, rows, piece.expert if piece.fused else None))
 
 
 def matching_pieces(model: nn.Module, files: WeightFiles) -> list[Piece]:
     """The model's pieces, if the files hold just these, in these shapes."""
     pieces = list(pieces_of(model, kept_fused=files.entries))
-    wanted = {piece.key: piece.shape for piece in pieces}
+    wanted = {piece.key: tuple(piece.tensor.shape) if piece.fused else piece.shape for piece in pieces}
     found = {key: entry.shape for key, entry in files.entries.items() if not files.is_prediction_layer(key)}
     if _HEAD not in wanted and found.get(_HEAD) == found.get(_EMBEDDING) and _is_copy(files, _HEAD, _EMBEDDING):
         del found[_HEAD]

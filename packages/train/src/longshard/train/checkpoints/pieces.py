@@ -1,20 +1,24 @@
 """Where each tensor of a Hugging Face folder lies in the model.
 
-On disk every expert has three keys; in memory a layer's experts are two fused parameters. Either way a key is one run
-of a flattened parameter, as a rank's shard is, so what a rank holds of a key is a range of its rows.
+On disk every expert has three keys; in memory a layer's experts are two fused parameters, which the ranks split by
+experts and by rows. Either way, what a rank holds of a key is a range of its rows.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Container, Iterator
+from itertools import product
 from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from longshard.dtensor import chunk_sizes
 from longshard.fully_shard import local_part
 
+from ..models.lora import is_adapter
+
 _FUSED = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
+_Box = tuple[range, ...]
+"""What a rank holds along the first two dimensions."""
 
 
 class Piece(NamedTuple):
@@ -22,53 +26,76 @@ class Piece(NamedTuple):
     shape: tuple[int, ...]
     tensor: Tensor
     """The parameter or buffer that holds it."""
-    offset: int
+    box: _Box
+    """This rank's part of that."""
+    holders: list[tuple[int, range]]
+    """Ranks of the first replica, with their rows of the tensor, or of this expert."""
+    expert: int | None = None
+    first_row: int = 0
+    fused: bool = False
+    """Whether the key holds all the experts, of which this is one."""
 
-    def owners(self) -> list[range]:
-        """The rows that each rank of the shard group holds. A buffer has one entry, since every rank holds it all."""
-        row, ranges, start = math.prod(self.shape[1:]), [], -self.offset
-        for size in self._shard_sizes():
-            ranges.append(range(self.shape[0])[max(0, start // row) : max(0, (start + size) // row)])
-            start += size
-        return ranges
+    def owners(self) -> list[tuple[int, range]]:
+        """The ranks that hold any of it, with their rows, in the rows' order."""
+        return [(rank, rows) for rank, held in self.holders if (rows := self._within(held))]
 
     @property
-    def shard_rank(self) -> int:
-        return (
-            self.tensor.device_mesh.get_local_rank(self.tensor.device_mesh.ndim - 1)
-            if isinstance(self.tensor, DTensor)
-            else 0
-        )
+    def own_rows(self) -> range:
+        if self.expert is None:
+            return self.box[0]
+        return self._within(self.box[1]) if self.expert in self.box[0] else range(0)
 
     def local(self, rows: slice) -> Tensor:
         """A view of rows that this rank holds."""
-        row = math.prod(self.shape[1:])
-        start = self.offset + rows.start * row - sum(self._shard_sizes()[: self.shard_rank])
-        return (
-            local_part(self.tensor)
-            .detach()
-            .view(-1)
-            .narrow(0, start, (rows.stop - rows.start) * row)
-            .view(-1, *self.shape[1:])
-        )
+        held, start = local_part(self.tensor).detach(), self.box[0].start
+        if self.expert is not None:
+            held, start = held[self.expert - start], self.box[1].start
+        return held.narrow(0, self.first_row + rows.start - start, rows.stop - rows.start)
 
-    def _shard_sizes(self) -> list[int]:
-        ranks = self.tensor.device_mesh.size(-1) if isinstance(self.tensor, DTensor) else 1
-        return [rows * math.prod(self.tensor.shape[1:]) for rows in chunk_sizes(self.tensor.shape[0], ranks)]
+    def _within(self, held: range) -> range:
+        return range(max(0, held.start - self.first_row), min(self.shape[0], held.stop - self.first_row))
 
 
 def pieces_of(model: nn.Module, kept_fused: Container[str] = ()) -> Iterator[Piece]:
-    """A tied weight comes once, under its first name."""
+    """A tied weight comes once, under its first name. Adapters are left out, and what they wrap has its stock name."""
     seen: set[Tensor] = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor in seen:
+        if tensor in seen or is_adapter(name):
             continue
         seen.add(tensor)
-        parts = _FUSED.get(".".join(name.split(".")[-2:]))
-        if parts is None or name in kept_fused:
-            yield Piece(name, tuple(tensor.shape), tensor, 0)
+        key, (own, boxes) = name.replace(".base_layer.", "."), _boxes(tensor)
+        if (parts := _FUSED.get(".".join(key.split(".")[-2:]))) is None:
+            yield Piece(key, tuple(tensor.shape), tensor, own, [(rank, box[0]) for rank, box in enumerate(boxes)])
             continue
-        experts, rows, columns = tensor.shape
-        keys = [f"{name.rpartition('.')[0]}.{expert}.{part}.weight" for expert in range(experts) for part in parts]
-        shape = (rows // len(parts), columns)
-        yield from (Piece(key, shape, tensor, number * math.prod(shape)) for number, key in enumerate(keys))
+        holders = defaultdict(list)
+        for rank, box in enumerate(boxes):
+            for expert in box[0]:
+                holders[expert].append((rank, box[1]))
+        (experts, rows, columns), folder = tensor.shape, key.rpartition(".")[0]
+        for expert in range(experts):
+            if key in kept_fused:
+                yield Piece(key, (rows, columns), tensor, own, holders[expert], expert, fused=True)
+                continue
+            shape = (rows // len(parts), columns)
+            for part, first_row in zip(parts, range(0, rows, shape[0]), strict=True):
+                yield Piece(f"{folder}.{expert}.{part}.weight", shape, tensor, own, holders[expert], expert, first_row)
+
+
+def _boxes(tensor: Tensor) -> tuple[_Box, list[_Box]]:
+    """This rank's, and those of the first replica's ranks. The first rank stands for all that hold a buffer."""
+    whole = tuple(map(range, tensor.shape[:2]))
+    if not isinstance(tensor, DTensor):
+        return whole, [whole]
+    mesh, dims = tensor.device_mesh, [getattr(placement, "dim", None) for placement in tensor.placements]
+
+    def box(coordinate: tuple[int, ...]) -> _Box:
+        held = list(whole)
+        # From the last mesh dimension: FSDP cuts what expert parallelism has left to a rank.
+        for dim, place, ranks in reversed(list(zip(dims, coordinate, mesh.shape, strict=True))):
+            if dim is not None:
+                size = -(-len(held[dim]) // ranks)
+                held[dim] = held[dim][place * size : (place + 1) * size]
+        return tuple(held)
+
+    places = (range(1 if dim is None else ranks) for dim, ranks in zip(dims, mesh.shape, strict=True))
+    return box(tuple(mesh.get_coordinate() or ())), [box(coordinate) for coordinate in product(*places)]

@@ -12,10 +12,16 @@ from torch.optim import Optimizer
 from longshard.dtensor import get_device_handle
 from longshard.fully_shard import local_part
 
+from ..models.lora import adapter_of, is_adapter
+
 
 def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[str, Tensor]:
-    """`model/NAME`, `optimizer/NAME/FIELD` for the parameters that have trained, and `random/RANK/DEVICE`."""
-    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    """`model/NAME`, `optimizer/NAME/FIELD` for the parameters that have trained, and `random/RANK/DEVICE`.
+
+    Of a model with an adapter, nothing else trains, and so nothing else is taken.
+    """
+    whole = adapter_of(model) is None
+    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items() if whole or is_adapter(name)}
     for name, parameter in model.named_parameters():
         tensors |= {f"optimizer/{name}/{field}": value for field, value in optimizer.state.get(parameter, {}).items()}
     tensors[_random_key("cpu")] = torch.get_rng_state()

@@ -73,9 +73,9 @@ class WeightFiles:
         """The multi-token prediction layer follows the last one. transformers does not build it."""
         return _layer_of(key) in self._prediction_layers
 
-    def read(self, key: str, rows: slice) -> Tensor:
-        """FP8 comes back in fp32, with its factors applied."""
-        values = _read_rows(self.entries[key].file, key, rows)
+    def read(self, key: str, rows: slice, expert: int | None = None) -> Tensor:
+        """FP8 comes back in fp32, with its factors applied. `expert` picks one from a key that holds them all."""
+        values = _read_rows(self.entries[key].file, key, rows if expert is None else (expert, rows))
         if (scale := self._scales.get(key)) is None:
             return values
         factors = _read_rows(scale.file, key + SCALE, slice(None)).float()
@@ -114,7 +114,7 @@ def _read_header(file: Path) -> list[tuple[str, Entry]]:
         raise ValueError(f"{file} cannot be read ({error}). Download it again.") from error
 
 
-def _read_rows(file: Path, key: str, rows: slice) -> Tensor:
+def _read_rows(file: Path, key: str, rows: slice | tuple[int, slice]) -> Tensor:
     # Opened each time: the pages of a mapped file count as this process's memory until it is closed.
     with safe_open(file, "pt") as tensors:
         values: Tensor = tensors.get_slice(key)[rows]

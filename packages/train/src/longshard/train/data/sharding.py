@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, NotRequired, TypedDict, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -33,6 +34,8 @@ class BatchShard:
         self.cells = documents.cells
         self.batch_shape = documents.batch_shape
         self.totals = totals
+        self.real = (layout.positions < len(documents.cells)).to(mesh_device(mesh), torch.int64)
+        """`[n]`: 0 for a filler."""
 
 
 class MicroBatch(TypedDict):

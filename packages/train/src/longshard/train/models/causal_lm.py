@@ -18,6 +18,7 @@ from ..stages import Stage
 from . import stock
 from .forward_pass import ForwardPass, Observer
 from .freezing import Freezer
+from .routing import LoadCounter
 
 _ARGUMENTS = ("input_ids", "position_ids", "shard", "labels", "output_logits", "temperature", "observer", "return_dict")
 
@@ -36,6 +37,8 @@ class ParallelOutput(ModelOutput):
     """The mean over the step's tokens, summed over the indexers; 0 in a stage that does not train them."""
     log_probs: Tensor | None = None
     """This rank's `[1, n]`, if the batch has labels: of the label that each token predicts, and 0 without one."""
+    expert_load: Tensor | None = None
+    """int64 `[MoE layers, experts]`: how many of this micro-batch's tokens, on all ranks, chose each expert."""
 
 
 class ParallelForward:
@@ -45,6 +48,7 @@ class ParallelForward:
         self.stage = stage
         self.freezer = Freezer(model)
         self._model = model
+        self._load = LoadCounter(model)
         self.mesh = mesh
         self._group = join_dims(mesh).get_group()
         self._indexer_loss_weight = indexer_loss_weight
@@ -91,7 +95,8 @@ class ParallelForward:
         call = ForwardPass(shard.layout, self.stage, observer, self._refetch_keys)
         # The stock decoder hands an entry of a dict mask to its layers untouched.
         mask = {"indexed_attention": call}
-        decoded = self._model.model(input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False)
+        with self._load.counting(shard.real) as counts:
+            decoded = self._model.model(input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False)
         hidden, indexer_sum = call.collect_losses(decoded.last_hidden_state)
         hidden = hidden if self.stage.trains_model else hidden.detach()
         hidden = hidden if temperature == 1 else hidden / temperature
@@ -101,8 +106,10 @@ class ParallelForward:
         lm_sum = torch.zeros_like(indexer_sum) if log_probs is None else -log_probs.sum()
         lm_sum, indexer_sum = self._sum_over_ranks(torch.stack([lm_sum, indexer_sum]))
         lm_loss, indexer_loss = lm_sum / max(1, shard.totals.labels), indexer_sum / max(1, shard.totals.tokens)
+        load = torch.stack(counts) if counts else shard.real.new_zeros(0, self._model.config.n_routed_experts)
+        dist.all_reduce(load, group=self._group)
         loss = lm_loss + self._indexer_loss_weight * indexer_loss
-        return ParallelOutput(loss, logits, lm_loss, indexer_loss, log_probs)
+        return ParallelOutput(loss, logits, lm_loss, indexer_loss, log_probs, load)
 
     def _sum_over_ranks(self, local: Tensor) -> Tensor:
         """The total's value with the local part's gradient: FSDP adds the ranks' gradients up."""

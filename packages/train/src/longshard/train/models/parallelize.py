@@ -1,7 +1,7 @@
 """`parallelize` and `set_stage`."""
 
 import math
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,15 +9,20 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
 
-from ..meshes import check_mesh, parameter_mesh
+from ..meshes import ParameterMeshes, check_expert_ranks, check_mesh
 from ..stages import Stage
 from . import stock
 from .attention import ParallelAttention
 from .causal_lm import ParallelForward
+from .experts import ParallelMoE, keep_own_experts
 from .families import FAMILIES, family_of
 from .head import ParallelHead
+from .lora import add_lora, check_adapter
 from .rope import keep_frequencies_exact
 from .units import shard_parameters
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,6 +37,8 @@ def parallelize(
     offload_policy: OffloadPolicy | None = None,
     activation_checkpointing: bool = False,
     refetch_keys: bool = False,
+    ep: int = 1,
+    lora: "LoraConfig | None" = None,
 ) -> Model:
     """Make a stock DeepSeek-V3.2 or GLM-5 causal LM context-parallel and fully sharded, in place.
 
@@ -39,6 +46,8 @@ def parallelize(
     stay frozen in every stage. Without an `mp_policy`, fp32 weights compute in bf16 on an accelerator. The model is put
     in training mode. Build the optimizer afterwards, and call the model with the result of `shard_batch`.
     """
+    if hasattr(model, "get_base_model"):
+        raise ValueError("Pass a PeftModel's get_base_model(), which holds its adapter, or a stock model and `lora`.")
     if not isinstance(model, PreTrainedModel):
         raise ValueError(f"parallelize takes a transformers model of type {' or '.join(FAMILIES)}, not {type(model)}.")
     family = family_of(model.config)
@@ -51,18 +60,28 @@ def parallelize(
     if not 0 <= indexer_loss_weight < math.inf:
         raise ValueError(f"indexer_loss_weight must be finite and not negative, not {indexer_loss_weight}.")
     check_mesh(mesh)
+    check_expert_ranks(ep, model.config.n_routed_experts, mesh.size() // mesh["dp_replicate"].size())
+    check_adapter(model)
+    first_stage = Stage(stage)
 
+    if lora is not None:
+        add_lora(model, lora)
     if activation_checkpointing:
         model.activation_checkpointing_enable()
     causal_lm = cast(stock.CausalLM, model)
-    forward = causal_lm.forward = ParallelForward(causal_lm, mesh, Stage(stage), indexer_loss_weight, refetch_keys)
+    forward = causal_lm.forward = ParallelForward(causal_lm, mesh, first_stage, indexer_loss_weight, refetch_keys)
     causal_lm.lm_head.forward = ParallelHead(causal_lm.lm_head)
     for layer in causal_lm.model.layers:
         layer.self_attn.forward = ParallelAttention(layer.self_attn, family, model.config.index_topk)
         layer.input_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
         layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
+    meshes = ParameterMeshes.of(mesh, ep)
+    if meshes.ep is not None:
+        for moe in stock.moes(causal_lm):
+            keep_own_experts(moe.experts, meshes.ep)
+            moe.forward = ParallelMoE(moe, meshes.ep)
     keep_frequencies_exact(causal_lm.model.rotary_emb, model.config)
-    shard_parameters(causal_lm, parameter_mesh(mesh), mp_policy, offload_policy or OffloadPolicy())
+    shard_parameters(causal_lm, meshes, mp_policy, offload_policy or OffloadPolicy())
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     set_stage(model, stage)
     model.train()  # `from_pretrained` leaves it in evaluation mode, where transformers silently checkpoints nothing

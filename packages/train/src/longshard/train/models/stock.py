@@ -1,12 +1,12 @@
 """The parts of the stock modules that longshard uses. Both model types have them under these names."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
 
 class Indexer(nn.Module):
@@ -36,6 +36,31 @@ class Attention(nn.Module):
     scaling: float
 
 
+class Router(nn.Module):
+    e_score_correction_bias: Tensor
+
+
+class Experts(nn.Module):
+    num_experts: int
+
+
+class MoE(nn.Module):
+    gate: Router
+    experts: Experts
+    shared_experts: nn.Module
+
+
+class LoraLinear(nn.Module):
+    """peft's wrapper of a projection."""
+
+    base_layer: nn.Linear
+    lora_A: nn.ModuleDict
+    lora_B: nn.ModuleDict
+    scaling: dict[str, float]
+    merged_adapters: list[str]
+    reset_lora_parameters: "Callable[[str, object], None]"
+
+
 class Layer(nn.Module):
     input_layernorm: nn.Module
     self_attn: Attention
@@ -45,6 +70,7 @@ class Layer(nn.Module):
 
 class Decoder(nn.Module):
     layers: "Sequence[Layer]"
+    embed_tokens: nn.Embedding
     rotary_emb: nn.Module
 
 
@@ -52,3 +78,7 @@ class CausalLM(nn.Module):
     config: PreTrainedConfig
     model: Decoder
     lm_head: nn.Linear
+
+
+def moes(model: CausalLM) -> list[MoE]:
+    return [cast(MoE, layer.mlp) for layer in model.model.layers if hasattr(layer.mlp, "experts")]

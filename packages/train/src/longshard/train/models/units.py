@@ -1,21 +1,25 @@
 """Which parameters FSDP gathers together, and in which dtype."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
-from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, SourceShardMetaInfo, fully_shard
 
+from ..meshes import ParameterMeshes
 from . import stock
-
-KEPT_WIDE = ("mlp.gate", "indexer.weights_proj")
-"""The router and the indexer's head weights make discrete choices, so no policy narrows them."""
+from .lora import adapter_of
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+
+
+def is_kept_wide(module_name: str) -> bool:
+    """The router and the indexer's head weights make discrete choices, so no policy narrows them."""
+    return module_name.endswith(("mlp.gate", "indexer.weights_proj"))
 
 
 def default_precision(device_type: str, weights: torch.dtype) -> MixedPrecisionPolicy:
@@ -23,28 +27,48 @@ def default_precision(device_type: str, weights: torch.dtype) -> MixedPrecisionP
     return BF16 if device_type != "cpu" and weights == torch.float32 else MixedPrecisionPolicy()
 
 
+def expert_shard_dim(shape: torch.Size, ranks: int) -> int:
+    """Whole experts if they divide evenly, or else rows of each: FSDP would pad 4 experts on 64 ranks to 64."""
+    return 1 if shape[0] % ranks and not shape[1] % ranks else 0
+
+
 def shard_parameters(
-    model: stock.CausalLM, mesh: DeviceMesh, policy: MixedPrecisionPolicy | None, offload: OffloadPolicy
+    model: stock.CausalLM, meshes: ParameterMeshes, policy: MixedPrecisionPolicy | None, offload: OffloadPolicy
 ) -> None:
-    """One unit a layer and one for the rest, apart from modules that need another dtype than their neighbours."""
-    policy = policy or default_precision(mesh.device_type, model.lm_head.weight.dtype)
+    """One unit a layer, and one each for the embedding and the head. Split experts and odd dtypes get their own."""
+    policy = policy or default_precision(meshes.dense.device_type, model.lm_head.weight.dtype)
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
     wide = replace(inner, param_dtype=None, reduce_dtype=None)
+    routed = {parameter for moe in stock.moes(model) for parameter in moe.experts.parameters()}
+    adapted = adapter_of(model) is not None
 
-    def shard(module: nn.Module, policy: MixedPrecisionPolicy) -> None:
-        fully_shard(module, mesh=mesh, mp_policy=policy, offload_policy=offload, gradient_reduction="sum")
+    def shard(module: nn.Module, policy: MixedPrecisionPolicy, source: SourceShardMetaInfo | None = None) -> None:
+        mesh = meshes.experts if source else meshes.dense
+        fully_shard(
+            module,
+            mesh=mesh,
+            shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.size(-1)) if p in routed else 0),
+            mp_policy=policy,
+            offload_policy=offload,
+            source_shard_infos=source and dict.fromkeys(module.parameters(), source),
+            gradient_reduction="sum",
+        )
 
-    for unit in [*model.model.layers, model]:
-        usual = _commonest_dtype(unit)
+    def dtypes(parameters: Iterable[nn.Parameter]) -> list[torch.dtype]:
+        """FSDP2 takes one dtype a unit, among what trains. An adapter's base weights never do."""
+        return [p.dtype for p in parameters if not isinstance(p, DTensor) and (p.requires_grad or not adapted)]
+
+    if meshes.ep is not None:
+        for moe in stock.moes(model):
+            shard(moe.experts, inner, SourceShardMetaInfo(meshes.ep, [Shard(0)]))
+    tied = model.lm_head.weight is model.model.embed_tokens.weight
+    for unit in [*model.model.layers, *([] if tied else [model.model.embed_tokens, model.lm_head]), model]:
+        usual = {dtype for dtype, _ in Counter(dtypes(unit.parameters())).most_common(1)}
         for name, module in reversed(list(unit.named_modules())):
-            dtypes = {p.dtype for p in module.parameters(recurse=False) if not isinstance(p, DTensor)}
-            if dtypes and name.endswith(KEPT_WIDE) and policy.param_dtype is not None:
+            unsharded = any(not isinstance(p, DTensor) for p in module.parameters())
+            if unsharded and is_kept_wide(name) and policy.param_dtype is not None:
                 shard(module, wide)
-            elif dtypes - {usual}:  # FSDP2 takes one dtype a unit
+            elif set(dtypes(module.parameters(recurse=False))) - usual:
                 shard(module, inner)
         shard(unit, replace(inner, output_dtype=policy.output_dtype) if unit is model else inner)
-
-
-def _commonest_dtype(unit: nn.Module) -> torch.dtype:
-    return Counter(p.dtype for p in unit.parameters() if not isinstance(p, DTensor)).most_common(1)[0][0]

@@ -1,0 +1,53 @@
+"""A folder that the first rank writes for all, and that appears only when it is complete."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import nn
+
+from longshard.dtensor import join_dims
+
+from ..models.causal_lm import ParallelForward
+from . import durable
+from .leader import failing_together
+
+_MODEL_WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+
+
+@contextmanager
+def written_whole(model: nn.Module, folder: str | Path, overwrite: bool) -> Iterator[tuple[dist.ProcessGroup, Path]]:
+    """Yields all ranks, and where the first is to write. If that fails, every rank raises, and nothing has changed."""
+    if not isinstance(model.forward, ParallelForward):
+        raise ValueError("Export takes a parallelized model. Use save_pretrained for any other.")
+    group, folder = join_dims(model.forward.mesh).get_group(), Path(folder).resolve()
+    leads, partial = group.rank() == 0, durable.partial_name(folder)
+    with failing_together(group):
+        if leads and not overwrite and folder.exists() and any(folder.iterdir()):
+            raise ValueError(f"{folder} is not empty. Choose another folder, or pass overwrite=True.")
+    try:
+        with failing_together(group):
+            if leads:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+        with failing_together(group):
+            yield group, partial
+        with failing_together(group):
+            if leads:
+                _keep_other_files(folder, partial)
+                durable.publish(folder)
+    except ValueError as error:
+        if leads:
+            shutil.rmtree(partial, ignore_errors=True)
+        raise ValueError(f"{folder} could not be written. {error}") from error
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    """An export replaces weights of its own kind and what it writes itself, not a licence or a card beside them."""
+    is_adapter = (new / "adapter_config.json").exists()
+    for path in old.iterdir() if old.exists() else ():
+        if not (new / path.name).exists() and (is_adapter or not re.fullmatch(_MODEL_WEIGHTS, path.name)):
+            (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)

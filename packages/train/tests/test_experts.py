@@ -1,0 +1,125 @@
+"""Expert parallelism, and the routers' load."""
+
+import pytest
+import torch
+
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import MixedPrecisionPolicy, clip_grad_norm_, local_part
+from longshard.train import parallelize, shard_batch, update_routing_bias
+from longshard.train.checkpoints import state
+from tests.support.compare import assert_near, relative_error, whole
+from tests.support.events import recorded_events
+from tests.support.ranks import on_ranks
+from tests.support.stages import check_stages, share_of
+from tests.support.stock_models import MODEL_TYPES, one_process, packed, random_documents, tiny_model
+
+
+def routers(model):
+    return [layer.mlp.gate for layer in model.model.layers[1:]]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "ep", "checkpointing"),
+    [
+        (MODEL_TYPES[0], {"cp": 2}, 2, None),
+        (MODEL_TYPES[1], {"cp": 2}, 4, {"use_reentrant": False}),
+        (MODEL_TYPES[0], {"cp": 4}, 4, None),
+        (MODEL_TYPES[1], {"dp_replicate": 2, "cp": 2}, 2, {"use_reentrant": True}),
+    ],
+    ids=str,
+)
+@on_ranks(4)
+def test_every_stage(model_type, sizes, ep, checkpointing):
+    documents = random_documents([29, 1, 4, 17, 2])
+    check_stages(tiny_model(model_type), init_mesh(**sizes), documents, checkpointing=checkpointing, ep=ep)
+
+
+@pytest.mark.parametrize(("ep", "implementation"), [(2, "eager"), (4, "grouped_mm")])
+@on_ranks(4)
+def test_experts_and_whole_ranks_without_tokens(ep, implementation):
+    model = tiny_model()
+    model.set_experts_implementation(implementation)
+    for router, shunned in zip(routers(model), ([0, 1], [2]), strict=True):
+        router.e_score_correction_bias[shunned] = -9
+    check_stages(model, init_mesh(cp=2), random_documents([1, 13]), ["sparse"], ep=ep)
+
+
+@pytest.mark.parametrize(("experts", "ep"), [(4, 4), (4, 2), (6, 2), (3, 1)])
+@on_ranks(4)
+def test_equal_shards_without_padding_and_their_norm(experts, ep):
+    mesh, model, documents = init_mesh(cp=4), tiny_model(n_routed_experts=experts), random_documents([21])
+    norm = torch.cat([g.flatten() for g in one_process(model, documents, "sparse").gradients.values()]).norm()
+    parallelize(model, mesh, ep=ep)(**shard_batch(packed(documents), mesh)).loss.backward()
+    for parameter in model.model.layers[1].mlp.experts.parameters():
+        assert parameter.shape[0] == experts
+        assert local_part(parameter).untyped_storage().nbytes() == parameter.numel() * parameter.itemsize / 4
+    assert_near(clip_grad_norm_(model.parameters(), 0.01), norm)
+    assert_near(torch.cat([whole(p.grad).flatten() for p in model.parameters()]).norm(), torch.tensor(0.01))
+
+
+@on_ranks(2)
+def test_the_shared_expert_computes_while_tokens_travel():
+    mesh = init_mesh(cp=2)
+    model, micro = parallelize(tiny_model(), mesh, ep=2), shard_batch(packed(random_documents([30])), mesh)
+    with recorded_events() as events:
+        model(**micro).loss.backward()
+    for prefix in ("longshard::exchange.", "longshard::exchange.backward_"):
+        starts, waits = ([n for n, name in enumerate(events) if name == prefix + w] for w in ("start", "wait"))
+        assert ["aten::mm" in events[a:b] for a, b in zip(starts, waits, strict=True)] == [True] * 4
+
+
+@on_ranks(2)
+def test_bf16():
+    mesh, documents, found = init_mesh(cp=2), random_documents([40]), []
+    for ep in (1, 2):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        model = parallelize(tiny_model(first_k_dense_replace=2), mesh, stage="base", mp_policy=policy, ep=ep)
+        model(**shard_batch(packed(documents), mesh)).loss.backward()
+        found.append(torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.requires_grad]))
+    assert relative_error(*found) < 3 * torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 4), (4, 2)])
+@on_ranks(4)
+def test_a_checkpoint_opens_under_another_ep(before, after, tmp_path):
+    mesh, results = init_mesh(cp=2), []
+    micro = shard_batch(packed(random_documents([15])), mesh)
+    for ep in (before, after):
+        model = parallelize(tiny_model(n_routed_experts=4 if 4 in (before, after) else 6), mesh, ep=ep)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        if results:
+            state.restore(tmp_path, model, optimizer, "cpu")
+        else:
+            model(**micro).loss.backward()
+            optimizer.step()
+            torch.distributed.checkpoint.save(state.collect(model, optimizer, "cpu"), checkpoint_id=tmp_path)
+        results.append({key: whole(tensor) for key, tensor in state.collect(model, optimizer, "cpu").items()})
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@on_ranks(4)
+def test_the_load_counts_each_token_once_and_moves_the_bias():
+    mesh, stock, documents, chosen = init_mesh(cp=2), tiny_model(), random_documents([1, 22]), []
+    for router in routers(stock):
+        router.register_forward_hook(lambda _router, _args, results: chosen.append(results[2].flatten()))
+    for document in documents:
+        stock(input_ids=document["input_ids"][None])
+    expected = torch.stack([torch.cat(chosen[layer::2]).bincount(minlength=4) for layer in range(2)])
+
+    model = parallelize(tiny_model(), mesh, ep=2, activation_checkpointing=True)
+    out = model(**shard_batch(packed(share_of(documents, mesh)), mesh))
+    out.loss.backward()
+    assert torch.equal(out.expert_load, expected)
+    update_routing_bias(model, out.expert_load, 0.01)
+    for ours, theirs, load in zip(routers(model), routers(stock), expected, strict=True):
+        wanted = theirs.e_score_correction_bias + 0.01 * (load.float().mean() - load).sign()
+        torch.testing.assert_close(ours.e_score_correction_bias, wanted)
+    with pytest.raises(ValueError, match=r"\[2, 4\]"):
+        update_routing_bias(model, out.expert_load[0])
+
+
+@on_ranks(2)
+def test_an_ep_that_does_not_divide_is_refused():
+    for experts, sizes, ep in ((3, {}, 2), (4, {}, 4), (4, {"dp_replicate": 2}, 2), (4, {}, 0)):
+        with pytest.raises(ValueError, match="ep must divide"):
+            parallelize(tiny_model(n_routed_experts=experts), init_mesh(**sizes), ep=ep)

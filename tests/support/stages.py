@@ -1,0 +1,33 @@
+"""A parallelized model against stock transformers in one process, stage after stage."""
+
+import torch
+import torch.distributed as dist
+
+from longshard.train import parallelize, set_stage, shard_batch
+from tests.support.compare import assert_near, assert_same_gradients
+from tests.support.stock_models import one_process, packed
+
+STAGES = ["dense", "base", "sparse", "frozen"]
+
+
+def share_of(documents, mesh):
+    cp = mesh["cp"].size()
+    return documents[dist.get_rank() // cp :: mesh.size() // cp]
+
+
+def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None, **options):
+    expected = {stage: one_process(model, documents, stage, indexer_weight=0.3) for stage in stages}
+    if checkpointing:
+        model.activation_checkpointing_enable(checkpointing)
+    parallelize(model, mesh, stage=stages[0], indexer_loss_weight=0.3, **options)
+    micro = shard_batch(collate(share_of(documents, mesh)), mesh)
+    for stage, wanted in expected.items():
+        set_stage(model, stage)
+        with torch.no_grad():
+            assert_near(model(**micro).lm_loss, wanted.lm_loss, tolerance)
+        model.zero_grad()
+        out = model(**micro)
+        out.loss.backward()
+        assert_near(out.indexer_loss, wanted.indexer_loss, tolerance)
+        assert_near(out.loss, wanted.lm_loss + 0.3 * wanted.indexer_loss, tolerance)
+        assert_same_gradients(model, wanted.gradients, tolerance)
