@@ -1,14 +1,13 @@
 """Tiny stock models, and what they compute in one process, a document at a time."""
 
 import copy
-import inspect
-import sys
 from functools import partial
-from typing import NamedTuple
-from unittest import mock
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
+
+from longshard.train.verify.reference import stock_step
+from longshard.train.verify.tap import IndexerTap as IndexerTap
 
 MODEL_TYPES = ["deepseek_v32", "glm_moe_dsa"]
 VOCABULARY, TOPK = 61, 6
@@ -74,74 +73,5 @@ def padded(documents, side="right"):
     }
 
 
-class Expected(NamedTuple):
-    lm_loss: torch.Tensor
-    indexer_loss: torch.Tensor
-    gradients: dict
-    logits: list
-
-
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
-    model = copy.deepcopy(model)
-    model.set_attn_implementation("eager")
-    for name, parameter in model.named_parameters():
-        trains = stage in ("dense", "sparse") if "indexer" in name else stage != "dense"
-        parameter.requires_grad_(trains and parameter.requires_grad)
-    with IndexerTap(model, dense=stage in ("base", "dense")) as tap:
-        logits = [model(input_ids=d["input_ids"][None], use_cache=False).logits[0] for d in documents]
-    targets = torch.cat([d["labels"][1:] for d in documents])
-    predictions = torch.cat([rows[:-1] for rows in logits]).to(torch.promote_types(logits[0].dtype, torch.float32))
-    lm_loss = torch.nn.functional.cross_entropy(predictions, targets, reduction="sum")
-    lm_loss = lm_loss / max(1, int((targets >= 0).sum()))
-    indexer_loss = torch.zeros(())
-    if stage in ("dense", "sparse"):
-        indexer_loss = sum(_divergence(*record) for record in tap.records) / sum(map(len, logits))
-    (lm_weight * lm_loss + indexer_weight * indexer_loss).backward()
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-    return Expected(lm_loss.detach(), indexer_loss.detach(), gradients, [rows.detach() for rows in logits])
-
-
-def _divergence(scores, indices, probabilities):
-    total = 0
-    for row, chosen, target in zip(scores, indices.long(), probabilities.float().mean(0), strict=True):
-        chosen = chosen[chosen >= 0]
-        total = total + torch.nn.functional.kl_div(row[chosen].log_softmax(0), target[chosen], reduction="sum")
-    return total
-
-
-class IndexerTap:
-    """Lets the stock indexers run with gradients, and records (scores, indices, attention probabilities) a call."""
-
-    def __init__(self, model, dense):
-        self.records = []
-        source = sys.modules[type(model).__module__]
-        select, self._pending = source.select_indexer_tokens, None
-
-        def select_and_record(scores, mask, budget, **_):
-            indices = select(scores.detach(), mask, scores.shape[-1] if dense else budget)
-            self._pending = (scores[0], indices[0])
-            return indices
-
-        self._patch = mock.patch.multiple(
-            source,
-            select_indexer_tokens=select_and_record,
-            select_topk_indices=partial(source.select_topk_indices, deterministic=True),
-        )
-        for attention in (layer.self_attn for layer in model.model.layers):
-            if attention.indexer is not None:
-                attention.indexer.forward = partial(self._score, attention.indexer)
-                attention.register_forward_hook(self._record)
-
-    @staticmethod
-    def _score(indexer, hidden_states, q_resid, **others):
-        return inspect.unwrap(type(indexer).forward)(indexer, hidden_states.detach(), q_resid.detach(), **others)
-
-    def _record(self, _attention, _inputs, outputs):
-        self.records.append((*self._pending, outputs[1][0].detach()))
-
-    def __enter__(self):
-        self._patch.start()
-        return self
-
-    def __exit__(self, *_):
-        self._patch.stop()
+    return stock_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight)).outcome

@@ -56,12 +56,20 @@ def test_a_model_from_a_folder(tmp_path, text):
         ({"model": "llama"}, "deepseek_v32 and glm_moe_dsa"),
         ({"model": "tiny"}, "--tokenizer"),
         ({"model": "tiny", "tokenizer": "bytes"}, "has only 61"),
+        ({"model": "tiny", "seq_len": 163841}, "past the model's 163840 positions"),
+        ({"seq_len": 2**30, "batch_size": 2}, "the limit is 2,147,483,647"),
+        ({"eval_every": 5}, "need --eval-data"),
+        ({"data": "tiny/config.json", "eval_data": "tiny/../tiny/config.json"}, "nothing to train on"),
+        ({"tensorboard": True}, "pip install tensorboard"),
+        ({"chat_template": "absent.jinja"}, "absent.jinja cannot be read"),
+        ({"device": "npu"}, "--device npu is not available"),
         ({"output": "tiny"}, "Choose another --output"),
     ],
     ids=str,
 )
 def test_bad_input_is_one_message(tmp_path, monkeypatch, text, flags, message):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     LlamaConfig().save_pretrained("llama")
     tiny_model().save_pretrained("tiny")
     result = CliRunner().invoke(app, command_line(**({"output": "run", "data": text, "cp": 2} | flags)))

@@ -11,11 +11,23 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from longshard.train.cli import app
-from tests.support.command import LONGSHARD, command_line, read_metrics, train
+from tests.support.command import (
+    LONGSHARD,
+    command_line,
+    corpus_of,
+    documents_of,
+    logged,
+    read_metrics,
+    train,
+    write_rows,
+)
 from tests.support.compare import assert_near
+from tests.support.stock_models import one_process
 
 STEPS = 12
 
@@ -54,15 +66,15 @@ def interrupt(output, flags, moment, number):
     return process.returncode, printed
 
 
-def logged(output):
-    return (output / "metrics.jsonl").read_text().count("\n") if (output / "metrics.jsonl").exists() else 0
-
-
 def in_process(output, **flags):
     return CliRunner().invoke(app, command_line(output, **flags))
 
 
-def test_killed_before_inside_and_after_a_save(tmp_path, flags, unbroken):
+def test_killed_before_inside_and_after_a_save(tmp_path, tmp_path_factory, flags, unbroken):
+    """With evaluation and TensorBoard, which the unbroken run had not."""
+    texts = ["9 times 9 is 81.", "Nine times nine is eighty-one, and nine times ten is ninety."]
+    held_out = write_rows(tmp_path_factory.mktemp("held") / "out.jsonl", [{"text": text} for text in texts])
+    flags = flags | {"eval_data": held_out, "eval_every": 5, "tensorboard": True}
     for moment in (
         lambda: logged(tmp_path) >= 1,
         lambda: any(tmp_path.glob("checkpoints/.step-*6.partial/*")) or logged(tmp_path) >= 8,
@@ -72,6 +84,19 @@ def test_killed_before_inside_and_after_a_save(tmp_path, flags, unbroken):
     assert "Resuming after step" in train(tmp_path, **flags)
     assert_same_run(tmp_path, unbroken)
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-00000010", "step-00000012"]  # noqa: PTH208
+
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    evaluations = {line["step"]: line["eval_lm_loss"] for line in lines if "eval_lm_loss" in line}
+    assert list(evaluations) == [5, 10, 12]
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("lm_loss")] == list(range(1, STEPS + 1))
+    assert {event.step: event.value for event in board.Scalars("eval_lm_loss")} == pytest.approx(evaluations)
+    documents = [
+        {"input_ids": torch.tensor(ids), "labels": torch.tensor(ids)} for ids, _ in documents_of(corpus_of(held_out))
+    ]
+    expected = one_process(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), documents, "sparse")
+    found = (lines[-1]["eval_lm_loss"], lines[-1]["eval_indexer_loss"])
+    assert found == pytest.approx((float(expected.lm_loss), float(expected.indexer_loss)), rel=1e-3)
 
 
 def test_sigterm_saves_and_other_meshes_resume(tmp_path, flags, unbroken):

@@ -1,5 +1,16 @@
-"""The `longshard` command."""
+"""The `longshard` command. It imports nothing slow until there is work to do."""
 
-from .command import app
+import typer
+
+from . import train_command, verify_command
 
 __all__ = ["app"]
+
+app = typer.Typer(
+    help="Train DeepSeek Sparse Attention models on sequences too long for one device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command(epilog=train_command.EXAMPLE)(train_command.train)
+app.command(epilog=verify_command.EXAMPLE)(verify_command.verify)

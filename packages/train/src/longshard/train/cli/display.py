@@ -26,6 +26,11 @@ class StepMetrics(NamedTuple):
     tokens: int
     tokens_per_second: float
     peak_memory_gib: float
+    eval_lm_loss: float | None = None
+    eval_indexer_loss: float | None = None
+
+    def measured(self) -> dict[str, object]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
 
 class Display:
@@ -62,6 +67,9 @@ class Display:
         if self._bar.disable and (time.monotonic() >= self._next_line or metrics.step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(f"step {metrics.step}/{self._steps}  {text}")
+        if metrics.eval_lm_loss is not None:
+            losses = f"LM {metrics.eval_lm_loss:.3f}  indexer {metrics.eval_indexer_loss:.3f}"
+            self.say(f"step {metrics.step}/{self._steps}  held out: {losses}")
 
     def recall(self, rows: list[Sample], topk: int) -> None:
         if not rows:

@@ -1,6 +1,7 @@
-"""A run's config, tokenizer and text, read and checked before any rank waits for another."""
+"""A run's config, tokenizer and data, read and checked before any rank waits for another."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Self
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -8,7 +9,9 @@ from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBas
 from ..checkpoints.loading import build_on_meta, matching_pieces, read_config
 from ..checkpoints.weight_files import WeightFiles
 from ..data.corpus import Corpus
-from ..data.texts import find_files
+from ..data.packing import PackedSequences
+from ..data.rows import naming
+from ..data.sources import Source, builtin_sources, find_sources, without
 from ..models.preset import byte_tokenizer, preset_config
 from .options import PRESET, Options
 
@@ -17,27 +20,63 @@ from .options import PRESET, Options
 class Inputs:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    corpus: Corpus
     weights: WeightFiles | None
     """`None` for the preset."""
+    corpus: Corpus
+    sequences: PackedSequences
+    held_out: PackedSequences | None
+    notes: list[str]
+    """How much data there is, and what is left out of it."""
 
     @classmethod
     def read(cls, options: Options) -> Self:
-        files = find_files(options.data or [], options.output)
-        if options.model == PRESET:
-            tokenizer = _read_tokenizer(options.tokenizer or "bytes")
-            config, weights = preset_config(tokenizer), None
-        else:
-            config, weights = read_config(options.model), WeightFiles(options.model)
-            matching_pieces(build_on_meta(config), weights)
-            tokenizer = _read_tokenizer(options.tokenizer or options.model)
-        corpus = Corpus(files, options.text_column, tokenizer)
-        if corpus.largest_id >= config.vocab_size:
+        if options.tensorboard and find_spec("tensorboard") is None:
+            raise ValueError("--tensorboard needs the extra of that name, or `pip install tensorboard`.")
+        named = find_sources(options.data, options.output) if options.data else builtin_sources()
+        held_sources = find_sources(options.eval_data or [], options.output)
+        if not (sources := without(named, held_sources)):
+            raise ValueError("All of --data is in --eval-data too, which leaves nothing to train on.")
+        config, tokenizer, weights = _read_model(options)
+        notes = [f"--data: {left} of its files are held out."] if (left := len(named) - len(sources)) else []
+
+        def read_corpus(flag: str, sources: list[Source]) -> Corpus:
+            corpus = Corpus(sources, options.text_column, tokenizer)
+            if corpus.largest_id >= config.vocab_size:
+                raise ValueError(
+                    f"{flag} gives token id {corpus.largest_id}, but the model has only {config.vocab_size}. "
+                    "Use the model's own tokenizer."
+                )
+            size = f"{corpus.lengths.sum():,} tokens in {len(corpus.lengths):,} documents"
+            notes.append(f"{flag}: {'; '.join([size, *corpus.notes])}.")
+            return corpus
+
+        corpus = read_corpus("--data", sources)
+        sequences = PackedSequences(corpus, options.seq_len, options.seed)
+        # Packed alike under any --seed, so that runs can be compared.
+        held_out = (
+            PackedSequences(read_corpus("--eval-data", held_sources), options.seq_len, 0) if held_sources else None
+        )
+        return cls(config, tokenizer, weights, corpus, sequences, held_out, notes)
+
+
+def _read_model(options: Options) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase, WeightFiles | None]:
+    if options.model == PRESET:
+        tokenizer = _read_tokenizer(options.tokenizer or "bytes")
+        config, weights = preset_config(tokenizer), None
+    else:
+        config = read_config(options.model)
+        if options.seq_len > config.max_position_embeddings:
             raise ValueError(
-                f"The tokenizer gives token id {corpus.largest_id}, but the model has only {config.vocab_size}. "
-                "Name the model's own with --tokenizer."
+                f"--seq-len {options.seq_len} is past the model's {config.max_position_embeddings} positions. To "
+                "extend its context, raise max_position_embeddings in its config.json, and set rope_parameters to suit."
             )
-        return cls(config, tokenizer, corpus, weights)
+        weights = WeightFiles(options.model)
+        matching_pieces(build_on_meta(config), weights)
+        tokenizer = _read_tokenizer(options.tokenizer or options.model)
+    if options.chat_template:
+        with naming(options.chat_template):
+            tokenizer.chat_template = options.chat_template.expanduser().read_text("utf-8-sig")
+    return config, tokenizer, weights
 
 
 def _read_tokenizer(name: str) -> PreTrainedTokenizerBase:

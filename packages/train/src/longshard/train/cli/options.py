@@ -1,16 +1,18 @@
-"""The settings of a run. `command.py` describes each."""
+"""The settings of each command. Its flags describe them."""
 
-import json
 import math
 import signal
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Self
+from typing import ClassVar
 
 from ..stages import Stage
 
 PRESET = "preset"
+EVAL_EVERY = 100
+LONGEST = 2**31 - 1
+"""Tokens in a CP group's micro-batch: top-k indices are 32 bits wide."""
 STOPPED = 128 + signal.SIGTERM
 """The exit code of a run that saved and stopped before its end."""
 
@@ -20,13 +22,44 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
+class Device(StrEnum):
+    CPU = "cpu"
+    CUDA = "cuda"
+    NPU = "npu"
+
+
 @dataclass(frozen=True)
-class Options:
+class RankOptions:
+    """Of every command that runs on a mesh."""
+
+    cp: int
+    ranks: int | None
+    replicas: int
+    device: Device | None
+    precision: Precision | None
+    timeout: int
+
+    saves_on_sigterm: ClassVar[bool] = False
+
+
+@dataclass(frozen=True)
+class VerifyOptions(RankOptions):
+    model: str
+    stage: Stage
+    seq_len: int | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class Options(RankOptions):
+    """Of `longshard train`."""
+
     output: Path
     model: str
     tokenizer: str | None
+    chat_template: Path | None
     data: list[str] | None
-    text_column: str
+    text_column: str | None
     seq_len: int
     batch_size: int | None
     seed: int
@@ -43,17 +76,21 @@ class Options:
     clip: float
     accumulate: int
     indexer_loss_weight: float
-    cp: int
-    ranks: int | None
-    replicas: int
-    precision: Precision | None
     offload: bool
     activation_checkpointing: bool
+    eval_data: list[str] | None
+    eval_every: int | None
+    eval_sequences: int | None
+    tensorboard: bool
     save_every: int
     keep: int
     export_dtype: Precision
 
+    saves_on_sigterm: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
+        if (self.eval_every or self.eval_sequences) and not self.eval_data:
+            raise ValueError("--eval-every and --eval-sequences need --eval-data.")
         if self.base_steps + self.dense_steps > self.steps:
             raise ValueError(
                 f"--steps counts all steps, so it must be at least --base-steps plus --dense-steps "
@@ -71,10 +108,5 @@ class Options:
         }.get(stage, (self.lr, 1e-5, 2e-3))
         return given if given is not None else preset if self.model == PRESET else pretrained
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), default=str)
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        return cls(**{**fields, "output": Path(fields["output"]), "stage": Stage(fields["stage"])})
+    def evaluates_after(self, step: int) -> bool:
+        return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -13,7 +13,10 @@ from ..checkpoints import durable
 from ..stages import Stage
 from .display import StepMetrics
 from .inputs import Inputs
-from .options import Options
+from .options import LONGEST, Options
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 _FORMAT = 1
 
@@ -29,6 +32,12 @@ class Output:
         earlier = self._read_record()
         self.batch_size: int = options.batch_size or (earlier["batch_size"] if earlier else data_ranks)
         """A default stays what it was when the run began, however many ranks there are now."""
+        if (tokens := -(-self.batch_size // data_ranks) * options.seq_len) > LONGEST:
+            raise ValueError(
+                f"A CP group's micro-batch would have {tokens:,} tokens, and the limit is {LONGEST:,}. "
+                "Lower --batch-size, and raise --accumulate."
+            )
+        self._board: SummaryWriter | None = None
         self.exported: list[int | str] | None = earlier["exported"] if earlier else None
         """The step and the dtype of `model`."""
         self.extended = earlier is not None and options.steps > earlier["steps"]
@@ -46,7 +55,11 @@ class Output:
         except Timeout:
             raise ValueError(f"Another longshard train is writing to {self.folder}.") from None
         with lock:
-            yield
+            try:
+                yield
+            finally:
+                if self._board:
+                    self._board.close()
 
     def begin(self, steps_done: int) -> None:
         """Record the run, and cut the log back to the step that it resumes from."""
@@ -54,13 +67,22 @@ class Output:
         with self._metrics.open("a+b") as log:
             log.seek(0)
             log.truncate(sum(len(line) for line in islice(log, steps_done) if line.endswith(b"\n")))
+        if self._options.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(self.folder / "tensorboard", purge_step=steps_done + 1, flush_secs=10)
 
     def log(self, metrics: StepMetrics) -> None:
         with self._metrics.open("a") as log:
-            log.write(json.dumps(metrics._asdict()) + "\n")
+            log.write(json.dumps(metrics.measured()) + "\n")
+        for name, value in metrics.measured().items():
+            if self._board and name not in ("step", "stage"):
+                self._board.add_scalar(name, value, metrics.step)
 
     def sync_log(self) -> None:
         durable.sync(self._metrics)
+        if self._board:
+            self._board.flush()
 
     def note_export(self) -> None:
         self.exported = [self._options.steps, self._options.export_dtype]

@@ -1,45 +1,51 @@
-"""The program that each rank runs."""
+"""The program that each rank runs, and what it knows of whoever launched it."""
 
+import json
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
+from typing import NamedTuple, Self
 
-from .options import Options
+from .options import RankOptions
 
-# How a launcher and its ranks talk, in the launcher's temporary folder.
-OPTIONS_FILE, STOP_FILE, STOPPED_FILE = "options.json", "stop", "stopped"
+# How a launcher and its ranks talk, in a temporary folder that only the user can enter.
+JOB_FILE, STOP_FILE = "job", "stop"
 
 
-def run(options: Options, folder: Path | None = None) -> bool:
-    """Returns whether the run reached its end. `folder` is the launcher's, if it started this rank."""
-    terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    # Imported only now: they take seconds, in which a rank must already notice that its launcher is dead.
-    import datasets
-    import torch.distributed as dist
-    import transformers
+class Report(NamedTuple):
+    """A rank's last word. One that leaves none was killed."""
 
-    from longshard.dtensor import init_mesh
+    code: int
+    error: str | None = None
+    moment: float = 0.0
 
-    from .inputs import Inputs
-    from .run import Run
+    def write(self, folder: Path, rank: int) -> None:
+        (partial := folder / f"report-{rank}.partial").write_text(json.dumps(self))
+        partial.rename(partial.with_suffix(""))
 
-    if folder is not None or os.environ.get("LOCAL_RANK", "0") != "0":
-        datasets.disable_progress_bars()
-        transformers.logging.disable_progress_bar()
-    inputs = Inputs.read(options)
-    store = None if folder is None else (folder / "ranks").as_uri()
-    mesh = init_mesh(dp_replicate=options.replicas, cp=options.cp, init_method=store)
+    @classmethod
+    def read(cls, folder: Path, rank: int) -> Self | None:
+        file = folder / f"report-{rank}"
+        return cls(*json.loads(file.read_text())) if file.exists() else None
 
-    def stop_requested() -> bool:
-        return terminated.is_set() or (folder is not None and (folder / STOP_FILE).exists())
 
-    finished = Run(options, inputs, mesh, stop_requested).complete()
-    dist.destroy_process_group()
-    return finished
+class Launcher:
+    """`folder` is that of the command that started this rank. There is none under torchrun, or for a single rank."""
+
+    def __init__(self, options: RankOptions, folder: Path | None = None) -> None:
+        self._folder = folder
+        self.store = None if folder is None else (folder / "ranks").as_uri()
+        self.terminated = threading.Event()
+        if options.saves_on_sigterm:
+            signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
+
+    def stop_requested(self) -> bool:
+        return self.terminated.is_set() or (self._folder is not None and (self._folder / STOP_FILE).exists())
 
 
 def _die_with(launcher: int) -> None:
@@ -49,13 +55,25 @@ def _die_with(launcher: int) -> None:
     os._exit(1)
 
 
-def _main(folder: Path, launcher: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher passes Ctrl-C on; no traceback from each rank
-    threading.Thread(target=_die_with, args=(launcher,), daemon=True).start()
-    from torch.distributed.elastic.multiprocessing.errors import record
-
-    if not record(run)(Options.from_json((folder / OPTIONS_FILE).read_text()), folder):
-        (folder / STOPPED_FILE).touch()
+def _main(folder: Path, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher ends the ranks; no traceback from each
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    rank = int(os.environ["RANK"])
+    try:
+        with (folder / JOB_FILE).open("rb") as job:
+            options = pickle.load(job)
+            launcher = Launcher(options, folder)
+            work = pickle.load(job)  # only now: its imports take seconds, in which SIGTERM may come
+        Report(work(options, launcher)).write(folder, rank)
+    except Exception as error:
+        expected = isinstance(error, ValueError | OSError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}\n\n{traceback.format_exc().rstrip()}"
+        try:
+            # Written while this rank's connections stand, so before any error that its end causes elsewhere.
+            Report(1, message, time.monotonic()).write(folder, rank)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)  # an orderly exit would wait for threads that wait for other ranks
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """A run from where it stands to its end: stages, log, checkpoints and export."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.collectives import agree
@@ -18,10 +20,27 @@ from ..checkpoints.store import Store
 from ..models.parallelize import set_stage
 from .display import Display, Sample
 from .inputs import Inputs
-from .options import Options, Precision
+from .options import STOPPED, Options, Precision
 from .output import Output
+from .placement import join_mesh
+from .rank import Launcher
 from .schedule import phases
 from .trainer import Trainer
+
+_SECONDS_FOR_A_SAVE = 5
+"""How long a rank that has crashed waits for the checkpoint under way."""
+
+
+def check(options: Options, ranks: int) -> None:
+    """The ranks then find the tokens in the cache."""
+    Output(options, Inputs.read(options), ranks // options.cp)
+
+
+def work(options: Options, launcher: Launcher) -> int:
+    inputs = Inputs.read(options)
+    finished = Run(options, inputs, join_mesh(options, launcher), launcher.stop_requested).complete()
+    dist.destroy_process_group()
+    return 0 if finished else STOPPED
 
 
 @dataclass
@@ -59,14 +78,28 @@ class Run:
                 self._display.say(f"This run is finished. The trained model is in {output.model}")
                 return True
             trainer, progress = self._resume()
-            stack.callback(self._finish_save)  # an error in a later step must not cost the checkpoint under way
-            with self._display:
+            self._display.say("\n".join(self._inputs.notes))
+            with self._keeping_the_save(), self._display:
                 if not self._train(trainer, progress):
                     return False
             self._display.recall(progress.samples, self._inputs.config.index_topk)
             self._finish_save()
             self._export(trainer)
             return True
+
+    @contextmanager
+    def _keeping_the_save(self) -> Iterator[None]:
+        """An error in a later step should not cost the checkpoint under way."""
+        try:
+            yield
+        except ValueError:  # every rank raises these, so all wait
+            self._finish_save()
+            raise
+        except Exception:  # the others may be gone
+            deadline = time.monotonic() + _SECONDS_FOR_A_SAVE
+            while not self._saver.done and time.monotonic() < deadline:
+                time.sleep(0.05)
+            raise
 
     def _resume(self) -> tuple[Trainer, Progress]:
         path, progress = None, Progress()
@@ -96,6 +129,9 @@ class Run:
                 metrics = trainer.step(phase, step, progress.sequences)
                 progress.step, progress.stage = step, phase.stage
                 progress.sequences += self._output.batch_size * options.accumulate
+                if self._inputs.held_out and options.evaluates_after(step):
+                    lm_loss, indexer_loss = trainer.evaluate(self._inputs.held_out)
+                    metrics = metrics._replace(eval_lm_loss=lm_loss, eval_indexer_loss=indexer_loss)
                 self._display.step(metrics)
                 self._report_backends()
                 if options.recall and step == phase.steps[-1]:
@@ -115,10 +151,12 @@ class Run:
         stop, due = any(stops), every > 0 and (step % every == 0 or last)
         if stop or due or all(done):
             self._finish_save()
-        if stop or due:
+        if stop or due or last:
             with failing_together(self._group):
+                trainer.check_weights()
                 if self._leads:
                     self._output.sync_log()
+        if stop or due:
             self._saver.start(step, trainer.tensors(), asdict(progress))
         if stop:
             if failure := self._saver.finish():

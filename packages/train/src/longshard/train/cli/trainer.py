@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from longshard.dtensor import get_device_handle, mesh_device
-from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy, clip_grad_norm_
+from longshard.fully_shard import CPUOffloadPolicy, clip_grad_norm_, local_part
 
 from ..checkpoints import state
 from ..checkpoints.loading import ParallelOptions, allocate, read_weights
@@ -20,10 +20,10 @@ from ..data.packing import PackedSequences
 from ..data.sharding import MicroBatch, shard_microbatches
 from ..models.parallelize import parallelize
 from ..models.recall import Recall, indexer_recall
-from ..models.units import BF16
 from .display import StepMetrics
 from .inputs import Inputs
-from .options import Options, Precision
+from .options import Options
+from .placement import precision_policy
 from .schedule import Phase
 
 
@@ -32,7 +32,7 @@ class Trainer:
         self, options: Options, inputs: Inputs, mesh: DeviceMesh, batch_size: int, checkpoint: Path | None
     ) -> None:
         self._options, self._mesh, self._batch_size = options, mesh, batch_size
-        self._sequences = PackedSequences(inputs.corpus, options.seq_len, options.seed)
+        self._sequences = inputs.sequences
         torch.manual_seed(options.seed)
         self.model = _build_model(options, inputs, mesh, with_weights=checkpoint is None)
         groups = [
@@ -48,8 +48,9 @@ class Trainer:
 
     def step(self, phase: Phase, step: int, first_sequence: int) -> StepMetrics:
         began, rate = time.perf_counter(), phase.rate(step)
+        numbers = range(first_sequence, first_sequence + self._batch_size * self._options.accumulate)
         losses = torch.zeros(2, device=mesh_device(self._mesh))
-        for micro in self._micro_batches(first_sequence, self._options.accumulate):
+        for micro in self._micro_batches(self._sequences, numbers):
             out = self.model(**micro)
             out.loss.backward()
             losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
@@ -68,14 +69,33 @@ class Trainer:
     @torch.no_grad()
     def sample(self) -> tuple[float, Recall | None]:
         """The LM loss and the recall on the sequences that end the first epoch, which training reaches last."""
-        (micro,) = self._micro_batches(max(0, self._sequences.per_epoch - self._batch_size), 1)
+        first = max(0, self._sequences.per_epoch - self._batch_size)
+        (micro,) = self._micro_batches(self._sequences, range(first, first + self._batch_size))
         return float(self.model(**micro).lm_loss), indexer_recall(self.model, micro)
 
-    def _micro_batches(self, first: int, count: int) -> list[MicroBatch]:
-        """`count` of them, from sequence number `first` on. The data ranks take the sequences in turn."""
+    @torch.no_grad()
+    def evaluate(self, held_out: PackedSequences) -> tuple[float, float]:
+        """The two losses, as means over all the held-out tokens."""
+        numbers = range(held_out.per_epoch)[: self._options.eval_sequences]
+        lm_sum, indexer_sum, labels, tokens = 0.0, 0.0, 0, 0
+        for first in numbers[:: self._batch_size]:
+            (micro,) = self._micro_batches(held_out, numbers[first : first + self._batch_size])
+            out, totals = self.model(**micro), micro["shard"].totals
+            lm_sum, labels = lm_sum + float(out.lm_loss) * totals.labels, labels + totals.labels
+            indexer_sum, tokens = indexer_sum + float(out.indexer_loss) * totals.tokens, tokens + totals.tokens
+        return lm_sum / max(1, labels), indexer_sum / tokens
+
+    def check_weights(self) -> None:
+        """An update can overflow although its gradient is finite, and only the next step's loss would show it."""
+        parts = (local_part(parameter).detach() for parameter in self.model.parameters())
+        if not all(torch.stack(part.aminmax()).isfinite().all() for part in parts if part.numel()):
+            raise ValueError("The weights are no longer finite. Try a lower rate, with another --output.")
+
+    def _micro_batches(self, sequences: PackedSequences, numbers: range) -> list[MicroBatch]:
+        """The data ranks take the sequences of each in turn."""
         size, data_ranks = self._batch_size, self._mesh.size() // self._options.cp
-        starts, mine = range(first, first + count * size, size), dist.get_rank() // self._options.cp
-        batches = [self._sequences.batch(range(start + mine, start + size, data_ranks)) for start in starts]
+        starts, mine = range(0, len(numbers), size), dist.get_rank() // self._options.cp
+        batches = [sequences.batch(numbers[start + mine : start + size : data_ranks]) for start in starts]
         return shard_microbatches(batches, self._mesh)
 
     def _peak_memory_gib(self) -> float:
@@ -93,7 +113,7 @@ class Trainer:
 def _build_model(options: Options, inputs: Inputs, mesh: DeviceMesh, *, with_weights: bool) -> PreTrainedModel:
     settings = ParallelOptions(
         indexer_loss_weight=options.indexer_loss_weight,
-        mp_policy={None: None, Precision.FP32: MixedPrecisionPolicy(), Precision.BF16: BF16}[options.precision],
+        mp_policy=precision_policy(options, mesh),
         offload_policy=CPUOffloadPolicy() if options.offload else None,
         activation_checkpointing=options.activation_checkpointing,
     )

@@ -1,59 +1,105 @@
 """Tokenised documents, kept on disk and mapped into memory."""
 
 import hashlib
+import json
 import zlib
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import datasets
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from .texts import read_texts
+from .documents import IGNORED_LABEL
+from .encoding import PART, Encoder, Part
+from .sources import Source, stamp
 
+_VERSION = 2
+"""Part of the cache's key. Raise it when the same files give other tokens."""
+
+# The documents lie end to end. A row is a block of that stream, with the facts of the documents that end in it.
 _FEATURES = datasets.Features(
     tokens=datasets.LargeList(datasets.Value("int32")),
-    length=datasets.Value("int64"),
+    size=datasets.Value("int64"),
     largest=datasets.Value("int64"),
-    checksum=datasets.Value("int64"),
+    lengths=datasets.LargeList(datasets.Value("int64")),
+    checksums=datasets.LargeList(datasets.Value("int64")),
+    prompted=datasets.LargeList(datasets.Value("bool")),
+    notes=datasets.Value("string"),
 )
 
 
 class Corpus:
     """`datasets` caches the tokens, and lets one process write them while the others wait."""
 
-    def __init__(self, files: Sequence[Path], column: str, tokenizer: PreTrainedTokenizerBase) -> None:
-        # The stamps are part of the cache's key, so that an edited file is read again.
-        stamped = tuple((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files)
-        arguments = {"files": stamped, "column": column, "tokenizer": tokenizer}
+    def __init__(self, sources: Sequence[Source], column: str | None, tokenizer: PreTrainedTokenizerBase) -> None:
+        # The stamps are part of the cache's key, so that an edited file is read again. `datasets` would split a list.
+        key = (_VERSION, *map(stamp, sources))
+        arguments = {"sources": tuple(sources), "column": column, "tokenizer": tokenizer, "_key": key}
         try:
-            table = datasets.Dataset.from_generator(_tokenize, _FEATURES, gen_kwargs=arguments).data
+            table = datasets.Dataset.from_generator(_blocks, _FEATURES, gen_kwargs=arguments, writer_batch_size=8).data
         except datasets.exceptions.DatasetGenerationError as error:
             raise error.__cause__ or error from None
-        self._tokens = table.column("tokens")
-        self.lengths: NDArray[np.int64] = table.column("length").to_numpy()
-        self.largest_id = int(table.column("largest").to_numpy().max())
-        self.digest = hashlib.sha256(table.column("checksum").to_numpy().tobytes()).hexdigest()
-        """Names the tokens, wherever their files lie."""
 
-    def tokens(self, document: int, start: int, stop: int) -> NDArray[np.int32]:
-        tokens: NDArray[np.int32] = self._tokens[document].values[start:stop].to_numpy()
-        return tokens
+        def joined(name: str) -> NDArray[Any]:
+            return np.concatenate([chunk.flatten().to_numpy(zero_copy_only=False) for chunk in table[name].chunks])
+
+        self.lengths: NDArray[np.int64] = joined("lengths")
+        self.prompted: NDArray[np.bool_] = joined("prompted")
+        """The documents that have tokens without labels. Cut in two, an answer would lose its prompt."""
+        self.largest_id = int(table["largest"].to_numpy().max())
+        self.digest = hashlib.sha256(joined("checksums").tobytes()).hexdigest()
+        """Names the tokens and their labels, wherever their files lie."""
+        self.notes = [f"{count:,} {what}" for what, count in json.loads(table["notes"][-1].as_py()).items() if count]
+        """What the sources hold that is not here."""
+        self._blocks = table["tokens"]
+        self._block_starts = np.cumsum(np.insert(table["size"].to_numpy(), 0, 0))
+        self._starts = np.cumsum(np.insert(self.lengths, 0, 0))
+
+    def read(self, document: int, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The token ids and the labels of a stretch of a document."""
+        start, stop = self._starts[document] + start, min(self._starts[document] + stop, self._starts[document + 1])
+        bounds = self._block_starts
+        stretches = [
+            self._blocks[block].values.to_numpy()[max(0, start - bounds[block]) : stop - bounds[block]]
+            for block in range(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop))
+        ]
+        stored = np.concatenate(stretches, dtype=np.int64)
+        return np.maximum(stored, ~stored), np.where(stored < 0, IGNORED_LABEL, stored)
 
 
-def _tokenize(
-    files: tuple[tuple[str, int, int], ...], column: str, tokenizer: PreTrainedTokenizerBase
+def _blocks(
+    sources: tuple[Source, ...], column: str | None, tokenizer: PreTrainedTokenizerBase, _key: object
 ) -> Iterator[dict[str, object]]:
-    texts = (text for path, *_ in files for text in read_texts(Path(path), column) if text.strip())
-    end, empty = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id], True
-    while batch := list(islice(texts, 32)):
-        # A document that mentions a special token holds its characters, not the token.
-        encoded = tokenizer(batch, split_special_tokens=True, return_attention_mask=False, verbose=False)
-        for ids in encoded["input_ids"]:
-            tokens, empty = np.array(ids if ids[-1:] == end else ids + end, np.int32), False
-            checksum = zlib.crc32(tokens.tobytes())
-            yield {"tokens": tokens, "length": len(tokens), "largest": tokens.max(initial=0), "checksum": checksum}
+    encoder, length, checksum, empty = Encoder(tokenizer, column), 0, 0, True
+    for parts in _batches(part for source in sources for part in encoder.parts(source)):
+        stretches, ended = encoder.tokenize(parts), list[tuple[int, int, bool]]()
+        for part, tokens in zip(parts, stretches, strict=True):
+            length, checksum = length + len(tokens), zlib.crc32(tokens.tobytes(), checksum)
+            if part.last and length:
+                # Only text comes in several parts. No first token is ever predicted, so its label says nothing.
+                ended.append((length, checksum, bool((tokens[1:] < 0).any())))
+                length, checksum, empty = 0, 0, False
+        stream = np.concatenate([np.empty(0, np.int32), *stretches])
+        yield {
+            "tokens": stream,
+            "size": len(stream),
+            "largest": np.maximum(stream, ~stream).max(initial=0),
+            **{name: [facts[n] for facts in ended] for n, name in enumerate(("lengths", "checksums", "prompted"))},
+            "notes": json.dumps(encoder.notes),
+        }
     if empty:
-        raise ValueError(f"There is no text in {files[0][0]}" + (" or the other files." if files[1:] else "."))
+        raise ValueError(f"There is no text in {sources[0]}" + (" or the other files." if sources[1:] else "."))
+
+
+def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    """Of bounded size. The last comes when all is read, and may be empty."""
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        size += len(part.content)
+        if size >= 8 * PART or len(batch) >= 2**14:
+            yield batch
+            batch, size = [], 0
+    yield batch

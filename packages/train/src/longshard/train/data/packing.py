@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .corpus import Corpus
@@ -12,38 +13,60 @@ from .corpus import Corpus
 class PackedSequences:
     """Each epoch lays the documents end to end in a new order, cuts them every `length` tokens, and shuffles the cuts.
 
-    Every token comes once an epoch, so one sequence of each may be short. A document that is cut goes on as a new one.
+    Every token comes once an epoch, so one cut of each may be short. A document that is cut goes on as a new one.
+    Documents with a prompt are never cut: they fill sequences of their own, which are shuffled among the cuts.
     """
 
     def __init__(self, corpus: Corpus, length: int, seed: int) -> None:
         self._corpus = corpus
         self._length = length
         self._seed = seed
-        self.per_epoch = -(-int(corpus.lengths.sum()) // length)
+        # Grouped once, so that every epoch has as many sequences.
+        self._prompted = np.random.RandomState(seed).permutation(np.flatnonzero(corpus.prompted))
+        self._groups = _fill(corpus.lengths[self._prompted], length)
+        self._cuts = -(-int(corpus.lengths[~corpus.prompted].sum()) // length)
+        self.per_epoch = self._cuts + len(self._groups) - 1
         self._shuffle(0)
 
     def batch(self, numbers: Iterable[int]) -> dict[str, Tensor]:
         """The sequences as one row, as `DataCollatorWithFlattening` would give them. It may be empty."""
-        pieces = [piece for number in numbers for piece in self._pieces(number)]
-        input_ids = torch.cat([torch.empty(0, dtype=torch.int64), *pieces])[None]
-        bounds = torch.tensor([0, *map(len, pieces)]).cumsum(0)
-        return {"input_ids": input_ids, "labels": input_ids, "cu_seq_lens_q": bounds}
+        pieces = [self._corpus.read(*stretch) for number in numbers for stretch in self._stretches(number)]
+        input_ids, labels = torch.from_numpy(np.concatenate([np.empty((2, 0), np.int64), *pieces], 1))[:, None]
+        bounds = torch.tensor([0, *(len(ids) for ids, _ in pieces)]).cumsum(0)
+        return {"input_ids": input_ids, "labels": labels, "cu_seq_lens_q": bounds}
 
     def _shuffle(self, epoch: int) -> None:
         # Unlike numpy's newer generators, this one gives the same stream in every release.
         random = np.random.RandomState([self._seed, epoch])
         self._epoch = epoch
-        self._documents = random.permutation(len(self._corpus.lengths))
+        self._documents = random.permutation(np.flatnonzero(~self._corpus.prompted))
         self._bounds = np.cumsum(np.insert(self._corpus.lengths[self._documents], 0, 0))
-        self._cuts = random.permutation(self.per_epoch)
+        self._order = random.permutation(self.per_epoch)
 
-    def _pieces(self, number: int) -> Iterator[Tensor]:
+    def _stretches(self, number: int) -> Iterator[tuple[int, int, int]]:
+        """A document, and where in it the stretch starts and stops."""
         epoch, place = divmod(number, self.per_epoch)
         if epoch != self._epoch:
             self._shuffle(epoch)
-        start = int(self._cuts[place]) * self._length
+        if (group := int(self._order[place]) - self._cuts) >= 0:
+            for document in self._prompted[self._groups[group] : self._groups[group + 1]]:
+                yield int(document), 0, self._length
+            return
+        start = int(self._order[place]) * self._length
         stop = min(start + self._length, int(self._bounds[-1]))
         for slot in range(self._bounds.searchsorted(start, "right") - 1, self._bounds.searchsorted(stop)):
             first = int(self._bounds[slot])
-            tokens = self._corpus.tokens(int(self._documents[slot]), max(0, start - first), stop - first)
-            yield torch.from_numpy(tokens.astype(np.int64))
+            yield int(self._documents[slot]), max(0, start - first), stop - first
+
+
+def _fill(lengths: NDArray[np.int64], room: int) -> list[int]:
+    """The bounds of runs of documents, each as long as fits in `room`. Room that is left costs nothing."""
+    if too_long := int((lengths > room).sum()):
+        raise ValueError(
+            f"{too_long:,} chats or labelled rows have more than --seq-len {room} tokens, and a cut would part an "
+            f"answer from its prompt. Raise --seq-len to {lengths.max()}, or take them out."
+        )
+    totals, bounds = np.cumsum(np.insert(lengths, 0, 0)), [0]
+    while bounds[-1] < len(lengths):
+        bounds.append(int(totals.searchsorted(totals[bounds[-1]] + room, "right")) - 1)
+    return bounds

@@ -1,4 +1,4 @@
-"""The command line: its flags and their help. It imports nothing slow until there is work to do."""
+"""The flags of `longshard train`, and their help."""
 
 import os
 from pathlib import Path
@@ -8,12 +8,23 @@ import typer
 from typer import Option
 
 from ..stages import Stage
-from .options import PRESET, STOPPED, Options, Precision
+from .options import EVAL_EVERY, LONGEST, PRESET, Options, Precision
+from .shared import (
+    RANKS_PANEL,
+    TIMEOUT,
+    CpFlag,
+    DeviceFlag,
+    PrecisionFlag,
+    RanksFlag,
+    ReplicasFlag,
+    TimeoutFlag,
+    one_message,
+)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+EXAMPLE = "Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10"
 
-_INPUT, _STAGES, _OPTIMIZER, _RANKS = "Model and data", "Stages", "Optimizer", "Ranks and memory"
-_SAVING = "Checkpoints and export"
+_INPUT, _STAGES, _OPTIMIZER = "Model and data", "Stages", "Optimizer"
+_WATCHING, _SAVING = "Evaluation and logs", "Checkpoints and export"
 
 
 def _rate(stage: str, default: str) -> typer.models.OptionInfo:
@@ -23,12 +34,6 @@ def _rate(stage: str, default: str) -> typer.models.OptionInfo:
     return option
 
 
-@app.callback()
-def longshard() -> None:
-    """Train DeepSeek Sparse Attention models on sequences too long for one device."""
-
-
-@app.command(epilog="Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10")
 def train(
     output: Annotated[
         Path, Option(help="Folder for metrics.jsonl, checkpoints and the model. The same command resumes it.")
@@ -44,18 +49,28 @@ def train(
         str | None,
         Option(help="A folder, a hub name, or 'bytes'.", show_default="the model's", rich_help_panel=_INPUT),
     ] = None,
+    chat_template: Annotated[
+        Path | None, Option(help="A Jinja file, for chats.", show_default="the tokenizer's", rich_help_panel=_INPUT)
+    ] = None,
     data: Annotated[
         list[str] | None,
         Option(
-            help="A file, folder or quoted glob; repeat it for more. JSON Lines, Parquet and CSV hold a document a "
-            "row, and any other file is one document of UTF-8 text.",
+            help="A file, folder, quoted glob, or hf:NAME:CONFIG:SPLIT for a data set of the hub; repeat it for more. "
+            "JSON, Parquet and CSV hold a document a row, and any other file is one document of UTF-8 text.",
             show_default="the Python standard library's source",
             rich_help_panel=_INPUT,
         ),
     ] = None,
-    text_column: Annotated[str, Option(help="Where a row holds its text.", rich_help_panel=_INPUT)] = "text",
+    text_column: Annotated[
+        str | None,
+        Option(
+            help="Where a row holds its text, chat or token ids.",
+            show_default="text, messages or input_ids",
+            rich_help_panel=_INPUT,
+        ),
+    ] = None,
     seq_len: Annotated[
-        int, Option(min=2, max=2**31 - 1, help="Tokens in a packed sequence.", rich_help_panel=_INPUT)
+        int, Option(min=2, max=LONGEST, help="Tokens in a packed sequence.", rich_help_panel=_INPUT)
     ] = 512,
     batch_size: Annotated[
         int | None,
@@ -104,35 +119,37 @@ def train(
     indexer_loss_weight: Annotated[
         float, Option(min=0, help="Of the indexer loss, beside the LM loss.", rich_help_panel=_OPTIMIZER)
     ] = 1.0,
-    cp: Annotated[int, Option(min=1, help="Ranks that share each sequence.", rich_help_panel=_RANKS)] = 1,
-    ranks: Annotated[
+    cp: CpFlag = 1,
+    ranks: RanksFlag = None,
+    replicas: ReplicasFlag = 1,
+    device: DeviceFlag = None,
+    precision: PrecisionFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
+    offload: Annotated[
+        bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=RANKS_PANEL)
+    ] = False,
+    activation_checkpointing: Annotated[
+        bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=RANKS_PANEL)
+    ] = False,
+    eval_data: Annotated[
+        list[str] | None,
+        Option(help="Held-out data, named as in --data and left out of it.", rich_help_panel=_WATCHING),
+    ] = None,
+    eval_every: Annotated[
         int | None,
         Option(
             min=1,
-            help="Ranks to launch on this machine. Under torchrun, its ranks are joined instead.",
-            show_default="every accelerator; on a CPU, as few as the mesh needs",
-            rich_help_panel=_RANKS,
+            help="Steps between evaluations; the last step has one too.",
+            show_default=str(EVAL_EVERY),
+            rich_help_panel=_WATCHING,
         ),
     ] = None,
-    replicas: Annotated[
-        int,
-        Option(
-            min=1, help="Copies of the parameters, each sharded over its share of the ranks.", rich_help_panel=_RANKS
-        ),
-    ] = 1,
-    precision: Annotated[
-        Precision | None,
-        Option(
-            help="Of the compute. Weights and optimizer stay in fp32.",
-            show_default="bf16 on accelerators, fp32 on a CPU",
-            rich_help_panel=_RANKS,
-        ),
+    eval_sequences: Annotated[
+        int | None,
+        Option(min=1, help="Evaluate on a fixed sample of this many.", show_default="all", rich_help_panel=_WATCHING),
     ] = None,
-    offload: Annotated[
-        bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=_RANKS)
-    ] = False,
-    activation_checkpointing: Annotated[
-        bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=_RANKS)
+    tensorboard: Annotated[
+        bool, Option(help="Write the metrics to OUTPUT/tensorboard too.", rich_help_panel=_WATCHING)
     ] = False,
     save_every: Annotated[
         int,
@@ -147,16 +164,13 @@ def train(
         Precision, Option(help="Of the trained model's weights.", rich_help_panel=_SAVING)
     ] = Precision.FP32,
 ) -> None:
-    """Train a model on text, with each sequence split over --cp ranks."""
+    """Train a model on text or chats, with each sequence split over --cp ranks."""
     flags = dict(locals())
     flags |= {name: os.path.expanduser(flags[name]) for name in ("model", "tokenizer") if flags[name]}  # noqa: PTH111
     flags["output"] = output.expanduser()
-    from .launch import launch
+    with one_message():
+        options = Options(**flags)
+        from . import run
+        from .launch import launch
 
-    try:
-        finished = launch(Options(**flags))
-    except (ValueError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
-    if not finished:
-        raise typer.Exit(STOPPED)
+        raise typer.Exit(launch(options, run.check, run.work))

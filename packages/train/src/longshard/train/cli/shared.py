@@ -1,0 +1,56 @@
+"""What the commands have in common: the flags of `RankOptions`, and how they end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from .options import Device, Precision
+
+RANKS_PANEL = "Ranks and memory"
+TIMEOUT = 600
+
+CpFlag = Annotated[int, Option(min=1, help="Ranks that share each sequence.", rich_help_panel=RANKS_PANEL)]
+RanksFlag = Annotated[
+    int | None,
+    Option(
+        min=1,
+        help="Ranks to launch on this machine. Under torchrun, its ranks are joined instead.",
+        show_default="every accelerator; on a CPU, as few as the mesh needs",
+        rich_help_panel=RANKS_PANEL,
+    ),
+]
+ReplicasFlag = Annotated[
+    int,
+    Option(
+        min=1, help="Copies of the parameters, each sharded over its share of the ranks.", rich_help_panel=RANKS_PANEL
+    ),
+]
+DeviceFlag = Annotated[
+    Device | None,
+    Option(help="What the ranks compute on.", show_default="an accelerator, if any", rich_help_panel=RANKS_PANEL),
+]
+PrecisionFlag = Annotated[
+    Precision | None,
+    Option(
+        help="Of the compute. Weights and optimizer stay in fp32.",
+        show_default="bf16 on accelerators, fp32 on a CPU",
+        rich_help_panel=RANKS_PANEL,
+    ),
+]
+TimeoutFlag = Annotated[
+    int,
+    Option(min=1, max=10**6, help="Seconds that a rank waits for another, at most.", rich_help_panel=RANKS_PANEL),
+]
+
+
+@contextmanager
+def one_message() -> Iterator[None]:
+    """Bad input and a failed rank end the command with a message, and without a traceback."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None

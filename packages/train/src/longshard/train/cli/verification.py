@@ -1,0 +1,90 @@
+"""What `longshard verify` does on each rank, and what it shows."""
+
+import gc
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+import transformers
+from rich.console import Console
+from rich.table import Column, Table
+from torch.distributed.device_mesh import DeviceMesh
+
+from longshard.dtensor import mesh_device
+from longshard.kernels import backend_choices
+
+from ..models.preset import byte_tokenizer, preset_config
+from ..verify.comparison import Check, compare
+from ..verify.parallel import parallel_step
+from ..verify.subject import Subject
+from .options import PRESET, VerifyOptions
+from .placement import join_mesh, precision_policy
+from .rank import Launcher
+
+
+def check(options: VerifyOptions, _ranks: int) -> None:
+    _subject(options)
+
+
+def work(options: VerifyOptions, launcher: Launcher) -> int:
+    transformers.logging.disable_progress_bar()
+    subject, mesh = _subject(options), join_mesh(options, launcher)
+    policy, device = precision_policy(options, mesh), mesh_device(mesh)
+    bf16 = policy.param_dtype == torch.bfloat16
+    console = Console(quiet=dist.get_rank() != 0, markup=False, highlight=False)
+    console.print(_describe(options, subject, mesh, bf16=bf16), soft_wrap=True)
+    result = parallel_step(subject, mesh, options.stage, policy)
+    # The other ranks leave now: the stock model may take longer than they would wait.
+    dist.barrier()
+    dist.destroy_process_group()
+    if result is None:
+        return 0
+    gc.collect()  # the sharded model, whose hooks form cycles
+    checks = compare(subject, options.stage, *result, device, bf16=bf16)
+    console.print(_table(checks))
+    for line in dict.fromkeys(f"{c.operator} ran on {c.backend}: {c.reason}" for c in backend_choices()):
+        console.print(line, soft_wrap=True)
+    if failed := sum(not check.passed for check in checks):
+        console.print(
+            f"MISMATCH: {failed} of {len(checks)} checks differ from stock transformers by more than rounding."
+        )
+        return 1
+    console.print(f"All {len(checks)} checks match stock transformers {transformers.__version__}.")
+    return 0
+
+
+def _subject(options: VerifyOptions) -> Subject:
+    if options.model == PRESET:
+        return Subject.of(preset_config(byte_tokenizer()), options.seq_len, options.seed)
+    return Subject.named(options.model, options.seq_len, options.seed)
+
+
+def _describe(options: VerifyOptions, subject: Subject, mesh: DeviceMesh, *, bf16: bool) -> str:
+    config = subject.config
+    size = f"{config.num_hidden_layers} layers, {config.n_routed_experts} experts and {config.vocab_size:,} token ids"
+    dims = ", ".join(
+        f"{name}={size}" for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True) if size > 1
+    )
+    return (
+        f"{config.model_type} {'cut to' if subject.is_cut else 'with'} {size}; "
+        f"{'its own' if subject.folder else 'random'} weights\n"
+        f"Stage {options.stage}, top-k {config.index_topk}, documents of up to {subject.length:,} tokens; "
+        f"{'bf16' if bf16 else 'fp32'} on {mesh.device_type}, {dims or 'one rank'}"
+    )
+
+
+def _table(checks: Sequence[Check]) -> Table:
+    """A row for each group: the check that is closest to its limit, or farthest past it."""
+    table = Table(Column("", no_wrap=True), "Error", "Limit", "", Column("Worst", overflow="fold"), box=None)
+    for group in dict.fromkeys(check.group for check in checks):
+        members = [check for check in checks if check.group == group]
+        worst = max(members, key=lambda check: math.inf if math.isnan(check.error) else check.error / check.limit)
+        verdict = "ok" if all(check.passed for check in members) else "FAILED"
+        name = (
+            ""
+            if worst.name == group
+            else worst.name.removeprefix("model.").removesuffix(".weight").replace("self_attn.", "")
+        )
+        table.add_row(group, f"{worst.error:.1e}", f"{worst.limit:.1e}", verdict, name)
+    return table

@@ -1,0 +1,45 @@
+"""The flags of `longshard verify`, and their help."""
+
+import os
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ..stages import Stage
+from .options import PRESET, VerifyOptions
+from .shared import TIMEOUT, CpFlag, DeviceFlag, PrecisionFlag, RanksFlag, ReplicasFlag, TimeoutFlag, one_message
+
+EXAMPLE = "Example: longshard verify --model path/to/config.json --cp 2"
+
+
+def verify(
+    model: Annotated[
+        str,
+        Option(
+            help=f"A model's folder, hub name or config.json, or '{PRESET}'. A large model is cut to a few layers "
+            "and experts, with random weights."
+        ),
+    ] = PRESET,
+    stage: Annotated[Stage, Option(help="The attention, and what trains.")] = Stage.SPARSE,
+    seq_len: Annotated[
+        int | None,
+        Option(min=2, max=2**16, help="Tokens in the longest document.", show_default="a quarter more than top-k"),
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the tokens and the random weights.")] = 0,
+    cp: CpFlag = 1,
+    ranks: RanksFlag = None,
+    replicas: ReplicasFlag = 1,
+    device: DeviceFlag = None,
+    precision: PrecisionFlag = None,
+    timeout: TimeoutFlag = TIMEOUT,
+) -> None:
+    """Compare the losses and every gradient on your mesh with those of stock transformers in one process."""
+    flags = dict(locals())
+    flags["model"] = os.path.expanduser(model)  # noqa: PTH111
+    with one_message():
+        options = VerifyOptions(**flags)
+        from . import verification
+        from .launch import launch
+
+        raise typer.Exit(launch(options, verification.check, verification.work))

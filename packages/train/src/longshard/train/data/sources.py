@@ -1,0 +1,75 @@
+"""What `--data` names: files, and data sets of the Hugging Face hub."""
+
+import glob
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import datasets
+
+HUB = "hf:"
+"""Marks a hub name. Without it, a mistyped path could train on a stranger's data set."""
+
+
+@dataclass(frozen=True)
+class HubSet:
+    """`hf:NAME`, `hf:NAME:CONFIG`, `hf:NAME:CONFIG:SPLIT` or `hf:NAME::SPLIT`."""
+
+    name: str
+    config: str
+    split: str
+
+    def __str__(self) -> str:
+        return f"{HUB}{self.name}:{self.config}:{self.split}"
+
+    def load(self) -> datasets.Dataset:
+        """Downloaded once, and mapped from the cache."""
+        try:
+            return datasets.load_dataset(self.name, self.config or None, split=self.split)
+        except (ValueError, OSError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+            cause = f"{error} ({error.__cause__})" if error.__cause__ else error
+            raise ValueError(f"{self} cannot be loaded as {HUB}NAME:CONFIG:SPLIT. {cause}") from error
+
+
+Source = Path | HubSet
+
+
+def find_sources(names: Sequence[str], output: Path) -> list[Source]:
+    """The data sets, and the files of paths, folders and globs, each once and outside `output`."""
+    return list(dict.fromkeys(source for name in names for source in _named_by(name, output)))
+
+
+def builtin_sources() -> list[Source]:
+    return [*sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
+
+
+def without(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:
+    """A folder to train on often holds the held-out file too, perhaps by another path."""
+
+    def identity(source: Source) -> Source:
+        return source.resolve() if isinstance(source, Path) else source
+
+    taken = set(map(identity, held_out))
+    return [source for source in sources if identity(source) not in taken]
+
+
+def stamp(source: Source) -> list[tuple[str, int, int]]:
+    """Changes when the source's content does."""
+    files = [source] if isinstance(source, Path) else [Path(file["filename"]) for file in source.load().cache_files]
+    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+
+
+def _named_by(name: str, output: Path) -> Sequence[Source]:
+    if name.startswith(HUB):
+        dataset, _, rest = name.removeprefix(HUB).partition(":")
+        config, _, split = rest.partition(":")
+        return [HubSet(dataset, config, split or "train")]
+    path = Path(name).expanduser()
+    pattern = glob.escape(str(path)) if path.exists() else str(path)
+    # Unlike pathlib's, this glob takes absolute patterns and leaves out hidden files, such as those of .git.
+    matches = glob.glob(f"{pattern}/**" if path.is_dir() else pattern, recursive=True)  # noqa: PTH207
+    paths = (Path(match).absolute() for match in matches)
+    if found := sorted(p for p in paths if p.is_file() and not p.parent.resolve().is_relative_to(output.resolve())):
+        return found
+    raise ValueError(f"No file matches {name}, outside --output. Write a data set of the hub as {HUB}NAME.")

@@ -1,0 +1,1 @@
+"""Compare a step on a mesh with the same step of stock transformers in one process."""

@@ -1,0 +1,117 @@
+"""The model and the documents to compare on."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from ..checkpoints.loading import build_on_meta, matching_pieces
+from ..checkpoints.weight_files import INDEX, SINGLE, WeightFiles
+from ..data.documents import IGNORED_LABEL
+from ..models.families import family_of
+
+Document = dict[str, Tensor]
+"""`input_ids` and unshifted `labels`, `[tokens]` each."""
+
+_LARGE = 8 * 2**30
+"""A model is cut if the stock one would need more bytes than this."""
+_EXPERTS, _VOCABULARY = 8, 1024
+
+
+@dataclass(frozen=True)
+class Subject:
+    config: PreTrainedConfig
+    length: int
+    """Of the longest document."""
+    seed: int
+    folder: Path | None = None
+    """Of the weights. Without one, they are random."""
+    is_cut: bool = False
+
+    @classmethod
+    def named(cls, name: str, length: int | None, seed: int) -> Self:
+        """From a folder, a hub name or a config's file. Of a large model, only the config is read."""
+        path = Path(name)
+        if name.startswith((".", "/")) and not (path.is_file() or (path / "config.json").is_file()):
+            raise ValueError(f"{name} is neither a config.json nor a folder with one.")
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        except StrictDataclassError as error:
+            raise ValueError(f"The config of {name} is not valid. {error}") from error
+        # Stock transformers runs quantized weights through other code, or not at all.
+        quantized = vars(config).pop("quantization_config", None)
+        subject = cls.of(config, length, seed)
+        has_weights = not path.exists() or (path / SINGLE).exists() or (path / INDEX).exists()
+        if subject.is_cut or quantized or not has_weights:
+            return subject
+        files = WeightFiles(name)
+        matching_pieces(build_on_meta(config), files)
+        return cls(config, subject.length, seed, files.folder)
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, length: int | None, seed: int) -> Self:
+        family_of(config)
+        length = length or config.index_topk + max(config.index_topk // 4, 64) + 1
+        if length <= config.index_topk:
+            raise ValueError(f"--seq-len must be above top-k, {config.index_topk}, or the indexer decides nothing.")
+        # Weights and gradients, and about three square matrices for each head.
+        squares = config.num_hidden_layers * (config.num_attention_heads + config.index_n_heads) * 3
+        is_large = 4 * (2 * build_on_meta(config).num_parameters() + squares * length**2) > _LARGE
+        return cls(_cut(config) if is_large else config, length, seed, is_cut=is_large)
+
+    def stock_model(self) -> PreTrainedModel:
+        """In fp32 on the host, and the same in every process."""
+        model: PreTrainedModel
+        if self.folder:
+            model = AutoModelForCausalLM.from_pretrained(
+                self.folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            )
+            return model
+        config = copy.deepcopy(self.config)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        # The stock start hides faults: its attention is nearly flat, its norms are the identity and its biases zero.
+        generator = torch.Generator().manual_seed(self.seed)
+        for name, tensor in model.state_dict().items():
+            if tensor.ndim > 1:
+                tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
+            else:
+                tensor.normal_(float(name.endswith("weight")), 0.1, generator=generator)
+        return model
+
+    def documents(self, data_rank: int) -> list[Document]:
+        """One past top-k between two short ones, of odd lengths, with a quarter of the labels missing."""
+        generator = torch.Generator().manual_seed(self.seed + data_rank)
+        documents = []
+        for length in (self.length // 8 + data_rank | 1, self.length, 3):
+            tokens = torch.randint(self.config.vocab_size, (length,), generator=generator)
+            unlabelled = torch.rand(length, generator=generator) < 0.25
+            documents.append({"input_ids": tokens, "labels": tokens.masked_fill(unlabelled, IGNORED_LABEL)})
+        return documents
+
+
+def _cut(config: PreTrainedConfig) -> PreTrainedConfig:
+    """One layer of each kind, few experts and a small vocabulary. Heads, widths and top-k stay."""
+    shares = "shared" in getattr(config, "indexer_types", ())
+    # With two indexers before it, a layer that shares top-k can take the wrong one.
+    layers = min(config.num_hidden_layers, 3 if shares else 2)
+    kinds = [kind for kind in ("dense", "sparse") if kind in config.mlp_layer_types]
+    changes = {
+        "num_hidden_layers": layers,
+        "mlp_layer_types": [kinds[0], *kinds[-1:] * (layers - 1)],
+        "layer_types": config.layer_types[:layers],
+        "vocab_size": min(config.vocab_size, _VOCABULARY),
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+    }
+    if hasattr(config, "indexer_types"):
+        changes["indexer_types"] = ["full"] * (layers - shares) + ["shared"] * shares
+    if config.n_routed_experts > _EXPERTS:
+        changes |= {"n_routed_experts": _EXPERTS, "n_group": min(config.n_group, 2), "topk_group": 1}
+        changes["num_experts_per_tok"] = min(config.num_experts_per_tok, 2)
+    cut = copy.deepcopy(config)
+    cut.update(changes)
+    return cut

@@ -1,0 +1,32 @@
+"""Work for the command's launcher in which rank 1 goes wrong. It imports no model, so its ranks start quickly."""
+
+import os
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+
+def _meet(options, launcher):
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", launcher.store, timedelta(seconds=120), size, rank)
+    group = dist.new_group(timeout=timedelta(seconds=options.timeout))
+    dist.barrier()
+    return rank, group
+
+
+def raises(options, launcher):
+    """Rank 0's connection breaks, and rank 2 is busy with something that takes long."""
+    rank, group = _meet(options, launcher)
+    if rank == 1:
+        raise ZeroDivisionError("planted")
+    if rank == 2:
+        time.sleep(600)
+    dist.barrier(group)
+
+
+def stalls(options, launcher):
+    rank, group = _meet(options, launcher)
+    if rank == 1:
+        time.sleep(600)
+    dist.barrier(group)
