@@ -74,4 +74,4 @@ def padded(documents, side="right"):
 
 
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
-    return stock_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight)).outcome
+    return stock_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight))[0]

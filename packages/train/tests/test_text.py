@@ -48,7 +48,7 @@ def test_parquet_and_globs(tmp_path):
 def test_rows_of_other_kinds(tmp_path):
     given = [{"text": "2020-01-01", "score": float("nan")}, {"text": None, "more": [1]}]
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, given)).encode()))
-    (tmp_path / "b.csv").write_text('id,text\r\n1,"two\r\nlines, quoted"\r\n2,007\r\n', newline="")
+    (tmp_path / "b.csv").write_text('ID , Text\r\n1,"two\r\nlines, quoted"\r\n2,007\r\n', newline="")
     (tmp_path / "c.json").write_text(json.dumps([{"text": TEXTS[0]}], indent=1))
     (tmp_path / "d.json").write_text(json_lines(TEXTS[1:2]))
     corpus = corpus_of(tmp_path)

@@ -24,7 +24,7 @@ def verify(
     stage: Annotated[Stage, Option(help="The attention, and what trains.")] = Stage.SPARSE,
     seq_len: Annotated[
         int | None,
-        Option(min=2, max=2**16, help="Tokens in the longest document.", show_default="a quarter more than top-k"),
+        Option(min=2, max=2**16, help="Tokens in the longest document.", show_default="somewhat more than top-k"),
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the tokens and the random weights.")] = 0,
     cp: CpFlag = 1,

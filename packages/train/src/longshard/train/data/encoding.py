@@ -80,7 +80,7 @@ class Encoder:
         value = row[column]
         if value is None or value in ("", []):
             self.notes[_BLANK] += 1
-        elif isinstance(value, str) and column not in ("messages", "input_ids"):
+        elif isinstance(value, str) and column.lower() not in ("messages", "input_ids"):
             value.encode()  # JSON can spell half a surrogate pair, which the tokenizer reports as a wrong type
             yield from self._text(value[start : start + PART] for start in range(0, len(value), PART))
         elif isinstance(value, list):
@@ -92,7 +92,8 @@ class Encoder:
 
     def _choose_column(self, row: Mapping[str, object]) -> str:
         wanted = [self._column] if self._column else _COLUMNS
-        if not (present := [name for name in wanted if name in row]):
+        present = [name for name in wanted if name in row] or [name for name in row if name.lower() in wanted]
+        if not present:
             names, columns = " or ".join(map(repr, wanted)), ", ".join(row) or "none"
             raise ValueError(f"it has no {names}. Its columns are {columns}; choose one with --text-column.")
         filled = [name for name in present if row[name] is not None]

@@ -103,7 +103,7 @@ def _csv_rows(file: TextIO, kind: str) -> Rows:
     csv.field_size_limit(LARGEST_ROW)
     # Strict, or a quote that is never closed would swallow the rows after it.
     lines = csv.reader(file, dialect="excel" if kind == ".csv" else "excel-tab", strict=True)
-    header = next((fields for fields in lines if "".join(fields).strip()), [])
+    header = [name.strip() for name in next((fields for fields in lines if "".join(fields).strip()), [])]
     for number, fields in enumerate(filter(None, lines), 1):
         if "".join(fields[len(header) :]).strip():
             raise ValueError(f"row {number} has more fields than the header. Quote text that holds the separator.")

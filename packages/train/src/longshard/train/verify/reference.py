@@ -1,7 +1,6 @@
 """One step of a stock model in one process, a document at a time. It shares no arithmetic with longshard."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,15 +9,7 @@ from transformers import PreTrainedModel
 
 from .outcome import Choices, Outcome
 from .subject import Document
-from .tap import IndexerTap, Record
-
-
-class Reference(NamedTuple):
-    outcome: Outcome
-    shortfall: float
-    """See `IndexerTap`."""
-    rerouted: float
-    """The share of tokens that were given other experts than the model would pick."""
+from .tap import IndexerTap, Opinion, Record
 
 
 def stock_step(
@@ -27,18 +18,23 @@ def stock_step(
     stage: str,
     choices: Sequence[Choices] | None = None,
     weights: tuple[float, float] = (1.0, 1.0),
-) -> Reference:
-    """`weights` are those of the LM loss and the indexer loss. It freezes what the stage does not train."""
+) -> tuple[Outcome, list[Opinion]]:
+    """It follows `choices`, if given, and tells what it would have chosen. It freezes what the stage does not train.
+
+    `weights` are those of the LM loss and the indexer loss.
+    """
     model.set_attn_implementation("eager")
     for name, parameter in model.named_parameters():
         trains = stage in ("dense", "sparse") if "indexer" in name else stage != "dense"
         parameter.requires_grad_(trains and parameter.requires_grad)
     labels = max(1, sum(int((document["labels"][1:] >= 0).sum()) for document in documents))
     tokens = sum(len(document["input_ids"]) for document in documents)
-    losses, logits = [], []
+    losses, logits, opinions = [], [], []
     with IndexerTap(model, dense=stage in ("base", "dense")) as tap:
         for number, document in enumerate(documents):
-            tap.choices, tap.records = choices[number] if choices else None, []
+            tap.records.clear()
+            if choices:
+                opinions.append(tap.follow(choices[number]))
             rows = model(input_ids=document["input_ids"][None].to(model.device), use_cache=False).logits[0]
             wide = rows[:-1].to(torch.promote_types(rows.dtype, torch.float32))
             lm_loss = cross_entropy(wide, document["labels"][1:].to(model.device), reduction="sum") / labels
@@ -50,9 +46,7 @@ def stock_step(
     gradients = {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     lm_loss, indexer_loss = torch.stack(losses).sum(0)
-    return Reference(
-        Outcome(lm_loss, indexer_loss, gradients, logits), tap.shortfall, tap.rerouted / max(1, tap.routed)
-    )
+    return Outcome(lm_loss, indexer_loss, gradients, logits), opinions
 
 
 def _divergence(record: Record) -> Tensor:

@@ -56,7 +56,8 @@ class Subject:
     @classmethod
     def of(cls, config: PreTrainedConfig, length: int | None, seed: int) -> Self:
         family_of(config)
-        length = length or config.index_topk + max(config.index_topk // 4, 64) + 1
+        # Among few tokens, the rounding of one can stand out in a gradient.
+        length = length or config.index_topk + max(config.index_topk // 4, 256) + 1
         if length <= config.index_topk:
             raise ValueError(f"--seq-len must be above top-k, {config.index_topk}, or the indexer decides nothing.")
         # Weights and gradients, and about three square matrices for each head.

@@ -23,20 +23,25 @@ class Record(NamedTuple):
     """Attention's, averaged over the heads: `[1, tokens, tokens]`."""
 
 
+class Opinion(NamedTuple):
+    """What the model would have chosen for a document."""
+
+    choices: Choices
+    scores: dict[int, Tensor]
+    """Each indexer's."""
+
+
 class IndexerTap:
     """Lets the stock indexers run with gradients, and records each call.
 
-    With `choices`, the model takes those instead of its own, and the tap notes how far they are from its own. Two
-    right programs choose differently at a near-tie, and all that follows would differ.
+    The model can be told to `follow` another program's choices. Two right programs choose differently at a near-tie,
+    and all that comes after would differ.
     """
 
     def __init__(self, model: nn.Module, dense: bool) -> None:
         self.records: list[Record] = []
-        self.choices: Choices | None = None
-        self.shortfall = 0.0
-        """The most that a given key scores below one that was left out, in deviations of its query's scores."""
-        self.routed = self.rerouted = 0
-        """Tokens times layers, and how many of them were given other experts than the model would pick."""
+        self._given: Choices | None = None
+        self._opinion = Opinion(Choices({}, {}), {})
         self._model, self._dense, self._undo = model, dense, ExitStack()
         self._source: Any = sys.modules[type(model).__module__]
         self._select = self._source.select_indexer_tokens
@@ -57,17 +62,22 @@ class IndexerTap:
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
+    def follow(self, given: Choices) -> Opinion:
+        """For the next call of the model, which fills the result in."""
+        self._given, self._opinion = given, Opinion(Choices({}, {}), {})
+        return self._opinion
+
     def _score(self, layer: int, indexer: nn.Module, hidden_states: Tensor, q_resid: Tensor, **others: object) -> Any:
         self._layer = layer
         return inspect.unwrap(type(indexer).forward)(indexer, hidden_states.detach(), q_resid.detach(), **others)
 
     def _choose(self, scores: Tensor, mask: Tensor, budget: int, **_: object) -> Tensor:
         indices: Tensor = self._select(scores.detach(), mask, scores.shape[-1] if self._dense else budget)
-        if self.choices and self.choices.keys:
-            given = self.choices.keys[self._layer].to(indices)
-            shortfall = _shortfall(scores.detach()[0], given, budget)
-            self.shortfall = max(self.shortfall, shortfall)
-            indices = given[None] if shortfall < torch.inf else indices
+        if self._given and self._given.keys:
+            self._opinion.choices.keys[self._layer] = indices[0].cpu()
+            self._opinion.scores[self._layer] = scores.detach()[0].cpu()
+            given = self._given.keys[self._layer].to(indices)
+            indices = given[None] if is_causal(given, budget) else indices
         self._pending = (scores[0], indices[0])
         return indices
 
@@ -77,33 +87,21 @@ class IndexerTap:
     def _route(self, layer: int, router: nn.Module, hidden_states: Tensor) -> Any:
         route = partial(type(router).forward, router, hidden_states)
         logits, _, own = routing = route()
-        if self.choices is None:
+        if self._given is None:
             return routing
-        given = self.choices.experts[layer].to(own)
-        self.routed += len(own)
-        self.rerouted += int((given.sort().values != own.sort().values).any(1).sum())
+        self._opinion.choices.experts[layer] = own.cpu()
         # The bias steers the choice and not the weights, so with one for each token the stock code does the rest.
-        bias, router.e_score_correction_bias = (
-            router.e_score_correction_bias,
-            torch.zeros_like(logits).scatter(1, given, 9),
-        )
+        bias = router.e_score_correction_bias
+        router.e_score_correction_bias = torch.zeros_like(logits).scatter(1, self._given.experts[layer].to(own), 9)
         try:
             return route()
         finally:
             router.e_score_correction_bias = bias
 
 
-def _shortfall(scores: Tensor, given: Tensor, budget: int) -> float:
-    """Infinite unless every query has as many different, visible keys as it should."""
-    tokens = len(scores)
-    visible = torch.ones_like(scores, dtype=torch.bool).tril()
-    slots = given.long().clamp(-1, tokens) + 1
-    chosen = visible.new_zeros(tokens, tokens + 2).scatter(1, slots, True)[:, 1:-1] & visible
-    counts = visible.sum(1)
-    if not all(torch.equal(found.sum(1), counts.clamp_max(budget)) for found in (chosen, given >= 0)):
-        return torch.inf
-    gaps = scores.masked_fill(chosen | ~visible, -torch.inf).amax(1) - scores.masked_fill(~chosen, torch.inf).amin(1)
-    centred = (scores - (scores * visible).sum(1, keepdim=True) / counts[:, None]) * visible
-    deviations = (centred.square().sum(1) / counts).sqrt()
-    # A query whose scores are nearly all alike must not magnify their rounding.
-    return float((gaps.clamp_min(0) / deviations.clamp_min(deviations.mean() + 1e-30)).max())
+def is_causal(keys: Tensor, budget: int) -> bool:
+    """Whether every query has as many keys as it should, all different and none after it."""
+    places, ordered = torch.arange(len(keys), device=keys.device), keys.sort().values
+    repeated = (ordered.diff() == 0) & (ordered[:, 1:] >= 0)
+    counted = torch.equal((keys >= 0).sum(1), (places + 1).clamp_max(budget))
+    return counted and not (repeated.any() or (keys > places[:, None]).any())
