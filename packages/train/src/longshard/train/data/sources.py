@@ -25,6 +25,7 @@ class HubSet:
 
     def load(self) -> datasets.Dataset:
         """Downloaded once, and mapped from the cache."""
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local folder costs a request to the hub
         try:
             return datasets.load_dataset(self.name, self.config or None, split=self.split)
         except (ValueError, OSError, RuntimeError, datasets.exceptions.DatasetsError) as error:
