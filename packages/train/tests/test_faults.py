@@ -195,3 +195,11 @@ def test_a_model_folders_code_and_pickles_never_run(tmp_path, text):
         (folder / "model.safetensors").unlink()
         assert "Pickled weights are not read" in CliRunner().invoke(app, train).stderr
     assert not sprung.exists()
+
+
+@pytest.mark.parametrize("option", ["attn_implementation", "experts_implementation"])
+def test_a_config_cannot_name_code_on_the_hub(tmp_path, text, option):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v32", option: "./local/kernel"}))
+    for words in (command_line(tmp_path / "run", data=text), ["verify"]):
+        result = CliRunner().invoke(app, [*words, "--cp", "2", "--model", str(tmp_path)])
+        assert (result.exit_code, "may run code from the hub" in result.stderr) == (1, True)

@@ -13,6 +13,7 @@ from ..data.packing import PackedSequences
 from ..data.rows import naming
 from ..data.sources import Source, builtin_sources, find_sources, without
 from ..models.preset import byte_tokenizer, preset_config
+from ..remote_code import refuse_hub_kernels
 from .options import PRESET, Options
 
 
@@ -65,6 +66,7 @@ def _read_model(options: Options) -> tuple[PreTrainedConfig, PreTrainedTokenizer
         config, weights = preset_config(tokenizer), None
     else:
         config = read_config(options.model)
+        refuse_hub_kernels(config)
         if options.seq_len > config.max_position_embeddings:
             raise ValueError(
                 f"--seq-len {options.seq_len} is past the model's {config.max_position_embeddings} positions. To "

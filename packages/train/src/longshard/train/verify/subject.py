@@ -14,6 +14,7 @@ from ..checkpoints.loading import build_on_meta, matching_pieces
 from ..checkpoints.weight_files import INDEX, SINGLE, WeightFiles
 from ..data.documents import IGNORED_LABEL
 from ..models.families import family_of
+from ..remote_code import refuse_hub_kernels
 
 Document = dict[str, Tensor]
 """`input_ids` and unshifted `labels`, `[tokens]` each."""
@@ -43,6 +44,7 @@ class Subject:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         except StrictDataclassError as error:
             raise ValueError(f"The config of {name} is not valid. {error}") from error
+        refuse_hub_kernels(config)
         # Stock transformers runs quantized weights through other code, or not at all.
         quantized = vars(config).pop("quantization_config", None)
         subject = cls.of(config, length, seed)
