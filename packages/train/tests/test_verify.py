@@ -8,7 +8,7 @@ import torch.distributed as dist
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
-from longshard import kernels
+from longshard.collectives import Pending
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train.cli import app, verification
@@ -55,14 +55,12 @@ def test_planted_faults_are_found(bf16):
         assert failures(mesh, stage="frozen", bf16=bf16) == {"Top-k keys"}
         assert "Gradients: indexers" in failures(mesh, stage="dense", bf16=bf16)
 
-    attend = kernels.sparse_attention
+    wait = Pending.wait
 
-    def without_one_ranks_key_gradient(query, key, value, *others, **options):
-        if dist.get_rank() == 1:
-            key = value = key.detach() + 0 * key
-        return attend(query, key, value, *others, **options)
+    def without_one_ranks_key_gradients(pending):
+        return [keys.detach() + 0 * keys if dist.get_rank() == 1 else keys for keys in wait(pending)]
 
-    with mock.patch.object(kernels, "sparse_attention", without_one_ranks_key_gradient):
+    with mock.patch.object(Pending, "wait", without_one_ranks_key_gradients):
         found = failures(mesh, bf16=bf16)
     assert "Gradients: attention" in found
     assert not found & {"LM loss", "Indexer loss", "Top-k keys"}
@@ -82,7 +80,7 @@ def test_a_folder_under_torchrun(tmp_path):
     words = [*torchrun(2), "--no-python", LONGSHARD, "verify", "--model", str(tmp_path), "--cp", "2", "--device", "cpu"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    for words in ("its own weights", "cp=2", "Gradients: indexers", "sparse_attention ran on torch", "checks match"):
+    for words in ("its own weights", "cp=2", "Gradients: indexers", "lightning_indexer ran on torch", "checks match"):
         assert done.stdout.count(words) == 1, done.stdout
 
 

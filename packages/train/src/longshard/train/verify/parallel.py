@@ -33,7 +33,7 @@ def parallel_step(
     keys, experts = list[Tensor](), dict[nn.Module, Tensor]()
     for router in routers(model).values():
         router.register_forward_hook(lambda module, _inputs, outputs: experts.__setitem__(module, outputs[2]))
-    observer = (lambda _operands, indices: keys.append(indices)) if stage.attends_sparsely else None
+    observer = (lambda *seen: keys.append(seen[-1])) if stage.attends_sparsely else None
     out = model(**micro, observer=observer)
     out.loss.backward()
 
