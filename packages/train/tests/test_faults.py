@@ -17,6 +17,7 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from longshard.collectives import agreement
+from longshard.train import parallelize
 from longshard.train.checkpoints.saving import Saver
 from longshard.train.checkpoints.store import Store
 from longshard.train.cli import app, trainer
@@ -24,7 +25,6 @@ from longshard.train.cli.options import RankOptions
 from longshard.train.cli.placement import join_mesh
 from longshard.train.cli.rank import Launcher, Report
 from longshard.train.cli.supervisor import explain, run_ranks
-from longshard.train.meshes import parameter_mesh
 from longshard.train.models.preset import byte_tokenizer
 from tests.support import faulty_ranks
 from tests.support.command import LONGSHARD, command_line, logged
@@ -128,7 +128,7 @@ def test_every_process_group_gets_the_timeout(tmp_path):
     dist.barrier()
     dist.destroy_process_group()
     mesh = join_mesh(options, Launcher(options, tmp_path))
-    parameter_mesh(mesh)
+    parallelize(tiny_model(), mesh)
     Saver(Store(tmp_path, 1))
     groups = [group._get_backend(torch.device("cpu")) for group in dist.distributed_c10d._world.pg_map]
     groups.append(agreement.open_side_group(mesh["cp"].get_group()))
