@@ -27,9 +27,7 @@ Step = Callable[[], Tensor]
 
 def link(tokens: int = 8192, mbit: int = 200, inside: Annotated[bool, typer.Option(hidden=True)] = False) -> None:
     """Bytes sent beside the minimum, and overlap on a slow link. It needs root, unshare and iproute2."""
-    if not inside:
-        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", __package__, *sys.argv[1:], "--inside"])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    own_loopback(inside)
     for ranks in (2, 4):
         there, back = on_ranks(ranks, _bytes_over_minimum)[0]
         print(f"{ranks} ranks: a gather sends {there:.3f}x the minimum, and its gradient exchange {back:.3f}x")
@@ -45,6 +43,13 @@ def link(tokens: int = 8192, mbit: int = 200, inside: Annotated[bool, typer.Opti
                 f"{share:.0%} hidden"
             )
         check("the gradients differ by", distance(found, expected), 1e-5)
+
+
+def own_loopback(inside: bool) -> None:
+    """Start this command again in a network namespace, where nothing else sends and the link may be slowed."""
+    if not inside:
+        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", __package__, *sys.argv[1:], "--inside"])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def bytes_sent() -> int:

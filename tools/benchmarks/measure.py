@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 Result = TypeVar("Result")
+multiprocessing.set_forkserver_preload([f"{__package__}.plans"])  # saves each process seconds of imports
 
 
 class Cost(NamedTuple):
@@ -26,18 +27,16 @@ class Cost(NamedTuple):
 
 
 def measure(work: Callable[[], object]) -> Cost:
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak to the present size
-    idle, began = _peak_gib(), time.perf_counter()
+    idle, began = reset_peak(), time.perf_counter()
     work()
-    return Cost(time.perf_counter() - began, _peak_gib() - idle)
+    return Cost(time.perf_counter() - began, peak_gib() - idle)
 
 
 def on_ranks(ranks: int, function: Callable[..., Result], *args: object) -> list[Result]:
     """Each rank's result, from fresh processes of one thread. A memory peak would be hidden by an earlier case's."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool,
+        ProcessPoolExecutor(ranks, multiprocessing.get_context("forkserver")) as pool,
     ):
         store = Path(folder, "store").as_uri()
         jobs = [pool.submit(_as_rank, rank, ranks, store, function, args) for rank in range(ranks)]
@@ -69,5 +68,12 @@ def _as_rank(rank: int, ranks: int, store: str, function: Callable[..., Result],
     return result
 
 
-def _peak_gib() -> float:
+def reset_peak() -> float:
+    """To the present size, which it returns."""
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_gib()
+
+
+def peak_gib() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20

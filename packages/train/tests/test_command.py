@@ -1,8 +1,14 @@
+import os
+import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from peft import PeftModel
+from torch.distributed.checkpoint import FileSystemReader
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from typer.testing import CliRunner
 
@@ -11,12 +17,13 @@ from longshard.train.cli.schedule import Phase
 from longshard.train.models.preset import byte_tokenizer
 from tests.support.command import command_line, read_metrics, torchrun, train
 from tests.support.compare import assert_near
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stock_models import tiny_model
 
 
 def test_the_preset_learns_alike_on_any_mesh(tmp_path, text):
     flags = {"data": text, "steps": 12, "base_steps": 6, "dense_steps": 3, "seq_len": 150}
-    printed = train(tmp_path / "cp", cp=2, batch_size=2, **flags)
+    printed = train(tmp_path / "cp", cp=2, ep=2, refetch_keys=True, batch_size=2, **flags)
     outer = [*torchrun(2), "--no-python"]
     train(tmp_path / "dp", outer, batch_size=1, accumulate=2, activation_checkpointing=True, recall=False, **flags)
 
@@ -43,6 +50,48 @@ def test_a_model_from_a_folder(tmp_path, text):
     for name, before in start.named_parameters():
         assert torch.equal(trained.get_parameter(name), before) == ("indexer" in name), name
         assert_near(trained.get_parameter(name), before, 1e-2, name)
+    torch.testing.assert_close(*(dict(each.named_buffers()) for each in (trained, start)), rtol=0, atol=0)
+
+
+def train_on_these_ranks(output, **flags):
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    with mock.patch.object(dist, "destroy_process_group"):
+        assert not app(command_line(output, recall=False, **flags), standalone_mode=False)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_the_routing_bias_follows_the_load_while_the_model_trains(tmp_path):
+    on_first_rank((tmp_path / "rows.txt").write_text, "a" * 50)
+    flags = {"data": tmp_path / "rows.txt", "seq_len": 20, "accumulate": 2, "steps": 3, "dense_steps": 2}
+    train_on_these_ranks(tmp_path / "run", ep=2, routing_bias_rate=0.01, **flags)
+    # Nearly all tokens are alike, so two of the four experts get them.
+    assert all(1.9 < overload <= 2 for overload in read_metrics(tmp_path / "run", "expert_overload"))
+    assert max(read_metrics(tmp_path / "run", "idle_experts")) <= 2
+    bias = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").model.layers[1].mlp.gate.e_score_correction_bias
+    assert sorted(bias.tolist()) == pytest.approx([-0.01, -0.01, 0.01, 0.01])
+
+
+@on_ranks(2)
+def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
+    def run(name, **more):
+        flags = {"model": tmp_path / "start", "tokenizer": "bytes", "data": text, "seq_len": 40, "steps": 4, "cp": 2}
+        flags |= {"lora_rank": 2, "lr": 0.02, "dense_steps": 1, "save_every": 2}
+        train_on_these_ranks(tmp_path / name, **flags | more)
+
+    on_first_rank(tiny_model(vocab_size=257).save_pretrained, tmp_path / "start")
+    run("whole", ep=2)
+    on_first_rank(
+        shutil.copytree, tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("*04", "adapter")
+    )
+    run("cut", merge=True)
+    stored = FileSystemReader(tmp_path / "cut/checkpoints/step-00000004").read_metadata().state_dict_metadata
+    assert all("lora_" in key or key.startswith("random") for key in stored)
+    input_ids, start = torch.arange(30)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "start")
+    untrained = start(input_ids).logits
+    adapted = PeftModel.from_pretrained(start, tmp_path / "whole/adapter")(input_ids).logits
+    assert (adapted - untrained).abs().max() > 0.1
+    assert_near(AutoModelForCausalLM.from_pretrained(tmp_path / "cut/model")(input_ids).logits, adapted, 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +112,17 @@ def test_a_model_from_a_folder(tmp_path, text):
         ({"tensorboard": True}, "pip install tensorboard"),
         ({"chat_template": "absent.jinja"}, "absent.jinja cannot be read"),
         ({"device": "npu"}, "--device npu is not available"),
+        ({"ep": 3}, "ep must divide the model's 4 experts"),
+        ({"ep": 4, "ranks": 2}, "need 4 ranks"),
+        ({"merge": True}, "need --lora-rank"),
+        ({"lora_rank": 2}, "needs a --model"),
+        ({"model": "tiny", "lora_rank": 2, "routing_bias_rate": 0.1}, "cannot hold the routing bias"),
+        ({"model": "tiny", "tokenizer": "bytes", "lora_rank": 2, "lora_targets": "o_proj, v_proj"}, "names v_proj,"),
+        (
+            {"model": "tiny", "tokenizer": "bytes", "lora_rank": 2, "lora_targets": "wk", "stage": "frozen"},
+            "train none",
+        ),
+        ({"model": "tiny/config.json"}, "Name the model's folder"),
         ({"output": "tiny"}, "Choose another --output"),
     ],
     ids=str,

@@ -33,7 +33,7 @@ from tests.support.stock_models import tiny_model
 
 
 def mesh_options(timeout, cp=1, replicas=1):
-    return RankOptions(cp=cp, ranks=None, replicas=replicas, device=None, precision=None, timeout=timeout)
+    return RankOptions(cp=cp, ep=1, ranks=None, replicas=replicas, device=None, precision=None, timeout=timeout)
 
 
 def children(pid):

@@ -68,7 +68,7 @@ def test_planted_faults_are_found(bf16):
 
 @on_ranks(1)
 def test_a_mismatch_is_shown_and_fails_the_command(tmp_path):
-    options = VerifyOptions(1, None, 1, None, None, 60, "preset", Stage.SPARSE, None, 0)
+    options = VerifyOptions(1, 1, None, 1, None, None, 60, "preset", Stage.SPARSE, None, 0)
     with wrong_indexer_rope(), (tmp_path / "out").open("w") as out, mock.patch("sys.stdout", out):
         assert verification.work(options, Launcher(options)) == 1
     assert all(words in (tmp_path / "out").read_text() for words in ("FAILED", "MISMATCH"))
@@ -77,10 +77,29 @@ def test_a_mismatch_is_shown_and_fails_the_command(tmp_path):
 
 def test_a_folder_under_torchrun(tmp_path):
     tiny_model("glm_moe_dsa").save_pretrained(tmp_path)
-    words = [*torchrun(2), "--no-python", LONGSHARD, "verify", "--model", str(tmp_path), "--cp", "2", "--device", "cpu"]
+    words = [
+        *torchrun(2),
+        "--no-python",
+        LONGSHARD,
+        "verify",
+        "--model",
+        str(tmp_path),
+        "--cp",
+        "2",
+        "--ep",
+        "2",
+        "--device",
+        "cpu",
+    ]
     done = subprocess.run(words, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    for words in ("its own weights", "cp=2", "Gradients: indexers", "lightning_indexer ran on torch", "checks match"):
+    for words in (
+        "its own weights",
+        "cp=2, ep=2",
+        "Gradients: indexers",
+        "lightning_indexer ran on torch",
+        "checks match",
+    ):
         assert done.stdout.count(words) == 1, done.stdout
 
 

@@ -25,14 +25,17 @@ def init_mesh(
 ) -> DeviceMesh:
     """Arrange all ranks as `(dp_replicate, dp_shard, cp, tp)`; `dp_shard` defaults to the ranks left over.
 
-    Starts the process group unless one exists, with `init_method` and `timeout` as in `init_process_group`.
-    Without a launcher there is one rank.
+    Starts the process group unless one exists, with `init_method` as in `init_process_group`. Without a launcher there
+    is one rank. `timeout` holds for every process group that is made from now on.
     """
     device_type = device_type or default_device_type()
     if device_type not in BACKENDS:
         raise ValueError(f"device_type must be one of {', '.join(BACKENDS)}, not {device_type!r}.")
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     sizes = _mesh_sizes(ranks, dp_replicate, dp_shard, cp, tp)
+    if timeout is not None:
+        # A new group takes torch's default, not the first group's timeout, and meshes make their groups lazily.
+        vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if not dist.is_initialized():
         _start_process_group(device_type, ranks, init_method, timeout)
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

@@ -16,11 +16,12 @@ def check_mesh(mesh: DeviceMesh) -> None:
         raise ValueError("longshard.train does not split heads over ranks. Use tp=1, and give those ranks to cp.")
 
 
-def check_expert_ranks(ep: int, experts: int, shard_ranks: int) -> None:
-    if not isinstance(ep, int) or ep < 1 or experts % ep or shard_ranks % ep:
+def check_ep(ep: int, experts: int, mesh: DeviceMesh | None = None) -> None:
+    if not isinstance(ep, int) or ep < 1 or experts % ep:
+        raise ValueError(f"ep must divide the model's {experts} experts, and {ep!r} does not.")
+    if mesh is not None and (ranks := mesh.size() // mesh["dp_replicate"].size()) % ep:
         raise ValueError(
-            f"ep must divide both the {experts} experts and the {shard_ranks} rank(s) that share one copy of the "
-            f"parameters, and {ep!r} does not. Its ranks are taken from the data and context ranks."
+            f"ep must divide the {ranks} data and context rank(s) that it is taken from, and {ep} does not."
         )
 
 

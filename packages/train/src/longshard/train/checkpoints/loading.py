@@ -21,6 +21,8 @@ from .weight_files import WeightFiles, row_chunks
 if TYPE_CHECKING:
     from peft import LoraConfig
 
+_BUILT_IN_KERNELS = (None, "auto", "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
+
 
 class ParallelOptions(TypedDict, total=False):
     stage: str
@@ -48,15 +50,25 @@ def load_pretrained(
 
 
 def read_config(name: str | Path) -> PreTrainedConfig:
-    if (isinstance(name, Path) or name.startswith((".", "/"))) and not Path(name, "config.json").is_file():
+    """From a folder, a hub name or the file itself. Quantized weights are widened as they are read."""
+    config = read_config_as_saved(name)
+    vars(config).pop("quantization_config", None)
+    return config
+
+
+def read_config_as_saved(name: str | Path) -> PreTrainedConfig:
+    is_local = isinstance(name, Path) or name.startswith((".", "/"))
+    if is_local and not (Path(name).is_file() or Path(name, "config.json").is_file()):
         raise ValueError(f"{name} is not a folder with a config.json.")
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except StrictDataclassError as error:
         raise ValueError(f"The config.json of {name} is not valid. {error}") from error
     family_of(config)
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config  # the weights are widened as they are read
+    # transformers downloads and runs a kernel that a config names, whatever `trust_remote_code` says.
+    for option in ("attn_implementation", "experts_implementation"):
+        if (kernel := getattr(config, f"_{option}")) not in _BUILT_IN_KERNELS:
+            raise ValueError(f"{option}={kernel!r} may run code from the hub. Take it out of the model's config.json.")
     return config
 
 

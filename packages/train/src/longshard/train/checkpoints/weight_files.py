@@ -40,6 +40,8 @@ class Entry(NamedTuple):
 class WeightFiles:
     def __init__(self, name: str | Path) -> None:
         """From a folder, or from a hub name. Nothing but safetensors and JSON is read."""
+        if Path(name).is_file():
+            raise ValueError(f"{name} is a file. Name the model's folder.")
         is_folder = Path(name).is_dir()
         self.folder = Path(
             name if is_folder else snapshot_download(str(name), allow_patterns=["*.safetensors", "*.json"])

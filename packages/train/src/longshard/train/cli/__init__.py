@@ -2,7 +2,7 @@
 
 import typer
 
-from . import train_command, verify_command
+from . import plan_command, train_command, verify_command
 
 __all__ = ["app"]
 
@@ -13,4 +13,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(epilog=train_command.EXAMPLE)(train_command.train)
+app.command(epilog=plan_command.EXAMPLE)(plan_command.plan)
 app.command(epilog=verify_command.EXAMPLE)(verify_command.verify)

@@ -26,6 +26,8 @@ class StepMetrics(NamedTuple):
     tokens: int
     tokens_per_second: float
     peak_memory_gib: float
+    expert_overload: float | None = None
+    idle_experts: int | None = None
     eval_lm_loss: float | None = None
     eval_indexer_loss: float | None = None
 

@@ -12,9 +12,11 @@ from ..data.corpus import Corpus
 from ..data.packing import PackedSequences
 from ..data.rows import naming
 from ..data.sources import Source, builtin_sources, find_sources, without
+from ..meshes import check_ep
 from ..models.preset import byte_tokenizer, preset_config
-from ..remote_code import refuse_hub_kernels
+from .adapting import check_lora, lora_config
 from .options import PRESET, Options
+from .schedule import phases
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Inputs:
         if not (sources := without(named, held_sources)):
             raise ValueError("All of --data is in --eval-data too, which leaves nothing to train on.")
         config, tokenizer, weights = _read_model(options)
+        check_ep(options.ep, config.n_routed_experts)
+        if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
+            check_lora(lora, config, [phase.stage for phase in phases(options)])
         notes = [f"--data: {left} of its files are held out."] if (left := len(named) - len(sources)) else []
 
         def read_corpus(flag: str, sources: list[Source]) -> Corpus:
@@ -66,7 +71,6 @@ def _read_model(options: Options) -> tuple[PreTrainedConfig, PreTrainedTokenizer
         config, weights = preset_config(tokenizer), None
     else:
         config = read_config(options.model)
-        refuse_hub_kernels(config)
         if options.seq_len > config.max_position_embeddings:
             raise ValueError(
                 f"--seq-len {options.seq_len} is past the model's {config.max_position_embeddings} positions. To "

@@ -33,6 +33,7 @@ class RankOptions:
     """Of every command that runs on a mesh."""
 
     cp: int
+    ep: int
     ranks: int | None
     replicas: int
     device: Device | None
@@ -48,6 +49,31 @@ class VerifyOptions(RankOptions):
     stage: Stage
     seq_len: int | None
     seed: int
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    model: str
+    seq_len: int
+    devices: int
+    memory: float
+    cp: int | None
+    ep: int | None
+    replicas: int | None
+    stage: Stage
+    accumulate: int
+    device: Device
+    precision: Precision | None
+    activation_checkpointing: bool
+    refetch_keys: bool
+    lora_rank: int | None
+    lora_targets: str | None
+
+    def __post_init__(self) -> None:
+        if self.lora_targets and not self.lora_rank:
+            raise ValueError("--lora-targets needs --lora-rank.")
+        if math.isnan(self.memory):
+            raise ValueError("--memory must be a number.")
 
 
 @dataclass(frozen=True)
@@ -76,8 +102,14 @@ class Options(RankOptions):
     clip: float
     accumulate: int
     indexer_loss_weight: float
+    routing_bias_rate: float
+    lora_rank: int | None
+    lora_alpha: float | None
+    lora_targets: str | None
+    merge: bool
     offload: bool
     activation_checkpointing: bool
+    refetch_keys: bool
     eval_data: list[str] | None
     eval_every: int | None
     eval_sequences: int | None
@@ -91,6 +123,12 @@ class Options(RankOptions):
     def __post_init__(self) -> None:
         if (self.eval_every or self.eval_sequences) and not self.eval_data:
             raise ValueError("--eval-every and --eval-sequences need --eval-data.")
+        if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets or self.merge):
+            raise ValueError("--lora-alpha, --lora-targets and --merge need --lora-rank.")
+        if self.lora_rank and self.model == PRESET:
+            raise ValueError("--lora-rank needs a --model: the preset has no trained weights to adapt.")
+        if self.lora_rank and self.routing_bias_rate:
+            raise ValueError("An adapter cannot hold the routing bias. Leave out --routing-bias-rate or --lora-rank.")
         if self.base_steps + self.dense_steps > self.steps:
             raise ValueError(
                 f"--steps counts all steps, so it must be at least --base-steps plus --dense-steps "
@@ -102,11 +140,16 @@ class Options(RankOptions):
 
     def peak_rate(self, stage: Stage) -> float:
         """The defaults suit a pretrained model, except for the preset, which starts from nothing."""
+        usual = 1e-4 if self.lora_rank else 1e-5
         given, pretrained, preset = {
-            Stage.BASE: (self.base_lr, 1e-5, 6e-3),
+            Stage.BASE: (self.base_lr, usual, 6e-3),
             Stage.DENSE: (self.dense_lr, 1e-3, 1e-2),
-        }.get(stage, (self.lr, 1e-5, 2e-3))
+        }.get(stage, (self.lr, usual, 2e-3))
         return given if given is not None else preset if self.model == PRESET else pretrained
+
+    @property
+    def exports_adapter(self) -> bool:
+        return self.lora_rank is not None and not self.merge
 
     def evaluates_after(self, step: int) -> bool:
         return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from ..checkpoints import durable
 from ..stages import Stage
+from .adapting import lora_config
 from .display import StepMetrics
 from .inputs import Inputs
 from .options import LONGEST, Options
@@ -26,7 +27,8 @@ class Output:
 
     def __init__(self, options: Options, inputs: Inputs, data_ranks: int, *, leads: bool = True) -> None:
         self.folder = options.output
-        self.checkpoints, self.model = self.folder / "checkpoints", self.folder / "model"
+        self.checkpoints = self.folder / "checkpoints"
+        self.model = self.folder / ("adapter" if options.exports_adapter else "model")
         self._record, self._metrics = self.folder / "run.json", self.folder / "metrics.jsonl"
         self._options = options
         earlier = self._read_record()
@@ -39,7 +41,8 @@ class Output:
             )
         self._board: SummaryWriter | None = None
         self.exported: list[int | str] | None = earlier["exported"] if earlier else None
-        """The step and the dtype of `model`."""
+        """The step and the dtype of the last export."""
+        self._wanted: list[int | str] = [options.steps, "adapter" if options.exports_adapter else options.export_dtype]
         self.extended = earlier is not None and options.steps > earlier["steps"]
         self._settings = _settings(options, inputs, self.batch_size) if leads else {}
         # A run that never made a step, say for lack of memory, has nothing to lose.
@@ -84,8 +87,12 @@ class Output:
         if self._board:
             self._board.flush()
 
+    @property
+    def finished(self) -> bool:
+        return self.exported == self._wanted and any(self.model.glob("*.safetensors"))
+
     def note_export(self) -> None:
-        self.exported = [self._options.steps, self._options.export_dtype]
+        self.exported = self._wanted
         self._write_record()
 
     def _has_log(self) -> bool:
@@ -128,12 +135,17 @@ class Output:
 def _settings(options: Options, inputs: Inputs, batch_size: int) -> dict[str, object]:
     """What decides a run's result. The mesh, the memory options and the paths of its inputs do not."""
     plain = ("seq_len", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
+    lora = lora_config(options.lora_rank, options.lora_alpha, options.lora_targets)
     return {
         "the digest of --model": inputs.weights.digest()[:16] if inputs.weights else options.model,
         "the digest of --data's tokens": inputs.corpus.digest[:16],
         "--batch-size times --accumulate": batch_size * options.accumulate,
         "--base-lr": options.peak_rate(Stage.BASE),
         "--dense-lr": options.peak_rate(Stage.DENSE),
+        "--routing-bias-rate": options.routing_bias_rate or None,
+        "--lora-rank": options.lora_rank,
+        "--lora-alpha": lora and lora.lora_alpha,
+        "--lora-targets": lora and sorted(lora.target_modules or ()),
         "--lr": options.peak_rate(Stage.SPARSE),
         **{f"--{name.replace('_', '-')}": getattr(options, name) for name in (*plain, "indexer_loss_weight")},
     }

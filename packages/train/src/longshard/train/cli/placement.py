@@ -1,9 +1,9 @@
 """From the flags that the commands share to ranks, a mesh and a precision."""
 
+import math
 from datetime import timedelta
 
 import torch
-from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import get_device_handle, init_mesh
@@ -20,25 +20,22 @@ def count_ranks(options: RankOptions, running: int | None) -> int:
         raise ValueError(f"--device {options.device} is not available to this build of torch, on this machine.")
     devices = get_device_handle(options.device and options.device.value)
     on_cpu = devices.__name__ == "torch.cpu"
-    needed = options.cp * options.replicas
+    needed = math.lcm(options.cp, options.ep) * options.replicas
     ranks: int = running or options.ranks or (needed if on_cpu else devices.device_count())
     if ranks % needed:
-        raise ValueError(f"--cp times --replicas is {needed}, which does not divide the {ranks} rank(s).")
+        raise ValueError(f"--cp, --ep and --replicas need {needed} ranks, which does not divide the {ranks} rank(s).")
     if not running and not on_cpu and ranks > devices.device_count():
         raise ValueError(f"--ranks {ranks} needs as many accelerators, and there are {devices.device_count()}.")
     return ranks
 
 
 def join_mesh(options: RankOptions, launcher: Launcher) -> DeviceMesh:
-    timeout = timedelta(seconds=options.timeout)
-    # A new group takes torch's default, not the first group's timeout. The mesh and the saver both make some.
-    vars(distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     return init_mesh(
         dp_replicate=options.replicas,
         cp=options.cp,
         device_type=options.device and options.device.value,
         init_method=launcher.store,
-        timeout=timeout,
+        timeout=timedelta(seconds=options.timeout),
     )
 
 

@@ -13,6 +13,7 @@ from longshard.collectives import agree
 from longshard.dtensor import join_dims
 from longshard.kernels import backend_choices
 
+from ..checkpoints.adapters import export_adapter
 from ..checkpoints.export import export_pretrained
 from ..checkpoints.leader import failing_together
 from ..checkpoints.saving import Saver
@@ -68,14 +69,14 @@ class Run:
 
     def complete(self) -> bool:
         """Returns whether the run reached its end. If not, it was asked to stop, and has saved."""
-        output, options = self._output, self._options
+        output = self._output
         with ExitStack() as stack:
             with failing_together(self._group):
                 if self._leads:
                     stack.enter_context(output.claimed())
                     self._store.remove_partial()
-            if output.exported == [options.steps, options.export_dtype] and any(output.model.glob("*.safetensors")):
-                self._display.say(f"This run is finished. The trained model is in {output.model}")
+            if output.finished:
+                self._display.say(f"This run is finished. Its result is in {output.model}")
                 return True
             trainer, progress = self._resume()
             self._display.say("\n".join(self._inputs.notes))
@@ -108,10 +109,10 @@ class Run:
             self._display.say(f"Resuming after step {progress.step}, from {path}")
             if self._output.extended:
                 self._display.say("--steps has grown, so the last stage's learning rate follows a longer schedule.")
-        elif self._output.exported and self._output.model.exists():
+        elif self._output.exported and (self._output.model.exists() or self._options.lora_rank):
             raise ValueError(
                 f"{self._output.folder} holds a finished run without checkpoints, so it cannot go on. "
-                f"Choose another --output, with --model {self._output.model}."
+                "Choose another --output, with the model that it exported as --model."
             )
         trainer = Trainer(self._options, self._inputs, self._mesh, self._output.batch_size, path)
         with failing_together(self._group):
@@ -179,7 +180,10 @@ class Run:
         dtype = torch.bfloat16 if self._options.export_dtype == Precision.BF16 else torch.float32
         source = self._inputs.weights.folder if self._inputs.weights else ""
         folder, tokenizer = self._output.model, self._inputs.tokenizer
-        export_pretrained(trainer.model, folder, tokenizer=tokenizer, dtype=dtype, source=source, overwrite=True)
+        if self._options.exports_adapter:
+            export_adapter(trainer.model, folder, overwrite=True)
+        else:
+            export_pretrained(trainer.model, folder, tokenizer=tokenizer, dtype=dtype, source=source, overwrite=True)
         if self._leads:
             self._output.note_export()
-        self._display.say(f"The trained model is in {folder}")
+        self._display.say(f"The trained {folder.name} is in {folder}")

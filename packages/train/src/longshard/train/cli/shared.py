@@ -1,4 +1,4 @@
-"""What the commands have in common: the flags of `RankOptions`, and how they end."""
+"""What the commands have in common: flags, those of `RankOptions` among them, and how they end."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,14 @@ from typer import Option
 
 from .options import Device, Precision
 
-RANKS_PANEL = "Ranks and memory"
+RANKS_PANEL, LORA_PANEL = "Ranks and memory", "LoRA"
 TIMEOUT = 600
 
 CpFlag = Annotated[int, Option(min=1, help="Ranks that share each sequence.", rich_help_panel=RANKS_PANEL)]
+EpFlag = Annotated[
+    int,
+    Option(min=1, help="Ranks that the experts are split over, taken from the others.", rich_help_panel=RANKS_PANEL),
+]
 RanksFlag = Annotated[
     int | None,
     Option(
@@ -43,6 +47,26 @@ PrecisionFlag = Annotated[
 TimeoutFlag = Annotated[
     int,
     Option(min=1, max=10**6, help="Seconds that a rank waits for another, at most.", rich_help_panel=RANKS_PANEL),
+]
+CheckpointingFlag = Annotated[
+    bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=RANKS_PANEL)
+]
+RefetchFlag = Annotated[
+    bool,
+    Option(
+        help="Without checkpointing: gather the keys again for backward, to save memory.", rich_help_panel=RANKS_PANEL
+    ),
+]
+LoraRankFlag = Annotated[
+    int | None, Option(min=1, max=4096, help="Train only adapters of this rank.", rich_help_panel=LORA_PANEL)
+]
+LoraTargetsFlag = Annotated[
+    str | None,
+    Option(
+        help="The projections that get one, with commas between them.",
+        show_default="all of attention and of the indexers",
+        rich_help_panel=LORA_PANEL,
+    ),
 ]
 
 

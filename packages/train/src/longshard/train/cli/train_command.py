@@ -10,12 +10,18 @@ from typer import Option
 from ..stages import Stage
 from .options import EVAL_EVERY, LONGEST, PRESET, Options, Precision
 from .shared import (
+    LORA_PANEL,
     RANKS_PANEL,
     TIMEOUT,
+    CheckpointingFlag,
     CpFlag,
     DeviceFlag,
+    EpFlag,
+    LoraRankFlag,
+    LoraTargetsFlag,
     PrecisionFlag,
     RanksFlag,
+    RefetchFlag,
     ReplicasFlag,
     TimeoutFlag,
     one_message,
@@ -101,9 +107,9 @@ def train(
     recall: Annotated[
         bool, Option(help="Measure the indexers' recall at the start and after each stage.", rich_help_panel=_STAGES)
     ] = True,
-    base_lr: Annotated[float | None, _rate("stage base", "1e-5; preset 6e-3")] = None,
+    base_lr: Annotated[float | None, _rate("stage base", "1e-5; LoRA 1e-4; preset 6e-3")] = None,
     dense_lr: Annotated[float | None, _rate("stage dense", "1e-3; preset 1e-2")] = None,
-    lr: Annotated[float | None, _rate("stages sparse and frozen", "1e-5; preset 2e-3")] = None,
+    lr: Annotated[float | None, _rate("stages sparse and frozen", "1e-5; LoRA 1e-4; preset 2e-3")] = None,
     warmup: Annotated[
         float,
         Option(
@@ -119,7 +125,27 @@ def train(
     indexer_loss_weight: Annotated[
         float, Option(min=0, help="Of the indexer loss, beside the LM loss.", rich_help_panel=_OPTIMIZER)
     ] = 1.0,
+    routing_bias_rate: Annotated[
+        float,
+        Option(
+            min=0,
+            help="How far each step moves the routing bias toward an even load; DeepSeek-V3 took 1e-3.",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = 0.0,
+    lora_rank: LoraRankFlag = None,
+    lora_alpha: Annotated[
+        float | None,
+        Option(
+            min=1e-6, help="Over the rank, it scales them.", show_default="twice the rank", rich_help_panel=LORA_PANEL
+        ),
+    ] = None,
+    lora_targets: LoraTargetsFlag = None,
+    merge: Annotated[
+        bool, Option(help="Export the merged model, instead of the adapter.", rich_help_panel=LORA_PANEL)
+    ] = False,
     cp: CpFlag = 1,
+    ep: EpFlag = 1,
     ranks: RanksFlag = None,
     replicas: ReplicasFlag = 1,
     device: DeviceFlag = None,
@@ -128,9 +154,8 @@ def train(
     offload: Annotated[
         bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=RANKS_PANEL)
     ] = False,
-    activation_checkpointing: Annotated[
-        bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=RANKS_PANEL)
-    ] = False,
+    activation_checkpointing: CheckpointingFlag = False,
+    refetch_keys: RefetchFlag = False,
     eval_data: Annotated[
         list[str] | None,
         Option(help="Held-out data, named as in --data and left out of it.", rich_help_panel=_WATCHING),

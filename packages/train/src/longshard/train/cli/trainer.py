@@ -20,6 +20,8 @@ from ..data.packing import PackedSequences
 from ..data.sharding import MicroBatch, shard_microbatches
 from ..models.parallelize import parallelize
 from ..models.recall import Recall, indexer_recall
+from ..models.routing import update_routing_bias
+from .adapting import lora_config
 from .display import StepMetrics
 from .inputs import Inputs
 from .options import Options
@@ -49,11 +51,12 @@ class Trainer:
     def step(self, phase: Phase, step: int, first_sequence: int) -> StepMetrics:
         began, rate = time.perf_counter(), phase.rate(step)
         numbers = range(first_sequence, first_sequence + self._batch_size * self._options.accumulate)
-        losses = torch.zeros(2, device=mesh_device(self._mesh))
+        losses, loads = torch.zeros(2, device=mesh_device(self._mesh)), []
         for micro in self._micro_batches(self._sequences, numbers):
             out = self.model(**micro)
             out.loss.backward()
             losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
+            loads.append(out.expert_load)
         norm = float(clip_grad_norm_(self.model.parameters(), self._options.clip or math.inf))
         lm_loss, indexer_loss = losses.tolist()
         if not all(map(math.isfinite, (lm_loss, indexer_loss, norm))):
@@ -62,9 +65,12 @@ class Trainer:
             group["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
+        load = torch.stack(loads).sum(0)
+        if self._options.routing_bias_rate and phase.stage.trains_model:
+            update_routing_bias(self.model, load, self._options.routing_bias_rate)
         tokens, memory = micro["shard"].totals.tokens, self._peak_memory_gib()
         speed = tokens / (time.perf_counter() - began)
-        return StepMetrics(step, phase.stage, lm_loss, indexer_loss, rate, norm, tokens, speed, memory)
+        return StepMetrics(step, phase.stage, lm_loss, indexer_loss, rate, norm, tokens, speed, memory, *_health(load))
 
     @torch.no_grad()
     def sample(self) -> tuple[float, Recall | None]:
@@ -110,17 +116,30 @@ class Trainer:
         return float(largest)
 
 
+def _health(load: torch.Tensor) -> tuple[float | None, int | None]:
+    """The busiest expert's tokens over its layer's mean, and the number of experts that got none."""
+    if not load.any():
+        return None, None
+    return float(load.max() * load.shape[1] / load[0].sum()), int((load == 0).sum())
+
+
 def _build_model(options: Options, inputs: Inputs, mesh: DeviceMesh, *, with_weights: bool) -> PreTrainedModel:
+    policy = precision_policy(options, mesh)
     settings = ParallelOptions(
         indexer_loss_weight=options.indexer_loss_weight,
-        mp_policy=precision_policy(options, mesh),
+        mp_policy=policy,
         offload_policy=CPUOffloadPolicy() if options.offload else None,
         activation_checkpointing=options.activation_checkpointing,
+        refetch_keys=options.refetch_keys,
+        ep=options.ep,
+        lora=lora_config(options.lora_rank, options.lora_alpha, options.lora_targets),
     )
     if inputs.weights is None:
         preset: PreTrainedModel = AutoModelForCausalLM.from_config(inputs.config)
         return parallelize(preset, mesh, **settings)
-    model = allocate(inputs.config, mesh, torch.float32, settings)
-    if with_weights:
+    # Weights under an adapter need no fp32 master, and are in no checkpoint.
+    dtype = policy.param_dtype if options.lora_rank and policy.param_dtype else torch.float32
+    model = allocate(inputs.config, mesh, dtype, settings)
+    if with_weights or options.lora_rank:
         read_weights(model, inputs.weights)
     return model

@@ -34,7 +34,7 @@ def work(options: VerifyOptions, launcher: Launcher) -> int:
     bf16 = policy.param_dtype == torch.bfloat16
     console = Console(quiet=dist.get_rank() != 0, markup=False, highlight=False)
     console.print(_describe(options, subject, mesh, bf16=bf16), soft_wrap=True)
-    result = parallel_step(subject, mesh, options.stage, policy)
+    result = parallel_step(subject, mesh, options.stage, policy, options.ep)
     # The other ranks leave now: the stock model may take longer than they would wait.
     dist.barrier()
     dist.destroy_process_group()
@@ -56,16 +56,15 @@ def work(options: VerifyOptions, launcher: Launcher) -> int:
 
 def _subject(options: VerifyOptions) -> Subject:
     if options.model == PRESET:
-        return Subject.of(preset_config(byte_tokenizer()), options.seq_len, options.seed)
-    return Subject.named(options.model, options.seq_len, options.seed)
+        return Subject.of(preset_config(byte_tokenizer()), options.seq_len, options.seed, options.ep)
+    return Subject.named(options.model, options.seq_len, options.seed, options.ep)
 
 
 def _describe(options: VerifyOptions, subject: Subject, mesh: DeviceMesh, *, bf16: bool) -> str:
     config = subject.config
     size = f"{config.num_hidden_layers} layers, {config.n_routed_experts} experts and {config.vocab_size:,} token ids"
-    dims = ", ".join(
-        f"{name}={size}" for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True) if size > 1
-    )
+    sizes = [*zip(mesh.mesh_dim_names or (), mesh.shape, strict=True), ("ep", options.ep)]
+    dims = ", ".join(f"{name}={size}" for name, size in sizes if size > 1)
     return (
         f"{config.model_type} {'cut to' if subject.is_cut else 'with'} {size}; "
         f"{'its own' if subject.folder else 'random'} weights\n"

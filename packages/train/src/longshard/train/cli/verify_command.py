@@ -8,7 +8,17 @@ from typer import Option
 
 from ..stages import Stage
 from .options import PRESET, VerifyOptions
-from .shared import TIMEOUT, CpFlag, DeviceFlag, PrecisionFlag, RanksFlag, ReplicasFlag, TimeoutFlag, one_message
+from .shared import (
+    TIMEOUT,
+    CpFlag,
+    DeviceFlag,
+    EpFlag,
+    PrecisionFlag,
+    RanksFlag,
+    ReplicasFlag,
+    TimeoutFlag,
+    one_message,
+)
 
 EXAMPLE = "Example: longshard verify --model path/to/config.json --cp 2"
 
@@ -28,6 +38,7 @@ def verify(
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="Of the tokens and the random weights.")] = 0,
     cp: CpFlag = 1,
+    ep: EpFlag = 1,
     ranks: RanksFlag = None,
     replicas: ReplicasFlag = 1,
     device: DeviceFlag = None,

@@ -31,7 +31,7 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
         raise ValueError("This model has an adapter already. Leave `lora` out to train that one.")
     _check_config(config)
     config = deepcopy(config)
-    config.target_modules = config.target_modules or {*ATTENTION, *INDEXER}
+    config.target_modules = config.target_modules or [*ATTENTION, *INDEXER]
     with torch.device("meta"):
         rehearsal = type(model)(model.config)  # so that a refusal leaves the model as it was
     for each in (rehearsal, model):

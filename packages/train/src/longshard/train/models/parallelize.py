@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
 
-from ..meshes import ParameterMeshes, check_expert_ranks, check_mesh
+from ..meshes import ParameterMeshes, check_ep, check_mesh
 from ..stages import Stage
 from . import stock
 from .attention import ParallelAttention
@@ -60,7 +60,7 @@ def parallelize(
     if not 0 <= indexer_loss_weight < math.inf:
         raise ValueError(f"indexer_loss_weight must be finite and not negative, not {indexer_loss_weight}.")
     check_mesh(mesh)
-    check_expert_ranks(ep, model.config.n_routed_experts, mesh.size() // mesh["dp_replicate"].size())
+    check_ep(ep, model.config.n_routed_experts, mesh)
     check_adapter(model)
     first_stage = Stage(stage)
 

@@ -45,7 +45,8 @@ def update_routing_bias(model: nn.Module, expert_load: Tensor, rate: float = 1e-
 
     `expert_load` is the sum of a step's outputs' `expert_load`. Every rank calls this, after the step's last backward.
     """
-    routers, wanted = [moe.gate for moe in stock.moes(cast(stock.CausalLM, model))], model.config.n_routed_experts  # type: ignore[union-attr]
+    causal_lm = cast(stock.CausalLM, model)
+    routers, wanted = [moe.gate for moe in stock.moes(causal_lm)], causal_lm.config.n_routed_experts
     if expert_load.shape != (len(routers), wanted):
         raise ValueError(f"expert_load must be [{len(routers)}, {wanted}] here, not {list(expert_load.shape)}.")
     if not 0 <= rate < math.inf:

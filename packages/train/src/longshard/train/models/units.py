@@ -51,7 +51,7 @@ def shard_parameters(
             shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.size(-1)) if p in routed else 0),
             mp_policy=policy,
             offload_policy=offload,
-            source_shard_infos=source and dict.fromkeys(module.parameters(), source),
+            source_shard_infos=dict.fromkeys(module.parameters(), source) if source else None,
             gradient_reduction="sum",
         )
 

@@ -18,13 +18,13 @@ from .subject import Document, Subject
 
 
 def parallel_step(
-    subject: Subject, mesh: DeviceMesh, stage: Stage, policy: MixedPrecisionPolicy
+    subject: Subject, mesh: DeviceMesh, stage: Stage, policy: MixedPrecisionPolicy, ep: int = 1
 ) -> tuple[Outcome, list[Choices]] | None:
     """Every rank calls it. The first gets the whole gradients, and the choices for every data rank's documents."""
     if subject.folder:
-        model = load_pretrained(subject.folder, mesh, stage=stage, mp_policy=policy)
+        model = load_pretrained(subject.folder, mesh, stage=stage, mp_policy=policy, ep=ep)
     else:
-        model = parallelize(subject.stock_model(), mesh, stage=stage, mp_policy=policy)
+        model = parallelize(subject.stock_model(), mesh, stage=stage, mp_policy=policy, ep=ep)
     data_rank, cp_rank = divmod(dist.get_rank(), mesh["cp"].size())
     documents = subject.documents(data_rank)
     bounds = [0, *accumulate(len(document["input_ids"]) for document in documents)]

@@ -1,20 +1,20 @@
 """The model and the documents to compare on."""
 
 import copy
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from ..checkpoints.loading import build_on_meta, matching_pieces
+from ..checkpoints.loading import build_on_meta, matching_pieces, read_config_as_saved
 from ..checkpoints.weight_files import INDEX, SINGLE, WeightFiles
 from ..data.documents import IGNORED_LABEL
+from ..meshes import check_ep
 from ..models.families import family_of
-from ..remote_code import refuse_hub_kernels
 
 Document = dict[str, Tensor]
 """`input_ids` and unshifted `labels`, `[tokens]` each."""
@@ -35,19 +35,12 @@ class Subject:
     is_cut: bool = False
 
     @classmethod
-    def named(cls, name: str, length: int | None, seed: int) -> Self:
+    def named(cls, name: str, length: int | None, seed: int, ep: int = 1) -> Self:
         """From a folder, a hub name or a config's file. Of a large model, only the config is read."""
-        path = Path(name)
-        if name.startswith((".", "/")) and not (path.is_file() or (path / "config.json").is_file()):
-            raise ValueError(f"{name} is neither a config.json nor a folder with one.")
-        try:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        except StrictDataclassError as error:
-            raise ValueError(f"The config of {name} is not valid. {error}") from error
-        refuse_hub_kernels(config)
+        path, config = Path(name), read_config_as_saved(name)
         # Stock transformers runs quantized weights through other code, or not at all.
         quantized = vars(config).pop("quantization_config", None)
-        subject = cls.of(config, length, seed)
+        subject = cls.of(config, length, seed, ep)
         has_weights = not path.exists() or (path / SINGLE).exists() or (path / INDEX).exists()
         if subject.is_cut or quantized or not has_weights:
             return subject
@@ -56,8 +49,9 @@ class Subject:
         return cls(config, subject.length, seed, files.folder)
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, length: int | None, seed: int) -> Self:
+    def of(cls, config: PreTrainedConfig, length: int | None, seed: int, ep: int = 1) -> Self:
         family_of(config)
+        check_ep(ep, config.n_routed_experts)
         # Among few tokens, the rounding of one can stand out in a gradient.
         length = length or config.index_topk + max(config.index_topk // 4, 256) + 1
         if length <= config.index_topk:
@@ -65,7 +59,7 @@ class Subject:
         # Weights and gradients, and about three square matrices for each head.
         squares = config.num_hidden_layers * (config.num_attention_heads + config.index_n_heads) * 3
         is_large = 4 * (2 * build_on_meta(config).num_parameters() + squares * length**2) > _LARGE
-        return cls(_cut(config) if is_large else config, length, seed, is_cut=is_large)
+        return cls(_cut(config, ep) if is_large else config, length, seed, is_cut=is_large)
 
     def stock_model(self) -> PreTrainedModel:
         """In fp32 on the host, and the same in every process."""
@@ -97,7 +91,7 @@ class Subject:
         return documents
 
 
-def _cut(config: PreTrainedConfig) -> PreTrainedConfig:
+def _cut(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
     """One layer of each kind, few experts and a small vocabulary. Heads, widths and top-k stay."""
     shares = "shared" in getattr(config, "indexer_types", ())
     # With two indexers before it, a layer that shares top-k can take the wrong one.
@@ -112,8 +106,8 @@ def _cut(config: PreTrainedConfig) -> PreTrainedConfig:
     }
     if hasattr(config, "indexer_types"):
         changes["indexer_types"] = ["full"] * (layers - shares) + ["shared"] * shares
-    if config.n_routed_experts > _EXPERTS:
-        changes |= {"n_routed_experts": _EXPERTS, "n_group": min(config.n_group, 2), "topk_group": 1}
+    if config.n_routed_experts > (experts := math.lcm(_EXPERTS, ep)):
+        changes |= {"n_routed_experts": experts, "n_group": min(config.n_group, 2), "topk_group": 1}
         changes["num_experts_per_tok"] = min(config.num_experts_per_tok, 2)
     cut = copy.deepcopy(config)
     cut.update(changes)

@@ -1,0 +1,38 @@
+"""The meshes on which a job fits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .job import Job
+from .memory import peak_memory
+from .traffic import traffic
+
+USABLE = 0.9
+"""Of a device's memory. The rest is for its runtime, its collectives' buffers and fragmentation."""
+
+
+def meshes(job: Job, cp: int | None, ep: int | None, replicas: int | None) -> Iterator[Job]:
+    """Every mesh of the job's devices that has the sizes given."""
+    for copies in _divisors(job.devices, replicas):
+        ranks = job.devices // copies
+        for context in _divisors(ranks, cp):
+            for split in _divisors(ranks, ep):
+                if job.config.n_routed_experts % split == 0:
+                    yield replace(job, cp=context, ep=split, replicas=copies)
+
+
+def fits(job: Job, memory: float) -> bool:
+    return peak_memory(job).total <= USABLE * memory
+
+
+def ranked(jobs: list[Job], memory: float) -> list[Job]:
+    """Those that fit, by their bytes sent for each token, and then the others by their memory."""
+
+    def cost(job: Job) -> tuple[float, float]:
+        return (0, traffic(job).total / job.tokens) if fits(job, memory) else (1, peak_memory(job).total)
+
+    return sorted(jobs, key=cost)
+
+
+def _divisors(number: int, only: int | None) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0 and only in (None, size)]

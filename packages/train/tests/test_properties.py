@@ -1,0 +1,66 @@
+"""Random models, stages, meshes and batches against one process. LONGSHARD_CASES sets how many."""
+
+import os
+import random
+from functools import cache, partial
+
+import pytest
+
+from longshard.dtensor import init_mesh
+from longshard.train import parallelize, shard_microbatches
+from tests.support.compare import assert_near, assert_same_gradients
+from tests.support.ranks import on_ranks
+from tests.support.stages import STAGES, share_of
+from tests.support.stock_models import MODEL_TYPES, one_process, packed, padded, random_documents, tiny_model
+
+CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "16")), 8
+COLLATORS = [
+    packed,
+    partial(packed, return_flash_attn_kwargs=True, return_position_ids=False),
+    padded,
+    partial(padded, side="left"),
+]
+
+
+def divisor(rng, number):
+    return rng.choice([size for size in range(1, number + 1) if number % size == 0])
+
+
+def check_case(seed, ranks, mesh_of):
+    rng = random.Random(seed)
+    replicas = divisor(rng, ranks)
+    mesh, ep = mesh_of(dp_replicate=replicas, cp=divisor(rng, ranks // replicas)), divisor(rng, ranks // replicas)
+    shape = {"n_routed_experts": ep * rng.choice([2, 3]), "kv_lora_rank": rng.choice([14, 40])}
+    model = tiny_model(rng.choice(MODEL_TYPES), tie_word_embeddings=rng.random() < 0.2, **shape)
+    lengths = [rng.choice([1, 2, rng.randint(3, 9), rng.randint(7, 90)]) for _ in range(rng.randint(1, 6))]
+    documents, stage = random_documents(lengths, unlabelled=rng.choice([0, 0.3, 0.9, 1])), rng.choice(STAGES)
+    expected = one_process(model, documents, stage)
+
+    if rng.random() < 0.4:
+        model.activation_checkpointing_enable({"use_reentrant": rng.random() < 0.5})
+    parallelize(model, mesh, stage=stage, ep=ep, refetch_keys=rng.random() < 0.4)
+    mine, collators = share_of(documents, mesh), rng.choices(COLLATORS, k=rng.randint(1, 2))
+    nothing = padded(documents[:1]) | {"attention_mask": 0 * documents[0]["input_ids"][None]}
+    parts = [mine[first :: len(collators)] for first in range(len(collators))]
+    batches = [collate(part) if part else nothing for collate, part in zip(collators, parts, strict=True)]
+    outputs = []
+    for micro in shard_microbatches(batches, mesh):
+        outputs.append(model(**micro))
+        outputs[-1].loss.backward()
+    assert_near(sum(out.lm_loss for out in outputs), expected.lm_loss)
+    assert_near(sum(out.indexer_loss for out in outputs), expected.indexer_loss)
+    assert_same_gradients(model, expected.gradients)
+
+
+@pytest.mark.parametrize(
+    ("first", "ranks"), [(first, [4, 3, 2, 4][n % 4]) for n, first in enumerate(range(0, CASES, EACH_LAUNCH))]
+)
+@on_ranks()
+def test_any_case_equals_one_process(first, ranks):
+    mesh_of = cache(init_mesh)
+    for seed in range(first, min(first + EACH_LAUNCH, CASES)):
+        try:
+            check_case(seed, ranks, mesh_of)
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
