@@ -1,17 +1,27 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
+from peft import PeftModel
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
+from longshard.dtensor import SequenceLayout, init_mesh
+from longshard.train.cli import app
 from tests.support.command import torchrun
-from tests.support.ranks import on_ranks
-from tests.support.stock_models import packed, random_documents, tiny_model
+from tests.support.compare import assert_near
+from tests.support.dsa_inputs import latent_inputs, random_inputs
+from tests.support.ranks import on_first_rank, on_ranks
+from tests.support.stock_models import packed, padded, random_documents, tiny_model
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = {path.stem: path.read_text() for path in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]}
 EXAMPLES = sorted(DOCS.glob("examples/*.py"))
 
 
@@ -27,13 +37,71 @@ def test_an_example_learns_the_same_on_two_ranks_as_on_one(example):
     assert together[-1][0] < together[0][0]
 
 
+def run_page(name, **given):
+    """Runs a page's Python blocks in turn, and returns their names."""
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)
+    for block in blocks:
+        exec(block, given)
+    return SimpleNamespace(**given)
+
+
+def test_every_page_with_python_is_run_here():
+    tested = set(re.findall(r'run_page\(\s*"(.*?)"', Path(__file__).read_text()))
+    assert {name for name, text in PAGES.items() if "```python" in text} == tested & PAGES.keys()
+
+
 @on_ranks(2)
-def test_the_training_loop_of_the_manual(tmp_path):
-    if torch.distributed.get_rank() == 0:
-        tiny_model().save_pretrained(tmp_path / "in")
-    torch.distributed.barrier()
-    code = re.findall(r"```python\n(.*?)```", (DOCS / "training.md").read_text(), re.DOTALL)[0]
+def test_the_pages_on_training(tmp_path):
+    on_first_rank(tiny_model().save_pretrained, tmp_path / "my-model")
+    os.chdir(tmp_path)
     batches = [packed(random_documents(lengths)) for lengths in ([20, 7], [15])]
-    exec(code, {"path": tmp_path / "in", "output": tmp_path / "out", "batches": batches})
-    before, after = (AutoModelForCausalLM.from_pretrained(tmp_path / name)(**batches[1]).loss for name in ("in", "out"))
+    given = {"path": "my-model", "batches": batches, "mesh": init_mesh(cp=2)}
+    assert all(p.grad is not None for p in run_page("README", batch=batches[0]).model.parameters())
+
+    page = run_page("training", output="out", pair=padded(random_documents([9, 12])), **given)
+    before, after = (AutoModelForCausalLM.from_pretrained(name)(**batches[1]).loss for name in ("my-model", "out"))
     assert after < before
+    assert max(page.chosen, page.rejected) < 0
+
+    assert run_page("large-models", output=tmp_path, **given).load.sum() == 2 * 2 * 42
+    merged = AutoModelForCausalLM.from_pretrained("merged", dtype=torch.float32)
+    assert PeftModel.from_pretrained(merged, "adapter")(**batches[1]).loss.item() == pytest.approx(before.item(), 0.05)
+
+
+@on_ranks(2)
+def test_the_pages_on_the_lower_layers():
+    mesh, hidden = init_mesh(cp=2), torch.randn(1, 1024, 2, 4)
+    projections = {f"to_{name}": torch.nn.Linear(4, 4) for name in ("query", "key", "rope", "value")}
+    page = run_page("collectives", mesh=mesh, hidden=hidden, **projections)
+    assert_near(page.key, page.to_key(hidden))
+
+    page = run_page("styles", mesh=mesh["cp"], attention=Summed(), other_attention=Summed(), **projections)
+    layout = SequenceLayout.contiguous(1024, mesh["cp"])
+    mine, expected = (
+        layout.shard(hidden, 1),
+        Summed()(page.to_query(hidden), page.to_key(hidden), page.to_value(hidden)),
+    )
+    for attention in (page.attention, page.other_attention):
+        output = attention(page.to_query(mine), page.to_key(mine), page.to_value(mine))
+        assert_near(output, layout.shard(expected, 1))
+
+    page = run_page("fully-shard", torch=torch, model=tiny_model().model, mesh=mesh["cp"])
+    assert all(isinstance(p, DTensor) for p in page.optimizer.param_groups[0]["params"])
+
+    x, more = random_inputs(2100, batch=(), heads=2), latent_inputs(2100, batch=(), heads=2)
+    names = {"heads": "query", "latent": "key", "key_expansion": "to_key", "value_expansion": "to_value"}
+    page = run_page("kernels", scale=0.3, **x, **{name: more[source] for name, source in names.items()})
+    assert (page.output.shape, bool(page.loss > 0)) == ((2100, 2, 8), True)
+
+
+class Summed(torch.nn.Module):
+    def forward(self, query, key, value):
+        return query + (key * value).mean(1, keepdim=True)
+
+
+def test_the_manuals_commands_parse():
+    text = "\n".join(re.findall(r"```sh\n(.*?)```", "\n".join(PAGES.values()), re.DOTALL)).replace("\\\n", "")
+    commands = re.findall(r"(?:^|--no-python )longshard (\w+) ([^#\n]*)", text, re.MULTILINE)
+    assert {name for name, _ in commands} == {"train", "plan", "verify"}
+    for name, words in commands:
+        typer.main.get_command(app).commands[name].make_context(name, words.split())

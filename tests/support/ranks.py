@@ -1,6 +1,7 @@
 """Run a test's body on real gloo ranks."""
 
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -17,12 +18,13 @@ import torch.distributed as dist
 multiprocessing.set_forkserver_preload(
     [
         "pytest",
-        "longshard.train.checkpoints.export",
-        "longshard.train.checkpoints.loading",
+        "longshard.dsa",
+        "longshard.train.cli.run",
         "peft",
         "pytest",
         "torch._dynamo",
         "torch.distributed.fsdp",
+        "transformers.data.data_collator",
         "transformers.models.deepseek_v32.modeling_deepseek_v32",
         "transformers.models.glm_moe_dsa.modeling_glm_moe_dsa",
     ]
@@ -68,6 +70,7 @@ def _launch(size, name, arguments, gloo):
 
 
 def _main(rank, size, store, name, arguments):
+    gc.freeze()  # or the first full collection copies every page of the fork server
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)

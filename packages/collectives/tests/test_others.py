@@ -110,6 +110,26 @@ def test_disagreement_raises_on_every_rank():
             call()
 
 
+@on_ranks(3)
+def test_an_exchange_of_uneven_rows_there_and_back():
+    rank, world = dist.get_rank(), dist.group.WORLD
+    splits = [[0, 2, 1], [0, 0, 0], [0, 1, 3]][rank]
+    values, targets = (
+        torch.randn(sum(splits), 2).requires_grad_(),
+        torch.arange(3).repeat_interleave(torch.tensor(splits)),
+    )
+    incoming = collectives.incoming_splits([values, targets], splits, world)
+    assert incoming == [[0, 0, 0], [2, 0, 1], [1, 0, 3]][rank]
+    arrived, arrived_targets = collectives.start_exchange([values, targets], splits, incoming, world).wait()
+    assert arrived_targets.tolist() == [rank] * sum(incoming)
+    (back,) = collectives.start_exchange([arrived * rank], incoming, splits, world).wait()
+    back.sum().backward()
+    assert torch.equal(back, values * targets[:, None])
+    assert torch.equal(values.grad, targets[:, None].float().expand(-1, 2))
+    with pytest.raises(ValueError, match="On rank 2: The splits"):
+        collectives.incoming_splits([values[:3]], splits, world)
+
+
 @on_ranks(2)
 def test_agree_on_more_numbers_than_a_note_holds():
     answers = collectives.agree(dist.group.WORLD, {}, [n * (dist.get_rank() + 1) for n in range(100)])

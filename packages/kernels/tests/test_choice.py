@@ -1,6 +1,6 @@
 """Which backend runs. The CPU stands in for each device in turn."""
 
-import dataclasses
+import copy
 import warnings
 
 import pytest
@@ -47,6 +47,15 @@ def test_a_sound_backend_passes_its_check_for_every_operator(name, monkeypatch):
     assert list(chosen().values()) == [name] * 6
 
 
+SPARSE = tiled.OPERATORS._attend["sparse"]
+
+
+def changed(**attributes):
+    backend = copy.copy(tiled.OPERATORS)
+    vars(backend).update(attributes)
+    return backend
+
+
 def planted(monkeypatch, fault):
     """The torch backend with a fault in its sparse attention, in the place of a device's."""
     calls = []
@@ -55,7 +64,7 @@ def planted(monkeypatch, fault):
         calls.append(len(inputs[0]))
         return fault(*inputs)
 
-    monkeypatch.setattr(npu, "OPERATORS", dataclasses.replace(tiled.OPERATORS, sparse=sparse))
+    monkeypatch.setattr(npu, "OPERATORS", changed(_attend={**tiled.OPERATORS._attend, "sparse": sparse}))
     monkeypatch.setattr(npu, "objection", lambda shape: "too wide" if shape.width > 32 else None)
     monkeypatch.setattr(npu, "ranges_objection", lambda _: None)
     monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
@@ -66,13 +75,13 @@ def without_the_last_gradients(*x):
     """Only long rows show it."""
     cut = x[5].clone()
     cut[:, 60:] = -1
-    whole, part = tiled.OPERATORS.sparse(*x), tiled.OPERATORS.sparse(*x[:5], cut, x[6])
+    whole, part = SPARSE(*x), SPARSE(*x[:5], cut, x[6])
     return whole[0].detach() + part[0] - part[0].detach(), *whole[1:]
 
 
 FAULTS = {
-    "output is off": lambda *x: tiled.OPERATORS.sparse(*x[:5], x[5].clamp_min(0), x[6]),
-    "gradient of the key_rope is off": lambda *x: tiled.OPERATORS.sparse(*x[:3], x[3].detach(), *x[4:]),
+    "output is off": lambda *x: SPARSE(*x[:5], x[5].clamp_min(0), x[6]),
+    "gradient of the key_rope is off": lambda *x: SPARSE(*x[:3], x[3].detach(), *x[4:]),
     "gradient of the query is off": without_the_last_gradients,
     "raised ZeroDivisionError": lambda *x: 1 / 0,
 }
@@ -108,7 +117,7 @@ def test_a_faulty_backend_warns_once_and_torch_takes_over(message, monkeypatch):
     ids=["a future key", "one key", "descending"],
 )
 def test_a_wrong_choice_of_keys_fails_the_check(spoil):
-    faulty = dataclasses.replace(tiled.OPERATORS, select=lambda *x: spoil(tiled.OPERATORS.select(*x)))
+    faulty = changed(lightning_indexer=lambda *x: spoil(tiled.OPERATORS.lightning_indexer(*x)))
     shape = Shape("lightning_indexer", torch.device("cpu"), index_heads=8, index_width=16, topk=2048)
     assert "choice of keys is off" in mismatch(faulty, tiled.OPERATORS, shape)
 

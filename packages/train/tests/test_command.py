@@ -1,12 +1,9 @@
-import os
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from peft import PeftModel
 from torch.distributed.checkpoint import FileSystemReader
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
@@ -15,7 +12,7 @@ from typer.testing import CliRunner
 from longshard.train.cli import app
 from longshard.train.cli.schedule import Phase
 from longshard.train.models.preset import byte_tokenizer
-from tests.support.command import command_line, read_metrics, torchrun, train
+from tests.support.command import command_line, read_metrics, torchrun, train, train_forked, train_on_these_ranks
 from tests.support.compare import assert_near
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stock_models import tiny_model
@@ -45,7 +42,7 @@ def test_a_model_from_a_folder(tmp_path, text):
     start = tiny_model("glm_moe_dsa", vocab_size=257)
     start.save_pretrained(tmp_path / "start")
     byte_tokenizer().save_pretrained(tmp_path / "start")
-    train(tmp_path / "run", model=tmp_path / "start", data=text, steps=2, seq_len=40, stage="frozen", lr=1e-4)
+    train_forked(tmp_path / "run", model=tmp_path / "start", data=text, steps=2, seq_len=40, stage="frozen", lr=1e-4)
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     for name, before in start.named_parameters():
         assert torch.equal(trained.get_parameter(name), before) == ("indexer" in name), name
@@ -53,17 +50,17 @@ def test_a_model_from_a_folder(tmp_path, text):
     torch.testing.assert_close(*(dict(each.named_buffers()) for each in (trained, start)), rtol=0, atol=0)
 
 
-def train_on_these_ranks(output, **flags):
-    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
-    with mock.patch.object(dist, "destroy_process_group"):
-        assert not app(command_line(output, recall=False, **flags), standalone_mode=False)
-    dist.barrier()
-
-
 @on_ranks(2)
 def test_the_routing_bias_follows_the_load_while_the_model_trains(tmp_path):
     on_first_rank((tmp_path / "rows.txt").write_text, "a" * 50)
-    flags = {"data": tmp_path / "rows.txt", "seq_len": 20, "accumulate": 2, "steps": 3, "dense_steps": 2}
+    flags = {
+        "data": tmp_path / "rows.txt",
+        "seq_len": 20,
+        "accumulate": 2,
+        "steps": 3,
+        "dense_steps": 2,
+        "recall": False,
+    }
     train_on_these_ranks(tmp_path / "run", ep=2, routing_bias_rate=0.01, **flags)
     # Nearly all tokens are alike, so two of the four experts get them.
     assert all(1.9 < overload <= 2 for overload in read_metrics(tmp_path / "run", "expert_overload"))
@@ -76,7 +73,7 @@ def test_the_routing_bias_follows_the_load_while_the_model_trains(tmp_path):
 def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
     def run(name, **more):
         flags = {"model": tmp_path / "start", "tokenizer": "bytes", "data": text, "seq_len": 40, "steps": 4, "cp": 2}
-        flags |= {"lora_rank": 2, "lr": 0.02, "dense_steps": 1, "save_every": 2}
+        flags |= {"lora_rank": 2, "lr": 0.02, "dense_steps": 1, "save_every": 2, "recall": False}
         train_on_these_ranks(tmp_path / name, **flags | more)
 
     on_first_rank(tiny_model(vocab_size=257).save_pretrained, tmp_path / "start")

@@ -149,7 +149,7 @@ def test_documents_within_top_k_need_no_selection(model_type):
     assert {each.operator for each in backend_choices()} == {"dense_attention", "dense_indexer_loss"}
 
 
-@pytest.mark.parametrize(("model_type", "checkpointing"), zip(MODEL_TYPES, [True, False], strict=True))
+@pytest.mark.parametrize(("model_type", "checkpointing"), [("deepseek_v32", True), ("glm_moe_dsa", False)])
 @on_ranks(2)
 def test_compiled_layers(model_type, checkpointing):
     mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([23, 14])

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -31,6 +33,20 @@ def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(model_type, stage, tm
     ours = joined(p.grad for p in model.parameters())
     print(f"{model_type} {stage}: ours {relative_error(ours, exact):.4f}, stock {relative_error(theirs, exact):.4f}")
     assert relative_error(ours, exact) <= 1.5 * relative_error(theirs, exact)
+
+
+@on_ranks(1)
+def test_sums_over_many_tokens_are_not_made_in_bf16():
+    mesh, model = init_mesh(), tiny_model().bfloat16()
+    batch = {"input_ids": torch.tensor([[1, 2, 3]] * 3000)}
+    found = []
+    for rows in (1, 3000):  # the mean over equal rows is one row's
+        trained = parallelize(copy.deepcopy(model), mesh)
+        trained(**shard_batch(dict.fromkeys(["input_ids", "labels"], batch["input_ids"][:rows]), mesh)).loss.backward()
+        found.append(
+            [trained.model.embed_tokens.weight.grad, trained.model.layers[0].self_attn.indexer.k_norm.weight.grad]
+        )
+    assert max(map(relative_error, *found)) < 0.1
 
 
 def test_accelerators_compute_in_bf16_from_fp32_weights():

@@ -24,6 +24,7 @@ from tests.support.command import (
     logged,
     read_metrics,
     train,
+    train_forked,
     write_rows,
 )
 from tests.support.compare import assert_near
@@ -105,9 +106,14 @@ def test_sigterm_saves_and_other_meshes_resume(tmp_path, flags, unbroken):
     assert code == 143
     assert f"Saved step {logged(first)} and stopped" in printed
     assert not (first / "model").exists()
-    for name, mesh in (("one", {"cp": 1}), ("four", {"cp": 2, "replicas": 2, "offload": True})):
+    meshes = {
+        "one": {"cp": 1},
+        "four": {"ranks": 4, "cp": 4, "ep": 2},
+        "copies": {"ranks": 4, "replicas": 2, "offload": True},
+    }
+    for name, mesh in meshes.items():
         shutil.copytree(first, tmp_path / name)
-        assert f"Resuming after step {logged(first)}" in train(tmp_path / name, **(flags | mesh))
+        assert f"Resuming after step {logged(first)}" in train_forked(tmp_path / name, **(flags | mesh))
         assert_same_run(tmp_path / name, unbroken, 1e-3)
 
 
@@ -124,7 +130,7 @@ def flip_a_bit(file):
 
 def test_a_damaged_newest_checkpoint_is_set_aside(tmp_path, flags, unbroken):
     flip_a_bit(unfinished_copy(unbroken, tmp_path)[-1] / "__1_0.distcp")
-    printed = train(tmp_path, **flags)
+    printed = train_forked(tmp_path, ranks=2, **flags)
     assert "step-00000012 is damaged. On rank" in printed
     assert "__1_0.distcp is not as it was written" in printed
     assert "Resuming after step 10" in printed
@@ -149,10 +155,10 @@ def test_a_full_disk_loses_nothing_older(tmp_path, flags, unbroken):
 def test_a_run_goes_on_in_bf16_with_more_steps(tmp_path, flags, unbroken):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     longer = flags | {"cp": 1, "steps": STEPS + 2, "precision": "bf16", "export_dtype": "bf16"}
-    train(tmp_path, **longer)
+    train_forked(tmp_path, **longer)
     assert read_metrics(tmp_path, "step") == list(range(1, STEPS + 3))
     assert load_file(tmp_path / "model/model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
-    assert "This run is finished" in train(tmp_path, **longer)
+    assert "This run is finished" in train_forked(tmp_path, **longer)
 
 
 @pytest.mark.parametrize(

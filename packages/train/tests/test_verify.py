@@ -120,7 +120,7 @@ def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, mo
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--model", "./absent"], "neither a config.json"),
+        (["--model", "./absent"], "not a folder with a config.json"),
         (["--seq-len", "64"], "above top-k"),
         (["--ranks", "3"], "divide"),
     ],

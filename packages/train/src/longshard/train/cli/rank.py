@@ -1,5 +1,6 @@
 """The program that each rank runs, and what it knows of whoever launched it."""
 
+import gc
 import json
 import os
 import pickle
@@ -8,6 +9,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -48,6 +51,17 @@ class Launcher:
         return self.terminated.is_set() or (self._folder is not None and (self._folder / STOP_FILE).exists())
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Without garbage collection, torch and transformers load in two thirds of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _die_with(launcher: int) -> None:
     """A launcher that is killed cannot end its ranks, and they would go on writing beside the next command's."""
     while os.getppid() == launcher:
@@ -63,7 +77,8 @@ def _main(folder: Path, parent: int) -> None:
         with (folder / JOB_FILE).open("rb") as job:
             options = pickle.load(job)
             launcher = Launcher(options, folder)
-            work = pickle.load(job)  # only now: its imports take seconds, in which SIGTERM may come
+            with importing():  # only now: it takes seconds, in which SIGTERM may come
+                work = pickle.load(job)
         Report(work(options, launcher)).write(folder, rank)
     except Exception as error:
         expected = isinstance(error, ValueError | OSError)

@@ -9,6 +9,7 @@ from typer import Option
 
 from ..stages import Stage
 from .options import EVAL_EVERY, LONGEST, PRESET, Options, Precision
+from .rank import importing
 from .shared import (
     LORA_PANEL,
     RANKS_PANEL,
@@ -195,7 +196,8 @@ def train(
     flags["output"] = output.expanduser()
     with one_message():
         options = Options(**flags)
-        from . import run
-        from .launch import launch
+        with importing():
+            from . import run
+            from .launch import launch
 
         raise typer.Exit(launch(options, run.check, run.work))

@@ -8,6 +8,7 @@ from typer import Option
 
 from ..stages import Stage
 from .options import PRESET, VerifyOptions
+from .rank import importing
 from .shared import (
     TIMEOUT,
     CpFlag,
@@ -50,7 +51,8 @@ def verify(
     flags["model"] = os.path.expanduser(model)  # noqa: PTH111
     with one_message():
         options = VerifyOptions(**flags)
-        from . import verification
-        from .launch import launch
+        with importing():
+            from . import verification
+            from .launch import launch
 
         raise typer.Exit(launch(options, verification.check, verification.work))

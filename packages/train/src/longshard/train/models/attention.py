@@ -103,8 +103,7 @@ class ParallelAttention:
         return Operands(query, latent, to_key, to_value, query_rope, key_rope)
 
     def _index_key(self, indexer: stock.Indexer, hidden: Tensor, angles: Angles) -> Tensor:
-        key = indexer.wk(hidden)
-        return self._family.rotate_indexer(indexer.k_norm(key).to(key.dtype)[:, :, None], angles)
+        return self._family.rotate_indexer(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles)
 
     def _index_query(
         self, indexer: stock.Indexer, hidden: Tensor, query_latent: Tensor, angles: Angles

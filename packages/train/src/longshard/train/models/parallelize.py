@@ -1,6 +1,7 @@
 """`parallelize` and `set_stage`."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from torch import nn
@@ -11,7 +12,7 @@ from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
 
 from ..meshes import ParameterMeshes, check_ep, check_mesh
 from ..stages import Stage
-from . import stock
+from . import stock, wide_sums
 from .attention import ParallelAttention
 from .causal_lm import ParallelForward
 from .experts import ParallelMoE, keep_own_experts
@@ -71,8 +72,11 @@ def parallelize(
     causal_lm = cast(stock.CausalLM, model)
     forward = causal_lm.forward = ParallelForward(causal_lm, mesh, first_stage, indexer_loss_weight, refetch_keys)
     causal_lm.lm_head.forward = ParallelHead(causal_lm.lm_head)
+    causal_lm.model.embed_tokens.forward = partial(wide_sums.embedding, causal_lm.model.embed_tokens)
     for layer in causal_lm.model.layers:
         layer.self_attn.forward = ParallelAttention(layer.self_attn, family, model.config.index_topk)
+        if (indexer := layer.self_attn.indexer) is not None:
+            indexer.k_norm.forward = partial(wide_sums.layer_norm, indexer.k_norm)
         layer.input_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
         layer.post_attention_layernorm.register_forward_pre_hook(forward.detach_if_frozen)
     meshes = ParameterMeshes.of(mesh, ep)
