@@ -107,10 +107,9 @@ def _train(case: Case, folder: Path) -> tuple[float, float, float, float]:
     """Of a second step: its peak in GiB, how much of that it added, the MiB sent, and the gradient's norm."""
     mesh, sent, norms = init_mesh(cp=case.cp, dp_replicate=case.replicas, device_type="cpu"), [], []
 
-    def train(name: str, length: int) -> tuple[float, float]:
-        empty = reset_peak()
+    def train() -> tuple[float, float]:
         model = load_pretrained(
-            folder / name,
+            folder / case.model,
             mesh,
             dtype=torch.bfloat16 if case.lora and case.bf16 else torch.float32,
             stage=case.stage,
@@ -121,7 +120,7 @@ def _train(case: Case, folder: Path) -> tuple[float, float, float, float]:
             lora=LoraConfig() if case.lora else None,
         )
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-        input_ids = torch.randint(model.config.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
+        input_ids = torch.randint(model.config.vocab_size, (1, case.length), generator=torch.Generator().manual_seed(0))
 
         def step() -> None:
             before = bytes_sent()
@@ -133,7 +132,8 @@ def _train(case: Case, folder: Path) -> tuple[float, float, float, float]:
 
         step()
         added = measure(step).gib
-        return peak_gib() - empty, added
+        return peak_gib(), added
 
-    train("small", 300)  # loads the code that a first step imports
-    return *train(case.model, case.length), sent[-1], norms[-1]
+    peak, added = train()
+    # What stays once the model is gone is the process's own: code, and the libraries' caches.
+    return peak - reset_peak(), added, sent[-1], norms[-1]

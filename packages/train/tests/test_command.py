@@ -82,6 +82,7 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
         shutil.copytree, tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("*04", "adapter")
     )
     run("cut", merge=True)
+    run("cut")  # finished, although it does not repeat --merge
     stored = FileSystemReader(tmp_path / "cut/checkpoints/step-00000004").read_metadata().state_dict_metadata
     assert all("lora_" in key or key.startswith("random") for key in stored)
     input_ids, start = torch.arange(30)[None], AutoModelForCausalLM.from_pretrained(tmp_path / "start")

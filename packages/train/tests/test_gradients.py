@@ -106,6 +106,16 @@ def test_microbatches_with_all_forwards_before_any_backward():
 
 
 @on_ranks(2)
+def test_one_backward_for_two_forwards():
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([25, 13])
+    expected = one_process(model, documents, "sparse")
+    parallelize(model, mesh, ep=2, refetch_keys=True)
+    sum(model(**micro).loss for micro in shard_microbatches([packed([d]) for d in documents], mesh)).backward()
+    assert_same_gradients(model, expected.gradients)
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@on_ranks(2)
 def test_any_weighted_sum_of_the_losses():
     mesh, stock, documents = init_mesh(cp=2), tiny_model(), random_documents([27])
     model, micro = parallelize(tiny_model(), mesh), shard_batch(packed(documents), mesh)

@@ -61,6 +61,10 @@ def test_load_train_and_export(targets, tmp_path):
     export_adapter(model, tmp_path / "adapter")
     export_pretrained(model, tmp_path / "merged")
     assert_near(PeftModel.from_pretrained(base, tmp_path / "adapter")(input_ids).logits, trained, 1e-5)
+    with pytest.raises(ValueError, match="a folder of its own"):
+        export_adapter(model, tmp_path / "merged", overwrite=True)
+    export_pretrained(model, tmp_path / "adapter", overwrite=True)
+    assert not list(tmp_path.glob("adapter/adapter_*"))
     merged, report = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
     assert not any(report.values())
     assert_near(merged(input_ids).logits, trained, 1e-5)
@@ -80,6 +84,42 @@ def test_fp32_adapters_on_bf16_weights(policy, tmp_path):
     assert out.lm_loss.item() == pytest.approx(tiny_model()(**packed(documents)).loss.item(), rel=0.05)
 
 
+@pytest.mark.parametrize("stage", ["frozen", "sparse"])
+@on_ranks(2)
+def test_dropout_repeats_in_a_recomputed_layer(stage):
+    mesh, found = init_mesh(cp=2), []
+    config = LoraConfig(lora_dropout=0.3, target_modules=["q_a_proj", "q_b_proj", "o_proj"], init_lora_weights=False)
+    for checkpointed in (False, True):
+        model = parallelize(tiny_model(), mesh, stage=stage, lora=config, activation_checkpointing=checkpointed)
+        model(**shard_batch(packed(random_documents([25])), mesh)).loss.backward()
+        found.append({name: whole(p.grad) for name, p in model.named_parameters() if p.requires_grad})
+    torch.testing.assert_close(*found)
+
+
+@on_ranks(1)
+def test_adapters_from_elsewhere(tmp_path):
+    mesh = init_mesh()
+    tiny_model().save_pretrained(tmp_path / "in")
+    model = load_pretrained(tmp_path / "in", mesh, lora=LoraConfig(init_lora_weights=False, inference_mode=True))
+    adapters = [whole(p) for p in model.parameters() if p.requires_grad]
+    assert adapters
+    assert all(0.5 < p.abs().max() * p.shape[1] ** 0.5 <= 1 for p in adapters)
+    export_adapter(model, tmp_path / "out")
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        parallelize(PeftModel.from_pretrained(tiny_model(), tmp_path / "out").get_base_model(), mesh)
+
+    wrapped = PeftModel.from_pretrained(
+        tiny_model().bfloat16(), tmp_path / "out", is_trainable=True, autocast_adapter_dtype=False
+    )
+    model = parallelize(wrapped.get_base_model(), mesh, stage="frozen")
+    micro = shard_batch(packed(random_documents([20])), mesh)
+    with torch.no_grad(), wrapped.disable_adapter():
+        reference = model(**micro).log_probs
+    (model(**micro).log_probs - reference).sum().backward()
+    trained = {("indexer" in name, p.dtype) for name, p in model.named_parameters() if p.grad is not None}
+    assert trained == {(False, torch.float32)}
+
+
 @on_ranks(1)
 def test_what_is_refused_leaves_the_model_as_it_was():
     mesh, model = init_mesh(), tiny_model()
@@ -88,6 +128,7 @@ def test_what_is_refused_leaves_the_model_as_it_was():
         ("modules_to_save", LoraConfig(modules_to_save=["norm"])),
         ("init_lora_weights", LoraConfig(init_lora_weights="pissa")),
         ("cannot drop out", LoraConfig(lora_dropout=0.1)),
+        ("wk cannot drop out", LoraConfig(lora_dropout=0.1, target_modules=["wk", "o_proj"])),
         ("lm_head cannot", LoraConfig(target_modules=["lm_head"])),
         ("experts.* cannot", LoraConfig(target_modules=["down_proj"])),
         ("not found", LoraConfig(target_modules=["q_proj"])),

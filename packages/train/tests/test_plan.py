@@ -60,4 +60,5 @@ def test_nothing_fits_and_bad_input(tmp_path):
     job = f"--model {tmp_path}/config.json --seq-len 99999 --devices 2"
     assert "No mesh fits. Try --activation-checkpointing, more" in plan(f"{job} --memory 0.01 --lora-rank 2")
     assert "must each divide" in plan(f"{job} --cp 3", code=1)
+    assert "names typo" in plan(f"{job} --lora-rank 2 --lora-targets wk,typo", code=1)
     assert "needs --lora-rank" in plan(f"{job} --lora-targets wk", code=1)

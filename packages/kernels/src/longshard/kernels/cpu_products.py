@@ -1,4 +1,4 @@
-"""Faster fp32 matrix products on AMD processors, where torch's default library runs at under half of oneDNN's rate.
+"""Faster fp32 matrix products on AMD processors, where torch's default library runs at half of oneDNN's rate.
 
 torch hands an fp32 product to oneDNN only if that is allowed to round to bf16. On x86, oneDNN does so only with AMX.
 Without AMX, the permission changes nothing but the library, and the products stay in fp32.
@@ -7,25 +7,33 @@ Without AMX, the permission changes nothing but the library, and the products st
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from threading import RLock
 
 import torch
 
+_LOCK = RLock()
+_BEFORE: list[str] = []
+"""The setting as each open block found it. Blocks may end in any order, so the last to end restores the first's."""
+
 
 @contextmanager
-def fast_cpu_products() -> Iterator[None]:
+def fast_cpu_products(device_type: str = "cpu") -> Iterator[None]:
     """Run fp32 products on oneDNN, where that is faster and as exact. The setting is the whole process's."""
-    with _on_onednn() if _stays_exact() else nullcontext():
+    with _on_onednn() if device_type == "cpu" and _stays_exact() else nullcontext():
         yield
 
 
 @contextmanager
 def _on_onednn() -> Iterator[None]:
     setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    with _LOCK:
+        _BEFORE.append(setting.fp32_precision)
+        setting.fp32_precision = "bf16"
     try:
         yield
     finally:
-        setting.fp32_precision = before
+        with _LOCK:
+            setting.fp32_precision = _BEFORE.pop()
 
 
 @cache

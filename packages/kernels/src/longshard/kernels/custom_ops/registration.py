@@ -1,7 +1,6 @@
 """One custom operator."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +16,7 @@ def register(name: str, schema: str, compute: Callable[..., object], blank: Call
 
     def run(first: Tensor, *rest: Any) -> object:
         # Backward, too, may be called inside an autocast block.
-        with without_autocast(first.device), fast_cpu_products() if first.is_cpu else nullcontext():
+        with without_autocast(first.device), fast_cpu_products(first.device.type):
             return compute(first, *rest)
 
     operator = custom_op(f"longshard::{name}", run, mutates_args=(), schema=schema)

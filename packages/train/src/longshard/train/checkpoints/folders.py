@@ -15,7 +15,7 @@ from ..models.causal_lm import ParallelForward
 from . import durable
 from .leader import failing_together
 
-_MODEL_WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+_WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)"
 
 
 @contextmanager
@@ -46,8 +46,12 @@ def written_whole(model: nn.Module, folder: str | Path, overwrite: bool) -> Iter
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
-    """An export replaces weights of its own kind and what it writes itself, not a licence or a card beside them."""
-    is_adapter = (new / "adapter_config.json").exists()
+    """An export replaces the weights and what it writes itself, not a licence or a model card beside them.
+
+    transformers applies an adapter that it finds beside a model, so beside the merged one it would count twice.
+    """
+    if (new / "adapter_config.json").exists() and (old / "config.json").exists():
+        raise ValueError("It holds a model. Give the adapter a folder of its own.")
     for path in old.iterdir() if old.exists() else ():
-        if not (new / path.name).exists() and (is_adapter or not re.fullmatch(_MODEL_WEIGHTS, path.name)):
+        if not (new / path.name).exists() and not re.fullmatch(_WEIGHTS, path.name):
             (shutil.copytree if path.is_dir() else shutil.copy2)(path, new / path.name)

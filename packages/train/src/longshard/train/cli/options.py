@@ -147,9 +147,5 @@ class Options(RankOptions):
         }.get(stage, (self.lr, usual, 2e-3))
         return given if given is not None else preset if self.model == PRESET else pretrained
 
-    @property
-    def exports_adapter(self) -> bool:
-        return self.lora_rank is not None and not self.merge
-
     def evaluates_after(self, step: int) -> bool:
         return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)

@@ -28,7 +28,10 @@ class Output:
     def __init__(self, options: Options, inputs: Inputs, data_ranks: int, *, leads: bool = True) -> None:
         self.folder = options.output
         self.checkpoints = self.folder / "checkpoints"
-        self.model = self.folder / ("adapter" if options.exports_adapter else "model")
+        self.model, self.adapter = self.folder / "model", self.folder / "adapter"
+        self.wants_model = not options.lora_rank or options.merge or self.model.exists()
+        """Once merged, a longer run merges again: the old model would pass for the new adapter's."""
+        self.result = self.model if self.wants_model else self.adapter
         self._record, self._metrics = self.folder / "run.json", self.folder / "metrics.jsonl"
         self._options = options
         earlier = self._read_record()
@@ -42,7 +45,7 @@ class Output:
         self._board: SummaryWriter | None = None
         self.exported: list[int | str] | None = earlier["exported"] if earlier else None
         """The step and the dtype of the last export."""
-        self._wanted: list[int | str] = [options.steps, "adapter" if options.exports_adapter else options.export_dtype]
+        self._wanted: list[int | str] = [options.steps, options.export_dtype if self.wants_model else "adapter"]
         self.extended = earlier is not None and options.steps > earlier["steps"]
         self._settings = _settings(options, inputs, self.batch_size) if leads else {}
         # A run that never made a step, say for lack of memory, has nothing to lose.
@@ -89,7 +92,7 @@ class Output:
 
     @property
     def finished(self) -> bool:
-        return self.exported == self._wanted and any(self.model.glob("*.safetensors"))
+        return self.exported == self._wanted and any(self.result.glob("*.safetensors"))
 
     def note_export(self) -> None:
         self.exported = self._wanted

@@ -12,7 +12,7 @@ from ..planning.job import Job, Weights
 from ..planning.memory import peak_memory
 from ..planning.search import USABLE, fits, meshes, ranked
 from ..planning.traffic import balance, traffic
-from .adapting import lora_config
+from .adapting import check_lora, lora_config
 from .options import PRESET, Device, PlanOptions, Precision
 
 _GIB = 2**30
@@ -29,6 +29,7 @@ def job_of(options: PlanOptions) -> Job:
         config = preset_config(byte_tokenizer()) if options.model == PRESET else read_config(options.model)
     model, on_cpu = build_on_meta(config), options.device == Device.CPU
     if lora := lora_config(options.lora_rank, None, options.lora_targets):
+        check_lora(lora, config, [options.stage])
         add_lora(model, lora)
     return Job(
         config,
@@ -60,6 +61,8 @@ def show_plan(options: PlanOptions) -> None:
     if job.length <= _LONGEST_LAYOUT:
         tokens, pairs = balance(best)
         console.print(f"The fullest rank has {tokens:.3f} of the mean tokens, and {pairs:.3f} of the visible pairs.")
+    if job.length > (positions := job.config.max_position_embeddings):
+        console.print(f"A sequence past {positions:,} tokens needs a larger max_position_embeddings.")
     verdict = "fits" if fits(best, limit) else "does not fit"
     console.print(f"It {verdict} in {USABLE:.0%} of {options.memory:g} GiB.\n")
 

@@ -76,7 +76,7 @@ class Run:
                     stack.enter_context(output.claimed())
                     self._store.remove_partial()
             if output.finished:
-                self._display.say(f"This run is finished. Its result is in {output.model}")
+                self._display.say(f"This run is finished. Its result is in {output.result}")
                 return True
             trainer, progress = self._resume()
             self._display.say("\n".join(self._inputs.notes))
@@ -109,10 +109,15 @@ class Run:
             self._display.say(f"Resuming after step {progress.step}, from {path}")
             if self._output.extended:
                 self._display.say("--steps has grown, so the last stage's learning rate follows a longer schedule.")
-        elif self._output.exported and (self._output.model.exists() or self._options.lora_rank):
+        elif self._output.exported and (self._output.model.exists() or self._output.adapter.exists()):
+            model = self._output.model
             raise ValueError(
                 f"{self._output.folder} holds a finished run without checkpoints, so it cannot go on. "
-                "Choose another --output, with the model that it exported as --model."
+                + (
+                    f"Choose another --output, with --model {model}."
+                    if model.exists()
+                    else "peft can merge its adapter."
+                )
             )
         trainer = Trainer(self._options, self._inputs, self._mesh, self._output.batch_size, path)
         with failing_together(self._group):
@@ -180,10 +185,10 @@ class Run:
         dtype = torch.bfloat16 if self._options.export_dtype == Precision.BF16 else torch.float32
         source = self._inputs.weights.folder if self._inputs.weights else ""
         folder, tokenizer = self._output.model, self._inputs.tokenizer
-        if self._options.exports_adapter:
-            export_adapter(trainer.model, folder, overwrite=True)
-        else:
+        if self._options.lora_rank:
+            export_adapter(trainer.model, self._output.adapter, overwrite=True)
+        if self._output.wants_model:
             export_pretrained(trainer.model, folder, tokenizer=tokenizer, dtype=dtype, source=source, overwrite=True)
         if self._leads:
             self._output.note_export()
-        self._display.say(f"The trained {folder.name} is in {folder}")
+        self._display.say(f"The trained {self._output.result.name} is in {self._output.result}")

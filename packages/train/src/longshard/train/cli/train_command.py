@@ -143,7 +143,7 @@ def train(
     ] = None,
     lora_targets: LoraTargetsFlag = None,
     merge: Annotated[
-        bool, Option(help="Export the merged model, instead of the adapter.", rich_help_panel=LORA_PANEL)
+        bool, Option(help="Export the merged model too, beside the adapter.", rich_help_panel=LORA_PANEL)
     ] = False,
     cp: CpFlag = 1,
     ep: EpFlag = 1,

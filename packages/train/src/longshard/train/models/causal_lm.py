@@ -78,8 +78,9 @@ class ParallelForward:
             raise ValueError(f"A parallelized model does not take {', '.join(refused)}.")
         if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
             raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
+        if torch.is_grad_enabled():
+            self.freezer.hold(self.stage)  # peft's `disable_adapter` ends by unfreezing every adapter
 
-    @fast_cpu_products()
     def __call__(
         self,
         input_ids: Tensor,
@@ -95,13 +96,13 @@ class ParallelForward:
         call = ForwardPass(shard.layout, self.stage, observer, self._refetch_keys)
         # The stock decoder hands an entry of a dict mask to its layers untouched.
         mask = {"indexed_attention": call}
-        with self._load.counting(shard.real) as counts:
+        with self._load.counting(shard.real) as counts, fast_cpu_products(self.mesh.device_type):
             decoded = self._model.model(input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False)
-        hidden, indexer_sum = call.collect_losses(decoded.last_hidden_state)
-        hidden = hidden if self.stage.trains_model else hidden.detach()
-        hidden = hidden if temperature == 1 else hidden / temperature
-        logits = self._model.lm_head(hidden) if output_logits or labels is None else None
-        log_probs = None if labels is None else self._model.lm_head(hidden, labels)
+            hidden, indexer_sum = call.collect_losses(decoded.last_hidden_state)
+            hidden = hidden if self.stage.trains_model else hidden.detach()
+            hidden = hidden if temperature == 1 else hidden / temperature
+            logits = self._model.lm_head(hidden) if output_logits or labels is None else None
+            log_probs = None if labels is None else self._model.lm_head(hidden, labels)
 
         lm_sum = torch.zeros_like(indexer_sum) if log_probs is None else -log_probs.sum()
         lm_sum, indexer_sum = self._sum_over_ranks(torch.stack([lm_sum, indexer_sum]))

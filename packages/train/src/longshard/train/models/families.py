@@ -37,6 +37,8 @@ def family_of(config: PreTrainedConfig) -> Family:
         )
     if config.num_key_value_heads != config.num_attention_heads:
         raise ValueError("In latent attention, num_key_value_heads must equal num_attention_heads.")
+    if config.n_routed_experts < 1:
+        raise ValueError("n_routed_experts must be positive, also if no layer has experts.")
     if getattr(config, "indexer_types", ["full"])[0] != "full":
         raise ValueError('The first layer has no earlier top-k to share: indexer_types must begin with "full".')
     return FAMILIES[config.model_type]

@@ -62,7 +62,7 @@ class ForwardPass:
         self.refetcher.begin_backward()
         # If backward fails, autograd drops its callbacks, and the stack unwinds as it is freed.
         until_the_end = ExitStack()
-        until_the_end.enter_context(fast_cpu_products())
+        until_the_end.enter_context(fast_cpu_products(loss_gradient.device.type))
         if self._choices is not None:
             until_the_end.callback(self._choices.clear)  # the caller's loss keeps this object alive
         Variable._execution_engine.queue_callback(until_the_end.close)

@@ -28,6 +28,14 @@ class Freezer:
         ]
 
     def apply(self, stage: Stage) -> None:
+        for parameter in self.hold(stage):
+            parameter.grad = None  # an optimizer would go on applying it
+            if hasattr(parameter, "main_grad"):
+                parameter.main_grad = None
+
+    def hold(self, stage: Stage) -> list[nn.Parameter]:
+        """Returns what is frozen."""
+        frozen = []
         for switch in self._switches:
             parameter = switch.module.get_parameter(switch.name)
             if parameter.requires_grad != switch.was_on:
@@ -35,6 +43,5 @@ class Freezer:
             switch.was_on = switch.allowed and (stage.trains_indexers if switch.in_indexer else stage.trains_model)
             parameter.requires_grad_(switch.was_on)
             if not switch.was_on:
-                parameter.grad = None  # an optimizer would go on applying it
-                if hasattr(parameter, "main_grad"):
-                    parameter.main_grad = None
+                frozen.append(parameter)
+        return frozen

@@ -53,19 +53,19 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    @fast_cpu_products()
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         hidden, weight, targets, log_total = ctx.saved_tensors
         d_hidden = torch.zeros_like(hidden, dtype=_wide(hidden)) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         factor = gradient.masked_fill(targets == IGNORED_LABEL, 0)[:, None]
-        for rows, logits, columns, inside in _slices(hidden, weight, targets):
-            d_logits = logits.sub_(log_total).exp_().mul_(-factor).scatter_add_(1, columns, factor * inside)
-            d_logits = d_logits.to(hidden.dtype)
-            if d_hidden is not None:
-                d_hidden += d_logits @ weight[rows]
-            if d_weight is not None:
-                torch.mm(d_logits.T, hidden, out=d_weight[rows])
+        with fast_cpu_products(hidden.device.type):
+            for rows, logits, columns, inside in _slices(hidden, weight, targets):
+                d_logits = logits.sub_(log_total).exp_().mul_(-factor).scatter_add_(1, columns, factor * inside)
+                d_logits = d_logits.to(hidden.dtype)
+                if d_hidden is not None:
+                    d_hidden += d_logits @ weight[rows]
+                if d_weight is not None:
+                    torch.mm(d_logits.T, hidden, out=d_weight[rows])
         return d_hidden, d_weight, None
 
 

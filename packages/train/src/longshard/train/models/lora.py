@@ -29,8 +29,9 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
 
     if adapter_of(model):
         raise ValueError("This model has an adapter already. Leave `lora` out to train that one.")
-    _check_config(config)
     config = deepcopy(config)
+    config.inference_mode = False  # as an exported config has it
+    _check_config(config)
     config.target_modules = config.target_modules or [*ATTENTION, *INDEXER]
     with torch.device("meta"):
         rehearsal = type(model)(model.config)  # so that a refusal leaves the model as it was
@@ -38,12 +39,17 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
         inject_adapter_in_model(deepcopy(config), each)
         check_adapter(each)
     for _, layer in adapted_layers(model):
-        for adapter in (layer.lora_A, layer.lora_B):
-            adapter.to(torch.promote_types(layer.base_layer.weight.dtype, torch.float32))
         if layer.base_layer.weight.is_meta:  # no file will fill them
             for adapter in (layer.lora_A, layer.lora_B):
-                adapter.to_empty(device="cpu")
+                cast(nn.Linear, adapter.to_empty(device="cpu").float()["default"]).reset_parameters()
             layer.reset_lora_parameters("default", config.init_lora_weights)
+
+
+def widen_adapters(model: nn.Module) -> None:
+    """peft makes them in the base weights' dtype, and in bf16 most updates would be rounded away."""
+    for _, layer in adapted_layers(model):
+        for adapter in (layer.lora_A, layer.lora_B):
+            adapter.to(torch.promote_types(layer.base_layer.weight.dtype, torch.float32))
 
 
 def adapter_of(model: nn.Module) -> "tuple[str, LoraConfig] | None":
@@ -70,8 +76,11 @@ def check_adapter(model: nn.Module) -> None:
                 f"{name} cannot have an adapter: only the layers' linear projections can, and no router or routed "
                 'expert. Name the other MLPs in full, as in ["mlp.down_proj", "shared_experts.down_proj"].'
             )
-        if name.endswith("kv_b_proj") and any(config.lora_dropout for config in configs.values()):
-            raise ValueError("kv_b_proj is folded into the queries, so its input cannot drop out. Use lora_dropout=0.")
+        # One is called on the identity, and a recomputed layer skips the others, which would shift every later mask.
+        if name.endswith(("kv_b_proj", *INDEXER)) and any(config.lora_dropout for config in configs.values()):
+            raise ValueError(
+                f"The input of {name} cannot drop out. Use lora_dropout=0, or leave it out of the targets."
+            )
         if layer.merged_adapters:
             raise ValueError(f"The adapter of {name} is merged, so it would not train. Unmerge it.")
     for config in configs.values():
@@ -83,6 +92,8 @@ def _check_config(config: "LoraConfig") -> None:
 
     if not isinstance(config, LoraConfig):
         raise ValueError(f"longshard takes a peft.LoraConfig, not {type(config).__name__}.")
+    if config.inference_mode:
+        raise ValueError("The adapter was loaded for inference, so it would not train. Load it with is_trainable=True.")
     plain = vars(LoraConfig())
     refused = [name for name, value in vars(config).items() if name not in _IMPLEMENTED and value != plain.get(name)]
     # The other ways to begin read the base weights, or change them.

@@ -18,7 +18,7 @@ from .causal_lm import ParallelForward
 from .experts import ParallelMoE, keep_own_experts
 from .families import FAMILIES, family_of
 from .head import ParallelHead
-from .lora import add_lora, check_adapter
+from .lora import add_lora, check_adapter, widen_adapters
 from .rope import keep_frequencies_exact
 from .units import shard_parameters
 
@@ -67,6 +67,7 @@ def parallelize(
 
     if lora is not None:
         add_lora(model, lora)
+    widen_adapters(model)
     if activation_checkpointing:
         model.activation_checkpointing_enable()
     causal_lm = cast(stock.CausalLM, model)

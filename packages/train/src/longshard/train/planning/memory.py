@@ -63,7 +63,7 @@ def _moments(job: Job) -> Iterator[Memory]:
         reducing = 4 * largest.trained
         if not job.accumulates:
             gradients += 4 * sum(unit.trained / unit.ranks for unit in block.units)
-        copies = 4 if job.on_cpu and largest.ranks > 1 else b
+        copies = b + (4 if job.on_cpu and largest.ranks > 1 else 0)
         yield at(ahead + reducing + copies * largest.trained, 0, 0)
         reducing = 4 * block.units[0].trained
 
