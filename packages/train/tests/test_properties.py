@@ -34,7 +34,8 @@ def check_case(seed, ranks, mesh_of):
     model = tiny_model(rng.choice(MODEL_TYPES), tie_word_embeddings=rng.random() < 0.2, **shape)
     lengths = [rng.choice([1, 2, rng.randint(3, 9), rng.randint(7, 90)]) for _ in range(rng.randint(1, 6))]
     documents, stage = random_documents(lengths, unlabelled=rng.choice([0, 0.3, 0.9, 1])), rng.choice(STAGES)
-    if max(lengths) <= 2:  # the indexers then have next to no loss, and fp32 would compare nothing but rounding
+    # In fp32, rounding now and then takes a product across the indexer's ReLU, and a whole term of its gradient along.
+    if stage in ("dense", "sparse"):
         model.double().set_experts_implementation("eager")
     expected = one_process(model, documents, stage)
 

@@ -59,11 +59,11 @@ def _moments(job: Job) -> Iterator[Memory]:
         # It computes, while the block before it arrives and the one after it is reduced.
         for activations, own_keys in block.moments:
             yield at(reducing + whole + ahead + b * largest.trained, activations, own_keys)
-        # Its gradients are copied into one fp32 buffer, which gloo copies once more.
+        # Its gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
         reducing = 4 * largest.trained
         if not job.accumulates:
             gradients += 4 * sum(unit.trained / unit.ranks for unit in block.units)
-        copies = b + (4 if job.on_cpu and largest.ranks > 1 else 0)
+        copies = 4 + 4 / largest.ranks if job.on_cpu and largest.ranks > 1 else b
         yield at(ahead + reducing + copies * largest.trained, 0, 0)
         reducing = 4 * block.units[0].trained
 
