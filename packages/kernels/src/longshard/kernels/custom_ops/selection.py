@@ -10,7 +10,8 @@ from ..ranges import RangeTile
 from .registration import register
 
 Scorer = Callable[[Indexer, Tensor], Iterator[tuple[RangeTile, Tensor]]]
-"""Yields each tile of the ranges with its scores `[queries, span]`, which are -inf where a key is hidden."""
+"""Yields each tile of the ranges with its scores `[queries, span]`, which are -inf where a key is hidden.
+They are valid until the next tile."""
 
 _INPUTS = "Tensor query, Tensor key, Tensor weights, Tensor ranges"
 _GROUP = 8

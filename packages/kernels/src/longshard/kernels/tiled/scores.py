@@ -17,15 +17,18 @@ _LANES = 64
 def scored_tiles(indexer: Indexer, ranges: Tensor) -> Iterator[tuple[RangeTile, Tensor]]:
     query, key, weights = indexer
     key = pad(key.to(wide_dtype(key)), (0, 0, 0, _LANES))
-    products_buffer = Scratch(key)
+    products_buffer, sums_buffer, scores_buffer = Scratch(key), Scratch(key), Scratch(key)
     for tile in shared_key_tiles(ranges, query.shape[1], key):
         heads, head_weights = query[tile.rows].to(key.dtype).contiguous(), weights[tile.rows, None].to(key.dtype)
-        pieces = []
+        scores = scores_buffer(len(heads), len(tile.span))
         for block, bias in biased_blocks(tile, key):
             width = block.stop - block.start
             products = products_buffer(*heads.shape[:2], width + -width % _LANES)
             torch.mm(heads.flatten(0, 1), key.narrow(0, block.start, products.shape[2]).T, out=products.flatten(0, 1))
-            scores = torch.bmm(head_weights, products.relu_())[:, 0, :width]
+            sums = sums_buffer(len(heads), 1, products.shape[2])
+            sums = torch.bmm(head_weights, products.relu_(), out=sums)[:, 0, :width]
             # Not added: a hidden key must stay hidden even if its score is NaN.
-            pieces.append(scores if bias is None else scores.where(bias == 0, bias))
-        yield tile, torch.cat(pieces, 1)
+            scores.narrow(1, block.start - tile.span.start, width).copy_(
+                sums if bias is None else sums.where(bias == 0, bias)
+            )
+        yield tile, scores

@@ -109,7 +109,7 @@ class Scratch:
     def __call__(self, *shape: int) -> Tensor:
         if shape != self._view.shape:
             if (size := math.prod(shape)) > len(self._buffer):
-                self._buffer = self._buffer.new_zeros(size)
+                self._buffer = self._buffer.new_zeros(max(size, len(self._buffer) * 3 // 2))
             self._view = self._buffer[:size].view(shape)
         return self._view
 

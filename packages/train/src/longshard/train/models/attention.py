@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longshard import kernels
-from longshard.collectives import Pending, start_gather
+from longshard.collectives import start_gather
 
 from . import stock
 from .families import Family
@@ -53,14 +53,15 @@ class ParallelAttention:
         own_keys = self._keys(hidden, angles)
         keys = start_gather(own_keys, call.layout)
         query_latent = module.q_a_layernorm(module.q_a_proj(hidden))
+        (query, query_rope), expansions = self._queries(query_latent, angles), self._expansions(query_latent)
         if indexer is not None:
             index_query, weights = self._index_query(indexer, hidden.detach(), query_latent.detach(), angles)
             index = (index_query, index_keys.wait()[0], weights)
             if selects and indices is None:
                 indices = kernels.lightning_indexer(*index, topk=self._topk, key_ranges=ranges)
                 call.keep_choice(module.layer_idx, indices)
-        operands = self._operands(query_latent, angles, keys)
-        query, latent, key_expansion, _, *rope = operands
+        latent, key_rope = keys.wait()
+        operands = Operands(query, latent, *expansions, query_rope, key_rope)
 
         if call.observer is not None and indices is not None:
             call.observer(operands, module.scaling, indices)
@@ -72,7 +73,7 @@ class ParallelAttention:
         output = module.o_proj(heads.flatten(2))
 
         def loss_of(index_query: Tensor, index_key: Tensor, weights: Tensor) -> Tensor:
-            tensors = (query, latent, key_expansion, index_query, index_key, weights, top, total, *rope)
+            tensors = (query, latent, expansions[0], index_query, index_key, weights, top, total, query_rope, key_rope)
             return kernels.latent_indexer_loss(*tensors, scale=module.scaling, topk_indices=chosen, key_ranges=ranges)
 
         if indexer is not None and trains:
@@ -89,18 +90,20 @@ class ParallelAttention:
         latent, rope = joined.split([module.kv_lora_rank, module.qk_rope_head_dim], -1)
         return [module.kv_a_layernorm(latent).to(joined.dtype), rotate_pairs(rope, angles)]
 
-    def _operands(self, query_latent: Tensor, angles: Angles, keys: Pending) -> Operands:
+    def _expansions(self, like: Tensor) -> tuple[Tensor, Tensor]:
         module = self._module
         # Called on the identity rather than read, so that whatever wraps or hooks the projection takes effect.
-        identity = torch.eye(module.kv_lora_rank, dtype=query_latent.dtype, device=query_latent.device)
+        identity = torch.eye(module.kv_lora_rank, dtype=like.dtype, device=like.device)
         expansions = module.kv_b_proj(identity).unflatten(1, (module.num_heads, -1))
         to_key, to_value = expansions.split([module.qk_nope_head_dim, module.v_head_dim], 2)
+        return to_key, to_value
+
+    def _queries(self, query_latent: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
+        module = self._module
         heads = module.q_b_proj(query_latent).unflatten(2, (module.num_heads, -1))
         query, query_rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
         # A copy, so that backward does not keep the rope part twice.
-        query, query_rope = query.contiguous(), rotate_pairs(query_rope, angles)
-        latent, key_rope = keys.wait()
-        return Operands(query, latent, to_key, to_value, query_rope, key_rope)
+        return query.contiguous(), rotate_pairs(query_rope, angles)
 
     def _index_key(self, indexer: stock.Indexer, hidden: Tensor, angles: Angles) -> Tensor:
         return self._family.rotate_indexer(indexer.k_norm(indexer.wk(hidden))[:, :, None], angles)
