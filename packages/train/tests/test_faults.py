@@ -85,6 +85,8 @@ def test_ctrl_c_ends_even_a_rank_that_hangs(tmp_path, text):
         try:
             wait_for(process, lambda: len(children(process.pid)) == 2)
             ranks = children(process.pid)
+            # Until a rank runs its own program, the launcher is held inside `vfork`, and stopping one stops both.
+            wait_for(process, lambda: all(len(list(Path(f"/proc/{rank}/task").iterdir())) > 1 for rank in ranks))
             for rank in ranks:
                 os.kill(rank, signal.SIGSTOP)
             os.killpg(process.pid, signal.SIGINT)
