@@ -53,12 +53,11 @@ class Launcher:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Without garbage collection, torch and transformers load in two thirds of the time."""
+    """Without garbage collection, torch and transformers load sooner."""
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
         gc.enable()
 
 
