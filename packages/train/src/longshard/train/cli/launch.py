@@ -3,21 +3,20 @@
 import os
 import socket
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 import datasets
+import torch.distributed as dist
 import transformers
-import typer
 
+from .lifeline import lifeline
 from .options import RankOptions
 from .placement import count_ranks
 from .rank import Launcher
 from .supervisor import run_ranks
 
 Settings = TypeVar("Settings", bound=RankOptions)
-
-_SECONDS_FOR_THE_FIRST = 5
-"""How long a rank under torchrun leaves it to the machine's first to report bad input."""
 
 
 def launch(options: Settings, check: Callable[[Settings, int], None], work: Callable[[Settings, Launcher], int]) -> int:
@@ -38,15 +37,10 @@ def launch(options: Settings, check: Callable[[Settings, int], None], work: Call
 
 
 def _join(options: Settings, work: Callable[[Settings, Launcher], int]) -> int:
-    launcher, first = Launcher(options), os.environ.get("LOCAL_RANK", "0") == "0"
-    if not first:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
-    try:
+    # A caller that has started the process group also owns the process, which the lifeline would end.
+    with nullcontext() if dist.is_initialized() else lifeline(options.timeout):
         count_ranks(options, int(os.environ["WORLD_SIZE"]))
-        return work(options, launcher)
-    except (ValueError, OSError):
-        # If the first rank has the same error and exits, torchrun terminates this one.
-        if not first and launcher.terminated.wait(_SECONDS_FOR_THE_FIRST):
-            raise typer.Exit(1) from None
-        raise
+        return work(options, Launcher(options))

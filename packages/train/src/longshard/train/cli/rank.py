@@ -8,12 +8,12 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from .failures import describe
 from .options import RankOptions
 
 # How a launcher and its ranks talk, in a temporary folder that only the user can enter.
@@ -43,12 +43,12 @@ class Launcher:
     def __init__(self, options: RankOptions, folder: Path | None = None) -> None:
         self._folder = folder
         self.store = None if folder is None else (folder / "ranks").as_uri()
-        self.terminated = threading.Event()
+        self._terminated = threading.Event()
         if options.saves_on_sigterm:
-            signal.signal(signal.SIGTERM, lambda *_: self.terminated.set())
+            signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
 
     def stop_requested(self) -> bool:
-        return self.terminated.is_set() or (self._folder is not None and (self._folder / STOP_FILE).exists())
+        return self._terminated.is_set() or (self._folder is not None and (self._folder / STOP_FILE).exists())
 
 
 @contextmanager
@@ -80,11 +80,9 @@ def _main(folder: Path, parent: int) -> None:
                 work = pickle.load(job)
         Report(work(options, launcher)).write(folder, rank)
     except Exception as error:
-        expected = isinstance(error, ValueError | OSError)
-        message = str(error) if expected else f"{type(error).__name__}: {error}\n\n{traceback.format_exc().rstrip()}"
         try:
             # Written while this rank's connections stand, so before any error that its end causes elsewhere.
-            Report(1, message, time.monotonic()).write(folder, rank)
+            Report(1, describe(error), time.monotonic()).write(folder, rank)
             sys.stdout.flush()
         finally:
             os._exit(1)  # an orderly exit would wait for threads that wait for other ranks

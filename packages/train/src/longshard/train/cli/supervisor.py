@@ -6,7 +6,6 @@ for them. It also tells the first failure by whole seconds, so it often blames a
 
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -19,6 +18,7 @@ from pathlib import Path
 from rich.console import Console
 
 from . import rank
+from .failures import is_timeout, stalled
 from .options import RankOptions
 from .rank import Report
 
@@ -60,9 +60,8 @@ def explain(codes: Sequence[int | None], reports: Sequence[Report | None], timeo
         return f"Rank {number} was killed by signal {-code} ({signal.strsignal(-code)}).{hints.get(-code, '')}"
     first = min(errors, key=lambda number: errors[number].moment)
     messages = [str(report.error) for report in errors.values()]
-    if any(re.match(r"(Runtime|Dist\w*)Error: .*(timed out|timeout)", text, re.IGNORECASE) for text in messages):
-        who = f"Rank {running}" if running else "A rank"
-        return f"{who} stalled: the others waited for --timeout {timeout} seconds. If it was only slow, raise that."
+    if any(map(is_timeout, messages)):
+        return stalled(f"Rank {running}" if running else "A rank", timeout)
     if messages == messages[:1] * len(codes):
         return messages[0]
     return f"Rank {first} failed: {errors[first].error}"
