@@ -29,3 +29,7 @@ class Stage(StrEnum):
     @property
     def trains_model(self) -> bool:
         return self is not Stage.DENSE
+
+    def trains(self, name: str) -> bool:
+        """Whether it trains the parameter or the module of this name."""
+        return self.trains_indexers if "indexer" in name.split(".") else self.trains_model

@@ -61,6 +61,13 @@ def loss(kernels: Kernels, problem: LossProblem) -> Results:
     return total, d_query, d_key, d_weights
 
 
+def queries_a_piece(width: int, keys: int, *, on_cpu: bool) -> int:
+    """`width` counts the values of one absorbed query."""
+    # Each piece also goes once through all keys, which must stay a small part of its work.
+    step = max((_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES) // max(1, width), keys // 32, 1)
+    return step + -step % 16  # keeps every piece's pointers aligned alike
+
+
 def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
     table, values = torch.cat([problem.latent, problem.key_rope], 2), slice(0, problem.latent.shape[2])
     for rows, query in _absorbed(problem.query, problem.key_expansion, len(table)):
@@ -69,9 +76,7 @@ def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
 
 def _absorbed(query: Tensor, expansion: Tensor, keys: int) -> Iterator[tuple[slice, Tensor]]:
     rank, heads, _ = expansion.shape
-    # Each piece also goes once through all keys, which must stay a small part of its work.
-    step = max((_CPU_VALUES if query.is_cpu else _ACCELERATOR_VALUES) // max(1, rank * heads), keys // 32, 1)
-    step += -step % 16  # keeps every piece's pointers aligned alike
+    step = queries_a_piece(rank * heads, keys, on_cpu=query.is_cpu)
     from_key = expansion.permute(1, 2, 0).contiguous()
     for first in range(0, len(query), step):
         rows = slice(first, first + step)

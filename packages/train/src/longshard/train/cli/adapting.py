@@ -3,9 +3,8 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
-from ..checkpoints.loading import build_on_meta
 from ..models.lora import adapted_layers, add_lora
 from ..stages import Stage
 
@@ -24,15 +23,14 @@ def lora_config(rank: int | None, alpha: float | None, targets: str | None) -> "
     return LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=names or None)  # type: ignore[arg-type]
 
 
-def check_lora(lora: "LoraConfig", config: PreTrainedConfig, stages: list[Stage]) -> None:
-    """peft passes over a target that matches nothing, if another does match."""
-    model = build_on_meta(config)
+def try_lora(lora: "LoraConfig", model: PreTrainedModel, stages: list[Stage]) -> None:
+    """Adapts a model on the meta device. peft passes over a target that matches nothing, if another does match."""
     add_lora(model, lora)
     names = [name for name, _ in adapted_layers(model)]
     if unused := [t for t in lora.target_modules or () if not any(f".{name}".endswith(f".{t}") for name in names)]:
         raise ValueError(f"--lora-targets names {', '.join(sorted(unused))}, which this model does not have.")
     for stage in stages:
-        if not any(stage.trains_indexers if ".indexer." in name else stage.trains_model for name in names):
+        if not any(map(stage.trains, names)):
             raise ValueError(
                 f"Stage {stage} would train none of --lora-targets. The indexers' are wq_b, wk, weights_proj."
             )

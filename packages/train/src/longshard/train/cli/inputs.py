@@ -14,7 +14,7 @@ from ..data.rows import naming
 from ..data.sources import Source, builtin_sources, find_sources, without
 from ..meshes import check_ep
 from ..models.preset import byte_tokenizer, preset_config
-from .adapting import check_lora, lora_config
+from .adapting import lora_config, try_lora
 from .options import PRESET, Options
 from .schedule import phases
 
@@ -42,7 +42,7 @@ class Inputs:
         config, tokenizer, weights = _read_model(options)
         check_ep(options.ep, config.n_routed_experts)
         if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
-            check_lora(lora, config, [phase.stage for phase in phases(options)])
+            try_lora(lora, build_on_meta(config), [phase.stage for phase in phases(options)])
         notes = [f"--data: {left} of its files are held out."] if (left := len(named) - len(sources)) else []
 
         def read_corpus(flag: str, sources: list[Source]) -> Corpus:

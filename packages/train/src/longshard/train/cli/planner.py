@@ -6,13 +6,12 @@ from transformers import AutoConfig
 
 from ..checkpoints.loading import build_on_meta, read_config
 from ..models.families import FAMILIES
-from ..models.lora import add_lora
 from ..models.preset import byte_tokenizer, preset_config
 from ..planning.job import Job, Weights
 from ..planning.memory import peak_memory
 from ..planning.search import USABLE, fits, meshes, ranked
 from ..planning.traffic import balance, traffic
-from .adapting import check_lora, lora_config
+from .adapting import lora_config, try_lora
 from .options import PRESET, Device, PlanOptions, Precision
 
 _GIB = 2**30
@@ -29,8 +28,7 @@ def job_of(options: PlanOptions) -> Job:
         config = preset_config(byte_tokenizer()) if options.model == PRESET else read_config(options.model)
     model, on_cpu = build_on_meta(config), options.device == Device.CPU
     if lora := lora_config(options.lora_rank, None, options.lora_targets):
-        check_lora(lora, config, [options.stage])
-        add_lora(model, lora)
+        try_lora(lora, model, [options.stage])
     return Job(
         config,
         Weights.of(model, options.stage),
@@ -48,7 +46,9 @@ def job_of(options: PlanOptions) -> Job:
 
 def show_plan(options: PlanOptions) -> None:
     job, limit = job_of(options), options.memory * _GIB
-    if not (jobs := ranked(list(meshes(job, options.cp, options.ep, options.replicas)), limit)):
+    every = ranked(list(meshes(job)), limit)
+    sizes = {name: size for name in ("cp", "ep", "replicas") if (size := getattr(options, name))}
+    if not (jobs := [each for each in every if all(getattr(each, name) == size for name, size in sizes.items())]):
         raise ValueError(
             f"No mesh of {options.devices} devices has these sizes. --cp and --ep must each divide the devices of a "
             f"replica, and --ep the {job.config.n_routed_experts} experts too."
@@ -66,7 +66,7 @@ def show_plan(options: PlanOptions) -> None:
     verdict = "fits" if fits(best, limit) else "does not fit"
     console.print(f"It {verdict} in {USABLE:.0%} of {options.memory:g} GiB.\n")
 
-    others = [each for each in ranked(list(meshes(job, None, None, None)), limit) if fits(each, limit)]
+    others = [each for each in every if fits(each, limit)]
     if not others:
         helps = {"--activation-checkpointing": job.checkpointed, "--lora-rank": job.lora}
         advice = "".join(f"{flag}, " for flag, used in helps.items() if not used)

@@ -79,7 +79,8 @@ class ParallelForward:
         if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
             raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
         if torch.is_grad_enabled():
-            self.freezer.hold(self.stage)  # peft's `disable_adapter` ends by unfreezing every adapter
+            # Unfrozen, as by peft's `disable_adapter`, what the stage does not train would get zeros, and decay.
+            self.freezer.hold(self.stage)
 
     def __call__(
         self,

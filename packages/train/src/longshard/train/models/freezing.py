@@ -12,7 +12,7 @@ class _Switch:
     # By place: wrappers change a parameter's name, and FSDP replaces the parameter itself.
     module: nn.Module
     name: str
-    in_indexer: bool
+    path: str
     allowed: bool = True
     """False once the user has frozen it."""
     was_on: bool = True
@@ -23,9 +23,7 @@ class Freezer:
 
     def __init__(self, model: nn.Module) -> None:
         places = (name.rpartition(".") for name, _ in model.named_parameters())
-        self._switches = [
-            _Switch(model.get_submodule(path), name, "indexer" in path.split(".")) for path, _, name in places
-        ]
+        self._switches = [_Switch(model.get_submodule(path), name, path) for path, _, name in places]
 
     def apply(self, stage: Stage) -> None:
         for parameter in self.hold(stage):
@@ -40,7 +38,7 @@ class Freezer:
             parameter = switch.module.get_parameter(switch.name)
             if parameter.requires_grad != switch.was_on:
                 switch.allowed = parameter.requires_grad
-            switch.was_on = switch.allowed and (stage.trains_indexers if switch.in_indexer else stage.trains_model)
+            switch.was_on = switch.allowed and stage.trains(switch.path)
             parameter.requires_grad_(switch.was_on)
             if not switch.was_on:
                 frozen.append(parameter)

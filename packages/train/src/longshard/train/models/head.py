@@ -69,9 +69,13 @@ class _LogProbabilities(torch.autograd.Function):
         return d_hidden, d_weight, None
 
 
+def ids_a_slice(tokens: int, *, on_cpu: bool) -> int:
+    return max(256, (_CPU_LOGITS if on_cpu else _ACCELERATOR_LOGITS) // max(1, tokens) // 256 * 256)
+
+
 def _slices(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """The weight's rows, their logits, each target's column among them, and whether it really is among them."""
-    step = max(256, (_CPU_LOGITS if hidden.is_cpu else _ACCELERATOR_LOGITS) // max(1, len(hidden)) // 256 * 256)
+    step = ids_a_slice(len(hidden), on_cpu=hidden.is_cpu)
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
         logits, columns = (hidden @ weight[rows].T).to(_wide(hidden)), targets[:, None] - first

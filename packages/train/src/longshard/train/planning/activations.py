@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from longshard.kernels.latent.absorbed import queries_a_piece
+
+from ..models.head import ids_a_slice
 from .job import Job
 
 
@@ -39,7 +42,7 @@ def layer_bytes(job: Job, moe: bool, owns_indexer: bool) -> LayerBytes:
     keys += 4 * c.index_head_dim * learns
 
     # The query's gradient exists in its parts and joined. The absorbed form has a piece's query, output and gradients.
-    piece = max((2**20 if job.on_cpu else 2**28) // (heads * c.kv_lora_rank), job.length // 32)
+    piece = queries_a_piece(heads * c.kv_lora_rank, job.length, on_cpu=job.on_cpu)
     work = tokens * b * (2 * query + output + 2 * c.hidden_size) + 5 * b * min(piece, tokens) * heads * c.kv_lora_rank
     if not job.selects:
         work += tokens * 4 * query  # the expanded form sums over its blocks in fp32
@@ -55,8 +58,8 @@ def layer_bytes(job: Job, moe: bool, owns_indexer: bool) -> LayerBytes:
 
 def head_bytes(job: Job) -> tuple[int, int]:
     """Kept and passing, for the last norm and the loss."""
-    hidden, logits = job.config.hidden_size, max(2**22 if job.on_cpu else 2**27, 256 * job.tokens)
-    logits = min(logits, job.tokens * job.config.vocab_size)
+    hidden = job.config.hidden_size
+    logits = job.tokens * min(ids_a_slice(job.tokens, on_cpu=job.on_cpu), job.config.vocab_size)
     return job.tokens * _norm(job, hidden), 12 * logits + job.tokens * hidden * (4 + 2 * job.width)
 
 

@@ -42,8 +42,7 @@ class Weights:
         def under(prefix: str) -> Iterator[Weight]:
             for name, parameter in named:
                 if name.startswith(prefix):
-                    trains = stage.trains_indexers if ".indexer." in name else stage.trains_model
-                    yield Weight(parameter.shape, trains and parameter.requires_grad, ".experts." in name)
+                    yield Weight(parameter.shape, stage.trains(name) and parameter.requires_grad, ".experts." in name)
 
         named, layers = list(model.named_parameters()), list(model.get_submodule("model.layers").children())
         return cls(

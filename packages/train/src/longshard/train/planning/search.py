@@ -11,12 +11,12 @@ USABLE = 0.9
 """Of a device's memory. The rest is for its runtime, its collectives' buffers and fragmentation."""
 
 
-def meshes(job: Job, cp: int | None, ep: int | None, replicas: int | None) -> Iterator[Job]:
-    """Every mesh of the job's devices that has the sizes given."""
-    for copies in _divisors(job.devices, replicas):
+def meshes(job: Job) -> Iterator[Job]:
+    """The job on every mesh of its devices."""
+    for copies in _divisors(job.devices):
         ranks = job.devices // copies
-        for context in _divisors(ranks, cp):
-            for split in _divisors(ranks, ep):
+        for context in _divisors(ranks):
+            for split in _divisors(ranks):
                 if job.config.n_routed_experts % split == 0:
                     yield replace(job, cp=context, ep=split, replicas=copies)
 
@@ -34,5 +34,5 @@ def ranked(jobs: list[Job], memory: float) -> list[Job]:
     return sorted(jobs, key=cost)
 
 
-def _divisors(number: int, only: int | None) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0 and only in (None, size)]
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
