@@ -112,7 +112,7 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
         ({"device": "npu"}, "--device npu is not available"),
         ({"ep": 3}, "ep must divide the model's 4 experts"),
         ({"ep": 4, "ranks": 2}, "need 4 ranks"),
-        ({"merge": True}, "need --lora-rank"),
+        ({"merge": True}, "needs --lora-rank"),
         ({"lora_rank": 2}, "needs a --model"),
         ({"model": "tiny", "lora_rank": 2, "routing_bias_rate": 0.1}, "cannot hold the routing bias"),
         ({"model": "tiny", "tokenizer": "bytes", "lora_rank": 2, "lora_targets": "o_proj, v_proj"}, "names v_proj,"),

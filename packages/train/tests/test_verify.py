@@ -5,17 +5,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
 from longshard.collectives import Pending
 from longshard.dtensor import init_mesh
-from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.train.cli import app, verification
-from longshard.train.cli.options import VerifyOptions
-from longshard.train.cli.rank import Launcher
+from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy
+from longshard.train.cli import app
 from longshard.train.models import families, rope
+from longshard.train.models.units import BF16
 from longshard.train.stages import Stage
+from longshard.train.verify import tap
 from longshard.train.verify.comparison import compare
 from longshard.train.verify.parallel import parallel_step
 from longshard.train.verify.subject import Subject
@@ -24,12 +25,12 @@ from tests.support.ranks import on_ranks
 from tests.support.stock_models import tiny_model
 
 
-def failures(mesh, model_type="deepseek_v32", stage="sparse", bf16=False):
+def failures(mesh, model_type="deepseek_v32", stage="sparse", bf16=False, **options):
     """The groups of checks that fail, on every rank."""
     subject = Subject.of(tiny_model(model_type).config, 41, seed=0)
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
-    result = parallel_step(subject, mesh, Stage(stage), policy)
-    checks = [result and compare(subject, Stage(stage), *result, torch.device("cpu"), bf16=bf16)]
+    options |= {"stage": stage, "mp_policy": BF16 if bf16 else MixedPrecisionPolicy()}
+    result = parallel_step(subject, mesh, options)
+    checks = [result and compare(subject, options, *result, torch.device("cpu"))]
     dist.broadcast_object_list(checks)
     return {check.group for check in checks[0] if not check.passed}
 
@@ -44,6 +45,16 @@ def test_no_false_alarm():
     mesh = init_mesh(dp_replicate=2, cp=2)
     for stage, bf16 in zip(Stage, (False, True, True, False), strict=True):
         assert not failures(mesh, "glm_moe_dsa", stage, bf16)
+
+
+@on_ranks(2)
+def test_no_false_alarm_under_the_memory_options():
+    mesh, lora = init_mesh(cp=2), LoraConfig(r=3, lora_alpha=6)
+    tap._PROBABILITIES = 2 * 41**2  # two of the three heads at a time
+    assert not failures(mesh, "glm_moe_dsa", activation_checkpointing=True, ep=2, lora=lora)
+    assert not failures(mesh, bf16=True, refetch_keys=True, offload_policy=CPUOffloadPolicy(), lora=lora)
+    with wrong_indexer_rope():
+        assert "Gradients: indexers" in failures(mesh, stage="dense", lora=lora)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -67,35 +78,21 @@ def test_planted_faults_are_found(bf16):
 
 
 @on_ranks(1)
-def test_a_mismatch_is_shown_and_fails_the_command(tmp_path):
-    options = VerifyOptions(1, 1, None, 1, None, None, 60, "preset", Stage.SPARSE, None, 0)
-    with wrong_indexer_rope(), (tmp_path / "out").open("w") as out, mock.patch("sys.stdout", out):
-        assert verification.work(options, Launcher(options)) == 1
-    assert all(words in (tmp_path / "out").read_text() for words in ("FAILED", "MISMATCH"))
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # for the harness's last barrier
+def test_a_mismatch_is_shown_and_fails_the_command():
+    with wrong_indexer_rope(), mock.patch.object(dist, "destroy_process_group"):
+        result = CliRunner().invoke(app, ["verify"])
+    assert (result.exit_code, "FAILED" in result.stdout, "MISMATCH" in result.stdout) == (1, True, True)
 
 
 def test_a_folder_under_torchrun(tmp_path):
     tiny_model("glm_moe_dsa").save_pretrained(tmp_path)
-    words = [
-        *torchrun(2),
-        "--no-python",
-        LONGSHARD,
-        "verify",
-        "--model",
-        str(tmp_path),
-        "--cp",
-        "2",
-        "--ep",
-        "2",
-        "--device",
-        "cpu",
-    ]
+    flags = "--cp 2 --ep 2 --device cpu --activation-checkpointing --lora-rank 2"
+    words = [*torchrun(2), "--no-python", LONGSHARD, "verify", "--model", str(tmp_path), *flags.split()]
     done = subprocess.run(words, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     for words in (
         "its own weights",
-        "cp=2, ep=2",
+        "cp=2, ep=2, --activation-checkpointing, --lora-rank",
         "Gradients: indexers",
         "lightning_indexer ran on torch",
         "checks match",
@@ -123,6 +120,7 @@ def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, mo
         (["--model", "./absent"], "not a folder with a config.json"),
         (["--seq-len", "64"], "above top-k"),
         (["--ranks", "3"], "divide"),
+        (["--lora-rank", "2", "--lora-targets", "wk,typo"], "names typo"),
     ],
 )
 def test_bad_input_is_one_message(words, message):

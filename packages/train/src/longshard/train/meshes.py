@@ -1,10 +1,12 @@
 """What training asks of a mesh."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
-from longshard.dtensor import join_dims
+from longshard.dtensor import join_dims, mesh_device
 
 
 def check_mesh(mesh: DeviceMesh) -> None:
@@ -23,6 +25,12 @@ def check_ep(ep: int, experts: int, mesh: DeviceMesh | None = None) -> None:
         raise ValueError(
             f"ep must divide the {ranks} data and context rank(s) that it is taken from, and {ep} does not."
         )
+
+
+def gathered(tensor: Tensor) -> Tensor:
+    """A sharded parameter or gradient, whole and on the device, also if its shards are offloaded."""
+    shards = cast(DTensor, tensor.detach())
+    return cast(DTensor, shards.to(mesh_device(shards.device_mesh))).full_tensor().contiguous()
 
 
 class ParameterMeshes(NamedTuple):

@@ -8,11 +8,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from longshard.dtensor import mesh_device
-
+from ..meshes import gathered
 from ..models import stock
 from ..models.lora import adapter_of, is_adapter
 from .folders import written_whole
@@ -29,7 +27,7 @@ def export_adapter(model: PreTrainedModel, folder: str | Path, *, overwrite: boo
         tensors = {}
         for key, parameter in model.named_parameters():
             if is_adapter(key):
-                whole = _gathered(parameter)
+                whole = gathered(parameter)
                 if group.rank() == 0:
                     tensors[f"base_model.model.{key.replace(f'.{name}.weight', '.weight')}"] = whole.cpu()
         if group.rank() == 0:
@@ -43,11 +41,6 @@ def export_adapter(model: PreTrainedModel, folder: str | Path, *, overwrite: boo
 def factors(layer: stock.LoraLinear) -> tuple[Tensor, Tensor]:
     """Whole, on every rank. Their product is what merging adds to the layer's weight."""
     ((name, scaling),) = layer.scaling.items()
-    up, down = (_gathered(cast(Tensor, half[name].weight)) for half in (layer.lora_B, layer.lora_A))
+    up, down = (gathered(cast(Tensor, half[name].weight)) for half in (layer.lora_B, layer.lora_A))
     wide = torch.promote_types(up.dtype, torch.float32)
     return up.to(wide) * scaling, down.to(wide)
-
-
-def _gathered(parameter: Tensor) -> Tensor:
-    shards = cast(DTensor, parameter.detach())
-    return cast(DTensor, shards.to(mesh_device(shards.device_mesh))).full_tensor().contiguous()

@@ -44,7 +44,26 @@ class RankOptions:
 
 
 @dataclass(frozen=True)
-class VerifyOptions(RankOptions):
+class StepOptions(RankOptions):
+    """How a step is computed: the same for `train`, and for the `verify` that checks it."""
+
+    offload: bool
+    activation_checkpointing: bool
+    refetch_keys: bool
+    lora_rank: int | None
+    lora_alpha: float | None
+    lora_targets: str | None
+
+    def __post_init__(self) -> None:
+        if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets):
+            raise ValueError("--lora-alpha and --lora-targets need --lora-rank.")
+        for name, value in asdict(self).items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise ValueError(f"--{name.replace('_', '-')} must be a finite number, not {value}.")
+
+
+@dataclass(frozen=True)
+class VerifyOptions(StepOptions):
     model: str
     stage: Stage
     seq_len: int | None
@@ -77,7 +96,7 @@ class PlanOptions:
 
 
 @dataclass(frozen=True)
-class Options(RankOptions):
+class Options(StepOptions):
     """Of `longshard train`."""
 
     output: Path
@@ -103,13 +122,7 @@ class Options(RankOptions):
     accumulate: int
     indexer_loss_weight: float
     routing_bias_rate: float
-    lora_rank: int | None
-    lora_alpha: float | None
-    lora_targets: str | None
     merge: bool
-    offload: bool
-    activation_checkpointing: bool
-    refetch_keys: bool
     eval_data: list[str] | None
     eval_every: int | None
     eval_sequences: int | None
@@ -121,10 +134,11 @@ class Options(RankOptions):
     saves_on_sigterm: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.eval_every or self.eval_sequences) and not self.eval_data:
             raise ValueError("--eval-every and --eval-sequences need --eval-data.")
-        if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets or self.merge):
-            raise ValueError("--lora-alpha, --lora-targets and --merge need --lora-rank.")
+        if self.merge and not self.lora_rank:
+            raise ValueError("--merge needs --lora-rank.")
         if self.lora_rank and self.model == PRESET:
             raise ValueError("--lora-rank needs a --model: the preset has no trained weights to adapt.")
         if self.lora_rank and self.routing_bias_rate:
@@ -134,9 +148,6 @@ class Options(RankOptions):
                 f"--steps counts all steps, so it must be at least --base-steps plus --dense-steps "
                 f"({self.base_steps + self.dense_steps}), not {self.steps}."
             )
-        for name, value in asdict(self).items():
-            if isinstance(value, float) and not math.isfinite(value):
-                raise ValueError(f"--{name.replace('_', '-')} must be a finite number, not {value}.")
 
     def peak_rate(self, stage: Stage) -> float:
         """The defaults suit a pretrained model, except for the preset, which starts from nothing."""

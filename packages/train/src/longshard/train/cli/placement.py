@@ -1,4 +1,4 @@
-"""From the flags that the commands share to ranks, a mesh and a precision."""
+"""From the flags that the commands share to ranks, a mesh and the options of `parallelize`."""
 
 import math
 from datetime import timedelta
@@ -7,10 +7,12 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import get_device_handle, init_mesh
-from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy
 
+from ..checkpoints.loading import ParallelOptions
 from ..models.units import BF16, default_precision
-from .options import Precision, RankOptions
+from .adapting import lora_config
+from .options import Precision, RankOptions, StepOptions
 from .rank import Launcher
 
 
@@ -39,7 +41,17 @@ def join_mesh(options: RankOptions, launcher: Launcher) -> DeviceMesh:
     )
 
 
-def precision_policy(options: RankOptions, mesh: DeviceMesh) -> MixedPrecisionPolicy:
-    if options.precision is None:
-        return default_precision(mesh.device_type, torch.float32)
-    return BF16 if options.precision == Precision.BF16 else MixedPrecisionPolicy()
+def parallel_options(options: StepOptions, mesh: DeviceMesh) -> ParallelOptions:
+    given = {Precision.BF16: BF16, Precision.FP32: MixedPrecisionPolicy()}
+    return ParallelOptions(
+        mp_policy=given[options.precision] if options.precision else default_precision(mesh.device_type, torch.float32),
+        offload_policy=CPUOffloadPolicy() if options.offload else None,
+        activation_checkpointing=options.activation_checkpointing,
+        refetch_keys=options.refetch_keys,
+        ep=options.ep,
+        lora=lora_config(options.lora_rank, options.lora_alpha, options.lora_targets),
+    )
+
+
+def compute_dtype(settings: ParallelOptions) -> torch.dtype:
+    return torch.bfloat16 if settings["mp_policy"] == BF16 else torch.float32

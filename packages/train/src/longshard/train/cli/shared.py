@@ -48,6 +48,9 @@ TimeoutFlag = Annotated[
     int,
     Option(min=1, max=10**6, help="Seconds that a rank waits for another, at most.", rich_help_panel=RANKS_PANEL),
 ]
+OffloadFlag = Annotated[
+    bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=RANKS_PANEL)
+]
 CheckpointingFlag = Annotated[
     bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=RANKS_PANEL)
 ]
@@ -59,6 +62,10 @@ RefetchFlag = Annotated[
 ]
 LoraRankFlag = Annotated[
     int | None, Option(min=1, max=4096, help="Train only adapters of this rank.", rich_help_panel=LORA_PANEL)
+]
+LoraAlphaFlag = Annotated[
+    float | None,
+    Option(min=1e-6, help="Over the rank, it scales them.", show_default="twice the rank", rich_help_panel=LORA_PANEL),
 ]
 LoraTargetsFlag = Annotated[
     str | None,

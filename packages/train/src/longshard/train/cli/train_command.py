@@ -12,14 +12,15 @@ from .options import EVAL_EVERY, LONGEST, PRESET, Options, Precision
 from .rank import importing
 from .shared import (
     LORA_PANEL,
-    RANKS_PANEL,
     TIMEOUT,
     CheckpointingFlag,
     CpFlag,
     DeviceFlag,
     EpFlag,
+    LoraAlphaFlag,
     LoraRankFlag,
     LoraTargetsFlag,
+    OffloadFlag,
     PrecisionFlag,
     RanksFlag,
     RefetchFlag,
@@ -135,12 +136,7 @@ def train(
         ),
     ] = 0.0,
     lora_rank: LoraRankFlag = None,
-    lora_alpha: Annotated[
-        float | None,
-        Option(
-            min=1e-6, help="Over the rank, it scales them.", show_default="twice the rank", rich_help_panel=LORA_PANEL
-        ),
-    ] = None,
+    lora_alpha: LoraAlphaFlag = None,
     lora_targets: LoraTargetsFlag = None,
     merge: Annotated[
         bool, Option(help="Export the merged model too, beside the adapter.", rich_help_panel=LORA_PANEL)
@@ -152,9 +148,7 @@ def train(
     device: DeviceFlag = None,
     precision: PrecisionFlag = None,
     timeout: TimeoutFlag = TIMEOUT,
-    offload: Annotated[
-        bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=RANKS_PANEL)
-    ] = False,
+    offload: OffloadFlag = False,
     activation_checkpointing: CheckpointingFlag = False,
     refetch_keys: RefetchFlag = False,
     eval_data: Annotated[

@@ -12,20 +12,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from longshard.dtensor import get_device_handle, mesh_device
-from longshard.fully_shard import CPUOffloadPolicy, clip_grad_norm_, local_part
+from longshard.fully_shard import clip_grad_norm_, local_part
 
 from ..checkpoints import state
-from ..checkpoints.loading import ParallelOptions, allocate, read_weights
+from ..checkpoints.loading import allocate, read_weights
 from ..data.packing import PackedSequences
 from ..data.sharding import MicroBatch, shard_microbatches
 from ..models.parallelize import parallelize
 from ..models.recall import Recall, indexer_recall
 from ..models.routing import update_routing_bias
-from .adapting import lora_config
 from .display import StepMetrics
 from .inputs import Inputs
 from .options import Options
-from .placement import precision_policy
+from .placement import compute_dtype, parallel_options
 from .schedule import Phase
 
 
@@ -124,21 +123,13 @@ def _health(load: torch.Tensor) -> tuple[float | None, int | None]:
 
 
 def _build_model(options: Options, inputs: Inputs, mesh: DeviceMesh, *, with_weights: bool) -> PreTrainedModel:
-    policy = precision_policy(options, mesh)
-    settings = ParallelOptions(
-        indexer_loss_weight=options.indexer_loss_weight,
-        mp_policy=policy,
-        offload_policy=CPUOffloadPolicy() if options.offload else None,
-        activation_checkpointing=options.activation_checkpointing,
-        refetch_keys=options.refetch_keys,
-        ep=options.ep,
-        lora=lora_config(options.lora_rank, options.lora_alpha, options.lora_targets),
-    )
+    settings = parallel_options(options, mesh)
+    settings["indexer_loss_weight"] = options.indexer_loss_weight
     if inputs.weights is None:
         preset: PreTrainedModel = AutoModelForCausalLM.from_config(inputs.config)
         return parallelize(preset, mesh, **settings)
     # Weights under an adapter need no fp32 master, and are in no checkpoint.
-    dtype = policy.param_dtype if options.lora_rank and policy.param_dtype else torch.float32
+    dtype = compute_dtype(settings) if options.lora_rank else torch.float32
     model = allocate(inputs.config, mesh, dtype, settings)
     if with_weights or options.lora_rank:
         read_weights(model, inputs.weights)

@@ -14,12 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from longshard.dtensor import mesh_device
 from longshard.kernels import backend_choices
 
+from ..checkpoints.loading import build_on_meta
 from ..models.preset import byte_tokenizer, preset_config
 from ..verify.comparison import Check, compare
 from ..verify.parallel import parallel_step
 from ..verify.subject import Subject
+from .adapting import lora_config, try_lora
 from .options import PRESET, VerifyOptions
-from .placement import join_mesh, precision_policy
+from .placement import compute_dtype, join_mesh, parallel_options
 from .rank import Launcher
 
 
@@ -30,18 +32,18 @@ def check(options: VerifyOptions, _ranks: int) -> None:
 def work(options: VerifyOptions, launcher: Launcher) -> int:
     transformers.logging.disable_progress_bar()
     subject, mesh = _subject(options), join_mesh(options, launcher)
-    policy, device = precision_policy(options, mesh), mesh_device(mesh)
-    bf16 = policy.param_dtype == torch.bfloat16
+    settings, device = parallel_options(options, mesh), mesh_device(mesh)
+    settings["stage"] = options.stage
     console = Console(quiet=dist.get_rank() != 0, markup=False, highlight=False)
-    console.print(_describe(options, subject, mesh, bf16=bf16), soft_wrap=True)
-    result = parallel_step(subject, mesh, options.stage, policy, options.ep)
+    console.print(_describe(options, subject, mesh, bf16=compute_dtype(settings) == torch.bfloat16), soft_wrap=True)
+    result = parallel_step(subject, mesh, settings)
     # The other ranks leave now: the stock model may take longer than they would wait.
     dist.barrier()
     dist.destroy_process_group()
     if result is None:
         return 0
     gc.collect()  # the sharded model, whose hooks form cycles
-    checks = compare(subject, options.stage, *result, device, bf16=bf16)
+    checks = compare(subject, settings, *result, device)
     console.print(_table(checks))
     for line in dict.fromkeys(f"{c.operator} ran on {c.backend}: {c.reason}" for c in backend_choices()):
         console.print(line, soft_wrap=True)
@@ -56,8 +58,12 @@ def work(options: VerifyOptions, launcher: Launcher) -> int:
 
 def _subject(options: VerifyOptions) -> Subject:
     if options.model == PRESET:
-        return Subject.of(preset_config(byte_tokenizer()), options.seq_len, options.seed, options.ep)
-    return Subject.named(options.model, options.seq_len, options.seed, options.ep)
+        subject = Subject.of(preset_config(byte_tokenizer()), options.seq_len, options.seed, options.ep)
+    else:
+        subject = Subject.named(options.model, options.seq_len, options.seed, options.ep)
+    if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
+        try_lora(lora, build_on_meta(subject.config), [options.stage])
+    return subject
 
 
 def _describe(options: VerifyOptions, subject: Subject, mesh: DeviceMesh, *, bf16: bool) -> str:
@@ -65,11 +71,13 @@ def _describe(options: VerifyOptions, subject: Subject, mesh: DeviceMesh, *, bf1
     size = f"{config.num_hidden_layers} layers, {config.n_routed_experts} experts and {config.vocab_size:,} token ids"
     sizes = [*zip(mesh.mesh_dim_names or (), mesh.shape, strict=True), ("ep", options.ep)]
     dims = ", ".join(f"{name}={size}" for name, size in sizes if size > 1)
+    flags = ("offload", "activation_checkpointing", "refetch_keys", "lora_rank")
+    extras = "".join(f", --{flag.replace('_', '-')}" for flag in flags if getattr(options, flag))
     return (
         f"{config.model_type} {'cut to' if subject.is_cut else 'with'} {size}; "
         f"{'its own' if subject.folder else 'random'} weights\n"
         f"Stage {options.stage}, top-k {config.index_topk}, documents of up to {subject.length:,} tokens; "
-        f"{'bf16' if bf16 else 'fp32'} on {mesh.device_type}, {dims or 'one rank'}"
+        f"{'bf16' if bf16 else 'fp32'} on {mesh.device_type}, {dims or 'one rank'}{extras}"
     )
 
 

@@ -11,11 +11,17 @@ from .options import PRESET, VerifyOptions
 from .rank import importing
 from .shared import (
     TIMEOUT,
+    CheckpointingFlag,
     CpFlag,
     DeviceFlag,
     EpFlag,
+    LoraAlphaFlag,
+    LoraRankFlag,
+    LoraTargetsFlag,
+    OffloadFlag,
     PrecisionFlag,
     RanksFlag,
+    RefetchFlag,
     ReplicasFlag,
     TimeoutFlag,
     one_message,
@@ -45,6 +51,12 @@ def verify(
     device: DeviceFlag = None,
     precision: PrecisionFlag = None,
     timeout: TimeoutFlag = TIMEOUT,
+    offload: OffloadFlag = False,
+    activation_checkpointing: CheckpointingFlag = False,
+    refetch_keys: RefetchFlag = False,
+    lora_rank: LoraRankFlag = None,
+    lora_alpha: LoraAlphaFlag = None,
+    lora_targets: LoraTargetsFlag = None,
 ) -> None:
     """Compare the losses and every gradient on your mesh with those of stock transformers in one process."""
     flags = dict(locals())

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..stages import Stage
+from ..checkpoints.loading import ParallelOptions
+from ..models.lora import add_lora
+from ..models.units import BF16, is_kept_wide
 from .outcome import Choices, Outcome
 from .reference import stock_step
 from .subject import Subject
@@ -31,12 +33,15 @@ class Check(NamedTuple):
 
 
 def compare(
-    subject: Subject, stage: Stage, ours: Outcome, choices: Sequence[Choices], device: torch.device, *, bf16: bool
+    subject: Subject, options: ParallelOptions, ours: Outcome, choices: Sequence[Choices], device: torch.device
 ) -> list[Check]:
     """`choices` has an entry for each document of each data rank, in their order."""
     data_ranks = len(choices) // len(subject.documents(0))
     documents = [document for rank in range(data_ranks) for document in subject.documents(rank)]
-    model = subject.stock_model()
+    model, stage, bf16 = subject.stock_model(), options["stage"], options["mp_policy"] == BF16
+    if lora := options.get("lora"):
+        add_lora(model, lora)
+        subject.fill_adapters(model)
     model.set_experts_implementation("eager")
     nn.Module.to(model, device)
     exact, opinions = stock_step(model, documents, stage, choices)
@@ -55,9 +60,9 @@ def compare(
 
 def _narrow(model: nn.Module) -> None:
     """As `from_pretrained` does in bf16: the routers, the indexers' head weights and RoPE's frequencies stay."""
-    for name, parameter in model.named_parameters():
-        if not name.endswith(("mlp.gate.weight", "indexer.weights_proj.weight")):
-            parameter.data = parameter.data.bfloat16()
+    wide = {p for name, module in model.named_modules() if is_kept_wide(name) for p in module.parameters()}
+    for parameter in set(model.parameters()) - wide:
+        parameter.data = parameter.data.bfloat16()
 
 
 def _differences(found: Outcome, expected: Outcome, *, bf16: bool) -> list[Check]:

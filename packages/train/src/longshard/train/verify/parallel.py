@@ -7,24 +7,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-
-from longshard.fully_shard import MixedPrecisionPolicy
 
 from .. import load_pretrained, parallelize, shard_batch, unshard
+from ..checkpoints.loading import ParallelOptions
+from ..meshes import gathered
 from ..stages import Stage
 from .outcome import Choices, Outcome, routers
 from .subject import Document, Subject
 
 
-def parallel_step(
-    subject: Subject, mesh: DeviceMesh, stage: Stage, policy: MixedPrecisionPolicy, ep: int = 1
-) -> tuple[Outcome, list[Choices]] | None:
+def parallel_step(subject: Subject, mesh: DeviceMesh, options: ParallelOptions) -> tuple[Outcome, list[Choices]] | None:
     """Every rank calls it. The first gets the whole gradients, and the choices for every data rank's documents."""
     if subject.folder:
-        model = load_pretrained(subject.folder, mesh, stage=stage, mp_policy=policy, ep=ep)
+        model = load_pretrained(subject.folder, mesh, **options)
     else:
-        model = parallelize(subject.stock_model(), mesh, stage=stage, mp_policy=policy, ep=ep)
+        model = parallelize(subject.stock_model(), mesh, **options)
+    subject.fill_adapters(model)
     data_rank, cp_rank = divmod(dist.get_rank(), mesh["cp"].size())
     documents = subject.documents(data_rank)
     bounds = [0, *accumulate(len(document["input_ids"]) for document in documents)]
@@ -33,11 +31,12 @@ def parallel_step(
     keys, experts = list[Tensor](), dict[nn.Module, Tensor]()
     for router in routers(model).values():
         router.register_forward_hook(lambda module, _inputs, outputs: experts.__setitem__(module, outputs[2]))
-    observer = (lambda *seen: keys.append(seen[-1])) if stage.attends_sparsely else None
+    observer = (lambda *seen: keys.append(seen[-1])) if Stage(options["stage"]).attends_sparsely else None
     out = model(**micro, observer=observer)
+    # Before backward, in which a checkpointed layer shows its keys once more.
+    all_keys = [unshard(indices[:, :, 0], micro)[0].cpu() for indices in keys]
     out.loss.backward()
 
-    all_keys = [unshard(indices[:, :, 0], micro)[0].cpu() for indices in keys]
     all_experts = {layer: unshard(experts[router][None], micro)[0].cpu() for layer, router in routers(model).items()}
     choices = [
         Choices(
@@ -54,7 +53,7 @@ def parallel_step(
     gradients = {}
     for name, parameter in model.named_parameters():
         if (gradient := parameter.grad) is not None:
-            whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+            whole = gathered(gradient)
             parameter.grad = None
             if leads:
                 gradients[name] = whole.cpu()

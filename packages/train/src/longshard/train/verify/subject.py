@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from longshard.fully_shard import load_into_param
 
 from ..checkpoints.loading import build_on_meta, matching_pieces, read_config_as_saved
 from ..checkpoints.weight_files import INDEX, SINGLE, WeightFiles
 from ..data.documents import IGNORED_LABEL
 from ..meshes import check_ep
 from ..models.families import family_of
+from ..models.lora import is_adapter
 
 Document = dict[str, Tensor]
 """`input_ids` and unshifted `labels`, `[tokens]` each."""
@@ -79,6 +83,16 @@ class Subject:
             else:
                 tensor.normal_(float(name.endswith("weight")), 0.1, generator=generator)
         return model
+
+    def fill_adapters(self, model: nn.Module) -> None:
+        """Alike in a stock and a sharded model. peft starts one factor at zero, and so the other's gradient too."""
+        generator = torch.Generator().manual_seed(self.seed)
+        for name, parameter in model.named_parameters():
+            if is_adapter(name):
+                values = torch.randn(parameter.shape, generator=generator) * (4 * parameter.shape[1]) ** -0.5
+                if isinstance(parameter, DTensor):
+                    values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+                load_into_param(parameter, values)
 
     def documents(self, data_rank: int) -> list[Document]:
         """One past top-k between two short ones, of odd lengths, with a quarter of the labels missing."""

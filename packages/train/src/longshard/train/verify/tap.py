@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -9,8 +10,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .outcome import Choices, routers
+
+_PROBABILITIES = 2**25
+"""That the stock attention holds at once."""
 
 
 class Record(NamedTuple):
@@ -48,7 +53,10 @@ class IndexerTap:
 
     def __enter__(self) -> Self:
         stable = partial(self._source.select_topk_indices, deterministic=True)
-        patch = mock.patch.multiple(self._source, select_indexer_tokens=self._choose, select_topk_indices=stable)
+        attend = partial(_a_few_heads_at_a_time, self._source.eager_attention_forward)
+        patch = mock.patch.multiple(
+            self._source, select_indexer_tokens=self._choose, select_topk_indices=stable, eager_attention_forward=attend
+        )
         self._undo.enter_context(patch)
         for layer, module in enumerate(self._model.get_submodule("model.layers").children()):
             attention = module.get_submodule("self_attn")
@@ -97,6 +105,27 @@ class IndexerTap:
             return route()
         finally:
             router.e_score_correction_bias = bias
+
+
+def _a_few_heads_at_a_time(
+    eager: Callable[..., tuple[Tensor, Tensor]],
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    **options: object,
+) -> tuple[Tensor, Tensor]:
+    """The stock attention. At full size, the probabilities of a layer's heads would take 3 GiB, three times over."""
+    heads, step = query.shape[1], max(1, _PROBABILITIES // (query.shape[2] * key.shape[2]))
+    if step >= heads:
+        return eager(module, query, key, value, mask, **options)
+    outputs, mean = [], query.new_zeros((), dtype=torch.float32)
+    for some in zip(*(tensor.split(step, 1) for tensor in (query, key, value)), strict=True):
+        output, probabilities = checkpoint(partial(eager, **options), module, *some, mask, use_reentrant=False)
+        outputs.append(output)
+        mean = mean + probabilities.detach().sum(1, keepdim=True, dtype=torch.float32) / heads
+    return torch.cat(outputs, 2), mean
 
 
 def is_causal(keys: Tensor, budget: int) -> bool:
