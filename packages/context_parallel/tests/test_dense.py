@@ -18,6 +18,7 @@ from tests.support.events import recorded_events
 from tests.support.ranks import on_ranks
 
 EITHER = (False, True)
+TABLE = torch.arange(50.0)[:, None, None]
 
 
 def sdpa(query, key, value, layout=None, **options):
@@ -94,6 +95,14 @@ def by_hand(query, key, value, mask=lambda scores: scores):
     return torch.einsum("bnst,btnd->bsnd", mask(scores).softmax(-1), value.repeat_interleave(2, 2))
 
 
+def head_by_head(query, key, value):
+    output = torch.empty_like(query)
+    for head in range(query.shape[2]):
+        scores = query[:, :, head] @ key[:, :, head // 2].mT / 2
+        output[:, :, head] = scores.softmax(-1) @ value[:, :, head // 2]
+    return output
+
+
 @pytest.mark.parametrize("degree", [1, 2, 4])
 @on_ranks(4)
 def test_other_kinds_of_module(degree):
@@ -103,6 +112,7 @@ def test_other_kinds_of_module(degree):
     check(partial(style(with_own_mask), layout=packed), causal, packed)
     capped = partial(by_hand, mask=lambda scores: scores * scores.sigmoid())
     check(style(capped), capped, plain)
+    check(style(head_by_head), sdpa, plain)
     check(lambda *x: style(lambda *y: (causal(*y).flatten(2), None))(*x)[0], lambda *x: causal(*x).flatten(2), plain)
     for reentrant, overlap in itertools.product(EITHER, EITHER):
         check(partial(checkpoint, style(causal, overlap=overlap), use_reentrant=reentrant), causal, plain)
@@ -180,6 +190,18 @@ def test_what_cannot_be_made_right_raises():
         ("masks its scores itself", partial(by_hand, mask=lambda s: s.masked_fill(torch.arange(12) > 3, -1e9))),
         ("masks its scores itself", partial(by_hand, mask=lambda s: s + torch.zeros(s.shape[-2:]))),
         ("masks its scores itself", partial(by_hand, mask=lambda s: s.__setitem__((..., slice(4, None)), -1e9) or s)),
+        (
+            "masks its scores itself",
+            lambda *x: causal(*x) + by_hand(*x, mask=lambda s: s * torch.ones(s.shape[-2:]).tril()),
+        ),
+        (
+            "masks its scores itself",
+            lambda q, k, v: by_hand(q, k[:, :5], v[:, :5], lambda s: s.where(TABLE[:5, 0, 0] < 3, -1e9)),
+        ),
+        ("numbers its tokens", lambda q, k, v: causal(q * torch.arange(q.shape[1]).to(q)[:, None, None].cos(), k, v)),
+        ("numbers its tokens", lambda q, k, v: causal(q * TABLE[: q.shape[1]], k, v)),
+        ("kernel of its own", lambda q, k, v: torch.from_numpy(q.detach().numpy()) + q),
+        ("kernel of its own", lambda q, k, v: torch.empty_like(q).flatten(2)),
         ("in one call", lambda q, k, v: causal(q[:, :2], k, v)),
         ("checkpointed inside", partial(checkpoint, causal, use_reentrant=False)),
         ("checkpointed inside", partial(checkpoint, causal, use_reentrant=True)),
@@ -188,6 +210,8 @@ def test_what_cannot_be_made_right_raises():
         for degree in (1, 2):
             with pytest.raises(ValueError, match=message):
                 styled(function, mesh, ulysses_degree=degree)(*local)
+    with pytest.raises(ValueError, match="argument of its own"):
+        styled(causal, mesh)(*local, extras={"layout": layout})
     with pytest.raises(ValueError, match="The call has no value"):
         ContextParallel().apply(Wrapped(causal), mesh)(*local[:2])
     assert_near(causal(*local)[:, 0], local[2][:, 0].repeat_interleave(2, 1))  # no mask is left in force

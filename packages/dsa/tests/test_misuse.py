@@ -69,6 +69,10 @@ def test_other_mistakes():
         dsa.DSAIndexerContextParallel(weights_index=None).apply(Wrapped(dsa.lightning_indexer), mesh)(x, x, x, topk=1)
     with pytest.raises(ValueError, match="no key_rope, which the style looks for at position 7"):
         dsa.DSASparseAttentionContextParallel(key_rope_index=7).apply(Wrapped(print), mesh)(x, x, x)
+    for layout, tensor, right in (("BSND", torch.ones(2, 1, 4), "TND"), ("TND", x, "BSND")):
+        module = dsa.DSASparseAttentionContextParallel(layout=layout).apply(Wrapped(dsa.dense_attention), mesh)
+        with pytest.raises(ValueError, match=f'layout="{right}"'):
+            module(tensor, tensor.clone(), tensor.clone(), scale=1.0)
 
 
 class Vendor(torch.autograd.Function):

@@ -32,8 +32,8 @@ class Visit:
     operands: dict[str, Operand] = field(default_factory=dict)
     slots: dict[str, Slot] = field(default_factory=dict)
     transfers: dict[str, Pending] = field(default_factory=dict)
-    checks: list[Callable[[], None]] = field(default_factory=list)
-    """Run when the module has returned."""
+    checks: list[Callable[[object], None]] = field(default_factory=list)
+    """Run on what the module has returned."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the call ends, also by an exception."""
 
@@ -136,7 +136,7 @@ class Boundary(ABC):
     def _after(self, _module: nn.Module, _args: object, output: object) -> object:
         visit = self._visits[-1]
         for check in visit.checks:
-            check()
+            check(output)
         return self.leave(visit, output)
 
     def _finally(self, *_: object) -> None:

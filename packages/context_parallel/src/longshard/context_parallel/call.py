@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torch.utils._pytree import tree_leaves
+
 from longshard.dtensor import SequenceLayout
 
 Slot = int | str
@@ -45,6 +47,11 @@ class Call:
 
     def layouts(self) -> Iterator[tuple[Slot, SequenceLayout]]:
         slots: list[Slot] = [*range(len(self.args)), *self.kwargs]
+        for slot in slots:
+            if not isinstance(self[slot], SequenceLayout) and any(
+                isinstance(leaf, SequenceLayout) for leaf in tree_leaves(self[slot])
+            ):
+                raise ValueError(f"Argument {slot!r} holds a SequenceLayout. Pass that as an argument of its own.")
         return ((slot, value) for slot in slots if isinstance(value := self[slot], SequenceLayout))
 
     def __getitem__(self, slot: Slot) -> object:

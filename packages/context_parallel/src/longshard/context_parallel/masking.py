@@ -12,23 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.bias import causal_lower_right
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from longshard.dtensor import SequenceLayout
 
-_OWN_MASK = (
-    "The module's keys are gathered, but it masks its scores itself and cannot know where its queries lie. Let it call "
-    "scaled_dot_product_attention without attn_mask, or pass it a SequenceLayout and build the mask from "
-    "layout.key_ranges, or use ulysses_degree=None."
-)
+from .watching import OWN_MASK, Watcher
+
 _ATTENTION = (
     functional.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention.default,
 )
-_COMBINING = ("add", "radd", "iadd", "sub", "isub", "mul", "imul", "where", "minimum", "baddbmm")
-_WRITING = ("masked_fill", "masked_scatter", "setitem", "index_put", "index_fill", "scatter")
 
 
 class GlobalMask(TorchFunctionMode):
@@ -36,43 +29,25 @@ class GlobalMask(TorchFunctionMode):
 
     def __init__(self, layout: SequenceLayout, inputs: Iterable[Tensor], keys: int, *, given: bool) -> None:
         super().__init__()
-        self._layout, self._keys = layout, keys
-        self._blind = layout.mesh.size() > 1 and not given
-        self._derived = WeakIdKeyDictionary(dict.fromkeys(inputs, True))
+        self._layout = layout
+        blind = layout.mesh.size() > 1 and not given
+        self._watcher = Watcher(inputs, len(layout.positions), keys) if blind else None
         self._outside = _recording_state()
-        self._attended = self._masked_by_hand = False
+        self._attended = False
 
-    def check_finished(self) -> None:
-        if self._masked_by_hand and not self._attended:
-            raise ValueError(_OWN_MASK)
+    def check_finished(self, output: object) -> None:
+        if self._watcher:
+            self._watcher.check(output, attended=self._attended)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _ATTENTION:
-            self._attended = True
-            return self._attend(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if self._blind and not self._masked_by_hand:
-            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-            self._masked_by_hand = self._may_mask(func, tensors)
-            if any(tensor in self._derived for tensor in tensors):
-                self._derived.update((leaf, True) for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
+        self._attended |= func in _ATTENTION
+        result = (self._attend if func in _ATTENTION else func)(*args, **kwargs)
+        if self._watcher:
+            self._watcher.see(func, (args, kwargs), result)
         return result
-
-    def _may_mask(self, func: Callable[..., Any], tensors: list[Tensor]) -> bool:
-        name = getattr(func, "__name__", "").strip("_")
-        # For each operand with a column for every key: whether it was computed from the module's inputs.
-        scores = [tensor in self._derived for tensor in tensors if tensor.shape[-1:] == (self._keys,)]
-        if name in _COMBINING:
-            return any(scores) and not all(scores)
-        if name in _WRITING:
-            return any(scores)
-        # A fused kernel may have a causal flag of its own. longshard's ask for key ranges.
-        if isinstance(func, torch._ops.OperatorBase | torch._ops.OpOverloadPacket) and "aten" not in str(func):
-            return not str(func).startswith(("longshard.", "profiler."))
-        return name in ("tril", "triu") or "attention" in name
 
     def _attend(
         self,
@@ -85,8 +60,8 @@ class GlobalMask(TorchFunctionMode):
         **options: Any,
     ) -> Tensor:
         attend: Callable[..., Tensor] = partial(functional.scaled_dot_product_attention, dropout_p=dropout_p, **options)
-        if attn_mask is not None and self._blind:
-            raise ValueError(_OWN_MASK)
+        if attn_mask is not None and self._watcher:
+            raise ValueError(OWN_MASK)
         if query.shape[-2] == 0:
             # Empty, but tied to all three, so that this rank takes part in their gradients' collectives.
             return query @ key[..., :1, :, :].mT @ value[..., :1, :, :] if key.ndim > 2 else query @ key.mT @ value

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from longshard import kernels
-from longshard.dtensor import as_dtensor, chunk_sizes, refuse_double_sum
+from longshard.dtensor import GatheredTensor, as_dtensor, chunk_sizes, refuse_double_sum
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -48,6 +48,15 @@ class _Split:
         self._mesh, self._tokens = query.device_mesh, query.ndim - 3
         self._queries, self._heads = query.shape[-3:-1]
         self._keys, self._key_heads = key.shape[-3:-1]
+        if (
+            isinstance(key, GatheredTensor)
+            and query.placements[0].is_shard()
+            and not query.placements[0].is_shard(self._tokens)
+        ):
+            raise ValueError(
+                f"The style has taken the wrong dimension of the query {list(query.shape)} for its tokens. "
+                f'Give it layout="{"BSND" if self._tokens else "TND"}".'
+            )
         splits = [Shard(self._tokens), *[Shard(self._tokens + 1)] * by_heads]
         self._placements = [placement if placement in splits else Replicate() for placement in query.placements]
         ranks = math.prod(size for size, p in zip(self._mesh.shape, self._placements, strict=True) if p in splits[1:])
