@@ -39,6 +39,43 @@ def test_an_index_never_reads_another_batch_row(index):
         kernels.sparse_attention(x["query"], x["key"], x["key"], torch.full((2, 8, 1, 1), index), scale=1.0)
 
 
+@pytest.mark.parametrize(
+    ("row", "ranges", "message"),
+    [
+        ([1, 0, 0], None, "twice"),
+        ([2, 0, 2], None, "twice"),
+        ([2, -1, 2], None, "twice"),
+        ([0, 3, -1], [0, 3], "outside key_ranges"),
+        ([0, 2, -1], [1, 3], "outside key_ranges"),
+    ],
+)
+def test_indices_that_backends_would_read_differently(row, ranges, message):
+    x, indices = random_inputs(8), torch.tensor(row).expand(2, 8, 1, 3)
+    with pytest.raises(ValueError, match=message):
+        kernels.sparse_attention(
+            x["query"], x["key"], x["key"], indices, scale=1.0, key_ranges=ranges and torch.tensor([ranges] * 8)
+        )
+
+
+def test_indices_may_come_in_any_order():
+    x = random_inputs(8)
+    rows = (torch.tensor(row).expand(2, 8, 1, 4) for row in ([1, 5, -1, -1], [-1, 5, -1, 1]))
+    first, second = (kernels.sparse_attention(x["query"], x["key"], x["key"], row, scale=1.0) for row in rows)
+    torch.testing.assert_close(first, second)
+
+
+def test_arguments_of_the_wrong_type():
+    x = random_inputs(4)
+    for message, call in [
+        ("key_ranges must be a tensor", lambda: dsa_layer(kernels, x, key_ranges=[[0, 1]] * 4)),
+        ("weights must be a tensor", lambda: dsa_layer(kernels, x | {"weights": None}, topk=2)),
+        ("topk must be an integer", lambda: dsa_layer(kernels, x, topk=2.0)),
+        ("no gradient", lambda: kernels.dense_attention(*[x["key"]] * 3, scale=torch.ones((), requires_grad=True))),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
 def test_unknown_backend():
     with pytest.raises(ValueError, match="reference, torch"):
         dsa_layer(kernels, random_inputs(4), backend="fast")

@@ -91,12 +91,12 @@ def test_shapes_outside_the_limits_are_refused_when_it_is_asked_for(changes, opt
 def test_indices_that_the_vendor_would_misread_are_refused():
     x = inputs()
     indices = kernels.lightning_indexer(x["query_index"], x["key_index"], x["weights"], topk=1024, key_ranges=RANGES)
-    tensors = (x["query"], x["key"], x["key"], indices, x["query_rope"], x["key_rope"])
-    for message, ranges in [
-        ("needs key_ranges", None),
-        ("as lightning_indexer chose", RANGES * torch.tensor([0, 1])),
-        ("must see a key", RANGES[:, [1, 1]]),
+    for message, chosen, ranges in [
+        ("needs key_ranges", indices, None),
+        ("as lightning_indexer chose", indices, RANGES * torch.tensor([0, 1])),
+        ("must see a key", torch.full_like(indices, -1), RANGES[:, [1, 1]]),
     ]:
+        tensors = (x["query"], x["key"], x["key"], chosen, x["query_rope"], x["key_rope"])
         with pytest.raises(ValueError, match=message):
             kernels.sparse_attention(*tensors, scale=SCALE, key_ranges=ranges, backend="npu")
 

@@ -13,6 +13,8 @@ class Call:
     """The sizes of one call, read from its query and key, against which every other argument is checked."""
 
     def __init__(self, query: Tensor, key: Tensor) -> None:
+        _require_tensor("query", query)
+        _require_tensor("key", key)
         if query.ndim not in (3, 4) or key.ndim != query.ndim:
             raise ValueError(
                 "query and key must both be [batch, tokens, heads, width] or both [tokens, heads, width], "
@@ -36,6 +38,8 @@ class Call:
         sparse: bool,
         latent: bool = False,
     ) -> Attention:
+        if isinstance(scale, Tensor) and scale.requires_grad:
+            raise ValueError("scale gets no gradient. To learn it, multiply the query by it.")
         if sparse and self._key_heads != 1:
             raise ValueError(f"The sparse and the latent operators take one key head, not {self._key_heads}.")
         if not self._heads or not self._key_heads or self._heads % self._key_heads:
@@ -64,9 +68,7 @@ class Call:
 
     def keys(self, topk_indices: Tensor | None, key_ranges: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         """The indices and the ranges of a call that is dense without the former."""
-        if topk_indices is None:
-            return None, self.ranges(key_ranges)
-        return self.indices(topk_indices), None if key_ranges is None else self.ranges(key_ranges)
+        return (None, self.ranges(key_ranges)) if topk_indices is None else self.chosen(topk_indices, key_ranges)
 
     def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
         query = self._flat("The index query", query, (self._queries, None, None), _FLOATS)
@@ -82,6 +84,7 @@ class Call:
                 )
             ends = torch.arange(1, self._keys + 1, device="cpu")
             key_ranges = torch.stack([torch.zeros_like(ends), ends], 1)
+        _require_tensor("key_ranges", key_ranges)
         shared = (self._queries, 2)
         if key_ranges.shape not in (shared, (*self._batch, *shared)) or key_ranges.dtype not in _INTEGERS:
             raise ValueError(
@@ -92,12 +95,20 @@ class Call:
         require((start >= 0) & (start <= end) & (end <= self._keys), "key_ranges needs 0 <= start <= end <= keys.")
         return (key_ranges + self._first_keys(key_ranges)).flatten(0, 1)
 
-    def indices(self, topk_indices: Tensor) -> Tensor:
+    def chosen(self, topk_indices: Tensor, key_ranges: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The indices of a sparse call, and its ranges if it has any."""
         indices = self._flat("topk_indices", topk_indices, (self._queries, 1, None), _INTEGERS)[:, 0]
         if indices.shape[1] == 0:
             raise ValueError("topk_indices needs at least one slot a query; mark unused ones with -1.")
         require((indices.amin(1) >= -1) & (indices.amax(1) < self._keys), "topk_indices must be key rows, or -1.")
-        return self._shift(indices, 1)
+        indices, unused = self._shift(indices, 1), indices < 0
+        require(_distinct(indices, unused), "topk_indices names a key twice for one query. Mark unused slots with -1.")
+        if key_ranges is None:
+            return indices, None
+        ranges = self.ranges(key_ranges)
+        start, end = ranges.to(indices.device, non_blocking=True).split(1, 1)
+        require(((indices >= start) & (indices < end)) | unused, "topk_indices names a key outside key_ranges.")
+        return indices, ranges
 
     def stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
         def flat(name: str, tensor: Tensor) -> Tensor:
@@ -143,6 +154,7 @@ class Call:
     def _check_whole(
         self, name: str, tensor: Tensor, wanted: tuple[int | None, ...], types: tuple[torch.dtype, ...]
     ) -> None:
+        _require_tensor(name, tensor)
         pairs = zip(wanted, tensor.shape, strict=True)
         if tensor.ndim != len(wanted) or any(want is not None and want != size for want, size in pairs):
             sizes = ", ".join("any" if size is None else str(size) for size in wanted)
@@ -153,10 +165,28 @@ class Call:
             raise ValueError(f"{name} is on {tensor.device}, but the query is on {self._device}.")
 
 
+def _distinct(indices: Tensor, unused: Tensor) -> Tensor:
+    """Sorting them would cost as much as their selection, so only a host that finds them out of order does."""
+    before, after = indices[:, :-1], indices[:, 1:]
+    if _host_may_read(indices) and not (((before < after) & ~unused[:, :-1]) | unused[:, 1:]).all():
+        ordered = indices.sort().values
+        return (ordered.diff() != 0) | (ordered[:, 1:] < 0)
+    return (before != after) | unused[:, 1:]
+
+
+def _host_may_read(tensor: Tensor) -> bool:
+    # An NPU has no device-side assertion, so there the host does wait.
+    return not tensor.is_cuda and not tensor.is_meta and not torch.compiler.is_compiling()
+
+
+def _require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a tensor, not a {type(value).__name__}.")
+
+
 def require(condition: Tensor, message: str) -> None:
     """Check values without making the host wait for a GPU, or breaking a compiled graph."""
-    # An NPU has no device-side assertion, so there the host does wait.
-    if not condition.is_cuda and not condition.is_meta and not torch.compiler.is_compiling():
+    if _host_may_read(condition):
         if not condition.all():
             raise ValueError(message)
     else:

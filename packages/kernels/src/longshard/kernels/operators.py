@@ -32,8 +32,8 @@ def lightning_indexer(
     query `[B, S, I, D]`, key `[B, T, 1, D]`, weights `[B, S, I]`. Returns int32 `[B, S, 1, topk]`: key rows, ascending,
     then -1 for each unused slot.
     """
-    if topk < 1:
-        raise ValueError(f"topk must be at least 1, not {topk}.")
+    if isinstance(topk, float) or topk < 1:
+        raise ValueError(f"topk must be an integer of at least 1, not {topk}.")
     call = Call(query, key)
     indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
     shape = Shape.of("lightning_indexer", indexer=indexer, topk=topk)
@@ -61,8 +61,7 @@ def sparse_attention(
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=True)
-    value, indices = call.value(value, key, attention), call.indices(topk_indices)
-    ranges = None if key_ranges is None else call.ranges(key_ranges)
+    value, (indices, ranges) = call.value(value, key, attention), call.chosen(topk_indices, key_ranges)
     shape = Shape.of("sparse_attention", attention, value, topk=indices.shape[1])
     with running(backend, shape, ranges) as kernels:
         return call.attention_result(*kernels.sparse_attention(attention, value, indices, ranges))
@@ -91,9 +90,8 @@ def sparse_indexer_loss(
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale, sparse=True).detach()
-    stats, indices = call.stats(softmax_max, softmax_sum), call.indices(topk_indices)
+    stats, (indices, ranges) = call.stats(softmax_max, softmax_sum), call.chosen(topk_indices, key_ranges)
     indexer = call.indexer(query_index, key_index, weights)
-    ranges = None if key_ranges is None else call.ranges(key_ranges)
     shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1])
     with running(backend, shape, ranges) as kernels:
         return kernels.sparse_indexer_loss(attention, stats, indexer, indices, ranges)
