@@ -120,3 +120,7 @@ def test_bad_arguments():
         start_gather([torch.ones(1, 11, 3)], layout)
     with pytest.raises(ValueError, match="list of tensors"):
         start_gather(shard_of_ones(layout), layout)
+    with pytest.raises(ValueError, match="has no dim=7"):
+        start_gather([shard_of_ones(layout)], layout, 7)
+    with pytest.raises(ValueError, match="must be a SequenceLayout"):
+        start_gather([shard_of_ones(layout)], layout.mesh)

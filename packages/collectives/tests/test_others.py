@@ -128,6 +128,13 @@ def test_an_exchange_of_uneven_rows_there_and_back():
     assert torch.equal(values.grad, targets[:, None].float().expand(-1, 2))
     with pytest.raises(ValueError, match="On rank 2: The splits"):
         collectives.incoming_splits([values[:3]], splits, world)
+    for message, arguments in [
+        ("list of tensors", (torch.ones(3, 3), [1] * 3, [1] * 3, None)),
+        ("output_splits must be 3 sizes", ([torch.ones(3)], [1] * 3, [3], None)),
+        ("get_group", ([torch.ones(3)], [1] * 3, [1] * 3, init_mesh(cp=3)["cp"])),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            collectives.start_exchange(*arguments)
 
 
 @on_ranks(2)

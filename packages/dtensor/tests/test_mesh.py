@@ -31,6 +31,8 @@ def test_a_mesh_that_does_not_fit():
             init_mesh(**sizes)
     with pytest.raises(ValueError, match="cp must be a positive integer"):
         init_mesh(cp=0)
+    with pytest.raises(ValueError, match="timedelta"):
+        init_mesh(timeout=60)
 
 
 def test_one_rank_without_a_launcher():

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from longshard.dtensor import Assignment, SequenceLayout
 
+from .arguments import check_list, check_tokens
 from .pending import Pending, Tensors, Transfer
-from .rows import RowFormat, check_tokens, exchange_rows
+from .rows import RowFormat, exchange_rows
 from .token_maps import token_maps
 
 
@@ -21,7 +22,8 @@ def start_all_to_all(
 
     With `reverse`, the other way round. All tensors travel in one collective, and the call returns at once.
     """
-    check_tokens(tensors, seq_dim, layout.length if reverse else len(layout.positions))
+    check_tokens(tensors, seq_dim, layout, whole=reverse)
+    check_list(tensors, head_dim)
     for tensor in tensors:
         if seq_dim % tensor.ndim == head_dim % tensor.ndim:
             raise ValueError(f"seq_dim={seq_dim} and head_dim={head_dim} are one dimension of {tuple(tensor.shape)}.")

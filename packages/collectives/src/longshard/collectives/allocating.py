@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .agreement import agree, describe
-from .differentiable import group_or_world
+from .arguments import group_or_world
 from .rows import renamed
 
 Launched = tuple[Tensor, dist.Work | None]

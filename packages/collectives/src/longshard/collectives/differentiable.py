@@ -10,6 +10,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from longshard.dtensor import Assignment, chunk_sizes
 
 from .agreement import agree, describe
+from .arguments import group_or_world, missing_dim
 from .exchange import start_exchange
 from .gather import GatherRoute
 from .pending import Pending
@@ -20,7 +21,7 @@ _Move = Callable[[Tensor], Tensor]
 def differentiable_all_gather_concat(tensor: Tensor, group: dist.ProcessGroup | None, dim: int = 0) -> Tensor:
     """The ranks' tensors joined along `dim`, where their sizes may differ. The gradient is the sum over ranks."""
     group = group_or_world(group)
-    problem = _missing_dim(tensor, dim)
+    problem = missing_dim(tensor, dim)
     facts = {"the call": f"all_gather_concat(dim={dim})", **describe("the tensor", tensor, dim)}
     (sizes,) = agree(group, facts, [0 if problem else tensor.shape[dim]], problem)
     return Pending([tensor], GatherRoute(group, Assignment.of_sizes(sizes), dim)).wait()[0]
@@ -30,7 +31,7 @@ def differentiable_reduce_scatter(tensor: Tensor, group: dist.ProcessGroup | Non
     """This rank's chunk along `dim`, as `torch.chunk` cuts, of the sum over ranks. The sum is in fp32 or wider."""
     group = group_or_world(group)
     facts = {"the call": f"reduce_scatter(dim={dim})", **describe("the tensor", tensor)}
-    agree(group, facts, problem=_missing_dim(tensor, dim))
+    agree(group, facts, problem=missing_dim(tensor, dim))
     route = GatherRoute(group, Assignment.of_sizes(chunk_sizes(tensor.shape[dim], group.size())), dim)
     return _move(
         tensor, lambda whole: route.send_back([whole]).result()[0], lambda part: route.send([part]).result()[0]
@@ -84,17 +85,6 @@ def p2p_exchange(tensor: Tensor, peer_rank: int, group: dist.ProcessGroup | None
     if (theirs := bytes(swap(note).tolist()).decode().rstrip()) != facts[:256]:
         raise ValueError(f"p2p_exchange needs the same kind of tensor on both ranks. Here, {facts}. There, {theirs}.")
     return _move(tensor, swap, swap)
-
-
-def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
-    group = group or dist.group.WORLD
-    if not isinstance(group, dist.ProcessGroup):
-        raise ValueError("Collectives need a process group that this rank belongs to. Call init_mesh first.")
-    return group
-
-
-def _missing_dim(tensor: Tensor, dim: int) -> str | None:
-    return None if -tensor.ndim <= dim < tensor.ndim else f"A tensor of shape {list(tensor.shape)} has no dim={dim}."
 
 
 def _move(tensor: Tensor, there: _Move, back: _Move) -> Tensor:

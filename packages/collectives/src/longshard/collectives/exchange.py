@@ -7,12 +7,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .agreement import agree, describe
+from .arguments import check_list, group_or_world
 from .pending import Pending, Transfer
 from .rows import RowFormat, exchange_rows
 
 
-def incoming_splits(tensors: Sequence[Tensor], splits: Sequence[int], group: dist.ProcessGroup) -> list[int]:
+def incoming_splits(tensors: Sequence[Tensor], splits: Sequence[int], group: dist.ProcessGroup | None) -> list[int]:
     """How many rows each rank has for this one, if this one has `splits[r]` for rank `r`. The hosts meet for it."""
+    group = group_or_world(group)
+    check_list(tensors, 0)
     facts: dict[str, object] = {"the call": "incoming_splits"}
     for number, tensor in enumerate(tensors):
         facts |= describe(f"tensor {number}", tensor, 0)
@@ -20,15 +23,23 @@ def incoming_splits(tensors: Sequence[Tensor], splits: Sequence[int], group: dis
 
 
 def start_exchange(
-    tensors: Sequence[Tensor], input_splits: Sequence[int], output_splits: Sequence[int], group: dist.ProcessGroup
+    tensors: Sequence[Tensor],
+    input_splits: Sequence[int],
+    output_splits: Sequence[int],
+    group: dist.ProcessGroup | None,
 ) -> Pending:
     """Begin to send `input_splits[r]` rows of each tensor to rank `r`, and to receive `output_splits[r]` from it.
 
     All tensors travel in one collective, and the call returns at once. So it cannot compare the ranks' splits: take
     them from `incoming_splits`, or swap those of an earlier exchange.
     """
+    group = group_or_world(group)
+    check_list(tensors, 0)
     if problem := _problem(tensors, input_splits, group):
         raise ValueError(problem)
+    own = input_splits[group.rank()]
+    if len(output_splits) != group.size() or min(output_splits) < 0 or output_splits[group.rank()] != own:
+        raise ValueError(f"output_splits must be {group.size()} sizes, with {own} for this rank, not {output_splits}.")
     return Pending(tensors, _Route(group, input_splits, output_splits))
 
 

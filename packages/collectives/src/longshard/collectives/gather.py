@@ -9,8 +9,9 @@ from torch import Tensor
 
 from longshard.dtensor import Assignment, SequenceLayout
 
+from .arguments import check_tokens
 from .pending import Pending, Transfer
-from .rows import RowFormat, check_tokens, exchange_rows, gather_rows
+from .rows import RowFormat, exchange_rows, gather_rows
 from .token_maps import token_maps
 
 
@@ -19,14 +20,14 @@ def start_gather(tensors: Sequence[Tensor], layout: SequenceLayout, dim: int = 1
 
     `wait()` gives the whole tensors in global token order. A shard's gradient is the sum over all ranks.
     """
-    check_tokens(tensors, dim, len(layout.positions))
+    check_tokens(tensors, dim, layout)
     return Pending(tensors, GatherRoute(layout.mesh.get_group(), layout.assignment, dim))
 
 
 @torch.no_grad()
 def sum_to_shard(tensor: Tensor, layout: SequenceLayout, dim: int = 1) -> Tensor:
     """What a gather's backward does: this rank's tokens of the sum over ranks of a whole sequence."""
-    check_tokens([tensor], dim, layout.length)
+    check_tokens([tensor], dim, layout, whole=True)
     return GatherRoute(layout.mesh.get_group(), layout.assignment, dim).send_back([tensor]).result()[0]
 
 

@@ -32,17 +32,6 @@ def exchange_rows(
     return rows, dist.all_to_all_single(rows, mine, list(received), list(sent), group=group, async_op=True)
 
 
-def check_tokens(tensors: Sequence[Tensor], dim: int, tokens: int) -> None:
-    if isinstance(tensors, Tensor) or not tensors:
-        raise ValueError("Pass a non-empty list of tensors, as in start_gather([key], layout).")
-    for tensor in tensors:
-        if tensor.shape[dim] != tokens:
-            raise ValueError(
-                f"The layout gives this rank {tokens} tokens, but dimension {dim} of {tuple(tensor.shape)} has "
-                f"{tensor.shape[dim]}. Cut the tensor with layout.shard(tensor, dim)."
-            )
-
-
 class RowFormat:
     """Where each tensor's values for a token lie in that token's row."""
 

@@ -34,6 +34,8 @@ def init_mesh(
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     sizes = _mesh_sizes(ranks, dp_replicate, dp_shard, cp, tp)
     if timeout is not None:
+        if not isinstance(timeout, timedelta):
+            raise ValueError(f"timeout must be a datetime.timedelta, not {timeout!r}.")
         # A new group takes torch's default, not the first group's timeout, and meshes make their groups lazily.
         vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if not dist.is_initialized():
