@@ -85,7 +85,7 @@ def test_the_pages_on_the_lower_layers():
         output = attention(page.to_query(mine), page.to_key(mine), page.to_value(mine))
         assert_near(output, layout.shard(expected, 1))
 
-    page = run_page("fully-shard", torch=torch, model=tiny_model().model, mesh=mesh["cp"])
+    page = run_page("fully-shard", torch=torch, model=tiny_model().model)
     assert all(isinstance(p, DTensor) for p in page.optimizer.param_groups[0]["params"])
 
     x, more = random_inputs(2100, batch=(), heads=2), latent_inputs(2100, batch=(), heads=2)

@@ -232,9 +232,41 @@ def test_the_remaining_arguments():
     for message, call in [
         ("not been applied", lambda: fs.fully_shard(model)),
         ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), replicate_params={model[2].bias})),
+        ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), ignored_params={model[2].bias})),
+        ("parameters themselves", lambda: fs.fully_shard(network(), replicate_params=["0.bias"])),
+        ("instance of OffloadPolicy", lambda: fs.fully_shard(network(), offload_policy=fs.CPUOffloadPolicy)),
+        ("instance of MixedPrecisionPolicy", lambda: fs.fully_shard(network(), mp_policy=torch.bfloat16)),
         ('"mean" or "sum"', lambda: fs.fully_shard(network(), gradient_reduction="max")),
         ("needs enable_comm_fusion", lambda: fs.CommFusionPolicy(comm_fusion_zero_copy=True)),
         ("reduced in fp32", lambda: fs.MixedPrecisionPolicy(None, torch.bfloat16, apply_grad_on_fp32_main_grad=True)),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@on_ranks(2)
+def test_a_tied_parameter_is_never_untied():
+    for replicated in (False, True):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight = model[0].weight
+        options = {"replicate_params": {model[0].weight} if replicated else None}
+        fs.fully_shard(model[0], **options)
+        with pytest.raises(ValueError, match="shared with an earlier unit"):
+            fs.fully_shard(model, **options)
+
+
+@pytest.mark.parametrize("scheduled", ["before", "inner", "wrapper"])
+def test_a_scheduler_may_hold_either_optimizer(scheduled):
+    def schedule(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
+
+    weight = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    inner = torch.optim.SGD([weight], lr=1.0)
+    early = scheduled == "before" and schedule(inner)
+    wrapper = fs.MainGradOptimizer(inner)
+    scheduler = early or schedule(inner if scheduled == "inner" else wrapper)
+    for _ in range(4):
+        weight.grad = torch.ones_like(weight)
+        wrapper.step()
+        scheduler.step()
+    assert (weight.item(), wrapper.state_dict()["param_groups"][0]["lr"]) == (-(0 + 1 + 2 + 3), 4)

@@ -6,7 +6,7 @@ from .clipping import clip_grad_norm_
 from .grad_ready import grad_ready_stream, set_grad_reduce_handle, wait_grad_handle
 from .main_grad import MainGradOptimizer
 from .mesh_info import DataParallelMeshInfo, DDPMeshInfo, FSDPMeshInfo, HSDPMeshInfo
-from .policies import CommFusionPolicy, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from .policies import CommFusionPolicy, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies, offloads
 from .shard import fully_shard
 from .source_layout import SourceShardMetaInfo
 from .tensors import apply_to_tensors, cast_fp_tensor, load_into_param, local_part
@@ -24,6 +24,7 @@ __all__ = [
     "SourceShardMetaInfo",
     "apply_to_tensors",
     "cast_fp_tensor",
+    "check_policies",
     "clip_grad_norm_",
     "fully_shard",
     "get_device_handle",
@@ -31,6 +32,7 @@ __all__ = [
     "grad_ready_stream",
     "load_into_param",
     "local_part",
+    "offloads",
     "set_grad_reduce_handle",
     "wait_grad_handle",
 ]

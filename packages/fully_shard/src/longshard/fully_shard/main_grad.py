@@ -68,6 +68,7 @@ class MainGradOptimizer(Optimizer):
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self._masters: dict[Tensor, Tensor] = {}
+        self._handed: list[dict[str, Any]] = []
         groups, optimizer.param_groups = optimizer.param_groups, []
         super().__init__(groups, optimizer.defaults)
 
@@ -81,14 +82,14 @@ class MainGradOptimizer(Optimizer):
                     name: cast_fp_tensor(master.dtype, x) for name, x in inner.state.pop(param).items()
                 }
         inner.add_param_group(group | {"params": [self._masters[param] for param in group["params"]]})
+        self._handed.append(dict(inner.param_groups[-1]))
         self._show_state(param for param in group["params"] if self._masters[param] in inner.state)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """It uses the main gradients up: a `zero_grad` that cannot see them must not let them pile up over steps."""
         loss = None if closure is None else torch.enable_grad()(closure)()
-        for inner, group in zip(self.optimizer.param_groups, self.param_groups, strict=True):
-            inner.update(group | {"params": inner["params"]})
+        self._share_settings()
         own = {}
         for param, master in self._masters.items():
             if (gradient := get_gradient(param)) is None:
@@ -112,6 +113,10 @@ class MainGradOptimizer(Optimizer):
         for param in self._masters:
             clear_main_grad(param, set_to_none)
 
+    def state_dict(self) -> dict[str, Any]:
+        self._share_settings()
+        return super().state_dict()
+
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Through the wrapped optimizer: torch's would round the state to the parameters' dtype.
@@ -124,8 +129,16 @@ class MainGradOptimizer(Optimizer):
             self._masters[loaded[key]].copy_(master)
         for inner, group in zip(self.optimizer.param_groups, self.param_groups, strict=True):
             group.update(inner | {"params": group["params"]})
+        self._handed = [dict(inner) for inner in self.optimizer.param_groups]
         self.state.clear()
         self._show_state(loaded.values())
+
+    def _share_settings(self) -> None:
+        """A scheduler may hold the wrapper or the wrapped optimizer, so a change to either goes to both."""
+        for inner, group, handed in zip(self.optimizer.param_groups, self.param_groups, self._handed, strict=True):
+            group.update({name: x for name, x in inner.items() if name != "params" and x is not handed.get(name)})
+            inner.update(group | {"params": inner["params"]})
+            handed.update(inner)
 
     def _show_state(self, params: Iterable[Tensor]) -> None:
         for param in params:

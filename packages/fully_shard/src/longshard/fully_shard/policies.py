@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch.distributed import fsdp
 
 
 @dataclass(frozen=True)
@@ -53,3 +54,18 @@ class CommFusionPolicy:
     def __post_init__(self) -> None:
         if self.comm_fusion_zero_copy and not self.enable_comm_fusion:
             raise ValueError("comm_fusion_zero_copy makes gradients views of a bucket, so it needs enable_comm_fusion.")
+
+
+def offloads(policy: object) -> bool:
+    return isinstance(policy, CPUOffloadPolicy | fsdp.CPUOffloadPolicy)
+
+
+def check_policies(precision: object, offload: object, fusion: object) -> None:
+    """`True`, or a class in place of its instance, would otherwise mean the default. torch's own policies serve too."""
+    for name, policy, kinds in (
+        ("mp_policy", precision, (MixedPrecisionPolicy, fsdp.MixedPrecisionPolicy)),
+        ("offload_policy", offload, (OffloadPolicy, fsdp.OffloadPolicy)),
+        ("comm_fusion_policy", fusion, (CommFusionPolicy,)),
+    ):
+        if not isinstance(policy, kinds):
+            raise ValueError(f"{name} must be an instance of {kinds[0].__name__}, not {policy!r}.")

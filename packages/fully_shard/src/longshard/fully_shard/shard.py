@@ -17,7 +17,7 @@ from . import fsdp2
 from .main_grad import set_main_grad, use_main_grads
 from .mesh_info import DataParallelMeshInfo, DDPMeshInfo, FSDPMeshInfo, mesh_info_of
 from .owners import Place, places_of, replace
-from .policies import CommFusionPolicy, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from .policies import CommFusionPolicy, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies, offloads
 from .reduction import Reducer
 from .replicated import Replica, ReplicatedParams
 from .source_layout import SourceShardMetaInfo
@@ -54,10 +54,15 @@ def fully_shard(
     if not modules or any(isinstance(each, fsdp.FSDPModule) for each in modules):
         raise ValueError("fully_shard takes one or more modules that it has not been applied to yet.")
     info = mesh_info_of(world_mesh() if mesh is None else mesh)
+    check_policies(mp_policy, offload_policy or _NO_OFFLOAD, comm_fusion_policy)
     mp_policy = MixedPrecisionPolicy(**asdict(mp_policy))  # torch's own serves too
     ignored, replicated = set(ignored_params or ()), set(replicate_params or ())
     _check(info, mp_policy, offload_policy, ignored, replicated, source_shard_infos or {})
     owned = {param: places for param, places in places_of(modules).items() if param not in ignored}
+    if tied := next((places[0] for param, places in owned.items() if hasattr(param, _IGNORES)), None):
+        raise ValueError(
+            f"{tied} is shared with an earlier unit. Make its modules one unit, by passing them as a list."
+        )
     sources = {param: _source(param, (source_shard_infos or {}).get(param)) for param in owned}
 
     replicas, plain = dict[Tensor, Replica](), list[Place]()
@@ -84,6 +89,7 @@ def fully_shard(
     for original, places in owned.items():
         current = places[0].get()
         late = {"replicate_params": current not in replicas, "source_shard_infos": sources[original] is None}
+        late["ignored_params"] = True
         vars(original)[_IGNORES] = vars(current)[_IGNORES] = late
         if current in replicas:
             _copy_from_first(current, join_dims(info.mesh).get_group(), info.mesh)
@@ -111,10 +117,13 @@ def _check(
     """Refuse what would otherwise have no effect. One set of parameters may be passed to every unit."""
     if ignored & replicated:
         raise ValueError("A parameter is in both ignored_params and replicate_params. Choose one.")
-    for name, params in (("replicate_params", replicated), ("source_shard_infos", with_source)):
+    named = {"ignored_params": ignored, "replicate_params": replicated, "source_shard_infos": with_source}
+    for name, params in named.items():
+        if others := [param for param in params if not isinstance(param, Tensor)]:
+            raise ValueError(f"{name} must hold the parameters themselves, not a {type(others[0]).__name__}.")
         if any(getattr(param, _IGNORES, {}).get(name) for param in params):
             raise ValueError(f"{name} holds a parameter that an earlier fully_shard has taken. Pass it to that call.")
-    if not isinstance(info, FSDPMeshInfo) and (precision.param_dtype or isinstance(offload, CPUOffloadPolicy)):
+    if not isinstance(info, FSDPMeshInfo) and (precision.param_dtype or offloads(offload)):
         raise ValueError(
             "This mesh only replicates, and replicas are never cast or offloaded. Give it a shard dimension."
         )
