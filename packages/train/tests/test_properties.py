@@ -3,8 +3,10 @@
 import os
 import random
 from functools import cache, partial
+from unittest import mock
 
 import pytest
+import torch
 
 from longshard.dtensor import init_mesh
 from longshard.train import parallelize, shard_microbatches
@@ -26,6 +28,20 @@ def divisor(rng, number):
     return rng.choice([size for size in range(1, number + 1) if number % size == 0])
 
 
+def away_from_the_kink(model, documents, stage):
+    """One process's result, for weights at which the indexers' ReLU has a derivative beyond doubt.
+
+    The stock indexer rounds to fp32. A product that this takes across zero switches a whole term of the gradient.
+    """
+    while True:
+        with mock.patch("torch.nn.functional.relu", wraps=torch.relu) as relu:
+            expected = one_process(model, documents, stage)
+        if stage not in ("dense", "sparse") or all(call.args[0].abs().min() > 5e-7 for call in relu.call_args_list):
+            return expected
+        embedding = model.get_input_embeddings().weight.data
+        embedding += 0.01 * torch.randn_like(embedding)
+
+
 def check_case(seed, ranks, mesh_of):
     rng = random.Random(seed)
     replicas = divisor(rng, ranks)
@@ -34,10 +50,10 @@ def check_case(seed, ranks, mesh_of):
     model = tiny_model(rng.choice(MODEL_TYPES), tie_word_embeddings=rng.random() < 0.2, **shape)
     lengths = [rng.choice([1, 2, rng.randint(3, 9), rng.randint(7, 90)]) for _ in range(rng.randint(1, 6))]
     documents, stage = random_documents(lengths, unlabelled=rng.choice([0, 0.3, 0.9, 1])), rng.choice(STAGES)
-    # In fp32, rounding now and then takes a product across the indexer's ReLU, and a whole term of its gradient along.
     if stage in ("dense", "sparse"):
+        # In fp32, an indexer's gradient for a document of one or two tokens is all rounding.
         model.double().set_experts_implementation("eager")
-    expected = one_process(model, documents, stage)
+    expected = away_from_the_kink(model, documents, stage)
 
     if rng.random() < 0.4:
         model.activation_checkpointing_enable({"use_reentrant": rng.random() < 0.5})
