@@ -135,12 +135,15 @@ def test_what_parallelize_refuses():
     mesh = init_mesh(cp=2)
     llama = AutoConfig.for_model("llama", hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=8)
     dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    partial_yarn = dynamic | {"rope_type": "yarn", "partial_rotary_factor": 0.5}
     for message, model, options in [
         ("deepseek_v32 and glm_moe_dsa, not 'llama'", AutoModelForCausalLM.from_config(llama), {}),
         ("transformers model", torch.nn.Linear(2, 2), {}),
         ("AutoModelForCausalLM", tiny_model().model, {}),
         ("attention_dropout", tiny_model(attention_dropout=0.1), {}),
         ("fixed frequencies", tiny_model(rope_parameters=dynamic), {}),
+        ("partial_rotary_factor", tiny_model(rope_parameters=partial_yarn), {}),
+        ("instance of OffloadPolicy", tiny_model(), {"offload_policy": True}),
         ("base, dense, sparse, frozen", tiny_model(), {"stage": "warm"}),
         ("tp=1", tiny_model(), {"mesh": init_mesh(tp=2)}),
         ("whole mesh", tiny_model(), {"mesh": mesh["cp"]}),
@@ -155,10 +158,11 @@ def test_what_parallelize_refuses():
 @on_ranks(2)
 def test_a_refused_call_leaves_the_model_usable():
     mesh, batch = init_mesh(cp=2), packed(random_documents([12]))
-    model, micro = parallelize(tiny_model(), mesh), shard_batch(batch, mesh)
+    model, micro = parallelize(tiny_model(return_dict=False), mesh), shard_batch(batch, mesh)
     for message, arguments in [
         ("shard_batch", batch),
         ("does not take use_cache", micro | {"use_cache": True}),
+        ("return_dict=False", micro | {"return_dict": False}),
         ("another mesh", shard_batch(batch, init_mesh())),
         ("own tokenizer", shard_batch(batch | {"labels": batch["labels"].abs() + VOCABULARY}, mesh)),
     ]:
@@ -169,3 +173,6 @@ def test_a_refused_call_leaves_the_model_usable():
     assert all(isinstance(p, torch.distributed.tensor.DTensor) for p in model.parameters())
     model(**micro).loss.backward()
     assert all(p.grad is not None for p in model.parameters())
+    model.loss_function = lambda *_, **__: 0
+    with pytest.raises(ValueError, match="loss_function"):
+        model(**micro)

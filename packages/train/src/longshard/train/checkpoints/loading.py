@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import mesh_device
-from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part
+from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part, offloads
 
 from ..models.families import family_of
 from ..models.parallelize import parallelize
@@ -86,7 +86,7 @@ def allocate(
 ) -> PreTrainedModel:
     """A parallelized model whose weights are yet to be written."""
     model, device = parallelize(build_on_meta(config, dtype), mesh, **options), mesh_device(mesh)
-    home = torch.device("cpu") if isinstance(options.get("offload_policy"), CPUOffloadPolicy) else device
+    home = torch.device("cpu") if offloads(options.get("offload_policy")) else device
     for parameter in model.parameters():
         if parameter.is_meta:  # an adapter is not
             load_into_param(parameter, torch.empty_like(local_part(parameter), device=home))

@@ -16,6 +16,7 @@ from typing import NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 from rich.console import Console
+from torch.distributed.rendezvous import rendezvous
 
 from .failures import describe, is_timeout, stalled
 
@@ -52,9 +53,10 @@ def lifeline(timeout: int) -> Iterator[None]:
 class _Tree:
     def __init__(self, timeout: int) -> None:
         limit = timedelta(seconds=timeout)
-        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        store, rank, size = next(rendezvous("env://", timeout=limit))
         # torchrun's store outlives the ranks that it restarts.
-        store = dist.PrefixStore(f"longshard/lifeline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"longshard/lifeline/{attempt}", store)  # type: ignore[attr-defined]
         group = dist.ProcessGroupGloo(store, rank, size, limit)
         self._rank, self._timeout, self._ending = rank, timeout, threading.Lock()
         neighbours = [(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2]

@@ -76,6 +76,10 @@ class ParallelForward:
         given = [name for name, value in kwargs.items() if value is not None and value is not False]
         if refused := [name for name in given if name not in _ARGUMENTS]:
             raise ValueError(f"A parallelized model does not take {', '.join(refused)}.")
+        if kwargs.get("return_dict") is False:
+            raise ValueError("A parallelized model returns named fields, not a tuple. Leave out return_dict=False.")
+        if hasattr(self._model, "_loss_function"):
+            raise ValueError("A parallelized model does not call its loss_function. Compute yours from log_probs.")
         if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
             raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
         if torch.is_grad_enabled():
@@ -98,7 +102,9 @@ class ParallelForward:
         # The stock decoder hands an entry of a dict mask to its layers untouched.
         mask = {"indexed_attention": call}
         with self._load.counting(shard.real) as counts, fast_cpu_products(self.mesh.device_type):
-            decoded = self._model.model(input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False)
+            decoded = self._model.model(
+                input_ids, attention_mask=mask, position_ids=position_ids, use_cache=False, return_dict=True
+            )
             hidden, indexer_sum = call.collect_losses(decoded.last_hidden_state)
             hidden = hidden if self.stage.trains_model else hidden.detach()
             hidden = hidden if temperature == 1 else hidden / temperature

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
-from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
+from longshard.fully_shard import CommFusionPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies
 
 from ..meshes import ParameterMeshes, check_ep, check_mesh
 from ..stages import Stage
@@ -56,10 +56,16 @@ def parallelize(
         raise ValueError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
     if not isinstance(model.lm_head, nn.Linear) or model.lm_head.bias is not None:
         raise ValueError("lm_head must be a plain linear layer without a bias. Leave it out of adapters and wrappers.")
+    if 2 * model.get_buffer("model.rotary_emb.inv_freq").numel() != model.config.qk_rope_head_dim:
+        raise ValueError(
+            "RoPE must turn all of qk_rope_head_dim, as the stock model needs. Drop partial_rotary_factor."
+        )
     if isinstance(model.forward, ParallelForward):
         raise ValueError("This model is already parallelized. Use set_stage to change its stage.")
     if not 0 <= indexer_loss_weight < math.inf:
         raise ValueError(f"indexer_loss_weight must be finite and not negative, not {indexer_loss_weight}.")
+    offload_policy = offload_policy or OffloadPolicy()
+    check_policies(mp_policy or MixedPrecisionPolicy(), offload_policy, CommFusionPolicy())
     check_mesh(mesh)
     check_ep(ep, model.config.n_routed_experts, mesh)
     check_adapter(model)
@@ -86,7 +92,7 @@ def parallelize(
             keep_own_experts(moe.experts, meshes.ep)
             moe.forward = ParallelMoE(moe, meshes.ep)
     keep_frequencies_exact(causal_lm.model.rotary_emb, model.config)
-    shard_parameters(causal_lm, meshes, mp_policy, offload_policy or OffloadPolicy())
+    shard_parameters(causal_lm, meshes, mp_policy, offload_policy)
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     set_stage(model, stage)
     model.train()  # `from_pretrained` leaves it in evaluation mode, where transformers silently checkpoints nothing
