@@ -7,21 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import typer
 from peft import PeftModel
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import SequenceLayout, init_mesh
-from longshard.train.cli import app
 from tests.support.command import torchrun
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import latent_inputs, random_inputs
+from tests.support.manual import DOCS, PAGES, blocks
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stock_models import packed, padded, random_documents, tiny_model
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGES = {path.stem: path.read_text() for path in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]}
 EXAMPLES = sorted(DOCS.glob("examples/*.py"))
 
 
@@ -39,8 +36,7 @@ def test_an_example_learns_the_same_on_two_ranks_as_on_one(example):
 
 def run_page(name, **given):
     """Runs a page's Python blocks in turn, and returns their names."""
-    blocks = re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)
-    for block in blocks:
+    for block in blocks("python", name):
         exec(block, given)
     return SimpleNamespace(**given)
 
@@ -97,11 +93,3 @@ def test_the_pages_on_the_lower_layers():
 class Summed(torch.nn.Module):
     def forward(self, query, key, value):
         return query + (key * value).mean(1, keepdim=True)
-
-
-def test_the_manuals_commands_parse():
-    text = "\n".join(re.findall(r"```sh\n(.*?)```", "\n".join(PAGES.values()), re.DOTALL)).replace("\\\n", "")
-    commands = re.findall(r"(?:^|--no-python )longshard (\w+) ([^#\n]*)", text, re.MULTILINE)
-    assert {name for name, _ in commands} == {"train", "plan", "verify"}
-    for name, words in commands:
-        typer.main.get_command(app).commands[name].make_context(name, words.split())

@@ -36,6 +36,15 @@ jobs:
       - run: pip install "hatch>=1.18"
       - run: hatch run layer.${{ matrix.layer }}:test
 
+  wheels:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: tools/layers
+
   versions:
     runs-on: ubuntu-latest
     strategy:

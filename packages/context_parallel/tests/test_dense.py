@@ -200,7 +200,7 @@ def test_what_cannot_be_made_right_raises():
         ),
         ("numbers its tokens", lambda q, k, v: causal(q * torch.arange(q.shape[1]).to(q)[:, None, None].cos(), k, v)),
         ("numbers its tokens", lambda q, k, v: causal(q * TABLE[: q.shape[1]], k, v)),
-        ("kernel of its own", lambda q, k, v: torch.from_numpy(q.detach().numpy()) + q),
+        ("kernel of its own", lambda q, k, v: q.data_ptr() and q),
         ("kernel of its own", lambda q, k, v: torch.empty_like(q).flatten(2)),
         ("in one call", lambda q, k, v: causal(q[:, :2], k, v)),
         ("checkpointed inside", partial(checkpoint, causal, use_reentrant=False)),
