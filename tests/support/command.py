@@ -81,7 +81,7 @@ def write_rows(path, rows):
 
 
 def corpus_of(*paths, tokenizer=None):
-    return Corpus(find_sources(list(map(str, paths)), paths[0] / "run"), None, tokenizer or byte_tokenizer())
+    return Corpus(find_sources(list(map(str, paths)), paths[0] / "run").sources, None, tokenizer or byte_tokenizer())
 
 
 def documents_of(corpus):

@@ -111,7 +111,7 @@ def test_what_is_left_out_is_counted(tmp_path):
     [
         (None, chat("a", "b"), "no chat template"),
         (CHATML, chat("a"), "a message with the role 'assistant'"),
-        (CHATML, [{"from": "human", "value": "a"}], "needs a 'role' and a 'content'"),
+        (CHATML, [{"speaker": "human", "text": "a"}], "needs a 'role' and a 'content'"),
         (DEEPSEEK, [{"role": "system", "content": "Be brief."}, *chat("a", "b")], "leaves out message 1"),
         ("{{ raise_exception('Roles must alternate') }}", chat("a", "b"), "Roles must alternate"),
         ("{{ messages | length }}" + CHATML, chat("a", "b"), "cannot be told"),
@@ -121,3 +121,40 @@ def test_what_is_left_out_is_counted(tmp_path):
 def test_a_chat_that_cannot_be_trained_is_named(tmp_path, template, messages, message):
     with pytest.raises(ValueError, match=f"chats.jsonl cannot be read: line 1: .*{message}"):
         read(tmp_path, template, messages)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "S", "messages": [m | {"weight": int(m["content"] == "d")} for m in chat(*"abcd")]},
+        {"prompt": [{"role": "system", "content": "S"}, *chat(*"abc")], "completion": chat(*"cd")[1:]},
+        {
+            "system": "S",
+            "conversations": [
+                {"from": "human", "value": "a"},
+                {"from": "gpt", "value": "b", "weight": 0},
+                {"from": "human", "value": "c"},
+                {"from": "gpt", "value": "d"},
+            ],
+        },
+    ],
+    ids=["weights", "prompt and completion", "ShareGPT"],
+)
+def test_other_ways_to_write_a_chat(tmp_path, row):
+    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer_with(CHATML))
+    turns = "<go>system\nS<end>\n<go>user\na<end>\n<go>assistant\nb<end>\n<go>user\nc<end>\n<go>assistant\n«d<end>»"
+    assert shown(corpus) == [turns]
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "message"),
+    [
+        (CHATML, {"messages": chat("a", None)}, "needs a 'role' and a 'content'"),
+        (CHATML, {"messages": [m | {"weight": 0.5} for m in chat("a", "b")]}, "must be 0 or 1"),
+        (CHATML, {"system": "S", "messages": [{"role": "system", "content": "T"}, *chat("a", "b")]}, "Keep one"),
+        ("\n{% for %}", {"messages": chat("a", "b")}, "line 2 of the chat template"),
+    ],
+)
+def test_a_chat_that_could_be_read_in_two_ways_or_in_none(tmp_path, template, row, message):
+    with pytest.raises(ValueError, match=message):
+        corpus_of(write_rows(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer_with(template))

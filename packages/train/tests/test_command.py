@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,7 @@ def test_the_preset_learns_alike_on_any_mesh(tmp_path, text):
     measured = ("lm_loss", "indexer_loss", "grad_norm", "tokens")
     assert read_metrics(tmp_path / "dp", *measured) == pytest.approx(read_metrics(tmp_path / "cp", *measured), rel=2e-3)
     assert all(words in printed for words in ("tok/s", "GiB", "recall", "after dense"))
+    assert "Warning" not in printed
 
     model, tokenizer = (kind.from_pretrained(tmp_path / "cp/model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     input_ids = tokenizer((text / "3.txt").read_text(), return_tensors="pt").input_ids
@@ -100,6 +102,8 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
         ({"lr": "inf"}, "--lr must be a finite number"),
         ({"data": "absent.txt"}, "No file matches absent.txt"),
         ({"model": "./absent"}, "not a folder with a config.json"),
+        ({"model": "runs/typo/model"}, "not a folder with a config.json"),
+        ({"data": "unlabelled.jsonl"}, "No token of --data has a label"),
         ({"model": "llama"}, "deepseek_v32 and glm_moe_dsa"),
         ({"model": "tiny"}, "--tokenizer"),
         ({"model": "tiny", "tokenizer": "bytes"}, "has only 61"),
@@ -128,6 +132,7 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
 def test_bad_input_is_one_message(tmp_path, monkeypatch, text, flags, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
+    (tmp_path / "unlabelled.jsonl").write_text('{"input_ids": [1, 2], "labels": [1, -100]}')
     LlamaConfig().save_pretrained("llama")
     tiny_model().save_pretrained("tiny")
     result = CliRunner().invoke(app, command_line(**({"output": "run", "data": text, "cp": 2} | flags)))
@@ -138,7 +143,14 @@ def test_bad_input_is_one_message(tmp_path, monkeypatch, text, flags, message):
 
 def test_help_does_not_wait_for_torch():
     program = "import sys; from longshard.train.cli import app; assert 'torch' not in sys.modules; app()"
-    assert "--seq-len" in subprocess.check_output([sys.executable, "-c", program, "train", "--help"], text=True)
+    for columns in ("80", "130"):
+        words, variables = [sys.executable, "-c", program, "train", "--help"], os.environ | {"COLUMNS": columns}
+        assert "--no-activation-checkpointing" in subprocess.check_output(words, env=variables, text=True)
+
+
+def test_a_glob_that_the_shell_has_expanded():
+    result = CliRunner().invoke(app, ["train", "--output", "run", "--data", "a.txt", "b.txt"])
+    assert (result.exit_code, "b.txt follows no flag" in result.stderr) == (2, True)
 
 
 def test_a_stage_warms_up_then_falls_to_a_tenth():

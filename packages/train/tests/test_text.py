@@ -1,8 +1,11 @@
+import bz2
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import datasets
+import pyarrow
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
@@ -53,7 +56,44 @@ def test_rows_of_other_kinds(tmp_path):
     (tmp_path / "d.json").write_text(json_lines(TEXTS[1:2]))
     corpus = corpus_of(tmp_path)
     assert decoded(corpus) == ["2020-01-01", "two\nlines, quoted", "007", *TEXTS[:2]]
-    assert corpus.notes == corpus_of(tmp_path).notes == ["1 blank rows or files are skipped"]
+    assert corpus.notes == corpus_of(tmp_path).notes
+    assert [note[:20] for note in corpus.notes] == ["1 blank rows or file", "1 spellings of speci"]
+
+
+@pytest.mark.parametrize(
+    ("name", "compress"),
+    [
+        ("a.jsonl.bz2", bz2.compress),
+        ("a.JSON.XZ", lzma.compress),
+        ("a.jsonl.zst", lambda content: pyarrow.compress(content, "zstd", asbytes=True)),
+        ("a.jsonl.00", bytes),
+    ],
+)
+def test_compressed_and_split_files(tmp_path, name, compress):
+    (tmp_path / name).write_bytes(compress(json_lines(TEXTS).encode("utf-8-sig")))
+    assert decoded(corpus_of(tmp_path)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("taken", "left_out"),
+    [
+        (["data/train-00000.parquet"], ["LICENSE", "README.md", "data/test-00000.parquet"]),
+        (
+            ["train/data-0.arrow"],
+            ["dataset_dict.json", "train/cache-1.arrow", "train/dataset_info.json", "train/state.json"],
+        ),
+        (["the acid test.txt", "wiki.train.txt"], ["wiki.valid.txt"]),
+        (["notes.txt", "test.jsonl"], ["README.md"]),
+        (["README.md", "test_it.py", "train.py"], []),
+    ],
+)
+def test_a_folder_gives_its_training_data_and_a_glob_everything(tmp_path, taken, left_out):
+    taken, left_out = ([tmp_path / name for name in names] for names in (taken, left_out))
+    for file in taken + left_out:
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    assert find_sources([str(tmp_path)], tmp_path / "run") == (taken, left_out)
+    assert find_sources([f"{tmp_path}/**"], tmp_path / "run") == (sorted(taken + left_out), [])
 
 
 def test_a_data_set_by_name_config_and_split(tmp_path, monkeypatch):
@@ -70,7 +110,7 @@ def test_a_data_set_by_name_config_and_split(tmp_path, monkeypatch):
             write_rows(tmp_path / f"{name}-{file}", [{"text": f"{name} {split} {number}"} for number in range(2)])
 
     def read(name):
-        return decoded(Corpus(find_sources([f"hf:{tmp_path}{name}"], tmp_path / "run"), None, byte_tokenizer()))
+        return decoded(Corpus(find_sources([f"hf:{tmp_path}{name}"], tmp_path / "run").sources, None, byte_tokenizer()))
 
     assert read(":en") == ["en train 0", "en train 1"]
     assert read(":ja:test") == ["ja test 0", "ja test 1"]
@@ -86,14 +126,24 @@ def test_rows_that_are_tokens_already(tmp_path):
         {"input_ids": [0, 8, 9, 0], "labels": [-100, -100, 9, 0]},
         {"input_ids": [1, 1, 3, 4], "attention_mask": [0, 0, 1, 1], "labels": [-100, 0, 3, 4]},
         {"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1], "completion_mask": [1, 1, 0, 1]},
+        {"input_ids": [1, 2, 3, 0], "seq_lengths": [1, 2], "attention_mask": [1, 1, 1, 0]},
     ]
     expected = [([5, 6, 7], [5, 6, 7]), ([0, 8, 9, 0], [-100, -100, 9, 0]), ([3, 4], [3, 4])]
-    expected += [([1, 2], [1, 2]), ([3, 4], [-100, 4])]
-    table = datasets.Dataset.from_dict({name: [row.get(name) for row in given] for name in given[2] | given[3]})
+    expected += [([1, 2], [1, 2]), ([3, 4], [-100, 4]), ([1], [1]), ([2, 3], [2, 3])]
+    table = datasets.Dataset.from_dict(
+        {name: [row.get(name) for row in given] for name in given[2] | given[3] | given[4]}
+    )
     table.to_parquet(tmp_path / "rows.parquet")
     table.save_to_disk(tmp_path / "saved")
-    for source in (write_rows(tmp_path / "rows.jsonl", given), tmp_path / "rows.parquet", tmp_path / "saved/*.arrow"):
+    for source in (write_rows(tmp_path / "rows.jsonl", given), tmp_path / "rows.parquet", tmp_path / "saved"):
         assert documents_of(corpus_of(source)) == expected
+    assert corpus_of(source).labels == 8
+
+
+def test_a_prompt_and_its_completion(tmp_path):
+    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [{"prompt": "1 + 1 =", "completion": " 2"}]))
+    ids = byte_tokenizer().encode("1 + 1 = 2<|endoftext|>")
+    assert documents_of(corpus) == [(ids, [-100] * 7 + ids[7:])]
 
 
 def test_a_long_document_is_tokenised_in_parts_to_the_same_tokens(tmp_path, monkeypatch):
@@ -149,10 +199,21 @@ def test_an_edited_file_is_read_again(tmp_path):
         ("bad.txt.gz", gzip.compress(b"text" * 9, mtime=0)[:10] + b"\xff" * 20, "bad.txt.gz cannot be read"),
         ("half.jsonl", b'{"text": "\\ud800"}', "half.jsonl.*line 1.*surrogate"),
         ("both.jsonl", b'{"text": "x", "input_ids": [1]}', "both 'text' and 'input_ids'"),
-        ("ids.csv", b'input_ids\n"[1, 2]"\n', "'input_ids' holds a str"),
+        ("ids.csv", b'input_ids\n"[1, 2]"\n', "'input_ids' holds a string"),
         ("ids.jsonl", b'{"input_ids": [1, -2]}', "must be a list of token ids"),
         ("short.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "each of the 2 tokens"),
         ("shifted.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', "Do not shift"),
+        ("stray.tsv", b'text\na\n"b" c\n', "stray.tsv cannot be read: line 3"),
+        ("a.tar.gz", gzip.compress(b"text", mtime=0), "a.tar.gz cannot be read: it is an archive"),
+        ("cut.txt.xz", lzma.compress(b"text" * 9)[:-20], "cut.txt.xz cannot be read"),
+        (
+            "cut.txt.zst",
+            pyarrow.compress(bytes(range(32, 127)), "zstd", asbytes=True)[:-9],
+            "cut.txt.zst cannot be read",
+        ),
+        ("alpaca.jsonl", b'{"instruction": "x", "output": "y"}', "must be in 'prompt' and 'completion'"),
+        ("mixed.jsonl", b'{"prompt": [], "completion": "y"}', "must both be text"),
+        ("packed.jsonl", b'{"input_ids": [1, 2], "seq_lengths": [1, 2]}', "add up to the 2 tokens"),
         ("blank.txt", b"\n", "no text in .*blank.txt"),
     ],
 )

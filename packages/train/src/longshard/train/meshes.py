@@ -11,9 +11,7 @@ from longshard.dtensor import join_dims, mesh_device
 
 def check_mesh(mesh: DeviceMesh) -> None:
     if mesh.mesh_dim_names != ("dp_replicate", "dp_shard", "cp", "tp"):
-        raise ValueError(
-            f"Pass the whole mesh that init_mesh returns, not one of the dimensions {mesh.mesh_dim_names}."
-        )
+        raise ValueError(f"Pass the whole mesh that longshard.dtensor.init_mesh returns, not {mesh}.")
     if mesh["tp"].size() > 1:
         raise ValueError("longshard.train does not split heads over ranks. Use tp=1, and give those ranks to cp.")
 

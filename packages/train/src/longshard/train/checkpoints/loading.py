@@ -42,6 +42,8 @@ def load_pretrained(
 
     `name` is a folder or a hub name. Block-scaled FP8 weights are widened to `dtype`.
     """
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise ValueError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
     config = read_config(name)
     files = WeightFiles(name)
     model = allocate(config, mesh, dtype, options)
@@ -57,9 +59,11 @@ def read_config(name: str | Path) -> PreTrainedConfig:
 
 
 def read_config_as_saved(name: str | Path) -> PreTrainedConfig:
-    is_local = isinstance(name, Path) or name.startswith((".", "/"))
-    if is_local and not (Path(name).is_file() or Path(name, "config.json").is_file()):
-        raise ValueError(f"{name} is not a folder with a config.json.")
+    path = Path(name)
+    is_local = isinstance(name, Path) or name.startswith((".", "/")) or name.count("/") > 1 or path.exists()
+    if is_local and not (path.is_file() or (path / "config.json").is_file()):
+        advice = f" Its trained model is {path / 'model'}." * (path / "model/config.json").is_file()
+        raise ValueError(f"{name} is not a folder with a config.json.{advice}")
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except StrictDataclassError as error:

@@ -35,8 +35,8 @@ class Inputs:
     def read(cls, options: Options) -> Self:
         if options.tensorboard and find_spec("tensorboard") is None:
             raise ValueError("--tensorboard needs the extra of that name, or `pip install tensorboard`.")
-        named = find_sources(options.data, options.output) if options.data else builtin_sources()
-        held_sources = find_sources(options.eval_data or [], options.output)
+        named, left_out = find_sources(options.data, options.output) if options.data else (builtin_sources(), [])
+        held_sources, held_left_out = find_sources(options.eval_data or [], options.output)
         if not (sources := without(named, held_sources)):
             raise ValueError("All of --data is in --eval-data too, which leaves nothing to train on.")
         config, tokenizer, weights = _read_model(options)
@@ -45,24 +45,35 @@ class Inputs:
             try_lora(lora, build_on_meta(config), [phase.stage for phase in phases(options)])
         notes = [f"--data: {left} of its files are held out."] if (left := len(named) - len(sources)) else []
 
-        def read_corpus(flag: str, sources: list[Source]) -> Corpus:
+        def read_corpus(flag: str, sources: list[Source], left_out: list[Source]) -> Corpus:
             corpus = Corpus(sources, options.text_column, tokenizer)
             if corpus.largest_id >= config.vocab_size:
                 raise ValueError(
                     f"{flag} gives token id {corpus.largest_id}, but the model has only {config.vocab_size}. "
                     "Use the model's own tokenizer."
                 )
-            size = f"{corpus.lengths.sum():,} tokens in {len(corpus.lengths):,} documents"
+            if not corpus.labels and any(phase.stage.trains_model for phase in phases(options)):
+                raise ValueError(f"No token of {flag} has a label, so its LM loss would be 0 whatever the model does.")
+            size = (
+                f"{corpus.lengths.sum():,} tokens, {corpus.labels:,} of them predicted, "
+                f"in {len(corpus.lengths):,} documents from {_listed(sources)}"
+            )
             notes.append(f"{flag}: {'; '.join([size, *corpus.notes])}.")
+            if left_out:
+                notes.append(f"{flag} leaves out descriptions and other splits: {_listed(left_out)}. A glob takes all.")
             return corpus
 
-        corpus = read_corpus("--data", sources)
+        corpus = read_corpus("--data", sources, without(left_out, held_sources))
         sequences = PackedSequences(corpus, options.seq_len, options.seed)
         # Packed alike under any --seed, so that runs can be compared.
-        held_out = (
-            PackedSequences(read_corpus("--eval-data", held_sources), options.seq_len, 0) if held_sources else None
-        )
+        held_corpus = read_corpus("--eval-data", held_sources, held_left_out) if held_sources else None
+        held_out = held_corpus and PackedSequences(held_corpus, options.seq_len, 0)
         return cls(config, tokenizer, weights, corpus, sequences, held_out, notes)
+
+
+def _listed(sources: list[Source]) -> str:
+    names = ", ".join(source.name for source in sources[:3])
+    return f"{names} and {len(sources) - 3:,} more" if sources[3:] else names
 
 
 def _read_model(options: Options) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase, WeightFiles | None]:

@@ -68,7 +68,8 @@ def _die_with(launcher: int) -> None:
     os._exit(1)
 
 
-def _main(folder: Path, parent: int) -> None:
+def main() -> None:
+    folder, parent = Path(sys.argv[1]), int(sys.argv[2])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher ends the ranks; no traceback from each
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     rank = int(os.environ["RANK"])
@@ -86,7 +87,3 @@ def _main(folder: Path, parent: int) -> None:
             sys.stdout.flush()
         finally:
             os._exit(1)  # an orderly exit would wait for threads that wait for other ranks
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]), int(sys.argv[2]))

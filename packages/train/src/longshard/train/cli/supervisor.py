@@ -34,7 +34,7 @@ def run_ranks(options: RankOptions, work: object, ranks: int) -> int:
         stack.enter_context(_hearing_signals(folder / rank.STOP_FILE if options.saves_on_sigterm else None))
         stack.callback(_end, processes)
         # -P: the working directory may be a model's folder, and nothing in one is to be imported.
-        words = [sys.executable, "-P", "-m", rank.__name__, name, str(os.getpid())]
+        words = [sys.executable, "-P", "-c", f"from {rank.__name__} import main; main()", name, str(os.getpid())]
         processes.extend(subprocess.Popen(words, env=_environment(number, ranks)) for number in range(ranks))
         codes = _wait(processes)
         reports = [Report.read(folder, number) for number in range(ranks)]

@@ -43,6 +43,7 @@ def _rate(stage: str, default: str) -> typer.models.OptionInfo:
 
 
 def train(
+    context: typer.Context,
     output: Annotated[
         Path, Option(help="Folder for metrics.jsonl, checkpoints and the model. The same command resumes it.")
     ],
@@ -73,7 +74,7 @@ def train(
         str | None,
         Option(
             help="Where a row holds its text, chat or token ids.",
-            show_default="text, messages or input_ids",
+            show_default="text, messages, input_ids, or prompt and completion",
             rich_help_panel=_INPUT,
         ),
     ] = None,
@@ -185,7 +186,9 @@ def train(
     ] = Precision.FP32,
 ) -> None:
     """Train a model on text or chats, with each sequence split over --cp ranks."""
-    flags = dict(locals())
+    flags = {name: value for name, value in locals().items() if name != "context"}
+    if context.args:
+        context.fail(f"{context.args[0]} follows no flag. Repeat --data for each source, and put a glob in quotes.")
     flags |= {name: os.path.expanduser(flags[name]) for name in ("model", "tokenizer") if flags[name]}  # noqa: PTH111
     flags["output"] = output.expanduser()
     with one_message():

@@ -14,7 +14,7 @@ from os.path import commonprefix
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
@@ -43,17 +43,21 @@ class ChatEncoder:
         special = {token.content for token in added if token.special}
         # DeepSeek's role markers are not flagged as special.
         marks = {token.content for token in added if token.content.strip()}
-        self._special = _any_of(special)
-        self._in_prompts = _any_of(special | {mark for mark in marks if mark in str(tokenizer.chat_template)})
-        self._in_answers = _any_of(special.difference(_THINKING))
+        self._special = any_of(special)
+        self._in_prompts = any_of(special | {mark for mark in marks if mark in str(tokenizer.chat_template)})
+        self._in_answers = any_of(special.difference(_THINKING))
         self._endings = tuple(special.difference(_THINKING))
 
-    def encode(self, chat: list[object], tools: object) -> Iterator[Labelled]:
-        messages = [self._checked(message) for message in chat]
+    def encode(self, chat: list[Message], tools: object) -> Iterator[Labelled]:
+        messages = [self._as_text(message) for message in chat]
         tools = _broken(tools, self._in_prompts) or None
         answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        # An answer of weight 0 is part of the next one's prompt.
+        answers = [number for number in answers if messages[number].get("weight", 1)]
         if not answers or answers[0] == 0:
-            raise ValueError("a chat needs a prompt, and after it a message with the role 'assistant'.")
+            raise ValueError(
+                "a chat needs a prompt, and after it a message with the role 'assistant' and no weight of 0."
+            )
         self._notes["messages after a chat's last answer are left out"] += len(messages) - 1 - answers[-1]
         text, spans = "", list[tuple[int, int]]()
         for previous, number in zip([-1, *answers], answers, strict=False):
@@ -67,17 +71,15 @@ class ChatEncoder:
             spans.append((start, len(text)))
         yield self._tokenize(text, spans)
 
-    def _checked(self, message: object) -> Message:
-        if not isinstance(message, dict) or "role" not in message or not message.keys() & {"content", "tool_calls"}:
-            raise ValueError(f"a message needs a 'role' and a 'content', unlike {str(message)[:80]}.")
-        # Arrow gives every message every key.
-        given = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-        broken: Message = _broken(given, self._in_answers if message["role"] == "assistant" else self._in_prompts)
+    def _as_text(self, message: Message) -> Message:
+        broken: Message = _broken(message, self._in_answers if message["role"] == "assistant" else self._in_prompts)
         return broken
 
     def _render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
         try:
             text = self._tokenizer.apply_chat_template(messages, tools, add_generation_prompt=prompt, tokenize=False)
+        except TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno} of the chat template is not Jinja ({error.message}).") from error
         except (TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses it ({error}).") from error
         if len(text) > LONGEST_CHAT:
@@ -141,7 +143,7 @@ class ChatEncoder:
         return Tokenizer.from_str(json.dumps(state))
 
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 

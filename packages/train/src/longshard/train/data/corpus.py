@@ -15,7 +15,7 @@ from .documents import IGNORED_LABEL
 from .encoding import PART, Encoder, Part
 from .sources import Source, stamp
 
-_VERSION = 2
+_VERSION = 3
 """Part of the cache's key. Raise it when the same files give other tokens."""
 
 # The documents lie end to end. A row is a block of that stream, with the facts of the documents that end in it.
@@ -23,6 +23,7 @@ _FEATURES = datasets.Features(
     tokens=datasets.LargeList(datasets.Value("int32")),
     size=datasets.Value("int64"),
     largest=datasets.Value("int64"),
+    labels=datasets.Value("int64"),
     lengths=datasets.LargeList(datasets.Value("int64")),
     checksums=datasets.LargeList(datasets.Value("int64")),
     prompted=datasets.LargeList(datasets.Value("bool")),
@@ -49,6 +50,8 @@ class Corpus:
         self.prompted: NDArray[np.bool_] = joined("prompted")
         """The documents that have tokens without labels. Cut in two, an answer would lose its prompt."""
         self.largest_id = int(table["largest"].to_numpy().max())
+        self.labels = int(table["labels"].to_numpy().sum())
+        """The tokens that are predicted, if no document is cut."""
         self.digest = hashlib.sha256(joined("checksums").tobytes()).hexdigest()
         """Names the tokens and their labels, wherever their files lie."""
         self.notes = [f"{count:,} {what}" for what, count in json.loads(table["notes"][-1].as_py()).items() if count]
@@ -75,7 +78,9 @@ def _blocks(
     encoder, length, checksum, empty = Encoder(tokenizer, column), 0, 0, True
     for parts in _batches(part for source in sources for part in encoder.parts(source)):
         stretches, ended = encoder.tokenize(parts), list[tuple[int, int, bool]]()
+        labels = 0
         for part, tokens in zip(parts, stretches, strict=True):
+            labels += int((tokens[0 if length else 1 :] >= 0).sum())
             length, checksum = length + len(tokens), zlib.crc32(tokens.tobytes(), checksum)
             if part.last and length:
                 # Only text comes in several parts. No first token is ever predicted, so its label says nothing.
@@ -86,6 +91,7 @@ def _blocks(
             "tokens": stream,
             "size": len(stream),
             "largest": np.maximum(stream, ~stream).max(initial=0),
+            "labels": labels,
             **{name: [facts[n] for facts in ended] for n, name in enumerate(("lengths", "checksums", "prompted"))},
             "notes": json.dumps(encoder.notes),
         }

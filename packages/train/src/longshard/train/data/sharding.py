@@ -37,6 +37,10 @@ class BatchShard:
         self.real = (layout.positions < len(documents.cells)).to(mesh_device(mesh), torch.int64)
         """`[n]`: 0 for a filler."""
 
+    def to(self, *_args: object, **_kwargs: object) -> "BatchShard":
+        """Loops move every value of a batch to the device. What needs to be there is already."""
+        return self
+
 
 class MicroBatch(TypedDict):
     """The keyword arguments of a parallelized model. The tensors are `[1, n]`, and the labels already shifted."""

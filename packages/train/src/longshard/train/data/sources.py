@@ -5,8 +5,11 @@ import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import datasets
+
+from .folders import data_files
 
 HUB = "hf:"
 """Marks a hub name. Without it, a mistyped path could train on a stranger's data set."""
@@ -36,9 +39,21 @@ class HubSet:
 Source = Path | HubSet
 
 
-def find_sources(names: Sequence[str], output: Path) -> list[Source]:
+class Found(NamedTuple):
+    sources: list[Source]
+    left_out: list[Source]
+    """The folders' files that are not their data."""
+
+
+def find_sources(names: Sequence[str], output: Path) -> Found:
     """The data sets, and the files of paths, folders and globs, each once and outside `output`."""
-    return list(dict.fromkeys(source for name in names for source in _named_by(name, output)))
+    named, taken = list[Source](), list[Source]()
+    for name in names:
+        named += (sources := _named_by(name, output))
+        if (folder := Path(name).expanduser().absolute()).is_dir():
+            sources = data_files(folder, [source for source in sources if isinstance(source, Path)]) or sources
+        taken += sources
+    return Found(list(dict.fromkeys(taken)), without(list(dict.fromkeys(named)), taken))
 
 
 def builtin_sources() -> list[Source]:

@@ -1,0 +1,30 @@
+"""Which of a folder's files are the data, if it is laid out like a data set of the hub or of `save_to_disk`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .formats import is_plain_text, kind_of
+
+_DESCRIPTIONS = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
+_OF_A_SAVED_SET = re.compile(r"state\.json|cache-.*\.arrow")
+_TRAINING = {"train", "training"}
+_HELD_OUT = {"test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"}
+
+
+def data_files(folder: Path, files: Sequence[Path]) -> list[Path]:
+    """Leaves out what only describes the data, and the other splits beside a training split."""
+
+    def splits(file: Path) -> set[str]:
+        if is_plain_text(file):  # `wiki.test.txt` is a split, unlike `test_it.py` and `The Acid Test.txt`
+            return set(file.name.lower().split(".")) if kind_of(file) == ".txt" else set()
+        return set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
+
+    def describes(file: Path) -> bool:
+        is_saved = _OF_A_SAVED_SET.fullmatch(file.name) and file.with_name("dataset_info.json").exists()
+        return bool(is_saved or _DESCRIPTIONS.fullmatch(file.name))
+
+    has_training = any(splits(file) & _TRAINING for file in files)
+    if has_training or not all(map(is_plain_text, files)):
+        files = [file for file in files if not describes(file)]
+    return [file for file in files if not (has_training and splits(file) & _HELD_OUT) or splits(file) & _TRAINING]
