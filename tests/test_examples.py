@@ -57,6 +57,7 @@ def test_the_pages_on_training(tmp_path):
     page = run_page("training", output="out", pair=padded(random_documents([9, 12])), **given)
     before, after = (AutoModelForCausalLM.from_pretrained(name)(**batches[1]).loss for name in ("my-model", "out"))
     assert after < before
+    assert page.checkpoints.resume() == (2, {"batches_seen": 4})
     assert max(page.chosen, page.rejected) < 0
 
     assert run_page("large-models", output=tmp_path, **given).load.sum() == 2 * 2 * 42

@@ -270,3 +270,22 @@ def test_a_scheduler_may_hold_either_optimizer(scheduled):
         wrapper.step()
         scheduler.step()
     assert (weight.item(), wrapper.state_dict()["param_groups"][0]["lr"]) == (-(0 + 1 + 2 + 3), 4)
+
+
+@on_ranks(2)
+def test_an_optimizer_from_before_the_sharding_is_refused():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    fs.fully_shard(model)(torch.ones(4, 3)).sum().backward()
+    with pytest.raises(RuntimeError, match="before the model was sharded"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_one_ranks_saved_shards_do_not_load_on_another(tmp_path):
+    model, rank = fs.fully_shard(nn.Linear(4, 4)), dist.get_rank()
+    torch.save(model.state_dict(), tmp_path / str(rank))
+    dist.barrier()
+    model.load_state_dict(torch.load(tmp_path / str(rank)))
+    with pytest.raises(ValueError, match="another rank's shard of weight"):
+        model.load_state_dict(torch.load(tmp_path / str(1 - rank)))

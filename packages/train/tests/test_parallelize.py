@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -176,3 +177,19 @@ def test_a_refused_call_leaves_the_model_usable():
     model.loss_function = lambda *_, **__: 0
     with pytest.raises(ValueError, match="loss_function"):
         model(**micro)
+
+
+@on_ranks(2)
+def test_habits_from_one_device(tmp_path):
+    mesh = init_mesh(cp=2)
+    model = parallelize(tiny_model(tie_word_embeddings=True), mesh)
+    micro = shard_batch(packed(random_documents([12])), mesh)
+    model(**{name: value.to("cpu") for name, value in micro.items()}).loss.backward()
+    with pytest.raises(ValueError, match="export_pretrained"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+    with pytest.raises(ValueError, match="before parallelize"):
+        model.resize_token_embeddings(70)
+    adapted = get_peft_model(model, LoraConfig(target_modules=["o_proj"]))
+    with pytest.raises(ValueError, match=r"lora_A.default.weight was added after parallelize"):
+        adapted(**micro)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from longshard.dtensor import as_dtensor, join_dims, mesh_device, world_mesh
 
 from . import fsdp2
+from .guards import refuse_foreign_shards, retire
 from .main_grad import set_main_grad, use_main_grads
 from .mesh_info import DataParallelMeshInfo, DDPMeshInfo, FSDPMeshInfo, mesh_info_of
 from .owners import Place, places_of, replace
@@ -91,6 +92,8 @@ def fully_shard(
         late = {"replicate_params": current not in replicas, "source_shard_infos": sources[original] is None}
         late["ignored_params"] = True
         vars(original)[_IGNORES] = vars(current)[_IGNORES] = late
+        if current is not original:
+            retire(original)
         if current in replicas:
             _copy_from_first(current, join_dims(info.mesh).get_group(), info.mesh)
         elif isinstance(info, DDPMeshInfo):
@@ -98,6 +101,7 @@ def fully_shard(
         if mp_policy.apply_grad_on_fp32_main_grad:
             set_main_grad(current, None)
     for each in modules:
+        each.register_load_state_dict_pre_hook(refuse_foreign_shards)
         if own := [replicas[param] for param in places_of([each]) if param in replicas]:
             group = join_dims(info.mesh).get_group()
             ReplicatedParams(each, own, Reducer(group, gradient_reduction == "mean", mp_policy, comm_fusion_policy))

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .checkpoints.adapters import export_adapter
     from .checkpoints.export import export_pretrained
     from .checkpoints.loading import load_pretrained
+    from .checkpoints.own_loop import Checkpoints
     from .data.sharding import shard_batch, shard_microbatches, unshard
     from .models.causal_lm import ParallelOutput
     from .models.parallelize import parallelize, set_stage
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from .models.routing import update_routing_bias
 
 __all__ = [
+    "Checkpoints",
     "ParallelOutput",
     "Recall",
     "export_adapter",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Loaded on first use, so that `longshard --help` does not wait seconds for torch and transformers.
 _MODULES = {
+    "Checkpoints": "checkpoints.own_loop",
     "ParallelOutput": "models.causal_lm",
     "Recall": "models.recall",
     "export_adapter": "checkpoints.adapters",

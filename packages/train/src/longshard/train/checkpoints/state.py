@@ -1,11 +1,14 @@
 """A run's tensors, under names that depend on neither the mesh nor the stage."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.optim import Optimizer
 
@@ -31,19 +34,18 @@ def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[st
 
 
 def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str) -> None:
-    """Into a fresh optimizer. It gets state for just the parameters that had some, whatever trains now."""
+    """The optimizer gets state for just the parameters that had some, whatever trains now."""
     reader = FileSystemReader(path)
-    stored = reader.read_metadata().state_dict_metadata
-    parameters = dict(model.named_parameters())
-    for key in stored:
+    stored = cast(dict[str, TensorStorageMetadata], reader.read_metadata().state_dict_metadata)
+    _check_same_model(path, stored, collect(model, optimizer, device_type))
+    optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in optimized}
+    optimizer.state.clear()
+    for key, entry in stored.items():
         kind, name, *field = key.split("/")
-        if kind == "optimizer":
-            parameter = parameters[name]
-            blank = (
-                torch.zeros((), device=local_part(parameter).device)
-                if field == ["step"]
-                else torch.zeros_like(parameter)
-            )
+        if kind == "optimizer" and name in parameters:
+            dtype, parameter = entry.properties.dtype, parameters[name]
+            blank = torch.zeros_like(parameter, dtype=dtype) if entry.size else torch.zeros((), dtype=dtype)
             optimizer.state[parameter][field[0]] = blank
     # A rank or a device that is new to the run keeps the generator that the seed gave it.
     tensors = {
@@ -52,10 +54,35 @@ def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str
         if key in stored or not key.startswith("random/")
     }
     load(tensors, storage_reader=reader)
+    optimizer.load_state_dict(optimizer.state_dict())  # puts each value where this kind of optimizer keeps it
     if (state := tensors.get(_random_key("cpu"))) is not None:
         torch.set_rng_state(state)
     if device_type != "cpu" and (state := tensors.get(_random_key(device_type))) is not None:
         get_device_handle(device_type).set_rng_state(state)
+
+
+def check_finite(model: nn.Module) -> None:
+    """An update can overflow although its gradient is finite, and only the next step's loss would show it."""
+    parts = (local_part(parameter).detach() for parameter in model.parameters())
+    if not all(torch.stack(part.aminmax()).isfinite().all() for part in parts if part.numel()):
+        raise ValueError("The weights are no longer finite. Start again with a lower rate, in another folder.")
+
+
+def check_restorable(model: nn.Module, optimizer: Optimizer) -> None:
+    named = set(model.parameters())
+    if not all(parameter in named for group in optimizer.param_groups for parameter in group["params"]):
+        raise ValueError("The optimizer holds a parameter that is not the model's, and that would not be saved.")
+    for parameter, fields in optimizer.state.items():
+        for field, value in fields.items():
+            if not isinstance(value, Tensor) or value.shape not in ((), parameter.shape):
+                raise ValueError(f"The optimizer's {field!r} is no scalar tensor, nor of its parameter's shape.")
+
+
+def _check_same_model(path: Path, stored: Mapping[str, TensorStorageMetadata], own: Mapping[str, Tensor]) -> None:
+    then = {(key, entry.size) for key, entry in stored.items() if key.startswith("model/")}
+    now = {(key, tensor.shape) for key, tensor in own.items() if key.startswith("model/")}
+    if differing := then ^ now:
+        raise ValueError(f"{path} is of another model: they differ in {min(differing)[0].removeprefix('model/')}.")
 
 
 def _random_key(device_type: str) -> str:

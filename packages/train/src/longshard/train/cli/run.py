@@ -17,6 +17,7 @@ from ..checkpoints.adapters import export_adapter
 from ..checkpoints.export import export_pretrained
 from ..checkpoints.leader import failing_together
 from ..checkpoints.saving import Saver
+from ..checkpoints.state import check_finite
 from ..checkpoints.store import Store
 from ..models.parallelize import set_stage
 from .display import Display, Sample
@@ -159,7 +160,7 @@ class Run:
             self._finish_save()
         if stop or due or last:
             with failing_together(self._group):
-                trainer.check_weights()
+                check_finite(trainer.model)
                 if self._leads:
                     self._output.sync_log()
         if stop or due:

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from longshard.dtensor import get_device_handle, mesh_device
-from longshard.fully_shard import clip_grad_norm_, local_part
+from longshard.fully_shard import clip_grad_norm_
 
 from ..checkpoints import state
 from ..checkpoints.loading import allocate, read_weights
@@ -89,12 +89,6 @@ class Trainer:
             lm_sum, labels = lm_sum + float(out.lm_loss) * totals.labels, labels + totals.labels
             indexer_sum, tokens = indexer_sum + float(out.indexer_loss) * totals.tokens, tokens + totals.tokens
         return lm_sum / max(1, labels), indexer_sum / tokens
-
-    def check_weights(self) -> None:
-        """An update can overflow although its gradient is finite, and only the next step's loss would show it."""
-        parts = (local_part(parameter).detach() for parameter in self.model.parameters())
-        if not all(torch.stack(part.aminmax()).isfinite().all() for part in parts if part.numel()):
-            raise ValueError("The weights are no longer finite. Try a lower rate, with another --output.")
 
     def _micro_batches(self, sequences: PackedSequences, numbers: range) -> list[MicroBatch]:
         """The data ranks take the sequences of each in turn."""

@@ -83,6 +83,11 @@ class ParallelForward:
         if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
             raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
         if torch.is_grad_enabled():
+            if self.mesh.size() > 1 and (strangers := self.freezer.strangers(self._model)):
+                raise ValueError(
+                    f"{strangers[0]} was added after parallelize, so each rank would train it on its own tokens alone. "
+                    "Add it before. For an adapter, pass `lora` to parallelize or load_pretrained."
+                )
             # Unfrozen, as by peft's `disable_adapter`, what the stage does not train would get zeros, and decay.
             self.freezer.hold(self.stage)
 

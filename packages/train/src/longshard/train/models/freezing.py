@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from ..stages import Stage
 
@@ -24,6 +25,18 @@ class Freezer:
     def __init__(self, model: nn.Module) -> None:
         places = (name.rpartition(".") for name, _ in model.named_parameters())
         self._switches = [_Switch(model.get_submodule(path), name, path) for path, _, name in places]
+        self._known = {
+            (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
+        }
+
+    def strangers(self, model: nn.Module) -> list[str]:
+        """The trainable parameters that the model has got since, and that nothing has sharded."""
+        return [
+            f"{path}.{name}"
+            for path, module in model.named_modules()
+            for name, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad and (module, name) not in self._known and not isinstance(parameter, DTensor)
+        ]
 
     def apply(self, stage: Stage) -> None:
         for parameter in self.hold(stage):

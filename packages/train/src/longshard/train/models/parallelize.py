@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -94,6 +94,9 @@ def parallelize(
     keep_frequencies_exact(causal_lm.model.rotary_emb, model.config)
     shard_parameters(causal_lm, meshes, mp_policy, offload_policy)
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
+    vars(model).update(
+        save_pretrained=partial(_save_pretrained, model), resize_token_embeddings=_resize_token_embeddings
+    )
     set_stage(model, stage)
     model.train()  # `from_pretrained` leaves it in evaluation mode, where transformers silently checkpoints nothing
     return model
@@ -106,3 +109,16 @@ def set_stage(model: nn.Module, stage: str) -> None:
         raise ValueError("set_stage takes a model that went through parallelize.")
     forward.stage = Stage(stage)
     forward.freezer.apply(forward.stage)
+
+
+def _save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+    """The stock method, for a caller that has gathered the weights. With shards it fails halfway."""
+    if kwargs.get("state_dict") is None:
+        raise ValueError(
+            "The weights are sharded. Call longshard.train.export_pretrained(model, folder) on every rank."
+        )
+    type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _resize_token_embeddings(*_args: object, **_kwargs: object) -> NoReturn:
+    raise ValueError("The embedding is sharded. Resize it on the stock model, before parallelize.")

@@ -1,0 +1,45 @@
+"""Two habits from one device that would go wrong, unnoticed, on a sharded module."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+_REPLACED = "longshard_replaced"
+
+
+def retire(param: Tensor) -> None:
+    """Its module has a new parameter. An optimizer that still holds this one would train nothing."""
+    vars(param)[_REPLACED] = True
+    _watch_optimizers()
+
+
+@cache
+def _watch_optimizers() -> None:
+    def check(optimizer: Optimizer, *_: object) -> None:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        if any(hasattr(param, _REPLACED) and param.grad is None for param in params):
+            raise RuntimeError(
+                "This optimizer was made before the model was sharded, so it would change nothing. Make it afterwards."
+            )
+
+    register_optimizer_step_pre_hook(check)
+
+
+def refuse_foreign_shards(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
+    """A pre-hook of `load_state_dict`. `torch.save` keeps one rank's shards, and torch loads them on any rank."""
+    for name, param in module.named_parameters(prefix.rstrip(".")):
+        saved = state.get(name)
+        if isinstance(saved, DTensor) and isinstance(param, DTensor) and _place(saved) != _place(param):
+            raise ValueError(
+                f"The state dict holds another rank's shard of {name}: torch.save keeps only the saving rank's part. "
+                "Save and load with torch.distributed.checkpoint, on every rank."
+            )
+
+
+def _place(tensor: DTensor) -> list[int]:
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return [place for place, placement in places if not placement.is_replicate()]
