@@ -67,7 +67,7 @@ class Inputs:
         sequences = PackedSequences(corpus, options.seq_len, options.seed)
         # Packed alike under any --seed, so that runs can be compared.
         held_corpus = read_corpus("--eval-data", held_sources, held_left_out) if held_sources else None
-        held_out = held_corpus and PackedSequences(held_corpus, options.seq_len, 0)
+        held_out = PackedSequences(held_corpus, options.seq_len, 0) if held_corpus else None
         return cls(config, tokenizer, weights, corpus, sequences, held_out, notes)
 
 
