@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 def recorded_events():
     """Yields a list that afterwards holds the names of the profiler's events."""
     names = []
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
         yield names
     names += [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
 

@@ -32,6 +32,8 @@ class TensorParallel(NamedTuple):
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
     """`DTensor.from_local`, told the global shape: without it, every shard is silently taken to be of one size."""
     stride = torch.empty(shape, device="meta").stride()
+    if torch.is_inference_mode_enabled():
+        local = local.detach()  # torch 2.11 would call `detach_`, which its DTensor lacks
     return DTensor.from_local(local.contiguous(), mesh, placements, shape=torch.Size(shape), stride=stride)
 
 

@@ -48,7 +48,7 @@ def shard_parameters(
         fully_shard(
             module,
             mesh=mesh,
-            shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.size(-1)) if p in routed else 0),
+            shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.shape[-1]) if p in routed else 0),
             mp_policy=policy,
             offload_policy=offload,
             source_shard_infos=dict.fromkeys(module.parameters(), source) if source else None,
