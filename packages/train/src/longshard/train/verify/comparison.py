@@ -38,6 +38,9 @@ def compare(
     """`choices` has an entry for each document of each data rank, in their order."""
     data_ranks = len(choices) // len(subject.documents(0))
     documents = [document for rank in range(data_ranks) for document in subject.documents(rank)]
+    # The longest first, while no gradients take up memory.
+    order = sorted(range(len(documents)), key=lambda number: -len(documents[number]["input_ids"]))
+    documents, choices = [documents[number] for number in order], [choices[number] for number in order]
     model, stage, bf16 = subject.stock_model(), options["stage"], options["mp_policy"] == BF16
     if lora := options.get("lora"):
         add_lora(model, lora)

@@ -76,8 +76,12 @@ class IndexerTap:
         return self._opinion
 
     def _score(self, layer: int, indexer: nn.Module, hidden_states: Tensor, q_resid: Tensor, **others: object) -> Any:
-        self._layer = layer
-        return inspect.unwrap(type(indexer).forward)(indexer, hidden_states.detach(), q_resid.detach(), **others)
+        def score(*inputs: Tensor) -> Any:
+            self._layer = layer
+            return inspect.unwrap(type(indexer).forward)(indexer, *inputs, **others)
+
+        # Or every layer would keep a square of products for each head.
+        return checkpoint(score, hidden_states.detach(), q_resid.detach(), use_reentrant=False)
 
     def _choose(self, scores: Tensor, mask: Tensor, budget: int, **_: object) -> Tensor:
         indices: Tensor = self._select(scores.detach(), mask, scores.shape[-1] if self._dense else budget)
