@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 def _meet(options, launcher):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", launcher.store, timedelta(seconds=120), size, rank)
+    dist.init_process_group("gloo", launcher.init_method, timedelta(seconds=120), size, rank)
     group = dist.new_group(timeout=timedelta(seconds=options.timeout))
     dist.barrier()
     return rank, group

@@ -5,27 +5,31 @@ import os
 import signal
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch.distributed as dist
 
 import tests.support.ranks  # noqa: F401  (its fork server starts ranks in milliseconds)
 from longshard.train.cli.launch import launch
-from longshard.train.cli.options import RankOptions
+from longshard.train.cli.meeting import fresh_store
+from longshard.train.cli.options import Device, RankOptions
+from longshard.train.cli.placement import join_mesh
 from longshard.train.cli.shared import one_message
 
 RANKS, EACH_MACHINE = 6, 2
 
 
-def work(fault, culprit, folder):
+def work(fault, culprit, folder, options, launcher):
     rank = int(os.environ["RANK"])
+    join_mesh(options, launcher)
     if fault == "none":
+        dist.barrier()
         # The first works on, as in `verify`, until the others are gone.
         while rank == 0 and not (folder / "gone").exists():
             time.sleep(0.05)
         return 0
     if fault == "stalls":
-        dist.init_process_group("gloo", timeout=timedelta(seconds=60))
         group = dist.new_group(timeout=timedelta(seconds=2))
         if rank != culprit:
             dist.barrier(group)
@@ -45,14 +49,19 @@ def rank_main(rank, port, fault, culprit, folder):
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_USE_AGENT_STORE="True")
     os.dup2(os.open(folder / f"machine-{rank // EACH_MACHINE}", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    options = RankOptions(cp=1, ep=1, ranks=None, replicas=1, device=None, precision=None, timeout=60)
+    options = RankOptions(cp=1, ep=1, ranks=None, replicas=1, device=Device.CPU, precision=None, timeout=60)
     with one_message():
-        launch(options, None, lambda *_: work(fault, culprit, folder))
+        launch(options, None, partial(work, fault, culprit, folder))
 
 
-def run(folder, fault, culprit=None):
+@pytest.fixture
+def store():
+    """As torchrun's."""
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def run(store, folder, fault, culprit=None):
     """Returns the exit codes, and what each machine printed."""
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's
     start = multiprocessing.get_context("forkserver").Process
     ranks = [start(target=rank_main, args=(rank, store.port, fault, culprit, folder)) for rank in range(RANKS)]
     try:
@@ -80,13 +89,24 @@ def run(folder, fault, culprit=None):
         ("bad input", 0, 1, "failed: No file matches \\udcff雪.\n"),
     ],
 )
-def test_every_rank_ends_and_every_machine_says_why(tmp_path, fault, culprit, code, message):
-    codes, logs = run(tmp_path, fault, culprit)
+def test_every_rank_ends_and_every_machine_says_why(store, tmp_path, fault, culprit, code, message):
+    codes, logs = run(store, tmp_path, fault, culprit)
     assert codes == [code if rank == culprit else 1 for rank in range(RANKS)]
     assert [(log.count(message), log.count("Error: Rank") + log.count("Error: A")) for log in logs] == [(1, 1)] * 3, (
         logs
     )
 
 
-def test_ranks_that_are_done_may_leave_before_the_others(tmp_path):
-    assert run(tmp_path, "none") == ([0] * RANKS, [""] * 3)
+def test_ranks_may_leave_before_the_others_and_start_again_on_the_same_store(store, tmp_path):
+    for attempt in "12":
+        (tmp_path / attempt).mkdir()
+        assert run(store, tmp_path / attempt, "none") == ([0] * RANKS, [""] * 3)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_stays_alone(store, monkeypatch, rank):
+    place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
+    for name, value in (place | {"TORCHELASTIC_USE_AGENT_STORE": True}).items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ValueError, match="Not all ranks have started"):
+        fresh_store(timedelta(seconds=0.5))

@@ -6,6 +6,7 @@ from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from .devices import BACKENDS, default_device_type, get_device_handle
@@ -21,12 +22,13 @@ def init_mesh(
     tp: int = 1,
     device_type: str | None = None,
     init_method: str | None = None,
+    store: Store | None = None,
     timeout: timedelta | None = None,
 ) -> DeviceMesh:
     """Arrange all ranks as `(dp_replicate, dp_shard, cp, tp)`; `dp_shard` defaults to the ranks left over.
 
-    Starts the process group unless one exists, with `init_method` as in `init_process_group`. Without a launcher there
-    is one rank. `timeout` holds for every process group that is made from now on.
+    Starts the process group unless one exists, with `init_method` or `store` as in `init_process_group`. Without a
+    launcher there is one rank. `timeout` holds for every process group that is made from now on.
     """
     device_type = device_type or default_device_type()
     if device_type not in BACKENDS:
@@ -39,14 +41,14 @@ def init_mesh(
         # A new group takes torch's default, not the first group's timeout, and meshes make their groups lazily.
         vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
     if not dist.is_initialized():
-        _start_process_group(device_type, ranks, init_method, timeout)
+        _start_process_group(device_type, ranks, init_method, store, timeout)
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def world_mesh() -> DeviceMesh:
     """All ranks in one dimension, on the device that `init_mesh` would pick. It too starts the process group."""
     if not dist.is_initialized():
-        _start_process_group(default_device_type(), int(os.environ.get("WORLD_SIZE", "1")), None, None)
+        _start_process_group(default_device_type(), int(os.environ.get("WORLD_SIZE", "1")), None, None, None)
     device_type = "cpu" if dist.get_backend() == "gloo" else default_device_type()
     return DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), device_type, mesh_dim_names=("world",))
 
@@ -95,15 +97,17 @@ def _mesh_sizes(ranks: int, dp_replicate: int, dp_shard: int | None, cp: int, tp
     return sizes
 
 
-def _start_process_group(device_type: str, ranks: int, init_method: str | None, timeout: timedelta | None) -> None:
+def _start_process_group(
+    device_type: str, ranks: int, init_method: str | None, store: Store | None, timeout: timedelta | None
+) -> None:
     if device_type != "cpu":
         get_device_handle(device_type).set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    alone = ranks == 1 and init_method is None
+    alone = ranks == 1 and init_method is None and store is None
     dist.init_process_group(
         BACKENDS[device_type],
         init_method,
         timeout,
         world_size=ranks,
         rank=0 if alone else int(os.environ["RANK"]),
-        store=dist.HashStore() if alone else None,  # type: ignore[attr-defined]
+        store=HashStore() if alone else store,
     )

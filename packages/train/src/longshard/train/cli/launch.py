@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import nullcontext
+from datetime import timedelta
 from typing import TypeVar
 
 import datasets
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import transformers
 
 from .lifeline import lifeline
+from .meeting import fresh_store
 from .options import RankOptions
 from .placement import count_ranks
 from .rank import Launcher
@@ -41,6 +43,7 @@ def _join(options: Settings, work: Callable[[Settings, Launcher], int]) -> int:
         datasets.disable_progress_bars()
         transformers.logging.disable_progress_bar()
     # A caller that has started the process group also owns the process, which the lifeline would end.
-    with nullcontext() if dist.is_initialized() else lifeline(options.timeout):
+    store = None if dist.is_initialized() else fresh_store(timedelta(seconds=options.timeout))
+    with nullcontext() if store is None else lifeline(store, options.timeout):
         count_ranks(options, int(os.environ["WORLD_SIZE"]))
-        return work(options, Launcher(options))
+        return work(options, Launcher(options, store=store))

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 from rich.console import Console
-from torch.distributed.rendezvous import rendezvous
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from .failures import describe, is_timeout, stalled
 
@@ -36,9 +36,9 @@ _GOODBYE = _Word(-1)
 
 
 @contextmanager
-def lifeline(timeout: int) -> Iterator[None]:
+def lifeline(store: Store, timeout: int) -> Iterator[None]:
     """If this block fails on any rank, or a rank is killed in it, every rank's process exits."""
-    tree = _Tree(timeout)
+    tree = _Tree(store, timeout)
     try:
         yield
     except KeyboardInterrupt:
@@ -51,13 +51,9 @@ def lifeline(timeout: int) -> Iterator[None]:
 
 
 class _Tree:
-    def __init__(self, timeout: int) -> None:
-        limit = timedelta(seconds=timeout)
-        store, rank, size = next(rendezvous("env://", timeout=limit))
-        # torchrun's store outlives the ranks that it restarts.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"longshard/lifeline/{attempt}", store)  # type: ignore[attr-defined]
-        group = dist.ProcessGroupGloo(store, rank, size, limit)
+    def __init__(self, store: Store, timeout: int) -> None:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        group = dist.ProcessGroupGloo(PrefixStore("lifeline", store), rank, size, timedelta(seconds=timeout))
         self._rank, self._timeout, self._ending = rank, timeout, threading.Lock()
         neighbours = [(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2]
         self._links = [_Link(group, other, self._end) for other in neighbours if 0 <= other < size]

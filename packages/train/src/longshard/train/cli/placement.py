@@ -36,7 +36,8 @@ def join_mesh(options: RankOptions, launcher: Launcher) -> DeviceMesh:
         dp_replicate=options.replicas,
         cp=options.cp,
         device_type=options.device and options.device.value,
-        init_method=launcher.store,
+        init_method=launcher.init_method,
+        store=launcher.store,
         timeout=timedelta(seconds=options.timeout),
     )
 

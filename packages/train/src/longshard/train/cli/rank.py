@@ -11,10 +11,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from .failures import describe
 from .options import RankOptions
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 # How a launcher and its ranks talk, in a temporary folder that only the user can enter.
 JOB_FILE, STOP_FILE = "job", "stop"
@@ -38,11 +41,12 @@ class Report(NamedTuple):
 
 
 class Launcher:
-    """`folder` is that of the command that started this rank. There is none under torchrun, or for a single rank."""
+    """`folder` is that of the command that started this rank. Under torchrun there is a `store` instead."""
 
-    def __init__(self, options: RankOptions, folder: Path | None = None) -> None:
+    def __init__(self, options: RankOptions, folder: Path | None = None, store: "Store | None" = None) -> None:
         self._folder = folder
-        self.store = None if folder is None else (folder / "ranks").as_uri()
+        self.init_method = None if folder is None else (folder / "ranks").as_uri()
+        self.store = store
         self._terminated = threading.Event()
         if options.saves_on_sigterm:
             signal.signal(signal.SIGTERM, lambda *_: self._terminated.set())
