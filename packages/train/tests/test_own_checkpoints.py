@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MainGradOptimizer, MixedPrecisionPolicy, local_part
-from longshard.train import Checkpoints, parallelize, set_stage, shard_batch
+from longshard.train import Checkpoints, parallelize, set_stage, shard_batch, update_routing_bias
 from tests.support.compare import assert_near
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import packed, random_documents, tiny_model
@@ -13,12 +14,14 @@ from tests.support.stock_models import packed, random_documents, tiny_model
 STAGES = ["base", "dense", "sparse", "sparse"]
 
 
-def run(folder, steps, kind, **options):
+def run(folder, steps, kind, wrapped=False, **options):
     """Goes on from whatever the folder holds."""
     mesh, model = init_mesh(cp=2), tiny_model()
     if kind == "main grad":
         model, options["mp_policy"] = model.bfloat16(), MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=True)
     parallelize(model, mesh, lora=LoraConfig(r=2) if kind == "lora" else None, **options)
+    if wrapped:
+        model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
     if kind == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     else:
@@ -30,7 +33,9 @@ def run(folder, steps, kind, **options):
     scheduler.load_state_dict(notes)
     for step in range(done + 1, steps + 1):
         set_stage(model, STAGES[step - 1])
-        model(**shard_batch(packed(random_documents([20 + step])), mesh)).loss.backward()
+        out = model(**shard_batch(packed(random_documents([20 + step])), mesh))
+        out.loss.backward()
+        update_routing_bias(model, out.expert_load, rate=0.1)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
@@ -44,9 +49,9 @@ def test_a_loop_resumes_to_the_weights_of_an_unbroken_one(tmp_path, kind):
     """It stops in a stage that has frozen what has state, and resumes into one that thaws it."""
     unbroken = run(tmp_path / "unbroken", 4, kind)
     run(tmp_path / "broken", 2, kind)
-    resumed = run(tmp_path / "broken", 4, kind, ep=2 if kind == "sgd" else 1)
-    for name, parameter in unbroken.named_parameters():
-        assert_near(resumed.get_parameter(name), parameter, 1e-5 if kind == "sgd" else 0, name)
+    resumed = run(tmp_path / "broken", 4, kind, wrapped=kind == "adamw", ep=2 if kind == "sgd" else 1)
+    for name, parameter in unbroken.state_dict().items():
+        assert_near(resumed.state_dict()[name], parameter, 1e-5 if kind == "sgd" else 0, name)
     assert [path.name for path in (tmp_path / "broken").iterdir()] == ["step-00000004"]
 
 
@@ -57,7 +62,8 @@ def test_what_would_lose_or_spoil_a_checkpoint_raises_on_every_rank(tmp_path):
 
     mesh = init_mesh(cp=2)
     model = parallelize(tiny_model(), mesh)
-    checkpoints = checkpoints_of(model)
+    optimizer = torch.optim.Adagrad(model.parameters())  # it has state from the start
+    checkpoints = Checkpoints(tmp_path, model, optimizer)
     checkpoints.save(5)
     for message, call in [
         ("above 5", lambda: checkpoints.save(1)),
@@ -66,6 +72,7 @@ def test_what_would_lose_or_spoil_a_checkpoint_raises_on_every_rank(tmp_path):
         ("notes may hold", lambda: checkpoints.save(6, {"tensor": torch.ones(2)})),
         ("not the model's", lambda: checkpoints_of(model, torch.nn.Parameter(torch.ones(1))).save(6)),
         ("another model", checkpoints_of(parallelize(tiny_model(intermediate_size=8), mesh)).resume),
+        ("does not hold", Checkpoints(tmp_path, model, torch.optim.Adagrad(model.lm_head.parameters())).resume),
         ("through parallelize", lambda: checkpoints_of(tiny_model())),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -19,6 +19,9 @@ from .leader import failing_together
 from .saving import Saver
 from .store import Store
 
+_NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
+"""The last three belong to the device, which may change."""
+
 
 class Checkpoints:
     """A folder that keeps the newest `keep` states of a parallelized model and its optimizer.
@@ -39,7 +42,7 @@ class Checkpoints:
     def save(self, step: int, notes: Mapping[str, object] | None = None) -> None:
         """Returns once the checkpoint is whole. `notes` is JSON of your own, such as a scheduler's `state_dict()`."""
         groups = [
-            {name: _plain(value) for name, value in group.items() if name != "params"}
+            {name: _plain(value) for name, value in group.items() if name not in _NOT_SETTINGS}
             for group in self._optimizer.state_dict()["param_groups"]
         ]
         with failing_together(self._group):
@@ -55,7 +58,7 @@ class Checkpoints:
             if self._group.rank() == 0:
                 self._store.remove_partial()
         agree(self._group, {"the step": step, "the notes": progress["notes"]})
-        self._saver.start(step, state.collect(self._model, self._optimizer, self._device_type), progress)
+        self._saver.start(step, state.collect(self._model, self._optimizer, self._device_type, biases=True), progress)
         if failure := self._saver.finish():
             raise OSError(failure)
 
@@ -67,9 +70,9 @@ class Checkpoints:
         path, progress = found
         if len(groups := progress.get("optimizer", ())) != len(self._optimizer.param_groups):
             raise ValueError(f"{path} was not saved by Checkpoints from an optimizer with these parameter groups.")
+        state.restore(path, self._model, self._optimizer, self._device_type, biases=True)
         for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
             group.update({name: _like(group.get(name), value) for name, value in saved.items()})
-        state.restore(path, self._model, self._optimizer, self._device_type)
         return progress["step"], progress["notes"]
 
 

@@ -18,14 +18,18 @@ from longshard.fully_shard import local_part
 from ..models.lora import adapter_of, is_adapter
 
 
-def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[str, Tensor]:
+def collect(model: nn.Module, optimizer: Optimizer, device_type: str, *, biases: bool = False) -> dict[str, Tensor]:
     """`model/NAME`, `optimizer/NAME/FIELD` for the parameters that have trained, and `random/RANK/DEVICE`.
 
-    Of a model with an adapter, nothing else trains, and so nothing else is taken.
+    Of a model with an adapter, nothing else trains. So nothing else is taken, but the routing `biases` on request.
     """
     whole = adapter_of(model) is None
-    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items() if whole or is_adapter(name)}
-    for name, parameter in model.named_parameters():
+    tensors = {
+        f"model/{name}": tensor
+        for name, tensor in model.state_dict().items()
+        if whole or is_adapter(name) or (biases and name.endswith(".e_score_correction_bias"))
+    }
+    for parameter, name in _names(model).items():
         tensors |= {f"optimizer/{name}/{field}": value for field, value in optimizer.state.get(parameter, {}).items()}
     tensors[_random_key("cpu")] = torch.get_rng_state()
     if device_type != "cpu":
@@ -33,24 +37,29 @@ def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[st
     return tensors
 
 
-def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str) -> None:
+def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str, *, biases: bool = False) -> None:
     """The optimizer gets state for just the parameters that had some, whatever trains now."""
     reader = FileSystemReader(path)
     stored = cast(dict[str, TensorStorageMetadata], reader.read_metadata().state_dict_metadata)
-    _check_same_model(path, stored, collect(model, optimizer, device_type))
+    _check_same_model(path, stored, collect(model, optimizer, device_type, biases=biases))
     optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter in optimized}
+    names = _names(model)
+    parameters = {name: parameter for parameter, name in names.items() if parameter in optimized}
+    fields = {tuple(key.split("/")[1:]): entry for key, entry in stored.items() if key.startswith("optimizer/")}
+    if lost := [name for name, _ in fields if name not in parameters]:
+        raise ValueError(f"{path} has optimizer state for {lost[0]}, which this optimizer does not hold.")
+    for tensor, name in names.items():
+        if not isinstance(tensor, nn.Parameter) and (entry := stored.get(f"model/{name}")):
+            tensor.data = tensor.to(entry.properties.dtype)  # updates widen a routing bias
     optimizer.state.clear()
-    for key, entry in stored.items():
-        kind, name, *field = key.split("/")
-        if kind == "optimizer" and name in parameters:
-            dtype, parameter = entry.properties.dtype, parameters[name]
-            blank = torch.zeros_like(parameter, dtype=dtype) if entry.size else torch.zeros((), dtype=dtype)
-            optimizer.state[parameter][field[0]] = blank
+    for (name, field), entry in fields.items():
+        dtype, parameter = entry.properties.dtype, parameters[name]
+        blank = torch.zeros_like(parameter, dtype=dtype) if entry.size else torch.zeros((), dtype=dtype)
+        optimizer.state[parameter][field] = blank
     # A rank or a device that is new to the run keeps the generator that the seed gave it.
     tensors = {
         key: t
-        for key, t in collect(model, optimizer, device_type).items()
+        for key, t in collect(model, optimizer, device_type, biases=biases).items()
         if key in stored or not key.startswith("random/")
     }
     load(tensors, storage_reader=reader)
@@ -76,6 +85,14 @@ def check_restorable(model: nn.Module, optimizer: Optimizer) -> None:
         for field, value in fields.items():
             if not isinstance(value, Tensor) or value.shape not in ((), parameter.shape):
                 raise ValueError(f"The optimizer's {field!r} is no scalar tensor, nor of its parameter's shape.")
+
+
+def _names(model: nn.Module) -> dict[Tensor, str]:
+    """As in the state dict, which leaves checkpoint wrappers out. A tied parameter takes its first."""
+    names = dict[Tensor, str]()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, name)
+    return names
 
 
 def _check_same_model(path: Path, stored: Mapping[str, TensorStorageMetadata], own: Mapping[str, Tensor]) -> None:
