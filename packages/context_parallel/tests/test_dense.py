@@ -99,7 +99,7 @@ def head_by_head(query, key, value):
     output = torch.empty_like(query)
     for head in range(query.shape[2]):
         scores = query[:, :, head] @ key[:, :, head // 2].mT / 2
-        output[:, :, head] = scores.softmax(-1) @ value[:, :, head // 2]
+        output[:, :, head].copy_(scores.softmax(-1) @ value[:, :, head // 2])
     return output
 
 
@@ -132,6 +132,18 @@ def test_other_kinds_of_module(degree):
         causal,
         plain,
     )
+
+
+@on_ranks(2)
+def test_heads_and_channels_are_never_taken_for_positions():
+    def attend(query, key, value):
+        key, value = (tensor[:, :, torch.arange(24) // 2] for tensor in (key, value))
+        query, key = (tensor[..., :2] * TABLE[:2, 0, 0] for tensor in (query * TABLE[:4, 0, 0] / 9, key))
+        return causal(query, key, value)
+
+    mesh = cp_mesh()
+    for length in (3, 4, 7, 8, 24, 47, 48):
+        check(styled(attend, mesh, ulysses_degree=1), attend, SequenceLayout.contiguous(length, mesh))
 
 
 @on_ranks(4)
@@ -178,7 +190,7 @@ def test_async_all_to_alls_start_at_the_handoffs():
 @on_ranks(4)
 def test_what_cannot_be_made_right_raises():
     mesh = cp_mesh()
-    layout = SequenceLayout.contiguous(12, mesh)
+    layout = SequenceLayout.contiguous(28, mesh)
     local = inputs(layout)[1]
     for overlap in EITHER:
         with pytest.raises(ValueError, match="ulysses_degree=4 does not divide 6 heads"):
@@ -186,8 +198,8 @@ def test_what_cannot_be_made_right_raises():
     with pytest.raises(ValueError, match="does not divide the 4 CP ranks"):
         styled(causal, mesh, ulysses_degree=3)
     for message, function in [
-        ("masks its scores itself", lambda q, k, v: sdpa(q, k, v, attn_mask=torch.ones(q.shape[1], 12).bool().tril())),
-        ("masks its scores itself", partial(by_hand, mask=lambda s: s.masked_fill(torch.arange(12) > 3, -1e9))),
+        ("masks its scores itself", lambda q, k, v: sdpa(q, k, v, attn_mask=torch.ones(q.shape[1], 28).bool().tril())),
+        ("masks its scores itself", partial(by_hand, mask=lambda s: s.masked_fill(torch.arange(28) > 3, -1e9))),
         ("masks its scores itself", partial(by_hand, mask=lambda s: s + torch.zeros(s.shape[-2:]))),
         ("masks its scores itself", partial(by_hand, mask=lambda s: s.__setitem__((..., slice(4, None)), -1e9) or s)),
         (

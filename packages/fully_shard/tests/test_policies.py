@@ -224,7 +224,9 @@ def test_the_remaining_arguments():
     assert (wide.weight.placements, wide.bias.placements) == ((Shard(1),), (Shard(0),))
     wide(torch.ones(4))
     assert not isinstance(wide.weight, DTensor)
+    taken = model[2].bias
     fs.fully_shard(model, ignored_params={model[0].bias})
+    fs.fully_shard(nn.Sequential(wide), ignored_params=set(wide.parameters()))
     for each in (model, reference):
         each(batch).sin().sum().backward()
     assert not isinstance(model[0].bias, DTensor)
@@ -232,7 +234,7 @@ def test_the_remaining_arguments():
     for message, call in [
         ("not been applied", lambda: fs.fully_shard(model)),
         ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), replicate_params={model[2].bias})),
-        ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), ignored_params={model[2].bias})),
+        ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), ignored_params={taken})),
         ("parameters themselves", lambda: fs.fully_shard(network(), replicate_params=["0.bias"])),
         ("instance of OffloadPolicy", lambda: fs.fully_shard(network(), offload_policy=fs.CPUOffloadPolicy)),
         ("instance of MixedPrecisionPolicy", lambda: fs.fully_shard(network(), mp_policy=torch.bfloat16)),
@@ -287,5 +289,6 @@ def test_one_ranks_saved_shards_do_not_load_on_another(tmp_path):
     torch.save(model.state_dict(), tmp_path / str(rank))
     dist.barrier()
     model.load_state_dict(torch.load(tmp_path / str(rank)))
+    model.load_state_dict({name: p.redistribute(placements=[Replicate()]) for name, p in model.state_dict().items()})
     with pytest.raises(ValueError, match="another rank's shard of weight"):
         model.load_state_dict(torch.load(tmp_path / str(1 - rank)))

@@ -1,7 +1,7 @@
 """Find a style's tensors among the arguments of a module's call."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch.utils._pytree import tree_leaves
@@ -45,14 +45,12 @@ class Call:
             return index
         return self._names[index] if index < len(self._names) and self._names[index] in self.kwargs else None
 
-    def layouts(self) -> Iterator[tuple[Slot, SequenceLayout]]:
+    def layouts(self) -> list[tuple[Slot, SequenceLayout]]:
         slots: list[Slot] = [*range(len(self.args)), *self.kwargs]
-        for slot in slots:
-            if not isinstance(self[slot], SequenceLayout) and any(
-                isinstance(leaf, SequenceLayout) for leaf in tree_leaves(self[slot])
-            ):
-                raise ValueError(f"Argument {slot!r} holds a SequenceLayout. Pass that as an argument of its own.")
-        return ((slot, value) for slot in slots if isinstance(value := self[slot], SequenceLayout))
+        found = [(slot, value) for slot in slots if isinstance(value := self[slot], SequenceLayout)]
+        if not found and any(isinstance(leaf, SequenceLayout) for leaf in tree_leaves((self.args, self.kwargs))):
+            raise ValueError("The SequenceLayout is inside a container. Pass it as an argument of its own.")
+        return found
 
     def __getitem__(self, slot: Slot) -> object:
         return self.args[slot] if isinstance(slot, int) else self.kwargs[slot]

@@ -106,7 +106,7 @@ class _DenseBoundary(Boundary):
             tensors.update(
                 zip(names, start_gather([tensors[n] for n in names], keys, visit.query.seq_dim).wait(), strict=True)
             )
-        for slot, _ in list(visit.call.layouts()):
+        for slot, _ in visit.call.layouts():
             visit.call[slot] = queries
         tensors = {name: summing_gradient(visit.operands[name], t, visit.query) for name, t in tensors.items()}
         if queries.mesh.size() > 1 or len(queries.assignment.documents) > 1:

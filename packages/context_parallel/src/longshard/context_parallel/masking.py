@@ -3,7 +3,7 @@
 With gathered keys, `is_causal=True` would take this rank's first query for the sequence's first token.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ _ATTENTION = (
 class GlobalMask(TorchFunctionMode):
     """Active while the module runs. `layout` describes the queries it sees, and `given` says that it has one."""
 
-    def __init__(self, layout: SequenceLayout, inputs: Iterable[Tensor], keys: int, *, given: bool) -> None:
+    def __init__(self, layout: SequenceLayout, inputs: Collection[Tensor], keys: int, *, given: bool) -> None:
         super().__init__()
         self._layout = layout
         blind = layout.mesh.size() > 1 and not given

@@ -1,6 +1,6 @@
 """Tell from its torch calls whether a module takes this rank's first query for the sequence's first token."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ _ESCAPING = ("data_ptr", "numpy", "dlpack", "tolist")
 
 
 class Watcher:
-    def __init__(self, inputs: Iterable[Tensor], queries: int, keys: int) -> None:
+    def __init__(self, inputs: Collection[Tensor], queries: int, keys: int) -> None:
         self._queries, self._keys = queries, keys
+        # Among sizes that are equal by chance, one cannot tell tokens from heads or channels.
+        self._tells_tokens = queries > 1 and sum(tensor.shape.count(queries) for tensor in inputs) == 1
         self._derived = WeakIdKeyDictionary(dict.fromkeys(inputs, True))
         """The module's inputs, and what was computed from them."""
         self._places = WeakIdKeyDictionary()
@@ -41,17 +43,22 @@ class Watcher:
         made = dict.fromkeys(tensors[:1] if name == "setitem" else _tensors(result), True)
         numbered = any(tensor in self._places for tensor in tensors)
         self._suspected = self._suspected or self._may_mask(func, name, tensors)
-        if any(tensor in self._derived for tensor in tensors):
-            self._counted |= numbered
+        if derived := [tensor for tensor in tensors if tensor in self._derived]:
+            self._counted |= numbered and any(map(self._is_query_side, derived))
             self._suspected |= name in _ESCAPING
             if "empty" not in name:  # a kernel's output buffer
                 self._derived.update(made)
+                self._derived.update((tensor._base, True) for tensor in made if tensor._base is not None)
         elif numbered or self._counts(name, tensors, made):
             self._places.update(made)
 
+    def _is_query_side(self, tensor: Tensor) -> bool:
+        is_scores = tensor.shape[-2:] == (self._queries, self._keys)
+        return tensor.shape.count(self._queries) == 1 and (is_scores or self._keys not in tensor.shape)
+
     def _counts(self, name: str, tensors: list[Tensor], made: Iterable[Tensor]) -> bool:
         """As in `arange(queries)` and `table[:queries]`."""
-        if self._queries < 2 or not any(self._queries in tensor.shape for tensor in made):
+        if not self._tells_tokens or not any(self._queries in tensor.shape for tensor in made):
             return False
         return name in _COUNTING or (name in _CUTTING and not any(self._queries in t.shape for t in tensors))
 

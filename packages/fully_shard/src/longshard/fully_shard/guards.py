@@ -33,7 +33,7 @@ def refuse_foreign_shards(module: nn.Module, state: Mapping[str, object], prefix
     """A pre-hook of `load_state_dict`. `torch.save` keeps one rank's shards, and torch loads them on any rank."""
     for name, param in module.named_parameters(prefix.rstrip(".")):
         saved = state.get(name)
-        if isinstance(saved, DTensor) and isinstance(param, DTensor) and _place(saved) != _place(param):
+        if isinstance(saved, DTensor) and isinstance(param, DTensor) and _place(saved) not in ([], _place(param)):
             raise ValueError(
                 f"The state dict holds another rank's shard of {name}: torch.save keeps only the saving rank's part. "
                 "Save and load with torch.distributed.checkpoint, on every rank."

@@ -90,8 +90,8 @@ def fully_shard(
     for original, places in owned.items():
         current = places[0].get()
         late = {"replicate_params": current not in replicas, "source_shard_infos": sources[original] is None}
-        late["ignored_params"] = True
-        vars(original)[_IGNORES] = vars(current)[_IGNORES] = late
+        vars(original)[_IGNORES] = late | {"ignored_params": True}
+        vars(current)[_IGNORES] = late
         if current is not original:
             retire(original)
         if current in replicas:

@@ -38,7 +38,7 @@ class Call:
         sparse: bool,
         latent: bool = False,
     ) -> Attention:
-        if isinstance(scale, Tensor) and scale.requires_grad:
+        if isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled():
             raise ValueError("scale gets no gradient. To learn it, multiply the query by it.")
         if sparse and self._key_heads != 1:
             raise ValueError(f"The sparse and the latent operators take one key head, not {self._key_heads}.")
