@@ -83,6 +83,9 @@ def test_compressed_and_split_files(tmp_path, name, compress):
             ["dataset_dict.json", "train/cache-1.arrow", "train/dataset_info.json", "train/state.json"],
         ),
         (["the acid test.txt", "wiki.train.txt"], ["wiki.valid.txt"]),
+        (["Tiny-train.txt", "train/a.txt", "wiki.train.raw"], ["Tiny-valid.txt", "test/a.txt", "wiki.test.raw"]),
+        (["train_sft-00000-of-00001.parquet"], ["test_sft-00000-of-00001.parquet", "val_2.jsonl.gz"]),
+        (["dev_forums.jsonl", "dog_training.jsonl", "test_prep_books.jsonl"], []),
         (["notes.txt", "test.jsonl"], ["README.md"]),
         (["README.md", "test_it.py", "train.py"], []),
     ],
@@ -141,7 +144,7 @@ def test_rows_that_are_tokens_already(tmp_path):
 
 
 def test_a_prompt_and_its_completion(tmp_path):
-    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [{"prompt": "1 + 1 =", "completion": " 2"}]))
+    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [{"text": None, "prompt": "1 + 1 =", "completion": " 2"}]))
     ids = byte_tokenizer().encode("1 + 1 = 2<|endoftext|>")
     assert documents_of(corpus) == [(ids, [-100] * 7 + ids[7:])]
 
@@ -213,6 +216,7 @@ def test_an_edited_file_is_read_again(tmp_path):
         ),
         ("alpaca.jsonl", b'{"instruction": "x", "output": "y"}', "must be in 'prompt' and 'completion'"),
         ("mixed.jsonl", b'{"prompt": [], "completion": "y"}', "must both be text"),
+        ("system.jsonl", b'{"system": "s", "prompt": "x", "completion": "y"}', "need a chat template"),
         ("packed.jsonl", b'{"input_ids": [1, 2], "seq_lengths": [1, 2]}', "add up to the 2 tokens"),
         ("blank.txt", b"\n", "no text in .*blank.txt"),
     ],

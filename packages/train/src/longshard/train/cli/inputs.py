@@ -37,7 +37,7 @@ class Inputs:
             raise ValueError("--tensorboard needs the extra of that name, or `pip install tensorboard`.")
         named, left_out = find_sources(options.data, options.output) if options.data else (builtin_sources(), [])
         held_sources, held_left_out = find_sources(options.eval_data or [], options.output)
-        if not (sources := without(named, held_sources)):
+        if not (sources := without(named, held_sources + held_left_out)):
             raise ValueError("All of --data is in --eval-data too, which leaves nothing to train on.")
         config, tokenizer, weights = _read_model(options)
         check_ep(options.ep, config.n_routed_experts)

@@ -16,12 +16,16 @@ def choose_column(row: Mapping[str, object], named: str | None) -> str | None:
     filled = [name for name in present if row[name] is not None]
     if len(filled) > 1:
         raise ValueError(f"it has both {filled[0]!r} and {filled[1]!r}. Choose one with --text-column.")
-    if present:
-        return (filled or present)[0]
-    if not named and set(PAIR) <= row.keys():
+    if filled:
+        return filled[0]
+    # Arrow gives every row every column, so one that is null decides nothing.
+    is_pair = not named and set(PAIR) <= row.keys()
+    if is_pair and (row["completion"] is not None or not present):
         return None
-    if not named and "conversations" in row:
+    if not named and isinstance(row.get("conversations"), list):
         return "conversations"
+    if present:
+        return present[0]
     advice = "" if named else " A prompt and its answer must be in 'prompt' and 'completion'."
     raise ValueError(
         f"it has no {' or '.join(map(repr, wanted))}. Its columns are {', '.join(row) or 'none'}; "

@@ -92,7 +92,7 @@ class Encoder:
         value = row[column or "completion"]
         if value is None or value in ("", []):
             self.notes[_BLANK] += 1
-        elif column and isinstance(value, str) and column.lower() not in ("messages", "input_ids", "conversations"):
+        elif column and isinstance(value, str) and column.lower() not in ("messages", "input_ids"):
             value.encode()  # JSON can spell half a surrogate pair, which the tokenizer reports as a wrong type
             yield from self._text(value[start : start + PART] for start in range(0, len(value), PART))
         else:
@@ -115,6 +115,8 @@ class Encoder:
             return self._chats.encode(context + messages_of(completion), row.get("tools"))
         if not (isinstance(prompt, str) and isinstance(completion, str)):
             raise ValueError("'prompt' and 'completion' must both be text, or both be lists of messages.")
+        if row.get("system") or row.get("tools"):
+            raise ValueError("'system' and 'tools' need a chat template. Give the prompt and completion as messages.")
         if len(text := prompt + completion) > LONGEST_CHAT:
             raise ValueError(f"the prompt and its completion have more than {LONGEST_CHAT:,} characters.")
         text.encode()

@@ -8,6 +8,10 @@ from .formats import is_plain_text, kind_of
 
 _DESCRIPTIONS = re.compile(r"(readme|licen[sc]e)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json", re.IGNORECASE)
 _OF_A_SAVED_SET = re.compile(r"state\.json|cache-.*\.arrow")
+_CORPUS_TEXT = (".txt", ".raw", ".tokens")
+_LAST_WORD = re.compile(r"(?<![^-_.])([a-z]+)(?=[-_\d]*\.)")
+"""Before a number or an extension, as in `wiki.test.raw` and `val_2.jsonl`, unlike `test_prep.txt` and `a test.txt`."""
+_HUB_SHARD = re.compile(r"^([a-z]+)\w*-\d+-of-\d+")
 _TRAINING = {"train", "training"}
 _HELD_OUT = {"test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"}
 
@@ -16,9 +20,10 @@ def data_files(folder: Path, files: Sequence[Path]) -> list[Path]:
     """Leaves out what only describes the data, and the other splits beside a training split."""
 
     def splits(file: Path) -> set[str]:
-        if is_plain_text(file):  # `wiki.test.txt` is a split, unlike `test_it.py` and `The Acid Test.txt`
-            return set(file.name.lower().split(".")) if kind_of(file) == ".txt" else set()
-        return set(re.findall("[a-z]+", str(file.relative_to(folder)).lower()))
+        if is_plain_text(file) and kind_of(file) not in _CORPUS_TEXT:
+            return set()  # in source code, `train.py` and `test/` are both text
+        *folders, name = (part.lower() for part in file.relative_to(folder).parts)
+        return {*folders, *_LAST_WORD.findall(name), *_HUB_SHARD.findall(name)}
 
     def describes(file: Path) -> bool:
         is_saved = _OF_A_SAVED_SET.fullmatch(file.name) and file.with_name("dataset_info.json").exists()
