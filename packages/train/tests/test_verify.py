@@ -89,7 +89,7 @@ def test_a_folder_under_torchrun(tmp_path):
     flags = "--cp 2 --ep 2 --device cpu --activation-checkpointing --lora-rank 2"
     words = [*torchrun(2), "--no-python", LONGSHARD, "verify", "--model", str(tmp_path), *flags.split()]
     done = subprocess.run(words, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, "redistributing" in done.stderr) == (0, False), done.stderr
     for words in (
         "its own weights",
         "cp=2, ep=2, --activation-checkpointing, --lora-rank",

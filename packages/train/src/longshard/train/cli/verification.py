@@ -1,6 +1,7 @@
 """What `longshard verify` does on each rank, and what it shows."""
 
 import gc
+import logging
 import math
 from collections.abc import Sequence
 
@@ -31,6 +32,8 @@ def check(options: VerifyOptions, _ranks: int) -> None:
 
 def work(options: VerifyOptions, launcher: Launcher) -> int:
     transformers.logging.disable_progress_bar()
+    # It warns on every rank that the experts' gradients are gathered in two steps.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     subject, mesh = _subject(options), join_mesh(options, launcher)
     settings, device = parallel_options(options, mesh), mesh_device(mesh)
     settings["stage"] = options.stage
