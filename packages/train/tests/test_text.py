@@ -206,6 +206,7 @@ def test_an_edited_file_is_read_again(tmp_path):
         ("ids.jsonl", b'{"input_ids": [1, -2]}', "must be a list of token ids"),
         ("short.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "each of the 2 tokens"),
         ("shifted.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', "Do not shift"),
+        ("excel.csv", b"id;text\n1;a, b\n", "header is separated by ';'"),
         ("stray.tsv", b'text\na\n"b" c\n', "stray.tsv cannot be read: line 3"),
         ("a.tar.gz", gzip.compress(b"text", mtime=0), "a.tar.gz cannot be read: it is an archive"),
         ("cut.txt.xz", lzma.compress(b"text" * 9)[:-20], "cut.txt.xz cannot be read"),

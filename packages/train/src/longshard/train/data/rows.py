@@ -87,6 +87,8 @@ def _csv_rows(file: TextIO, kind: str) -> Rows:
     lines = csv.reader(file, dialect="excel" if kind == ".csv" else "excel-tab", strict=True)
     try:
         header = [name.strip() for name in next((fields for fields in lines if "".join(fields).strip()), [])]
+        if len(header) == 1 and (other := next((mark for mark in ";\t," if mark in header[0]), None)):
+            raise ValueError(f"its header is separated by {other!r}. A .csv file takes commas, and a .tsv file tabs.")
         for number, fields in enumerate(filter(None, lines), 1):
             if "".join(fields[len(header) :]).strip():
                 raise ValueError(f"row {number} has more fields than the header. Quote text that holds the separator.")
