@@ -29,7 +29,9 @@ def rates(queries: int = 256, keys: int = 16384) -> None:
 
 def _cases(queries: int, keys: int, dtype: torch.dtype) -> tuple[dict[str, tuple[int, Callable[[], object]]], float]:
     x, ends = leaves(sized_inputs(_SIZE, queries, keys, dtype)), torch.arange(keys - queries, keys) + 1
-    ranges, square = torch.stack([torch.zeros_like(ends), ends], 1), torch.randn(3072, 3072).to(dtype)
+    # Without instructions for bf16, torch's product of the full size takes minutes.
+    side = 3072 if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported() else 512
+    ranges, square = torch.stack([torch.zeros_like(ends), ends], 1), torch.randn(side, side).to(dtype)
 
     def select() -> torch.Tensor:
         index = (x["query_index"], x["key_index"], x["weights"])
