@@ -76,12 +76,12 @@ def without_the_last_gradients(*x):
     """Only long rows show it."""
     cut = x[5].clone()
     cut[:, 60:] = -1
-    whole, part = SPARSE(*x), SPARSE(*x[:5], cut, x[6])
+    whole, part = SPARSE(*x), SPARSE(*x[:5], cut, *x[6:])
     return whole[0].detach() + part[0] - part[0].detach(), *whole[1:]
 
 
 FAULTS = {
-    "output is off": lambda *x: SPARSE(*x[:5], x[5].clamp_min(0), x[6]),
+    "output is off": lambda *x: SPARSE(*x[:5], x[5].clamp_min(0), *x[6:]),
     "gradient of the key_rope is off": lambda *x: SPARSE(*x[:3], x[3].detach(), *x[4:]),
     "gradient of the query is off": without_the_last_gradients,
     "raised ZeroDivisionError": lambda *x: 1 / 0,

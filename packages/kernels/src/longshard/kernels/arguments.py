@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .backend import Attention, Indexer, Stats
+from .backend import Attention, AttentionOutputs, Indexer, Stats, Teacher, wide_dtype
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
@@ -109,7 +109,33 @@ class Call:
         require(((indices >= start) & (indices < end)) | unused, "topk_indices names a key outside key_ranges.")
         return indices, ranges
 
-    def stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
+    def teacher(
+        self,
+        attention: Attention,
+        stats: tuple[Tensor, Tensor],
+        head_weights: Tensor | None,
+        target: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> Teacher:
+        flat_stats, dtype = self._stats(*stats), wide_dtype(attention.query)
+        if target is not None:
+            if indices is None:
+                raise ValueError("Only a sparse loss takes a target. Pass topk_indices too, or no target.")
+            if head_weights is not None:
+                raise ValueError("A target is already averaged over the heads. Pass head_weights or target, not both.")
+            target = (
+                self._flat("target", target, (self._queries, 1, indices.shape[1]), _FLOATS)[:, 0].detach().to(dtype)
+            )
+        if head_weights is not None:
+            weights = self._flat("head_weights", head_weights, (self._queries, self._heads), _FLOATS).detach().to(dtype)
+            # For a query without keys, weights that come from its log-sum-exp are 0 or NaN.
+            weights = weights.masked_fill(flat_stats.sum == 0, 1)
+            total = weights.sum(1, keepdim=True)
+            require(~((weights < 0) | (total == 0)), "head_weights must not be negative, nor all zero for a query.")
+            head_weights = (weights / total).contiguous()
+        return Teacher(flat_stats, head_weights, target)
+
+    def _stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
         def flat(name: str, tensor: Tensor) -> Tensor:
             self._check(name, tensor, (self._key_heads, self._queries, self._heads // self._key_heads), _FLOATS)
             return tensor.detach().transpose(-3, -2).reshape(self._rows * self._queries, self._heads)
@@ -124,10 +150,17 @@ class Call:
     def indices_result(self, indices: Tensor) -> Tensor:
         return self._shift(indices, -1).reshape(*self._batch, self._queries, 1, indices.shape[1])
 
-    def attention_result(self, output: Tensor, stats: Stats) -> tuple[Tensor, Tensor, Tensor]:
+    def attention_result(self, outputs: AttentionOutputs, with_lse: bool) -> tuple[Tensor, ...]:
+        output, stats, target = outputs
         grouped = (*self._batch, self._queries, self._key_heads, self._heads // self._key_heads)
         row_max, row_sum = (s.detach().reshape(grouped).transpose(-3, -2).contiguous() for s in stats)
-        return output.reshape(*self._batch, self._queries, *output.shape[1:]), row_max, row_sum
+        by_query = [
+            output,
+            *([_log_sum_exp(stats)] if with_lse else []),
+            *([] if target is None else [target[:, None]]),
+        ]
+        output, *others = (tensor.reshape(*self._batch, self._queries, *tensor.shape[1:]) for tensor in by_query)
+        return output, row_max, row_sum, *others
 
     def index_stats_result(self, stats: Stats) -> tuple[Tensor, Tensor]:
         row_max, row_sum = (s.detach().reshape(*self._batch, 1, self._queries) for s in stats)
@@ -162,6 +195,12 @@ class Call:
             raise ValueError(f"{name} must be {' or '.join(map(str, types))} in this call, not {tensor.dtype}.")
         if tensor.device != self._device:
             raise ValueError(f"{name} is on {tensor.device}, but the query is on {self._device}.")
+
+
+def _log_sum_exp(stats: Stats) -> Tensor:
+    # Masked on both sides of the logarithm, so that a query without keys passes on no gradient, not even a NaN.
+    empty = stats.sum == 0
+    return (stats.max + stats.sum.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf)
 
 
 def _distinct(indices: Tensor, unused: Tensor) -> Tensor:

@@ -53,10 +53,30 @@ class Expansions(NamedTuple):
 
 
 class Stats(NamedTuple):
-    """A softmax's statistics: `[S, N]` for attention, `[S]` for the indexer. Zero for a query without keys."""
+    """A softmax's statistics: `[S, N]` for attention, `[S]` for the indexer. Zero for a query without keys.
+
+    Attention's `sum` is differentiable with `max` held constant, so that `max + log(sum)` has the right gradient.
+    """
 
     max: Tensor
     sum: Tensor
+
+
+class AttentionOutputs(NamedTuple):
+    output: Tensor  # [S, N, V]
+    stats: Stats
+    target: Tensor | None = None
+    """`[S, topk]`, if it was asked for: each slot's probability, averaged over the heads."""
+
+
+class Teacher(NamedTuple):
+    """What an indexer loss is told about the attention that it imitates."""
+
+    stats: Stats
+    head_weights: Tensor | None = None
+    """`[S, N]`, in place of 1 / N. Each row sums to 1."""
+    target: Tensor | None = None
+    """Sparse attention's own, which spares the loss the logits."""
 
 
 class Shape(NamedTuple):
@@ -78,6 +98,11 @@ class Shape(NamedTuple):
     topk: int = 0
     in_blocks: bool = False
     """Whether each query's keys come a block at a time."""
+    lse: bool = False
+    """Whether attention's log-sum-exp must be differentiable."""
+    target: bool = False
+    """Whether sparse attention returns the target, or its loss is given it."""
+    head_weights: bool = False
 
     @classmethod
     def of(
@@ -103,6 +128,9 @@ class Shape(NamedTuple):
             shape = shape._replace(weights_dtype=indexer.weights.dtype)
         return shape
 
+    def taught_by(self, teacher: Teacher) -> "Shape":
+        return self._replace(target=teacher.target is not None, head_weights=teacher.head_weights is not None)
+
     @property
     def dtypes(self) -> set[torch.dtype]:
         return {dtype for dtype in (self.dtype, self.index_dtype) if dtype is not None}
@@ -117,30 +145,35 @@ class Backend(Protocol):
     def lightning_indexer(self, indexer: Indexer, ranges: Tensor, topk: int) -> Tensor: ...
 
     def sparse_attention(
-        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
-    ) -> tuple[Tensor, Stats]: ...
+        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+    ) -> AttentionOutputs: ...
 
     def sparse_indexer_loss(
-        self, attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+        self, attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
     ) -> Tensor: ...
 
-    def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]: ...
+    def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs: ...
 
     def indexer_softmax_stats(self, indexer: Indexer, ranges: Tensor) -> Stats: ...
 
     def dense_indexer_loss(
-        self, attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
+        self, attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
     ) -> Tensor: ...
 
     def latent_attention(
-        self, attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
-    ) -> tuple[Tensor, Stats]: ...
+        self,
+        attention: Attention,
+        expansions: Expansions,
+        indices: Tensor | None,
+        ranges: Tensor | None,
+        with_target: bool,
+    ) -> AttentionOutputs: ...
 
     def latent_indexer_loss(
         self,
         attention: Attention,
         expansions: Expansions,
-        stats: Stats,
+        teacher: Teacher,
         indexer: Indexer,
         indices: Tensor | None,
         ranges: Tensor | None,

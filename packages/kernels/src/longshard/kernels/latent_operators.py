@@ -23,8 +23,10 @@ def latent_attention(
     scale: float,
     topk_indices: Tensor | None = None,
     key_ranges: Tensor | None = None,
+    return_lse: bool = False,
+    return_target: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Attention in which head `n` has the keys `latent @ key_expansion[:, n]`, and its values likewise.
 
     query `[B, S, N, D]`, latent `[B, T, 1, C]`, key_expansion `[C, N, D]`, value_expansion `[C, N, V]`. Returns the
@@ -34,8 +36,12 @@ def latent_attention(
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True)
     indices, ranges = call.keys(topk_indices, key_ranges)
     expansions = _expansions(call, attention, key_expansion, value_expansion, indices)
-    with running(backend, _shape("attention", attention, expansions, None, indices), ranges) as kernels:
-        return call.attention_result(*kernels.latent_attention(attention, expansions, indices, ranges))
+    if return_target and indices is None:
+        raise ValueError("Only sparse attention returns a target. Pass topk_indices too, or no return_target.")
+    shape = _shape("attention", attention, expansions, None, indices)._replace(lse=return_lse, target=return_target)
+    with running(backend, shape, ranges) as kernels:
+        outputs = kernels.latent_attention(attention, expansions, indices, ranges, return_target)
+        return call.attention_result(outputs, return_lse)
 
 
 def latent_indexer_loss(
@@ -53,16 +59,19 @@ def latent_indexer_loss(
     scale: float,
     topk_indices: Tensor | None = None,
     key_ranges: Tensor | None = None,
+    head_weights: Tensor | None = None,
+    target: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """The sparse or the dense indexer loss, with the statistics of `latent_attention` for the same arguments."""
     call = Call(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True).detach()
-    stats, indexer = call.stats(softmax_max, softmax_sum), call.indexer(query_index, key_index, weights)
-    indices, ranges = call.keys(topk_indices, key_ranges)
+    indexer, (indices, ranges) = call.indexer(query_index, key_index, weights), call.keys(topk_indices, key_ranges)
+    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices)
     expansions = _expansions(call, attention, key_expansion.detach(), None, indices)
-    with running(backend, _shape("indexer_loss", attention, expansions, indexer, indices), ranges) as kernels:
-        return kernels.latent_indexer_loss(attention, expansions, stats, indexer, indices, ranges)
+    shape = _shape("indexer_loss", attention, expansions, indexer, indices).taught_by(teacher)
+    with running(backend, shape, ranges) as kernels:
+        return kernels.latent_indexer_loss(attention, expansions, teacher, indexer, indices, ranges)
 
 
 def _expansions(

@@ -51,8 +51,10 @@ def sparse_attention(
     *,
     scale: float,
     key_ranges: Tensor | None = None,
+    return_lse: bool = False,
+    return_target: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Attention over each query's selected keys, with the logits `scale * (query . key + query_rope . key_rope)`.
 
     query, query_rope `[B, S, N, _]`; key, value, key_rope `[B, T, G, _]`. A `value` that is `key` itself is read once.
@@ -63,8 +65,10 @@ def sparse_attention(
     attention = call.attention(query, key, query_rope, key_rope, scale)
     value, (indices, ranges) = call.value(value, key, attention), call.chosen(topk_indices, key_ranges)
     shape = Shape.of("sparse_attention", attention, value, topk=indices.shape[1])
-    with running(backend, shape, ranges) as kernels:
-        return call.attention_result(*kernels.sparse_attention(attention, value, indices, ranges))
+    with running(backend, shape._replace(lse=return_lse, target=return_target), ranges) as kernels:
+        return call.attention_result(
+            kernels.sparse_attention(attention, value, indices, ranges, return_target), return_lse
+        )
 
 
 def sparse_indexer_loss(
@@ -81,6 +85,8 @@ def sparse_indexer_loss(
     *,
     scale: float,
     key_ranges: Tensor | None = None,
+    head_weights: Tensor | None = None,
+    target: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`KL(attention averaged over heads || softmax(index scores))` over the selected keys, summed over queries.
@@ -90,11 +96,12 @@ def sparse_indexer_loss(
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale).detach()
-    stats, (indices, ranges) = call.stats(softmax_max, softmax_sum), call.chosen(topk_indices, key_ranges)
+    indices, ranges = call.chosen(topk_indices, key_ranges)
+    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices)
     indexer = call.indexer(query_index, key_index, weights)
-    shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1])
+    shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1]).taught_by(teacher)
     with running(backend, shape, ranges) as kernels:
-        return kernels.sparse_indexer_loss(attention, stats, indexer, indices, ranges)
+        return kernels.sparse_indexer_loss(attention, teacher, indexer, indices, ranges)
 
 
 def dense_attention(
@@ -106,8 +113,9 @@ def dense_attention(
     *,
     scale: float,
     key_ranges: Tensor | None = None,
+    return_lse: bool = False,
     backend: str | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """As `sparse_attention`, over each query's whole key range.
 
     The key side may have any number of heads `G` that divides `N`. The statistics are `[B, G, S, N / G]`.
@@ -115,9 +123,9 @@ def dense_attention(
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale)
     value, ranges = call.value(value, key, attention), call.ranges(key_ranges)
-    shape = Shape.of("dense_attention", attention, value)
+    shape = Shape.of("dense_attention", attention, value)._replace(lse=return_lse)
     with running(backend, shape, ranges) as kernels:
-        return call.attention_result(*kernels.dense_attention(attention, value, ranges))
+        return call.attention_result(kernels.dense_attention(attention, value, ranges), return_lse)
 
 
 def indexer_softmax_stats(
@@ -146,6 +154,7 @@ def dense_indexer_loss(
     key_rope: Tensor | None = None,
     *,
     key_ranges: Tensor | None = None,
+    head_weights: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """As `sparse_indexer_loss`, over each query's whole key range.
@@ -154,8 +163,9 @@ def dense_indexer_loss(
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale).detach()
-    stats, index_stats = call.stats(softmax_max, softmax_sum), call.index_stats(softmax_max_index, softmax_sum_index)
+    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights)
+    index_stats = call.index_stats(softmax_max_index, softmax_sum_index)
     indexer, ranges = call.indexer(query_index, key_index, weights), call.ranges(key_ranges)
-    shape = Shape.of("dense_indexer_loss", attention, indexer=indexer)
+    shape = Shape.of("dense_indexer_loss", attention, indexer=indexer).taught_by(teacher)
     with running(backend, shape, ranges) as kernels:
-        return kernels.dense_indexer_loss(attention, stats, indexer, index_stats, ranges)
+        return kernels.dense_indexer_loss(attention, teacher, indexer, index_stats, ranges)

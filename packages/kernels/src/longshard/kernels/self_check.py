@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import Attention, Backend, Indexer, Shape
+from .backend import Attention, Backend, Indexer, Shape, Teacher
 
 _TOLERANCE = 3e-2
 """Several times what rounding to bf16 does, and far below what a wrong mask or layout does."""
@@ -90,17 +90,22 @@ def _run(probe: _Probe, backend: Backend, trusted: Backend, shape: Shape) -> dic
 
     attending = trusted if shape.index_dtype else backend
     if shape.topk:
-        output, stats = attending.sparse_attention(attention, value, indices, ranges)
+        output, stats, target = attending.sparse_attention(attention, value, indices, ranges, shape.target)
     else:
-        output, stats = attending.dense_attention(attention, value, ranges)
+        output, stats, target = attending.dense_attention(attention, value, ranges)
     if not shape.index_dtype:
         leaves = dict(zip(attention._fields, attention[:4], strict=False)) | {"value": value}
-        scalar = (output * torch.arange(output.numel(), device=output.device).view(output.shape).sin()).sum()
-        return _with_gradients({"output": output, "sum": _softmax_mass(*stats)}, scalar, leaves)
+        scalar = (output * _waves(output)).sum()
+        if shape.lse:  # weighted so that it counts as much in the gradients as the output's many channels
+            scalar = scalar + (stats.sum.log() * _waves(stats.sum)).sum() * output.shape[2] ** 0.5
+        results = {"output": output, "sum": _softmax_mass(*stats)} | ({} if target is None else {"target": target})
+        return _with_gradients(results, scalar, leaves)
+    head_weights = (3 * _waves(stats.sum)).softmax(1) if shape.head_weights else None
+    teacher = Teacher(stats._replace(sum=stats.sum.detach()), head_weights, target)
     if shape.topk:
-        loss = backend.sparse_indexer_loss(attention.detach(), stats, indexer, indices, ranges)
+        loss = backend.sparse_indexer_loss(attention.detach(), teacher, indexer, indices, ranges)
     else:
-        loss = backend.dense_indexer_loss(attention.detach(), stats, indexer, index_stats, ranges)
+        loss = backend.dense_indexer_loss(attention.detach(), teacher, indexer, index_stats, ranges)
     return _with_gradients({"loss": loss}, loss, indexer._asdict())
 
 
@@ -131,6 +136,11 @@ def _with_gradients(results: dict[str, Tensor], scalar: Tensor, leaves: dict[str
     gradients = torch.autograd.grad(scalar, list(leaves.values()), materialize_grads=True)
     results |= {f"gradient of the {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return {name: tensor.detach().cpu() for name, tensor in results.items()}
+
+
+def _waves(like: Tensor) -> Tensor:
+    """Fixed values from -1 to 1, unlike in every place."""
+    return torch.arange(like.numel(), device=like.device).view(like.shape).sin()
 
 
 def _softmax_mass(row_max: Tensor, row_sum: Tensor) -> Tensor:

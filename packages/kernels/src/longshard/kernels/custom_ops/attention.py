@@ -29,6 +29,8 @@ class Attended(NamedTuple):
     Backward subtracts `d_output . output` from numbers that are close to it where the values share a mean. From the
     rounded output alone, the query's gradient could be a quarter wrong. The sparse kernels compute the output again.
     """
+    target: Tensor
+    """`[S, topk]`: each slot's probability, averaged over all heads; 0 if unused. It has no width unless asked for."""
 
     def of_queries(self, rows: slice) -> "Attended":
         return Attended(*(tensor[rows] for tensor in self))
@@ -45,11 +47,12 @@ class Attended(NamedTuple):
         return output + self.residual[rows] if self.residual.shape[2] else output
 
 
-def blank_attended(query: Tensor, value_width: int, *, sparse: bool) -> Attended:
+def blank_attended(query: Tensor, value_width: int, *, sparse: bool, target_width: int = 0) -> Attended:
     """Uninitialised results for a query `[S, N, _]`."""
     row_max = query.new_empty(query.shape[:2], dtype=wide_dtype(query))
     residual = query.new_empty(*row_max.shape, 0 if sparse or query.itemsize > 2 else value_width)
-    return Attended(query.new_empty(*row_max.shape, value_width), row_max, torch.empty_like(row_max), residual)
+    output, target = query.new_empty(*row_max.shape, value_width), row_max.new_empty(len(query), target_width)
+    return Attended(output, row_max, torch.empty_like(row_max), residual, target)
 
 
 class Problem(NamedTuple):
@@ -61,6 +64,8 @@ class Problem(NamedTuple):
     keys: Tensor
     """The indices, or the ranges."""
     scale: float
+    with_target: bool = False
+    """Whether a sparse forward fills `Attended.target`."""
 
     @classmethod
     def of(
@@ -72,13 +77,17 @@ class Problem(NamedTuple):
         value: Tensor | None,
         keys: Tensor,
         scale: float,
+        with_target: bool = False,
     ) -> "Problem":
         table = torch.cat([key, key_rope] if value is None else [key, key_rope, value], 2)
         values = slice(0, key.shape[2]) if value is None else slice(table.shape[2] - value.shape[2], table.shape[2])
-        return cls(query, query_rope, table, values, keys, scale)
+        return cls(query, query_rope, table, values, keys, scale, with_target)
 
     def blank_results(self, *, sparse: bool) -> Attended:
-        return blank_attended(self.query, self.values.stop - self.values.start, sparse=sparse)
+        target_width = self.keys.shape[1] if self.with_target else 0
+        return blank_attended(
+            self.query, self.values.stop - self.values.start, sparse=sparse, target_width=target_width
+        )
 
     def blank_gradients(self) -> Triple:
         query, query_rope, table = (t.new_empty(t.shape) for t in self[:3])
@@ -86,8 +95,10 @@ class Problem(NamedTuple):
 
 
 Forward = Callable[[Problem], Attended]
-Backward = Callable[[Problem, Tensor, Attended], Triple]
-"""From the output's gradient and forward's results, to the gradients of the query, the rope query and the table.
+Backward = Callable[[Problem, Tensor, Tensor | None, Attended], Triple]
+"""From `d_output`, `d_lse` and forward's results, to the gradients of the query, the rope query and the table.
+
+`d_lse` `[S, N]` is the gradient of the log-sum-exp, if it has one: `d_logits = P * (dP - delta + d_lse)`.
 
 A sparse backward never reads the output. If that has any width, it is a buffer to compute the output into again.
 """
@@ -103,8 +114,19 @@ _INPUTS = "Tensor query, Tensor query_rope, Tensor key, Tensor key_rope, Tensor?
 
 
 def kept_for_backward(results: Attended, *, sparse: bool) -> Attended:
-    """Only a dense backward reads the output."""
-    return results._replace(output=torch.empty_like(results.residual)) if sparse else results
+    """Only a dense backward reads the output, and none the target."""
+    if not sparse:
+        return results
+    return results._replace(output=torch.empty_like(results.residual), target=torch.empty_like(results.target[:, :0]))
+
+
+def incoming_gradients(
+    d_output: Tensor | None, d_sum: Tensor | None, query: Tensor, value_width: int, row_sum: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """A backward's `d_output` and `d_lse`, from the gradients of the output and of the softmax's sum."""
+    if d_output is None:
+        d_output = query.new_zeros(*row_sum.shape, value_width)
+    return d_output, None if d_sum is None else (d_sum * row_sum).contiguous()
 
 
 def register_attention(
@@ -113,34 +135,38 @@ def register_attention(
     """Make a differentiable custom operator, which returns the fields of `Attended`."""
     forward_op = register(
         name,
-        f"({_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+        f"({_INPUTS}, bool with_target) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         lambda *inputs: tuple(forward(Problem.of(*inputs))),
         lambda *inputs: tuple(Problem.of(*inputs).blank_results(sparse=sparse)),
     )
     backward_op = register(
         f"{name}_backward",
-        f"({_INPUTS}, Tensor d_output, Tensor[] results) -> (Tensor, Tensor, Tensor)",
-        lambda *inputs: backward(Problem.of(*inputs[:-2]), inputs[-2], Attended(*inputs[-1])),
-        lambda *inputs: Problem.of(*inputs[:-2]).blank_gradients(),
+        f"({_INPUTS}, Tensor d_output, Tensor? d_lse, Tensor[] results) -> (Tensor, Tensor, Tensor)",
+        lambda *inputs: backward(Problem.of(*inputs[:-3]), inputs[-3], inputs[-2], Attended(*inputs[-1])),
+        lambda *inputs: Problem.of(*inputs[:-3]).blank_gradients(),
     )
 
     def save(ctx: _Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        query, query_rope, key, key_rope, value, keys, ctx.scale = inputs
+        query, query_rope, key, key_rope, value, keys, ctx.scale, _ = inputs
         # The same is saved either way: a recomputation may be handed two tensors where forward had one.
         ctx.value_is_key = value is None
         tensors = (query, query_rope, key, key_rope, key if value is None else value, keys)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*tensors, *kept_for_backward(Attended(*output), sparse=sparse))
+        results = Attended(*output)
+        ctx.mark_non_differentiable(results.row_max, results.residual, results.target)
+        ctx.save_for_backward(*tensors, *kept_for_backward(results, sparse=sparse))
 
-    def differentiate(ctx: _Context, d_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if d_output is None:
-            return (None,) * 7
+    def differentiate(
+        ctx: _Context, d_output: Tensor | None, _d_max: None, d_sum: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
+        if d_output is None and d_sum is None:
+            return (None,) * 8
         query, query_rope, key, key_rope, value, keys, *results = ctx.saved_tensors
         inputs = (query, query_rope, key, key_rope, None if ctx.value_is_key else value, keys, ctx.scale)
-        d_query, d_query_rope, d_table = backward_op(*inputs, d_output, results)
+        incoming = incoming_gradients(d_output, d_sum, query, value.shape[2], Attended(*results).row_sum)
+        d_query, d_query_rope, d_table = backward_op(*inputs, *incoming, results)
         d_key, d_key_rope, d_value = d_table.tensor_split([key.shape[2], key.shape[2] + key_rope.shape[2]], 2)
-        return d_query, d_query_rope, d_key, d_key_rope, None if ctx.value_is_key else d_value, None, None
+        return d_query, d_query_rope, d_key, d_key_rope, None if ctx.value_is_key else d_value, None, None, None
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return forward_op

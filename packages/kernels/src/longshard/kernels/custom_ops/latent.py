@@ -8,7 +8,7 @@ from torch.autograd.function import FunctionCtx
 
 from ..latent import absorbed, expanded
 from ..latent.problem import Form, Kernels, LatentProblem
-from .attention import Attended
+from .attention import Attended, incoming_gradients, kept_for_backward
 from .registration import register
 
 _INPUTS = (
@@ -35,24 +35,31 @@ def register_latent(name: str, kernels: Kernels, form: Form) -> Callable[..., tu
         module.forward(kernels, LatentProblem(*inputs), output, Attended(*kept))
         return output, *kept
 
-    forward_op = register(name, f"({_INPUTS}) -> ({', '.join(['Tensor'] * 5)})", compute, blank)
+    forward_op = register(name, f"({_INPUTS}, bool with_target) -> ({', '.join(['Tensor'] * 6)})", compute, blank)
     backward_op = register(
         f"{name}_backward",
-        f"({_INPUTS}, Tensor d_output, Tensor[] kept) -> ({', '.join(['Tensor'] * 6)})",
-        lambda *inputs: module.backward(kernels, LatentProblem(*inputs[:-2]), inputs[-2], Attended(*inputs[-1])),
-        lambda *inputs: LatentProblem(*inputs[:-2]).blank_gradients(),
+        f"({_INPUTS}, Tensor d_output, Tensor? d_lse, Tensor[] kept) -> ({', '.join(['Tensor'] * 6)})",
+        lambda *inputs: module.backward(
+            kernels, LatentProblem(*inputs[:-3]), inputs[-3], inputs[-2], Attended(*inputs[-1])
+        ),
+        lambda *inputs: LatentProblem(*inputs[:-3]).blank_gradients(),
     )
 
     def save(ctx: _Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        *tensors, ctx.scale = inputs
+        *tensors, ctx.scale, _ = inputs
+        kept = Attended(*output[1:])
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*tensors, output[0 if form == "expanded" else 1], *output[2:])
+        ctx.mark_non_differentiable(kept.output, kept.row_max, kept.residual, kept.target)
+        kept = kept._replace(output=output[0]) if form == "expanded" else kept
+        ctx.save_for_backward(*tensors, *kept_for_backward(kept, sparse=form == "sparse"))
 
-    def differentiate(ctx: _Context, d_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        saved = list(ctx.saved_tensors)
-        gradients = [None] * 6 if d_output is None else backward_op(*saved[:-4], ctx.scale, d_output, saved[-4:])
-        return *gradients, None, None
+    def differentiate(ctx: _Context, d_output: Tensor | None, *d_kept: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (d_sum := d_kept[2]) is None and d_output is None:
+            return (None,) * 9
+        saved = ctx.saved_tensors
+        tensors, kept = saved[:7], Attended(*saved[7:])
+        incoming = incoming_gradients(d_output, d_sum, tensors[0], tensors[5].shape[2], kept.row_sum)
+        return *backward_op(*tensors, ctx.scale, *incoming, list(kept)), None, None, None
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return forward_op

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..backend import Attention, Indexer, wide_dtype
+from ..backend import Attention, Indexer, Stats, Teacher, wide_dtype
 from .registration import register
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -36,6 +36,10 @@ class LossProblem(NamedTuple):
     index_sum: Tensor | None
     expansion: Tensor | None
     """The key expansion, if the table holds a latent."""
+    head_weights: Tensor | None = None
+    """`[S, N]`: each head's share of the target, in place of 1 / N. Each row sums to 1."""
+    target: Tensor | None = None
+    """`[S, topk]`, from sparse attention. With it, none of attention's inputs is read, and the table has no width."""
 
     def of_queries(self, rows: slice) -> "LossProblem":
         """The kernel's problem for some of the queries."""
@@ -56,7 +60,7 @@ class LossProblem(NamedTuple):
 _SCHEMA = (
     "(Tensor index_query, Tensor index_key, Tensor weights, bool with_gradients, Tensor query, Tensor query_rope, "
     "Tensor table, float scale, Tensor? ranges, Tensor? indices, Tensor row_max, Tensor row_sum, Tensor? index_max, "
-    "Tensor? index_sum, Tensor? expansion) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor? index_sum, Tensor? expansion, Tensor? head_weights, Tensor? target) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -71,11 +75,21 @@ def register_loss(name: str, compute: Callable[[LossProblem], Results]) -> Calla
     return operator
 
 
-def call_loss(operator: Callable[..., Results], attention: Attention, indexer: Indexer, *rest: Tensor | None) -> Tensor:
-    """`rest` are the fields of a `LossProblem` from `ranges` on."""
+def call_loss(
+    operator: Callable[..., Results],
+    attention: Attention,
+    indexer: Indexer,
+    teacher: Teacher,
+    ranges: Tensor | None,
+    indices: Tensor | None,
+    index_stats: Stats | None = None,
+    expansion: Tensor | None = None,
+) -> Tensor:
     query, key, query_rope, key_rope, scale = attention
     with_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in indexer)
-    return operator(*indexer, with_gradients, query, query_rope, torch.cat([key, key_rope], 2), scale, *rest)[0]
+    table = torch.cat([key, key_rope], 2) if teacher.target is None else key[..., :0]
+    rest = (*teacher.stats, *(index_stats or (None, None)), expansion, teacher.head_weights, teacher.target)
+    return operator(*indexer, with_gradients, query, query_rope, table, scale, ranges, indices, *rest)[0]
 
 
 def divergence(target: Tensor, log_predicted: Tensor) -> Tensor:

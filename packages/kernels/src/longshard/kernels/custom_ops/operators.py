@@ -5,10 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
-from ..backend import Attention, Expansions, Indexer, Stats
+from ..backend import Attention, AttentionOutputs, Expansions, Indexer, Stats, Teacher
 from ..latent import absorbed, expanded
 from ..latent.problem import Form, Kernels
-from .attention import register_attention
+from .attention import Attended, register_attention
 from .latent import register_latent
 from .losses import call_loss, register_loss
 from .selection import Select, SoftmaxStats, register_selection, register_stats
@@ -36,48 +36,56 @@ class CustomOperators:
         return self._select(*indexer, ranges, topk)
 
     def sparse_attention(
-        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
-    ) -> tuple[Tensor, Stats]:
-        return _attend(self._attend["sparse"], attention, value, indices)
+        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+    ) -> AttentionOutputs:
+        return _attend(self._attend["sparse"], attention, value, indices, with_target)
 
     def sparse_indexer_loss(
-        self, attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+        self, attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
     ) -> Tensor:
-        return call_loss(self._loss["sparse"], attention, indexer, None, indices, *stats, None, None, None)
+        return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
 
-    def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]:
-        return _attend(self._attend["dense"], attention, value, ranges)
+    def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+        return _attend(self._attend["dense"], attention, value, ranges, False)
 
     def indexer_softmax_stats(self, indexer: Indexer, ranges: Tensor) -> Stats:
         return Stats(*self._index_stats(*indexer, ranges))
 
     def dense_indexer_loss(
-        self, attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
+        self, attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
     ) -> Tensor:
-        return call_loss(self._loss["dense"], attention, indexer, ranges, None, *stats, *index_stats, None)
+        return call_loss(self._loss["dense"], attention, indexer, teacher, ranges, None, index_stats)
 
     def latent_attention(
-        self, attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
-    ) -> tuple[Tensor, Stats]:
+        self,
+        attention: Attention,
+        expansions: Expansions,
+        indices: Tensor | None,
+        ranges: Tensor | None,
+        with_target: bool,
+    ) -> AttentionOutputs:
         query, latent, query_rope, key_rope, scale = attention
         tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
         operator = self._latent[_form(expansions, indices)]
-        output, _, row_max, row_sum, _ = operator(*tensors, ranges if indices is None else indices, scale)
-        return output, Stats(row_max, row_sum)
+        output, *kept = operator(*tensors, ranges if indices is None else indices, scale, with_target)
+        return _outputs(Attended(*kept)._replace(output=output), with_target)
 
     def latent_indexer_loss(
         self,
         attention: Attention,
         expansions: Expansions,
-        stats: Stats,
+        teacher: Teacher,
         indexer: Indexer,
         indices: Tensor | None,
         ranges: Tensor | None,
     ) -> Tensor:
-        keys: tuple[Tensor | None, ...] = (None, indices, *stats, None, None)
-        if indices is None:
-            keys = (ranges, None, *stats, *self._index_stats(*(tensor.detach() for tensor in indexer), ranges))
-        return call_loss(self._latent_loss[_form(expansions, indices)], attention, indexer, *keys, expansions.key)
+        if teacher.target is not None:  # nothing has to be absorbed
+            return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
+        operator = self._latent_loss[_form(expansions, indices)]
+        if indices is not None:
+            return call_loss(operator, attention, indexer, teacher, None, indices, expansion=expansions.key)
+        index_stats = Stats(*self._index_stats(*(tensor.detach() for tensor in indexer), ranges))
+        return call_loss(operator, attention, indexer, teacher, ranges, None, index_stats, expansions.key)
 
 
 def _form(expansions: Expansions, indices: Tensor | None) -> Form:
@@ -85,8 +93,14 @@ def _form(expansions: Expansions, indices: Tensor | None) -> Form:
 
 
 def _attend(
-    operator: Callable[..., tuple[Tensor, ...]], attention: Attention, value: Tensor, keys: Tensor
-) -> tuple[Tensor, Stats]:
+    operator: Callable[..., tuple[Tensor, ...]], attention: Attention, value: Tensor, keys: Tensor, with_target: bool
+) -> AttentionOutputs:
     query, key, query_rope, key_rope, scale = attention
-    output, *stats, _ = operator(query, query_rope, key, key_rope, None if value is key else value, keys, scale)
-    return output, Stats(*stats)
+    results = operator(query, query_rope, key, key_rope, None if value is key else value, keys, scale, with_target)
+    return _outputs(Attended(*results), with_target)
+
+
+def _outputs(results: Attended, with_target: bool) -> AttentionOutputs:
+    return AttentionOutputs(
+        results.output, Stats(results.row_max, results.row_sum), results.target if with_target else None
+    )

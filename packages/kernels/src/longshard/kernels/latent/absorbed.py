@@ -24,7 +24,9 @@ def forward(kernels: Kernels, problem: LatentProblem, output: Tensor, kept: Atte
                 whole[rows] = tensor
 
 
-def backward(kernels: Kernels, problem: LatentProblem, d_output: Tensor, kept: Attended) -> Gradients:
+def backward(
+    kernels: Kernels, problem: LatentProblem, d_output: Tensor, d_lse: Tensor | None, kept: Attended
+) -> Gradients:
     query, query_rope, latent, key_rope, key_expansion, value_expansion, *_ = problem
     d_query, d_query_rope, wide = (
         query.new_empty(query.shape),
@@ -40,7 +42,8 @@ def backward(kernels: Kernels, problem: LatentProblem, d_output: Tensor, kept: A
         d_mixed, part = _by_head(d_heads.transpose(0, 1), from_value), kept.of_queries(rows)
         if not part.output.shape[2]:  # a sparse kernel computes it again
             part = part._replace(output=d_mixed.new_empty(d_mixed.shape))
-        d_absorbed, d_query_rope[rows], d_piece = kernels.backward(piece, d_mixed, part)
+        d_part_lse = None if d_lse is None else d_lse[rows]
+        d_absorbed, d_query_rope[rows], d_piece = kernels.backward(piece, d_mixed, d_part_lse, part)
         d_table += d_piece
         d_to_value += torch.bmm(_heads_first(part.output).mT, d_heads)
         d_absorbed = _heads_first(d_absorbed)
@@ -70,7 +73,8 @@ def queries_a_piece(width: int, keys: int, *, on_cpu: bool) -> int:
 def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
     table, values = torch.cat([problem.latent, problem.key_rope], 2), slice(0, problem.latent.shape[2])
     for rows, query in _absorbed(problem.query, problem.key_expansion, len(table)):
-        yield rows, Problem(query, problem.query_rope[rows], table, values, problem.keys[rows], problem.scale)
+        rope, keys = problem.query_rope[rows], problem.keys[rows]
+        yield rows, Problem(query, rope, table, values, keys, problem.scale, problem.with_target)
 
 
 def _absorbed(query: Tensor, expansion: Tensor, keys: int) -> Iterator[tuple[slice, Tensor]]:

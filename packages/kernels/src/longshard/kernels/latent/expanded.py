@@ -29,12 +29,15 @@ def forward(kernels: Kernels, problem: LatentProblem, output: Tensor, kept: Atte
     row_max.masked_fill_(row_sum == 0, 0)
 
 
-def backward(kernels: Kernels, problem: LatentProblem, d_output: Tensor, kept: Attended) -> Gradients:
+def backward(
+    kernels: Kernels, problem: LatentProblem, d_output: Tensor, d_lse: Tensor | None, kept: Attended
+) -> Gradients:
     sums = [torch.zeros(t.shape, dtype=wide_dtype(t), device=t.device) for t in problem[:6]]
     d_query, d_query_rope, d_latent, d_key_rope, *d_expansions = sums
     for block, piece in _pieces(problem):
         rows = block.rows
-        *d_queries, d_table = kernels.backward(piece, d_output[rows], kept.of_queries(rows))
+        d_part_lse = None if d_lse is None else d_lse[rows]
+        *d_queries, d_table = kernels.backward(piece, d_output[rows], d_part_lse, kept.of_queries(rows))
         d_query[rows] += d_queries[0]
         d_query_rope[rows] += d_queries[1]
         d_key, d_rope, d_value = d_table.tensor_split([problem.query.shape[2], piece.values.start], 2)
@@ -62,7 +65,7 @@ def loss(kernels: Kernels, problem: LossProblem) -> Results:
 
 
 def _pieces(problem: LatentProblem) -> Iterator[tuple[KeyBlock, Problem]]:
-    query, query_rope, latent, key_rope, key_expansion, value_expansion, ranges, scale = problem
+    query, query_rope, latent, key_rope, key_expansion, value_expansion, ranges, scale, _ = problem
     for block, table in _tables(ranges, latent, key_rope, key_expansion, value_expansion):
         values = slice(query.shape[2] + query_rope.shape[2], table.shape[2])
         yield block, Problem(query[block.rows], query_rope[block.rows], table, values, block.ranges, scale)

@@ -32,6 +32,7 @@ class LatentProblem(NamedTuple):
     keys: Tensor
     """The indices, or the ranges."""
     scale: float
+    with_target: bool = False
 
     def blank_results(self, form: Form) -> tuple[Tensor, Attended]:
         """The output, and what backward needs: the statistics and, if it is dense, the kernel's own output.
@@ -39,7 +40,8 @@ class LatentProblem(NamedTuple):
         In the expanded form that is the output itself, and it is not returned twice.
         """
         width = {"sparse": 0, "dense": self.latent.shape[2], "expanded": self.value_expansion.shape[2]}[form]
-        kept = blank_attended(self.query, width, sparse=form == "sparse")
+        target_width = self.keys.shape[1] if self.with_target else 0
+        kept = blank_attended(self.query, width, sparse=form == "sparse", target_width=target_width)
         if form == "expanded":
             return kept.output, kept._replace(output=self.query.new_empty(0))
         return self.query.new_empty(*self.query.shape[:2], self.value_expansion.shape[2]), kept

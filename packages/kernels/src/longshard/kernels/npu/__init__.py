@@ -22,6 +22,8 @@ def objection(shape: Shape) -> str | None:
     """The vendor's limits for training. Its kernels check none of them."""
     if not hasattr(torch.ops.npu, _KERNELS[shape.operator]):
         return f"torch_npu is not installed, or has no {_KERNELS[shape.operator]}"
+    if shape.lse or shape.target or shape.head_weights:
+        return "it has no return_lse, return_target, target or head_weights"
     if shape.in_blocks:
         return "its causal mask needs each query's keys in one block"
     if shape.dtypes not in ({torch.float16}, {torch.bfloat16}):

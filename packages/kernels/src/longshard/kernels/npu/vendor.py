@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import require
-from ..backend import Attention, Expansions, Indexer, Stats
+from ..backend import Attention, AttentionOutputs, Expansions, Indexer, Stats, Teacher
 from ..custom_ops.losses import LossProblem, Results, call_loss, register_loss
 from . import segments
 from .segments import VendorCall, vendor_calls
@@ -35,8 +35,8 @@ def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
 
 
 def sparse_attention(
-    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
-) -> tuple[Tensor, Stats]:
+    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+) -> AttentionOutputs:
     assert ranges is not None
     results = []
     for call, key, key_rope in _with_keys(ranges, attention.key, attention.key_rope):
@@ -61,7 +61,7 @@ def sparse_attention(
     return _joined(results)
 
 
-def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]:
+def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
     query, key = (
         torch.cat([attention.query, attention.query_rope], 2),
         torch.cat([attention.key, attention.key_rope], 2),
@@ -107,35 +107,35 @@ def indexer_softmax_stats(indexer: Indexer, ranges: Tensor) -> Stats:
 
 
 def sparse_indexer_loss(
-    attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+    attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
 ) -> Tensor:
-    return call_loss(_LOSS, attention, indexer, ranges, indices, *stats, None, None, None)
+    return call_loss(_LOSS, attention, indexer, teacher, ranges, indices)
 
 
 def dense_indexer_loss(
-    attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
+    attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
 ) -> Tensor:
-    return call_loss(_LOSS, attention, indexer, ranges, None, *stats, *index_stats, None)
+    return call_loss(_LOSS, attention, indexer, teacher, ranges, None, index_stats)
 
 
 def latent_attention(
-    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
-) -> tuple[Tensor, Stats]:
+    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None, with_target: bool
+) -> AttentionOutputs:
     assert indices is not None, "the vendor's dense kernel takes no single key head"
-    mixed, stats = sparse_attention(_absorbed(attention, expansions), attention.key, indices, ranges)
-    return torch.einsum("snc,cnv->snv", mixed, expansions.value), stats
+    mixed, stats, _ = sparse_attention(_absorbed(attention, expansions), attention.key, indices, ranges, with_target)
+    return AttentionOutputs(torch.einsum("snc,cnv->snv", mixed, expansions.value), stats)
 
 
 def latent_indexer_loss(
     attention: Attention,
     expansions: Expansions,
-    stats: Stats,
+    teacher: Teacher,
     indexer: Indexer,
     indices: Tensor | None,
     ranges: Tensor | None,
 ) -> Tensor:
     assert indices is not None
-    return sparse_indexer_loss(_absorbed(attention, expansions), stats, indexer, indices, ranges)
+    return sparse_indexer_loss(_absorbed(attention, expansions), teacher, indexer, indices, ranges)
 
 
 def _absorbed(attention: Attention, expansions: Expansions) -> Attention:
@@ -217,6 +217,6 @@ def _local_indices(indices: Tensor, ranges: Tensor, call: VendorCall) -> Tensor:
 _NOT_FROM_RANGES = "The npu backend needs topk_indices as lightning_indexer chose them from these key_ranges."
 
 
-def _joined(results: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Stats]:
+def _joined(results: list[tuple[Tensor, Tensor, Tensor]]) -> AttentionOutputs:
     output, row_max, row_sum = (torch.cat(parts) if parts[1:] else parts[0] for parts in zip(*results, strict=True))
-    return output, Stats(row_max.detach(), row_sum.detach())
+    return AttentionOutputs(output, Stats(row_max.detach(), row_sum.detach()))

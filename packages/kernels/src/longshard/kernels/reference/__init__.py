@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import Attention, Expansions, Indexer, Stats, wide_dtype
+from ..backend import Attention, AttentionOutputs, Expansions, Indexer, Stats, Teacher, wide_dtype
 
 
 def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
@@ -16,18 +16,18 @@ def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
 
 
 def sparse_attention(
-    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None
-) -> tuple[Tensor, Stats]:
-    return _attend(attention, value, _selected(indices, attention.key))
+    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+) -> AttentionOutputs:
+    return _attend(attention, value, _selected(indices, attention.key), indices if with_target else None)
 
 
 def sparse_indexer_loss(
-    attention: Attention, stats: Stats, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+    attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
 ) -> Tensor:
-    return _divergence(attention, indexer, _selected(indices, attention.key))
+    return _divergence(attention, teacher, indexer, indices, ranges)
 
 
-def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> tuple[Tensor, Stats]:
+def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
     return _attend(attention, value, _in_range(ranges, attention.key))
 
 
@@ -36,27 +36,28 @@ def indexer_softmax_stats(indexer: Indexer, ranges: Tensor) -> Stats:
 
 
 def dense_indexer_loss(
-    attention: Attention, stats: Stats, indexer: Indexer, index_stats: Stats, ranges: Tensor
+    attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
 ) -> Tensor:
-    return _divergence(attention, indexer, _in_range(ranges, attention.key))
+    return _divergence(attention, teacher, indexer, None, ranges)
 
 
 def latent_attention(
-    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None
-) -> tuple[Tensor, Stats]:
+    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None, with_target: bool
+) -> AttentionOutputs:
     value = torch.tensordot(attention.key[:, 0], expansions.value, 1)
-    return _attend(_expanded(attention, expansions), value, _visible(indices, ranges, value))
+    visible = _visible(indices, ranges, value)
+    return _attend(_expanded(attention, expansions), value, visible, indices if with_target else None)
 
 
 def latent_indexer_loss(
     attention: Attention,
     expansions: Expansions,
-    stats: Stats,
+    teacher: Teacher,
     indexer: Indexer,
     indices: Tensor | None,
     ranges: Tensor | None,
 ) -> Tensor:
-    return _divergence(_expanded(attention, expansions), indexer, _visible(indices, ranges, attention.key))
+    return _divergence(_expanded(attention, expansions), teacher, indexer, indices, ranges)
 
 
 def _expanded(attention: Attention, expansions: Expansions) -> Attention:
@@ -108,14 +109,34 @@ def _softmax(logits: Tensor, visible: Tensor) -> tuple[Tensor, Stats]:
     return weights / row_sum.masked_fill(row_sum == 0, 1)[..., None], Stats(row_max, row_sum)
 
 
-def _attend(attention: Attention, value: Tensor, visible: Tensor) -> tuple[Tensor, Stats]:
+def _attend(attention: Attention, value: Tensor, visible: Tensor, slots: Tensor | None = None) -> AttentionOutputs:
     probabilities, stats = _softmax(_logits(attention), visible[:, None])
     output = torch.einsum("snt,tnd->snd", probabilities, _for_each_head(value, attention.query.shape[1]))
-    return output.to(value.dtype), stats
+    by_key = torch.nn.functional.pad(probabilities.detach().mean(1), (1, 0))
+    return AttentionOutputs(
+        output.to(value.dtype), stats, None if slots is None else by_key.gather(1, slots.long() + 1)
+    )
 
 
-def _divergence(attention: Attention, indexer: Indexer, visible: Tensor) -> Tensor:
-    target = _softmax(_logits(attention), visible[:, None])[0].mean(1)
+def _target(attention: Attention, teacher: Teacher, indices: Tensor | None, visible: Tensor) -> Tensor:
+    """`[S, T]`."""
+    if teacher.target is not None:
+        assert indices is not None
+        by_key = teacher.target.new_zeros(len(visible), 1 + visible.shape[1])
+        return by_key.scatter(1, indices.long() + 1, teacher.target)[:, 1:]
+    probabilities = _softmax(_logits(attention), visible[:, None])[0]
+    return (
+        probabilities.mean(1)
+        if teacher.head_weights is None
+        else (teacher.head_weights[..., None] * probabilities).sum(1)
+    )
+
+
+def _divergence(
+    attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor | None, ranges: Tensor | None
+) -> Tensor:
+    visible = _visible(indices, ranges, attention.key)
+    target = _target(attention, teacher, indices, visible)
     scores = _index_scores(indexer)
     log_predicted = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).log_softmax(1)
     return (torch.xlogy(target, target) - target * log_predicted).sum()

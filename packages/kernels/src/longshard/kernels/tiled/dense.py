@@ -38,7 +38,7 @@ def reciprocal(row_sum: Tensor) -> Tensor:
 
 
 def forward(problem: Problem) -> Attended:
-    query, query_rope, table, values, ranges, scale = problem
+    query, query_rope, table, values, ranges, scale, _ = problem
     results = Attended(*(tensor.zero_() for tensor in problem.blank_results(sparse=False)))
     table = key_heads_first(table)
     count, groups, buffer = query.shape[1], len(table), Scratch(table)
@@ -59,8 +59,8 @@ def forward(problem: Problem) -> Attended:
     return results
 
 
-def backward(problem: Problem, d_output: Tensor, results: Attended) -> Triple:
-    query, query_rope, table, values, ranges, scale = problem
+def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
+    query, query_rope, table, values, ranges, scale, _ = problem
     table = key_heads_first(table)
     d_query, d_query_rope = query.new_zeros(query.shape), query_rope.new_zeros(query_rope.shape)
     d_table = torch.zeros_like(table)
@@ -71,8 +71,10 @@ def backward(problem: Problem, d_output: Tensor, results: Attended) -> Triple:
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         row_max = by_key_head(results.row_max[tile.rows, :, None], groups)
         # Dividing the incoming gradient by the softmax's sum saves dividing every block's weights.
-        d_acc = d_output[tile.rows] * reciprocal(results.row_sum[tile.rows, :, None])
-        delta = by_key_head((d_acc * results.exact(tile.rows)).sum(2, keepdim=True), groups)
+        inverse = reciprocal(results.row_sum[tile.rows, :, None])
+        d_acc = d_output[tile.rows] * inverse
+        delta = (d_acc * results.exact(tile.rows)).sum(2, keepdim=True)
+        delta = by_key_head(delta if d_lse is None else delta - d_lse[tile.rows, :, None] * inverse, groups)
         d_acc, d_heads = by_key_head(d_acc, groups).contiguous(), heads.new_zeros(heads.shape)
         for block, bias in biased_blocks(tile, table):
             weights = exp_(block_logits(heads, table[:, block], bias, logits_buffer).sub_(row_max))

@@ -7,6 +7,7 @@ from ..backend import exp_
 from ..custom_ops.losses import LossProblem, Results, divergence
 from .dense import block_logits, by_key_head, key_heads_first, reciprocal
 from .tiles import (
+    GatheredTile,
     Scratch,
     Table,
     biased_blocks,
@@ -19,25 +20,16 @@ from .tiles import (
 
 
 def sparse_loss(problem: LossProblem) -> Results:
-    index_query, index_key, weights, with_gradients, query, query_rope, table, scale, _, indices, *_ = problem
+    index_query, index_key, weights, with_gradients, query, _, table, _, _, indices, *_ = problem
     assert indices is not None
-    # A tile holds whole rows, and their fused softmax is faster than one rebuilt from the statistics.
     loss, d_query, d_key, d_weights = problem.blank_results()
-    rows, index_rows, groups = Table(table), Table(index_key[:, None]), table.shape[1]
-    width = groups * table.shape[2]
+    rows, index_rows, width = Table(table), Table(index_key[:, None]), table.shape[1] * table.shape[2]
     d_rows, losses = torch.zeros_like(index_rows.values), loss.new_zeros(len(query))
     logits_buffer, narrower = Scratch(rows.values), max(1, width // max(1, *index_query.shape[1:]))
     for tile in gathered_tiles(indices, max(width, index_key.shape[1]), max(query.shape[1], index_query.shape[1])):
-        grouped = tile.for_key_heads(groups)
-        attention_heads = split_heads(scaled_query(query, query_rope, tile.rows, scale), groups)
-        logits = logits_buffer(*attention_heads.shape[:2], tile.slots.shape[1])
-        beta = grouped.write_bias(logits)
-        for slots, some_heads, some_logits in grouped.pieces(attention_heads, logits):
-            some_logits.baddbmm_(some_heads, rows.gather(slots).mT, beta=beta)
-        target = tile.zero_unused_(merge_heads(logits, groups).softmax(2).mean(1, keepdim=True)).to(loss.dtype)
-
-        scores = torch.empty_like(target)
-        tile.write_bias(scores)
+        target = _sparse_target(problem, tile, rows, logits_buffer).to(loss.dtype)
+        scores = target.new_empty(target.shape)
+        beta = tile.write_bias(scores)
         index_side = (index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype))
         results = (d_query[tile.rows], d_weights[tile.rows]) * with_gradients
         pieces = tile.pieces(*index_side, target, scores, *results, times=narrower)
@@ -55,9 +47,32 @@ def sparse_loss(problem: LossProblem) -> Results:
     return losses.sum(), d_query, d_key.copy_(d_rows[1 : 1 + len(d_key)]), d_weights
 
 
+def _sparse_target(problem: LossProblem, tile: GatheredTile, rows: Table, buffer: Scratch) -> Tensor:
+    """`[queries, 1, slots]`."""
+    if problem.target is not None:
+        return problem.target[tile.rows, None, : tile.slots.shape[1]]
+    groups = problem.table.shape[1]
+    grouped = tile.for_key_heads(groups)
+    heads = split_heads(scaled_query(problem.query, problem.query_rope, tile.rows, problem.scale), groups)
+    logits = buffer(*heads.shape[:2], tile.slots.shape[1])
+    beta = grouped.write_bias(logits)
+    for slots, some_heads, some_logits in grouped.pieces(heads, logits):
+        some_logits.baddbmm_(some_heads, rows.gather(slots).mT, beta=beta)
+    # A tile holds whole rows, and their fused softmax is faster than one rebuilt from the statistics.
+    probabilities = merge_heads(logits, groups).softmax(2)
+    if problem.head_weights is None:
+        return tile.zero_unused_(probabilities.mean(1, keepdim=True))
+    return tile.zero_unused_(torch.bmm(problem.head_weights[tile.rows, None], probabilities))
+
+
 def dense_loss(problem: LossProblem) -> Results:
     index_query, index_key, weights, with_gradients, query, query_rope, table, scale, ranges, *_ = problem
-    row_maxes, row_sums, index_maxes, index_sums = problem[-5:-1]
+    row_maxes, row_sums, index_maxes, index_sums = (
+        problem.row_max,
+        problem.row_sum,
+        problem.index_max,
+        problem.index_sum,
+    )
     assert ranges is not None and index_maxes is not None and index_sums is not None  # noqa: PT018
     loss, d_query, d_key, d_weights = problem.blank_results()
     table, index_key = key_heads_first(table), index_key.to(loss.dtype)
@@ -67,7 +82,10 @@ def dense_loss(problem: LossProblem) -> Results:
         attention_heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         row_max = by_key_head(row_maxes[tile.rows, :, None], groups)
         queries = len(tile.ranges)
-        shares = (reciprocal(row_sums[tile.rows]).to(table.dtype) / count).view(queries, groups, 1, -1).transpose(0, 1)
+        share = 1 / count if problem.head_weights is None else problem.head_weights[tile.rows]
+        shares = (
+            (reciprocal(row_sums[tile.rows]).to(table.dtype) * share).reshape(queries, groups, 1, -1).transpose(0, 1)
+        )
         heads, head_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
         weighted_heads = (heads * head_weights).flatten(0, 1)
         index_max, index_log_sum = (

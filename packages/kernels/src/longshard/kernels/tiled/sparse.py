@@ -9,8 +9,8 @@ from .tiles import Scratch, Table, gathered_tiles, merge_heads, scaled_query, sp
 
 
 def forward(problem: Problem) -> Attended:
-    query, query_rope, table, values, indices, scale = problem
-    output, row_max, row_sum, residual = problem.blank_results(sparse=True)
+    query, query_rope, table, values, indices, scale, with_target = problem
+    output, row_max, row_sum, residual, target = problem.blank_results(sparse=True)
     rows, groups = Table(table), table.shape[1]
     count = query.shape[1] // groups
     logits_buffer, acc_buffer = Scratch(row_max), Scratch(row_max)
@@ -28,13 +28,17 @@ def forward(problem: Problem) -> Attended:
         acc, logits = merge_heads(acc, groups), merge_heads(logits, groups)
         output[tile.rows], row_max[tile.rows] = acc[..., : output.shape[2]], logits.amax(2)
         row_sum[tile.rows] = exp_(logits.sub_(row_max[tile.rows, :, None])).sum(2)
+        if with_target:
+            shares = row_sum[tile.rows, None].reciprocal().div_(query.shape[1])
+            part = shared.zero_unused_(torch.bmm(shares, logits))[:, 0]
+            target[tile.rows, : part.shape[1]], target[tile.rows, part.shape[1] :] = part, 0
     empty = indices.amax(1, keepdim=True) < 0
-    return Attended(output, row_max.masked_fill_(empty, 0), row_sum.masked_fill_(empty, 0), residual)
+    return Attended(output, row_max.masked_fill_(empty, 0), row_sum.masked_fill_(empty, 0), residual, target)
 
 
-def backward(problem: Problem, d_output: Tensor, results: Attended) -> Triple:
+def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
     """Writes the output again, if it is given a place: that takes less time than keeping it."""
-    query, query_rope, table, values, indices, scale = problem
+    query, query_rope, table, values, indices, scale, _ = problem
     output = results.output if results.output.shape[2] else None
     d_query, d_query_rope, d_table = problem.blank_gradients()
     rows, groups = Table(table), table.shape[1]
@@ -55,12 +59,15 @@ def backward(problem: Problem, d_output: Tensor, results: Attended) -> Triple:
         if beta := tile.write_bias(products[:, :count]):
             products[:, count:] = 0
         d_heads = d_heads_buffer(queries, count * (1 if output is None else 2), table.shape[2])
-        pieces = tile.pieces(factors, products, products[:, :count], products[:, count:], d_heads)
-        for slots, some_factors, some_products, logits, d_probabilities, some_d_heads in pieces:
+        extra = [] if d_lse is None else [split_heads(d_lse[tile.rows, :, None], groups)]
+        pieces = tile.pieces(factors, products, products[:, :count], products[:, count:], d_heads, *extra)
+        for slots, some_factors, some_products, logits, d_probabilities, some_d_heads, *some_d_lse in pieces:
             keys = rows.gather(slots)
             some_products.baddbmm_(some_factors, keys.mT, beta=beta)
             probabilities = logits.softmax(2)
             d_logits = torch._softmax_backward_data(d_probabilities, probabilities, 2, keys.dtype)
+            if some_d_lse:
+                d_logits.addcmul_(probabilities, some_d_lse[0])
             both = torch.cat([d_logits, probabilities], 1, out=some_products)
             torch.bmm(d_logits if output is None else both, keys, out=some_d_heads)
             d_keys = torch.bmm(both.mT, some_factors, out=keys)

@@ -66,7 +66,9 @@ def forward(problem: Problem) -> Attended:
     return results
 
 
-def backward(problem: Problem, d_output: Tensor, results: Attended) -> Triple:
+def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
+    if d_lse is not None:
+        raise NotImplementedError("The triton backend has no gradient of the log-sum-exp.")
     if not d_output.numel() or not len(problem.table):
         d_query, d_query_rope, d_table = (tensor.zero_() for tensor in problem.blank_gradients())
         return d_query, d_query_rope, d_table

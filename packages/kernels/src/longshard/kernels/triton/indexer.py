@@ -40,6 +40,8 @@ def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Te
 
 
 def loss(problem: LossProblem) -> Results:
+    if problem.target is not None or problem.head_weights is not None:
+        raise NotImplementedError("The triton backend takes no target and no head weights.")
     nothing, d_query, d_key, d_weights = problem.blank_results()
     indexer, device = Indexer(*problem[:3]), problem.query.device
     if not len(problem.table):

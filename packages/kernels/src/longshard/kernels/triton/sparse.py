@@ -22,14 +22,18 @@ _LEAST_SPAN = 256
 
 
 def forward(problem: Problem) -> Attended:
+    if problem.with_target:
+        raise NotImplementedError("The triton backend returns no target.")
     problem, results = _contiguous(problem), problem.blank_results(sparse=True)
     _forward(problem, Slots.of_indices(problem.keys), results)
     return results
 
 
-def backward(problem: Problem, d_output: Tensor, results: Attended) -> Triple:
+def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
+    if d_lse is not None:
+        raise NotImplementedError("The triton backend has no gradient of the log-sum-exp.")
     problem, d_output = _contiguous(problem), d_output.contiguous()
-    query, query_rope, table, values, indices, scale = problem
+    query, query_rope, table, values, indices, scale, _ = problem
     d_query, d_query_rope = torch.empty_like(query), torch.empty_like(query_rope)
 
     def bound() -> Tensor:
