@@ -4,11 +4,15 @@
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -23,23 +27,29 @@ from tests.support.dsa_inputs import SIZES, dsa_layer, leaves, sized_inputs, wit
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
+class Launched(NamedTuple):
+    name: str
+    kernel: triton.JITFunction
+    grid: Sequence[int]
+    arguments: dict[str, Any]
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(grid=self.grid, **self.arguments)
+
+
 @contextmanager
-def compiling(architecture, found):
-    """In this block, a launch compiles its kernel and runs nothing. `found` gets the result under the launch's name."""
-
-    def compile_only(name, kernel, grid, arguments):
-        fixed_point = any(getattr(value, "dtype", None) == torch.int64 for value in arguments.values())
-        found[name + " deterministic" * fixed_point] = kernel.warmup(grid=grid, **arguments)
-
+def recording(architecture: int) -> Iterator[list[Launched]]:
+    """In this block the backend sees a GPU of this architecture, and its launches are listed instead of run."""
+    launches: list[Launched] = []
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", architecture, 32))
     triton.runtime.driver.set_active(driver)
     gpu = (divmod(architecture, 10), SHARED_BYTES[architecture])
     with (
-        mock.patch.multiple(launching, run=compile_only, gpu_of=lambda _: gpu),
+        mock.patch.multiple(launching, run=lambda *launch: launches.append(Launched(*launch)), gpu_of=lambda _: gpu),
         mock.patch.object(backend, "objection", return_value=None),
         mock.patch("longshard.kernels.arguments.require"),  # nothing has filled the indices
     ):
-        yield
+        yield launches
 
 
 def layer(size, topk, expanded):
@@ -48,22 +58,26 @@ def layer(size, topk, expanded):
     with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
 
 
-def resources(compiled):
+def cuobjdump(compiled: Any, option: str) -> str:
+    tools = triton.knobs.nvidia
+    variables = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        return subprocess.check_output([tools.cuobjdump.path, option, file.name], text=True, env=variables)
+
+
+def resources(compiled: Any) -> dict[str, int]:
+    registers, spilled = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", cuobjdump(compiled, "-res-usage"))[0])
     return {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled}
 
 
 if __name__ == "__main__":
-    launches = {}
-    with compiling(int(sys.argv[1]), launches):
+    with recording(int(sys.argv[1])) as launches:
         for size in (SIZES[name] for name in ("deepseek", "glm", "qwen3")):
             for topk, expanded in ((size.topk, False), (None, False), (None, True)):
                 layer(size, topk, expanded)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
-    for name, compiled in launches.items():
+    for compiled, name in {launch.compile(): launch.name for launch in launches}.items():
         print(json.dumps({"launch": name, **resources(compiled)}))

@@ -12,6 +12,7 @@ from .preparing import data
 from .pretrained import pretrained
 from .rates import rates
 from .scaling import growth, length, ranks
+from .static import static
 from .stock import stages, stock
 from .weights import weights
 
@@ -31,6 +32,7 @@ for command in (
     data,
     convert,
     pretrained,
+    static,
     gpu,
 ):
     app.command()(command)

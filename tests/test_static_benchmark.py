@@ -1,0 +1,57 @@
+"""`tools/benchmark static` judges what the compiler makes of the block sizes in use."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+from longshard.kernels.triton.launching import TUNED_FILE
+from tools.benchmarks.static.machine_code import hot_loops
+
+_WITH_TABLE = """
+import pathlib, sys
+from longshard.kernels.triton import launching
+from tools.benchmarks.static import table
+launching.TUNED_FILE, table.TARGETS_HOLD_FOR = pathlib.Path(sys.argv[1]), ""
+table.main(models="glm", only="scoring")
+"""
+
+
+def scoring_with(table):
+    command = [sys.executable, "-c", _WITH_TABLE, table]
+    return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True, capture_output=True)
+
+
+def test_it_passes_when_the_targets_are_met():
+    result = scoring_with(TUNED_FILE)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "scoring: ceiling" in result.stdout
+
+
+def test_it_fails_and_names_the_figures_that_poor_blocks_spoil(tmp_path):
+    table = tmp_path / "hopper.json"
+    table.write_text(json.dumps(dict.fromkeys(json.loads(TUNED_FILE.read_text()), (32, 16, 4, 2))))
+    result = scoring_with(table)
+    missed = [line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith("MISSED")]
+    assert missed == ["scoring: mma.sync and spills in hot loops", "scoring: ceiling"]
+    assert result.returncode == 1
+
+
+def test_only_the_innermost_loop_with_matmuls_is_counted():
+    listing = """
+        /*0000*/  STL [R1], R2 ;
+        /*0010*/  HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24 ;
+        /*0020*/  LDL.64 R2, [R1] ;
+        /*0030*/  @P1 REDG.E.ADD.F32x4.FTZ.RN.STRONG.GPU desc[UR8][R4.64], R8 ;
+        /*0040*/  @P0 BRA 0x10 ;
+        /*0050*/  @!UP0 BRA 0x0 ;
+        /*0060*/  EXIT ;
+        /*0070*/  BRA 0x20 ;
+    """
+    (loop,) = hot_loops(listing, warps=4)
+    assert (loop.operations, loop.spills, loop.written_bytes) == (2 * 64 * 128 * 16, 1, 128 * 16)
+    assert loop.shared_cycles == (2 * (64 + 128) * 16 + 128 * 8) / 128

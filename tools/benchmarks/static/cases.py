@@ -1,0 +1,91 @@
+"""The calls that are compiled: a model's real widths in bf16, on meta tensors, through the public operators."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longshard import kernels
+from tests.support.dsa_inputs import SCALE, Size, latent_layer
+
+QUERIES, KEYS = 2**14, 2**17
+
+
+class Case(NamedTuple):
+    name: str
+    useful: int
+    """The operations that it needs by the usual count, in which attention's backward has five matmuls."""
+    call: Callable[[], object]
+
+
+def operators(size: Size) -> Iterator[Case]:
+    """Every query sees all keys, so that no tile is masked."""
+    score, sparse_pairs, dense_pairs = 2 * size.index_heads * size.index_width, QUERIES * size.topk, QUERIES * KEYS
+    x, options = _inputs(size, KEYS), {"key_ranges": torch.tensor([0, KEYS]).repeat(QUERIES, 1), "backend": "triton"}
+    index, rope = (x["query_index"], x["key_index"], x["weights"]), (x["query_rope"], x["key_rope"])
+    select = partial(kernels.lightning_indexer, *index, topk=size.topk, **options)
+    yield Case("scoring", dense_pairs * score, select)
+
+    logit, mix = 2 * size.heads * (size.latent + size.rope), 2 * size.heads * size.latent
+    indices, query, key = select(), _blank(QUERIES, size.heads, size.latent), x["key"]
+    attend = partial(kernels.sparse_attention, query, key, key, indices, *rope, scale=SCALE, **options)
+    output, *stats = attend()
+    yield Case("sparse forward", sparse_pairs * (logit + mix), attend)
+    yield Case("sparse backward", sparse_pairs * (3 * logit + 2 * mix), _backward(output, query, key, *rope))
+    loss = partial(kernels.sparse_indexer_loss, query, key, *index, indices, *stats, *rope, scale=SCALE, **options)
+    yield Case("sparse loss", sparse_pairs * (logit + 3 * score), loss)
+
+    logit, mix = 2 * size.heads * (size.nope + size.rope), 2 * size.heads * size.value
+    key, key_rope, value = (_blank(KEYS, size.heads, width) for width in (size.nope, size.rope, size.value))
+    query, rope = x["query"], (x["query_rope"], key_rope)
+    attend = partial(kernels.dense_attention, query, key, value, *rope, scale=SCALE, **options)
+    output, *stats = attend()
+    yield Case("dense forward", dense_pairs * (logit + mix), attend)
+    yield Case("dense backward", dense_pairs * (3 * logit + 2 * mix), _backward(output, query, key, value, *rope))
+    index_stats = kernels.indexer_softmax_stats(*index, **options)
+    loss = partial(kernels.dense_indexer_loss, query, key, *index, *stats, *index_stats, SCALE, *rope, **options)
+    yield Case("dense loss", dense_pairs * (logit + 3 * score), loss)
+
+
+def selection(size: Size, keys: int) -> None:
+    x = _inputs(size, keys)
+    index = (x["query_index"], x["key_index"], x["weights"])
+    kernels.lightning_indexer(*index, topk=size.topk, key_ranges=_causal(keys), backend="triton")
+
+
+def dense_layer(size: Size) -> None:
+    """Attention and the indexer's loss, forward and backward."""
+    x = _inputs(size, KEYS)
+    results = latent_layer(kernels, x, key_ranges=_causal(KEYS), backend="triton")
+    outputs = [results["output"], results["loss"]]
+    torch.autograd.grad(outputs, list(x.values()), [torch.empty_like(output) for output in outputs])
+
+
+def _inputs(size: Size, keys: int) -> dict[str, Tensor]:
+    return {
+        "query": _blank(QUERIES, size.heads, size.nope),
+        "query_rope": _blank(QUERIES, size.heads, size.rope),
+        "key": _blank(keys, 1, size.latent),
+        "key_rope": _blank(keys, 1, size.rope),
+        "to_key": _blank(size.latent, size.heads, size.nope),
+        "to_value": _blank(size.latent, size.heads, size.value),
+        "query_index": _blank(QUERIES, size.index_heads, size.index_width),
+        "key_index": _blank(keys, 1, size.index_width),
+        "weights": _blank(QUERIES, size.index_heads, dtype=torch.float32),
+    }
+
+
+def _blank(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def _causal(keys: int) -> Tensor:
+    """The ranges of a document's last queries."""
+    ends = torch.arange(keys - QUERIES, keys) + 1
+    return torch.stack([torch.zeros_like(ends), ends], 1)
+
+
+def _backward(output: Tensor, *inputs: Tensor) -> Callable[[], object]:
+    return partial(torch.autograd.grad, output, inputs, torch.empty_like(output))

@@ -1,0 +1,94 @@
+"""What one trip of each loop costs in a kernel's sm_90 machine code.
+
+The instructions are counted. The cycles are a model: in one cycle a multiprocessor does 4,096 half-precision
+operations on its tensor cores, moves 128 bytes of shared memory, and issues 4 warp instructions.
+"""
+
+import re
+from typing import NamedTuple
+
+OPERATIONS_A_CYCLE = 4096
+_SHARED_BYTES_A_CYCLE, _ISSUED_A_CYCLE = 128, 4
+_MMA_SYNC_RATE = 0.63
+"""The share of `wgmma`'s rate that the older `mma.sync` reaches on Hopper."""
+
+_LINE = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);")
+
+
+class Instruction(NamedTuple):
+    address: int
+    opcode: str
+    operands: str
+
+    def bytes_a_warp(self) -> int:
+        """Of a load, a store or an atomic."""
+        kind, *flags = self.opcode.split(".")
+        if kind in ("LDSM", "STSM"):  # one, two or four matrices of 8 x 8
+            return 128 * {"2": 2, "4": 4}.get(flags[-1], 1)
+        for flag in flags:
+            if match := re.fullmatch(r"(?:[USF]|BF)?(8|16|32|64|128)(?:x(\d))?", flag):
+                return 32 * int(match[1]) // 8 * int(match[2] or 1)
+        return 32 * 4
+
+
+class Loop(NamedTuple):
+    """One trip, by all warps of a program."""
+
+    operations: int
+    tensor_cycles: float
+    shared_cycles: float
+    issue_cycles: float
+    mma_sync: int
+    spills: int
+    """Loads from and stores to local memory."""
+    written_bytes: int
+    """To global memory, by stores and atomics."""
+
+    @property
+    def cycles(self) -> float:
+        """With perfect overlap."""
+        return max(self.tensor_cycles, self.shared_cycles, self.issue_cycles)
+
+
+def hot_loops(listing: str, warps: int) -> list[Loop]:
+    """The innermost loops with matmuls in a listing of `cuobjdump -sass`. If none has any, all innermost loops."""
+    code = [Instruction(int(line["address"], 16), line["opcode"], line["operands"]) for line in _LINE.finditer(listing)]
+    end = max(each.address for each in code if each.opcode == "EXIT")  # after it, waits for barriers jump back
+    spans: dict[int, int] = {}
+    for address, opcode, operands in code:
+        target = re.search(r"0x[0-9a-f]+", operands) if opcode.startswith("BRA") else None
+        if target and int(target[0], 16) < address < end:
+            spans[int(target[0], 16)] = address
+    loops = {
+        span: _count([each for each in code if span[0] <= each.address <= span[1]], warps) for span in spans.items()
+    }
+    loops = {span: loop for span, loop in loops.items() if loop.operations} or loops
+    return [loop for (first, last), loop in loops.items() if not any(first < a and b <= last for a, b in loops)]
+
+
+def _count(body: list[Instruction], warps: int) -> Loop:
+    operations = mma_sync = spills = shared = written = 0
+    tensor_cycles = 0.0
+    for instruction in body:
+        kind = instruction.opcode.split(".")[0]
+        if shape := re.match(r"HGMMA\.64x(\d+)x(\d+)", instruction.opcode):
+            # Four warps share the instruction. They read its right operand from shared memory, and often the left.
+            columns, depth = int(shape[1]), int(shape[2])
+            left_rows = 64 if instruction.operands.split(",")[1].strip().startswith("gdesc") else 0
+            operations += 2 * 16 * columns * depth
+            tensor_cycles += 2 * 16 * columns * depth / OPERATIONS_A_CYCLE
+            shared += 2 * (columns + left_rows) * depth // 4
+        elif shape := re.match(r"HMMA\.168(\d+)", instruction.opcode):
+            operations += 2 * 16 * 8 * int(shape[1])
+            tensor_cycles += 2 * 16 * 8 * int(shape[1]) / OPERATIONS_A_CYCLE / _MMA_SYNC_RATE
+            mma_sync += 1
+        elif kind.endswith("MMA"):
+            raise ValueError(f"The cost of {instruction.opcode} is not known.")
+        elif kind in ("LDS", "STS", "LDSM", "STSM", "LDGSTS", "LDL", "STL", "SHFL"):
+            shared += instruction.bytes_a_warp()
+            spills += kind in ("LDL", "STL")
+        elif kind in ("STG", "RED", "REDG", "ATOMG"):
+            written += instruction.bytes_a_warp()
+    cycles = (tensor_cycles, shared / _SHARED_BYTES_A_CYCLE, len(body) / _ISSUED_A_CYCLE)
+    tensor_cycles, shared_cycles, issue_cycles = (warps * each for each in cycles)
+    return Loop(warps * operations, tensor_cycles, shared_cycles, issue_cycles, mma_sync, spills, warps * written)

@@ -1,0 +1,114 @@
+"""The figures beside their targets, under the Triton that this process imports."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import triton
+import typer
+
+from tests.support.dsa_inputs import FULL_SIZES, Size
+from tests.support.triton_compile import recording, resources
+
+from . import cases
+from .launches import Work, launched, work_of
+from .machine_code import OPERATIONS_A_CYCLE
+
+TARGETS_HOLD_FOR = "3.6."
+"""Other versions of Triton must only keep `mma.sync` and spills out of the hot loops."""
+CEILINGS = {"scoring": 0.9, "sparse forward": 0.6, "sparse backward": 0.6, "dense backward": 0.5}
+MOST_EXECUTED = 1.1
+MOST_KEY_GRADIENT_MB = 4.7
+MOST_LAUNCHES_TO_SELECT, MOST_LAUNCHES_A_DENSE_LAYER = 600, 1500
+
+_KEPT = ("probabilities", "d_probabilities", "d_logits")
+"""The kernels' arguments that hold a value for each query, head and slot."""
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    digits: int
+    """It is rounded to so many decimals, and judged as it is printed."""
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def target(self) -> str:
+        return f">= {self.least:,}" if self.least is not None else "" if self.most is None else f"<= {self.most:,}"
+
+    @property
+    def falls_short(self) -> bool:
+        value = round(self.value, self.digits)
+        return (self.least is not None and value < self.least) or (self.most is not None and value > self.most)
+
+
+def main(models: str = ",".join(FULL_SIZES), only: str = "", kernels: bool = False) -> None:
+    print(
+        f"\nTriton {triton.__version__}, sm_90, bf16: {cases.QUERIES:,} queries against {cases.KEYS:,} keys", flush=True
+    )
+    columns = {model: list(_figures(FULL_SIZES[model], only, kernels)) for model in models.split(",")}
+    rows = list(zip(*columns.values(), strict=True))
+    if not triton.__version__.startswith(TARGETS_HOLD_FOR):
+        rows = [row for row in rows if row[0].most == 0]
+    if not rows:
+        sys.exit(f"No operator's name starts with {only!r}.")
+    print(f"{'':64}", *(f"{model:>10}" for model in columns), f"{'target':>10}")
+    for row in rows:
+        values = (f"{figure.value:10,.{figure.digits}f}" for figure in row)
+        print(f"{row[0].name:64}", *values, f"{row[0].target:>10}", *["MISSED"] * any(f.falls_short for f in row))
+    if missed := sum(figure.falls_short for row in rows for figure in row):
+        sys.exit(f"Figures that miss their targets: {missed}.")
+
+
+def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
+    with recording(90):
+        for case in cases.operators(size):
+            if case.name.startswith(only):
+                works = [work_of(launch, cases.KEYS) for launch in launched(case.call)[0]]
+                if kernels:
+                    _print_kernels(works)
+                yield from (figure._replace(name=f"{case.name}: {figure.name}") for figure in _judged(case, works))
+    for name, call, most in (
+        ("launches to select at 1M keys", partial(cases.selection, size, 2**20), MOST_LAUNCHES_TO_SELECT),
+        ("launches of a dense layer", partial(cases.dense_layer, size), MOST_LAUNCHES_A_DENSE_LAYER),
+    ):
+        if name.startswith(only):
+            own, others = launched(call)
+            yield Figure(name, len(own) + others, 0, most=most)
+
+
+def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
+    """An operator's kernels run one after another, so their cycles add up."""
+    loops = [loop for work in {work.launch.name: work for work in works}.values() for loop in work.loops]
+    yield Figure("mma.sync and spills in hot loops", sum(loop.mma_sync + loop.spills for loop in loops), 0, most=0)
+    executed = sum(work.trips * work.loop.operations for work in works)
+    if executed < 0.999 * case.useful:
+        raise ValueError(f"The kernels of {case.name} cannot do with {executed:.3g} operations. Correct TRIPS.")
+    yield Figure("executed over useful operations", executed / case.useful, 2, most=MOST_EXECUTED)
+    cycles = sum(work.trips * work.loop.cycles for work in works)
+    yield Figure("ceiling", case.useful / OPERATIONS_A_CYCLE / cycles, 2, least=CEILINGS.get(case.name))
+    if case.name == "sparse backward":
+        written = sum(work.trips * work.loop.written_bytes for work in works if "key_gradient" in work.launch.name)
+        traffic = written / 1e6 / cases.QUERIES + _megabytes_a_query(works, "sum_rows", "rows")
+        yield Figure("key gradient's traffic, MB a query", traffic, 1, most=MOST_KEY_GRADIENT_MB)
+        yield Figure("kept probabilities' traffic, MB a query", _megabytes_a_query(works, "", *_KEPT), 1)
+
+
+def _megabytes_a_query(works: list[Work], kernel: str, *names: str) -> float:
+    """If each launch of the kernels whose names start so goes once through these arguments."""
+    launches = (work.launch for work in works if work.launch.name.startswith(kernel))
+    tensors = (launch.arguments.get(name) for launch in launches for name in names)
+    return float(sum(tensor.nbytes for tensor in tensors if tensor is not None)) / 1e6 / cases.QUERIES
+
+
+def _print_kernels(works: list[Work]) -> None:
+    for name, work in {work.launch.name: work for work in works}.items():
+        print(name, *(f"{what}={amount}" for what, amount in resources(work.launch.compile()).items()))
+        for loop in work.loops:
+            print("   ", *(f"{what}={amount:.0f}" for what, amount in loop._asdict().items()), flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
