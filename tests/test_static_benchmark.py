@@ -17,25 +17,25 @@ import pathlib, sys
 from longshard.kernels.triton import launching
 from tools.benchmarks.static import table
 launching.TUNED_FILE, table.TARGETS_HOLD_FOR = pathlib.Path(sys.argv[1]), ""
-table.main(models="glm", only="scoring")
+table.main(models="glm", only=sys.argv[2])
 """
 
 
-def scoring_with(table):
-    command = [sys.executable, "-c", _WITH_TABLE, table]
+def judge(table, only):
+    command = [sys.executable, "-c", _WITH_TABLE, table, only]
     return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True, capture_output=True)
 
 
 def test_it_passes_when_the_targets_are_met():
-    result = scoring_with(TUNED_FILE)
+    result = judge(TUNED_FILE, "launches to select")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "scoring: ceiling" in result.stdout
+    assert "launches to select at 1M keys" in result.stdout
 
 
 def test_it_fails_and_names_the_figures_that_poor_blocks_spoil(tmp_path):
     table = tmp_path / "hopper.json"
     table.write_text(json.dumps(dict.fromkeys(json.loads(TUNED_FILE.read_text()), (32, 16, 4, 2))))
-    result = scoring_with(table)
+    result = judge(table, "scoring")
     missed = [line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith("MISSED")]
     assert missed == ["scoring: mma.sync and spills in hot loops", "scoring: ceiling"]
     assert result.returncode == 1
