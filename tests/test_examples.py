@@ -115,6 +115,12 @@ def test_the_pages_on_the_lower_layers():
 
     x, more = random_inputs(2100, batch=(), heads=2), latent_inputs(2100, batch=(), heads=2)
     names = {"heads": "query", "latent": "key", "key_expansion": "to_key", "value_expansion": "to_value"}
+    ends = torch.arange(1, 2101)
+    x |= {
+        "recent": x["key"],
+        "window": torch.stack([(ends - 8).clamp_min(0), ends], 1),
+        "sinks": torch.zeros(2).double(),
+    }
     page = run_page("kernels", scale=0.3, **x, **{name: more[source] for name, source in names.items()})
     assert (page.output.shape, bool(page.loss > 0)) == ((2100, 2, 8), True)
 

@@ -31,14 +31,17 @@ class _Form(Enum):
     STATS = auto()
     """Key heads, tokens, then the heads of each."""
     LOSS = auto()
+    TARGET = auto()
+    """A result like the indices, which is a mean over the heads."""
 
 
 _FORMS = {
-    **dict.fromkeys(["query", "query_rope", "query_index", "weights"], _Form.QUERY),
+    **dict.fromkeys(["query", "query_rope", "query_index", "weights", "head_weights"], _Form.QUERY),
     **dict.fromkeys(["key", "value", "key_rope", "key_index"], _Form.KEY),
     **dict.fromkeys(["softmax_max", "softmax_sum", "softmax_max_index", "softmax_sum_index"], _Form.STATS),
-    "topk_indices": _Form.INDICES,
+    **dict.fromkeys(["topk_indices", "target"], _Form.INDICES),
 }
+_OPTIONAL_RESULTS = {"return_lse": _Form.QUERY, "return_target": _Form.TARGET}
 
 
 class _Split:
@@ -60,6 +63,7 @@ class _Split:
         splits = [Shard(self._tokens), *[Shard(self._tokens + 1)] * by_heads]
         self._placements = [placement if placement in splits else Replicate() for placement in query.placements]
         ranks = math.prod(size for size, p in zip(self._mesh.shape, self._placements, strict=True) if p in splits[1:])
+        self._head_shards = ranks
         if self._heads % ranks or (self._key_heads > 1 and self._key_heads % ranks):
             raise UserError(f"{ranks} ranks cannot share {self._heads} heads with {self._key_heads} key heads evenly.")
 
@@ -96,6 +100,8 @@ class _Split:
             if isinstance(placement, Shard):
                 by_tokens = split.is_shard(self._tokens)
                 shape[placement.dim] = self._queries if by_tokens else shape[placement.dim] * self._mesh.size(dim)
+        if form is _Form.TARGET:
+            local = local / self._head_shards
         return as_dtensor(local, self._mesh, placements, shape)
 
     def _placements_of(self, form: _Form) -> list[Placement]:
@@ -105,6 +111,7 @@ class _Split:
             _Form.KEY: (whole, Shard(tokens + 1) if grouped else whole),
             _Form.INDICES: (Shard(tokens), whole),
             _Form.STATS: (Shard(tokens + 1), Shard(tokens if grouped else tokens + 2)),
+            _Form.TARGET: (Shard(tokens), Partial()),
             _Form.LOSS: (Partial(), Partial()),
         }[form]
         return [by_tokens if p.is_shard(tokens) else by_heads if p.is_shard() else whole for p in self._placements]
@@ -138,7 +145,8 @@ def _on_dtensors(
         local = cast(Callable[..., Any], kernel)(**arguments)
         if len(results) == 1:
             return cast(Result, split.wrap(local, results[0]))
-        return cast(Result, tuple(map(split.wrap, local, results)))
+        asked_for = [form for option, form in _OPTIONAL_RESULTS.items() if arguments.get(option)]
+        return cast(Result, tuple(map(split.wrap, local, [*results, *asked_for])))
 
     return operator
 

@@ -23,10 +23,13 @@ class IndexOperands(NamedTuple):
 
 
 class SoftmaxStats(NamedTuple):
-    """Of each query and head, `[B, G, S, N / G]`."""
+    """What attention tells the indexer loss about its softmax."""
 
     row_max: Tensor
+    """`[B, G, S, N / G]`, as is the sum."""
     row_sum: Tensor
+    target: Tensor | None = None
+    """`[B, S, 1, topk]`: the probabilities averaged over the heads. Without them, the loss computes them again."""
 
 
 class Queries(Protocol):
@@ -37,9 +40,12 @@ class Queries(Protocol):
     """
 
     def attend(
-        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, with_target: bool = False
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Returns the heads' outputs, `[B, S, N, V]`, and their softmax statistics."""
+        """Returns the heads' outputs, `[B, S, N, V]`, and their softmax statistics.
+
+        `with_target` says that a sparse indexer loss follows, so the statistics should hold the target if they can.
+        """
 
     def softmax_stats(self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor) -> SoftmaxStats:
         """Returns the statistics of `attend`, where the output is not needed."""
@@ -63,14 +69,14 @@ class GroupedQueries(NamedTuple):
     scale: float
 
     def attend(
-        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, with_target: bool = False
     ) -> tuple[Tensor, SoftmaxStats]:
         key, value = keys
         if topk_indices is None:
             results = kernels.dense_attention(self.query, key, value, scale=self.scale, key_ranges=key_ranges)
         else:
             results = kernels.sparse_attention(
-                self.query, key, value, topk_indices, scale=self.scale, key_ranges=key_ranges
+                self.query, key, value, topk_indices, scale=self.scale, key_ranges=key_ranges, return_target=with_target
             )
         return results[0], SoftmaxStats(*results[1:])
 
@@ -86,12 +92,11 @@ class GroupedQueries(NamedTuple):
         index: IndexOperands,
     ) -> Tensor:
         if topk_indices is not None:
-            return kernels.sparse_indexer_loss(
-                self.query, keys[0], *index, topk_indices, *stats, scale=self.scale, key_ranges=key_ranges
-            )
+            tensors = (self.query, keys[0], *index, topk_indices, *stats[:2])
+            return kernels.sparse_indexer_loss(*tensors, scale=self.scale, key_ranges=key_ranges, target=stats.target)
         index_stats = kernels.indexer_softmax_stats(*index, key_ranges=key_ranges)
         return kernels.dense_indexer_loss(
-            self.query, keys[0], *index, *stats, *index_stats, self.scale, key_ranges=key_ranges
+            self.query, keys[0], *index, *stats[:2], *index_stats, self.scale, key_ranges=key_ranges
         )
 
 
@@ -109,11 +114,13 @@ class LatentQueries(NamedTuple):
     scale: float
 
     def attend(
-        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, with_target: bool = False
     ) -> tuple[Tensor, SoftmaxStats]:
         latent, key_rope = keys
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
-        results = kernels.latent_attention(*tensors, scale=self.scale, topk_indices=topk_indices, key_ranges=key_ranges)
+        results = kernels.latent_attention(
+            *tensors, scale=self.scale, topk_indices=topk_indices, key_ranges=key_ranges, return_target=with_target
+        )
         return results[0], SoftmaxStats(*results[1:])
 
     def softmax_stats(self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor) -> SoftmaxStats:
@@ -129,5 +136,7 @@ class LatentQueries(NamedTuple):
         index: IndexOperands,
     ) -> Tensor:
         latent, key_rope = keys
-        tensors = (self.query, latent, self.key_expansion, *index, *stats, self.query_rope, key_rope)
-        return kernels.latent_indexer_loss(*tensors, scale=self.scale, topk_indices=topk_indices, key_ranges=key_ranges)
+        tensors = (self.query, latent, self.key_expansion, *index, *stats[:2], self.query_rope, key_rope)
+        return kernels.latent_indexer_loss(
+            *tensors, scale=self.scale, topk_indices=topk_indices, key_ranges=key_ranges, target=stats.target
+        )

@@ -110,8 +110,10 @@ def context_parallel_attention(
         observer(queries, keys, topk_indices)
     attended = None if dense else topk_indices
     refetcher = refetcher if refetcher is not None and refetcher.active else None
+    # Ascend's kernels return no target, and asking for it would leave them out.
+    with_target = indexer_loss and attended is not None and attended.device.type != "npu"
     with refetcher.saving_shards(own_keys, keys) if refetcher else nullcontext():
-        heads, stats = queries.attend(keys, attended, ranges)
+        heads, stats = queries.attend(keys, attended, ranges, with_target)
     output = steps.output(heads)
 
     loss = None

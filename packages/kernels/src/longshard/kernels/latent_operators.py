@@ -1,7 +1,7 @@
 """The operators as a model needs them: on the compressed keys and the matrices that expand them.
 
-They equal the others on expanded keys, or on absorbed queries, and hold neither in memory whole. Shapes, `key_ranges`
-and `backend` are as in `operators.py`, and `C` is the latent's width. Without `topk_indices` they are dense.
+They equal the others on expanded keys, or on absorbed queries, and hold neither in memory whole. Shapes are named
+as in `operators.py`, and `C` is the latent's width.
 """
 
 from torch import Tensor
@@ -27,10 +27,32 @@ def latent_attention(
     return_target: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """Attention in which head `n` has the keys `latent @ key_expansion[:, n]`, and its values likewise.
+    """Attend with the keys `latent @ key_expansion[:, n]` for head `n`, and its values likewise.
 
-    query `[B, S, N, D]`, latent `[B, T, 1, C]`, key_expansion `[C, N, D]`, value_expansion `[C, N, V]`. Returns the
-    output `[B, S, N, V]`, and the statistics `[B, 1, S, N]`.
+    Args:
+        query: `[B, S, N, D]`.
+        latent: `[B, T, 1, C]`, the compressed keys and values.
+        key_expansion: `[C, N, D]`.
+        value_expansion: `[C, N, V]`.
+        query_rope: `[B, S, N, R]`, an optional second part of the query.
+        key_rope: `[B, T, 1, R]`, given if `query_rope` is.
+        scale: The factor of the logits.
+        topk_indices: `[B, S, 1, topk]`: each query's distinct key rows, and -1 for an unused slot. Without it, the call
+            is dense.
+        key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal. Beside
+            `topk_indices`, only the `npu` backend needs it.
+        return_lse: Also return the logits' log-sum-exp.
+        return_target: Also return the indexer loss's target. Sparse only.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The output `[B, S, N, V]`, then `softmax_max` and `softmax_sum` `[B, 1, S, N]`, which carry no gradient. A query
+        without keys gives zeros in all three. With `return_lse` there follows the log-sum-exp `[B, S, N]`, which is
+        differentiable, and -inf for such a query. With `return_target` there follows `[B, S, 1, topk]`: each slot's
+        probability, averaged over the heads, without a gradient.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
     """
     call = Call(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True)
@@ -63,7 +85,36 @@ def latent_indexer_loss(
     target: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """The sparse or the dense indexer loss, with the statistics of `latent_attention` for the same arguments."""
+    """Compute the sparse or the dense indexer loss for `latent_attention`.
+
+    Args:
+        query: `[B, S, N, D]`.
+        latent: `[B, T, 1, C]`, the compressed keys and values.
+        key_expansion: `[C, N, D]`.
+        query_index: `[B, S, I, E]`, the indexer's query.
+        key_index: `[B, T, 1, E]`, the indexer's key.
+        weights: `[B, S, I]`, the weights of the indexer's heads.
+        softmax_max: `[B, 1, S, N]`, from `latent_attention` on the same arguments.
+        softmax_sum: `[B, 1, S, N]`, likewise.
+        query_rope: `[B, S, N, R]`, an optional second part of the query.
+        key_rope: `[B, T, 1, R]`, given if `query_rope` is.
+        scale: The factor of the logits.
+        topk_indices: `[B, S, 1, topk]`: each query's distinct key rows, and -1 for an unused slot. Without it, the call
+            is dense.
+        key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal. Beside
+            `topk_indices`, only the `npu` backend needs it.
+        head_weights: `[B, S, N]`: how much each head counts in the average, if not equally. Only a query's proportions
+            matter, and they get no gradient.
+        target: `[B, S, 1, topk]`, from attention with `return_target`. The logits are then not computed again. Sparse
+            only.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The scalar loss, summed over the queries. Only `query_index`, `key_index` and `weights` get its gradient.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
+    """
     call = Call(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True).detach()
     indexer, (indices, ranges) = call.indexer(query_index, key_index, weights), call.keys(topk_indices, key_ranges)

@@ -2,12 +2,6 @@
 
 Shapes are given with the batch dimension `B` (BSND); leave it out of every tensor for TND. `S` counts queries, `T`
 keys, `N` heads, `G` key heads and `I` indexer heads.
-
-`key_ranges` is `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` means causal, and needs
-`S == T`. For the two operators that take top-k indices it is optional, and must be what `lightning_indexer` was given;
-only the `npu` backend needs it.
-
-`backend` is `"reference"`, `"torch"`, `"triton"` or `"npu"`; `None` picks the fastest that supports the call.
 """
 
 import torch
@@ -27,10 +21,21 @@ def lightning_indexer(
     key_ranges: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Each query's `topk` keys by the score `sum over heads of weight * relu(query . key)`. Ties go to the earlier key.
+    """Select each query's `topk` keys by the score `sum over heads of weight * relu(query . key)`.
 
-    query `[B, S, I, D]`, key `[B, T, 1, D]`, weights `[B, S, I]`. Returns int32 `[B, S, 1, topk]`: key rows, ascending,
-    then -1 for each unused slot.
+    Args:
+        query: `[B, S, I, E]`, the indexer's query.
+        key: `[B, T, 1, E]`, the indexer's key.
+        weights: `[B, S, I]`, the weights of the indexer's heads.
+        topk: How many keys each query selects.
+        key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        int32 `[B, S, 1, topk]`: key rows, ascending, then -1 for each unused slot. Ties go to the earlier key.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
     """
     if isinstance(topk, float) or topk < 1:
         raise ValueError(f"topk must be an integer of at least 1, not {topk}.")
@@ -55,11 +60,29 @@ def sparse_attention(
     return_target: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """Attention over each query's selected keys, with the logits `scale * (query . key + query_rope . key_rope)`.
+    """Attend to each query's selected keys, with the logits `scale * (query . key + query_rope . key_rope)`.
 
-    query, query_rope `[B, S, N, _]`; key, value, key_rope `[B, T, G, _]`. A `value` that is `key` itself is read once.
-    Returns the output `[B, S, N, _]`, and `softmax_max` and `softmax_sum` `[B, G, S, N / G]`, which carry no gradient.
-    A query without keys gives zeros.
+    Args:
+        query: `[B, S, N, D]`.
+        key: `[B, T, G, D]`. `G` divides `N`.
+        value: `[B, T, G, V]`. If it is `key` itself, it is read once.
+        topk_indices: `[B, S, 1, topk]`: each query's distinct key rows, and -1 for an unused slot.
+        query_rope: `[B, S, N, R]`, an optional second part of the query.
+        key_rope: `[B, T, G, R]`, given if `query_rope` is.
+        scale: The factor of the logits.
+        key_ranges: What `lightning_indexer` was given. Only the `npu` backend needs it.
+        return_lse: Also return the logits' log-sum-exp.
+        return_target: Also return the indexer loss's target.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The output `[B, S, N, V]`, then `softmax_max` and `softmax_sum` `[B, G, S, N / G]`, which carry no gradient. A
+        query without keys gives zeros in all three. With `return_lse` there follows the log-sum-exp `[B, S, N]`, which
+        is differentiable, and -inf for such a query. With `return_target` there follows `[B, S, 1, topk]`: each slot's
+        probability, averaged over the heads, without a gradient.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale)
@@ -89,10 +112,31 @@ def sparse_indexer_loss(
     target: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`KL(attention averaged over heads || softmax(index scores))` over the selected keys, summed over queries.
+    """Compute `KL(attention averaged over heads || softmax(index scores))` over the selected keys.
 
-    The statistics are `sparse_attention`'s for the same arguments. Only `query_index`, `key_index` and `weights` get
-    gradients.
+    Args:
+        query: `[B, S, N, D]`.
+        key: `[B, T, G, D]`. `G` divides `N`.
+        query_index: `[B, S, I, E]`, the indexer's query.
+        key_index: `[B, T, 1, E]`, the indexer's key.
+        weights: `[B, S, I]`, the weights of the indexer's heads.
+        topk_indices: `[B, S, 1, topk]`: each query's distinct key rows, and -1 for an unused slot.
+        softmax_max: `[B, G, S, N / G]`, from attention on the same arguments.
+        softmax_sum: `[B, G, S, N / G]`, likewise.
+        query_rope: `[B, S, N, R]`, an optional second part of the query.
+        key_rope: `[B, T, G, R]`, given if `query_rope` is.
+        scale: The factor of the logits.
+        key_ranges: What `lightning_indexer` was given. Only the `npu` backend needs it.
+        head_weights: `[B, S, N]`: how much each head counts in the average, if not equally. Only a query's proportions
+            matter, and they get no gradient.
+        target: `[B, S, 1, topk]`, from attention with `return_target`. The logits are then not computed again.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The scalar loss, summed over the queries. Only `query_index`, `key_index` and `weights` get its gradient.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale).detach()
@@ -116,9 +160,26 @@ def dense_attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """As `sparse_attention`, over each query's whole key range.
+    """Attend to each query's whole key range, with the logits `scale * (query . key + query_rope . key_rope)`.
 
-    The key side may have any number of heads `G` that divides `N`. The statistics are `[B, G, S, N / G]`.
+    Args:
+        query: `[B, S, N, D]`.
+        key: `[B, T, G, D]`. `G` divides `N`.
+        value: `[B, T, G, V]`. If it is `key` itself, it is read once.
+        query_rope: `[B, S, N, R]`, an optional second part of the query.
+        key_rope: `[B, T, G, R]`, given if `query_rope` is.
+        scale: The factor of the logits.
+        key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal.
+        return_lse: Also return the logits' log-sum-exp.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The output `[B, S, N, V]`, then `softmax_max` and `softmax_sum` `[B, G, S, N / G]`, which carry no gradient. A
+        query without keys gives zeros in all three. With `return_lse` there follows the log-sum-exp `[B, S, N]`, which
+        is differentiable, and -inf for such a query.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale)
@@ -131,7 +192,21 @@ def dense_attention(
 def indexer_softmax_stats(
     query: Tensor, key: Tensor, weights: Tensor, *, key_ranges: Tensor | None = None, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The maximum index score of each query's key range, and the sum of `exp(score - maximum)`, both `[B, 1, S]`."""
+    """Compute the statistics of the index scores' softmax over each query's key range.
+
+    Args:
+        query: `[B, S, I, E]`, the indexer's query.
+        key: `[B, T, 1, E]`, the indexer's key.
+        weights: `[B, S, I]`, the weights of the indexer's heads.
+        key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The maximum score and the sum of `exp(score - maximum)`, both `[B, 1, S]` and without a gradient.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
+    """
     call = Call(query, key)
     indexer, ranges = call.indexer(query, key, weights), call.ranges(key_ranges)
     shape = Shape.of("indexer_softmax_stats", indexer=indexer)
@@ -157,9 +232,31 @@ def dense_indexer_loss(
     head_weights: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """As `sparse_indexer_loss`, over each query's whole key range.
+    """Compute `KL(attention averaged over heads || softmax(index scores))` over each query's whole key range.
 
-    The statistics are those of `dense_attention` and `indexer_softmax_stats` for the same arguments.
+    Args:
+        query: `[B, S, N, D]`.
+        key: `[B, T, G, D]`. `G` divides `N`.
+        query_index: `[B, S, I, E]`, the indexer's query.
+        key_index: `[B, T, 1, E]`, the indexer's key.
+        weights: `[B, S, I]`, the weights of the indexer's heads.
+        softmax_max: `[B, G, S, N / G]`, from attention on the same arguments.
+        softmax_sum: `[B, G, S, N / G]`, likewise.
+        softmax_max_index: `[B, 1, S]`, from `indexer_softmax_stats` on the same arguments.
+        softmax_sum_index: `[B, 1, S]`, likewise.
+        scale: The factor of the logits.
+        query_rope: `[B, S, N, R]`, an optional second part of the query.
+        key_rope: `[B, T, G, R]`, given if `query_rope` is.
+        key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal.
+        head_weights: `[B, S, N]`: how much each head counts in the average, if not equally. Only a query's proportions
+            matter, and they get no gradient.
+        backend: A backend's name. `None` picks the fastest that takes the call.
+
+    Returns:
+        The scalar loss, summed over the queries. Only `query_index`, `key_index` and `weights` get its gradient.
+
+    Raises:
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale).detach()
