@@ -36,7 +36,7 @@ def test_the_whole_model_in_bf16(stage, model_type, offload):
     )
     assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
     assert {fs.local_part(p).device.type for p in model.parameters()} == {"cpu" if offload else mesh.device_type}
-    assert {each.backend for each in kernels.backend_choices()} == {"triton" if mesh.device_type == "cuda" else "torch"}
+    assert {each.backend for each in kernels.backend_choices()} == {"triton" if mesh.device_type == "cuda" else "numba"}
     assert fs.clip_grad_norm_(model.parameters(), 1.0).item() == pytest.approx(ours.norm().item(), rel=1e-4)
     torch.optim.AdamW(model.parameters(), fused=True).step()
 

@@ -19,6 +19,7 @@ multiprocessing.set_forkserver_preload(
     [
         "pytest",
         "longshard.dsa",
+        "longshard.kernels.fused",
         "longshard.train",
         "longshard.cli.train.run",
         "peft",

@@ -17,8 +17,8 @@ from .self_check import mismatch
 
 _LOG = logging.getLogger("longshard.kernels")
 _PORTABLE: dict[str, Backend] = {"reference": reference, "torch": tiled.OPERATORS}
-_DEVICE_BACKENDS = ("triton", "npu")
-_FOR_DEVICE = {"cuda": "triton", "npu": "npu"}
+_DEVICE_BACKENDS = {"numba": ".fused", "triton": ".triton", "npu": ".npu"}
+_FOR_DEVICE = {"cpu": "numba", "cuda": "triton", "npu": "npu"}
 
 
 class DeviceBackend(Protocol):
@@ -84,7 +84,7 @@ def _objection(name: str, checked: bool, *fields: Any) -> str | None:
 @cache
 def _load(name: str) -> str | None:
     try:
-        _LOADED[name] = cast(DeviceBackend, import_module(f".{name}", __package__))
+        _LOADED[name] = cast(DeviceBackend, import_module(_DEVICE_BACKENDS[name], __package__))
     except ImportError as error:
         return f"it is not installed ({error})"
     return None

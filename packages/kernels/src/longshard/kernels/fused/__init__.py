@@ -1,0 +1,40 @@
+"""The `numba` backend: fused kernels for a CPU. They read half precision in place, and compute in fp32."""
+
+import os
+
+import numba
+from torch import Tensor
+
+from ..backend import Shape
+from ..custom_ops.operators import CustomOperators
+from ..latent.problem import Kernels
+from ..tiled import dense, losses
+from . import selection, sparse
+from .compiling import FEATURES
+from .rows import DTYPES
+
+OPERATORS = CustomOperators(
+    "numba_",
+    selection.select,
+    selection.softmax_stats,
+    Kernels(sparse.forward, sparse.backward, sparse.loss),
+    Kernels(dense.forward, dense.backward, losses.dense_loss),
+)
+
+
+def ranges_objection(ranges: Tensor | None) -> None:
+    """Any will do."""
+
+
+def objection(shape: Shape) -> str | None:
+    if numba.version_info.short < (0, 62):
+        return f"it needs Numba 0.62 or newer, not {numba.__version__}"
+    if numba.config.DISABLE_JIT:
+        return "NUMBA_DISABLE_JIT is set"
+    if shape.device.type != "cpu" or os.name != "posix":
+        return "it runs on a CPU, under Linux or macOS"
+    if not ({"+avx2", "+fma", "+f16c"} <= FEATURES or "+neon" in FEATURES):
+        return "it needs a processor with AVX2 or NEON"
+    if not shape.dtypes <= set(DTYPES):
+        return "it takes fp32, bf16 and fp16"
+    return None

@@ -1,0 +1,43 @@
+"""What processor the kernels are compiled for, and how they are compiled and cached."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FEATURES = frozenset(
+    (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+)
+LANES = 16 if "+avx512f" in FEATURES else 8
+"""fp32 values in a vector. On Arm, a vector is a pair of registers."""
+TILE_ROWS = 4
+"""Rows of a matmul's result that stay in registers together."""
+TILE_VECTORS = 5 if LANES == 16 else 3
+"""The most vectors in each of those rows."""
+
+# Numba's cache notices a change only in the kernel's own file, and not in the functions that it calls.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES + repr(sorted(FEATURES)).encode()).hexdigest()[:12]
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def compiled(function: Function) -> Function:
+    """Mark a function that only kernels call."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """As `compiled`, for a function whose call would cost as much as its work."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
+
+
+def kernel(function: Callable[..., bool]) -> Any:
+    """Mark a function that Python calls. It is compiled at its first call, and cached on disk."""
+    function.__qualname__ += f"_{_DIGEST}"
+    return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)

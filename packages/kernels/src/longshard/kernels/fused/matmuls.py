@@ -1,0 +1,146 @@
+"""The two fp32 matmuls that all kernels are made of. Both reach their rows through tables, so nothing is gathered.
+
+Each keeps a tile of its result in registers. A tile that passes the last row computes that row more than once.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled
+from .pointers import Floats, Longs, Typed, emit_prefetch
+from .vectors import FLOATS, emit_broadcast, emit_fma, emit_load, emit_shuffle, emit_store
+
+KEYS_A_VECTOR = LANES // 4
+
+_ROW_BLOCK, _DEPTH_BLOCK = 128, 64
+"""So many rows of the result stay in the L2 cache, and so many of the right operand's, a tile wide, in L1."""
+_long = cgutils.intp_t
+
+
+class Matrix(NamedTuple):
+    """Row `i` begins at `data + rows[i]`."""
+
+    data: Floats
+    rows: Longs
+
+
+@compiled
+def matmul(
+    result: Matrix, left: Matrix, steps: Longs, right: Matrix, rows: int, columns: int, depth: int, add: bool
+) -> None:
+    """`result[i, j] = sum over d of left[i, steps[d]] * right[d, j]`, added to what is there if `add`.
+
+    `columns` is a multiple of `LANES`, and `depth` is at least 1.
+    """
+    for first_row in range(0, rows, _ROW_BLOCK):
+        for first in range(0, depth, _DEPTH_BLOCK):
+            count, column = min(_DEPTH_BLOCK, depth - first), 0
+            while column < columns:
+                vectors = (columns - column) // LANES
+                if vectors > TILE_VECTORS:  # leave no narrow tile for the end
+                    vectors = min(TILE_VECTORS, (vectors + 1) // 2)
+                part = Matrix(right.data + column, right.rows + first)
+                for row in range(first_row, min(rows, first_row + _ROW_BLOCK), TILE_ROWS):
+                    target, source = Matrix(result.data + column, result.rows + row), Matrix(left.data, left.rows + row)
+                    matmul_tile(target, source, steps + first, part, rows - row, vectors, count, add or first > 0)
+                column += vectors * LANES
+
+
+@intrinsic
+def matmul_tile(
+    _typing: Any, result: Any, left: Any, steps: Any, right: Any, _rows: Any, _vectors: Any, _depth: Any, _add: Any
+) -> Typed:
+    """`matmul` for the first `TILE_ROWS` rows, and up to `TILE_VECTORS` vectors of each."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        result, left, steps, right, rows, actual_vectors, depth, add = args
+        targets, sources = (_first_rows(builder, matrix, TILE_ROWS, rows) for matrix in (result, left))
+        for vectors in range(1, TILE_VECTORS + 1):
+            with builder.if_then(builder.icmp_signed("==", actual_vectors, _long(vectors))):
+                places = [place for target in targets for place in _vectors_of(builder, target, vectors)]
+                for place in places:
+                    emit_prefetch(builder, place)
+                sums = _Sums(builder, len(places))
+                with cgutils.for_range(builder, depth) as loop:
+                    step, row = builder.load(builder.gep(steps, [loop.index])), _row(builder, right, loop.index)
+                    rights = [emit_load(builder, place) for place in _vectors_of(builder, row, vectors)]
+                    lefts = [emit_broadcast(builder, builder.load(builder.gep(source, [step]))) for source in sources]
+                    sums.add_products(lefts, rights)
+                _store_tile(builder, places, sums.values(), add)
+
+    return types.void(result, left, steps, right, types.intp, types.intp, types.intp, types.boolean), emit
+
+
+@intrinsic
+def dot_tile(_typing: Any, result: Any, keys: Any, heads: Any, _key_count: Any, _head_count: Any, _width: Any) -> Typed:
+    """Write one vector: the dot products of the first `KEYS_A_VECTOR` keys with the first four heads, key by key.
+
+    The lanes run along the rows, so this stays fast with few heads. `width` is a multiple of `LANES`.
+    """
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        result, keys, heads, key_count, head_count, width = args
+        sides = _first_rows(builder, keys, KEYS_A_VECTOR, key_count), _first_rows(builder, heads, 4, head_count)
+        sums = _Sums(builder, LANES)
+        with cgutils.for_range_slice(builder, _long(0), width, _long(LANES)) as (column, _):
+            sums.add_products(*([emit_load(builder, builder.gep(row, [column])) for row in rows] for rows in sides))
+        emit_store(builder, result, _sum_each(builder, sums.values()))
+
+    return types.void(result, keys, heads, types.intp, types.intp, types.intp), emit
+
+
+class _Sums:
+    """Accumulators, which LLVM keeps in registers."""
+
+    def __init__(self, builder: Any, count: int) -> None:
+        self._builder = builder
+        self._slots = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(count)]
+
+    def add_products(self, lefts: Sequence[Any], rights: Sequence[Any]) -> None:
+        pairs = ((left, right) for left in lefts for right in rights)
+        for slot, pair in zip(self._slots, pairs, strict=True):
+            self._builder.store(emit_fma(self._builder, *pair, self._builder.load(slot)), slot)
+
+    def values(self) -> list[Any]:
+        return [self._builder.load(slot) for slot in self._slots]
+
+
+def _row(builder: Any, matrix: Any, number: Any) -> Any:
+    data, rows = cgutils.unpack_tuple(builder, matrix)
+    return builder.gep(data, [builder.load(builder.gep(rows, [number]))])
+
+
+def _first_rows(builder: Any, matrix: Any, count: int, available: Any) -> list[Any]:
+    last = builder.sub(available, _long(1))
+    numbers = (builder.select(builder.icmp_signed("<", last, _long(n)), last, _long(n)) for n in range(count))
+    return [_row(builder, matrix, number) for number in numbers]
+
+
+def _vectors_of(builder: Any, row: Any, count: int) -> list[Any]:
+    return [builder.gep(row, [_long(number * LANES)]) for number in range(count)]
+
+
+def _store_tile(builder: Any, places: list[Any], values: list[Any], add: Any) -> None:
+    with builder.if_else(add) as (adding, replacing):
+        with adding:
+            # All loads come before all stores, so that a repeated row is added once.
+            totals = [builder.fadd(emit_load(builder, at), value) for at, value in zip(places, values, strict=True)]
+            for place, total in zip(places, totals, strict=True):
+                emit_store(builder, place, total)
+        with replacing:
+            for place, value in zip(places, values, strict=True):
+                emit_store(builder, place, value)
+
+
+def _sum_each(builder: Any, vectors: list[Any]) -> Any:
+    """A vector whose lane `i` is the sum of vector `i`'s lanes. Each round adds halves, and merges pairs of vectors."""
+    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+        own = [number + LANES * bool(number & bit) for number in range(LANES)]
+        halves = own, [number ^ bit for number in own]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [builder.fadd(*(emit_shuffle(builder, *pair, half) for half in halves)) for pair in pairs]
+    return vectors[0]

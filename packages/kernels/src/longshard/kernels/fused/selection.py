@@ -1,0 +1,50 @@
+"""The indexer's top-k, and its softmax statistics."""
+
+import torch
+from torch import Tensor
+
+from ..backend import Indexer
+from .pointers import address, allocate
+from .rows import rows_of
+from .selection_kernel import PANEL, Scoring, Workspace, score
+from .tasks import run_tasks, thread_count
+
+_TILE_HEADS, _TILE_QUERIES = 2048, 128
+"""A tile has so many heads to repay transposing each panel, but no more queries than this."""
+
+
+def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
+    unused = indices.new_empty(0, dtype=torch.float32)
+    _score(indexer, ranges, indices, unused, unused)
+
+
+def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    _score(indexer, ranges, row_max.new_empty(0, 0, dtype=torch.int32), row_max, row_sum)
+
+
+def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    (queries, heads, width), topk = indexer.query.shape, indices.shape[1]
+    ranges, weights = ranges.long().clamp(0, len(indexer.key)).contiguous(), indexer.weights.float().contiguous()
+    threads = thread_count(int(ranges.diff().sum()) * heads * width)
+    tile = max(1, min(_TILE_QUERIES, _TILE_HEADS // max(1, heads), queries // (2 * threads)))
+    steps, capacity = torch.arange(max(heads, width, 4), device="cpu"), 3 * topk + 2 * PANEL
+    inputs = rows_of(indexer.query), rows_of(indexer.key[:, None]), address(weights), address(ranges)
+    tables = address(steps), address(steps * width), address(steps * PANEL)
+    results = address(indices), address(row_max), address(row_sum)
+    scoring = Scoring(*inputs, queries, heads, tile, *tables, topk, capacity, *results)
+
+    def arguments() -> tuple[Scoring, Workspace]:
+        return scoring, Workspace(
+            heads=allocate(tile * heads * width),
+            row=allocate(width),
+            panel=allocate(width * PANEL),
+            panel_keys=allocate(PANEL, torch.int32),
+            products=allocate(4 * PANEL),
+            scores=allocate(PANEL),
+            candidates=allocate(tile * capacity),
+            candidate_keys=allocate(tile * capacity, torch.int32),
+            counts=allocate(tile, torch.int64),
+            thresholds=allocate(tile),
+        )
+
+    run_tasks(score, -(-queries // tile), threads, arguments)

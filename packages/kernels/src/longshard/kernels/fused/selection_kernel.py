@@ -1,0 +1,179 @@
+"""Score a tile of queries against one panel of keys at a time, and fold each panel into the top-k or the softmax."""
+
+import math
+from typing import NamedTuple
+
+from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled, kernel
+from .matmuls import Matrix, matmul_tile
+from .pointers import Floats, Ints, Longs
+from .rows import Rows, read_row
+from .selected import fill
+from .tasks import Tasks, claim
+from .top_k import keep_best
+from .vectors import (
+    broadcast,
+    copy_above,
+    count_above,
+    exp,
+    lane,
+    load,
+    max_of_lanes,
+    maximum,
+    store,
+    sum_of_lanes,
+    where_positive,
+)
+
+_PANEL_VECTORS = min(4, TILE_VECTORS)
+PANEL = _PANEL_VECTORS * LANES
+"""Keys in a panel. Transposed, they stay in the L1 cache while all the tile's queries pass."""
+
+
+class Scoring(NamedTuple):
+    query: Rows
+    key: Rows
+    weights: Floats
+    ranges: Longs
+    queries: int
+    heads: int
+    tile: int
+    """Queries in a task."""
+    steps: Longs
+    by_head: Longs
+    by_panel_row: Longs
+    """Multiples of 1, of the width and of `PANEL`, for `matmul_tile`."""
+    topk: int
+    """0 asks for the softmax's statistics instead of the top-k."""
+    capacity: int
+    """Candidates that a query's buffers hold."""
+    indices: Ints
+    row_max: Floats
+    row_sum: Floats
+
+
+class Workspace(NamedTuple):
+    """One thread's memory."""
+
+    heads: Floats
+    """The tile's queries in fp32."""
+    row: Floats
+    panel: Floats
+    panel_keys: Ints
+    products: Floats
+    scores: Floats
+    candidates: Floats
+    candidate_keys: Ints
+    counts: Longs
+    thresholds: Floats
+
+
+@kernel
+def score(tasks: Tasks, scoring: Scoring, work: Workspace) -> bool:
+    heads, width, ranges = scoring.heads, scoring.query.width, scoring.ranges
+    for _ in range(tasks.quota):
+        task = claim(tasks)
+        if task >= tasks.total:
+            return True
+        # The last queries see the most keys. They go first, so that the threads end together.
+        first = (tasks.total - 1 - task) * scoring.tile
+        last, span_start, span_end = min(scoring.queries, first + scoring.tile), 2**31, 0
+        for query in range(first, last):
+            work.counts[query - first], work.thresholds[query - first] = 0, -math.inf
+            if _is_scored(scoring, query):
+                span_start, span_end = min(span_start, ranges[2 * query]), max(span_end, ranges[2 * query + 1])
+                for head in range(heads):
+                    read_row(scoring.query, query, head, work.heads + ((query - first) * heads + head) * width, 1.0)
+        for key in range(span_start, span_end, PANEL):
+            transposed = False
+            for query in range(first, last):
+                start, end = ranges[2 * query] - key, ranges[2 * query + 1] - key
+                if start < PANEL and end > 0 and _is_scored(scoring, query):
+                    if not transposed:
+                        _transpose_panel(scoring, work, key, min(PANEL, span_end - key))
+                        transposed = True
+                    _score_panel(scoring, work, query, query - first, start, end)
+                    if scoring.topk:
+                        _add_candidates(scoring, work, query - first)
+                    else:
+                        _add_to_softmax(scoring, work, query, start >= 0)
+        for query in range(first, last if scoring.topk else first):
+            _write_indices(scoring, work, query, query - first)
+    return False
+
+
+@compiled
+def _is_scored(scoring: Scoring, query: int) -> bool:
+    """A query with no more keys than `topk` selects them all."""
+    return bool(scoring.ranges[2 * query + 1] - scoring.ranges[2 * query] > scoring.topk)
+
+
+@compiled
+def _transpose_panel(scoring: Scoring, work: Workspace, first: int, count: int) -> None:
+    for key in range(PANEL):
+        work.panel_keys[key] = first + key
+        read_row(scoring.key, first + min(key, count - 1), 0, work.row, 1.0)
+        for column in range(scoring.key.width):
+            work.panel[column * PANEL + key] = work.row[column]
+
+
+@compiled
+def _score_panel(scoring: Scoring, work: Workspace, query: int, number: int, start: int, end: int) -> None:
+    """Write the scores of the tile's query `number`. They are -inf outside the panel's keys `[start, end)`."""
+    heads, width, scores = scoring.heads, scoring.query.width, work.scores
+    products, panel = Matrix(work.products, scoring.by_panel_row), Matrix(work.panel, scoring.by_panel_row)
+    for column in range(0, PANEL, LANES):
+        store(scores + column, broadcast(0.0))
+    for first in range(0, heads, TILE_ROWS):
+        some = Matrix(work.heads + number * heads * width, scoring.by_head + first)
+        matmul_tile(products, some, scoring.steps, panel, heads - first, _PANEL_VECTORS, width, False)
+        for head in range(min(TILE_ROWS, heads - first)):
+            weight = broadcast(scoring.weights[query * heads + first + head])
+            for column in range(0, PANEL, LANES):
+                product = load(work.products + (head * PANEL + column))
+                store(scores + column, load(scores + column) + weight * where_positive(product, product))
+    fill(scores, start, -math.inf)
+    fill(scores + min(end, PANEL), PANEL - end, -math.inf)
+
+
+@compiled
+def _add_candidates(scoring: Scoring, work: Workspace, number: int) -> None:
+    count, threshold, found = work.counts[number], work.thresholds[number], 0
+    for column in range(0, PANEL, LANES):
+        found += count_above(load(work.scores + column), threshold)
+    if found:
+        scores, keys = work.candidates + number * scoring.capacity, work.candidate_keys + number * scoring.capacity
+        for column in range(0, PANEL, LANES):
+            count += copy_above(
+                scores + count, keys + count, load(work.scores + column), work.panel_keys + column, threshold
+            )
+        if count + PANEL + LANES > scoring.capacity:
+            work.thresholds[number], count = keep_best(scores, keys, count, scoring.topk, threshold), scoring.topk
+        work.counts[number] = count
+
+
+@compiled
+def _write_indices(scoring: Scoring, work: Workspace, query: int, number: int) -> None:
+    indices, topk = scoring.indices + query * scoring.topk, scoring.topk
+    if _is_scored(scoring, query):
+        scores, keys = work.candidates + number * scoring.capacity, work.candidate_keys + number * scoring.capacity
+        if work.counts[number] > topk:
+            keep_best(scores, keys, work.counts[number], topk, work.thresholds[number])
+        for slot in range(min(topk, work.counts[number])):
+            indices[slot] = keys[slot]
+    else:
+        start = scoring.ranges[2 * query]
+        for slot in range(scoring.ranges[2 * query + 1] - start):
+            indices[slot] = start + slot
+
+
+@compiled
+def _add_to_softmax(scoring: Scoring, work: Workspace, query: int, is_first: bool) -> None:
+    previous = broadcast(-math.inf if is_first else scoring.row_max[query])
+    largest, total = previous, broadcast(0.0)
+    for column in range(0, PANEL, LANES):
+        largest = maximum(load(work.scores + column), largest)
+    largest = max_of_lanes(largest)
+    for column in range(0, PANEL, LANES):
+        total = total + exp(load(work.scores + column) - largest)
+    total = sum_of_lanes(total) + exp(previous - largest) * broadcast(scoring.row_sum[query])
+    scoring.row_max[query], scoring.row_sum[query] = lane(largest, 0), lane(total, 0)
