@@ -12,7 +12,7 @@ from tests.support.dsa_inputs import dsa_layer, leaves, random_inputs, with_grad
 from tests.support.events import dispatched
 
 STAGES = pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
-BACKENDS = pytest.mark.parametrize("backend", ["reference", "torch"])
+BACKENDS = pytest.mark.parametrize("backend", ["reference", "torch", "numba"])
 
 
 def run(tensors, backend, dtype=None, **options):
@@ -95,7 +95,7 @@ def test_equal_keys_tie(backend, length, heads, width):
 @STAGES
 @BACKENDS
 def test_queries_without_keys_give_zeros(topk, backend):
-    results = run(random_inputs(5), backend, topk=topk, key_ranges=torch.full((5, 2), 3))
+    results = run(random_inputs(5, dtype=torch.float32), backend, topk=topk, key_ranges=torch.full((5, 2), 3))
     assert (results.pop("indices", torch.tensor(-1)) == -1).all()
     assert not any(tensor.any() for tensor in results.values())
 

@@ -44,7 +44,7 @@ def thread_count(multiplications: int) -> int:
 def run_tasks(kernel: Any, total: int, threads: int, arguments: Callable[[], tuple[object, ...]]) -> None:
     """Call `kernel(tasks, *arguments())` on each thread, until it returns True to say that no task is left."""
     counters = torch.zeros(2 * _FINISHED, dtype=torch.int64, device="cpu")
-    tasks, own = Tasks(address(counters), total, 16), arguments()
+    tasks, own = Tasks(address(counters), total, 1), arguments()
     if kernel not in _ENTRY_POINTS:  # the types never change, and Numba is slow to work them out
         _ENTRY_POINTS[kernel] = kernel.compile(tuple(map(numba.typeof, (tasks, *own))))
     entry, everything = _ENTRY_POINTS[kernel], tasks._replace(quota=total)

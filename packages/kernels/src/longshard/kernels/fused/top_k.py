@@ -18,7 +18,7 @@ from .vectors import broadcast, copy_above, count_above, lane, load, max_of_lane
 
 @compiled
 def keep_best(scores: Floats, keys: Ints, count: int, topk: int, threshold: float) -> float:
-    """Cut more than `topk` candidates, which are all above `threshold`, to `topk`. Returns the new threshold."""
+    """Cut more than `topk` candidates, of which none is below `threshold`, to `topk`. Returns the new threshold."""
     store(scores + count, broadcast(-math.inf))
     largest = broadcast(-math.inf)
     for start in range(0, count, LANES):
@@ -26,27 +26,35 @@ def keep_best(scores: Floats, keys: Ints, count: int, topk: int, threshold: floa
         store(scores + start, numbers)
         largest = maximum(numbers, largest)
     # Bisect the floats' ranks. At least `topk` scores are above `low`, and fewer are above `high`.
-    low, high = _rank_of(threshold), _rank_of(lane(max_of_lanes(largest), 0))
-    above_low, above_high = count, 0
+    low, above_low = _rank_of(threshold), _count_above(scores, count, threshold)
+    high, above_high = (low, above_low) if above_low < topk else (_rank_of(lane(max_of_lanes(largest), 0)), 0)
     while above_low > topk and high > low + 1:
-        middle, above = (low + high) >> 1, 0
-        pivot = _float_of(middle)
-        for start in range(0, count, LANES):
-            above += count_above(load(scores + start), pivot)
+        middle = (low + high) >> 1
+        above = _count_above(scores, count, _float_of(middle))
         if above >= topk:
             low, above_low = middle, above
         else:
             high, above_high = middle, above
     threshold = cut = _float_of(low)
-    if above_low > topk:  # too many scores equal `high`, so drop the last ones
-        threshold, room = _float_of(high), topk - above_high
+    if above_low != topk:  # scores tie at `high`, and the earliest of them take the slots that are left
+        threshold, cut, room = _float_of(high), -math.inf, topk - above_high
         for position in range(count):
-            if scores[position] == threshold:
-                scores[position], room = threshold if room > 0 else -math.inf, room - 1
+            tied = scores[position] == threshold
+            if scores[position] < threshold or (tied and room <= 0):
+                scores[position] = -math.inf
+            room -= tied
     kept = 0
     for start in range(0, count, LANES):
         kept += copy_above(scores + kept, keys + kept, load(scores + start), keys + start, cut)
     return threshold
+
+
+@compiled
+def _count_above(scores: Floats, count: int, threshold: float) -> int:
+    above = 0
+    for start in range(0, count, LANES):
+        above += count_above(load(scores + start), threshold)
+    return above
 
 
 def _flip_negative(builder: Any, bits: Any) -> Any:

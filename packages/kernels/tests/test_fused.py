@@ -1,0 +1,229 @@
+"""The numba backend against the reference."""
+
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from longshard import kernels
+from longshard.kernels.fused import compiling, key_gradient, tasks
+from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, random_inputs, sized_inputs, with_gradients
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def run(tensors, backend="numba", dtype=None, **options):
+    x = leaves(tensors, dtype)
+    return with_gradients(dsa_layer(kernels, x, backend=backend, **options), x)
+
+
+def assert_as_reference(x, **options):
+    found, expected = run(x, **options), run(x, "reference", torch.float64, **options)
+    for name, tensor in found.items():
+        tolerance = TOLERANCES.get(tensor.dtype, 0)
+        floor = tolerance * max(1.0, float(expected[name].detach().abs().max()) if tensor.numel() else 0)
+        torch.testing.assert_close(tensor.to(expected[name].dtype), expected[name], rtol=0, atol=floor, msg=name)
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Sets the number of threads, however small the work. Chunks are then a few queries long."""
+    monkeypatch.setattr(tasks, "_WORK_A_THREAD", 1)
+    monkeypatch.setattr(key_gradient, "_BYTES_A_THREAD", 1)
+    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_any_shape_and_key_ranges(seed, threads):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    threads(rng.choice([1, 3]))
+    key_heads = rng.choice([0, 0, 1, 3])
+    widths = [rng.choice([1, 7, 16, 40, 96, 112]) for _ in range(4)]
+    heads, rope, topk = rng.choice([1, 2, 3, 4, 9, 34, 70]), rng.choice([0, 4, 16]), rng.choice([1, 2, 9, 67, 140])
+    size = Size(
+        heads * max(1, key_heads), widths[0], rope, *widths[1:3], rng.randint(8, 13), widths[3], topk, key_heads
+    )
+    queries, keys = rng.randint(0, 20), rng.choice([0, 1, 30, 150, 400])
+    x = sized_inputs(size, queries, keys, rng.choice(list(TOLERANCES)))
+    assert_as_reference(
+        x, topk=rng.choice([topk, topk, None]), key_ranges=torch.randint(keys + 1, (queries, 2)).sort()[0]
+    )
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_real_widths(name):
+    x = sized_inputs(SIZES[name], 3, 300, torch.bfloat16)
+    assert_as_reference(x, topk=200, key_ranges=torch.tensor([[0, 300], [20, 299], [0, 131]]))
+
+
+@pytest.mark.parametrize("topk", [1, 3, 20, 300])
+@pytest.mark.parametrize("scores", ["few values", "rising", "falling", "equal", "NaN"])
+def test_selection_is_exact_while_its_threshold_rises(scores, topk):
+    keys, generator = 3000, torch.Generator().manual_seed(0)
+    drawn = torch.randn(keys, generator=generator)
+    key = {
+        "few values": drawn.round(),
+        "rising": drawn.sort()[0],
+        "falling": -drawn.sort()[0],
+        "equal": torch.ones(keys),
+        "NaN": drawn.where(drawn < 2.5, torch.nan),
+    }[scores]
+    # The score is the key, or its negative.
+    query, weights = torch.tensor([1.0, -1.0]).expand(4, 2)[..., None], torch.tensor([[1.0, -1.0], [-1.0, 1.0]] * 2)
+    options = {"topk": topk, "key_ranges": torch.tensor([[0, keys], [0, keys], [77, 2001], [5, 5 + topk + 1]])}
+    found, expected = (
+        kernels.lightning_indexer(query, key[:, None, None], weights, backend=backend, **options)
+        for backend in ("numba", "reference")
+    )
+    assert torch.equal(found, expected)
+
+
+def test_indices_may_have_gaps_and_any_order():
+    x, indices = random_inputs(9, 40, batch=(), dtype=torch.float32), torch.rand(9, 1, 40).argsort()[..., :21]
+    indices[torch.rand(indices.shape) < 0.4] = -1
+
+    def results(backend):
+        t = leaves(x)
+        options, rope = {"scale": 0.3, "backend": backend}, (t["query_rope"], t["key_rope"])
+        output, *stats, target = kernels.sparse_attention(
+            t["query"], t["key"], t["key"], indices, *rope, return_target=True, **options
+        )
+        index = t["query_index"], t["key_index"], t["weights"]
+        loss = kernels.sparse_indexer_loss(t["query"], t["key"], *index, indices, *stats, *rope, **options)
+        return with_gradients({"output": output, "target": target, "loss": loss}, t)
+
+    torch.testing.assert_close(results("numba"), results("reference"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_strides_change_nothing(dtype):
+    x = random_inputs(30, batch=(), key_heads=2, value=5, dtype=dtype)
+    strided = {name: torch.stack([tensor, tensor], -1)[..., 0].requires_grad_() for name, tensor in x.items()}
+    strided["query"] = x["query"].transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
+    found = with_gradients(dsa_layer(kernels, strided, topk=9, backend="numba"), strided)
+    torch.testing.assert_close(found, run(x, topk=9), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_is_read_exactly_and_rounded_as_torch_does(dtype):
+    x = {name: tensor.to(dtype) for name, tensor in sized_inputs(SIZES["smollm2"], 40, 40, torch.float32).items()}
+
+    def output(tensors):
+        indices = torch.arange(40).expand(40, 1, 40)
+        return kernels.sparse_attention(tensors["query"], tensors["key"], tensors["value"], indices, scale=0.3)[0]
+
+    assert torch.equal(output(x), output({name: tensor.float() for name, tensor in x.items()}).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_a_nan_reaches_the_queries_that_select_it_and_no_others(dtype):
+    x = random_inputs(2, 4, batch=(), dtype=dtype)
+    x["key"][0] = torch.nan
+    indices = torch.tensor([[[0, 2, -1]], [[1, 2, -1]]])
+    output = kernels.sparse_attention(x["query"], x["key"], x["key"], indices, scale=1.0, backend="numba")[0]
+    assert (bool(output[0].isnan().all()), bool(output[1].isfinite().all())) == (True, True)
+
+
+def test_a_query_past_two_to_the_31_elements_is_reached():
+    # Only the pages that are touched take memory.
+    x, storage = random_inputs(2, 5, batch=(), dtype=torch.bfloat16), torch.empty(2**31 + 200, dtype=torch.bfloat16)
+    far = storage.as_strided(x["query"].shape, (2**31 + 100, 10, 1)).copy_(x["query"])
+    indices = torch.arange(5).expand(2, 1, 5)
+    outputs = (
+        kernels.sparse_attention(query, x["key"], x["key"], indices, scale=1.0)[0] for query in (far, x["query"])
+    )
+    assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("count", [2, 5, 16])
+def test_the_number_of_threads_changes_no_bit(count, threads):
+    x = random_inputs(150, key_heads=2, value=5, dtype=torch.float32)
+    threads(1)
+    expected = run(x, topk=40)
+    threads(count)
+    torch.testing.assert_close(run(x, topk=40), expected, rtol=0, atol=0)
+
+
+def test_several_threads_may_call_at_once(threads):
+    threads(3)
+    x = random_inputs(100, dtype=torch.float32)
+    with ThreadPoolExecutor(4) as pool:
+        for found in pool.map(lambda _: run(x, topk=20), range(8)):
+            torch.testing.assert_close(found, run(x, topk=20), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_threads_work_after_a_fork(threads):
+    threads(2)
+    x = random_inputs(12, batch=(), dtype=torch.float32)
+
+    def select():
+        return kernels.lightning_indexer(x["query_index"], x["key_index"], x["weights"], topk=3)
+
+    def in_child():
+        torch.set_num_threads(1)  # torch's own threads do not survive a fork
+        same = torch.equal(select(), expected)
+        os._exit(0 if same and tasks._pool().submit(bool, 1).result(60) else 1)
+
+    expected, child = select(), multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_ctrl_c_ends_a_long_call_and_its_threads(threads):
+    threads(2)
+    x = random_inputs(20, dtype=torch.float32)
+    expected = run(x, topk=4)
+    # This would take many minutes.
+    query, weights = torch.ones(1, 1, 64).expand(2**20, 1, 64), torch.ones(2**20, 1)
+    threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        kernels.lightning_indexer(query, query, weights, topk=1, backend="numba")
+    torch.testing.assert_close(run(x, topk=4), expected, rtol=0, atol=0)
+
+
+def test_it_is_the_default_except_in_fp64():
+    for dtype, backend in ((torch.float32, "numba"), (torch.float64, "torch")):
+        x = sized_inputs(Size(5, 24, 8, 0, 0, 3, 11, 2), 4, 4, dtype)
+        dsa_layer(kernels, x, topk=2)
+        assert [each.backend for each in kernels.backend_choices()[-3:]] == [backend] * 3
+
+
+def python(*arguments, **variables):
+    result = subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+SELECT = """
+import torch
+from longshard import kernels
+kernels.lightning_indexer(torch.ones(3, 1, 2), torch.ones(3, 1, 2), torch.ones(3, 1), topk=2)
+print(kernels.backend_choices()[0].reason)
+"""
+
+
+def test_a_second_process_compiles_nothing():
+    run(random_inputs(12, dtype=torch.float32), topk=4)
+    log = python("-c", SELECT, NUMBA_DEBUG_CACHE="1")
+    assert ("data loaded" in log, "data saved" in log) == (True, False)
+
+
+def test_without_numba_torch_takes_over():
+    assert "not installed" in python("-c", f"import sys; sys.modules['numba'] = None\n{SELECT}")
+
+
+@pytest.mark.skipif(compiling.LANES == 8, reason="the other tests already run with vectors of 8 values")
+def test_with_the_vectors_of_avx2():
+    features = "+avx,+avx2,+fma,+f16c,+bmi,+popcnt"
+    tests = "any_shape or real_widths or selection_is_exact or half_precision"
+    python("-m", "pytest", __file__, "-k", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
