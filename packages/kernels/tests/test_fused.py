@@ -16,6 +16,7 @@ from longshard import kernels
 from longshard.kernels.fused import compiling, key_gradient, tasks
 from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, random_inputs, sized_inputs, with_gradients
 
+STAGES = pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
@@ -40,7 +41,7 @@ def threads(monkeypatch):
     return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(100))
 def test_any_shape_and_key_ranges(seed, threads):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -53,15 +54,14 @@ def test_any_shape_and_key_ranges(seed, threads):
     )
     queries, keys = rng.randint(0, 20), rng.choice([0, 1, 30, 150, 400])
     x = sized_inputs(size, queries, keys, rng.choice(list(TOLERANCES)))
-    assert_as_reference(
-        x, topk=rng.choice([topk, topk, None]), key_ranges=torch.randint(keys + 1, (queries, 2)).sort()[0]
-    )
+    assert_as_reference(x, topk=rng.choice([topk, None]), key_ranges=torch.randint(keys + 1, (queries, 2)).sort()[0])
 
 
+@pytest.mark.parametrize("topk", [200, None], ids=["sparse", "dense"])
 @pytest.mark.parametrize("name", SIZES)
-def test_real_widths(name):
+def test_real_widths(name, topk):
     x = sized_inputs(SIZES[name], 3, 300, torch.bfloat16)
-    assert_as_reference(x, topk=200, key_ranges=torch.tensor([[0, 300], [20, 299], [0, 131]]))
+    assert_as_reference(x, topk=topk, key_ranges=torch.tensor([[0, 300], [20, 299], [0, 131]]))
 
 
 @pytest.mark.parametrize("topk", [1, 3, 20, 300])
@@ -103,13 +103,14 @@ def test_indices_may_have_gaps_and_any_order():
     torch.testing.assert_close(results("numba"), results("reference"), rtol=1e-4, atol=1e-5)
 
 
+@STAGES
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_strides_change_nothing(dtype):
+def test_strides_change_nothing(dtype, topk):
     x = random_inputs(30, batch=(), key_heads=2, value=5, dtype=dtype)
     strided = {name: torch.stack([tensor, tensor], -1)[..., 0].requires_grad_() for name, tensor in x.items()}
     strided["query"] = x["query"].transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
-    found = with_gradients(dsa_layer(kernels, strided, topk=9, backend="numba"), strided)
-    torch.testing.assert_close(found, run(x, topk=9), rtol=0, atol=0)
+    found = with_gradients(dsa_layer(kernels, strided, topk=topk, backend="numba"), strided)
+    torch.testing.assert_close(found, run(x, topk=topk), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -143,13 +144,28 @@ def test_a_query_past_two_to_the_31_elements_is_reached():
     assert torch.equal(*outputs)
 
 
+@STAGES
 @pytest.mark.parametrize("count", [2, 5, 16])
-def test_the_number_of_threads_changes_no_bit(count, threads):
-    x = random_inputs(150, key_heads=2, value=5, dtype=torch.float32)
+def test_the_number_of_threads_changes_no_bit(topk, count, threads):
+    x = random_inputs(450, key_heads=2, value=5, dtype=torch.float32)
     threads(1)
-    expected = run(x, topk=40)
+    expected = run(x, topk=topk)
     threads(count)
-    torch.testing.assert_close(run(x, topk=40), expected, rtol=0, atol=0)
+    torch.testing.assert_close(run(x, topk=topk), expected, rtol=0, atol=0)
+
+
+@STAGES
+def test_many_tiles_with_documents_and_runs_far_apart(topk, threads):
+    threads(3)
+    runs = [
+        (0, range(1, 150)),
+        (200, range(201, 206)),
+        (210, range(210, 211)),
+        (210, range(600, 700)),
+        (0, range(90, 99)),
+    ]
+    ranges = torch.tensor([(start, end) for start, ends in runs for end in ends])
+    assert_as_reference(random_inputs(len(ranges), 700, key_heads=2, dtype=torch.float32), topk=topk, key_ranges=ranges)
 
 
 def test_several_threads_may_call_at_once(threads):

@@ -8,8 +8,7 @@ from torch import Tensor
 from ..backend import Shape
 from ..custom_ops.operators import CustomOperators
 from ..latent.problem import Kernels
-from ..tiled import dense, losses
-from . import selection, sparse
+from . import dense, selection, sparse
 from .compiling import FEATURES
 from .rows import DTYPES
 
@@ -18,7 +17,7 @@ OPERATORS = CustomOperators(
     selection.select,
     selection.softmax_stats,
     Kernels(sparse.forward, sparse.backward, sparse.loss),
-    Kernels(dense.forward, dense.backward, losses.dense_loss),
+    Kernels(dense.forward, dense.backward, dense.loss),
 )
 
 

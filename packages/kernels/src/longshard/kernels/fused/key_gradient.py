@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from .compiling import compiled
+from .layout import Layout
 from .matmuls import Matrix, matmul
-from .pointers import Floats, Longs, address, allocate
-from .selected import Layout, Selected
-from .tasks import Tasks, claim, finish, wait_for
+from .pointers import Floats, Longs, address, allocate, zeros
+from .selected import Selected
+from .tasks import Tasks, claim, finish, finished, wait_for
 
 _BYTES_A_THREAD = 2**19
 """Of the records of one chunk: few enough to stay in the cache."""
@@ -44,8 +45,8 @@ def key_gradient_of(layout: Layout, sums: Tensor, queries: int, threads: int) ->
     operands, grids = 2 * layout.heads * layout.row_stride, 2 * layout.grid_size
     chunk = 1 if threads == 1 else threads * max(2, _BYTES_A_THREAD // (4 * (operands + grids)))
     # The operands' columns between a row's width and its last vector's end stay zero.
-    buffers = address(sums.new_zeros(chunk * operands)), allocate(chunk * grids)
-    offsets, in_grid, ends = (allocate(chunk * size, torch.int64) for size in (layout.topk, layout.topk, threads))
+    buffers = zeros(chunk * operands), allocate(chunk * grids)
+    offsets, in_grid, ends = (allocate(chunk * size, torch.int64) for size in (layout.keys, layout.keys, threads))
     gradient = KeyGradient(address(sums), queries, chunk, threads, *buffers, offsets, in_grid, ends)
     return gradient, -(-queries // chunk) * (chunk + threads)
 
@@ -58,11 +59,11 @@ def next_query(tasks: Tasks, layout: Layout, gradient: KeyGradient) -> int:
         number, position = divmod(task, gradient.chunk + gradient.shares)
         first = number * gradient.chunk
         if position < gradient.chunk:
-            wait_for(tasks, task - position)
+            wait_for(finished(tasks), task - position)
             if first + position < gradient.queries:
                 return first + position
         else:
-            wait_for(tasks, task - position + gradient.chunk)
+            wait_for(finished(tasks), task - position + gradient.chunk)
             for record in range(min(gradient.chunk, gradient.queries - first)):
                 _add_share(layout, gradient, record, position - gradient.chunk)
         finish(tasks)
@@ -83,7 +84,7 @@ def finish_query(
 ) -> None:
     """Complete the query's record with its keys, by a counting sort."""
     record, shares = query % gradient.chunk, gradient.shares
-    offsets, in_grid = gradient.offsets + record * layout.topk, gradient.in_grid + record * layout.topk
+    offsets, in_grid = gradient.offsets + record * layout.keys, gradient.in_grid + record * layout.keys
     ends = gradient.ends + record * shares
     if shares == 1:
         ends[0] = count
@@ -114,7 +115,7 @@ def _share_of(key: int, shares: int) -> int:
 def _add_share(layout: Layout, gradient: KeyGradient, record: int, share: int) -> None:
     ends, heads = gradient.ends + record * gradient.shares, layout.heads
     start = ends[share - 1] if share else 0
-    first, count = record * layout.topk + start, ends[share] - start
+    first, count = record * layout.keys + start, ends[share] - start
     # As (first column, columns, first operand, operands). Where the value is the key, one matmul adds both terms.
     if layout.value_start:
         parts = (0, layout.key_width, 0, heads), (layout.value_start, layout.value_width, heads, heads)

@@ -34,10 +34,10 @@ def matmul(
 ) -> None:
     """`result[i, j] = sum over d of left[i, steps[d]] * right[d, j]`, added to what is there if `add`.
 
-    `columns` is a multiple of `LANES`, and `depth` is at least 1.
+    `columns` is a multiple of `LANES`.
     """
     for first_row in range(0, rows, _ROW_BLOCK):
-        for first in range(0, depth, _DEPTH_BLOCK):
+        for first in range(0, max(1, depth), _DEPTH_BLOCK):
             count, column = min(_DEPTH_BLOCK, depth - first), 0
             while column < columns:
                 vectors = (columns - column) // LANES

@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, overload, register_model, typeof_impl, unbox
 from torch import Tensor
 
+from .compiling import inlined
+
 Floats: TypeAlias = Any
 Ints: TypeAlias = Any
 Longs: TypeAlias = Any
@@ -43,6 +45,16 @@ def address(tensor: Tensor, dtype: torch.dtype | None = None) -> Any:
 def allocate(count: int, dtype: torch.dtype = torch.float32) -> Any:
     """A pointer to uninitialised memory, which torch aligns to a cache line."""
     return address(torch.empty(count, dtype=dtype, device="cpu"))
+
+
+def zeros(count: int, dtype: torch.dtype = torch.float32) -> Any:
+    return address(torch.zeros(count, dtype=dtype, device="cpu"))
+
+
+@inlined
+def fill(target: Floats, count: int, value: float) -> None:
+    for position in range(count):
+        target[position] = value
 
 
 class Pointer(types.CPointer):

@@ -35,6 +35,23 @@ class Scalars(NamedTuple):
     token_stride: int
 
 
+class Queries(NamedTuple):
+    """A query and its rope part, or their gradients. A kernel sees the two side by side, and scaled."""
+
+    query: Rows
+    rope: Rows
+    scale: float
+
+
+def queries_of(query: Tensor, rope: Tensor, scale: float) -> Queries:
+    return Queries(rows_of(query), rows_of(rope), float(scale))
+
+
+def or_constant(tensor: Tensor | None, value: float, like: Tensor) -> Tensor:
+    """`tensor`, or in its absence `value` in the shape of `like`."""
+    return like.new_full(like.shape[1:], value).expand_as(like) if tensor is None else tensor
+
+
 def scalars_of(tensor: Tensor) -> Scalars:
     """A tensor that a kernel writes must be fp32 with contiguous rows. Any other is copied."""
     tensor = tensor if tensor.stride(1) == 1 and tensor.dtype == torch.float32 else tensor.float().contiguous()
@@ -63,6 +80,18 @@ def read_row(rows: Rows, token: int, head: int, target: Floats, scale: float) ->
 def write_row(rows: Rows, token: int, head: int, source: Floats, scale: float) -> None:
     """Multiply one row by `scale`, and round it to the tensor's dtype."""
     _write(rows.data + (token * rows.token_stride + head * rows.head_stride), source, rows.width, rows.dtype, scale)
+
+
+@inlined
+def read_query(queries: Queries, token: int, head: int, target: Floats) -> None:
+    read_row(queries.query, token, head, target, queries.scale)
+    read_row(queries.rope, token, head, target + queries.query.width, queries.scale)
+
+
+@inlined
+def write_query(queries: Queries, token: int, head: int, source: Floats) -> None:
+    write_row(queries.query, token, head, source, queries.scale)
+    write_row(queries.rope, token, head, source + queries.query.width, queries.scale)
 
 
 def _upcast(builder: Any, stored: Any, dtype: int, lanes: int) -> Any:

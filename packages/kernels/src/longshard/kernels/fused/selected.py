@@ -5,13 +5,13 @@ A *grid* holds a number for each head and selected key, as `[heads / 4, keys, 4]
 """
 
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .compiling import LANES, compiled, inlined
+from .layout import Layout
 from .matmuls import KEYS_A_VECTOR, Matrix, dot_tile, matmul
 from .pointers import CACHE_LINE, Floats, Ints, Longs, address, allocate, as_floats, prefetch
 from .rows import FLOAT32, Rows, read_row, rows_of
@@ -19,25 +19,6 @@ from .vectors import Vector, broadcast, exp, lane, load, max_over_keys, maximum,
 
 _KEY_BLOCK = 8
 """Keys that stay in the L1 cache while all heads pass."""
-
-
-class Layout(NamedTuple):
-    """The sizes of one call, and the tables that `matmul` reads. Columns are the table's, in whole vectors."""
-
-    heads: int
-    topk: int
-    key_width: int
-    value_start: int
-    value_width: int
-    row_stride: int
-    """Between the fp32 rows of a buffer."""
-    group_stride: int
-    """Between the groups of four heads in a grid."""
-    grid_size: int
-    by_row: Longs
-    by_key: Longs
-    by_head: Longs
-    """Where each row begins in a buffer, each key in a grid, and each head in two grids that follow each other."""
 
 
 class Selected(NamedTuple):
@@ -58,30 +39,10 @@ class Selected(NamedTuple):
     """A sum over the groups of a grid."""
 
 
-def whole_vectors(width: int) -> int:
-    return width + -width % LANES
-
-
-@lru_cache(64)
-def layout_of(heads: int, topk: int, key_width: int, value_start: int, value_width: int) -> Layout:
-    def odd_lines(width: int) -> int:
-        """Rows that lie a power of two apart would compete for a few places in the cache."""
-        line = CACHE_LINE // 4
-        return (-(-width // line) | 1) * line
-
-    row_stride = odd_lines(max(key_width, value_start + value_width))
-    group_stride, numbers = odd_lines(4 * topk), torch.arange(max(topk, 2 * heads), device="cpu")
-    grid_size = -(-heads // 4) * group_stride
-    in_grid = numbers[:heads] // 4 * group_stride + numbers[:heads] % 4
-    tables = map(address, (numbers * row_stride, numbers * 4, torch.cat([in_grid, in_grid + grid_size])))
-    sizes = (heads, topk, key_width, value_start, value_width, row_stride, group_stride, grid_size)
-    return Layout(*sizes, *tables)
-
-
 def selected_of(layout: Layout, table: Tensor, indices: Tensor) -> Selected:
     """`table` is `[T, 1, whole vectors]` and `indices` int32 `[S, topk]`, both contiguous."""
-    slots, keys, offsets = (allocate(layout.topk, torch.int64) for _ in range(3))
-    upcast = allocate(0 if table.dtype == torch.float32 else layout.topk * layout.row_stride)
+    slots, keys, offsets = (allocate(layout.keys, torch.int64) for _ in range(3))
+    upcast = allocate(0 if table.dtype == torch.float32 else layout.keys * layout.row_stride)
     acc, by_lane = allocate(layout.heads * layout.row_stride), allocate(layout.group_stride)
     return Selected(rows_of(table), len(table), address(indices), slots, keys, offsets, upcast, acc, by_lane)
 
@@ -89,8 +50,8 @@ def selected_of(layout: Layout, table: Tensor, indices: Tensor) -> Selected:
 @compiled
 def list_keys(layout: Layout, selected: Selected, query: int) -> int:
     """Note the query's keys, without the unused slots, and return how many they are."""
-    count, indices = 0, selected.indices + query * layout.topk
-    for slot in range(layout.topk):
+    count, indices = 0, selected.indices + query * layout.keys
+    for slot in range(layout.keys):
         key = indices[slot]
         selected.slots[count], selected.keys[count] = slot, key
         selected.offsets[count] = key * selected.table.width
@@ -144,11 +105,8 @@ def dot_products(
 @compiled
 def mix_keys(layout: Layout, selected: Selected, count: int, grid: Floats, column: int, columns: int) -> None:
     """Sum some columns of the selected rows into `selected.acc`, for each head with its factors in `grid`."""
-    if count:
-        acc, rows = Matrix(selected.acc, layout.by_row), key_rows(layout, selected, column)
-        matmul(acc, Matrix(grid, layout.by_head), layout.by_key, rows, layout.heads, columns, count, False)
-    else:
-        fill(selected.acc, layout.heads * layout.row_stride, 0.0)
+    acc, rows = Matrix(selected.acc, layout.by_row), key_rows(layout, selected, column)
+    matmul(acc, Matrix(grid, layout.by_head), layout.by_key, rows, layout.heads, columns, count, False)
 
 
 @compiled
@@ -176,9 +134,3 @@ def write_heads(target: Floats, four: Vector, heads: int) -> None:
     """The inverse of `four_heads`."""
     for head in range(min(4, heads)):
         target[head] = lane(four, head)
-
-
-@inlined
-def fill(target: Floats, count: int, value: float) -> None:
-    for position in range(count):
-        target[position] = value

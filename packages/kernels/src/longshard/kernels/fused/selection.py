@@ -7,7 +7,7 @@ from ..backend import Indexer
 from .pointers import address, allocate
 from .rows import rows_of
 from .selection_kernel import PANEL, Scoring, Workspace, score
-from .tasks import run_tasks, thread_count
+from .tasks import run_tasks, thread_count, visible_pairs
 
 _TILE_HEADS, _TILE_QUERIES = 2048, 128
 """A tile has so many heads to repay transposing each panel, but no more queries than this."""
@@ -24,8 +24,8 @@ def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Te
 
 def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
     (queries, heads, width), topk = indexer.query.shape, indices.shape[1]
-    ranges, weights = ranges.long().clamp(0, len(indexer.key)).contiguous(), indexer.weights.float().contiguous()
-    threads = thread_count(int(ranges.diff().sum()) * heads * width)
+    (ranges, pairs), weights = visible_pairs(ranges, len(indexer.key)), indexer.weights.float().contiguous()
+    threads = thread_count(pairs * heads * width)
     tile = max(1, min(_TILE_QUERIES, _TILE_HEADS // max(1, heads), queries // (2 * threads)))
     steps, capacity = torch.arange(max(heads, width, 4), device="cpu"), 3 * topk + 2 * PANEL
     inputs = rows_of(indexer.query), rows_of(indexer.key[:, None]), address(weights), address(ranges)

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled, kernel
 from .matmuls import Matrix, matmul_tile
-from .pointers import Floats, Ints, Longs
+from .pointers import Floats, Ints, Longs, fill
 from .rows import Rows, read_row
-from .selected import fill
 from .tasks import Tasks, claim
 from .top_k import keep_best
 from .vectors import (

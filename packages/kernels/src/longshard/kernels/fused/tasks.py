@@ -17,6 +17,7 @@ import torch
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from torch import Tensor
 
 from .compiling import compiled
 from .pointers import Longs, Typed, address, call_llvm
@@ -35,6 +36,12 @@ class Tasks(NamedTuple):
     total: int
     quota: int
     """The most that one call of the kernel runs. Between calls, Python can see a Ctrl-C."""
+
+
+def visible_pairs(ranges: Tensor, keys: int) -> tuple[Tensor, int]:
+    """Key ranges as the kernels read them, and the pairs of a query and a key that they hold."""
+    ranges = ranges.long().clamp(0, keys).contiguous()  # a wrong range must not reach memory
+    return ranges, int(ranges.diff().sum())
 
 
 def thread_count(multiplications: int) -> int:
@@ -81,8 +88,20 @@ def finish(tasks: Tasks) -> None:
 
 
 @compiled
-def wait_for(tasks: Tasks, finished: int) -> None:
-    while _atomic_load(tasks.counters + _FINISHED) < finished:
+def finished(tasks: Tasks) -> Longs:
+    """The counter of the tasks that are done."""
+    return tasks.counters + _FINISHED
+
+
+@compiled
+def report_progress(counter: Longs, value: int) -> None:
+    """Set a counter that only this thread writes. Whoever waits for it sees all that this thread wrote before."""
+    _atomic_add(counter, value - counter[0])
+
+
+@compiled
+def wait_for(counter: Longs, value: int) -> None:
+    while _atomic_load(counter) < value:
         _yield_processor()
 
 

@@ -113,6 +113,13 @@ def _where_positive(builder: Any, condition: Any, value: Any) -> Any:
     return builder.select(builder.fcmp_unordered(">", condition, _constant(0)), value, _constant(0))
 
 
+def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
+    value = _constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = emit_fma(builder, value, x, _constant(coefficient))
+    return value
+
+
 def _exp(builder: Any, x: Any) -> Any:
     # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to an integer, and leaves n + 127, an exponent, in the lowest bits.
     shift = _constant(1.5 * 2**23 + 127)
@@ -120,12 +127,20 @@ def _exp(builder: Any, x: Any) -> Any:
     n, r = builder.fsub(shifted, shift), x
     for part in (355 / 512, math.log(2) - 355 / 512):  # the first product is exact
         r = emit_fma(builder, n, _constant(-part), r)
-    series = _constant(1 / math.factorial(7))
-    for power in reversed(range(7)):
-        series = emit_fma(builder, series, r, _constant(1 / math.factorial(power)))
+    series = _polynomial(builder, r, [1 / math.factorial(power) for power in range(8)])
     power_of_two = builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS([23] * LANES)), FLOATS)
     underflows = builder.fcmp_ordered("<", x, _constant(_UNDERFLOW))
     return builder.select(underflows, _constant(0), builder.fmul(series, power_of_two))
+
+
+def _log(builder: Any, x: Any) -> Any:
+    # x = m * 2**n, with m within a factor of sqrt(2) from 1. Then log m = 2 atanh(s), where s = (m - 1) / (m + 1).
+    bits, mantissa_bits = builder.bitcast(x, INTS), INTS([23] * LANES)
+    n = builder.ashr(builder.sub(bits, builder.bitcast(_constant(0.5**0.5), INTS)), mantissa_bits)
+    m = builder.bitcast(builder.sub(bits, builder.shl(n, mantissa_bits)), FLOATS)
+    s = builder.fdiv(builder.fsub(m, _constant(1)), builder.fadd(m, _constant(1)))
+    series = _polynomial(builder, builder.fmul(s, s), [2 / power for power in range(1, 11, 2)])
+    return emit_fma(builder, builder.sitofp(n, FLOATS), _constant(math.log(2)), builder.fmul(s, series))
 
 
 def _across(combine: Callable[..., Any], first: int, last: int) -> Any:
@@ -144,7 +159,9 @@ maximum, minimum = _lanewise(_maximum, 2), _lanewise(_minimum, 2)
 where_positive = _lanewise(_where_positive, 2)
 """The second argument where the first is positive or NaN, and 0 elsewhere."""
 exp = _lanewise(_exp, 1)
-"""For arguments of at most 0."""
+"""For arguments below 88."""
+log = _lanewise(_log, 1)
+"""For positive arguments."""
 
 # Each of these leaves its result in all the lanes that it combines. Where a vector holds keys and heads, its lane
 # `4 * key + head` belongs to that key and that one of four heads.

@@ -7,19 +7,12 @@ from typing import NamedTuple
 
 from .compiling import LANES, compiled, kernel
 from .key_gradient import KeyGradient, finish_query, next_query, record_of
-from .pointers import Floats
-from .rows import Rows, Scalars, read_row, scalars_at, write_row
-from .selected import Layout, Selected, dot_products, fill, list_keys, mix_keys, softmax, write_heads
+from .layout import Layout
+from .pointers import Floats, fill
+from .rows import Queries, Rows, Scalars, read_query, read_row, scalars_at, write_query, write_row
+from .selected import Selected, dot_products, list_keys, mix_keys, softmax, write_heads
 from .tasks import Tasks, claim
 from .vectors import broadcast, four_heads, load, store, sum_over_heads, sum_over_keys
-
-
-class Queries(NamedTuple):
-    """A query and its rope part, or their gradients."""
-
-    query: Rows
-    rope: Rows
-    scale: float
 
 
 class Results(NamedTuple):
@@ -42,7 +35,8 @@ def forward(
         if query >= tasks.total:
             return True
         count = list_keys(layout, selected, query)
-        _read_heads(layout, queries, query, operands)
+        for head in range(heads):
+            read_query(queries, query, head, operands + layout.by_row[head])
         dot_products(layout, selected, count, operands, grid, False)
         for head in range(0, heads, 4):
             row_max, row_sum = softmax(grid + layout.by_head[head], count) if count else (zero, zero)
@@ -74,8 +68,8 @@ def backward(
             return True
         count = list_keys(layout, selected, query)
         operands, grids = record_of(layout, gradient, query)
-        _read_heads(layout, queries, query, operands)
         for head in range(heads):
+            read_query(queries, query, head, operands + layout.by_row[head])
             read_row(d_output, query, head, operands + (layout.by_row[heads + head] + layout.value_start), 1.0)
         dot_products(layout, selected, count, operands, grids, True)
         for head in range(0, heads if count else 0, 4):
@@ -83,21 +77,11 @@ def backward(
             _softmax_backward(group, group + layout.grid_size, count, scalars_at(d_lse, query) + head, heads - head)
         mix_keys(layout, selected, count, grids, 0, layout.key_width)
         for head in range(heads):
-            row = selected.acc + layout.by_row[head]
-            write_row(d_queries.query, query, head, row, queries.scale)
-            write_row(d_queries.rope, query, head, row + queries.query.width, queries.scale)
+            write_query(d_queries, query, head, selected.acc + layout.by_row[head])
         if output.width:
             _write_output(layout, selected, output, query, count, grids + layout.grid_size)
         finish_query(tasks, layout, gradient, selected, query, count)
     return False
-
-
-@compiled
-def _read_heads(layout: Layout, queries: Queries, query: int, operands: Floats) -> None:
-    for head in range(layout.heads):
-        row = operands + layout.by_row[head]
-        read_row(queries.query, query, head, row, queries.scale)
-        read_row(queries.rope, query, head, row + queries.query.width, queries.scale)
 
 
 @compiled

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from .compiling import LANES, compiled, kernel
 from .key_gradient import KeyGradient, finish_query, next_query, record_of
-from .pointers import Floats
+from .layout import Layout
+from .pointers import Floats, fill
 from .rows import Rows, Scalars, read_row, scalars_at, write_row
-from .selected import Layout, Selected, dot_products, fill, list_keys, mix_keys, softmax, write_heads
+from .selected import Selected, dot_products, list_keys, mix_keys, softmax, write_heads
 from .tasks import Tasks
 from .vectors import broadcast, four_heads, lane, load, store, sum_over_heads, sum_over_keys, where_positive
 

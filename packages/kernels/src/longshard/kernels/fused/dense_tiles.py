@@ -1,0 +1,149 @@
+"""A tile of queries, and a block of keys: what dense attention and the dense loss both work on.
+
+Each query, or pair of a query and a head, has a lane. A *sheet* is `[rows, TILE]`, with a row for each key of the block
+or for each channel. So a softmax runs down the sheet's columns, and only the queries are transposed, once a tile.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .compiling import LANES, compiled, inlined
+from .layout import Layout
+from .matmuls import Matrix, matmul
+from .pointers import Floats, Longs, address, allocate, zeros
+from .rows import Rows, read_row
+
+TILE = 64 if LANES == 16 else 48
+KEY_BLOCK = 64
+
+
+class Tile(NamedTuple):
+    """One thread's memory, and the tables that `matmul` reads."""
+
+    ranges: Longs
+    starts: Longs
+    ends: Longs
+    """The key range of each lane."""
+    block: Floats
+    """The block's rows of one key head, in fp32."""
+    row: Floats
+    steps: Longs
+    by_sheet_row: Longs
+    """Multiples of 1, and of `TILE`."""
+
+
+def tile_of(layout: Layout, ranges: Tensor) -> Tile:
+    """`ranges` is contiguous int64."""
+    starts, ends = (allocate(TILE, torch.int64) for _ in range(2))
+    steps = torch.arange(max(KEY_BLOCK, layout.row_stride), device="cpu")
+    buffers = allocate(KEY_BLOCK * layout.row_stride), zeros(layout.row_stride)
+    return Tile(address(ranges), starts, ends, *buffers, address(steps), address(steps * TILE))
+
+
+@compiled
+def begin_tile(tile: Tile, first: int, lanes: int, heads: int) -> tuple[int, int]:
+    """Lane `i` is for query `(first + i) // heads`. Returns the span of the keys that any lane sees."""
+    span_start, span_end = 2**31, 0
+    for lane in range(lanes):
+        query = (first + lane) // heads
+        start, end = tile.ranges[2 * query], tile.ranges[2 * query + 1]
+        tile.starts[lane], tile.ends[lane] = start, end
+        if start < end:
+            span_start, span_end = min(span_start, start), max(span_end, end)
+    return span_start, span_end
+
+
+@compiled
+def lanes_seeing(tile: Tile, lanes: int, key: int, keys: int) -> tuple[int, int]:
+    """How many lanes see some of the block that begins at `key`, and how many see all of it."""
+    some = whole = 0
+    for lane in range(lanes):
+        some += max(tile.starts[lane], key) < min(tile.ends[lane], key + keys)
+        whole += (tile.starts[lane] <= key) & (tile.ends[lane] >= key + keys)
+    return some, whole
+
+
+@compiled
+def hide(tile: Tile, sheet: Floats, lanes: int, key: int, keys: int, value: float) -> None:
+    """Write `value` wherever a lane does not see a key of the block."""
+    for lane in range(lanes):
+        for row in range(min(keys, tile.starts[lane] - key)):
+            sheet[row * TILE + lane] = value
+        for row in range(max(0, tile.ends[lane] - key), keys):
+            sheet[row * TILE + lane] = value
+
+
+@compiled
+def read_block(layout: Layout, tile: Tile, table: Rows, key_head: int, key: int, keys: int) -> None:
+    for row in range(keys):
+        read_row(table, key + row, key_head, tile.block + row * layout.row_stride, 1.0)
+
+
+@inlined
+def to_lane(sheet: Floats, lane: int, row: Floats, width: int) -> None:
+    for channel in range(width):
+        sheet[channel * TILE + lane] = row[channel]
+
+
+@inlined
+def from_lane(sheet: Floats, lane: int, row: Floats, width: int) -> None:
+    for channel in range(width):
+        row[channel] = sheet[channel * TILE + lane]
+
+
+@inlined
+def lane_columns(lanes: int) -> int:
+    return lanes + -lanes % LANES
+
+
+@compiled
+def dot_block(
+    layout: Layout, tile: Tile, by_key: Floats, by_channel: Floats, column: int, width: int, lanes: int, keys: int
+) -> None:
+    """`by_key = block[:, column : column + width] @ by_channel`."""
+    result, right = Matrix(by_key, tile.by_sheet_row), Matrix(by_channel, tile.by_sheet_row)
+    left = Matrix(tile.block + column, layout.by_row)
+    matmul(result, left, tile.steps, right, keys, lane_columns(lanes), width, False)
+
+
+@compiled
+def mix_block(
+    layout: Layout, tile: Tile, by_key: Floats, by_channel: Floats, column: int, width: int, lanes: int, keys: int
+) -> None:
+    """`by_channel += block[:, column : column + width].T @ by_key`."""
+    result, right = Matrix(by_channel, tile.by_sheet_row), Matrix(by_key, tile.by_sheet_row)
+    left = Matrix(tile.block + column, tile.steps)
+    matmul(result, left, layout.by_row, right, width, lane_columns(lanes), keys, True)
+
+
+@compiled
+def add_to_keys(
+    layout: Layout, tile: Tile, sums: Matrix, by_key: Floats, rows: Floats, columns: int, lanes: int, keys: int
+) -> None:
+    """`sums += by_key @ rows`, where `rows` has a row for each lane."""
+    left, right = Matrix(by_key, tile.by_sheet_row), Matrix(rows, layout.by_row)
+    matmul(sums, left, tile.steps, right, keys, columns, lanes, True)
+
+
+class KeySums(NamedTuple):
+    """The keys' gradient, fp32 `[G, T, width]`. Each tile adds to a block after the tile before it, so sums repeat."""
+
+    data: Floats
+    tokens: int
+    width: int
+    by_row: Longs
+    progress: Longs
+    """For each task: the key that it, and all earlier tasks of its key head, have reached."""
+
+
+def key_sums_of(sums: Tensor, tasks: int) -> KeySums:
+    _, tokens, width = sums.shape
+    by_row = torch.arange(KEY_BLOCK, device="cpu") * width
+    return KeySums(address(sums), tokens, width, address(by_row), zeros(tasks, torch.int64))
+
+
+@inlined
+def sums_at(sums: KeySums, key_head: int, key: int, column: int) -> Matrix:
+    return Matrix(sums.data + ((key_head * sums.tokens + key) * sums.width + column), sums.by_row)
