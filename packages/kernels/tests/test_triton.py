@@ -11,7 +11,7 @@ import torch
 
 from longshard import kernels
 from longshard.kernels.latent import absorbed, expanded
-from longshard.kernels.triton import indexer, launching, sparse
+from longshard.kernels.triton import dense_backward, indexer, launching, sparse
 from longshard.kernels.triton.accumulator import Accumulator
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import (
@@ -210,6 +210,40 @@ def test_dense_attention_over_many_tiles_of_packed_documents(capability, monkeyp
     check(sized_inputs(size, len(ends), len(ends), HALF), HALF, key_ranges=ranges)
 
 
+@pytest.mark.parametrize(("width", "groups"), [(16, 1), (256, 2)], ids=["narrow", "wide"])
+def test_dense_gradients_add_up_over_chunks(width, groups, monkeypatch):
+    monkeypatch.setattr(dense_backward, "DENSE_WEIGHTS", 1)
+    # The last tile of queries goes back to the first keys, and no query sees the third tile of keys.
+    ends = torch.cat([torch.arange(128) + 100, torch.arange(128) + 385, torch.arange(9)])
+    ranges = torch.stack([torch.where(ends > 384, 384, 0), ends], 1)
+    tensors = sized_inputs(
+        PRESET_SIZE._replace(heads=2, key_heads=groups, nope=width - 8, rope=8, value=width), len(ends), 520, HALF
+    )
+    found, expected = (
+        run(
+            {n: t for n, t in tensors.items() if "index" not in n and n != "weights"},
+            *each,
+            layer=attention,
+            key_ranges=ranges,
+        )
+        for each in (("triton",), ("torch", torch.float32))
+    )
+    for name, tensor in found.items():
+        assert_near(tensor, expected[name], TOLERANCES[HALF], name)
+
+
+def attention(operators, x, **options):
+    output, *_, lse = operators.dense_attention(**x, scale=SCALE, return_lse=True, **options)
+    return {"output": output, "loss": lse.sigmoid().sum()}
+
+
+def test_the_log_sum_exp_without_values_has_a_gradient():
+    x = random_inputs(9, dtype=HALF)
+    x = {"query": x["query"], "key": x["key"], "value": x["key"][..., :0]}
+    found, expected = (run(x, backend, layer=attention)["d_key"] for backend in ("triton", "reference"))
+    assert_near(found, expected, TOLERANCES[HALF])
+
+
 def test_offsets_beyond_32_bits():
     # The queries lie 2**30 values apart, in memory that is otherwise never touched.
     x = {name: t.to(DEVICE) for name, t in random_inputs(3, batch=(), rope=0, dtype=torch.float16).items()}
@@ -241,5 +275,5 @@ def test_every_full_size_launch_compiles_and_fits(architecture):
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     launches = [json.loads(line) for line in printed.splitlines()]
     names = {each["launch"].split()[0] for each in launches}
-    assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_key_gradient", "dense_target"}
+    assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "dense_target"}
     assert [each for each in launches if each["shared"] > SHARED_BYTES[architecture]] == []

@@ -20,9 +20,11 @@ TRIPS: dict[str, Callable[[SimpleNamespace], float]] = {
     "index_scores": lambda a: a.grid[0] * a.width / a.KEYS,
     "index_gradients": lambda a: a.programs * a.width / a.KEYS,
     "dense_forward": lambda a: a.programs * a.keys_seen / a.KEYS,
-    "dense_query_gradient": lambda a: a.programs * a.keys_seen / a.KEYS,
-    "dense_key_gradient": lambda a: a.programs * a.N / a.G * a.queries / a.QUERIES,
-    "dense_target": lambda a: a.queries / a.QUERIES * a.width / a.KEYS * a.N,
+    "dense_backward": lambda a: a.programs * a.GROUP * (a.last_query - a.first_query) / a.QUERIES,
+    "dense_product": lambda a: (
+        a.programs * (a.GROUP * (a.last_query - a.first_query) if a.OF_KEY else a.last_key - a.first_key) / a.INNER
+    ),
+    "dense_target": lambda a: a.queries / a.QUERIES * a.width / a.KEYS * a.heads,
 }
 """How often the hot loop runs in a whole launch, if every query sees `keys_seen` keys and fills its slots.
 

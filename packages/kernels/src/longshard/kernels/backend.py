@@ -18,6 +18,10 @@ from torch import Tensor
 
 SPARSE_WEIGHTS = 2**28
 """The most probabilities and gradients of logits that a sparse backward on a GPU holds at once."""
+DENSE_WEIGHTS = 2**30
+"""The most gradients of logits that a dense backward on a GPU holds at once."""
+SCORES = 2**27
+"""The most index scores and target probabilities that a GPU holds at once."""
 
 
 class Attention(NamedTuple):

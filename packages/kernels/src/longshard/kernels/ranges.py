@@ -45,3 +45,41 @@ def key_blocks(ranges: Tensor, keys: int) -> Iterator[KeyBlock]:
         if len(seeing := (inside[:, 0] < inside[:, 1]).nonzero()[:, 0]):
             rows, (start, stop) = slice(int(seeing[0]), int(seeing[-1]) + 1), map(int, inside[seeing].aminmax())
             yield KeyBlock(slice(start, stop), rows, inside[rows].clamp(start, stop) - start)
+
+
+TILE = 128
+"""The tokens in a tile of `tile_ranges` and `tile_spans`."""
+
+
+def whole_tiles(tokens: int) -> int:
+    """Round up to a multiple of `TILE`."""
+    return tokens + -tokens % TILE
+
+
+def tile_ranges(ranges: Tensor) -> Tensor:
+    """For each tile of queries, `[first, last)` of the keys that any of them sees, then of those that all see."""
+    host = ranges.cpu().long()
+    start, end = torch.cat([host, host[-1:].expand(-len(host) % TILE, 2)]).view(-1, TILE, 2).unbind(2)
+    last = end.where(start < end, 0).amax(1)
+    return torch.stack([start.where(start < end, last[:, None]).amin(1), last, start.amax(1), end.amin(1)], 1)
+
+
+def tile_spans(ranges: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Find which tiles of queries meet which tiles of keys.
+
+    Returns:
+        A bool `[key tiles, query tiles]` of those that meet; then four numbers for each tile of queries, and for each
+        tile of keys. They are the tokens `[first, last)` of the other side's tiles that it meets, and of a run of
+        tiles in which every query sees every key.
+    """
+    first, last, common_first, common_last = tile_ranges(ranges).T
+    low = torch.arange(0, keys, TILE, device="cpu")[:, None]
+    meets, covers = (first < low + TILE) & (last > low), (common_first <= low) & (common_last >= low + TILE)
+    return meets, _spans(meets.T, covers.T), _spans(meets, covers)
+
+
+def _spans(meets: Tensor, covers: Tensor) -> Tensor:
+    flags = torch.stack([meets, covers], 1).byte()
+    first, last = flags.argmax(2), (flags.shape[2] - flags.flip(2).argmax(2)) * flags.amax(2)
+    last[:, 1] *= covers.sum(1) == last[:, 1] - first[:, 1]  # not a run, if it has gaps
+    return TILE * torch.stack([first, last], 2).flatten(1)

@@ -7,14 +7,14 @@ from torch import Tensor
 from ..backend import Shape
 from ..custom_ops.operators import CustomOperators
 from ..latent.problem import Kernels
-from . import dense, indexer, sparse
+from . import dense, dense_backward, indexer, sparse
 
 OPERATORS = CustomOperators(
     "triton_",
     indexer.select,
     indexer.softmax_stats,
     Kernels(sparse.forward, sparse.backward, indexer.loss),
-    Kernels(dense.forward, dense.backward, indexer.loss),
+    Kernels(dense.forward, dense_backward.backward, indexer.loss),
 )
 
 

@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import Indexer
+from ..backend import SCORES, Indexer
 from ..custom_ops.losses import LossProblem, Results
 from . import dense, launching, row_kernels, sparse
 from . import indexer_kernels as kernels
@@ -13,8 +13,6 @@ from .launching import Budget, Launch, blocks_of, padded
 from .slots import Slots
 from .top_k_kernel import top_k
 
-SCORES = 2**27
-"""The most scores in memory at once."""
 MOST_LANES = 2**13
 _PROGRAMS = 2048
 """Enough to fill a GPU several times over, so that its last, partly filled wave counts for little."""
@@ -23,34 +21,37 @@ _STEP = 1024
 
 def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
     all_slots, topk = Slots.of_ranges(ranges, indices.device), indices.shape[1]
-    lanes = min(max(2 * padded(topk), 128), MOST_LANES)
+    indexer, lanes = _with_dense_key(indexer), min(max(2 * padded(topk), 128), MOST_LANES)
     launch = Launch(top_k, Budget(0, 0, 0), indices.device, LANES=lanes)
+    # A query with no more than top-k keys takes them all, whatever their scores.
+    scored = all_slots.ranges * (all_slots.ranges.diff() > topk)
     for rows, slots in all_slots.chunks(all_slots.width + lanes, SCORES):
-        scores, scratch = _scores(indexer, rows, slots), indices.new_empty(len(slots.ranges), lanes + slots.width // 32)
+        scores, scratch = (
+            _scores(indexer, rows, slots._replace(ranges=scored[rows])),
+            indices.new_empty(len(slots.ranges), lanes + slots.width // 32),
+        )
         outputs = {"scratch": scratch, "indices": indices[rows], "topk": topk, "WORDS": launch.blocks.inner}
         launch([len(scores)], scores=scores, ranges=slots.ranges, width=slots.width, **outputs)
         del scores, scratch  # before the next chunk's are allocated
 
 
 def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
-    all_slots = Slots.of_ranges(ranges, row_max.device)
+    indexer, all_slots = _with_dense_key(indexer), Slots.of_ranges(ranges, row_max.device)
     for rows, slots in all_slots.chunks(all_slots.width, SCORES):
         stats = {"row_maxes": row_max[rows], "row_sums": row_sum[rows]}
         _each_row(row_kernels.softmax_stats, _scores(indexer, rows, slots), slots, **stats)
 
 
 def loss(problem: LossProblem) -> Results:
-    if problem.target is not None or problem.head_weights is not None:
-        raise NotImplementedError("The triton backend takes no target and no head weights.")
     nothing, d_query, d_key, d_weights = problem.blank_results()
-    indexer, device = Indexer(*problem[:3]), problem.query.device
+    indexer, device = _with_dense_key(Indexer(*problem[:3])), problem.query.device
     if not len(problem.table):
         return nothing, d_query, d_key, d_weights
     if problem.indices is None:
         assert problem.ranges is not None
         all_slots, target = Slots.of_ranges(problem.ranges, device), dense.target
     else:
-        all_slots, target = Slots.of_indices(problem.indices), sparse.target
+        all_slots, target = Slots.of_indices(problem.indices), sparse.target if problem.target is None else _given
     # A query's scores have gradients whose magnitudes add up to 2 at most.
     sums = Accumulator(d_key, lambda: 2 * (indexer.weights.abs() * norms(indexer.query)).sum())
     losses = nothing.new_empty(len(problem.query))
@@ -73,6 +74,14 @@ def loss(problem: LossProblem) -> Results:
     return losses.sum(), d_query, sums.result(), d_weights
 
 
+def _given(problem: LossProblem, slots: Slots) -> Tensor:
+    """The problem's own target, with its used slots moved to the front as the indices' were."""
+    assert problem.target is not None and problem.indices is not None  # noqa: PT018
+    used, packed = problem.indices >= 0, problem.target.new_empty(len(problem.target), slots.width, dtype=torch.float32)
+    # Unused slots all go to the last column, which a row that has any of them does not use.
+    return packed.scatter_(1, (used.cumsum(1) - 1).where(used, slots.width - 1), problem.target.float())
+
+
 class _ByQueries(Launch):
     """The launch of a kernel whose programs each own all heads of some queries."""
 
@@ -89,7 +98,7 @@ class _ByQueries(Launch):
         self(
             (self.programs, splits),
             query=query[rows].contiguous(),
-            key=key.contiguous(),
+            key=key,
             weights=weights[rows].contiguous(),
             **{**self._slots._asdict(), "queries": len(self._slots.ranges), **arguments},
             N=query.shape[1],
@@ -97,6 +106,10 @@ class _ByQueries(Launch):
             QUERIES=self._queries,
             KEYS=self.blocks.inner,
         )
+
+
+def _with_dense_key(indexer: Indexer) -> Indexer:
+    return indexer._replace(key=indexer.key.contiguous())
 
 
 def _scores(indexer: Indexer, rows: slice, slots: Slots) -> Tensor:
