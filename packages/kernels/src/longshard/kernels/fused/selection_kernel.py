@@ -82,7 +82,8 @@ def score(tasks: Tasks, scoring: Scoring, work: Workspace) -> bool:
                 span_start, span_end = min(span_start, ranges[2 * query]), max(span_end, ranges[2 * query + 1])
                 for head in range(heads):
                     read_row(scoring.query, query, head, work.heads + ((query - first) * heads + head) * width, 1.0)
-        for key in range(span_start, span_end, PANEL):
+        # Panels begin at the same keys for any tile, so that the tiles' size changes no sum.
+        for key in range(span_start - span_start % PANEL, span_end, PANEL):
             transposed = False
             for query in range(first, last):
                 start, end = ranges[2 * query] - key, ranges[2 * query + 1] - key
