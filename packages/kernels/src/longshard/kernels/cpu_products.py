@@ -1,7 +1,10 @@
-"""Faster fp32 matrix products on AMD processors, where torch's default library runs at half of oneDNN's rate.
+"""Avoid torch's slow matrix products on a CPU.
 
-torch hands an fp32 product to oneDNN only if that is allowed to round to bf16. On x86, oneDNN does so only with AMX.
-Without AMX, the permission changes nothing but the library, and the products stay in fp32.
+Without instructions for a half-precision dtype, its products are tens of times slower than in fp32.
+
+On AMD processors, torch's default library runs fp32 products at half of oneDNN's rate. torch hands an fp32 product to
+oneDNN only if that is allowed to round to bf16. On x86, oneDNN does so only with AMX. Without AMX, the permission
+changes nothing but the library, and the products stay in fp32.
 """
 
 from collections.abc import Iterator
@@ -10,10 +13,36 @@ from functools import cache
 from threading import RLock
 
 import torch
+from torch import Tensor
 
 _LOCK = RLock()
 _BEFORE: list[str] = []
 """The setting as each open block found it. Blocks may end in any order, so the last to end restores the first's."""
+
+
+def matmul_dtype(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
+    """The dtype to multiply in: `dtype`, by default the tensor's, or fp32 where its device is slow at that."""
+    dtype = dtype or tensor.dtype
+    return (
+        torch.float32
+        if tensor.is_cpu and dtype.itemsize == 2 and not _has_instructions(dtype == torch.bfloat16)
+        else dtype
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _has_instructions(bf16: bool) -> bool:
+    return _native_dtypes()[bf16]
+
+
+@cache
+def _native_dtypes() -> tuple[bool, bool]:
+    """Whether this CPU multiplies fp16, and bf16."""
+    if not torch.backends.mkldnn.is_available():
+        return False, False
+    # With AVX-512 but without its bf16 instructions, oneDNN emulates them.
+    emulated = torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported(), torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
 
 
 @contextmanager
@@ -38,7 +67,7 @@ def _on_onednn() -> Iterator[None]:
 
 @cache
 def _stays_exact() -> bool:
-    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+    if not _native_dtypes()[1] or not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
         return False
     # Tried too, in case a later oneDNN learns to round here.
     with _on_onednn(), torch.autocast("cpu", enabled=False):

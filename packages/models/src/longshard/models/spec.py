@@ -99,6 +99,8 @@ class ModelSpec:
     """The modules that no precision policy downcasts, by the ends of their names. They must cast their own inputs."""
     weight_only_modules: tuple[str, ...] = ()
     """The projections that `attention` calls on the identity rather than on tokens, so LoRA's dropout cannot apply."""
+    rms_norm_class: str | None = None
+    """The name of its RMS norm's class, if that computes just what Llama's does. Training then keeps less for it."""
 
     stores_indexers_apart: bool = False
     """Whether `convert` adds the indexers, which are then stored in the subfolder `indexer/`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend import wide_dtype
+from ..cpu_products import matmul_dtype
 from ..custom_ops.attention import Attended, Problem
 from ..custom_ops.losses import LossProblem, Results
 from .problem import Gradients, Kernels, LatentProblem
@@ -15,7 +16,7 @@ _CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**28
 
 
 def forward(kernels: Kernels, problem: LatentProblem, output: Tensor, kept: Attended) -> None:
-    to_value = problem.value_expansion.transpose(0, 1).contiguous()
+    to_value = _matrices(problem.value_expansion.transpose(0, 1))
     for rows, piece in _pieces(problem):
         part = kernels.forward(piece)
         _by_head(part.output, to_value, output[rows])
@@ -33,13 +34,13 @@ def backward(
         query_rope.new_empty(query_rope.shape),
         wide_dtype(query),
     )
-    to_key, to_value = (expansion.transpose(0, 1).contiguous() for expansion in (key_expansion, value_expansion))
+    to_key, to_value = (_matrices(expansion.transpose(0, 1)) for expansion in (key_expansion, value_expansion))
     d_to_key, d_to_value = torch.zeros_like(to_key, dtype=wide), torch.zeros_like(to_value, dtype=wide)
     rank, from_value = latent.shape[2], to_value.mT.contiguous()
     d_table = latent.new_zeros(len(latent), 1, rank + key_rope.shape[2], dtype=wide)
     for rows, piece in _pieces(problem):
         d_heads = _heads_first(d_output[rows])
-        d_mixed, part = _by_head(d_heads.transpose(0, 1), from_value), kept.of_queries(rows)
+        d_mixed, part = _by_head(d_heads.transpose(0, 1), from_value).to(query.dtype), kept.of_queries(rows)
         if not part.output.shape[2]:  # a sparse kernel computes it again
             part = part._replace(output=d_mixed.new_empty(d_mixed.shape))
         d_part_lse = None if d_lse is None else d_lse[rows]
@@ -80,10 +81,10 @@ def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
 def _absorbed(query: Tensor, expansion: Tensor, keys: int) -> Iterator[tuple[slice, Tensor]]:
     rank, heads, _ = expansion.shape
     step = queries_a_piece(rank * heads, keys, on_cpu=query.is_cpu)
-    from_key = expansion.permute(1, 2, 0).contiguous()
+    from_key = _matrices(expansion.permute(1, 2, 0))
     for first in range(0, len(query), step):
         rows = slice(first, first + step)
-        yield rows, _by_head(query[rows], from_key)
+        yield rows, _by_head(query[rows], from_key).to(query.dtype)
 
 
 def _by_head(tensor: Tensor, matrices: Tensor, out: Tensor | None = None) -> Tensor:
@@ -99,4 +100,9 @@ def _by_head(tensor: Tensor, matrices: Tensor, out: Tensor | None = None) -> Ten
 
 def _heads_first(tensor: Tensor) -> Tensor:
     # A CPU's matmul would copy it all the same, but more slowly.
-    return tensor.transpose(0, 1).contiguous() if tensor.is_cpu else tensor.transpose(0, 1)
+    return _matrices(tensor.transpose(0, 1)) if tensor.is_cpu else tensor.transpose(0, 1)
+
+
+def _matrices(tensor: Tensor) -> Tensor:
+    """Contiguous, and in the dtype that its device multiplies in."""
+    return tensor.to(matmul_dtype(tensor), memory_format=torch.contiguous_format).contiguous()

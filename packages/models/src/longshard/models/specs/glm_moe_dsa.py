@@ -5,4 +5,8 @@ from dataclasses import replace
 from ..latent import latent_spec
 from ..rope import rotate_pairs
 
-SPEC = replace(latent_spec("glm_moe_dsa", rotate_indexer=rotate_pairs), shared_topk_argument="prev_topk_indices")
+SPEC = replace(
+    latent_spec("glm_moe_dsa", rotate_indexer=rotate_pairs),
+    shared_topk_argument="prev_topk_indices",
+    rms_norm_class="GlmMoeDsaRMSNorm",
+)

@@ -17,4 +17,4 @@ def _sizes(config: PreTrainedConfig) -> Sizes:
     )
 
 
-SPEC = grouped_spec("qwen3_moe", NormedGroupedAttention, _sizes)
+SPEC = replace(grouped_spec("qwen3_moe", NormedGroupedAttention, _sizes), rms_norm_class="Qwen3MoeRMSNorm")

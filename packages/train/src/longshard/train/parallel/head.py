@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from longshard.kernels import fast_cpu_products
+from longshard.kernels.backend import without_autocast
+from longshard.kernels.cpu_products import matmul_dtype
 
 from ..batches.documents import IGNORED_LABEL
+from .upcast_matmuls import linear
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
 """How many logits one slice may hold."""
@@ -27,7 +30,7 @@ class ParallelHead:
     def __call__(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits; or, in fp32 or wider, the log-probability of each target, with 0 where there is none."""
         if targets is None:
-            return nn.functional.linear(hidden, self._module.weight)
+            return linear(hidden, self._module.weight)
         weight, device = self._module.weight, hidden.device.type
         if torch.is_autocast_enabled(device):
             hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))
@@ -58,14 +61,17 @@ class _LogProbabilities(torch.autograd.Function):
         d_hidden = torch.zeros_like(hidden, dtype=_accumulation_dtype(hidden)) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         factor = gradient.masked_fill(targets == IGNORED_LABEL, 0)[:, None]
+        hidden = hidden.to(matmul_dtype(hidden))
         with fast_cpu_products(hidden.device.type):
             for rows, logits, columns, inside in _slices(hidden, weight, targets):
                 d_logits = logits.sub_(lse).exp_().mul_(-factor).scatter_add_(1, columns, factor * inside)
                 d_logits = d_logits.to(hidden.dtype)
                 if d_hidden is not None:
-                    d_hidden += d_logits @ weight[rows]
-                if d_weight is not None:
+                    d_hidden += d_logits @ weight[rows].to(hidden.dtype)
+                if d_weight is not None and d_weight.dtype == hidden.dtype:
                     torch.mm(d_logits.T, hidden, out=d_weight[rows])
+                elif d_weight is not None:
+                    d_weight[rows] = d_logits.T @ hidden
         return d_hidden, d_weight, None
 
 
@@ -77,9 +83,12 @@ def vocabulary_slice_size(tokens: int, *, on_cpu: bool) -> int:
 def _slices(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """The weight's rows, their logits, each target's column among them, and whether it really is among them."""
     step = vocabulary_slice_size(len(hidden), on_cpu=hidden.is_cpu)
+    hidden = hidden.to(matmul_dtype(hidden))
     for first in range(0, len(weight), step):
         rows = slice(first, first + step)
-        logits, columns = (hidden @ weight[rows].T).to(_accumulation_dtype(hidden)), targets[:, None] - first
+        with without_autocast(hidden.device):
+            logits = (hidden @ weight[rows].to(hidden.dtype).T).to(_accumulation_dtype(hidden))
+        columns = targets[:, None] - first
         within = columns.clamp(0, logits.shape[1] - 1)
         yield rows, logits, within, within == columns
 

@@ -23,8 +23,10 @@ from .experts import ParallelMoE, keep_own_experts
 from .freezing import Freezer
 from .head import ParallelHead
 from .lora import add_lora, adopt_adapter, check_adapter, upcast_trained
+from .rms_norm import rms_norm
 from .state import ATTRIBUTE, ParallelState, parallel_state
 from .units import set_backward_prefetch, shard_parameters
+from .upcast_matmuls import upcast_slow_matmuls
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -101,6 +103,8 @@ def parallelize(
     if meshes.ep is not None:
         for moe in spec.moes(model):
             moe.block.forward = ParallelMoE(moe, keep_own_experts(moe, meshes.ep), meshes.ep)
+    if mesh.device_type == "cpu":
+        upcast_slow_matmuls(model, spec)
     keep_frequencies_exact(spec.rotary(model), model.config)
     shard_parameters(model, spec, meshes, mp_policy, offload_policy)
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
@@ -151,6 +155,9 @@ def _replace_forwards(model: nn.Module, state: ParallelState) -> ParallelForward
     vars(head)["forward"] = ParallelHead(head)
     if type(embedding).forward is nn.Embedding.forward:  # a subclass may scale its output
         vars(embedding)["forward"] = partial(fp32_sums.embedding, embedding)
+    for module in model.modules():
+        if type(module).__name__ == spec.rms_norm_class:
+            vars(module).setdefault("forward", partial(rms_norm, module))  # another library may have put its own
     for number, layer in enumerate(spec.layers(model)):
         layer.attention.forward = ParallelAttention(number, layer, state)
         for module in layer.indexer.modules() if layer.indexer is not None else ():

@@ -1,0 +1,37 @@
+"""transformers' RMS norm, with a backward that keeps only the input. Its own keeps an fp32 and a normalised copy."""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+
+def rms_norm(module: nn.Module, hidden_states: Tensor) -> Tensor:
+    """The `forward` of a module with a `weight` and a `variance_epsilon`."""
+    output: Tensor = _RMSNorm.apply(hidden_states, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
+    return output
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        upcast = hidden.float()
+        inverse_rms = upcast.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(hidden, weight, inverse_rms)
+        normalised = (upcast * inverse_rms).to(hidden.dtype)
+        return normalised.mul_(weight) if weight.dtype == hidden.dtype else normalised * weight
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        hidden, weight, inverse_rms = ctx.saved_tensors
+        dtype = torch.promote_types(d_output.dtype, torch.float32)
+        hidden, weight, d_scaled = hidden.to(dtype), weight.to(dtype), d_output * inverse_rms
+        products = d_scaled * hidden
+        d_weight = products.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
+        along_input = products.mul_(weight).mean(-1, keepdim=True).mul_(inverse_rms.square())
+        return d_scaled.mul_(weight).addcmul_(hidden, along_input, value=-1), d_weight, None

@@ -1,0 +1,76 @@
+"""The modules that `parallelize` gives another `forward`, against their own."""
+
+import copy
+
+import pytest
+import torch
+
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.kernels import cpu_products
+from longshard.models import spec_of
+from longshard.train import parallelize, set_stage, shard_batch
+from longshard.train.parallel.rms_norm import rms_norm
+from longshard.train.parallel.upcast_matmuls import linear
+from tests.support.compare import assert_near, relative_error, whole
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import GROUPED_TYPES, MODEL_TYPES, packed, random_documents, tiny_model
+
+
+def results(function, *tensors):
+    output = function()
+    return output, *torch.autograd.grad(output, tensors, torch.linspace(-1, 2, output.numel()).view_as(output))
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES + GROUPED_TYPES)
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype"), [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)], ids=str
+)
+def test_the_rms_norm_equals_each_types_own(model_type, dtype, weight_dtype):
+    model = tiny_model(model_type)
+    norm, hidden = model.model.norm.to(weight_dtype), torch.randn(1, 9, 24).to(dtype).requires_grad_()
+    assert type(norm).__name__ == spec_of(model.config).rms_norm_class
+    found, expected = (
+        results(run, hidden, norm.weight) for run in (lambda: rms_norm(norm, hidden), lambda: norm(hidden))
+    )
+    torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
+    for ours, theirs in zip(found[1:], expected[1:], strict=True):
+        assert_near(ours, theirs, 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_upcast_linear_equals_torchs(autocast, monkeypatch):
+    monkeypatch.setattr(cpu_products, "_native_dtypes", lambda: (False, False))
+    dtype = torch.float32 if autocast else torch.bfloat16
+    tensors = [torch.randn(shape).to(dtype).requires_grad_() for shape in [(2, 9, 24), (7, 24), (7,)]]
+    with torch.autocast("cpu", enabled=autocast):
+        found, expected = (results(lambda f=f: f(*tensors), *tensors) for f in (linear, torch.nn.functional.linear))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, 4e-3)
+
+
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+@on_ranks(1)
+def test_a_cpu_without_bf16_instructions_multiplies_in_fp32(experts):
+    mesh, model = init_mesh(), tiny_model(kv_lora_rank=32)  # wide enough for dense attention to expand it
+    model.set_experts_implementation(experts)
+    micro, exact = shard_batch(packed(random_documents([150, 60])), mesh), parallelize(copy.deepcopy(model), mesh)
+    parallelize(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    def gradient(model, stage, has_instructions):
+        cpu_products._native_dtypes = lambda: (has_instructions,) * 2
+        set_stage(model, stage)
+        model.zero_grad()
+        with torch.profiler.profile(record_shapes=True) as profile:  # it sees inside the custom operators too
+            model(**micro).loss.backward()
+        dtypes = {
+            event.dtypes()[0] for event in profile.profiler.kineto_results.events() if event.name().endswith("mm")
+        }
+        return torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.grad is not None]), dtypes
+
+    for stage in ("sparse",):
+        (native, before), (upcast, after) = gradient(model, stage, True), gradient(model, stage, False)
+        assert ("c10::BFloat16" in before, after) == (True, {"float"}), stage
+        expected = gradient(exact, stage, True)[0]
+        assert relative_error(upcast, expected) <= 1.5 * relative_error(native, expected), stage
