@@ -1,12 +1,15 @@
 """What a step holds, and what it does not do twice."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from longshard.dtensor import init_mesh
-from longshard.train import parallelize, shard_batch, unshard
+from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.train import parallelize, set_stage, shard_batch, unshard
 from longshard.train.parallel import head
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
@@ -63,19 +66,75 @@ def test_a_preference_loss_from_log_probabilities():
     assert_same_gradients(model, {name: p.grad for name, p in stock.named_parameters() if p.grad is not None})
 
 
-@pytest.mark.parametrize("stage", ["sparse", "frozen"])
+def kernel_calls(events):
+    kinds = ("lightning_indexer", "softmax_stats", "attention", "indexer_loss", "attention_backward")
+    return [sum(name.startswith("longshard::") and name.endswith(kind) for name in events) for kind in kinds]
+
+
+@pytest.mark.parametrize(("model_type", "indexers"), [("glm_moe_dsa", 2), ("qwen3", 3)])
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
-def test_a_recomputed_layer_does_not_select_again(stage, reentrant):
-    mesh, model = init_mesh(cp=2), tiny_model()
+def test_a_recomputed_layer_repeats_only_the_attention_that_backward_needs(model_type, indexers, reentrant):
+    mesh, model = init_mesh(cp=2), tiny_model(model_type)
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    with recorded_events() as events:
-        out = parallelize(model, mesh, stage=stage)(**shard_batch(packed(random_documents([40])), mesh))
-        assert live_indices()
-        out.loss.backward()
-    assert events.count("longshard::lightning_indexer") == 3
-    assert events.count("longshard::sparse_latent_attention") == 6
-    assert not live_indices()
+    parallelize(model, mesh)
+    calls = {
+        "base": [0, 0, 6, 0, 3],
+        "dense": [0, indexers, 3, indexers, 0],
+        "sparse": [indexers, 0, 6, indexers, 3],
+        "frozen": [indexers, 0, 6, 0, 3],
+    }
+    for stage, expected in calls.items():
+        set_stage(model, stage)
+        with recorded_events() as events:
+            out = model(**shard_batch(packed(random_documents([40])), mesh))
+            assert bool(live_indices()) == bool(expected[0])
+            out.loss.backward()
+        assert kernel_calls(events) == expected, (stage, kernel_calls(events))
+        # A reentrant checkpoint holds on to its arguments, among which is a shared selection.
+        assert not live_indices() or (reentrant and model_type == "glm_moe_dsa")
+
+
+@pytest.mark.parametrize("stage", ["dense", "sparse"])
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_a_checkpointed_indexer_gets_the_same_gradients_in_half_precision(stage, reentrant):
+    mesh = init_mesh(cp=2)
+    micro = shard_batch(packed(random_documents([27, 12])), mesh)
+    for dtype, autocast in [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, False)]:
+        plain, checkpointed = models = tiny_model(), tiny_model()
+        checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
+        for model in models:
+            policy = MixedPrecisionPolicy() if autocast else MixedPrecisionPolicy(dtype, torch.float32)
+            parallelize(model, mesh, stage=stage, mp_policy=policy)
+            with torch.autocast("cpu", dtype, enabled=autocast):
+                loss = model(**micro).loss
+            (64 * loss).backward()
+        expected = {name: p.grad for name, p in plain.named_parameters() if p.grad is not None}
+        assert_same_gradients(checkpointed, expected, 2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("stage", ["dense", "sparse", "frozen"])
+@pytest.mark.parametrize("case", ["second backward", "selective", "inner unit"])
+@on_ranks(1)
+def test_checkpointed_layers_that_must_compute_their_loss_again(stage, case):
+    mesh, model, documents = init_mesh(), tiny_model(), random_documents([31])
+    expected = one_process(model, documents, stage)
+    saving_matmuls = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.activation_checkpointing_enable(
+        {"use_reentrant": False, **({"context_fn": saving_matmuls} if case == "selective" else {})}
+    )
+    if case == "inner unit":  # the query's projection gets an FSDP unit for its dtype
+        model.model.layers[1].self_attn.indexer.wq_b.double()
+    parallelize(
+        model, mesh, stage=stage, mp_policy=MixedPrecisionPolicy(torch.float32 if case == "inner unit" else None)
+    )
+    loss = model(**shard_batch(packed(documents), mesh)).loss
+    if case == "second backward":
+        loss.backward(retain_graph=True)
+        model.zero_grad()
+    loss.backward()
+    assert_same_gradients(model, expected.gradients)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.graph import _engine_run_backward
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 
 def saved_tensors_pack_hook() -> Callable[..., object] | None:
@@ -21,6 +22,12 @@ def saved_tensors_pack_hook() -> Callable[..., object] | None:
 def in_function_forward() -> bool:
     """Whether this code runs in the forward of an `autograd.Function`, as under a reentrant checkpoint."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def in_selective_checkpoint() -> bool:
+    """Whether this code runs under selective checkpointing, whose two passes must call the same operators."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(isinstance(mode, _CachingTorchDispatchMode | _CachedTorchDispatchMode) for mode in modes)
 
 
 def disable_dispatch_modes() -> AbstractContextManager[object]:

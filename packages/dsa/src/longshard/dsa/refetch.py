@@ -1,7 +1,7 @@
 """Keep nothing of the whole sequence's size between a layer's forward and its backward."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -87,9 +87,25 @@ def with_sharded_key_gradient(
     """
     if not any(tensor.requires_grad for tensor in index):
         return loss_of(index)
-    leaves = IndexOperands(*(tensor.detach().requires_grad_() for tensor in index))
-    loss = loss_of(leaves)
-    d_query, d_key, d_weights = torch.autograd.grad(loss, leaves)
-    pairs = ((index.query, d_query), (own_key, sum_to_shard(d_key, layout)), (index.weights, d_weights))
+    loss, gradients = loss_and_gradients(loss_of, index, layout)
+    pairs = zip(index._replace(key=own_key), gradients, strict=True)
     linear = torch.stack([(tensor * gradient).sum(dtype=loss.dtype) for tensor, gradient in pairs]).sum()
-    return loss.detach() + (linear - linear.detach())
+    return loss + (linear - linear.detach())
+
+
+def loss_and_gradients(
+    loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, layout: SequenceLayout
+) -> tuple[Tensor, IndexOperands]:
+    """`loss_of(index)`, detached, and its gradients. The key's is this rank's shard of the sum over the ranks."""
+    with own_graph():
+        leaves = IndexOperands(*(tensor.detach().requires_grad_() for tensor in index))
+        loss = loss_of(leaves)
+        d_query, d_key, d_weights = torch.autograd.grad(loss, leaves)
+    return loss.detach(), IndexOperands(d_query, sum_to_shard(d_key, layout), d_weights)
+
+
+@contextmanager
+def own_graph() -> Iterator[None]:
+    """Record a graph that is differentiated at once, out of reach of a checkpoint around it."""
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        yield

@@ -12,7 +12,7 @@ from longshard.context_parallel import Gather
 from longshard.dtensor import SequenceLayout, UserError
 
 from .queries import IndexOperands, Queries
-from .refetch import Refetcher, with_sharded_key_gradient
+from .refetch import Refetcher, loss_and_gradients, with_sharded_key_gradient
 
 Observer = Callable[[Queries, Sequence[Tensor], Tensor], None]
 """A callback that gets a layer's queries, its gathered keys and its top-k indices."""
@@ -22,7 +22,8 @@ class AttentionSteps(Protocol):
     """What one call of a layer computes from this rank's `S` tokens.
 
     Each method is called at most once, in the order below. The two for the indexer are called only if it selects keys
-    or has a loss. They should detach their inputs, so that the indexer loss trains nothing else.
+    or has a loss. They should detach their inputs, so that the indexer loss trains nothing else. In a checkpointed
+    layer, `longshard.train` calls `index_query` a second time, and expects the same result.
     """
 
     def index_key(self) -> Tensor:
@@ -62,6 +63,7 @@ def context_parallel_attention(
     indexer_loss: bool = False,
     refetcher: Refetcher | None = None,
     observer: Observer | None = None,
+    on_index_gradients: Callable[[IndexOperands], None] | None = None,
 ) -> AttentionResult:
     """Run one attention layer on a sequence that is split over ranks.
 
@@ -80,6 +82,8 @@ def context_parallel_attention(
         refetcher: Frees the gathered keys after forward, and gathers them again for backward. Share one among the
             layers of a forward pass.
         observer: Called before attention, if there is a selection.
+        on_index_gradients: Called with the loss's gradients for this rank's index query, index key and head weights,
+            in any grad mode. The loss is then returned detached, and passing them on is up to the caller.
 
     Returns:
         The output, the indexer loss and the selection.
@@ -119,5 +123,9 @@ def context_parallel_attention(
     loss = None
     if indexer_loss:
         loss_of = partial(queries.indexer_loss, keys, attended, ranges, stats)
-        loss = with_sharded_key_gradient(loss_of, index, own_index_key, layout) if refetcher else loss_of(index)
+        if on_index_gradients is not None:
+            loss, gradients = loss_and_gradients(loss_of, index, layout)
+            on_index_gradients(gradients)
+        else:
+            loss = with_sharded_key_gradient(loss_of, index, own_index_key, layout) if refetcher else loss_of(index)
     return AttentionResult(output, loss, topk_indices)

@@ -52,7 +52,12 @@ def layer_bytes(job: Job, moe: bool, owns_indexer: bool) -> LayerBytes:
     if job.refetch_keys and job.cp > 1 and not job.checkpointed:
         attention, key_work, keys = attention + keys, key_work + 2 * job.length * itemsize * sizes.keys, 0
     boundary = itemsize * sizes.hidden + indices
-    kept = (tokens * attention, tokens * mlp, job.length * keys, tokens * boundary)
+    index_query = sizes.index_heads * sizes.index_dim
+    # So that its loss runs once, a checkpointed layer keeps the gradients of the index key, of the head weights, and
+    # of the index query's projection. Under LoRA that is an adapter, unless the indexer was added and trains whole.
+    boundary += learns * (itemsize * sizes.index_dim + 4 * sizes.index_heads)
+    projection = 0 if job.lora and sizes.query_latent else itemsize * index_query * (sizes.query_latent or sizes.hidden)
+    kept = (tokens * attention, tokens * mlp, job.length * keys, tokens * boundary + learns * projection)
     return LayerBytes(*kept, _attention_work(job), key_work, tokens * mlp_work)
 
 
@@ -78,8 +83,8 @@ def _attention_work(job: Job) -> int:
 
 
 def _norm(job: Job, width: int) -> int:
-    """RMSNorm keeps its input in fp32, and for its weight the normalised one. The next projection keeps the output."""
-    return width * (4 + job.itemsize * (1 if job.lora else 2))
+    """RMSNorm keeps its input, and the next projection its output."""
+    return 2 * width * job.itemsize
 
 
 def _mlp(job: Job, moe: bool) -> tuple[int, int]:

@@ -45,11 +45,11 @@ def traffic(job: Job) -> Traffic:
             shares = others * (2 if job.on_cpu else 1) + 2 * (job.replicas - 1) / job.replicas / unit.ranks
             gradients += shares * 4 * unit.trained
 
-    # Backward visits every layer, or if only the indexers train, their layers.
+    # While only the indexers train, backward needs no keys. A recomputed layer never needs the indexer's.
     layers, owners = len(weights.layers), sum(weights.owns_indexer)
-    again = layers * (job.checkpointed or job.refetch_keys) if stage.trains_model else owners * job.checkpointed
+    again = layers * (job.checkpointed or job.refetch_keys) * stage.trains_model
     attended = sizes.keys * (layers * (1 + stage.trains_model) + again)
-    index = sizes.index_dim * owners * (2 + job.checkpointed if stage.trains_indexers else job.selects)
+    index = sizes.index_dim * owners * (2 if stage.trains_indexers else job.selects)
     keys = (job.cp - 1) * job.tokens * itemsize * (attended + index)
 
     moes = sum(any(weight.routed for weight in layer) for layer in weights.layers)

@@ -1,13 +1,19 @@
 """The `forward` of an attention module: the model type's steps, run by `context_parallel_attention`."""
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
 from torch import Tensor
 
-from longshard.dsa import context_parallel_attention
+from longshard.collectives import in_backward
+from longshard.dsa import AttentionResult, AttentionSteps, IndexOperands, context_parallel_attention
 from longshard.dtensor import UserError
 from longshard.models import Layer
 from longshard.models.rope import Angles
 
 from .forward_pass import ForwardPass
+from .indexer_gradients import TappedSteps
 from .state import ParallelState
 
 
@@ -17,7 +23,7 @@ class ParallelAttention:
     def __init__(self, number: int, layer: Layer, state: ParallelState) -> None:
         self._number = number
         self._module = layer.attention
-        self._has_indexer = layer.indexer is not None
+        self._indexer = layer.indexer
         self._spec = state.spec
         self._topk = state.sizes.topk
 
@@ -31,23 +37,59 @@ class ParallelAttention:
         if forward_pass is None:
             raise UserError("Call a parallelized model as a whole, with the result of shard_batch.")
         stage, shared_argument = forward_pass.stage, self._spec.shared_topk_argument
+        has_indexer = self._indexer is not None
         # Where no document is longer than top-k, every key would be selected, and dense attention is cheaper.
         sparse = stage.attends_sparsely and forward_pass.longest_document > self._topk
-        selects = self._has_indexer and (sparse or forward_pass.observer is not None)
-        given = forward_pass.kept_selection(self._number) if self._has_indexer else others.get(shared_argument or "")
+        selects = has_indexer and (sparse or forward_pass.observer is not None)
+        given = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
 
-        output, loss, indices = context_parallel_attention(
-            self._spec.attention(self._module, hidden_states, position_embeddings),
-            forward_pass.layout,
+        steps = self._spec.attention(self._module, hidden_states, position_embeddings)
+        attend = partial(
+            context_parallel_attention,
+            layout=forward_pass.layout,
             topk=self._topk if selects else None,
             topk_indices=given if isinstance(given, Tensor) else None,
             dense=not sparse,
-            indexer_loss=self._has_indexer and stage.trains_indexers,
             refetcher=forward_pass.refetcher,
             observer=forward_pass.observer,
         )
+        has_loss = has_indexer and stage.trains_indexers
+        if has_loss and forward_pass.is_checkpointed(self._number):
+            output, loss, indices = self._with_one_loss(attend, steps, hidden_states, forward_pass)
+        elif not stage.trains_model and not has_loss and in_backward():
+            output, loss, indices = _unused_output(hidden_states)
+        else:
+            output, loss, indices = attend(steps, indexer_loss=has_loss)
         if selects and indices is not None:
             forward_pass.keep_selection(self._number, indices)
         if loss is not None:
             output = forward_pass.attach_loss(self._number, output, loss)
         return (output, None, indices) if shared_argument else (output, None)
+
+    # Traced, forward and recomputation would be different graphs, which save different tensors.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _with_one_loss(
+        self, attend: Callable[..., AttentionResult], steps: AttentionSteps, hidden: Tensor, forward_pass: ForwardPass
+    ) -> AttentionResult:
+        """A checkpointed layer's forward, which computes the loss, or its recomputation, which does not."""
+        tapped = TappedSteps(steps)
+        if (kept := forward_pass.indexer_gradients.pop(self._number, None)) is not None:
+            if forward_pass.stage.trains_model:
+                return attend(tapped)._replace(indexer_loss=tapped.tie(kept))
+            tapped.keys()
+            tapped.queries()
+            return _unused_output(hidden)._replace(indexer_loss=tapped.tie(kept))
+
+        gradients: list[IndexOperands] = []
+        result = attend(tapped, indexer_loss=True, on_index_gradients=gradients.append)
+        assert result.indexer_loss is not None and self._indexer is not None  # noqa: PT018
+        kept = tapped.to_keep(result.indexer_loss, gradients[0], self._indexer, forward_pass.token_share)
+        if kept is None:
+            return result._replace(indexer_loss=tapped.tie_operands(result.indexer_loss, gradients[0]))
+        forward_pass.indexer_gradients[self._number] = kept
+        return result._replace(indexer_loss=tapped.tie(kept))
+
+
+def _unused_output(hidden: Tensor) -> AttentionResult:
+    """For a recomputed layer while only the indexers train: no gradient depends on its output then."""
+    return AttentionResult(torch.zeros_like(hidden), None, None)

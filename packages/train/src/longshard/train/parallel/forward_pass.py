@@ -11,12 +11,18 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from longshard.context_parallel.torch_private import (
+    in_function_forward,
+    in_selective_checkpoint,
+    saved_tensors_pack_hook,
+)
 from longshard.dsa import Observer, Refetcher
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
 
 from ..batches.sharding import BatchShard
 from ..stages import Stage
+from .indexer_gradients import IndexerGradients
 
 
 # Not a dataclass: FSDP2 would hand each layer a copy.
@@ -29,7 +35,10 @@ class ForwardPass:
         self.observer = observer
         self.longest_document = shard.longest_document
         self.refetcher = Refetcher(shard.layout) if refetch_keys else None
+        self.token_share = 1 / max(1, shard.totals.tokens)
         self.loss_gradient: Tensor | None = None
+        self.indexer_gradients: dict[int, IndexerGradients] = {}
+        """By checkpointed layer, from its forward to its recomputation."""
         self._selections: dict[int, Tensor] | None = {} if torch.is_grad_enabled() else None
         # By layer, so that a recomputed layer replaces its entry.
         self._losses: dict[int, Tensor] = {}
@@ -40,7 +49,15 @@ class ForwardPass:
             self._selections[layer] = indices
 
     def kept_selection(self, layer: int) -> Tensor | None:
-        return None if self._selections is None else self._selections.get(layer)
+        selection = None if self._selections is None else self._selections.get(layer)
+        return None if selection is None or in_selective_checkpoint() else selection
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def is_checkpointed(self, layer: int) -> bool:
+        """Whether the layer that runs now is in a checkpoint whose recomputation may differ from its forward."""
+        if self._selections is None or in_selective_checkpoint():
+            return False
+        return layer in self.indexer_gradients or in_function_forward() or saved_tensors_pack_hook() is not None
 
     def begin_backward(self, loss_gradient: Tensor) -> None:
         self.loss_gradient = loss_gradient
@@ -51,6 +68,7 @@ class ForwardPass:
         until_the_end.enter_context(fast_cpu_products(loss_gradient.device.type))
         if self._selections is not None:
             until_the_end.callback(self._selections.clear)  # the caller's loss keeps this object alive
+        until_the_end.callback(self.indexer_gradients.clear)
         call_after_backward(until_the_end.close)
 
     # Traced, its backward would keep the loss's gradient as it was in forward, and the indexers would get none.
