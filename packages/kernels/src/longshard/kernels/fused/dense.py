@@ -52,14 +52,14 @@ def loss(problem: LossProblem) -> Results:
     indexer, key_sums = Indexer(*inputs, index_max, index_sum, *results), key_sums_of(sums, tasks)
 
     def arguments() -> tuple[object, ...]:
-        teacher_rows = teacher_heads * key_width, teacher_heads, teacher_heads, KEY_BLOCK
+        teacher_rows = teacher_heads * teacher_layout.key_width, teacher_heads, teacher_heads, KEY_BLOCK
         teacher = Teacher(*attention, *stats, *(zeros(rows * TILE) for rows in teacher_rows))
         sheets = dense_loss_kernel.Sheets(
-            query=zeros(heads * width * TILE),
+            query=zeros(heads * layout.key_width * TILE),
             query_rows=zeros(heads * layout.row_stride * TILE),
             weights=zeros(heads * TILE),
             products=zeros(heads * KEY_BLOCK * TILE),
-            d_query=zeros(heads * width * TILE),
+            d_query=zeros(heads * layout.key_width * TILE),
             d_weights=zeros(heads * TILE),
             target=zeros(KEY_BLOCK * TILE),
             scores=zeros(KEY_BLOCK * TILE),

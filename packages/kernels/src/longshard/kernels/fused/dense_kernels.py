@@ -12,13 +12,13 @@ from .dense_tiles import (
     add_to_keys,
     begin_tile,
     dot_block,
-    from_lane,
+    from_sheet,
     hide,
     lanes_seeing,
     mix_block,
     read_block,
     sums_at,
-    to_lane,
+    to_sheet,
 )
 from .layout import Layout
 from .pointers import Floats, fill
@@ -76,8 +76,8 @@ def forward(tasks: Tasks, layout: Layout, tile: Tile, sheets: Sheets, attention:
         span_start, span_end = begin_tile(tile, first, lanes, layout.heads)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
-            read_query(queries, query, head, tile.row)
-            to_lane(sheets.query, position, tile.row, width)
+            read_query(queries, query, head, tile.block + layout.by_row[position])
+        to_sheet(layout, sheets.query, tile.block, lanes, width)
         fill(sheets.acc, value_width * TILE, 0.0)
         fill(sheets.row_max, TILE, _LOWEST)
         fill(sheets.row_sum, TILE, 0.0)
@@ -86,9 +86,10 @@ def forward(tasks: Tasks, layout: Layout, tile: Tile, sheets: Sheets, attention:
             if _block_logits(layout, tile, sheets, attention, key_head, lanes, key, keys):
                 _update_softmax(sheets, value_width, lanes, keys)
                 mix_block(layout, tile, sheets.logits, sheets.acc, attention.value_column, value_width, lanes, keys)
+        from_sheet(layout, sheets.acc, tile.block, lanes, value_width)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
-            _write_results(tile, sheets, attention, position, query, head)
+            _write_results(layout, tile, sheets, attention, position, query, head)
     return False
 
 
@@ -109,15 +110,16 @@ def backward(
         task = claim(tasks)
         if task >= tasks.total:
             return True
-        # Key heads take turns, so that tasks that run together seldom wait for each other.
-        number, key_head = divmod(task, attention.key_heads)
+        key_head, number = divmod(task, tasks.total // attention.key_heads)
         first, lanes = number * TILE, min(TILE, attention.pairs - number * TILE)
         span_start, span_end = begin_tile(tile, first, lanes, layout.heads)
-        before = sums.progress + (task - attention.key_heads)
+        before = sums.progress + (task - 1)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
             _read_for_backward(layout, tile, sheets, attention, d_output, position, query, head)
             sheets.delta[position] -= scalars_at(d_lse, query)[head]
+        to_sheet(layout, sheets.query, sheets.query_rows, lanes, width)
+        to_sheet(layout, sheets.d_output, sheets.d_output_rows, lanes, d_output.width)
         fill(sheets.acc, width * TILE, 0.0)
         for key in range(span_start, span_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, span_end - key)
@@ -135,10 +137,10 @@ def backward(
                     layout, tile, d_values, sheets.logits, sheets.d_output_rows, layout.value_width, lanes, keys
                 )
                 report_progress(sums.progress + task, key + keys)
+        from_sheet(layout, sheets.acc, tile.block, lanes, width)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
-            from_lane(sheets.acc, position, tile.row, width)
-            write_query(d_queries, query, head, tile.row)
+            write_query(d_queries, query, head, tile.block + layout.by_row[position])
         if number:
             wait_for(before, sums.tokens)
         report_progress(sums.progress + task, sums.tokens)
@@ -186,11 +188,12 @@ def _update_softmax(sheets: Sheets, value_width: int, lanes: int, keys: int) -> 
 
 
 @compiled
-def _write_results(tile: Tile, sheets: Sheets, attention: Attention, position: int, query: int, head: int) -> None:
-    row_sum, exact, rounded = sheets.row_sum[position], tile.row, tile.block
+def _write_results(
+    layout: Layout, tile: Tile, sheets: Sheets, attention: Attention, position: int, query: int, head: int
+) -> None:
+    row_sum, exact, rounded = sheets.row_sum[position], tile.block + layout.by_row[position], tile.row
     scalars_at(attention.row_max, query)[head] = sheets.row_max[position] if row_sum else 0.0
     scalars_at(attention.row_sum, query)[head] = row_sum
-    from_lane(sheets.acc, position, exact, attention.output.width)
     for start in range(0, attention.output.width, LANES):
         store(exact + start, load(exact + start) / broadcast(row_sum if row_sum else 1.0))
     write_row(attention.output, query, head, exact, 1.0)
@@ -212,13 +215,11 @@ def _read_for_backward(
     query: int,
     head: int,
 ) -> None:
-    """Fill one lane of the sheets. Its `row_sum` gets the sum's reciprocal."""
+    """Read one lane's inputs. Its `row_sum` gets the sum's reciprocal."""
     queries, start = attention.queries, position * layout.row_stride
     query_row, d_output_row, delta = sheets.query_rows + start, sheets.d_output_rows + start, broadcast(0.0)
     read_query(queries, query, head, query_row)
-    to_lane(sheets.query, position, query_row, queries.query.width + queries.rope.width)
     read_row(d_output, query, head, d_output_row, 1.0)
-    to_lane(sheets.d_output, position, d_output_row, d_output.width)
     for part in (attention.output, attention.residual):
         fill(tile.row + part.width, -part.width % LANES, 0.0)
         read_row(part, query, head, tile.row, 1.0)

@@ -12,13 +12,13 @@ from .dense_tiles import (
     add_to_keys,
     begin_tile,
     dot_block,
-    from_lane,
+    from_sheet,
     hide,
     lanes_seeing,
     mix_block,
     read_block,
     sums_at,
-    to_lane,
+    to_sheet,
 )
 from .layout import Layout
 from .pointers import Floats, fill
@@ -131,27 +131,28 @@ def _read_teacher(layout: Layout, teacher: Teacher, tile: Tile, first: int, lane
     for head in range(teacher.key_heads * layout.heads):
         for position in range(lanes):
             query, place = first + position, head * TILE + position
-            read_query(teacher.queries, query, head, tile.row)
-            to_lane(teacher.query_sheets + head * width * TILE, position, tile.row, width)
+            read_query(teacher.queries, query, head, tile.block + layout.by_row[position])
             teacher.max_sheets[place] = scalars_at(teacher.row_max, query)[head]
             row_sum = max(scalars_at(teacher.row_sum, query)[head], 1.0)
             teacher.share_sheets[place] = scalars_at(teacher.head_weights, query)[head] / row_sum
+        to_sheet(layout, teacher.query_sheets + head * layout.key_width * TILE, tile.block, lanes, width)
 
 
 @compiled
 def _read_indexer(layout: Layout, indexer: Indexer, sheets: Sheets, first: int, lanes: int) -> None:
     heads, width = layout.heads, indexer.query.width
-    fill(sheets.d_query, heads * width * TILE, 0.0)
+    fill(sheets.d_query, heads * layout.key_width * TILE, 0.0)
     fill(sheets.d_weights, heads * TILE, 0.0)
     for position in range(lanes):
         query = first + position
         sheets.index_max[position], sheets.losses[position] = indexer.index_max[query], 0.0
         sheets.log_sum[position] = math.log(max(indexer.index_sum[query], 1.0))
-        for head in range(heads):
-            row = sheets.query_rows + (head * TILE + position) * layout.row_stride
-            read_row(indexer.query, query, head, row, 1.0)
-            to_lane(sheets.query + head * width * TILE, position, row, width)
-            sheets.weights[head * TILE + position] = scalars_at(indexer.weights, query)[head]
+    for head in range(heads):
+        rows = sheets.query_rows + head * TILE * layout.row_stride
+        for position in range(lanes):
+            read_row(indexer.query, first + position, head, rows + layout.by_row[position], 1.0)
+            sheets.weights[head * TILE + position] = scalars_at(indexer.weights, first + position)[head]
+        to_sheet(layout, sheets.query + head * layout.key_width * TILE, rows, lanes, width)
 
 
 @compiled
@@ -162,7 +163,9 @@ def _sum_target(layout: Layout, teacher: Teacher, tile: Tile, target: Floats, la
     for head in range(teacher.key_heads * layout.heads):
         if head % layout.heads == 0:
             read_block(layout, tile, teacher.table, head // layout.heads, key, keys)
-        dot_block(layout, tile, teacher.logits, teacher.query_sheets + head * width * TILE, 0, width, lanes, keys)
+        dot_block(
+            layout, tile, teacher.logits, teacher.query_sheets + head * layout.key_width * TILE, 0, width, lanes, keys
+        )
         for column in range(0, lanes, LANES):
             row_max = load(teacher.max_sheets + (head * TILE + column))
             share = load(teacher.share_sheets + (head * TILE + column))
@@ -176,7 +179,7 @@ def _score(layout: Layout, tile: Tile, sheets: Sheets, width: int, lanes: int, k
     fill(sheets.scores, keys * TILE, 0.0)
     for head in range(layout.heads):
         products = sheets.products + head * _SHEET
-        dot_block(layout, tile, products, sheets.query + head * width * TILE, 0, width, lanes, keys)
+        dot_block(layout, tile, products, sheets.query + head * layout.key_width * TILE, 0, width, lanes, keys)
         for column in range(0, lanes, LANES):
             weights = load(sheets.weights + (head * TILE + column))
             for place in range(column, keys * TILE, TILE):
@@ -213,7 +216,7 @@ def _through_relu(layout: Layout, tile: Tile, sheets: Sheets, width: int, lanes:
                 total = total + positive * d_scores
                 store(products + place, where_positive(positive, weights * d_scores))
             store(d_weights, load(d_weights) + total)
-        mix_block(layout, tile, products, sheets.d_query + head * width * TILE, 0, width, lanes, keys)
+        mix_block(layout, tile, products, sheets.d_query + head * layout.key_width * TILE, 0, width, lanes, keys)
 
 
 @compiled
@@ -221,7 +224,8 @@ def _write_results(layout: Layout, indexer: Indexer, tile: Tile, sheets: Sheets,
     width = indexer.query.width
     for position in range(lanes):
         indexer.losses[first + position] = sheets.losses[position]
-        for head in range(layout.heads if indexer.with_gradients else 0):
-            from_lane(sheets.d_query + head * width * TILE, position, tile.row, width)
-            write_row(indexer.d_query, first + position, head, tile.row, 1.0)
+    for head in range(layout.heads if indexer.with_gradients else 0):
+        from_sheet(layout, sheets.d_query + head * layout.key_width * TILE, tile.block, lanes, width)
+        for position in range(lanes):
+            write_row(indexer.d_query, first + position, head, tile.block + layout.by_row[position], 1.0)
             scalars_at(indexer.d_weights, first + position)[head] = sheets.d_weights[head * TILE + position]

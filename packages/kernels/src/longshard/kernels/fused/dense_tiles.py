@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .compiling import LANES, compiled, inlined
 from .layout import Layout
-from .matmuls import Matrix, matmul
+from .matmuls import Matrix, matmul, transpose
 from .pointers import Floats, Longs, address, allocate, zeros
-from .rows import Rows, read_row
+from .rows import Rows, prefetch_row, read_row
 
 TILE = 64 if LANES == 16 else 48
 KEY_BLOCK = 64
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     ends: Longs
     """The key range of each lane."""
     block: Floats
-    """The block's rows of one key head, in fp32."""
+    """The block's rows of one key head, in fp32. Before and after the blocks, it has a row for each lane."""
     row: Floats
     steps: Longs
     by_sheet_row: Longs
@@ -38,7 +38,7 @@ def tile_of(layout: Layout, ranges: Tensor) -> Tile:
     """`ranges` is contiguous int64."""
     starts, ends = (allocate(TILE, torch.int64) for _ in range(2))
     steps = torch.arange(max(KEY_BLOCK, layout.row_stride), device="cpu")
-    buffers = allocate(KEY_BLOCK * layout.row_stride), zeros(layout.row_stride)
+    buffers = zeros(KEY_BLOCK * layout.row_stride), zeros(layout.row_stride)
     return Tile(address(ranges), starts, ends, *buffers, address(steps), address(steps * TILE))
 
 
@@ -79,18 +79,18 @@ def hide(tile: Tile, sheet: Floats, lanes: int, key: int, keys: int, value: floa
 def read_block(layout: Layout, tile: Tile, table: Rows, key_head: int, key: int, keys: int) -> None:
     for row in range(keys):
         read_row(table, key + row, key_head, tile.block + row * layout.row_stride, 1.0)
+        prefetch_row(table, key + row + 8, key_head)
 
 
 @inlined
-def to_lane(sheet: Floats, lane: int, row: Floats, width: int) -> None:
-    for channel in range(width):
-        sheet[channel * TILE + lane] = row[channel]
+def to_sheet(layout: Layout, sheet: Floats, rows: Floats, lanes: int, width: int) -> None:
+    """From a buffer that has a row for each lane."""
+    transpose(sheet, TILE, rows, layout.row_stride, lanes, width)
 
 
 @inlined
-def from_lane(sheet: Floats, lane: int, row: Floats, width: int) -> None:
-    for channel in range(width):
-        row[channel] = sheet[channel * TILE + lane]
+def from_sheet(layout: Layout, sheet: Floats, rows: Floats, lanes: int, width: int) -> None:
+    transpose(rows, layout.row_stride, sheet, TILE, width, lanes)
 
 
 @inlined

@@ -93,6 +93,34 @@ def dot_tile(_typing: Any, result: Any, keys: Any, heads: Any, _key_count: Any, 
     return types.void(result, keys, heads, types.intp, types.intp, types.intp), emit
 
 
+@compiled
+def transpose(target: Floats, target_stride: int, source: Floats, source_stride: int, rows: int, columns: int) -> None:
+    """Transpose `[rows, columns]` in squares of `LANES`. Both buffers must have room for whole squares."""
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            to, at = column * target_stride + row, row * source_stride + column
+            _transpose_square(target + to, target_stride, source + at, source_stride)
+
+
+@intrinsic
+def _transpose_square(_typing: Any, target: Any, _target_stride: Any, source: Any, _source_stride: Any) -> Typed:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        targets, sources = (
+            [builder.gep(data, [builder.mul(stride, _long(row))]) for row in range(LANES)]
+            for data, stride in (args[:2], args[2:])
+        )
+        vectors, half = [emit_load(builder, row) for row in sources], LANES // 2
+        # Interleaving the first half of the vectors with the second, once for each bit of a lane's number.
+        zips = [[start + number // 2 + number % 2 * LANES for number in range(LANES)] for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [emit_shuffle(builder, *pair, lanes) for pair in pairs for lanes in zips]
+        for row, vector in zip(targets, vectors, strict=True):
+            emit_store(builder, row, vector)
+
+    return types.void(target, types.intp, source, types.intp), emit
+
+
 class _Sums:
     """Accumulators, which LLVM keeps in registers."""
 

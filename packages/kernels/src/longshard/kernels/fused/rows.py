@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from .compiling import LANES, inlined
-from .pointers import Bytes, Floats, Typed, address
+from .pointers import CACHE_LINE, Bytes, Floats, Typed, address, prefetch
 from .vectors import emit_broadcast, emit_load, emit_store
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -74,6 +74,13 @@ def scalars_at(scalars: Scalars, token: int) -> Floats:
 def read_row(rows: Rows, token: int, head: int, target: Floats, scale: float) -> None:
     """Upcast one row, and multiply it by `scale`."""
     _read(rows.data + (token * rows.token_stride + head * rows.head_stride), target, rows.width, rows.dtype, scale)
+
+
+@inlined
+def prefetch_row(rows: Rows, token: int, head: int) -> None:
+    row = rows.data + (token * rows.token_stride + head * rows.head_stride)
+    for start in range(0, rows.width * (4 if rows.dtype == FLOAT32 else 2), CACHE_LINE):
+        prefetch(row + start)
 
 
 @inlined

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Indexer
+from .layout import whole_vectors
 from .pointers import address, allocate
 from .rows import rows_of
 from .selection_kernel import PANEL, Scoring, Workspace, score
@@ -36,8 +37,8 @@ def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, r
     def arguments() -> tuple[Scoring, Workspace]:
         return scoring, Workspace(
             heads=allocate(tile * heads * width),
-            row=allocate(width),
-            panel=allocate(width * PANEL),
+            rows=allocate(whole_vectors(width) * PANEL),
+            panel=allocate(whole_vectors(width) * PANEL),
             panel_keys=allocate(PANEL, torch.int32),
             products=allocate(4 * PANEL),
             scores=allocate(PANEL),

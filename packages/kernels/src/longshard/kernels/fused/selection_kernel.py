@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled, kernel
-from .matmuls import Matrix, matmul_tile
+from .matmuls import Matrix, matmul_tile, transpose
 from .pointers import Floats, Ints, Longs, fill
 from .rows import Rows, read_row
 from .tasks import Tasks, claim
@@ -55,8 +55,9 @@ class Workspace(NamedTuple):
 
     heads: Floats
     """The tile's queries in fp32."""
-    row: Floats
+    rows: Floats
     panel: Floats
+    """The panel's keys, and their transpose."""
     panel_keys: Ints
     products: Floats
     scores: Floats
@@ -111,9 +112,8 @@ def _is_scored(scoring: Scoring, query: int) -> bool:
 def _transpose_panel(scoring: Scoring, work: Workspace, first: int, count: int) -> None:
     for key in range(PANEL):
         work.panel_keys[key] = first + key
-        read_row(scoring.key, first + min(key, count - 1), 0, work.row, 1.0)
-        for column in range(scoring.key.width):
-            work.panel[column * PANEL + key] = work.row[column]
+        read_row(scoring.key, first + min(key, count - 1), 0, work.rows + key * scoring.key.width, 1.0)
+    transpose(work.panel, PANEL, work.rows, scoring.key.width, PANEL, scoring.key.width)
 
 
 @compiled
