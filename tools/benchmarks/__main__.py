@@ -11,6 +11,7 @@ from .plans import plans
 from .preparing import data
 from .pretrained import pretrained
 from .rates import rates
+from .real_step import real_step
 from .scaling import growth, length, ranks
 from .static import static
 from .stock import stages, stock
@@ -20,6 +21,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False)
 for command in (
     stock,
     stages,
+    real_step,
     megatron,
     rates,
     ranks,

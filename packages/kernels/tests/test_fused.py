@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from numba.core import caching
 
 from longshard import kernels
 from longshard.kernels.fused import compiling, key_gradient, tasks
@@ -232,6 +233,14 @@ def test_a_second_process_compiles_nothing():
     run(random_inputs(12, dtype=torch.float32), topk=4)
     log = python("-c", SELECT, NUMBA_DEBUG_CACHE="1")
     assert ("data loaded" in log, "data saved" in log) == (True, False)
+
+
+def test_a_kernel_runs_where_no_folder_can_cache_it(monkeypatch):
+    def refuse(_locator):
+        raise PermissionError
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    assert compiling.kernel(lambda number: number > 1)(2)
 
 
 def test_without_numba_torch_takes_over():

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -40,4 +41,7 @@ def inlined(function: Function) -> Function:
 def kernel(function: Callable[..., bool]) -> Any:
     """Mark a function that Python calls. It is compiled at its first call, and cached on disk."""
     function.__qualname__ += f"_{_DIGEST}"
-    return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder is writable, as in some containers, so each process compiles
+        dispatcher.enable_caching()
+    return dispatcher
