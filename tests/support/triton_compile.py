@@ -58,6 +58,13 @@ def layer(size, topk, expanded):
     with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
 
 
+def layer_with_target(size):
+    x, indices = leaves(sized_inputs(size, 16, 16, torch.bfloat16)), torch.zeros(16, 1, size.topk, dtype=torch.int32)
+    tensors = (x["query"], x["key"], x.get("value", x["key"]), indices, x["query_rope"], x["key_rope"])
+    lse = kernels.sparse_attention(*tensors, scale=1.0, return_lse=True, return_target=True, backend="triton")[3]
+    lse.sum().backward()
+
+
 def cuobjdump(compiled: Any, option: str) -> str:
     tools = triton.knobs.nvidia
     variables = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
@@ -77,6 +84,7 @@ if __name__ == "__main__":
         for size in (SIZES[name] for name in ("deepseek", "glm", "qwen3")):
             for topk, expanded in ((size.topk, False), (None, False), (None, True)):
                 layer(size, topk, expanded)
+            layer_with_target(size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
     for compiled, name in {launch.compile(): launch.name for launch in launches}.items():

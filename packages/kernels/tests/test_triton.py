@@ -81,7 +81,7 @@ def check(tensors, dtype, **options):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_shape_and_key_ranges(seed, dtype, monkeypatch, deterministic):
     monkeypatch.setattr(indexer, "SCORES", 100)
-    monkeypatch.setattr(sparse, "SPARSE_WEIGHTS", 100)
+    monkeypatch.setattr(sparse, "SPARSE_SCRATCH", 100)
     rng = random.Random(seed)
     torch.manual_seed(seed)
     deterministic(seed % 2 == 1)

@@ -16,7 +16,7 @@ QUERIES, KEYS = 2**14, 2**17
 class Case(NamedTuple):
     name: str
     useful: int
-    """The operations that it needs by the usual count, in which attention's backward has five matmuls."""
+    """The operations that it needs by the usual count, in which a backward computes the logits or scores once more."""
     call: Callable[[], object]
 
 
@@ -35,7 +35,16 @@ def operators(size: Size) -> Iterator[Case]:
     yield Case("sparse forward", sparse_pairs * (logit + mix), attend)
     yield Case("sparse backward", sparse_pairs * (3 * logit + 2 * mix), _backward(output, query, key, *rope))
     loss = partial(kernels.sparse_indexer_loss, query, key, *index, indices, *stats, *rope, scale=SCALE, **options)
-    yield Case("sparse loss", sparse_pairs * (logit + 3 * score), loss)
+    yield Case("sparse loss", sparse_pairs * (logit + 4 * score), loss)
+
+    # As training calls them.
+    inputs, sparse = (x["query"], key, x["to_key"], x["to_value"], *rope), {"scale": SCALE, "topk_indices": indices}
+    attend = partial(kernels.latent_attention, *inputs, return_target=True, **sparse, **options)
+    output, *stats, target = attend()
+    yield Case("sparse forward, latent, with the target", sparse_pairs * (logit + mix), attend)
+    yield Case("sparse backward, latent", sparse_pairs * (3 * logit + 2 * mix), _backward(output, *inputs))
+    loss = partial(kernels.latent_indexer_loss, *inputs[:3], *index, *stats, *rope, target=target, **sparse, **options)
+    yield Case("sparse loss, from that target", sparse_pairs * 4 * score, loss)
 
     logit, mix = 2 * size.heads * (size.nope + size.rope), 2 * size.heads * size.value
     key, key_rope, value = (_blank(KEYS, size.heads, width) for width in (size.nope, size.rope, size.value))
@@ -46,7 +55,7 @@ def operators(size: Size) -> Iterator[Case]:
     yield Case("dense backward", dense_pairs * (3 * logit + 2 * mix), _backward(output, query, key, value, *rope))
     index_stats = kernels.indexer_softmax_stats(*index, **options)
     loss = partial(kernels.dense_indexer_loss, query, key, *index, *stats, *index_stats, SCALE, *rope, **options)
-    yield Case("dense loss", dense_pairs * (logit + 3 * score), loss)
+    yield Case("dense loss", dense_pairs * (logit + 4 * score), loss)
 
 
 def selection(size: Size, keys: int) -> None:

@@ -16,7 +16,6 @@ from .machine_code import Loop, hot_loops
 
 TRIPS: dict[str, Callable[[SimpleNamespace], float]] = {
     "sparse_": lambda a: a.programs * a.width / a.KEYS,
-    "sparse_key_gradient": lambda a: a.programs / a.grid[1] * a.width / a.KEYS,
     "index_scores": lambda a: a.grid[0] * a.width / a.KEYS,
     "index_gradients": lambda a: a.programs * a.width / a.KEYS,
     "dense_forward": lambda a: a.programs * a.keys_seen / a.KEYS,

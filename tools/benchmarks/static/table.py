@@ -9,14 +9,14 @@ import triton
 import typer
 
 from tests.support.dsa_inputs import FULL_SIZES, Size
-from tests.support.triton_compile import recording, resources
+from tests.support.triton_compile import SHARED_BYTES, recording, resources
 
 from . import cases
 from .launches import Work, launched, work_of
 from .machine_code import OPERATIONS_A_CYCLE
 
 TARGETS_HOLD_FOR = "3.6."
-"""Other versions of Triton must only keep `mma.sync` and spills out of the hot loops."""
+"""Other versions of Triton must only fit the shared memory, and keep `mma.sync` and spills out of the hot loops."""
 CEILINGS = {"scoring": 0.9, "sparse forward": 0.6, "sparse backward": 0.6, "dense backward": 0.5}
 MOST_EXECUTED = 1.1
 MOST_KEY_GRADIENT_MB = 4.7
@@ -33,6 +33,7 @@ class Figure(NamedTuple):
     """It is rounded to so many decimals, and judged as it is printed."""
     least: float | None = None
     most: float | None = None
+    in_every_version: bool = False
 
     @property
     def target(self) -> str:
@@ -51,13 +52,13 @@ def main(models: str = ",".join(FULL_SIZES), only: str = "", kernels: bool = Fal
     columns = {model: list(_figures(FULL_SIZES[model], only, kernels)) for model in models.split(",")}
     rows = list(zip(*columns.values(), strict=True))
     if not triton.__version__.startswith(TARGETS_HOLD_FOR):
-        rows = [row for row in rows if row[0].most == 0]
+        rows = [row for row in rows if row[0].in_every_version]
     if not rows:
         sys.exit(f"No operator's name starts with {only!r}.")
-    print(f"{'':64}", *(f"{model:>10}" for model in columns), f"{'target':>10}")
+    print(f"{'':80}", *(f"{model:>10}" for model in columns), f"{'target':>10}")
     for row in rows:
         values = (f"{figure.value:10,.{figure.digits}f}" for figure in row)
-        print(f"{row[0].name:64}", *values, f"{row[0].target:>10}", *["MISSED"] * any(f.falls_short for f in row))
+        print(f"{row[0].name:80}", *values, f"{row[0].target:>10}", *["MISSED"] * any(f.falls_short for f in row))
     if missed := sum(figure.falls_short for row in rows for figure in row):
         sys.exit(f"Figures that miss their targets: {missed}.")
 
@@ -82,18 +83,23 @@ def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
 def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
     """An operator's kernels run one after another, so their cycles add up."""
     loops = [loop for work in {work.launch.name: work for work in works}.values() for loop in work.loops]
-    yield Figure("mma.sync and spills in hot loops", sum(loop.mma_sync + loop.spills for loop in loops), 0, most=0)
+    slow = sum(loop.mma_sync + loop.spills for loop in loops)
+    yield Figure("mma.sync and spills in hot loops", slow, 0, most=0, in_every_version=True)
+    shared = max(work.launch.compile().metadata.shared for work in works)
+    yield Figure("shared memory, bytes", shared, 0, most=SHARED_BYTES[90], in_every_version=True)
     executed = sum(work.trips * work.loop.operations for work in works)
     if executed < 0.999 * case.useful:
         raise ValueError(f"The kernels of {case.name} cannot do with {executed:.3g} operations. Correct TRIPS.")
     yield Figure("executed over useful operations", executed / case.useful, 2, most=MOST_EXECUTED)
+    kind = case.name.split(",")[0]
     cycles = sum(work.trips * work.loop.cycles for work in works)
-    yield Figure("ceiling", case.useful / OPERATIONS_A_CYCLE / cycles, 2, least=CEILINGS.get(case.name))
-    if case.name == "sparse backward":
+    yield Figure("ceiling", case.useful / OPERATIONS_A_CYCLE / cycles, 2, least=CEILINGS.get(kind))
+    if kind == "sparse backward":
         written = sum(work.trips * work.loop.written_bytes for work in works if "key_gradient" in work.launch.name)
         traffic = written / 1e6 / cases.QUERIES + _megabytes_a_query(works, "sum_rows", "rows")
         yield Figure("key gradient's traffic, MB a query", traffic, 1, most=MOST_KEY_GRADIENT_MB)
-        yield Figure("kept probabilities' traffic, MB a query", _megabytes_a_query(works, "", *_KEPT), 1)
+    if kind.startswith("sparse") and (traffic := _megabytes_a_query(works, "", *_KEPT)):
+        yield Figure("kept probabilities' traffic, MB a query", traffic, 1)
 
 
 def _megabytes_a_query(works: list[Work], kernel: str, *names: str) -> float:

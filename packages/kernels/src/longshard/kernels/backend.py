@@ -16,8 +16,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-SPARSE_WEIGHTS = 2**28
-"""The most probabilities and gradients of logits that a sparse backward on a GPU holds at once."""
+SPARSE_SCRATCH = 2**30
+"""The most half-precision values, such as probabilities, that sparse attention on a GPU holds between its kernels."""
 DENSE_WEIGHTS = 2**30
 """The most gradients of logits that a dense backward on a GPU holds at once."""
 SCORES = 2**27

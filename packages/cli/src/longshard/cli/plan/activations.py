@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from longshard.kernels.backend import SPARSE_WEIGHTS
+from longshard.kernels.backend import SPARSE_SCRATCH
 from longshard.kernels.latent.absorbed import queries_a_piece
 from longshard.train.parallel.head import vocabulary_slice_size
 
@@ -35,6 +35,8 @@ def layer_bytes(job: Job, moe: bool, owns_indexer: bool) -> LayerBytes:
         attention -= itemsize * sum(sizes.norms)  # these norms feed RoPE, which keeps no input
     if not job.selects and itemsize < 4:
         attention += itemsize * sizes.output  # dense attention keeps what rounding took from its output
+    if job.selects and not job.on_cpu:
+        attention += itemsize * sizes.heads * sizes.latent  # a GPU keeps the absorbed output
     mlp, mlp_work = _mlp(job, moe)
     keys = itemsize * sizes.keys
 
@@ -78,7 +80,8 @@ def _attention_work(job: Job) -> int:
         if not job.selects:
             work += tokens * 4 * sizes.query  # the expanded form sums over its blocks in fp32
     if not job.on_cpu and job.selects:
-        work += job.itemsize * min(SPARSE_WEIGHTS, 2 * tokens * sizes.heads * sizes.topk)
+        # Each selected key has a probability and a logit's gradient for every head, and a row of the keys' gradient.
+        work += job.itemsize * min(SPARSE_SCRATCH, tokens * sizes.topk * (2 * sizes.heads + sizes.keys))
     return work
 
 

@@ -27,7 +27,7 @@ class Attended(NamedTuple):
     """What rounding took from a dense output in half precision. In other calls it has no width.
 
     Backward subtracts `d_output . output` from numbers that are close to it where the values share a mean. From the
-    rounded output alone, the query's gradient could be a quarter wrong. The sparse kernels compute the output again.
+    rounded output alone, the query's gradient could be a quarter wrong. Sparse kernels use the probabilities instead.
     """
     target: Tensor
     """`[S, topk]`: each slot's probability, averaged over all heads; 0 if unused. It has no width unless asked for."""
@@ -100,7 +100,8 @@ Backward = Callable[[Problem, Tensor, Tensor | None, Attended], Triple]
 
 `d_lse` `[S, N]` is the gradient of the log-sum-exp, if it has one: `d_logits = P * (dP - delta + d_lse)`.
 
-A sparse backward never reads the output. If that has any width, it is a buffer to compute the output into again.
+A sparse backward never reads the output. If that has any width, it is a buffer to compute the output into again,
+unless the backend's `Kernels` say `keeps_output`.
 """
 
 

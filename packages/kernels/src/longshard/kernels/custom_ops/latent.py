@@ -27,7 +27,7 @@ def register_latent(name: str, kernels: Kernels, form: Form) -> Callable[..., tu
     module = expanded if form == "expanded" else absorbed
 
     def blank(*inputs: Any) -> tuple[Tensor, ...]:
-        output, kept = LatentProblem(*inputs).blank_results(form)
+        output, kept = LatentProblem(*inputs).blank_results(form, kernels.keeps_output)
         return output, *kept
 
     def compute(*inputs: Any) -> tuple[Tensor, ...]:
@@ -51,7 +51,7 @@ def register_latent(name: str, kernels: Kernels, form: Form) -> Callable[..., tu
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(kept.output, kept.row_max, kept.residual, kept.target)
         kept = kept._replace(output=output[0]) if form == "expanded" else kept
-        ctx.save_for_backward(*tensors, *kept_for_backward(kept, sparse=form == "sparse"))
+        ctx.save_for_backward(*tensors, *kept_for_backward(kept, sparse=form == "sparse")._replace(output=kept.output))
 
     def differentiate(ctx: _Context, d_output: Tensor | None, *d_kept: Tensor | None) -> tuple[Tensor | None, ...]:
         if (d_sum := d_kept[2]) is None and d_output is None:

@@ -20,6 +20,8 @@ class Kernels(NamedTuple):
     forward: Forward
     backward: Backward
     loss: Callable[[LossProblem], Results]
+    keeps_output: bool = False
+    """Whether the sparse latent form keeps forward's output, because this backward does not compute it again."""
 
 
 class LatentProblem(NamedTuple):
@@ -34,12 +36,13 @@ class LatentProblem(NamedTuple):
     scale: float
     with_target: bool = False
 
-    def blank_results(self, form: Form) -> tuple[Tensor, Attended]:
-        """The output, and what backward needs: the statistics and, if it is dense, the kernel's own output.
+    def blank_results(self, form: Form, keeps_output: bool) -> tuple[Tensor, Attended]:
+        """The output, and what backward needs: the statistics and, if it is dense or `keeps_output`, the kernel's own.
 
         In the expanded form that is the output itself, and it is not returned twice.
         """
-        width = {"sparse": 0, "dense": self.latent.shape[2], "expanded": self.value_expansion.shape[2]}[form]
+        rank = self.latent.shape[2]
+        width = {"sparse": rank * keeps_output, "dense": rank, "expanded": self.value_expansion.shape[2]}[form]
         target_width = self.keys.shape[1] if self.with_target else 0
         kept = blank_attended(self.query, width, sparse=form == "sparse", target_width=target_width)
         if form == "expanded":

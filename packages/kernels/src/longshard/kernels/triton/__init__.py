@@ -13,7 +13,7 @@ OPERATORS = CustomOperators(
     "triton_",
     indexer.select,
     indexer.softmax_stats,
-    Kernels(sparse.forward, sparse.backward, indexer.loss),
+    Kernels(sparse.forward, sparse.backward, indexer.loss, keeps_output=True),
     Kernels(dense.forward, dense_backward.backward, indexer.loss),
 )
 

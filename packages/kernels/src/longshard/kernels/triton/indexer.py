@@ -51,7 +51,7 @@ def loss(problem: LossProblem) -> Results:
         assert problem.ranges is not None
         all_slots, target = Slots.of_ranges(problem.ranges, device), dense.target
     else:
-        all_slots, target = Slots.of_indices(problem.indices), sparse.target if problem.target is None else _given
+        all_slots, target = Slots.of_indices(problem.indices), sparse.target
     # A query's scores have gradients whose magnitudes add up to 2 at most.
     sums = Accumulator(d_key, lambda: 2 * (indexer.weights.abs() * norms(indexer.query)).sum())
     losses = nothing.new_empty(len(problem.query))
@@ -72,14 +72,6 @@ def loss(problem: LossProblem) -> Results:
             launch.over(rows, 1, d_scores=scores, **results)
         del scores
     return losses.sum(), d_query, sums.result(), d_weights
-
-
-def _given(problem: LossProblem, slots: Slots) -> Tensor:
-    """The problem's own target, with its used slots moved to the front as the indices' were."""
-    assert problem.target is not None and problem.indices is not None  # noqa: PT018
-    used, packed = problem.indices >= 0, problem.target.new_empty(len(problem.target), slots.width, dtype=torch.float32)
-    # Unused slots all go to the last column, which a row that has any of them does not use.
-    return packed.scatter_(1, (used.cumsum(1) - 1).where(used, slots.width - 1), problem.target.float())
 
 
 class _ByQueries(Launch):

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
 from . import launching
 
@@ -33,19 +34,50 @@ class Slots(NamedTuple):
 
     @classmethod
     def of_indices(cls, indices: Tensor) -> "Slots":
-        (queries, topk), width = indices.shape, _whole_tiles(indices.shape[1])
-        ranges, packed = (indices.new_empty(queries, size, dtype=torch.int32) for size in (2, width))
-        arguments = {"indices": indices.contiguous(), "topk": topk, "packed": packed, "width": width, "ranges": ranges}
-        launching.run("pack", pack, [queries], arguments)
-        return cls(ranges, packed, width)
+        keys, ranges = packed(indices, indices)
+        return cls(ranges, keys.int(), keys.shape[1])
 
     def chunks(self, values_each: int, limit: int) -> Iterator[tuple[slice, "Slots"]]:
-        """Runs of queries whose buffers, of `values_each` values a query, hold about `limit` values."""
-        # A multiple of 16 keeps every chunk's pointers aligned alike, and so one compiled kernel serves them all.
-        step = max(1, limit // max(1, values_each) // 16) * 16
-        for first in range(0, len(self.ranges), step):
-            rows = slice(first, first + step)
+        for rows in runs(len(self.ranges), values_each, limit):
             yield rows, Slots(self.ranges[rows], None if self.indices is None else self.indices[rows], self.width)
+
+
+class Selection(NamedTuple):
+    """Indices with their gaps left in place, as sparse attention takes them."""
+
+    extents: Tensor
+    """int32 `[S, 2]`: no slot before the first number is unused, and none from the second on is used."""
+    indices: Tensor
+    """int32 `[S, width]`."""
+    width: int
+
+    @classmethod
+    def of(cls, indices: Tensor) -> "Selection":
+        (queries, topk), width = indices.shape, _whole_tiles(indices.shape[1])
+        if indices.dtype != torch.int32 or topk != width:
+            indices = pad(indices.int(), (0, width - topk), value=-1)
+        selection = cls(indices.new_empty(queries, 2), indices.contiguous(), width)
+        launching.run("find_extents", find_extents, [queries], selection._asdict())
+        return selection
+
+    def of_queries(self, rows: slice) -> "Selection":
+        return Selection(self.extents[rows], self.indices[rows], self.width)
+
+
+def runs(queries: int, values_each: int, limit: int) -> Iterator[slice]:
+    """Runs of queries whose buffers, of `values_each` values a query, hold about `limit` values."""
+    # A multiple of 16 keeps every chunk's pointers aligned alike, and so one compiled kernel serves them all.
+    step = max(1, limit // max(1, values_each) // 16) * 16
+    return (slice(first, first + step) for first in range(0, queries, step))
+
+
+def packed(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The values `[S, topk]` of each query's used slots, at the front of rows of whole tiles; and their ranges."""
+    (queries, topk), width = indices.shape, _whole_tiles(indices.shape[1])
+    result, ranges = values.new_empty(queries, width), indices.new_empty(queries, 2, dtype=torch.int32)
+    inputs = {"indices": indices.contiguous(), "values": values.contiguous(), "topk": topk}
+    launching.run("pack", pack, [queries], inputs | {"packed": result, "width": width, "ranges": ranges})
+    return result, ranges
 
 
 def device_ranges(ranges: Tensor, device: torch.device) -> Tensor:
@@ -59,14 +91,30 @@ def _whole_tiles(slots: int) -> int:
 
 
 @triton.jit(do_not_specialize=["topk"])
-def pack(indices: tl.tensor, topk: tl.tensor, packed: tl.tensor, width: tl.tensor, ranges: tl.tensor) -> None:
-    """Move one query's used slots to the front, in their order, and count them."""
+def pack(
+    indices: tl.tensor, values: tl.tensor, topk: tl.tensor, packed: tl.tensor, width: tl.tensor, ranges: tl.tensor
+) -> None:
+    """Move the values of one query's used slots to the front, in their order, and count them. The rest are -1."""
     query, lane, count = tl.program_id(0).to(tl.int64), tl.arange(0, 512), 0
     for first in range(0, topk, 512):
-        keys = tl.load(indices + query * topk + first + lane, first + lane < topk, -1)
-        used = (keys >= 0).to(tl.int32)
-        tl.store(packed + query * width + count + tl.cumsum(used) - 1, keys, keys >= 0)
-        count += tl.sum(used)
+        places = query * topk + first + lane
+        used = tl.load(indices + places, first + lane < topk, -1) >= 0
+        tl.store(
+            packed + query * width + count + tl.cumsum(used.to(tl.int32)) - 1, tl.load(values + places, used), used
+        )
+        count += tl.sum(used.to(tl.int32))
     for first in range(count, width, 512):
         tl.store(packed + query * width + first + lane, -1, first + lane < width)
     tl.store(ranges + 2 * query + tl.arange(0, 2), tl.arange(0, 2) * count)
+
+
+@triton.jit
+def find_extents(extents: tl.tensor, indices: tl.tensor, width: tl.tensor) -> None:
+    query, lane = tl.program_id(0).to(tl.int64), tl.arange(0, 1024)
+    first_gap, end = tl.full([1024], width, tl.int32), tl.zeros([1024], tl.int32)
+    for first in range(0, width, 1024):
+        slots = first + lane
+        used = tl.load(indices + query * width + slots, slots < width, -1) >= 0
+        first_gap, end = tl.where(used, first_gap, tl.minimum(first_gap, slots)), tl.where(used, slots + 1, end)
+    tl.store(extents + 2 * query, tl.min(first_gap))
+    tl.store(extents + 2 * query + 1, tl.max(end))

@@ -6,66 +6,67 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import SPARSE_WEIGHTS
+from ..backend import SPARSE_SCRATCH
 from ..custom_ops.attention import Attended, Problem, Triple
 from ..custom_ops.losses import LossProblem
+from . import launching, sparse_sums
 from . import sparse_kernels as kernels
-from .accumulator import Accumulator, norms
 from .launching import Budget, Launch, blocks_of, padded
-from .slots import Slots
+from .slots import Selection, Slots, packed, runs
 
 AnyProblem = TypeVar("AnyProblem", Problem, LossProblem)
 
-_CACHED_BYTES = 2**24
-"""How much of the keys' gradient the atomics can count on finding in the L2 cache."""
-_LEAST_SPAN = 256
+_MOST_HEADS = 128
+"""In one program."""
 
 
 def forward(problem: Problem) -> Attended:
-    if problem.with_target:
-        raise NotImplementedError("The triton backend returns no target.")
     problem, results = _contiguous(problem), problem.blank_results(sparse=True)
-    _forward(problem, Slots.of_indices(problem.keys), results)
+    selection, (queries, heads, _) = Selection.of(problem.keys), problem.query.shape
+    if not problem.with_target:
+        _forward(problem, selection, results)
+        return results
+    for rows in runs(queries, 2 * heads * selection.width, SPARSE_SCRATCH):
+        _forward(_of_queries(problem, rows), selection.of_queries(rows), results.of_queries(rows))
     return results
 
 
 def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
-    if d_lse is not None:
-        raise NotImplementedError("The triton backend has no gradient of the log-sum-exp.")
-    problem, d_output = _contiguous(problem), d_output.contiguous()
-    query, query_rope, table, values, indices, scale, _ = problem
-    d_query, d_query_rope = torch.empty_like(query), torch.empty_like(query_rope)
-
-    def bound() -> Tensor:
-        # A row's probabilities add up to 1, and its logits' gradients to twice the largest |d_output . value| at most.
-        longest = torch.cat([norms(table[..., values]).flatten(), results.row_max.new_zeros(1)]).max()
-        return (norms(d_output) * (1 + 2 * abs(scale) * longest * (norms(query) + norms(query_rope)))).sum()
-
-    d_table, all_slots = Accumulator(table, bound), Slots.of_indices(indices)
-    for rows, slots in all_slots.chunks(2 * query.shape[1] * all_slots.width, SPARSE_WEIGHTS):
-        part, part_results = problem._replace(query=query[rows], query_rope=query_rope[rows]), results.of_queries(rows)
-        if not results.output.shape[2]:
-            part_results = part_results._replace(output=torch.empty_like(d_output[rows]))
-        weights = query.new_empty(2, *part.query.shape[:2], slots.width)
-        _query_gradient(part, slots, part_results, d_output[rows], weights, d_query[rows])
-        of_values, of_keys = (weights[0], d_output[rows]), (weights[1], part.query)
-        if values.start == 0:
-            _key_gradient(slots, d_table, 0, of_keys, of_values)
-        else:
-            _key_gradient(slots, d_table, 0, of_keys)
-            _key_gradient(slots, d_table, values.start, of_values)
-        if query_rope.shape[2]:
-            _rope_gradients(part, slots, weights[1], d_query_rope[rows], d_table)
-        del weights, of_values, of_keys  # before the next chunk's are allocated
-    return d_query, d_query_rope, d_table.result().to(table.dtype)
+    """For one chunk of queries at a time. It neither reads nor writes the output."""
+    problem, d_output, whole = _contiguous(problem), d_output.contiguous(), Selection.of(problem.keys)
+    (queries, heads, _), (keys, groups, row) = problem.query.shape, problem.table.shape
+    d_query, d_query_rope = torch.empty_like(problem.query), torch.empty_like(problem.query_rope)
+    sums = problem.table.new_zeros(keys, blocks_of(heads // groups, _MOST_HEADS), groups, row, dtype=torch.float32)
+    # The probabilities and the logits' gradients lie first beside the probabilities' gradients, then beside the rows.
+    values_a_slot = 2 * heads + max(heads, sums.shape[1:].numel())
+    for rows in runs(queries, values_a_slot * whole.width, SPARSE_SCRATCH):
+        part, selection = _of_queries(problem, rows), whole.of_queries(rows)
+        probabilities = _probabilities(part, selection, results.of_queries(rows))
+        incoming = d_output[rows], None if d_lse is None else d_lse[rows]
+        d_logits = _query_gradient(part, selection, probabilities, *incoming, d_query[rows], d_query_rope[rows])
+        _add_table_gradient(part, selection, probabilities, d_logits, d_output[rows], sums)
+        del probabilities, d_logits  # before the next chunk's are allocated
+    return d_query, d_query_rope, (sums[:, 0] if sums.shape[1] == 1 else sums.sum(1)).to(problem.table.dtype)
 
 
 def target(problem: LossProblem, slots: Slots) -> Tensor:
     """`[queries, width]`: each slot's probability, averaged over the heads. Unused slots hold anything."""
-    row_max, row_sum = (tensor.float().contiguous() for tensor in (problem.row_max, problem.row_sum))
-    problem = _contiguous(problem)._replace(row_max=row_max, row_sum=row_sum)
-    sums = _target_parts(problem, slots)
-    return sums.sum((0, 2)) if len(sums) * sums.shape[2] > 1 else sums[0, :, 0]
+    assert problem.indices is not None and slots.indices is not None  # noqa: PT018
+    if problem.target is not None:
+        return packed(problem.indices, problem.target.float())[0]
+    (queries, _, width), rope = problem.query.shape, problem.query_rope.shape[2]
+    key = padded(width) + padded(rope)
+    launch = _ByHeads(kernels.sparse_target, problem, Budget(key, key, 0), D=width, R=rope)
+    # A share from each key head, and from each block of its heads.
+    sums = problem.query.new_empty(problem.table.shape[1], queries, launch.parts, slots.width, dtype=torch.float32)
+    heads = {"row_maxes": problem.row_max, "row_sums": problem.row_sum, "head_weights": problem.head_weights}
+    launch.over(
+        Selection(slots.ranges, slots.indices, slots.width),
+        **_logit_inputs(_contiguous(problem)),
+        **{name: None if tensor is None else tensor.float().contiguous() for name, tensor in heads.items()},
+        sums=sums,
+    )
+    return sums.sum((0, 2)) if len(sums) * launch.parts > 1 else sums[0, :, 0]
 
 
 class _ByHeads(Launch):
@@ -75,78 +76,121 @@ class _ByHeads(Launch):
         self, kernel: triton.JITFunction, problem: Problem | LossProblem, budget: Budget, **sizes: int
     ) -> None:
         heads, (_, groups, row) = problem.query.shape[1], problem.table.shape
-        group = min(padded(heads // groups), 128)
+        group = min(padded(heads // groups), _MOST_HEADS)
         super().__init__(kernel, budget._replace(outer=(16, group)), problem.query.device, GROUP=group, **sizes)
         self.parts = blocks_of(heads // groups, self.blocks.outer)
         self._shape = {"N": heads, "G": groups, "ROW": row, "HEADS": self.blocks.outer, "KEYS": self.blocks.inner}
 
-    def over(self, slots: Slots, **arguments: object) -> None:
-        self((len(slots.ranges) * self.parts, 1, self._shape["G"]), **self._shape, **slots._asdict(), **arguments)
+    def over(self, selection: Selection, **arguments: object) -> None:
+        grid = (len(selection.indices) * self.parts, 1, self._shape["G"])
+        self(grid, **self._shape, **selection._asdict(), **arguments)
 
 
-def _forward(problem: Problem, slots: Slots, results: Attended, **again: Tensor) -> None:
-    width, rope, value = problem.query.shape[2], problem.query_rope.shape[2], _value(problem)
-    key = padded(width) + padded(rope)
-    budget = Budget(key, key + padded(value["V"]) * bool(value["VALUE"]), padded(value["V"]))
-    launch = _ByHeads(kernels.sparse_forward, problem, budget, D=width, R=rope, **value, AGAIN=bool(again))
-    outputs = {"output": results.output, "row_maxes": results.row_max, "row_sums": results.row_sum}
-    others = again or dict.fromkeys(["d_output", "probabilities", "deltas"])
-    launch.over(slots, **_logit_inputs(problem), **outputs, **others, VP=padded(value["V"]))
+def _forward(problem: Problem, selection: Selection, results: Attended) -> None:
+    (queries, heads, width), rope, value = problem.query.shape, problem.query_rope.shape[2], _value(problem)
+    key, value_width = padded(width) + padded(rope), padded(value["V"])
+    budget = Budget(key, key + value_width * bool(value["VALUE"]), value_width)
+    launch = _ByHeads(kernels.sparse_forward, problem, budget, D=width, R=rope, **value, KEEP=problem.with_target)
+    stats = {"row_maxes": results.row_max, "row_sums": results.row_sum}
+    inputs = _logit_inputs(problem) | stats | {"output": results.output, "VP": value_width}
+    if not problem.with_target:
+        launch.over(selection, **inputs, probabilities=None, tile_maxes=None)
+        return
+    tiles = selection.width // launch.blocks.inner
+    dtype = torch.float16 if problem.query.itemsize == 2 else problem.query.dtype  # finer than bf16
+    kept = {
+        "probabilities": problem.query.new_empty(queries, heads, selection.width, dtype=dtype),
+        "tile_maxes": results.row_max.new_empty(queries, heads, tiles),
+    }
+    launch.over(selection, **inputs, **kept)
+    slots = {"extents": selection.extents, "width": selection.width, "topk": results.target.shape[1]}
+    sizes = {"N": heads, "HEADS": min(padded(heads), 64), "KEYS": launch.blocks.inner}
+    arguments = {**kept, **stats, **slots, **sizes, "target": results.target}
+    launching.run("sum_heads", sparse_sums.sum_heads, [queries * tiles], arguments)
+
+
+def _probabilities(problem: Problem, selection: Selection, results: Attended) -> Tensor:
+    (queries, heads, width), rope = problem.query.shape, problem.query_rope.shape[2]
+    key, probabilities = padded(width) + padded(rope), problem.query.new_empty(queries, heads, selection.width)
+    launch = _ByHeads(kernels.sparse_probabilities, problem, Budget(key, key, 0), D=width, R=rope)
+    stats = {"row_maxes": results.row_max, "row_sums": results.row_sum}
+    launch.over(selection, **_logit_inputs(problem), **stats, probabilities=probabilities)
+    return probabilities
 
 
 def _query_gradient(
-    problem: Problem, slots: Slots, results: Attended, d_output: Tensor, weights: Tensor, d_query: Tensor
-) -> None:
-    """Fill the output, `d_query`, and `weights` `[2, queries, N, width]`: the probabilities, then `d_logits`."""
-    given = {"d_output": d_output, "probabilities": weights[0], "deltas": torch.empty_like(results.row_max)}
-    _forward(problem, slots, results, **given)
-    width, value = problem.query.shape[2], _value(problem)
-    budget = Budget(padded(value["V"]), padded(width) + padded(value["V"]) * bool(value["VALUE"]), padded(width))
-    launch = _ByHeads(kernels.sparse_query_gradient, problem, budget, D=width, **value)
-    inputs = {"table": problem.table, "scale": problem.scale, "DP": padded(width), "VP": padded(value["V"])}
-    launch.over(slots, **inputs, **given, d_logits=weights[1], d_query=d_query)
+    problem: Problem,
+    selection: Selection,
+    probabilities: Tensor,
+    d_output: Tensor,
+    d_lse: Tensor | None,
+    d_query: Tensor,
+    d_query_rope: Tensor,
+) -> Tensor:
+    """Fill `d_query` and `d_query_rope`, and return the logits' gradients."""
+    d_probabilities, d_logits = torch.empty_like(probabilities), torch.empty_like(probabilities)
+    deltas = d_query.new_empty(d_query.shape[:2], dtype=torch.float32)
+    both = {
+        "table": problem.table,
+        "probabilities": probabilities,
+        "d_probabilities": d_probabilities,
+        "deltas": deltas,
+    }
+    value = padded(d_output.shape[2])
+    launch = _ByHeads(kernels.sparse_probability_gradients, problem, Budget(value, value, 64), **_value(problem))
+    launch.over(selection, **both, scale=problem.scale, d_output=d_output, d_lse=d_lse, VP=value)
 
-
-def _key_gradient(slots: Slots, d_table: Accumulator, start: int, *pairs: tuple[Tensor, Tensor]) -> None:
-    """Add each pair's `weights^T @ vectors` to the table's gradient, from column `start` on."""
-    (queries, heads, width), (keys, groups, row) = pairs[0][1].shape, d_table.sums.shape
-    group = min(padded(heads // groups), 128)
-    budget = Budget(len(pairs) * group, len(pairs) * group, 0, outer=(16, min(padded(width), 128)))
-    launch = Launch(kernels.sparse_key_gradient, budget, slots.ranges.device, HEADS=group, W=width, BOTH=len(pairs) > 1)
-    # Slots are in the keys' order. While all queries work on the same span of slots, their atomics meet in the cache.
-    spans = max(1, min(keys * width * d_table.sums.itemsize // _CACHED_BYTES, slots.width // _LEAST_SPAN))
-    span = blocks_of(slots.width, 128 * spans) * 128
-    programs = queries * blocks_of(heads // groups, group) * blocks_of(width, launch.blocks.outer)
-    launch(
-        (programs, blocks_of(slots.width, span), groups),
-        **dict(zip(["weights", "vectors", "other_weights", "other_vectors"], (*pairs[0], *pairs[-1]), strict=True)),
-        **{**slots._asdict(), "span": span, "d_table": d_table.sums, "unit": d_table.unit},
-        N=heads,
-        G=groups,
-        ROW=row,
-        START=start,
-        COLUMNS=launch.blocks.outer,
-        KEYS=launch.blocks.inner,
-    )
-
-
-def _rope_gradients(
-    problem: Problem, slots: Slots, d_logits: Tensor, d_query_rope: Tensor, d_table: Accumulator
-) -> None:
-    rope, size = problem.query_rope.shape[2], padded(problem.query_rope.shape[2])
-    launch = _ByHeads(kernels.sparse_rope_gradients, problem, Budget(size, size, size, size), R=rope)
-    inputs = {"query_rope": problem.query_rope, "table": problem.table, "D": problem.query.shape[2], "RP": padded(rope)}
-    launch.over(slots, **inputs, d_logits=d_logits, d_query_rope=d_query_rope, d_table=d_table.sums, unit=d_table.unit)
-
-
-def _target_parts(problem: LossProblem, slots: Slots) -> Tensor:
-    """`[G, queries, parts, width]`: the shares of the target from each key head, and each block of its heads."""
-    (queries, _, width), rope = problem.query.shape, problem.query_rope.shape[2]
+    width, rope = d_query.shape[2], d_query_rope.shape[2]
     key = padded(width) + padded(rope)
-    launch = _ByHeads(kernels.sparse_target, problem, Budget(key, key, 0), D=width, R=rope)
-    sums = problem.row_max.new_empty(problem.table.shape[1], queries, launch.parts, slots.width)
-    launch.over(slots, **_logit_inputs(problem), row_maxes=problem.row_max, row_sums=problem.row_sum, sums=sums)
-    return sums
+    launch = _ByHeads(kernels.sparse_query_gradient, problem, Budget(64, key + 64, key), D=width, R=rope)
+    outputs = {"d_logits": d_logits, "d_query": d_query, "d_query_rope": d_query_rope}
+    launch.over(selection, **both, **outputs, DP=padded(width), RP=padded(rope))
+    return d_logits
+
+
+def _add_table_gradient(
+    problem: Problem, selection: Selection, probabilities: Tensor, d_logits: Tensor, d_output: Tensor, sums: Tensor
+) -> None:
+    """Write a row for each query and slot, and add each key's rows to `sums` `[T, parts, G, ROW]`, without atomics."""
+    query, query_rope, start = problem.query, problem.query_rope, problem.values.start
+    rows = query.new_empty(len(query), selection.width, *sums.shape[1:])
+    of_key, of_value = {"d_logits": d_logits, "query": query}, {"probabilities": probabilities, "d_output": d_output}
+    if start == 0:
+        _fill_rows(rows, 0, selection, **of_key, **of_value)
+    else:
+        _fill_rows(rows, 0, selection, **of_key)
+        _fill_rows(rows, start, selection, **of_value)
+    _fill_rows(rows, query.shape[2], selection, d_logits=d_logits, query=query_rope)
+
+    # The inverted index: the rows in the order of their keys, and where each key's begin. Unused slots come first.
+    keys, order = selection.indices.flatten().sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(len(sums) + 1, dtype=keys.dtype, device=keys.device), out_int32=True)
+    row = sums.shape[1:].numel()
+    sizes = {"ROW": row, "COLUMNS": 64 if row % 128 else 128, "KEYS": 16, "STEP": 8}
+    inputs = {"rows": rows, "order": order, "starts": starts, "sums": sums, "keys": len(sums)}
+    programs = blocks_of(len(sums), sizes["KEYS"]) * blocks_of(row, sizes["COLUMNS"])
+    launching.run("sum_rows", sparse_sums.sum_rows, [programs], inputs | sizes)
+
+
+def _fill_rows(rows: Tensor, start: int, selection: Selection, **given: Tensor) -> None:
+    """Write the columns from `start` on: the gradient of a key, of a value, or of both where they are one."""
+    factors = dict.fromkeys(["d_logits", "query", "probabilities", "d_output"]) | given
+    vectors = [given[name] for name in ("query", "d_output") if name in given]
+    (queries, heads, width), (*_, parts, groups, row) = vectors[0].shape, rows.shape
+    if not width:
+        return
+    group = min(padded(heads // groups), _MOST_HEADS)
+    budget = Budget(len(vectors) * group, len(vectors) * group, 0, outer=(16, min(padded(width), 256)))
+    sizes = {"HEADS": group, "W": width, "OF_KEY": "query" in given, "OF_VALUE": "d_output" in given}
+    launch = Launch(kernels.sparse_key_gradient, budget, rows.device, **sizes)
+    inputs = {**factors, "extents": selection.extents, "width": selection.width}
+    columns, keys = launch.blocks[:2]
+    grid = (queries * parts * blocks_of(width, columns), 1, groups)
+    launch(grid, **inputs, rows=rows, N=heads, G=groups, ROW=row, START=start, COLUMNS=columns, KEYS=keys)
+
+
+def _of_queries(problem: Problem, rows: slice) -> Problem:
+    return problem._replace(query=problem.query[rows], query_rope=problem.query_rope[rows])
 
 
 def _contiguous(problem: AnyProblem) -> AnyProblem:

@@ -1,13 +1,16 @@
-"""Sparse attention's kernels, for any shape. A program owns one query, and `HEADS` heads that share a key head.
+"""Sparse attention's matmuls, for any shape. A program owns one query, and `HEADS` heads that share a key head.
 
-Backward has three steps, which pass on the probabilities and the logits' gradients as `[queries, N, width]`:
-`sparse_forward` once more, `sparse_query_gradient`, and `sparse_key_gradient`. `blocks.py` explains the constants.
+The kernels pass values of each head and slot to one another as `[queries, N, width]`. Beyond a query's last slot these
+hold anything. `blocks.py` explains the constants.
+
+If one matmul's result reaches another, Triton gives each warp 16 rows of it. With 8 warps and 64 heads, it is then
+computed twice. So no kernel here has such a chain.
 """
 
 import triton
 import triton.language as tl
 
-from .blocks import LOG2E, LOWEST, accumulate, at_least_one_step, load, load_lse, softmax_step, store, store_stats
+from .blocks import LOG2E, LOWEST, at_least_one_step, load, load_lse, softmax_step, store, store_stats
 
 # fmt: off
 
@@ -24,154 +27,200 @@ def _own_heads(program: tl.tensor, N: tl.constexpr, G: tl.constexpr, HEADS: tl.c
 
 
 @triton.jit
-def _entries(table: tl.tensor, indices: tl.tensor, G: tl.constexpr, ROW: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _keys_from(indices: tl.tensor, first: tl.tensor, width: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """One tile of a query's indices. Loops with registers to spare read it a step early, so that no gather waits."""
+    return tl.load(indices + tl.minimum(first, width - KEYS) + tl.arange(0, KEYS))
+
+
+@triton.jit
+def _entries(table: tl.tensor, keys: tl.tensor, G: tl.constexpr, ROW: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Pointers to the table's rows for some slots, and which slots are in use."""
-    keys = tl.load(indices)
     return table + (keys.to(tl.int64) * G + tl.program_id(2)) * ROW, keys >= 0
 
 
 @triton.jit
 def sparse_forward(
     query: tl.tensor, query_rope: tl.tensor, table: tl.tensor, scale: tl.tensor,
-    ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
-    output: tl.tensor, row_maxes: tl.tensor, row_sums: tl.tensor,
-    d_output: tl.tensor, probabilities: tl.tensor, deltas: tl.tensor,
+    extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    output: tl.tensor, row_maxes: tl.tensor, row_sums: tl.tensor, probabilities: tl.tensor, tile_maxes: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, VALUE: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    GROUP: tl.constexpr, AGAIN: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+    GROUP: tl.constexpr, KEEP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """With `AGAIN` it reads the statistics, and writes the probabilities and `delta = d_output . output` too."""
+    """With `KEEP` it also writes each tile's softmax weights, and the running maximum that they are relative to."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     q = load(query + row * D, exists, D, DP)
     q_rope = load(query_rope + row * R, exists, R, RP)
-    row_max = load_lse(row_maxes + row, row_sums + row, exists) if AGAIN else tl.full([HEADS], LOWEST, tl.float32)
-    row_sum = tl.zeros([HEADS], tl.float32)
+    row_max, row_sum = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32)
     acc = tl.zeros([HEADS, VP], tl.float32)
-    count = tl.load(ranges + 2 * token + 1)
-    for first in range(0, at_least_one_step(0, count), KEYS):
-        slots = first + tl.arange(0, KEYS)
-        entries, used = _entries(table, indices + token * width + slots, G, ROW)
+    first_gap, end = tl.load(extents + 2 * token), tl.load(extents + 2 * token + 1)
+    indices += token * width
+    for first in range(0, at_least_one_step(0, end), KEYS):
+        entries, used = _entries(table, _keys_from(indices, first, width, KEYS), G, ROW)
         k = load(entries, used, D, DP)
-        logits = tl.dot(q, tl.trans(k))
+        logits = tl.dot(q, tl.trans(k)) * (scale * LOG2E)
+        if R:  # scaled on its own, or the compiler would chain the two
+            logits += tl.dot(q_rope, tl.trans(load(entries + D, used, R, RP))) * (scale * LOG2E)
+        if first + KEYS > first_gap:  # the compiler sees no chain through the result of a branch
+            logits = tl.where(tl.load(indices + first + tl.arange(0, KEYS))[None, :] >= 0, logits, -float("inf"))
+        weights, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, tl.float32)
+        if KEEP:
+            # Times 2**15, small weights stay within fp16's range. And a tile that is both stored and a matmul's
+            # operand would take room in shared memory twice at once, which there is not.
+            kept = (weights * 32768.0).to(probabilities.dtype.element_ty)
+            store(probabilities + row * width + first, exists, kept, KEYS)
+            tl.store(tile_maxes + row * (width // KEYS) + first // KEYS, row_max - 15, exists)
+        v = k if VALUE == 0 else load(entries + VALUE, used, V, VP)
+        acc = tl.dot(weights.to(k.dtype), v, acc * rescale[:, None])
+    store(output + row * V, exists, acc * (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None], V)
+    store_stats(row_maxes + row, row_sums + row, exists, row_max, row_sum)
+
+
+@triton.jit
+def sparse_probabilities(
+    query: tl.tensor, query_rope: tl.tensor, table: tl.tensor, scale: tl.tensor,
+    extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    row_maxes: tl.tensor, row_sums: tl.tensor, probabilities: tl.tensor,
+    N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
+    RP: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:
+    """The probabilities, from forward's statistics."""
+    token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
+    q = load(query + row * D, exists, D, DP)
+    q_rope = load(query_rope + row * R, exists, R, RP)
+    lse = load_lse(row_maxes + row, row_sums + row, exists)
+    first_gap, end = tl.load(extents + 2 * token), tl.load(extents + 2 * token + 1)
+    indices += token * width
+    keys = _keys_from(indices, 0, width, KEYS)
+    for first in range(0, at_least_one_step(0, end), KEYS):
+        entries, used = _entries(table, keys, G, ROW)
+        keys = _keys_from(indices, first + KEYS, width, KEYS)
+        logits = tl.dot(q, tl.trans(load(entries, used, D, DP)))
         if R:
             logits = tl.dot(q_rope, tl.trans(load(entries + D, used, R, RP)), logits)
-        logits = tl.where(slots[None, :] < count, logits * (scale * LOG2E), -float("inf"))
-        if AGAIN:
-            weights = tl.exp2(logits - row_max[:, None]).to(k.dtype)
-            row_sum += tl.sum(weights.to(tl.float32), 1)
-            store(probabilities + row * width + first, exists, weights, KEYS)
-        else:
-            weights, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, tl.float32)
-            acc *= rescale[:, None]
-        acc = tl.dot(weights.to(k.dtype), k if VALUE == 0 else load(entries + VALUE, used, V, VP), acc)
+        weights = tl.exp2(logits * (scale * LOG2E) - lse[:, None])
+        if first + KEYS > first_gap:
+            weights = tl.where(_keys_from(indices, first, width, KEYS)[None, :] >= 0, weights, 0.0)
+        store(probabilities + row * width + first, exists, weights.to(q.dtype), KEYS)
 
-    # With `AGAIN` the sum is that of the rounded probabilities, so the logits' gradients will add up to zero.
-    acc *= 1 / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
-    store(output + row * V, exists, acc, V)
-    if AGAIN:
-        tl.store(deltas + row, tl.sum(acc * load(d_output + row * V, exists, V, VP), 1), exists)
-    else:
-        store_stats(row_maxes + row, row_sums + row, exists, row_max, row_sum)
+
+@triton.jit
+def sparse_probability_gradients(
+    table: tl.tensor, scale: tl.tensor, extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    d_output: tl.tensor, d_lse: tl.tensor, probabilities: tl.tensor, d_probabilities: tl.tensor, deltas: tl.tensor,
+    N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, VALUE: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
+    GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:
+    """`d_probabilities` and `deltas`, such that `probabilities * (d_probabilities - delta)` is the logits' gradient.
+
+    Both have the scale in them. Delta is the mean of the values as they are stored, so the logits' gradients add up to
+    zero. Otherwise the rest, times any mean that the keys share, would spoil the query's gradient.
+    """
+    token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
+    d_out, end = load(d_output + row * V, exists, V, VP), tl.load(extents + 2 * token + 1)
+    # A row may be shifted by any number. Its last slot's takes out a mean that the values share, before the rounding.
+    last, found = _entries(table, _keys_from(indices + token * width, tl.maximum(end - 1, 0), width, 1), G, ROW)
+    shift = tl.sum(d_out.to(tl.float32) * load(last + VALUE, found, V, VP), 1)
+    weighted, total = tl.zeros([HEADS], tl.float32), tl.zeros([HEADS], tl.float32)
+    indices += token * width
+    keys = _keys_from(indices, 0, width, KEYS)
+    for first in range(0, at_least_one_step(0, end), KEYS):
+        slots = first + tl.arange(0, KEYS)
+        entries, used = _entries(table, keys, G, ROW)
+        keys = _keys_from(indices, first + KEYS, width, KEYS)
+        products = tl.dot(d_out, tl.trans(load(entries + VALUE, used, V, VP)))
+        gradients = ((products - shift[:, None]) * scale).to(d_out.dtype)
+        store(d_probabilities + row * width + first, exists, gradients, KEYS)
+        weights = load(probabilities + row * width + first, exists, KEYS, KEYS)
+        weights = tl.where(slots[None, :] < end, weights, 0.0).to(tl.float32)
+        weighted, total = weighted + tl.sum(weights * gradients, 1), total + tl.sum(weights, 1)
+    delta = weighted / tl.maximum(total, 1e-30)
+    if d_lse is not None:
+        delta -= tl.load(d_lse + row, exists) * scale
+    tl.store(deltas + row, delta, exists)
 
 
 @triton.jit
 def sparse_query_gradient(
-    table: tl.tensor, scale: tl.tensor, ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
-    d_output: tl.tensor, probabilities: tl.tensor, deltas: tl.tensor, d_logits: tl.tensor, d_query: tl.tensor,
-    N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
-    VALUE: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+    table: tl.tensor, extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    probabilities: tl.tensor, d_probabilities: tl.tensor, deltas: tl.tensor,
+    d_logits: tl.tensor, d_query: tl.tensor, d_query_rope: tl.tensor,
+    N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
+    RP: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """The logits' gradients, with the scale in them, and the query's."""
+    """The logits' gradients, with the scale in them, and those of both parts of the query."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
-    d_out = load(d_output + row * V, exists, V, VP)
-    delta = tl.load(deltas + row, exists, 0.0)
-    acc = tl.zeros([HEADS, DP], tl.float32)
-    count = tl.load(ranges + 2 * token + 1)
-    for first in range(0, at_least_one_step(0, count), KEYS):
-        slots = first + tl.arange(0, KEYS)
-        entries, used = _entries(table, indices + token * width + slots, G, ROW)
-        k = load(entries, used, D, DP)
-        d_weights = tl.dot(d_out, tl.trans(k if VALUE == 0 else load(entries + VALUE, used, V, VP)))
-        weights = load(probabilities + row * width + first, exists, KEYS, KEYS)
-        gradients = tl.where(slots[None, :] < count, weights * ((d_weights - delta[:, None]) * scale), 0.0).to(k.dtype)
-        store(d_logits + row * width + first, exists, gradients, KEYS)
-        acc = tl.dot(gradients, k, acc)
+    delta, end = tl.load(deltas + row, exists, 0.0), tl.load(extents + 2 * token + 1)
+    acc, acc_rope = tl.zeros([HEADS, DP], tl.float32), tl.zeros([HEADS, RP], tl.float32)
+    indices += token * width
+    keys = _keys_from(indices, 0, width, KEYS)
+    for first in range(0, at_least_one_step(0, end), KEYS):
+        slots, places = first + tl.arange(0, KEYS), row * width + first
+        entries, used = _entries(table, keys, G, ROW)
+        keys = _keys_from(indices, first + KEYS, width, KEYS)
+        weights = load(probabilities + places, exists, KEYS, KEYS)
+        gradients = weights * (load(d_probabilities + places, exists, KEYS, KEYS) - delta[:, None])
+        gradients = tl.where(slots[None, :] < end, gradients, 0.0).to(weights.dtype)
+        store(d_logits + places, exists, gradients, KEYS)
+        acc = tl.dot(gradients, load(entries, used, D, DP), acc)
+        if R:
+            acc_rope = tl.dot(gradients, load(entries + D, used, R, RP), acc_rope)
     store(d_query + row * D, exists, acc, D)
+    store(d_query_rope + row * R, exists, acc_rope, R)
 
 
 @triton.jit
 def sparse_key_gradient(
-    weights: tl.tensor, vectors: tl.tensor, other_weights: tl.tensor, other_vectors: tl.tensor,
-    ranges: tl.tensor, indices: tl.tensor, width: tl.tensor, span: tl.tensor, d_table: tl.tensor, unit: tl.tensor,
+    d_logits: tl.tensor, query: tl.tensor, probabilities: tl.tensor, d_output: tl.tensor,
+    extents: tl.tensor, width: tl.tensor, rows: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, START: tl.constexpr, W: tl.constexpr,
-    HEADS: tl.constexpr, BOTH: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, OF_KEY: tl.constexpr, OF_VALUE: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """Add `weights^T @ vectors`, and with `BOTH` the other pair's, to the `W` columns of the table from `START` on.
+    """Each slot's share of the table's gradient: `d_logits^T @ query`, `probabilities^T @ d_output`, or their sum.
 
-    A program takes `COLUMNS` of those columns, for `span` of its query's slots.
+    It fills the `W` columns from `START` on of `rows` `[queries, width, parts, G, ROW]`, which has a part for each
+    `HEADS` heads of a key head. A program takes `COLUMNS` of them.
     """
     PIECES: tl.constexpr = (W + COLUMNS - 1) // COLUMNS
+    PARTS: tl.constexpr = (N // G + HEADS - 1) // HEADS
     token, row, exists = _own_heads(tl.program_id(0) // PIECES, N, G, HEADS)
-    column = tl.program_id(0) % PIECES * COLUMNS
-    begin = tl.program_id(1) * span
-    end = tl.minimum(begin + span, tl.load(ranges + 2 * token + 1))
-    if begin < end:
-        right = load(vectors + row * W + column, exists, W - column, COLUMNS)
-        if BOTH:
-            other_right = load(other_vectors + row * W + column, exists, W - column, COLUMNS)
-        for first in range(begin, end, KEYS):
-            sums = tl.dot(tl.trans(load(weights + row * width + first, exists, KEYS, KEYS)), right)
-            if BOTH:
-                other_left = load(other_weights + row * width + first, exists, KEYS, KEYS)
-                sums = tl.dot(tl.trans(other_left), other_right, sums)
-            entries, used = _entries(d_table, indices + token * width + first + tl.arange(0, KEYS), G, ROW)
-            accumulate(entries + START + column, used, sums, unit, W - column)
-
-
-@triton.jit
-def sparse_rope_gradients(
-    query_rope: tl.tensor, table: tl.tensor, ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
-    d_logits: tl.tensor, d_query_rope: tl.tensor, d_table: tl.tensor, unit: tl.tensor,
-    N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, R: tl.constexpr, RP: tl.constexpr,
-    GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:
-    """The gradients of both rope parts, which are narrow enough for one pass."""
-    token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
-    q_rope = load(query_rope + row * R, exists, R, RP)
-    acc = tl.zeros([HEADS, RP], tl.float32)
-    count = tl.load(ranges + 2 * token + 1)
-    # Beyond a multiple of 16, the tiles of `d_logits` may never have been written.
-    written = tl.multiple_of((count + 15) // 16 * 16, 16)
-    for first in range(0, at_least_one_step(0, count), KEYS):
-        slots = indices + token * width + first + tl.arange(0, KEYS)
-        gradients = load(d_logits + row * width + first, exists, written - first, KEYS)
-        entries, used = _entries(table, slots, G, ROW)
-        acc = tl.dot(gradients, load(entries + D, used, R, RP), acc)
-        entries, used = _entries(d_table, slots, G, ROW)
-        accumulate(entries + D, used, tl.dot(tl.trans(gradients), q_rope), unit, R)
-    store(d_query_rope + row * R, exists, acc, R)
+    column, part = tl.program_id(0) % PIECES * COLUMNS, tl.program_id(0) // PIECES % PARTS
+    rows += (part * G + tl.program_id(2)) * ROW + START + column
+    if OF_KEY:
+        q = load(query + row * W + column, exists, W - column, COLUMNS)
+    if OF_VALUE:
+        d_out = load(d_output + row * W + column, exists, W - column, COLUMNS)
+    end = tl.load(extents + 2 * token + 1)
+    for first in range(0, at_least_one_step(0, end), KEYS):
+        slots, sums = first + tl.arange(0, KEYS), tl.zeros([KEYS, COLUMNS], tl.float32)
+        if OF_KEY:
+            sums = tl.dot(tl.trans(load(d_logits + row * width + first, exists, KEYS, KEYS)), q, sums)
+        if OF_VALUE:
+            sums = tl.dot(tl.trans(load(probabilities + row * width + first, exists, KEYS, KEYS)), d_out, sums)
+        store(rows + (token * width + slots) * (PARTS * G * ROW), slots < end, sums, W - column)
 
 
 @triton.jit
 def sparse_target(
     query: tl.tensor, query_rope: tl.tensor, table: tl.tensor, scale: tl.tensor,
-    ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
-    row_maxes: tl.tensor, row_sums: tl.tensor, sums: tl.tensor,
+    extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    row_maxes: tl.tensor, row_sums: tl.tensor, head_weights: tl.tensor, sums: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """`sums[key head, program, slot]`: this program's share of the probabilities' mean over all heads."""
+    """`sums[key head, program, slot]`: this program's share of the probabilities' weighted mean over all heads."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     q = load(query + row * D, exists, D, DP)
     q_rope = load(query_rope + row * R, exists, R, RP)
-    lse = tl.where(exists, load_lse(row_maxes + row, row_sums + row, exists), float("inf"))
+    share = tl.where(exists, 1 / N, 0.0) if head_weights is None else tl.load(head_weights + row, exists, 0.0)
+    offset = tl.log2(tl.maximum(share, 1e-37)) - load_lse(row_maxes + row, row_sums + row, exists)
     sums += (tl.program_id(2).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * width
-    for first in range(0, tl.load(ranges + 2 * token + 1), KEYS):
+    indices += token * width
+    for first in range(0, tl.load(extents + 2 * token + 1), KEYS):
         slots = first + tl.arange(0, KEYS)
-        entries, used = _entries(table, indices + token * width + slots, G, ROW)
+        entries, used = _entries(table, _keys_from(indices, first, width, KEYS), G, ROW)
         # Keys first, so that the sum over heads runs along a thread's own registers.
         logits = tl.dot(load(entries, used, D, DP), tl.trans(q))
         if R:
             logits = tl.dot(load(entries + D, used, R, RP), tl.trans(q_rope), logits)
-        tl.store(sums + slots, tl.sum(tl.exp2(logits * (scale * LOG2E) - lse[None, :]), 1) / N)
+        tl.store(sums + slots, tl.sum(tl.exp2(logits * (scale * LOG2E) + offset[None, :]), 1))

@@ -1,0 +1,75 @@
+"""What is particular to the Triton backend's sparse attention: its chunks, its tiles and its inverted index."""
+
+import pytest
+import torch
+
+from longshard import kernels
+from longshard.kernels.triton import sparse
+from tests.support.compare import assert_near
+from tests.support.dsa_inputs import SCALE, latent_inputs, leaves, random_inputs
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def inputs(queries, keys, make=random_inputs, **options):
+    return {name: t.to(DEVICE) for name, t in make(queries, keys, batch=(), dtype=torch.float16, **options).items()}
+
+
+def attend(tensors, indices, backend):
+    """Every result and gradient of attention, and of a loss from its target. The reference computes in fp64."""
+    x = leaves(tensors, torch.float64 if backend == "reference" else None)
+    options = {"query_rope": x["query_rope"], "key_rope": x["key_rope"], "scale": SCALE, "backend": backend}
+    sides, indices = (x["query"], x["key"]), indices.to(DEVICE)[:, None]
+    output, *stats, lse, target = kernels.sparse_attention(
+        *sides, x.get("value", x["key"]), indices, **options, return_lse=True, return_target=True
+    )
+    index = (x["query_index"], x["key_index"], x["weights"])
+    loss = kernels.sparse_indexer_loss(*sides, *index, indices, *stats, **options, target=target)
+    gradients = torch.autograd.grad(output.float().sin().sum() + lse.sigmoid().sum() + loss, list(x.values()))
+    return {"output": output, "target": target, "loss": loss} | dict(zip(x, gradients, strict=True))
+
+
+def check(tensors, indices):
+    found, expected = attend(tensors, indices, "triton"), attend(tensors, indices, "reference")
+    for name, tensor in found.items():
+        assert_near(tensor, expected[name], 4e-3, name)
+    return found
+
+
+def test_gaps_anywhere_in_several_tiles_keep_their_places_in_the_target():
+    indices = torch.rand(5, 210).argsort()[:, :200]
+    indices[0], indices[1, :130], indices[2, 70:], indices[3, 65::3] = -1, -1, -1, -1
+    found = check(inputs(5, 210, heads=2), indices)
+    assert not found["target"][:, 0][indices < 0].any()
+
+
+def test_a_key_that_every_query_of_several_chunks_selects(monkeypatch):
+    monkeypatch.setattr(sparse, "SPARSE_SCRATCH", 1)
+    indices = torch.stack([torch.full((18,), 17), torch.arange(18) % 5], 1)
+    found = check(inputs(18, 40, heads=2), indices)
+    assert not found["key"][18:].any()
+
+
+def test_more_heads_to_a_key_head_than_a_program_takes(monkeypatch):
+    monkeypatch.setattr(sparse, "_MOST_HEADS", 16)
+    check(inputs(2, 9, heads=40, key_heads=2, value=3), torch.rand(2, 9).argsort()[:, :6])
+
+
+def test_gradients_repeat_bit_for_bit_without_deterministic_mode():
+    length = 3000 if DEVICE == "cuda" else 4
+    tensors, indices = inputs(length, 40), torch.rand(length, 40).argsort()[:, :20]
+    first, second = (attend(tensors, indices, "triton") for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in ("query", "query_rope", "key", "key_rope"))
+
+
+def test_the_latent_backward_does_not_run_forward_again(monkeypatch):
+    x, indices = leaves(inputs(2, 5, latent_inputs)), torch.arange(5, device=DEVICE).expand(2, 1, 5)
+    arguments = (x["query"], x["key"], x["to_key"], x["to_value"])
+    outputs = [
+        kernels.latent_attention(*arguments, scale=SCALE, topk_indices=indices, backend=backend)[0]
+        for backend in ("triton", "reference")
+    ]
+    monkeypatch.delattr(sparse.kernels, "sparse_forward")
+    assert_near(*(torch.autograd.grad(output.sum(), x["to_value"])[0] for output in outputs), 4e-3)
