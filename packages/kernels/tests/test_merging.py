@@ -14,7 +14,7 @@ from tests.support.compare import assert_near
 from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs, sized_inputs
 from tests.support.events import dispatched
 
-BACKENDS = ["reference", "torch"]
+BACKENDS = ["reference", "torch", "numba"]
 QUERIES, KEYS, HEADS, TOPK = 19, 24, 6, 5
 SPARSE_FORMS = ["sparse", "sparse grouped", "sparse latent"]
 FORMS = [*SPARSE_FORMS, "dense", "dense grouped", "dense latent", "dense latent expanded"]
