@@ -14,7 +14,9 @@ from tests.support.compare import assert_near
 from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs, sized_inputs
 from tests.support.events import dispatched
 
-BACKENDS = ["reference", "torch", "numba"]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+
+BACKENDS = ["reference", "torch", "numba", "triton"]
 QUERIES, KEYS, HEADS, TOPK = 19, 24, 6, 5
 SPARSE_FORMS = ["sparse", "sparse grouped", "sparse latent"]
 FORMS = [*SPARSE_FORMS, "dense", "dense grouped", "dense latent", "dense latent expanded"]

@@ -70,6 +70,7 @@ def _sparse_cases(size: Size, queries: int, keys: int, *, similar: bool) -> Iter
         return
     note = f", {shared:.0%} shared keys"
     yield Case("sparse forward" + note, pairs * (logit + mix), attend)
+    yield Case("with the target" + note, pairs * (logit + mix), partial(attend, return_target=True))
     yield Case("sparse backward" + note, pairs * (3 * logit + 2 * mix), _backward(output, [*attention, *rope]))
     yield Case("sparse loss" + note, pairs * (logit + 3 * score), loss)
 

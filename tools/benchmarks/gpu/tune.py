@@ -21,7 +21,7 @@ from longshard import kernels
 from longshard.kernels.triton import launching
 from longshard.kernels.triton.launching import Blocks, Budget
 from tests.support.compare import relative_error
-from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, sized_inputs, with_gradients
+from tests.support.dsa_inputs import SCALE, SIZES, Size, dsa_layer, leaves, sized_inputs, with_gradients
 
 from .kernels import cases
 
@@ -35,7 +35,7 @@ _CANDIDATES = {
     "top_k": "16,64,4,1 16,128,4,1 16,256,4,1 16,128,8,1 16,256,8,1 16,256,16,1 16,512,16,1 16,64,2,1",
     "sparse_key_gradient": "128,64,4,2 128,64,4,3 128,64,4,1 256,64,4,2 256,64,8,2 256,128,8,2 128,128,8,2 64,64,4,2 "
     "64,128,4,2 128,128,4,2 256,64,8,3 128,32,4,2",
-    "sparse": "64,64,4,2 64,64,4,3 64,64,8,2 64,64,8,3 64,32,4,3 64,32,8,3 128,64,8,3 64,128,4,3 64,32,2,3 64,64,4,5 "
+    "sparse": "64,64,4,2 64,64,4,3 64,64,8,2 64,32,4,4 64,32,4,3 64,32,8,4 128,32,8,2 64,128,4,3 64,32,2,3 64,32,8,5 "
     "32,32,4,3 64,32,1,3",
     "dense_backward": "128,32,8,3 128,32,8,2 128,64,8,2 128,64,8,3 64,32,4,3 64,32,4,2 64,64,4,2 64,64,4,3 "
     "128,32,8,4 128,16,8,4 64,64,8,2 64,32,4,4",
@@ -131,13 +131,24 @@ def _check(trial: _Trial, sizes: list[Size]) -> None:
         for topk in (size.topk, None):
             x = sized_inputs(size, len(ends), 2720, torch.bfloat16, expanded=not topk, device="cuda")
             x, ranges = leaves(x | {"weights": x["weights"].float()}), torch.stack([ends % 2, ends], 1)
-            layer = partial(dsa_layer, kernels, x, topk=topk, key_ranges=ranges)
+            layer = partial(_results, x, topk, ranges)
             with trial.active():
-                found = _until_it_fits(lambda: with_gradients(layer(backend="triton"), x))  # noqa: B023
-            for name, expected in with_gradients(layer(backend="torch"), x).items():
+                found = _until_it_fits(lambda: layer("triton"))  # noqa: B023
+            for name, expected in layer("torch").items():
                 if not (error := relative_error(found[name], expected)) < 0.03:
                     sys.exit(f"Trial {trial.number}: {name} is off by {error:.1%} for {size}, with {trial.blocks}")
     print(json.dumps(trial.refused))
+
+
+def _results(
+    x: dict[str, torch.Tensor], topk: int | None, ranges: torch.Tensor, backend: str
+) -> dict[str, torch.Tensor]:
+    results = with_gradients(dsa_layer(kernels, x, topk=topk, key_ranges=ranges, backend=backend), x)
+    if topk:  # the forward that keeps its probabilities has blocks of its own
+        inputs = (x["query"], x["key"], x.get("value", x["key"]), results["indices"], x["query_rope"], x["key_rope"])
+        output, *_, target = kernels.sparse_attention(*inputs, scale=SCALE, return_target=True, backend=backend)
+        results |= {"output beside the target": output, "target": target.sort().values}
+    return results
 
 
 def _until_it_fits(work: Callable[[], dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

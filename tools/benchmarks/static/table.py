@@ -98,6 +98,8 @@ def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
         written = sum(work.trips * work.loop.written_bytes for work in works if "key_gradient" in work.launch.name)
         traffic = written / 1e6 / cases.QUERIES + _megabytes_a_query(works, "sum_rows", "rows")
         yield Figure("key gradient's traffic, MB a query", traffic, 1, most=MOST_KEY_GRADIENT_MB)
+        # Each chunk of queries reads and writes the fp32 sums of the keys that it selected.
+        yield Figure("traffic of its sums, at most, MB a query", 2 * _megabytes_a_query(works, "sum_rows", "sums"), 1)
     if kind.startswith("sparse") and (traffic := _megabytes_a_query(works, "", *_KEPT)):
         yield Figure("kept probabilities' traffic, MB a query", traffic, 1)
 

@@ -96,4 +96,5 @@ def padded(width: int) -> int:
 
 
 def blocks_of(length: int, size: int) -> int:
+    """As `triton.cdiv`, which takes 5 µs a call."""
     return -(-length // size)

@@ -18,6 +18,8 @@ AnyProblem = TypeVar("AnyProblem", Problem, LossProblem)
 
 _MOST_HEADS = 128
 """In one program."""
+_GATHERED_A_REGISTER = 3
+"""A gather's addresses and masks take about one register for so many values."""
 
 
 def forward(problem: Problem) -> Attended:
@@ -89,7 +91,7 @@ class _ByHeads(Launch):
 def _forward(problem: Problem, selection: Selection, results: Attended) -> None:
     (queries, heads, width), rope, value = problem.query.shape, problem.query_rope.shape[2], _value(problem)
     key, value_width = padded(width) + padded(rope), padded(value["V"])
-    budget = Budget(key, key + value_width * bool(value["VALUE"]), value_width)
+    budget = Budget(key, key + value_width * bool(value["VALUE"]), value_width, key // _GATHERED_A_REGISTER)
     launch = _ByHeads(kernels.sparse_forward, problem, budget, D=width, R=rope, **value, KEEP=problem.with_target)
     stats = {"row_maxes": results.row_max, "row_sums": results.row_sum}
     inputs = _logit_inputs(problem) | stats | {"output": results.output, "VP": value_width}
@@ -142,7 +144,8 @@ def _query_gradient(
 
     width, rope = d_query.shape[2], d_query_rope.shape[2]
     key = padded(width) + padded(rope)
-    launch = _ByHeads(kernels.sparse_query_gradient, problem, Budget(64, key + 64, key), D=width, R=rope)
+    budget = Budget(64, key + 64, key, key // _GATHERED_A_REGISTER)
+    launch = _ByHeads(kernels.sparse_query_gradient, problem, budget, D=width, R=rope)
     outputs = {"d_logits": d_logits, "d_query": d_query, "d_query_rope": d_query_rope}
     launch.over(selection, **both, **outputs, DP=padded(width), RP=padded(rope))
     return d_logits
