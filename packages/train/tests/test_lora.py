@@ -33,7 +33,7 @@ def test_every_stage(model_type, sizes, options):
     config = LoraConfig(r=3, lora_alpha=5, target_modules=EVERY_PROJECTION, init_lora_weights=False)
     model = get_peft_model(tiny_model(model_type), config).get_base_model()
     assert "model.layers.0.self_attn.kv_b_proj.lora_A.default.weight" in model.state_dict()
-    check_stages(model, init_mesh(**sizes), random_documents([29, 4, 17]), **options)
+    check_stages(model, init_mesh(**sizes), random_documents([29, 4, 18]), **options)
 
 
 @pytest.mark.parametrize("targets", [None, EVERY_PROJECTION], ids=["attention", "every projection"])
