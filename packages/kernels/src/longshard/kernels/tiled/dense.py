@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backend import exp_, wide_dtype
 from ..custom_ops.attention import Attended, Problem, Triple
-from .tiles import Scratch, biased_blocks, scaled_query, shared_key_tiles
+from .tiles import biased_blocks, scaled_query, shared_key_tiles
 
 
 def by_key_head(query_side: Tensor, groups: int) -> Tensor:
@@ -24,9 +24,9 @@ def key_heads_first(table: Tensor) -> Tensor:
     return table.transpose(0, 1).to(wide_dtype(table)).contiguous()
 
 
-def block_logits(heads: Tensor, block: Tensor, bias: Tensor | None, buffer: Scratch) -> Tensor:
+def block_logits(heads: Tensor, block: Tensor, bias: Tensor | None) -> Tensor:
     """`[G, queries * N / G, keys]`, from scaled queries and a block of the table."""
-    logits = torch.bmm(heads, block[..., : heads.shape[2]].mT, out=buffer(*heads.shape[:2], block.shape[1]))
+    logits = torch.bmm(heads, block[..., : heads.shape[2]].mT)
     if bias is not None:
         logits.unflatten(1, (len(bias), -1)).add_(bias[:, None])
     return logits
@@ -41,14 +41,14 @@ def forward(problem: Problem) -> Attended:
     query, query_rope, table, values, ranges, scale, _ = problem
     results = Attended(*(tensor.zero_() for tensor in problem.blank_results(sparse=False)))
     table = key_heads_first(table)
-    count, groups, buffer = query.shape[1], len(table), Scratch(table)
+    count, groups = query.shape[1], len(table)
     for tile in shared_key_tiles(ranges, count // groups, table):
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         # Finite, because -inf minus -inf is NaN for a query that has seen no key yet.
         row_max = heads.new_full((*heads.shape[:2], 1), torch.finfo(heads.dtype).min)
         row_sum, acc = torch.zeros_like(row_max), heads.new_zeros(*heads.shape[:2], results.output.shape[2])
         for block, bias in biased_blocks(tile, table):
-            logits = block_logits(heads, table[:, block], bias, buffer)
+            logits = block_logits(heads, table[:, block], bias)
             previous, row_max = row_max, torch.maximum(row_max, logits.amax(2, keepdim=True))
             weights, rescale = exp_(logits.sub_(row_max)), exp_(previous.sub_(row_max))
             row_sum = weights.sum(2, keepdim=True).addcmul_(row_sum, rescale)
@@ -66,7 +66,6 @@ def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: 
     d_table = torch.zeros_like(table)
     (count, width), groups = query.shape[1:], len(table)
     keys = slice(width + query_rope.shape[2])
-    logits_buffer, d_logits_buffer = Scratch(table), Scratch(table)
     for tile in shared_key_tiles(ranges, count // groups, table):
         heads = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
         row_max = by_key_head(results.row_max[tile.rows, :, None], groups)
@@ -77,9 +76,8 @@ def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: 
         delta = by_key_head(delta if d_lse is None else delta - d_lse[tile.rows, :, None] * inverse, groups)
         d_acc, d_heads = by_key_head(d_acc, groups).contiguous(), heads.new_zeros(heads.shape)
         for block, bias in biased_blocks(tile, table):
-            weights = exp_(block_logits(heads, table[:, block], bias, logits_buffer).sub_(row_max))
-            d_logits = torch.bmm(d_acc, table[:, block, values].mT, out=d_logits_buffer(*weights.shape))
-            d_logits.sub_(delta).mul_(weights)
+            weights = exp_(block_logits(heads, table[:, block], bias).sub_(row_max))
+            d_logits = torch.bmm(d_acc, table[:, block, values].mT).sub_(delta).mul_(weights)
             d_heads.baddbmm_(d_logits, table[:, block, keys])
             d_table[:, block, keys].baddbmm_(d_logits.mT, heads)
             d_table[:, block, values].baddbmm_(weights.mT, d_acc)

@@ -14,9 +14,8 @@ def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
     for tile, scores in scored_tiles(indexer, ranges):
         columns = _best_columns(scores, indices.shape[1])
         chosen, hidden = columns + tile.span.start, scores.gather(1, columns) == -torch.inf
-        if not hidden.is_cpu or hidden.any():
-            # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
-            chosen = chosen.masked_fill_(hidden, -1).gather(1, hidden.byte().argsort(dim=1, stable=True))
+        # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
+        chosen = chosen.masked_fill_(hidden, -1).gather(1, hidden.byte().argsort(dim=1, stable=True))
         indices[tile.rows, : columns.shape[1]] = chosen
 
 
@@ -41,11 +40,6 @@ def _best_columns(scores: Tensor, count: int) -> Tensor:
         return candidates.gather(1, _best_columns(scores.gather(1, candidates), count))
     values, columns = scores.topk(count, dim=1, sorted=False)
     threshold = values.amin(1, keepdim=True)
-    # Without a tie at the threshold, a mask lists the keys in order, which spares a CPU the sort.
-    if scores.is_cpu and not threshold.isnan().any():
-        reached = (scores >= threshold).flatten().nonzero()
-        if len(reached) == queries * count:
-            return reached.view(queries, count) % width
     # `topk` breaks ties by the row's length, so give the slots at the threshold to the earliest keys that reach it.
     tied = values == threshold
     earliest = torch.searchsorted((scores == threshold).cumsum(1), tied.cumsum(1))

@@ -1,11 +1,12 @@
 """How the work is cut: a tile is a few consecutive queries, with either a span of keys or their gathered ones."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..backend import wide_dtype
 from ..ranges import RangeTile, range_tiles
@@ -23,8 +24,8 @@ class TileSize:
     """Values gathered for a tile's selected keys."""
 
 
-# A CPU wants a product's result in its L2 cache; an accelerator wants few launches.
-_CPU = TileSize(rows=1024, keys=256, queries=128, gathered=5 * 2**17)
+# A CPU wants a product's result in its cache; an accelerator wants few launches.
+_CPU = TileSize(rows=1024, keys=256, queries=128, gathered=2**20)
 _ACCELERATOR = TileSize(rows=16384, keys=4096, queries=512, gathered=2**27)
 
 
@@ -46,97 +47,61 @@ def biased_blocks(tile: RangeTile, like: Tensor) -> Iterator[tuple[slice, Tensor
         bias = None
         if start < tile.common.start or stop > tile.common.stop:
             keys = torch.arange(start, stop, device=like.device)
-            # Adding a bias is many times faster than `masked_fill` once it is broadcast over heads.
             bias = like.new_zeros(len(tile.ranges), stop - start)
             bias.masked_fill_((keys < tile.ranges[:, :1]) | (keys >= tile.ranges[:, 1:]), -torch.inf)
         yield slice(start, stop), bias
 
 
-@dataclass(frozen=True)
-class GatheredTile:
-    """Queries, and the rows of a `Table` that each selected.
+def gatherable(keys: Tensor) -> Tensor:
+    """Keys `[T, G, width]` as `[1 + T, G, width]` in fp32 or wider. Unused slots read the first, which is zero."""
+    return pad(keys.to(wide_dtype(keys)), (0, 0, 0, 0, 1, 0))
 
-    Keys are gathered for a few of its queries at a time. That flushes a CPU's cache, after which every torch call is
-    slow to start, so whatever needs no keys is done for the whole tile at once.
-    """
+
+class GatheredTile(NamedTuple):
+    """Queries, and the rows of a `gatherable` table that each selected."""
 
     rows: slice
     slots: Tensor
-    """int64 `[queries, keys]`. `index_add_` is three times slower with int32."""
-    unused: Tensor | None
-    """bool `[queries, 1, keys]`, or `None` if every slot is known to be in use."""
-    step: int
+    """int64 `[queries, topk]`."""
 
-    def for_key_heads(self, groups: int) -> "GatheredTile":
-        """The same tile with each query once for each key head, so that the rest of the code sees one key head."""
-        if groups == 1:
-            return self
-        slots = self.slots[:, None] * groups + torch.arange(groups, device=self.slots.device)[:, None]
-        unused = None if self.unused is None else self.unused.repeat_interleave(groups, 0)
-        return GatheredTile(self.rows, slots.flatten(0, 1), unused, self.step * groups)
+    def gather(self, table: Tensor) -> Tensor:
+        """`[queries * G, topk, width]`."""
+        rows = self._rows_of(table)
+        return torch.unflatten(table.flatten(0, 1).index_select(0, rows.flatten()), 0, rows.shape)
 
-    def pieces(self, *per_query: Tensor, times: int = 1) -> Iterator[tuple[Tensor, ...]]:
-        """The slots and each of `per_query`, for as many queries as gather together, or for narrower keys more."""
-        return zip(*(tensor.split(times * self.step) for tensor in (self.slots, *per_query)), strict=True)
+    def scatter_add(self, d_table: Tensor, d_keys: Tensor) -> None:
+        """The backward of `gather`."""
+        d_table.flatten(0, 1).index_add_(0, self._rows_of(d_table).flatten(), d_keys.flatten(0, 1))
 
-    def write_bias(self, logits: Tensor) -> int:
-        """Prepare `[queries, _, keys]` for a `baddbmm_` that hides the unused slots, and return its `beta`."""
-        if self.unused is None:
-            return 0
+    def hide_unused_(self, logits: Tensor) -> Tensor:
+        """Lower the unused slots of `[queries, _, topk]` to where a softmax ignores them."""
         # Finite, so that a query without keys attends evenly to the table's zero row, and yields zeros, not NaN.
-        logits.copy_(self.unused.to(logits.dtype).mul_(torch.finfo(logits.dtype).min))
-        return 1
+        return logits.add_((self.slots[:, None] == 0).to(logits.dtype).mul_(torch.finfo(logits.dtype).min))
 
-    def zero_unused_(self, tensor: Tensor) -> Tensor:
-        return tensor if self.unused is None else tensor.masked_fill_(self.unused, 0)
+    def logits(self, heads: Tensor, keys: Tensor) -> Tensor:
+        """`[queries, N, topk]`, from scaled queries `[queries, N, width]` and their gathered keys."""
+        groups = len(keys) // len(heads)
+        logits = torch.bmm(split_heads(heads, groups), keys[..., : heads.shape[2]].mT)
+        return self.hide_unused_(merge_heads(logits, groups))
+
+    def target(self, probabilities: Tensor, head_weights: Tensor | None = None) -> Tensor:
+        """`[queries, topk]`: the average over the heads of `[queries, N, topk]`."""
+        target = (
+            probabilities.mean(1) if head_weights is None else (head_weights[self.rows, None] @ probabilities)[:, 0]
+        )
+        return target.masked_fill_(self.slots == 0, 0)
+
+    def _rows_of(self, table: Tensor) -> Tensor:
+        groups = table.shape[1]
+        return (self.slots[:, None] * groups + torch.arange(groups, device=table.device)[:, None]).flatten(0, 1)
 
 
-def gathered_tiles(indices: Tensor, width: int, heads: int) -> Iterator[GatheredTile]:
-    """Tiles that gather `width` values a key, and compute `heads` numbers for each."""
-    budget, topk = tile_size(indices).gathered, indices.shape[1]
-    step = max(1, budget // (topk * max(1, width, heads)))
-    queries = step * max(1, budget // (topk * step * max(heads, width // 16, 1)))
+def gathered_tiles(indices: Tensor, values: int) -> Iterator[GatheredTile]:
+    """Tiles that hold about so many values for each slot."""
+    queries = max(1, tile_size(indices).gathered // (indices.shape[1] * max(1, values)))
     for first in range(0, len(indices), queries):
         rows = slice(first, first + queries)
-        tile, unused = indices[rows], None
-        # Only on a CPU is a look at the indices free of a wait for the device.
-        if not tile.is_cpu or tile.min() < 0:
-            if tile.is_cpu:  # short documents leave most slots unused
-                used = (tile.amax(0) >= 0).nonzero()
-                tile = tile[:, : int(used[-1]) + 1 if len(used) else 1]
-            unused = tile[:, None] < 0
-        yield GatheredTile(rows, (tile.long() + 1).contiguous(), unused, step)
-
-
-class Scratch:
-    """One buffer, at first zero, for a result of every tile. On a CPU, fresh pages cost as much as the product."""
-
-    def __init__(self, like: Tensor) -> None:
-        self._buffer = self._view = like.new_empty(0)
-
-    def __call__(self, *shape: int) -> Tensor:
-        if shape != self._view.shape:
-            if (size := math.prod(shape)) > len(self._buffer):
-                self._buffer = self._buffer.new_zeros(max(size, len(self._buffer) * 3 // 2))
-            self._view = self._buffer[:size].view(shape)
-        return self._view
-
-
-class Table:
-    """Keys `[T, G, width]` as rows `[(1 + T) * G, width]` in fp32 or wider. Unused slots read the first key, a zero."""
-
-    def __init__(self, keys: Tensor) -> None:
-        tokens, groups, width = keys.shape
-        self.values = keys.new_zeros((1 + tokens) * groups, width, dtype=wide_dtype(keys))
-        self.values[groups:] = keys.flatten(0, 1)
-        self._scratch = Scratch(self.values)
-
-    def gather(self, slots: Tensor) -> Tensor:
-        """`[queries, keys, width]`, valid until the next call."""
-        rows = torch.index_select(
-            self.values, 0, slots.view(-1), out=self._scratch(slots.numel(), self.values.shape[1])
-        )
-        return rows.view(*slots.shape, self.values.shape[1])
+        yield GatheredTile(rows, indices[rows].long() + 1)
 
 
 def split_heads(query_side: Tensor, groups: int) -> Tensor:
