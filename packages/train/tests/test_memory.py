@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
@@ -134,6 +134,18 @@ def test_checkpointed_layers_that_must_compute_their_loss_again(stage, case):
         loss.backward(retain_graph=True)
         model.zero_grad()
     loss.backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@on_ranks(1)
+def test_a_checkpoint_around_all_layers_recomputes_their_attention_in_stage_dense(nested):
+    mesh, documents = init_mesh(), random_documents([31])
+    model = tiny_model("glm_moe_dsa", indexer_types=["full", "shared", "full"])
+    expected = one_process(model, documents, "dense")
+    parallelize(model, mesh, stage="dense", activation_checkpointing=nested)
+    model.model.forward = partial(checkpoint, model.model.forward, use_reentrant=False)
+    model(**shard_batch(packed(documents), mesh)).loss.backward()
     assert_same_gradients(model, expected.gradients)
 
 

@@ -44,9 +44,11 @@ def layer_bytes(job: Job, moe: bool, owns_indexer: bool) -> LayerBytes:
     if not job.stage.trains_model:
         attention, mlp_work, mlp, keys = itemsize * (sizes.hidden + sizes.query_latent) * learns, mlp, 0, 0
     if learns:
-        # An indexer loss keeps its gradients, in fp32. An indexer without a query latent keeps its rescaled input too.
-        attention += 4 * sizes.index_heads * (sizes.index_dim + 1) + 2 * itemsize * sizes.index_dim
-        attention += 0 if sizes.query_latent else 4 * sizes.hidden
+        # An indexer without a query latent keeps its rescaled input too.
+        attention += 2 * itemsize * sizes.index_dim + (0 if sizes.query_latent else 4 * sizes.hidden)
+    if learns and not (job.checkpointed and job.stage.trains_model):
+        # An indexer loss keeps its gradients, in fp32. A recomputed layer has no loss.
+        attention += 4 * sizes.index_heads * (sizes.index_dim + 1)
         keys += 4 * sizes.index_dim
 
     # The keys in one table, and its gradient: as the kernel sums it, as the pieces add up, and on its way out.

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longshard.collectives import in_backward
 from longshard.dsa import AttentionResult, AttentionSteps, IndexOperands, context_parallel_attention
 from longshard.dtensor import UserError
 from longshard.models import Layer
@@ -54,10 +53,13 @@ class ParallelAttention:
             observer=forward_pass.observer,
         )
         has_loss = has_indexer and stage.trains_indexers
+        # While only the indexers train, no gradient depends on a layer's output but the later layers'.
+        skips = not stage.trains_model and forward_pass.is_recomputed_alone(position_embeddings[0])
+        skipped = AttentionResult(torch.zeros_like(hidden_states), None, None) if skips else None
         if has_loss and forward_pass.is_checkpointed(self._number):
-            output, loss, indices = self._with_one_loss(attend, steps, hidden_states, forward_pass)
-        elif not stage.trains_model and not has_loss and in_backward():
-            output, loss, indices = _unused_output(hidden_states)
+            output, loss, indices = self._with_one_loss(attend, steps, skipped, forward_pass)
+        elif skipped is not None and not has_loss:
+            output, loss, indices = skipped
         else:
             output, loss, indices = attend(steps, indexer_loss=has_loss)
         if selects and indices is not None:
@@ -69,16 +71,23 @@ class ParallelAttention:
     # Traced, forward and recomputation would be different graphs, which save different tensors.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _with_one_loss(
-        self, attend: Callable[..., AttentionResult], steps: AttentionSteps, hidden: Tensor, forward_pass: ForwardPass
+        self,
+        attend: Callable[..., AttentionResult],
+        steps: AttentionSteps,
+        skipped: AttentionResult | None,
+        forward_pass: ForwardPass,
     ) -> AttentionResult:
-        """A checkpointed layer's forward, which computes the loss, or its recomputation, which does not."""
+        """A checkpointed layer's forward, which computes the loss, or its recomputation, which does not.
+
+        `skipped` stands in for attention's result, if the recomputation has no use for that.
+        """
         tapped = TappedSteps(steps)
         if (kept := forward_pass.indexer_gradients.pop(self._number, None)) is not None:
-            if forward_pass.stage.trains_model:
+            if skipped is None:
                 return attend(tapped)._replace(indexer_loss=tapped.tie(kept))
             tapped.keys()
             tapped.queries()
-            return _unused_output(hidden)._replace(indexer_loss=tapped.tie(kept))
+            return skipped._replace(indexer_loss=tapped.tie(kept))
 
         gradients: list[IndexOperands] = []
         result = attend(tapped, indexer_loss=True, on_index_gradients=gradients.append)
@@ -88,8 +97,3 @@ class ParallelAttention:
             return result._replace(indexer_loss=tapped.tie_operands(result.indexer_loss, gradients[0]))
         forward_pass.indexer_gradients[self._number] = kept
         return result._replace(indexer_loss=tapped.tie(kept))
-
-
-def _unused_output(hidden: Tensor) -> AttentionResult:
-    """For a recomputed layer while only the indexers train: no gradient depends on its output then."""
-    return AttentionResult(torch.zeros_like(hidden), None, None)

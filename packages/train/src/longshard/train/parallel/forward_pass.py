@@ -5,12 +5,14 @@ So each layer ties its loss to its attention output. The caller gets the losses'
 layer; backward reaches that node first, and it notes the factor that every layer's loss then takes.
 """
 
+import weakref
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from longshard.collectives import in_backward
 from longshard.context_parallel.torch_private import (
     in_function_forward,
     in_selective_checkpoint,
@@ -40,6 +42,7 @@ class ForwardPass:
         self.indexer_gradients: dict[int, IndexerGradients] = {}
         """By checkpointed layer, from its forward to its recomputation."""
         self._selections: dict[int, Tensor] | None = {} if torch.is_grad_enabled() else None
+        self._cosines: weakref.ref[Tensor] | None = None
         # By layer, so that a recomputed layer replaces its entry.
         self._losses: dict[int, Tensor] = {}
 
@@ -58,6 +61,17 @@ class ForwardPass:
         if self._selections is None or in_selective_checkpoint():
             return False
         return layer in self.indexer_gradients or in_function_forward() or saved_tensors_pack_hook() is not None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def is_recomputed_alone(self, cosines: Tensor) -> bool:
+        """Whether backward recomputes the layer that got these rotary cosines, and no later layer with it.
+
+        A checkpoint around several layers runs the decoder again, and that makes new cosines.
+        """
+        if not in_backward():
+            self._cosines = weakref.ref(cosines)
+            return False
+        return self._cosines is not None and self._cosines() is cosines
 
     def begin_backward(self, loss_gradient: Tensor) -> None:
         self.loss_gradient = loss_gradient
