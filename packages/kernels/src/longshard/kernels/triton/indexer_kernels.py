@@ -42,14 +42,15 @@ def index_scores(
 ) -> None:
     """The grid's second dimension shares out the slots."""
     token, row, exists = _own_rows(queries, N, QUERIES, HEADS)
-    q = load(query + row * D, exists, D, DP)
+    # Transposed here: inside the loop, Triton 3.9 would copy it to shared memory in every step.
+    q = tl.trans(load(query + row * D, exists, D, DP))
     w = tl.load(weights + row, exists, 0.0).to(tl.float32)
     start, end, first, last = own_ranges(ranges, token, token < queries)
     lines = scores + token * width - start
     for position in range(first + tl.program_id(1) * KEYS, last, tl.num_programs(1) * KEYS):
         slots = position + tl.arange(0, KEYS)
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
-        products = tl.dot(load(key + keys * D, used, D, DP), tl.trans(q))
+        products = tl.dot(load(key + keys * D, used, D, DP), q)
         weighted = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * w[None, :]
         visible = (slots[:, None] >= start[None, :]) & (slots[:, None] < end[None, :])
         tl.store(lines[None, :] + slots[:, None], tl.sum(tl.reshape(weighted, [KEYS, QUERIES, HEADS]), 2), visible)

@@ -1,7 +1,7 @@
 """The keys that each query sees, in the form that the kernels walk over.
 
 A query has the slots `[start, end)`. In a dense call a slot is a key. In a sparse call it is a column of the indices,
-`start` is 0, and every slot before `end` is in use.
+`start` is 0, and every slot before `end` is in use. Only a `Selection` has gaps.
 """
 
 from collections.abc import Iterator

@@ -4,7 +4,7 @@ The kernels pass values of each head and slot to one another as `[queries, N, wi
 hold anything. `blocks.py` explains the constants.
 
 If one matmul's result reaches another, Triton gives each warp 16 rows of it. With 8 warps and 64 heads, it is then
-computed twice. So no kernel here has such a chain.
+computed twice. So the kernels that need 8 warps have no such chain.
 """
 
 import triton
@@ -210,8 +210,8 @@ def sparse_target(
 ) -> None:
     """`sums[key head, program, slot]`: this program's share of the probabilities' weighted mean over all heads."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
-    q = load(query + row * D, exists, D, DP)
-    q_rope = load(query_rope + row * R, exists, R, RP)
+    q = tl.trans(load(query + row * D, exists, D, DP))
+    q_rope = tl.trans(load(query_rope + row * R, exists, R, RP))
     share = tl.where(exists, 1 / N, 0.0) if head_weights is None else tl.load(head_weights + row, exists, 0.0)
     offset = tl.log2(tl.maximum(share, 1e-37)) - load_lse(row_maxes + row, row_sums + row, exists)
     sums += (tl.program_id(2).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * width
@@ -220,7 +220,7 @@ def sparse_target(
         slots = first + tl.arange(0, KEYS)
         entries, used = _entries(table, _keys_from(indices, first, width, KEYS), G, ROW)
         # Keys first, so that the sum over heads runs along a thread's own registers.
-        logits = tl.dot(load(entries, used, D, DP), tl.trans(q))
+        logits = tl.dot(load(entries, used, D, DP), q)
         if R:
-            logits = tl.dot(load(entries + D, used, R, RP), tl.trans(q_rope), logits)
+            logits = tl.dot(load(entries + D, used, R, RP), q_rope, logits)
         tl.store(sums + slots, tl.sum(tl.exp2(logits * (scale * LOG2E) + offset[None, :]), 1))
