@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from longshard import kernels
+from longshard.kernels import short_documents
 from longshard.kernels import triton as backend
 from longshard.kernels.triton import launching
 from tests.support.dsa_inputs import SIZES, dsa_layer, leaves, sized_inputs, with_gradients
@@ -65,6 +66,12 @@ def layer_with_target(size):
     lse.sum().backward()
 
 
+def masked_layer(size):
+    forced = short_documents.FORCED.set(True)
+    layer(size, size.topk, True)
+    short_documents.FORCED.reset(forced)
+
+
 def cuobjdump(compiled: Any, option: str) -> str:
     tools = triton.knobs.nvidia
     variables = os.environ | {"NVDISASM_PATH": str(Path(tools.nvdisasm.path).parent)}
@@ -85,6 +92,7 @@ if __name__ == "__main__":
             for topk, expanded in ((size.topk, False), (None, False), (None, True)):
                 layer(size, topk, expanded)
             layer_with_target(size)
+            masked_layer(size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
     for compiled, name in {launch.compile(): launch.name for launch in launches}.items():

@@ -234,7 +234,7 @@ class Faulty:
 
     def dense_attention(self, attention, value, ranges):
         query, key, query_rope, key_rope, scale = attention
-        output, *stats, _, _ = self.forward(query, query_rope, key, key_rope, None, ranges, scale, False)
+        output, *stats, _, _ = self.forward(query, query_rope, key, key_rope, None, ranges, scale, False, None)
         return output, kernels.backend.Stats(*stats), None
 
     def sparse_attention(self, *arguments):

@@ -275,5 +275,5 @@ def test_every_full_size_launch_compiles_and_fits(architecture):
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     launches = [json.loads(line) for line in printed.splitlines()]
     names = {each["launch"].split()[0] for each in launches}
-    assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "dense_target"}
+    assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "mask_bits", "dense_target"}
     assert [each for each in launches if each["shared"] > SHARED_BYTES[architecture]] == []

@@ -107,6 +107,9 @@ class Shape(NamedTuple):
     target: bool = False
     """Whether sparse attention returns the target, or its loss is given it."""
     head_weights: bool = False
+    head_width: int = 0
+    """Of a head's own key in sparse latent attention, which expands short documents. The next is of its value."""
+    head_value: int = 0
 
     @classmethod
     def of(

@@ -140,7 +140,9 @@ def _shape(
     """Of the kernel that runs on each piece."""
     kind, topk = ("dense", 0) if indices is None else ("sparse", indices.shape[1])
     shape = Shape.of(f"{kind}_{operator}", attention, indexer=indexer, topk=topk)
+    _, heads, width = expansions.key.shape
+    if indices is not None and indexer is None:
+        return shape._replace(head_width=width, head_value=expansions.value.shape[2])
     if not expansions.applied:
         return shape
-    _, heads, width = expansions.key.shape
     return shape._replace(key_heads=heads, width=width, value=expansions.value.shape[2] or None, in_blocks=True)

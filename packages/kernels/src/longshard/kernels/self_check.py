@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from .backend import Attention, Backend, Indexer, Shape, Teacher
+from .custom_ops.operators import CustomOperators
+from .latent.mixed import can_expand
+from .short_documents import FORCED
 
 _TOLERANCE = 3e-2
 """Several times what rounding to bf16 does, and far below what a wrong mask or layout does."""
@@ -30,8 +33,22 @@ def _compare(backend: Backend, trusted: Backend, shape: Shape) -> str | None:
         torch.get_device_module(shape.device).set_device(shape.device)
     # Autograd's own thread for this device may be the very one that waits for this check.
     with torch.autograd.set_multithreading_enabled(False):
-        faults = (_compare_on(probe, backend, trusted, shape) for probe in _probes(shape))
-        return next(filter(None, faults), None)
+        for masked, kind in _kinds(backend, shape):
+            FORCED.set(masked)  # in this thread only
+            faults = (_compare_on(probe, backend, trusted, kind) for probe in _probes(kind))
+            if fault := next(filter(None, faults), None):
+                return "under a mask, " * masked + fault
+    return None
+
+
+def _kinds(backend: Backend, shape: Shape) -> list[tuple[bool, Shape]]:
+    """The call itself, and the masked one that takes its place for short documents."""
+    if shape.operator != "sparse_attention" or not (isinstance(backend, CustomOperators) and backend.masks):
+        return [(False, shape)]
+    if not shape.head_width:
+        return [(False, shape), (True, shape)]
+    expanded = shape._replace(key_heads=shape.heads, width=shape.head_width, value=shape.head_value)
+    return [(False, shape), *[(True, expanded)] * can_expand(shape.width, shape.head_width, shape.head_value)]
 
 
 def _probes(shape: Shape) -> list[_Probe]:

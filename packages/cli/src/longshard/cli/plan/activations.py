@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from longshard.kernels.backend import SPARSE_SCRATCH
+from longshard.kernels.backend import DENSE_WEIGHTS, SPARSE_SCRATCH
 from longshard.kernels.latent.absorbed import queries_a_piece
+from longshard.kernels.short_documents import MOST_QUERIES
 from longshard.train.parallel.head import vocabulary_slice_size
 
 from .job import Job
@@ -81,10 +82,20 @@ def _attention_work(job: Job) -> int:
         work += 5 * job.itemsize * absorbed * min(tokens, queries_a_piece(absorbed, job.length, on_cpu=job.on_cpu))
         if not job.selects:
             work += tokens * 4 * sizes.query  # the expanded form sums over its blocks in fp32
-    if not job.on_cpu and job.selects:
+    if job.on_cpu:
+        return work
+    # The dense kernels, which short documents take in every stage, hold the logits' gradients for a chunk.
+    dense = job.itemsize * min(DENSE_WEIGHTS, tokens * job.length * sizes.heads)
+    if not sizes.latent:
+        # They sum the query's gradient in fp32. Under a mask they also compute the output and its residual again.
+        masked = min(tokens, MOST_QUERIES) * (4 * sizes.query + 2 * job.itemsize * sizes.output)
+        dense += masked if job.selects else tokens * 4 * sizes.query
+    if job.selects:
         # Each selected key has a probability and a logit's gradient for every head, and a row of the keys' gradient.
-        work += job.itemsize * min(SPARSE_SCRATCH, tokens * sizes.topk * (2 * sizes.heads + sizes.keys))
-    return work
+        return work + max(
+            dense, job.itemsize * min(SPARSE_SCRATCH, tokens * sizes.topk * (2 * sizes.heads + sizes.keys))
+        )
+    return work + dense
 
 
 def _norm(job: Job, width: int) -> int:

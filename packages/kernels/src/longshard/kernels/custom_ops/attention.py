@@ -105,6 +105,15 @@ unless the backend's `Kernels` say `keeps_output`.
 """
 
 
+class Passes(NamedTuple):
+    forward: Forward
+    backward: Backward
+
+
+PassesFor = Callable[[Tensor], Passes]
+"""From key ranges, to the passes of a sparse problem whose indices lie within them."""
+
+
 class _Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
     scale: float
@@ -131,27 +140,36 @@ def incoming_gradients(
 
 
 def register_attention(
-    name: str, forward: Forward, backward: Backward, *, sparse: bool
+    name: str, forward: Forward, backward: Backward, *, sparse: bool, routed: PassesFor | None = None
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """Make a differentiable custom operator, which returns the fields of `Attended`."""
+    """Make a differentiable custom operator, which returns the fields of `Attended`.
+
+    A call that has key ranges beside its indices runs the passes that `routed` returns for them.
+    """
+
+    def passes(ranges: Tensor | None) -> Passes:
+        return Passes(forward, backward) if routed is None or ranges is None else routed(ranges)
+
     forward_op = register(
         name,
-        f"({_INPUTS}, bool with_target) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        lambda *inputs: tuple(forward(Problem.of(*inputs))),
-        lambda *inputs: tuple(Problem.of(*inputs).blank_results(sparse=sparse)),
+        f"({_INPUTS}, bool with_target, Tensor? ranges) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        lambda *inputs: tuple(passes(inputs[-1]).forward(Problem.of(*inputs[:-1]))),
+        lambda *inputs: tuple(Problem.of(*inputs[:-1]).blank_results(sparse=sparse)),
     )
     backward_op = register(
         f"{name}_backward",
-        f"({_INPUTS}, Tensor d_output, Tensor? d_lse, Tensor[] results) -> (Tensor, Tensor, Tensor)",
-        lambda *inputs: backward(Problem.of(*inputs[:-3]), inputs[-3], inputs[-2], Attended(*inputs[-1])),
-        lambda *inputs: Problem.of(*inputs[:-3]).blank_gradients(),
+        f"({_INPUTS}, Tensor? ranges, Tensor d_output, Tensor? d_lse, Tensor[] results) -> (Tensor, Tensor, Tensor)",
+        lambda *inputs: passes(inputs[-4]).backward(
+            Problem.of(*inputs[:-4]), inputs[-3], inputs[-2], Attended(*inputs[-1])
+        ),
+        lambda *inputs: Problem.of(*inputs[:-4]).blank_gradients(),
     )
 
     def save(ctx: _Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        query, query_rope, key, key_rope, value, keys, ctx.scale, _ = inputs
+        query, query_rope, key, key_rope, value, keys, ctx.scale, _, ranges = inputs
         # The same is saved either way: a recomputation may be handed two tensors where forward had one.
         ctx.value_is_key = value is None
-        tensors = (query, query_rope, key, key_rope, key if value is None else value, keys)
+        tensors = (query, query_rope, key, key_rope, key if value is None else value, keys, ranges)
         ctx.set_materialize_grads(False)
         results = Attended(*output)
         ctx.mark_non_differentiable(results.row_max, results.residual, results.target)
@@ -161,13 +179,13 @@ def register_attention(
         ctx: _Context, d_output: Tensor | None, _d_max: None, d_sum: Tensor | None, *_: None
     ) -> tuple[Tensor | None, ...]:
         if d_output is None and d_sum is None:
-            return (None,) * 8
-        query, query_rope, key, key_rope, value, keys, *results = ctx.saved_tensors
-        inputs = (query, query_rope, key, key_rope, None if ctx.value_is_key else value, keys, ctx.scale)
+            return (None,) * 9
+        query, query_rope, key, key_rope, value, keys, ranges, *results = ctx.saved_tensors
+        inputs = (query, query_rope, key, key_rope, None if ctx.value_is_key else value, keys, ctx.scale, ranges)
         incoming = incoming_gradients(d_output, d_sum, query, value.shape[2], Attended(*results).row_sum)
         d_query, d_query_rope, d_table = backward_op(*inputs, *incoming, results)
         d_key, d_key_rope, d_value = d_table.tensor_split([key.shape[2], key.shape[2] + key_rope.shape[2]], 2)
-        return d_query, d_query_rope, d_key, d_key_rope, None if ctx.value_is_key else d_value, None, None, None
+        return d_query, d_query_rope, d_key, d_key_rope, None if ctx.value_is_key else d_value, *[None] * 4
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return forward_op

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..backend import Attention, AttentionOutputs, Expansions, Indexer, Stats, Teacher
 from ..latent import absorbed, expanded
 from ..latent.problem import Form, Kernels
-from .attention import Attended, register_attention
+from ..short_documents import routed
+from .attention import Attended, Passes, PassesFor, register_attention
 from .latent import register_latent
 from .losses import call_loss, register_loss
 from .selection import Select, SoftmaxStats, register_selection, register_stats
@@ -16,19 +17,28 @@ from .selection import Select, SoftmaxStats, register_selection, register_stats
 
 class CustomOperators:
     def __init__(
-        self, prefix: str, select: Select, softmax_stats: SoftmaxStats, sparse: Kernels, dense: Kernels
+        self,
+        prefix: str,
+        select: Select,
+        softmax_stats: SoftmaxStats,
+        sparse: Kernels,
+        dense: Kernels,
+        masked: PassesFor | None = None,
     ) -> None:
+        """`masked` is sparse attention on dense kernels, if the backend has it: see `short_documents.py`."""
+        self.masks = masked is not None
+        either = masked and partial(routed, Passes(sparse.forward, sparse.backward), masked)
         self._select = register_selection(f"{prefix}lightning_indexer", select)
         self._index_stats = register_stats(f"{prefix}indexer_softmax_stats", softmax_stats)
         self._attend, self._loss, self._latent, self._latent_loss = {}, {}, {}, {}
         for name, kernels in (("sparse", sparse), ("dense", dense)):
             self._attend[name] = register_attention(
-                f"{prefix}{name}_attention", kernels.forward, kernels.backward, sparse=name == "sparse"
+                f"{prefix}{name}_attention", kernels.forward, kernels.backward, sparse=name == "sparse", routed=either
             )
             self._loss[name] = register_loss(f"{prefix}{name}_indexer_loss", kernels.loss)
         forms: dict[Form, Kernels] = {"sparse": sparse, "dense": dense, "expanded": dense}
         for form, kernels in forms.items():
-            self._latent[form] = register_latent(f"{prefix}{form}_latent_attention", kernels, form)
+            self._latent[form] = register_latent(f"{prefix}{form}_latent_attention", kernels, form, masked)
             loss = partial(expanded.loss if form == "expanded" else absorbed.loss, kernels)
             self._latent_loss[form] = register_loss(f"{prefix}{form}_latent_indexer_loss", loss)
 
@@ -38,7 +48,7 @@ class CustomOperators:
     def sparse_attention(
         self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
     ) -> AttentionOutputs:
-        return _attend(self._attend["sparse"], attention, value, indices, with_target)
+        return _attend(self._attend["sparse"], attention, value, indices, with_target, ranges if self.masks else None)
 
     def sparse_indexer_loss(
         self, attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
@@ -46,7 +56,7 @@ class CustomOperators:
         return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
 
     def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
-        return _attend(self._attend["dense"], attention, value, ranges, False)
+        return _attend(self._attend["dense"], attention, value, ranges, False, None)
 
     def indexer_softmax_stats(self, indexer: Indexer, ranges: Tensor) -> Stats:
         return Stats(*self._index_stats(*indexer, ranges))
@@ -67,7 +77,8 @@ class CustomOperators:
         query, latent, query_rope, key_rope, scale = attention
         tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
         operator = self._latent[_form(expansions, indices)]
-        output, *kept = operator(*tensors, ranges if indices is None else indices, scale, with_target)
+        keys, beside = (ranges, None) if indices is None else (indices, ranges if self.masks else None)
+        output, *kept = operator(*tensors, keys, scale, with_target, beside)
         return _outputs(Attended(*kept)._replace(output=output), with_target)
 
     def latent_indexer_loss(
@@ -93,10 +104,16 @@ def _form(expansions: Expansions, indices: Tensor | None) -> Form:
 
 
 def _attend(
-    operator: Callable[..., tuple[Tensor, ...]], attention: Attention, value: Tensor, keys: Tensor, with_target: bool
+    operator: Callable[..., tuple[Tensor, ...]],
+    attention: Attention,
+    value: Tensor,
+    keys: Tensor,
+    with_target: bool,
+    ranges: Tensor | None,
 ) -> AttentionOutputs:
     query, key, query_rope, key_rope, scale = attention
-    results = operator(query, query_rope, key, key_rope, None if value is key else value, keys, scale, with_target)
+    tensors = (query, query_rope, key, key_rope, None if value is key else value)
+    results = operator(*tensors, keys, scale, with_target, ranges)
     return _outputs(Attended(*results), with_target)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..backend import Shape
 from ..custom_ops.operators import CustomOperators
 from ..latent.problem import Kernels
-from . import dense, dense_backward, indexer, sparse
+from . import dense, dense_backward, indexer, masked, sparse
 
 OPERATORS = CustomOperators(
     "triton_",
@@ -15,6 +15,7 @@ OPERATORS = CustomOperators(
     indexer.softmax_stats,
     Kernels(sparse.forward, sparse.backward, indexer.loss, keeps_output=True),
     Kernels(dense.forward, dense_backward.backward, indexer.loss),
+    masked.passes,
 )
 
 

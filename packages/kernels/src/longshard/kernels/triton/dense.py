@@ -14,23 +14,23 @@ from .launching import Budget, Launch, blocks_of, padded
 from .slots import Slots, device_ranges
 
 
-def forward(problem: Problem, ranges: Tensor | None = None) -> Attended:
-    """With `ranges`, the problem is sparse: its keys are indices, and the other keys in range are masked."""
-    results, device = problem.blank_results(sparse=False), problem.query.device
+def forward(problem: Problem) -> Attended:
+    return attend(problem, problem.blank_results(sparse=False), problem.keys, None)
+
+
+def attend(problem: Problem, results: Attended, ranges: Tensor, indices: Tensor | None) -> Attended:
+    """Fill `results`. With `indices`, the other keys in range are masked."""
     if not len(problem.query) or not len(problem.table):
         return Attended(*(tensor.zero_() for tensor in results))
-    operands, indices = Operands(problem), None if ranges is None else problem.keys
-    ranges = problem.keys if ranges is None else ranges
+    operands, device = Operands(problem), problem.query.device
     (queries, heads, value), key = results.output.shape, operands.padded_key
     budget = Budget(key, key + padded(value), padded(value))
     launch = Launch(kernels.dense_forward, budget, device, **operands.widths, V=value, MASKED=indices is not None)
     launch(
         (blocks_of(queries, launch.blocks.outer), heads),
-        **(
-            operands.arguments(*launch.blocks[:2])
-            | mask_arguments(indices, len(problem.table), by_key=False)
-            | result_arguments(results)
-        ),
+        **operands.arguments(*launch.blocks[:2]),
+        **mask_arguments(indices, len(problem.table), by_key=False),
+        **result_arguments(results),
         ranges=device_ranges(ranges, device),
         heads=heads,
         VP=padded(value),

@@ -30,10 +30,14 @@ class _Chunk(NamedTuple):
     last_key: int
 
 
-def backward(
-    problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended, ranges: Tensor | None = None
+def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
+    return gradients(problem, d_output, d_lse, results, problem.keys, None)
+
+
+def gradients(
+    problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended, ranges: Tensor, indices: Tensor | None
 ) -> Triple:
-    """`ranges` makes it a masked backward, as in `dense.forward`."""
+    """With `indices`, the other keys in range are masked."""
     if not len(problem.query) or not len(problem.table):
         d_query, d_query_rope, d_table = (tensor.zero_() for tensor in problem.blank_gradients())
         return d_query, d_query_rope, d_table
@@ -42,11 +46,10 @@ def backward(
             table=pad(problem.table, (0, 1)), values=slice(problem.values.start, problem.values.start + 1)
         )
         zeros = pad(d_output, (0, 1))
-        d_query, d_query_rope, d_table = backward(wider, zeros, d_lse, results._replace(output=zeros), ranges)
+        d_query, d_query_rope, d_table = gradients(wider, zeros, d_lse, results._replace(output=zeros), ranges, indices)
         return d_query, d_query_rope, d_table[..., :-1].contiguous()
     operands, (queries, heads, value), (keys, groups, _) = Operands(problem), d_output.shape, problem.table.shape
     (width, rope), device = operands.widths.values(), d_output.device
-    indices, ranges = (None, problem.keys) if ranges is None else (problem.keys, ranges)
     meets, *spans = tile_spans(ranges, keys)
     query_spans, key_spans = device_ranges(torch.cat(spans), device).tensor_split([len(spans[0])])
     # No program writes the gradient of a tile that meets no other.
@@ -104,8 +107,8 @@ def _deltas(d_output: Tensor, d_lse: Tensor | None, results: Attended) -> dict[s
     queries, heads, value = results.output.shape
     lses, deltas = results.row_max.new_empty(2, heads, whole_tiles(queries))
     rows = {"queries": queries, "lses": lses, "deltas": deltas, "stride": lses.shape[1]}
-    gradients = {"d_output": tiles(d_output, _DELTAS), "d_lse": None if d_lse is None else d_lse.contiguous()}
-    arguments = {**result_arguments(results), **gradients, **rows, "heads": heads, "V": value, "QUERIES": _DELTAS}
+    incoming = {"d_output": tiles(d_output, _DELTAS), "d_lse": None if d_lse is None else d_lse.contiguous()}
+    arguments = {**result_arguments(results), **incoming, **rows, "heads": heads, "V": value, "QUERIES": _DELTAS}
     launching.run("dense_deltas", kernels.dense_deltas, (lses.shape[1] // _DELTAS, heads), arguments)
     return rows
 

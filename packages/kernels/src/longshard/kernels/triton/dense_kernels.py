@@ -48,7 +48,7 @@ def apply_mask(
     logits: tl.tensor, mask: tl.tensor, mask_stride: tl.tensor, first_row: tl.tensor, first: tl.tensor
 ) -> tl.tensor:
     """The tile's columns start at `first`, which is a multiple of their number."""
-    words = mask + ((first // 32).to(tl.int64) * mask_stride + first_row) + tl.arange(0, logits.shape[0])
+    words = mask + (tl.cast(first // 32, tl.int64) * mask_stride + first_row) + tl.arange(0, logits.shape[0])
     columns, bits = tl.arange(0, logits.shape[1])[None, :], tl.load(words)[:, None]
     if logits.shape[1] < 32:
         bits >>= first % 32

@@ -1,0 +1,88 @@
+"""Sparse attention in both forms: expanded and masked for short documents, and absorbed for the other queries.
+
+It needs sparse `Kernels` that say `keeps_output`.
+"""
+
+import torch
+from torch import Tensor
+
+from ..backend import wide_dtype
+from ..custom_ops.attention import Attended, PassesFor
+from ..ranges import KeyBlock
+from ..short_documents import Costs, Run, gathered_cost, masked_cost, runs
+from . import absorbed, expanded
+from .problem import Gradients, Kernels, LatentProblem
+
+
+def forward(
+    masked: PassesFor, ranges: Tensor, kernels: Kernels, problem: LatentProblem, output: Tensor, kept: Attended
+) -> None:
+    for run in _runs(problem, ranges) or [Run(slice(None))]:
+        piece, own = _piece(problem, run), kept.of_queries(run.rows)
+        if run.ranges is None:
+            absorbed.forward(kernels, piece, output[run.rows], own)
+        else:
+            own = _as_expanded(own, output.shape[2])
+            expanded.forward(masked(run.ranges), piece, own.output, own, _whole(piece))
+            output[run.rows] = own.output
+
+
+def backward(
+    masked: PassesFor,
+    ranges: Tensor,
+    kernels: Kernels,
+    problem: LatentProblem,
+    d_output: Tensor,
+    d_lse: Tensor | None,
+    kept: Attended,
+) -> Gradients:
+    if not (found := _runs(problem, ranges)):
+        return absorbed.backward(kernels, problem, d_output, d_lse, kept)
+    d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in problem[:2])
+    sums = [torch.zeros(t.shape, dtype=wide_dtype(t), device=t.device) for t in problem[2:6]]
+    for run in found:
+        piece, rows = _piece(problem, run), run.rows
+        given = (piece, d_output[rows], None if d_lse is None else d_lse[rows])
+        own = kept.of_queries(rows)
+        d_query[rows], d_query_rope[rows], *others = (
+            absorbed.backward(kernels, *given, own)
+            if run.ranges is None
+            else expanded.backward(masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece))
+        )
+        for total, part in zip((sums[0][run.keys], sums[1][run.keys], *sums[2:]), others, strict=True):
+            total += part
+    return problem.rounded(d_query, d_query_rope, *sums)
+
+
+def costs(heads: int, rank: int, rope: int, key: int, value: int) -> Costs:
+    """The sizes are the latent's, and those of one head. Both forms apply each expansion about four times."""
+    pairs = gathered_cost(heads, 1, rank + rope, rank), masked_cost(heads, key + rope, value, keeps_output=True)
+    return Costs(*pairs, 4 * heads * rank * (key + value), 4 * heads * (rank + rope) * (key + rope + value))
+
+
+def can_expand(rank: int, key: int, value: int) -> bool:
+    """The backend has agreed only to the latent's width, and an output and its residual must fit an absorbed one."""
+    return 0 < key <= rank and 2 * value <= rank
+
+
+def _as_expanded(kept: Attended, value: int) -> Attended:
+    """Masked queries keep their output and its residual in the place of an absorbed output."""
+    residual = kept.output[..., value : 2 * value] if kept.output.itemsize == 2 else kept.residual
+    return kept._replace(output=kept.output[..., :value], residual=residual)
+
+
+def _runs(problem: LatentProblem, ranges: Tensor) -> list[Run]:
+    (rank, heads, key), value = problem.key_expansion.shape, problem.value_expansion.shape[2]
+    if not can_expand(rank, key, value):
+        return []
+    return runs(ranges, problem.keys.shape[1], costs(heads, rank, problem.key_rope.shape[2], key, value))
+
+
+def _piece(problem: LatentProblem, run: Run) -> LatentProblem:
+    queries = problem.query[run.rows], problem.query_rope[run.rows]
+    keys = problem.latent[run.keys], problem.key_rope[run.keys]
+    return LatentProblem(*queries, *keys, *problem[4:6], run.own_indices(problem.keys), *problem[7:])
+
+
+def _whole(piece: LatentProblem) -> KeyBlock:
+    return KeyBlock(slice(0, len(piece.latent)), slice(0, len(piece.query)), piece.keys)

@@ -1,0 +1,119 @@
+"""Sparse attention under a mask: which queries take it, and that their results are the same."""
+
+import pytest
+import torch
+
+from longshard import kernels
+from longshard.kernels import self_check, short_documents, tiled, triton
+from longshard.kernels.backend import Shape
+from longshard.kernels.latent import expanded, mixed
+from longshard.kernels.short_documents import Costs, gathered_cost, masked_cost, runs
+from longshard.kernels.triton import dense, dense_backward
+from tests.support.compare import assert_near
+from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+
+
+def packed(*lengths):
+    lengths = torch.tensor(lengths)
+    return torch.stack([(lengths.cumsum(0) - lengths).repeat_interleave(lengths), torch.arange(lengths.sum()) + 1], 1)
+
+
+def cut(ranges, model="deepseek"):
+    """The masked runs, as their first and last query and key."""
+    if size := FULL_SIZES.get(model):
+        costs = mixed.costs(size.heads, size.latent, size.rope, size.nope, size.value)
+    else:
+        costs = Costs(gathered_cost(32, 8, 128, 128), masked_cost(32, 128, 128, keeps_output=False))
+    found = runs(ranges, 2048, costs)
+    assert [run.rows.start for run in found] == [0, *(run.rows.stop for run in found)][:-1]
+    assert not found or found[-1].rows.stop == len(ranges)
+    return [(run.rows.start, run.rows.stop, run.keys.start, run.keys.stop) for run in found if run.ranges is not None]
+
+
+@pytest.mark.parametrize(("model", "queries"), [("deepseek", 5760), ("glm", 3840), ("qwen3", 22912)])
+def test_the_start_of_a_long_document_is_masked(model, queries):
+    assert cut(packed(2**16), model)[-1][1::2] == (queries, queries)
+
+
+def test_short_documents_beside_a_long_one_are_masked():
+    assert cut(packed(4096, 20480, 2048, 2048)) == [(0, 9856, 0, 9856), (24576, 28672, 24576, 28672)]
+
+
+def test_a_run_has_a_bounded_number_of_queries_and_keys():
+    ranges = packed(*[4096] * 64)
+    assert cut(ranges[:20480]) == [(0, 16384, 0, 16384), (16384, 20480, 16384, 20480)]
+    assert cut(torch.cat([ranges[:4096], ranges[-4096:]])) == [(0, 4096, 0, 4096), (4096, 8192, 258048, 262144)]
+
+
+@pytest.mark.parametrize(
+    "ranges",
+    [packed(2**17)[-4096:], packed(4096)[-128:], packed(16), packed(4096).to("meta"), torch.zeros(4096, 2).int()],
+    ids=["long", "few queries", "tiny", "on the device", "no keys"],
+)
+def test_nothing_is_masked_where_it_does_not_pay(ranges):
+    assert cut(ranges) == []
+
+
+def attend(tensors, indices, ranges, backend, dtype=None):
+    x = leaves({name: t.to(DEVICE) for name, t in tensors.items() if "index" not in name and name != "weights"}, dtype)
+    options = {"topk_indices": indices.to(DEVICE), "key_ranges": ranges, "scale": SCALE, "backend": backend}
+    options |= {name: x[name] for name in ("query_rope", "key_rope")} | {"return_lse": True, "return_target": True}
+    if "to_key" in x:
+        results = kernels.latent_attention(x["query"], x["key"], x["to_key"], x["to_value"], **options)
+    else:
+        results = kernels.sparse_attention(x["query"], x["key"], x.get("value", x["key"]), **options)
+    output, *stats, lse, target = results
+    gradients = torch.autograd.grad(output.float().sin().sum() + lse.sigmoid().sum(), list(x.values()))
+    return {"output": output, "max": stats[0], "sum": stats[1], "target": target} | dict(zip(x, gradients, strict=True))
+
+
+@pytest.mark.parametrize("form", ["latent", "grouped", "value is key"])
+@pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "mixed"])
+def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypatch):
+    monkeypatch.setattr(short_documents, "LEAST_SAVING", 0)
+    monkeypatch.setattr(short_documents, "MOST_QUERIES", 256)
+    monkeypatch.setattr(dense_backward, "DENSE_WEIGHTS", 1)
+    monkeypatch.setattr(dense, "SCORES", 2**14)
+    monkeypatch.setattr(expanded, "_values", lambda _: 1)
+    ranges = packed(3, 150, 110, 121) + 5
+    ranges[::7, 1] = ranges[::7, 0]
+    if mixed_with_gathers:
+        ranges = torch.cat([ranges, torch.tensor([[0, 3000]] * 3)])
+    options = {"batch": (), "heads": 2, "dtype": torch.float16} | (
+        {"key_heads": 2, "value": 3} if form == "grouped" else {}
+    )
+    x = (latent_inputs if form == "latent" else random_inputs)(len(ranges), int(ranges.max()), **options)
+    indices = kernels.lightning_indexer(
+        x["query_index"], x["key_index"], x["weights"], topk=12, key_ranges=ranges, backend="torch"
+    )
+    indices = indices[..., torch.randperm(12, generator=torch.Generator().manual_seed(0))]
+
+    rows, original = [], dense.attend
+    monkeypatch.setattr(
+        dense, "attend", lambda problem, *rest: rows.append(len(problem.query)) or original(problem, *rest)
+    )
+    found, expected = attend(x, indices, ranges, "triton"), attend(x, indices, ranges, "torch", torch.float32)
+    assert set(rows) == {256, 128}
+    for name, tensor in found.items():
+        assert_near(tensor, expected[name], 4e-3, name)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"key_heads": 2, "value": 8}, {"key_heads": 1, "head_width": 8, "head_value": 8}],
+    ids=["grouped", "latent"],
+)
+def test_the_first_use_check_reaches_the_masked_kernels(sizes, monkeypatch):
+    shape = Shape(
+        "sparse_attention", torch.empty(0, device=DEVICE).device, torch.float16, heads=2, width=16, topk=8, **sizes
+    )
+    original, probes = dense.mask_arguments, self_check._probes
+    monkeypatch.setattr(self_check, "_probes", lambda kind: probes(kind)[:1])
+    monkeypatch.setattr(
+        dense, "mask_arguments", lambda indices, *rest, **options: original(indices.flip(0), *rest, **options)
+    )
+    assert self_check.mismatch(triton.OPERATORS, tiled.OPERATORS, shape).startswith("under a mask, its output is off")
