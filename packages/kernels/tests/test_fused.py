@@ -1,5 +1,6 @@
 """The numba backend against the reference."""
 
+import errno
 import multiprocessing
 import os
 import random
@@ -8,13 +9,15 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numba
 import pytest
 import torch
 from numba.core import caching
 
 from longshard import kernels
-from longshard.kernels.fused import compiling, key_gradient, tasks
+from longshard.kernels.fused import compiling, key_gradient, pointers, tasks
 from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, random_inputs, sized_inputs, with_gradients
 
 STAGES = pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
@@ -42,6 +45,25 @@ def threads(monkeypatch):
     return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
 
 
+@pytest.fixture
+def guarded(monkeypatch):
+    """Fills the kernels' uninitialised memory with NaN, and checks that a margin around each buffer stays unwritten."""
+    margins = []
+
+    def empty(count, dtype, device):
+        before, buffer, after = torch.full((count * dtype.itemsize + 2048,), 255, dtype=torch.uint8).tensor_split(
+            [1024, -1024]
+        )
+        margins.extend([before, after])
+        return buffer.view(dtype)
+
+    allocator = SimpleNamespace(empty=empty, zeros=lambda *args, **options: empty(*args, **options).zero_())
+    monkeypatch.setattr(pointers, "torch", allocator)
+    yield
+    assert (torch.cat(margins) == 255).all()
+
+
+@pytest.mark.usefixtures("guarded")
 @pytest.mark.parametrize("seed", range(100))
 def test_any_shape_and_key_ranges(seed, threads):
     rng = random.Random(seed)
@@ -65,6 +87,20 @@ def test_real_widths(name, topk):
     assert_as_reference(x, topk=topk, key_ranges=torch.tensor([[0, 300], [20, 299], [0, 131]]))
 
 
+@pytest.mark.usefixtures("guarded")
+@STAGES
+@pytest.mark.parametrize(
+    "empty", ["query key", "value", "query key query_rope key_rope", "query_index key_index", "query_index weights"]
+)
+def test_a_width_or_the_indexer_heads_may_be_zero(empty, topk, threads):
+    threads(3)
+    x = random_inputs(70, batch=(), value=5, dtype=torch.float32)
+    for name in empty.split():
+        x[name] = x[name].narrow(1 if "weights" in empty else 2, 0, 0)
+    assert_as_reference(x, topk=topk)
+
+
+@pytest.mark.usefixtures("guarded")
 @pytest.mark.parametrize("topk", [1, 3, 20, 300])
 @pytest.mark.parametrize("scores", ["few values", "rising", "falling", "equal", "NaN"])
 def test_selection_is_exact_while_its_threshold_rises(scores, topk):
@@ -102,6 +138,16 @@ def test_indices_may_have_gaps_and_any_order():
         return with_gradients({"output": output, "target": target, "loss": loss}, t)
 
     torch.testing.assert_close(results("numba"), results("reference"), rtol=1e-4, atol=1e-5)
+
+
+def test_the_gradient_is_right_for_a_target_that_does_not_sum_to_one():
+    x, indices = leaves(random_inputs(9, batch=(), dtype=torch.float32)), torch.arange(5).expand(9, 1, 5)
+    index, stats, target = (x["query_index"], x["key_index"], x["weights"]), torch.ones(2, 1, 9, 6), torch.rand(9, 1, 5)
+    losses = (
+        kernels.sparse_indexer_loss(x["query"], x["key"], *index, indices, *stats, scale=1, target=target, backend=name)
+        for name in ("numba", "reference")
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(loss, index) for loss in losses), rtol=1e-4, atol=1e-4)
 
 
 @STAGES
@@ -208,6 +254,40 @@ def test_ctrl_c_ends_a_long_call_and_its_threads(threads):
     torch.testing.assert_close(run(x, topk=4), expected, rtol=0, atol=0)
 
 
+def test_a_thread_without_a_task_gets_no_memory():
+    workspaces = []
+    tasks.run_tasks(compiling.kernel(lambda _tasks: True), 2, 64, lambda: workspaces.append(1) or ())
+    assert len(workspaces) == 2
+
+
+def test_an_error_on_another_thread_is_raised(monkeypatch):
+    started = threading.Event()
+
+    def entry(_tasks):
+        if threading.current_thread() is threading.main_thread():
+            return started.wait(60)
+        started.set()
+        raise MemoryError
+
+    monkeypatch.setitem(tasks._ENTRY_POINTS, "kernel", entry)
+    with pytest.raises(MemoryError):
+        tasks.run_tasks("kernel", 2, 2, tuple)
+
+
+def test_calls_get_shorter_when_tasks_get_slower(monkeypatch):
+    """A Ctrl-C is seen only between calls, and a causal sequence begins with its cheapest queries."""
+    seconds = []
+
+    def entry(work):
+        seconds.append(work.quota * (1e-6 if len(seconds) < 3 else 0.01))
+        return len(seconds) == 6
+
+    monkeypatch.setitem(tasks._ENTRY_POINTS, "kernel", entry)
+    monkeypatch.setattr(tasks, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
+    tasks.run_tasks("kernel", 10**6, 1, tuple)
+    assert seconds[-1] < 0.2
+
+
 def test_it_is_the_default_except_in_fp64():
     for dtype, backend in ((torch.float32, "numba"), (torch.float64, "torch")):
         x = sized_inputs(Size(5, 24, 8, 0, 0, 3, 11, 2), 4, 4, dtype)
@@ -243,6 +323,38 @@ def test_a_kernel_runs_where_no_folder_can_cache_it(monkeypatch):
     assert compiling.kernel(lambda number: number > 1)(2)
 
 
+@pytest.mark.parametrize("fault", ["full disk", "empty file", "damaged file"])
+def test_a_kernel_runs_when_its_cache_fails(fault, monkeypatch, tmp_path):
+    def kernel():
+        return compiling.kernel(lambda number: number > 1)
+
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    if fault == "full disk":
+        monkeypatch.setattr(caching.IndexDataCacheFile, "save", refuse)
+    else:
+        kernel()(2)
+        (path,) = tmp_path.rglob("*.nbc")
+        path.write_bytes(path.read_bytes()[: 0 if fault == "empty file" else 100])
+    assert compiling.entry_point(kernel(), 2)(2)
+
+
+AT_EXIT = """
+import atexit, torch
+from longshard import kernels
+torch.set_num_threads(2)
+x = torch.ones(2000, 1, 8)
+select = lambda: kernels.lightning_indexer(x, x, x[..., 0], topk=2, backend="numba")
+atexit.register(lambda expected: print(torch.equal(select(), expected)), select())
+"""
+
+
+def test_a_call_works_while_the_interpreter_exits():
+    assert python("-c", AT_EXIT) == "True\n"
+
+
 def test_without_numba_torch_takes_over():
     assert "not installed" in python("-c", f"import sys; sys.modules['numba'] = None\n{SELECT}")
 
@@ -250,5 +362,5 @@ def test_without_numba_torch_takes_over():
 @pytest.mark.skipif(compiling.LANES == 8, reason="the other tests already run with vectors of 8 values")
 def test_with_the_vectors_of_avx2():
     features = "+avx,+avx2,+fma,+f16c,+bmi,+popcnt"
-    tests = "any_shape or real_widths or selection_is_exact or half_precision"
+    tests = "any_shape or may_be_zero or real_widths or selection_is_exact or half_precision"
     python("-m", "pytest", __file__, "-k", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)

@@ -22,7 +22,7 @@ OPERATORS = CustomOperators(
 
 
 def ranges_objection(ranges: Tensor | None) -> None:
-    """Any will do."""
+    """This backend takes any key ranges."""
 
 
 def objection(shape: Shape) -> str | None:

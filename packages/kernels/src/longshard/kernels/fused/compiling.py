@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
@@ -45,3 +46,14 @@ def kernel(function: Callable[..., bool]) -> Any:
     with suppress(RuntimeError):  # no folder is writable, as in some containers, so each process compiles
         dispatcher.enable_caching()
     return dispatcher
+
+
+def entry_point(dispatcher: Any, *arguments: object) -> Callable[..., bool]:
+    """Compile a kernel for these arguments' types, or load it from the cache. The result checks no types."""
+    signature = tuple(map(numba.typeof, arguments))
+    try:
+        dispatcher.compile(signature)
+    except (OSError, EOFError, UnpicklingError):
+        # The disk is full, or a cached file is damaged or unreadable. Numba has no public way to turn its cache off.
+        dispatcher._cache.disable()
+    return cast(Callable[..., bool], dispatcher.compile(signature))

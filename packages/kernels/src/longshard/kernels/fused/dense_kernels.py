@@ -36,7 +36,7 @@ class Attention(NamedTuple):
     queries: Queries
     table: Rows
     pairs: int
-    """Of queries and heads, for each key head."""
+    """The pairs of a query and a head that each key head has."""
     key_heads: int
     value_column: int
     output: Rows
@@ -46,7 +46,7 @@ class Attention(NamedTuple):
 
 
 class Sheets(NamedTuple):
-    """One thread's. Forward uses the first five."""
+    """One thread's buffers, laid out as `dense_tiles.py` describes. Forward uses the first five."""
 
     query: Floats
     logits: Floats

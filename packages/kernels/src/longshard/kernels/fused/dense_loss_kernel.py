@@ -61,7 +61,7 @@ class Indexer(NamedTuple):
 
 
 class Sheets(NamedTuple):
-    """One thread's, for the indexer. The first six are for each head."""
+    """One thread's buffers for the indexer. The first six hold a sheet for each head."""
 
     query: Floats
     query_rows: Floats
@@ -112,10 +112,8 @@ def dense_loss(
                     if waits:
                         wait_for(sums.progress + (task - 1), key + keys)
                     for head in range(heads):
-                        d_products, rows = (
-                            sheets.products + head * _SHEET,
-                            sheets.query_rows + head * TILE * layout.row_stride,
-                        )
+                        d_products = sheets.products + head * _SHEET
+                        rows = sheets.query_rows + head * TILE * layout.row_stride
                         add_to_keys(layout, tile, sums_at(sums, 0, key, 0), d_products, rows, sums.width, lanes, keys)
                     report_progress(sums.progress + task, key + keys)
         _write_results(layout, indexer, tile, sheets, first, lanes)
@@ -157,7 +155,7 @@ def _read_indexer(layout: Layout, indexer: Indexer, sheets: Sheets, first: int, 
 
 @compiled
 def _sum_target(layout: Layout, teacher: Teacher, tile: Tile, target: Floats, lanes: int, key: int, keys: int) -> None:
-    """Where a key is hidden, the result means nothing."""
+    """Sum the heads' weighted probabilities for one block. The caller must zero the keys that a lane does not see."""
     width = teacher.queries.query.width + teacher.queries.rope.width
     fill(target, keys * TILE, 0.0)
     for head in range(teacher.key_heads * layout.heads):
@@ -206,11 +204,8 @@ def _through_relu(layout: Layout, tile: Tile, sheets: Sheets, width: int, lanes:
     for head in range(layout.heads):
         products = sheets.products + head * _SHEET
         for column in range(0, lanes, LANES):
-            weights, d_weights = (
-                load(sheets.weights + (head * TILE + column)),
-                sheets.d_weights + (head * TILE + column),
-            )
-            total = broadcast(0.0)
+            weights = load(sheets.weights + (head * TILE + column))
+            d_weights, total = sheets.d_weights + (head * TILE + column), broadcast(0.0)
             for place in range(column, keys * TILE, TILE):
                 positive, d_scores = load(products + place), load(sheets.scores + place)
                 total = total + positive * d_scores

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .compiling import LANES, compiled, inlined
-from .layout import Layout
+from .layout import Layout, whole_vectors
 from .matmuls import Matrix, matmul, transpose
 from .pointers import Floats, Longs, address, allocate, zeros
 from .rows import Rows, prefetch_row, read_row
@@ -84,18 +84,13 @@ def read_block(layout: Layout, tile: Tile, table: Rows, key_head: int, key: int,
 
 @inlined
 def to_sheet(layout: Layout, sheet: Floats, rows: Floats, lanes: int, width: int) -> None:
-    """From a buffer that has a row for each lane."""
+    """Transpose a buffer that has a row for each lane into a sheet."""
     transpose(sheet, TILE, rows, layout.row_stride, lanes, width)
 
 
 @inlined
 def from_sheet(layout: Layout, sheet: Floats, rows: Floats, lanes: int, width: int) -> None:
     transpose(rows, layout.row_stride, sheet, TILE, width, lanes)
-
-
-@inlined
-def lane_columns(lanes: int) -> int:
-    return lanes + -lanes % LANES
 
 
 @compiled
@@ -105,7 +100,7 @@ def dot_block(
     """`by_key = block[:, column : column + width] @ by_channel`."""
     result, right = Matrix(by_key, tile.by_sheet_row), Matrix(by_channel, tile.by_sheet_row)
     left = Matrix(tile.block + column, layout.by_row)
-    matmul(result, left, tile.steps, right, keys, lane_columns(lanes), width, False)
+    matmul(result, left, tile.steps, right, keys, whole_vectors(lanes), width, False)
 
 
 @compiled
@@ -115,7 +110,7 @@ def mix_block(
     """`by_channel += block[:, column : column + width].T @ by_key`."""
     result, right = Matrix(by_channel, tile.by_sheet_row), Matrix(by_key, tile.by_sheet_row)
     left = Matrix(tile.block + column, tile.steps)
-    matmul(result, left, layout.by_row, right, width, lane_columns(lanes), keys, True)
+    matmul(result, left, layout.by_row, right, width, whole_vectors(lanes), keys, True)
 
 
 @compiled
@@ -128,7 +123,7 @@ def add_to_keys(
 
 
 class KeySums(NamedTuple):
-    """The keys' gradient, fp32 `[G, T, width]`. Each tile adds to a block after the tile before it, so sums repeat."""
+    """The keys' gradient, fp32 `[G, T, width]`. The tiles add to each block in order, so the sums are deterministic."""
 
     data: Floats
     tokens: int

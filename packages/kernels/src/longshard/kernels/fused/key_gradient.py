@@ -17,7 +17,7 @@ from .selected import Selected
 from .tasks import Tasks, claim, finish, finished, wait_for
 
 _BYTES_A_THREAD = 2**19
-"""Of the records of one chunk: few enough to stay in the cache."""
+"""The size of each thread's records in one chunk. It is small enough to stay in the cache."""
 
 
 class KeyGradient(NamedTuple):
@@ -43,7 +43,8 @@ class KeyGradient(NamedTuple):
 def key_gradient_of(layout: Layout, sums: Tensor, queries: int, threads: int) -> tuple[KeyGradient, int]:
     """Also returns the number of tasks. `sums` is contiguous fp32, of the table's shape."""
     operands, grids = 2 * layout.heads * layout.row_stride, 2 * layout.grid_size
-    chunk = 1 if threads == 1 else threads * max(2, _BYTES_A_THREAD // (4 * (operands + grids)))
+    records_a_thread = max(2, _BYTES_A_THREAD // max(1, 4 * (operands + grids)))
+    chunk = 1 if threads == 1 else min(queries, threads * records_a_thread)
     # The operands' columns between a row's width and its last vector's end stay zero.
     buffers = zeros(chunk * operands), allocate(chunk * grids)
     offsets, in_grid, ends = (allocate(chunk * size, torch.int64) for size in (layout.keys, layout.keys, threads))

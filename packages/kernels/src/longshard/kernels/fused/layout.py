@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..custom_ops.attention import Problem
-from .compiling import LANES
+from .compiling import LANES, inlined
 from .pointers import CACHE_LINE, Longs, address
 
 
@@ -16,7 +16,7 @@ class Layout(NamedTuple):
     """The sizes of one call, and the tables that `matmul` reads. The key and the value are padded to whole vectors."""
 
     heads: int
-    """For each key head."""
+    """The query heads of one key head."""
     keys: int
     """The most keys that a kernel works on at once: the top-k, or a block of dense attention."""
     key_width: int
@@ -24,9 +24,9 @@ class Layout(NamedTuple):
     """0 if the value is the key."""
     value_width: int
     row_stride: int
-    """Between the rows of a buffer."""
+    """The distance between the rows of a buffer."""
     group_stride: int
-    """Between the groups of four heads in a grid, which `selected.py` describes."""
+    """The distance between the groups of four heads in a grid, which `selected.py` describes."""
     grid_size: int
     by_row: Longs
     by_key: Longs
@@ -34,7 +34,9 @@ class Layout(NamedTuple):
     """Where each row begins in a buffer, each key in a grid, and each head in two grids that follow each other."""
 
 
+@inlined
 def whole_vectors(width: int) -> int:
+    """Round up to a multiple of `LANES`, in Python or in a kernel."""
     return width + -width % LANES
 
 
@@ -69,6 +71,6 @@ def layout_of(heads: int, keys: int, key_width: int, value_start: int = 0, value
 
 
 def _odd_lines(width: int) -> int:
-    """Rows that lie a power of two apart would compete for a few places in the cache."""
+    """Round up to an odd number of cache lines. Rows a power of two apart would compete for a few cache sets."""
     line = CACHE_LINE // 4
     return (-(-width // line) | 1) * line

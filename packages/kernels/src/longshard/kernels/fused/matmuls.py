@@ -17,7 +17,7 @@ from .vectors import FLOATS, emit_broadcast, emit_fma, emit_load, emit_shuffle, 
 KEYS_A_VECTOR = LANES // 4
 
 _ROW_BLOCK, _DEPTH_BLOCK = 128, 64
-"""So many rows of the result stay in the L2 cache, and so many of the right operand's, a tile wide, in L1."""
+"""The rows of the result that stay in the L2 cache, and the rows of the right operand that stay in L1."""
 _long = cgutils.intp_t
 
 

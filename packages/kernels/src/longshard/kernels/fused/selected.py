@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .compiling import LANES, compiled, inlined
-from .layout import Layout
+from .layout import Layout, whole_vectors
 from .matmuls import KEYS_A_VECTOR, Matrix, dot_tile, matmul
 from .pointers import CACHE_LINE, Floats, Ints, Longs, address, allocate, as_floats, prefetch
 from .rows import FLOAT32, Rows, read_row, rows_of
@@ -112,7 +112,7 @@ def mix_keys(layout: Layout, selected: Selected, count: int, grid: Floats, colum
 @compiled
 def softmax(group: Floats, count: int) -> tuple[Vector, Vector]:
     """Turn four heads' logits into probabilities, which are 0 past the last key. Returns `row_max` and `row_sum`."""
-    for spare in range(4 * count, 4 * count + -4 * count % LANES):
+    for spare in range(4 * count, whole_vectors(4 * count)):
         group[spare] = -math.inf
     largest, total = load(group), broadcast(0.0)
     for start in range(LANES, 4 * count, LANES):

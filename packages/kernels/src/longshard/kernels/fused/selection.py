@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backend import Indexer
+from .compiling import TILE_ROWS
 from .layout import whole_vectors
 from .pointers import address, allocate
 from .rows import rows_of
@@ -11,7 +12,7 @@ from .selection_kernel import PANEL, Scoring, Workspace, score
 from .tasks import run_tasks, thread_count, visible_pairs
 
 _TILE_HEADS, _TILE_QUERIES = 2048, 128
-"""A tile has so many heads to repay transposing each panel, but no more queries than this."""
+"""The most query heads, and the most queries, in a tile. A large tile repays the cost of transposing each panel."""
 
 
 def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
@@ -28,7 +29,8 @@ def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, r
     (ranges, pairs), weights = visible_pairs(ranges, len(indexer.key)), indexer.weights.float().contiguous()
     threads = thread_count(pairs * heads * width)
     tile = max(1, min(_TILE_QUERIES, _TILE_HEADS // max(1, heads), queries // (2 * threads)))
-    steps, capacity = torch.arange(max(heads, width, 4), device="cpu"), 3 * topk + 2 * PANEL
+    steps = torch.arange(max(heads, width, TILE_ROWS), device="cpu")
+    capacity = 3 * min(topk, len(indexer.key)) + 2 * PANEL
     inputs = rows_of(indexer.query), rows_of(indexer.key[:, None]), address(weights), address(ranges)
     tables = address(steps), address(steps * width), address(steps * PANEL)
     results = address(indices), address(row_max), address(row_sum)
@@ -40,7 +42,7 @@ def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, r
             rows=allocate(whole_vectors(width) * PANEL),
             panel=allocate(whole_vectors(width) * PANEL),
             panel_keys=allocate(PANEL, torch.int32),
-            products=allocate(4 * PANEL),
+            products=allocate(TILE_ROWS * PANEL),
             scores=allocate(PANEL),
             candidates=allocate(tile * capacity),
             candidate_keys=allocate(tile * capacity, torch.int32),

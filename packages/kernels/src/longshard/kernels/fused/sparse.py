@@ -1,6 +1,6 @@
 """Sparse attention and its indexer loss: from tensors to the kernels' arguments.
 
-The key heads take turns. Neighbouring queries select many of the same keys, and one key head's then stay in the cache.
+One key head is computed at a time, so that the keys which neighbouring queries share stay in the cache.
 """
 
 from collections.abc import Iterator
@@ -23,11 +23,8 @@ from .tasks import run_tasks, thread_count
 
 def forward(problem: Problem, head_weights: Tensor | None = None) -> Attended:
     """`head_weights` `[S, N]` take the place of 1 / N in the target."""
-    layout, indices, attended = (
-        attention_layout(problem, problem.keys.shape[1]),
-        problem.keys.int().contiguous(),
-        problem.blank_results(sparse=True),
-    )
+    layout, indices = attention_layout(problem, problem.keys.shape[1]), problem.keys.int().contiguous()
+    attended = problem.blank_results(sparse=True)
     head_weights = or_constant(head_weights, 1 / problem.query.shape[1], attended.row_max)
     target, threads = scalars_of(attended.target.zero_()), _threads(layout, indices)
 

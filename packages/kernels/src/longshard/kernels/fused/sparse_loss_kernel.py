@@ -77,7 +77,7 @@ def _divergence(selected: Selected, target: Floats, count: int) -> float:
             mass += wanted
     row_sum = lane(softmax(scores, count)[1], 0)
     for key in range(count):
-        fill(scores + 4 * key, 4, scores[4 * key] - target[selected.slots[key]])
+        fill(scores + 4 * key, 4, mass * scores[4 * key] - target[selected.slots[key]])
     return total + mass * math.log(row_sum)
 
 

@@ -1,33 +1,33 @@
 """Share a kernel's tasks among as many threads as torch has.
 
 Tasks are numbered, and a thread claims the next one when it is free. A task waits only for earlier ones, which some
-thread is then running, so any number of threads gets through them all. Numba's own thread pools are not used: each
-ends the process, either after a fork or when two threads call it.
+thread is then running, so any number of threads gets through them all. Numba's own thread pools are not used: its
+OpenMP pool ends the process after a fork, and its work queue does so when two threads call it at once.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
-import numba
 import torch
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .compiling import compiled
+from .compiling import compiled, entry_point
 from .pointers import Longs, Typed, address, call_llvm
 
 _CLAIMED, _FINISHED = 0, 8
 """Positions of the two counters, a cache line apart."""
 _WORK_A_THREAD = 2**22
-"""The multiplications that are worth waking a thread for."""
-_SECONDS_TO_GROW = 0.02
-"""The quota grows for so long, after which a call takes about eight times this."""
+"""The fewest multiplications that are worth waking a thread for."""
+_SECONDS_A_CALL = 0.1
+"""The quota follows the tasks' cost, so that one call of the kernel takes about this long."""
 _ENTRY_POINTS: dict[object, Callable[..., bool]] = {}
 
 
@@ -53,18 +53,25 @@ def run_tasks(kernel: Any, total: int, threads: int, arguments: Callable[[], tup
     counters = torch.zeros(2 * _FINISHED, dtype=torch.int64, device="cpu")
     tasks, own = Tasks(address(counters), total, 1), arguments()
     if kernel not in _ENTRY_POINTS:  # the types never change, and Numba is slow to work them out
-        _ENTRY_POINTS[kernel] = kernel.compile(tuple(map(numba.typeof, (tasks, *own))))
+        _ENTRY_POINTS[kernel] = entry_point(kernel, tasks, *own)
     entry, everything = _ENTRY_POINTS[kernel], tasks._replace(quota=total)
     helpers: list[Future[bool]] = []
     try:
-        helpers += (_pool().submit(entry, everything, *arguments()) for _ in range(1, threads))
+        try:
+            helpers += (_pool().submit(entry, everything, *arguments()) for _ in range(1, min(threads, total)))
+        except RuntimeError as error:
+            # Once the main thread has ended, Python's pools take no more work. This thread then runs every task.
+            if "shutdown" not in str(error):
+                raise
         began = time.perf_counter()
         while not entry(tasks, *own):
-            if time.perf_counter() - began < _SECONDS_TO_GROW:
-                tasks = tasks._replace(quota=8 * tasks.quota)
+            now = time.perf_counter()
+            growth = _SECONDS_A_CALL / max(now - began, _SECONDS_A_CALL / 8)
+            tasks, began = tasks._replace(quota=math.ceil(growth * tasks.quota)), now
     finally:
-        counters[_CLAIMED] = total
-        wait([helper for helper in helpers if not helper.cancel()])
+        counters[_CLAIMED] = total  # after an error or a Ctrl-C, the other threads stop at their next task
+        for helper in [helper for helper in helpers if not helper.cancel()]:
+            helper.result()
 
 
 @cache
