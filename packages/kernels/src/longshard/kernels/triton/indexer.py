@@ -57,8 +57,10 @@ def loss(problem: LossProblem) -> Results:
     losses = nothing.new_empty(len(problem.query))
     # A sparse target comes in a part for each key head, and for each block of its heads.
     buffers = 2 if problem.indices is None else 4 + problem.table.shape[1]
-    for rows, slots in all_slots.chunks(buffers * all_slots.width, SCORES):
-        part, scores = problem.of_queries(rows), _scores(indexer, rows, slots)
+    words = blocks_of(padded(indexer.query.shape[1]), 32) * problem.with_gradients
+    for rows, slots in all_slots.chunks((buffers + words) * all_slots.width, SCORES):
+        part, signs = problem.of_queries(rows), slots.ranges.new_empty(len(slots.ranges), words, slots.width)
+        scores = _scores(indexer, rows, slots, signs if problem.with_gradients else None)
         if part.index_max is None or part.index_sum is None:
             stats = {name: torch.empty_like(losses[rows]) for name in ("row_maxes", "row_sums")}
             _each_row(row_kernels.softmax_stats, scores, slots, **stats)
@@ -69,19 +71,21 @@ def loss(problem: LossProblem) -> Results:
             width = padded(indexer.key.shape[1])
             launch = _ByQueries(kernels.index_gradients, indexer, slots, Budget(2 * width, width, width, width))
             results = {"d_query": d_query[rows], "d_key": sums.sums, "unit": sums.unit, "d_weights": d_weights[rows]}
-            launch.over(rows, 1, d_scores=scores, **results)
-        del scores
+            launch.over(rows, 1, d_scores=scores, signs=signs, **results)
+        del scores, signs
     return losses.sum(), d_query, sums.result(), d_weights
 
 
 class _ByQueries(Launch):
     """The launch of a kernel whose programs each own all heads of some queries."""
 
-    def __init__(self, kernel: triton.JITFunction, indexer: Indexer, slots: Slots, budget: Budget) -> None:
+    def __init__(
+        self, kernel: triton.JITFunction, indexer: Indexer, slots: Slots, budget: Budget, **flags: int
+    ) -> None:
         (_, heads, width), is_sparse = indexer.query.shape, slots.indices is not None
         heads = padded(heads) if is_sparse else triton.next_power_of_2(max(1, heads))
         budget = budget._replace(outer=(heads, heads) if is_sparse else (padded(heads), 256))
-        super().__init__(kernel, budget, indexer.key.device, HEADS=heads, D=width, SPARSE=is_sparse)
+        super().__init__(kernel, budget, indexer.key.device, HEADS=heads, D=width, SPARSE=is_sparse, **flags)
         self._indexer, self._slots, self._queries = indexer, slots, self.blocks.outer // heads
         self.programs = blocks_of(len(slots.ranges), self._queries)
 
@@ -104,13 +108,13 @@ def _with_dense_key(indexer: Indexer) -> Indexer:
     return indexer._replace(key=indexer.key.contiguous())
 
 
-def _scores(indexer: Indexer, rows: slice, slots: Slots) -> Tensor:
+def _scores(indexer: Indexer, rows: slice, slots: Slots, signs: Tensor | None = None) -> Tensor:
     """`[queries, width]`. Unused slots hold anything."""
     scores = indexer.key.new_empty(len(slots.ranges), slots.width, dtype=torch.float32)
     width = padded(indexer.key.shape[1])
-    launch = _ByQueries(kernels.index_scores, indexer, slots, Budget(width, width, 0))
+    launch = _ByQueries(kernels.index_scores, indexer, slots, Budget(width, width, 0), SIGNS=signs is not None)
     # A program needs enough keys to make up for loading its queries.
-    launch.over(rows, max(1, min(_PROGRAMS // launch.programs, slots.width // 2048)), scores=scores)
+    launch.over(rows, max(1, min(_PROGRAMS // launch.programs, slots.width // 2048)), scores=scores, signs=signs)
     return scores
 
 

@@ -1,8 +1,11 @@
 """The indexer's matmuls, sparse and dense. It has `N` heads of width `D`, and `HEADS` is `N` padded.
 
 A program owns all heads of `QUERIES` queries, which is 1 in a sparse call. Scores and their gradients are stored as
-`[query, slot - start]`, in rows of `width`. Keys come first in each matmul, so that a sum over heads runs along a
-thread's own registers.
+`[query, slot - start]`, in rows of `width`. Keys come first in the scores' matmul, so that a sum over heads runs along
+a thread's own registers.
+
+`signs` `[query, word, slot - start]` has a bit for each head whose product is positive, in words of up to 32 heads.
+With them the gradients need no product of their own.
 """
 
 import triton
@@ -25,6 +28,18 @@ def _own_rows(queries: tl.tensor, N: tl.constexpr, QUERIES: tl.constexpr, HEADS:
 
 
 @triton.jit
+def _own_words(
+    signs: tl.tensor, ranges: tl.tensor, width: tl.tensor, queries: tl.tensor,
+    QUERIES: tl.constexpr, HEADS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For each of this program's rows of `signs`: its query, that query's range, and where its slot 0 would be."""
+    WORDS: tl.constexpr = (HEADS + 31) // 32
+    row = tl.program_id(0).to(tl.int64) * (QUERIES * WORDS) + tl.arange(0, QUERIES * WORDS)
+    start, end, _, _ = own_ranges(ranges, row // WORDS, row // WORDS < queries)
+    return row // WORDS, start, end, signs + row * width - start
+
+
+@triton.jit
 def _keys_at(
     indices: tl.tensor, width: tl.tensor, slots: tl.tensor, last: tl.tensor, SPARSE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
@@ -36,9 +51,9 @@ def _keys_at(
 @triton.jit(do_not_specialize=["queries"])
 def index_scores(
     query: tl.tensor, key: tl.tensor, weights: tl.tensor, ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
-    queries: tl.tensor, scores: tl.tensor,
+    queries: tl.tensor, scores: tl.tensor, signs: tl.tensor,
     N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
-    SPARSE: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+    SPARSE: tl.constexpr, SIGNS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """The grid's second dimension shares out the slots."""
     token, row, exists = _own_rows(queries, N, QUERIES, HEADS)
@@ -47,6 +62,8 @@ def index_scores(
     w = tl.load(weights + row, exists, 0.0).to(tl.float32)
     start, end, first, last = own_ranges(ranges, token, token < queries)
     lines = scores + token * width - start
+    if SIGNS:
+        _, word_start, word_end, words = _own_words(signs, ranges, width, queries, QUERIES, HEADS)
     for position in range(first + tl.program_id(1) * KEYS, last, tl.num_programs(1) * KEYS):
         slots = position + tl.arange(0, KEYS)
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
@@ -54,13 +71,19 @@ def index_scores(
         weighted = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * w[None, :]
         visible = (slots[:, None] >= start[None, :]) & (slots[:, None] < end[None, :])
         tl.store(lines[None, :] + slots[:, None], tl.sum(tl.reshape(weighted, [KEYS, QUERIES, HEADS]), 2), visible)
+        if SIGNS:
+            BITS: tl.constexpr = min(HEADS, 32)
+            bits = tl.where(products > 0, 1 << (tl.arange(0, QUERIES * HEADS) % BITS)[None, :], 0)
+            visible = (slots[:, None] >= word_start[None, :]) & (slots[:, None] < word_end[None, :])
+            packed = tl.sum(tl.reshape(bits, [KEYS, words.shape[0], BITS]), 2)
+            tl.store(words[None, :] + slots[:, None], packed, visible)
 
 
 @triton.jit(do_not_specialize=["queries"])
 def index_gradients(
     query: tl.tensor, key: tl.tensor, weights: tl.tensor, ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
-    queries: tl.tensor, d_scores: tl.tensor, d_query: tl.tensor, d_key: tl.tensor, unit: tl.tensor,
-    d_weights: tl.tensor,
+    queries: tl.tensor, d_scores: tl.tensor, signs: tl.tensor, d_query: tl.tensor, d_key: tl.tensor,
+    unit: tl.tensor, d_weights: tl.tensor,
     N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
     SPARSE: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
@@ -69,22 +92,26 @@ def index_gradients(
     w = tl.load(weights + row, exists, 0.0).to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(w)), 1e-30)
     weighted_q = (q * (w / largest)[:, None]).to(q.dtype)
-    start, end, first, last = own_ranges(ranges, token, token < queries)
-    lines = d_scores + token * width - start
+    _, _, first, last = own_ranges(ranges, token, token < queries)
+    owner, start, end, words = _own_words(signs, ranges, width, queries, QUERIES, HEADS)
+    lines, bit = d_scores + owner * width - start, 1 << tl.arange(0, min(HEADS, 32))[None, :, None]
 
-    acc = tl.zeros([DP, QUERIES * HEADS], tl.float32)
+    # Hopper's fast matmul needs 64 rows.
+    TRANSPOSED: tl.constexpr = QUERIES * HEADS < 64
+    acc = tl.zeros([DP, QUERIES * HEADS] if TRANSPOSED else [QUERIES * HEADS, DP], tl.float32)
     for position in range(first, last, KEYS):
         slots = position + tl.arange(0, KEYS)
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
         k = load(key + keys * D, used, D, DP)
-        visible = (slots[:, None] >= start[None, :]) & (slots[:, None] < end[None, :])
-        each = tl.load(lines[None, :] + slots[:, None], visible, 0.0) * _LIFT
-        products = tl.reshape(tl.dot(k, tl.trans(q)), [KEYS, QUERIES, HEADS])
-        d_products = tl.reshape(tl.where(products > 0, each[:, :, None], 0.0), [KEYS, QUERIES * HEADS]).to(k.dtype)
-        acc = tl.dot(tl.trans(k), d_products, acc)
-        accumulate(d_key + keys * D, used, tl.dot(d_products, weighted_q) * (largest / _LIFT), unit, D)
+        visible = (slots[None, :] >= start[:, None]) & (slots[None, :] < end[:, None])
+        each = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * _LIFT
+        positive = tl.load(words[:, None] + slots[None, :], visible, 0)[:, None, :] & bit != 0
+        d_products = tl.reshape(tl.where(positive, each.to(k.dtype)[:, None, :], 0.0), [QUERIES * HEADS, KEYS])
+        acc = tl.dot(tl.trans(k), tl.trans(d_products), acc) if TRANSPOSED else tl.dot(d_products, k, acc)
+        accumulate(d_key + keys * D, used, tl.dot(tl.trans(d_products), weighted_q) * (largest / _LIFT), unit, D)
 
     # `acc` lacks the head weights, so its product with the query is the sum of `d_score * relu(query . key)`.
-    unweighted = tl.trans(acc) / _LIFT
+    unweighted = (tl.trans(acc) if TRANSPOSED else acc) / _LIFT
+    q = load(query + row * D, exists, D, DP)  # again, since the loop has no registers to keep it in
     tl.store(d_weights + row, tl.sum(unweighted * q, 1), exists)
     store(d_query + row * D, exists, unweighted * w[:, None], D)
