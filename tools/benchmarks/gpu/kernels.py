@@ -46,6 +46,8 @@ def cases(size: Size, queries: int, lengths: list[int]) -> Iterator[tuple[int, C
         if keys == 2**17:
             yield from ((keys, case) for case in _sparse_cases(size, queries, keys, similar=True))
     yield from ((queries, case) for case in _dense_cases(size, queries))
+    for tokens in (queries // 2, queries, 2 * queries):
+        yield from ((tokens, case) for case in _document_cases(size, tokens))
 
 
 def _sparse_cases(size: Size, queries: int, keys: int, *, similar: bool) -> Iterator[Case]:
@@ -57,7 +59,7 @@ def _sparse_cases(size: Size, queries: int, keys: int, *, similar: bool) -> Iter
     attention, rope, index = _sides(x)
     options = {"key_ranges": ranges, "backend": "triton"}
     select = partial(kernels.lightning_indexer, *index, topk=size.topk, **options)
-    indices = select()
+    indices, options = select(), {"backend": "triton"}  # without key ranges, attention always gathers
     attend = partial(kernels.sparse_attention, *attention, indices, *rope, scale=SCALE, **options)
     output, *stats = attend()
     loss = partial(kernels.sparse_indexer_loss, *attention[:2], *index, indices, *stats, *rope, scale=SCALE, **options)
@@ -89,6 +91,32 @@ def _dense_cases(size: Size, tokens: int) -> Iterator[Case]:
     yield Case("dense forward", pairs * (logit + mix), attend)
     yield Case("dense backward", pairs * (3 * logit + 2 * mix), _backward(output, [*attention, *rope]))
     yield Case("dense loss", pairs * (logit + 3 * score), loss)
+
+
+def _document_cases(size: Size, tokens: int) -> Iterator[Case]:
+    """Sparse attention on a whole document, as training calls it: with short rows under a mask, and all gathered."""
+    x, ranges = _inputs(size, tokens, tokens, expanded=False)
+    (query, key, value), rope, index = _sides(x)
+    indices = kernels.lightning_indexer(*index, topk=size.topk, key_ranges=ranges, backend="triton")
+    inputs, attend = [query, key, value], kernels.sparse_attention
+    if size.latent:
+        shapes = (
+            (tokens, size.heads, size.nope),
+            (size.latent, size.heads, size.nope),
+            (size.latent, size.heads, size.value),
+        )
+        query, *expansions = ((query.new_empty(shape).normal_() / 16).requires_grad_() for shape in shapes)
+        inputs, attend = [query, key, *expansions], kernels.latent_attention
+    options = dict(zip(["query_rope", "key_rope"], rope, strict=False)) | {"topk_indices": indices, "scale": SCALE}
+
+    def step(key_ranges: Tensor | None) -> None:
+        output = attend(*inputs, **options, key_ranges=key_ranges, return_target=True, backend="triton")[0]
+        torch.autograd.grad(output, [*inputs, *rope], output)
+
+    _, logit, mix = _operations(x)
+    operations = int((indices >= 0).sum()) * (4 * logit + 3 * mix)
+    yield Case("a whole document, masked where that pays", operations, partial(step, ranges))
+    yield Case("a whole document, gathered", operations, partial(step, None))
 
 
 def _yardsticks(size: Size, tokens: int) -> Iterator[Case]:

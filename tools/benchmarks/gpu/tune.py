@@ -5,6 +5,7 @@ and are checked against the torch backend. Then they are timed one after another
 """
 
 import json
+import math
 import subprocess
 import sys
 from collections import defaultdict
@@ -18,6 +19,7 @@ import typer
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from longshard import kernels
+from longshard.kernels import short_documents
 from longshard.kernels.triton import launching
 from longshard.kernels.triton.launching import Blocks, Budget
 from tests.support.compare import relative_error
@@ -30,7 +32,7 @@ TRIALS = 12
 _CANDIDATES = {
     "index_scores": "256,64,4,2 256,64,4,3 128,64,4,2 128,64,4,3 128,128,4,2 256,128,8,2 256,128,8,3 128,128,8,3 "
     "256,64,4,4 128,64,4,5 128,128,4,3 128,256,8,2",
-    "index_gradients": "64,64,4,2 64,64,4,3 128,64,8,2 128,128,8,2 128,64,4,2 64,128,8,2 64,128,4,2 128,128,8,3 "
+    "index_gradients": "128,64,8,2 64,64,4,2 64,64,4,3 128,128,8,2 128,64,4,2 64,128,8,2 64,128,4,2 128,128,8,3 "
     "64,32,4,3 256,64,8,2 64,64,4,1 64,64,8,3",
     "top_k": "16,64,4,1 16,128,4,1 16,256,4,1 16,128,8,1 16,256,8,1 16,256,16,1 16,512,16,1 16,64,2,1",
     "sparse_key_gradient": "128,64,4,2 128,64,4,3 128,64,4,1 256,64,4,2 256,64,8,2 256,128,8,2 128,128,8,2 64,64,4,2 "
@@ -128,11 +130,11 @@ def _check(trial: _Trial, sizes: list[Size]) -> None:
     """Prints the kernels whose candidates do not fit, and fails if a result is wrong."""
     ends = torch.arange(2400, 2720)
     for size in sizes:
-        for topk in (size.topk, None):
-            x = sized_inputs(size, len(ends), 2720, torch.bfloat16, expanded=not topk, device="cuda")
+        for topk, masked in ((size.topk, False), (size.topk, True), (None, False)):
+            x = sized_inputs(size, len(ends), 2720, torch.bfloat16, expanded=masked or not topk, device="cuda")
             x, ranges = leaves(x | {"weights": x["weights"].float()}), torch.stack([ends % 2, ends], 1)
             layer = partial(_results, x, topk, ranges)
-            with trial.active():
+            with trial.active(), mock.patch.object(short_documents, "LEAST_SAVING", 0 if masked else math.inf):
                 found = _until_it_fits(lambda: layer("triton"))  # noqa: B023
             for name, expected in layer("torch").items():
                 if not (error := relative_error(found[name], expected)) < 0.03:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from longshard import kernels
+from longshard.kernels.custom_ops.attention import Problem
+from longshard.kernels.triton import masked
 from tests.support.dsa_inputs import SCALE, Size, latent_layer
 
 QUERIES, KEYS = 2**14, 2**17
@@ -23,7 +25,8 @@ class Case(NamedTuple):
 def operators(size: Size) -> Iterator[Case]:
     """Every query sees all keys, so that no tile is masked."""
     score, sparse_pairs, dense_pairs = 2 * size.index_heads * size.index_width, QUERIES * size.topk, QUERIES * KEYS
-    x, options = _inputs(size, KEYS), {"key_ranges": torch.tensor([0, KEYS]).repeat(QUERIES, 1), "backend": "triton"}
+    x, ranges = _inputs(size, KEYS), torch.tensor([0, KEYS]).repeat(QUERIES, 1)
+    options = {"key_ranges": ranges, "backend": "triton"}
     index, rope = (x["query_index"], x["key_index"], x["weights"]), (x["query_rope"], x["key_rope"])
     select = partial(kernels.lightning_indexer, *index, topk=size.topk, **options)
     yield Case("scoring", dense_pairs * score, select)
@@ -35,7 +38,7 @@ def operators(size: Size) -> Iterator[Case]:
     yield Case("sparse forward", sparse_pairs * (logit + mix), attend)
     yield Case("sparse backward", sparse_pairs * (3 * logit + 2 * mix), _backward(output, query, key, *rope))
     loss = partial(kernels.sparse_indexer_loss, query, key, *index, indices, *stats, *rope, scale=SCALE, **options)
-    yield Case("sparse loss", sparse_pairs * (logit + 4 * score), loss)
+    yield Case("sparse loss", sparse_pairs * (logit + 3 * score), loss)
 
     # As training calls them.
     inputs, sparse = (x["query"], key, x["to_key"], x["to_value"], *rope), {"scale": SCALE, "topk_indices": indices}
@@ -44,7 +47,7 @@ def operators(size: Size) -> Iterator[Case]:
     yield Case("sparse forward, latent, with the target", sparse_pairs * (logit + mix), attend)
     yield Case("sparse backward, latent", sparse_pairs * (3 * logit + 2 * mix), _backward(output, *inputs))
     loss = partial(kernels.latent_indexer_loss, *inputs[:3], *index, *stats, *rope, target=target, **sparse, **options)
-    yield Case("sparse loss, from that target", sparse_pairs * 4 * score, loss)
+    yield Case("sparse loss, from that target", sparse_pairs * 3 * score, loss)
 
     logit, mix = 2 * size.heads * (size.nope + size.rope), 2 * size.heads * size.value
     key, key_rope, value = (_blank(KEYS, size.heads, width) for width in (size.nope, size.rope, size.value))
@@ -53,9 +56,15 @@ def operators(size: Size) -> Iterator[Case]:
     output, *stats = attend()
     yield Case("dense forward", dense_pairs * (logit + mix), attend)
     yield Case("dense backward", dense_pairs * (3 * logit + 2 * mix), _backward(output, query, key, value, *rope))
+    # Short documents run these kernels on far fewer keys. Their loops are the same.
+    problem, passes = Problem.of(query, rope[0], key, key_rope, value, indices[:, 0], SCALE), masked.passes(ranges)
+    results = passes.forward(problem)
+    yield Case("dense forward, under a mask", dense_pairs * (logit + mix), partial(passes.forward, problem))
+    backward = partial(passes.backward, problem, results.output, None, results)
+    yield Case("dense backward, under a mask", dense_pairs * (3 * logit + 2 * mix), backward)
     index_stats = kernels.indexer_softmax_stats(*index, **options)
     loss = partial(kernels.dense_indexer_loss, query, key, *index, *stats, *index_stats, SCALE, *rope, **options)
-    yield Case("dense loss", dense_pairs * (logit + 4 * score), loss)
+    yield Case("dense loss", dense_pairs * (logit + 3 * score), loss)
 
 
 def selection(size: Size, keys: int) -> None:
