@@ -53,10 +53,10 @@ def recording(architecture: int) -> Iterator[list[Launched]]:
         yield launches
 
 
-def layer(size, topk, expanded):
+def layer(size, topk, expanded, **options):
     x = leaves(sized_inputs(size, 16, 16, torch.bfloat16, expanded=expanded))
     x["weights"] = x["weights"].float()  # as in training
-    with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
+    with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton", **options), x)
 
 
 def layer_with_target(size):
@@ -68,7 +68,7 @@ def layer_with_target(size):
 
 def masked_layer(size):
     forced = short_documents.FORCED.set(True)
-    layer(size, size.topk, True)
+    layer(size, size.topk, True, key_ranges=torch.tensor([[0, 16]] * 16))
     short_documents.FORCED.reset(forced)
 
 

@@ -137,7 +137,7 @@ def _product(
     of_key: bool,
 ) -> Callable[[_Chunk], None]:
     """Prepare the launch that multiplies a chunk's `d_logits` into the keys' gradient, or into the queries'."""
-    budget = Budget(0, operands.padded_key, operands.padded_key - 64)
+    budget = Budget(0, operands.padded_key, operands.padded_key)
     launch = Launch(kernels.dense_product, budget, results.device, **operands.widths, OF_KEY=of_key)
     own, step = launch.blocks[:2]
     inputs, side = operands.arguments(step, step), "query" if of_key else "key"
