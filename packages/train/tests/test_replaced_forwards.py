@@ -14,6 +14,7 @@ from longshard.train.parallel.rms_norm import rms_norm
 from longshard.train.parallel.upcast_matmuls import linear
 from tests.support.compare import assert_near, relative_error, whole
 from tests.support.ranks import on_ranks
+from tests.support.stages import STAGES
 from tests.support.stock_models import GROUPED_TYPES, MODEL_TYPES, packed, random_documents, tiny_model
 
 
@@ -69,7 +70,7 @@ def test_a_cpu_without_bf16_instructions_multiplies_in_fp32(experts):
         }
         return torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.grad is not None]), dtypes
 
-    for stage in ("sparse",):
+    for stage in STAGES:
         (native, before), (upcast, after) = gradient(model, stage, True), gradient(model, stage, False)
         assert ("c10::BFloat16" in before, after) == (True, {"float"}), stage
         expected = gradient(exact, stage, True)[0]
