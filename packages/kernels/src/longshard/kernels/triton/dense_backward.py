@@ -17,8 +17,6 @@ from .dense_operands import Operands, mask_arguments, padded_heads, result_argum
 from .launching import Budget, Launch, blocks_of, padded
 from .slots import device_ranges
 
-_MOST_COLUMNS = 320
-"""Of a key's and its value's gradients in one program's registers. A wider key's gradient is a launch of its own."""
 _DELTAS = 32
 """The queries of one program of `dense_deltas`."""
 
@@ -65,7 +63,8 @@ def gradients(
     query_sums = _sums(whole_tiles(queries) * heads * (columns < keys), device, key=width, rope=rope)
     key_sums = _sums(columns * groups * (rows < queries), device, key=width, rope=rope)
     value_sums = _sums(columns * groups * (rows < queries), device, value=value)
-    with_key = operands.padded_key + padded(value) <= _MOST_COLUMNS
+    # The key's gradient shares the value's launch if both fit the registers. Hopper keeps no operands there.
+    with_key = operands.padded_key + padded(value) <= (320 if launching.gpu_of(device)[0] == (9, 0) else 256)
     d_output = padded_heads(d_output)
     given = {"ranges": device_ranges(ranges, device), "spans": key_spans, "d_table": d_table, **key_sums, **value_sums}
     arguments = {**given, **_deltas(d_output, d_lse, results), **mask_arguments(indices, keys, by_key=True)}
