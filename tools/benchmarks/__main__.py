@@ -14,13 +14,15 @@ from .rates import rates
 from .real_step import real_step
 from .scaling import growth, length, ranks
 from .static import static
-from .stock import stages, stock
+from .stock import dtypes, stages, stock, threads
 from .weights import weights
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 for command in (
     stock,
     stages,
+    dtypes,
+    threads,
     real_step,
     megatron,
     rates,

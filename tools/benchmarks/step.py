@@ -1,4 +1,4 @@
-"""One forward and backward of a small DeepSeek-V3.2, on one thread a rank."""
+"""One forward and backward of a small DeepSeek-V3.2, by default on one thread a rank."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -50,6 +50,7 @@ class Setup(NamedTuple):
     documents: tuple[int, ...] = ()
     checkpointed: bool = False
     later_steps: int = 0
+    threads: int = 1
     fast_products: bool = False
     """For stock transformers: the faster fp32 products that longshard chooses by itself."""
 
@@ -76,6 +77,7 @@ def expected_gradient(tokens: int) -> np.ndarray:
 
 def run_step(setup: Setup) -> Step:
     """On all ranks that run, as one CP group."""
+    torch.set_num_threads(setup.threads)
     model, stage = build_model(setup.dtype), setup.stage
     rotary = model.model.rotary_emb
     rotary.inv_freq = type(rotary)(model.config).inv_freq  # the cast has rounded them

@@ -1,4 +1,4 @@
-"""A step beside stock transformers, and beside our own other stage."""
+"""A step beside stock transformers, and beside our own with another stage, dtype or number of threads."""
 
 import numpy as np
 import torch
@@ -27,6 +27,21 @@ def stages(tokens: int = 4096, repeats: int = 3) -> None:
     # The indexers' loss trains nothing else, so the frozen stage's gradients are all among the sparse stage's.
     lost = 1 - np.isin(steps["frozen"].gradient, steps["sparse"].gradient).mean()
     check("the share of gradients that differ is", float(lost), 0)
+
+
+def dtypes(tokens: int = 4096, repeats: int = 2) -> None:
+    """A step in stage sparse in bf16, beside one in fp32."""
+    cases = {str(dtype): Setup(tokens, "sparse", dtype, later_steps=3) for dtype in (torch.bfloat16, torch.float32)}
+    half, full = _compare("one thread", cases, repeats).values()
+    check("the losses differ by", abs(half.loss / full.loss - 1), 1e-2)
+
+
+def threads(tokens: int = 8192, count: int = 2) -> None:
+    """A step on one thread beside one on several, in stages sparse and dense."""
+    for stage in ("sparse", "dense"):
+        cases = {f"{number} threads": Setup(tokens, stage, later_steps=2, threads=number) for number in (1, count)}
+        one, several = _compare(stage, cases, 1).values()
+        check("the gradients differ by", distance(several.gradient, one.gradient), 1e-3)
 
 
 def _compare(title: str, cases: dict[str, Setup], repeats: int) -> dict[str, Step]:
