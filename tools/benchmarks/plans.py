@@ -11,12 +11,10 @@ import typer
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from longshard.cli.plan.job import Job, Weights
-from longshard.cli.plan.memory import peak_memory
-from longshard.cli.plan.traffic import traffic
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, clip_grad_norm_
 from longshard.models import build_on_meta, convert, read_config, spec_of
+from longshard.planning import Job, Weights, peak_memory, traffic
 from longshard.train import load_pretrained, shard_batch
 from longshard.train.parallel.lora import add_lora
 from longshard.train.parallel.units import BF16

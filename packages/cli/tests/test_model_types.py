@@ -13,14 +13,12 @@ from typer.testing import CliRunner
 
 from longshard import kernels
 from longshard.cli import app
-from longshard.cli.plan.job import Job, Weights
-from longshard.cli.plan.memory import peak_memory
-from longshard.cli.plan.traffic import traffic
 from longshard.cli.verify.case import Case
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import local_part
 from longshard.models import build_on_meta, read_config, spec_of
 from longshard.models.reference import tap
+from longshard.planning import Job, Weights, peak_memory, traffic
 from longshard.train import load_pretrained, shard_batch
 from longshard.train.stages import Stage
 from tests.support.command import command_line, read_metrics, train_on_these_ranks

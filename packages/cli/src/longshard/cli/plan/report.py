@@ -11,15 +11,12 @@ from longshard.dtensor import UserError
 from longshard.models import build_on_meta, model_types, read_config, spec_of
 from longshard.models.converting import converted_config
 from longshard.models.preset import preset_config
+from longshard.planning import USABLE, Job, Weights, balance, fits, meshes, peak_memory, ranked, traffic
 
 from ..inputs import choose_stage
 from ..lora import check_lora, lora_config
 from ..options import PRESET, Device, Precision
-from .job import Job, Weights
-from .memory import peak_memory
 from .options import PlanOptions
-from .search import USABLE, fits, meshes, ranked
-from .traffic import balance, traffic
 
 _GIB = 2**30
 _SUGGESTIONS = 6
