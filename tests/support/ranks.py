@@ -43,13 +43,16 @@ def on_device(test):
     return on_ranks(1, gloo=False)(test)
 
 
-def on_ranks(size=None, gloo=True):
-    """Decorate a test to run it on `size` ranks; by default, on as many as its `ranks` argument says."""
+def on_ranks(size=None, gloo=True, prepare=None):
+    """Decorate a test to run it on `size` ranks; by default, on as many as its `ranks` argument says.
+
+    Each rank first calls `prepare`, which returns the name of a backend to use in place of gloo.
+    """
 
     def decorate(test):
         @functools.wraps(test)
         def run(**arguments):
-            _launch(size or arguments["ranks"], f"{test.__module__}:{test.__name__}", arguments, gloo)
+            _launch(size or arguments["ranks"], f"{test.__module__}:{test.__name__}", arguments, gloo, prepare)
 
         return run
 
@@ -62,9 +65,9 @@ def on_first_rank(function, *args, **kwargs):
     dist.barrier()
 
 
-def _launch(size, name, arguments, gloo):
+def _launch(size, name, arguments, gloo, prepare):
     with tempfile.TemporaryDirectory() as folder:
-        job = (size, gloo and Path(folder, "store").as_uri(), name, arguments)
+        job = (size, gloo and Path(folder, "store").as_uri(), name, arguments, prepare)
         group = torch.multiprocessing.start_processes(_main, job, size, join=False, start_method="forkserver")
         deadline = time.monotonic() + _SECONDS
         try:
@@ -75,14 +78,14 @@ def _launch(size, name, arguments, gloo):
                 process.kill()
 
 
-def _main(rank, size, store, name, arguments):
+def _main(rank, size, store, name, arguments, prepare):
     gc.freeze()  # or the first full collection copies every page of the fork server
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     if store:
         os.environ.update(CUDA_VISIBLE_DEVICES="")
-        dist.init_process_group("gloo", store, timedelta(seconds=_SECONDS // 2), size, rank)
+        dist.init_process_group(prepare() if prepare else "gloo", store, timedelta(seconds=_SECONDS // 2), size, rank)
     inspect.unwrap(pkgutil.resolve_name(name))(**arguments)
     if store:
         dist.barrier()

@@ -1,0 +1,172 @@
+"""One rank of a training step of any size, on shapes alone. Triton's kernels get their scratch space, but do not run.
+
+`python -m tests.support.pretend.full_size --help` runs one step, and shows which lines wait, send and hold memory.
+"""
+
+import argparse
+import ast
+import multiprocessing
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig
+
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import clip_grad_norm_
+from longshard.kernels import choice
+from longshard.models import spec_of
+from longshard.train import shard_batch
+from longshard.train.parallel.units import BF16
+from longshard.train.weights.loading import allocate
+
+from . import log, memory
+from .installing import install
+
+
+class Run(NamedTuple):
+    """By default DeepSeek-V3.2 on 256 ranks, with one document in each CP group."""
+
+    model: str = "deepseek_v32"
+    layers: int = 0
+    """Fewer layers than the model has, of which the first has no experts; 0 for all."""
+    stage: str = "sparse"
+    ranks: int = 256
+    cp: int = 8
+    ep: int = 256
+    replicas: int = 1
+    tokens: int = 16384
+    """On each rank."""
+    documents: int = 1
+    popular: float = 1.0
+    """The first expert's tokens, over the mean. It lives on this rank."""
+    lora: int = 0
+    """The adapters' rank."""
+    options: tuple[tuple[str, object], ...] = ()
+    """More keywords for `parallelize`. Activation checkpointing is on unless they turn it off."""
+    changes: tuple[tuple[str, object], ...] = ()
+    """To the type's default config."""
+
+    def config(self):
+        changes = {"num_hidden_layers": self.layers} if self.layers else {}
+        if self.layers and hasattr(AutoConfig.for_model(self.model), "first_k_dense_replace"):
+            changes["first_k_dense_replace"] = 1
+        return AutoConfig.for_model(self.model, **changes | dict(self.changes))
+
+    def parallel_options(self):
+        options = {"stage": self.stage, "mp_policy": BF16, "activation_checkpointing": True, "ep": self.ep}
+        if self.lora:
+            from peft import LoraConfig
+
+            options["lora"] = LoraConfig(r=self.lora)
+        return options | dict(self.options)
+
+
+def simulate(run):
+    """Return the `Log` of rank 0's step with AdamW, from a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_step, run).result()
+
+
+def _step(run):
+    torch.set_num_threads(1)
+    dist.init_process_group(install(shapes_only=True), store=dist.HashStore(), rank=0, world_size=run.ranks)
+    _count_triton_launches()
+    mesh, config = init_mesh(cp=run.cp, dp_replicate=run.replicas), run.config()
+    model = allocate(config, mesh, torch.bfloat16 if run.lora else torch.float32, run.parallel_options())
+    spec = spec_of(config)
+    for moe in spec.moes(model):
+        moe.router.register_forward_hook(_Router(spec.sizes(config).experts, run.popular), prepend=True)
+
+    # AdamW has its state from the second step on.
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+    optimizer.step()
+    optimizer.zero_grad()
+
+    positions = torch.cat([torch.arange(len(part)) for part in torch.arange(run.tokens * run.cp).chunk(run.documents)])
+    ids = torch.zeros_like(positions)[None]
+    with log.recording() as record:
+        model(**shard_batch({"input_ids": ids, "labels": ids, "position_ids": positions[None]}, mesh)).loss.backward()
+        clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    return record
+
+
+class _Router:
+    """A router's hook, which gives its choices values. They are random, and the same in every layer."""
+
+    def __init__(self, experts, popular):
+        self._experts, self._popular = experts, popular
+
+    def __call__(self, _module, _args, results):
+        *others, chosen = results
+        return *others, memory.to_device(_choices(*chosen.shape, self._experts, self._popular).clone())
+
+
+_CHOICES = {}
+
+
+def _choices(tokens, per_token, experts, popular):
+    if (key := (tokens, per_token, experts, popular)) not in _CHOICES:
+        generator = torch.Generator().manual_seed(0)
+        # Each block of tokens shares out a permutation of the experts, so that all get the same number.
+        block = experts // per_token
+        draws = torch.rand(-(-tokens // block), experts, generator=generator).argsort(1)[:, : block * per_token]
+        chosen = draws.reshape(-1, per_token)[:tokens].clone()
+        without = (chosen != 0).all(1).nonzero()[:, 0]
+        more = round((popular - 1) * tokens * per_token / experts)
+        chosen[without[torch.randperm(len(without), generator=generator)[:more]], 0] = 0
+        _CHOICES[key] = chosen
+    return _CHOICES[key]
+
+
+def _count_triton_launches():
+    from longshard.kernels import triton
+
+    def launch(_name, kernel, _grid, arguments):
+        log.current().launches[f"triton {kernel.__name__}"] += 1
+        for tensor in filter(memory.on_device, arguments.values()):
+            memory.block_of(tensor).forget_values()
+
+    choice._FOR_DEVICE["pretend"] = "triton"
+    triton.objection = choice._failed_check = lambda *_: None
+    triton.launching.run = launch
+
+
+def _show(record):
+    print(f"Peak {record.peak / 2**30:.2f} GiB, at {record.peak_at}; pinned {record.pinned_peak / 2**30:.2f} GiB")
+    for site, size in record.peak_by_site.most_common(30):
+        print(f"  {size / 2**30:8.3f} {site}")
+    print(f"{record.launches.total():,} launches")
+    for title, events in (("Host waits", record.waits), ("Pageable copies", record.pageable)):
+        print(title)
+        for (kind, site, backward), count in Counter((e.kind, e.site, e.backward) for e in events).items():
+            print(f"  {count:5} {kind}, {site}{', in backward' * backward}")
+    print("Collectives, and their GiB")
+    groups = {}
+    for each in record.collectives:
+        where = "hosts" if each.on_host else f"{len(each.ranks)} ranks"
+        groups.setdefault(f"{each.kind} of {where}, {each.site}{', in backward' * each.backward}", []).append(each.sent)
+    for title, sent in groups.items():
+        print(f"  {len(sent):5} {sum(sent) / 2**30:8.3f} {title}")
+
+
+def _keyword(text):
+    name, _, value = text.partition("=")
+    return name, ast.literal_eval(value)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=Run.__doc__)
+    for name, default in Run._field_defaults.items():
+        if isinstance(default, tuple):
+            parser.add_argument(
+                f"--{name[:-1]}", dest=name, type=_keyword, action="append", default=[], metavar="NAME=VALUE"
+            )
+        else:
+            parser.add_argument(f"--{name}", type=type(default), default=default)
+    _show(_step(Run(**vars(parser.parse_args()))))

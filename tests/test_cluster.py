@@ -1,0 +1,45 @@
+"""What a cluster would meet, on the pretend accelerator. `tools/benchmark cluster` does the same at full size."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from longshard import fully_shard as fs
+from longshard.dtensor import init_mesh
+from longshard.train import parallelize, shard_batch
+from tests.support import pretend
+from tests.support.compare import relative_error, whole
+from tests.support.stock_models import one_process, packed, random_documents, tiny_model
+
+UNLIKE = [[60, 30], [5] * 9]
+"""The documents of two CP groups. Only the first has any that is longer than top-k."""
+
+
+def flat(gradients):
+    return torch.cat([whole(gradients[name]).cpu().flatten() for name in sorted(gradients)])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stage", "cp", "options"),
+    [
+        ("glm_moe_dsa", "sparse", 2, {"ep": 2, "activation_checkpointing": True}),
+        ("qwen3_moe", "dense", 1, {"ep": 2}),
+    ],
+)
+@pretend.on_ranks(2)
+def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, options):
+    mesh, model, batches = init_mesh(cp=cp), tiny_model(model_type), [random_documents(each) for each in UNLIKE]
+    documents = [document for batch in batches[: 2 // cp] for document in batch]
+    exact, stock = (
+        flat(one_process(m, documents, stage).gradients) for m in (model, tiny_model(model_type).bfloat16())
+    )
+    parallelize(model, mesh, stage=stage, **options)
+    with pretend.recording() as log:
+        model(**shard_batch(packed(batches[dist.get_rank() // cp]), mesh)).loss.backward()
+        norm = fs.clip_grad_norm_(model.parameters(), 1e9)
+        torch.optim.AdamW(model.parameters()).step()
+    pretend.assert_same_collectives(log)
+    ours = flat({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+    assert 1e-3 < relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
+    assert norm.item() == pytest.approx(ours.norm().item(), rel=1e-4)
+    assert {fs.local_part(p).device.type for p in model.parameters()} == {"pretend"}
