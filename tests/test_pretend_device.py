@@ -13,7 +13,7 @@ def test_it_refuses_host_tensors_and_freed_memory():
     values = torch.ones(4, device="pretend")
     with pytest.raises(RuntimeError, match="same device"):
         values + torch.ones(4)
-    with pytest.raises(RuntimeError, match="on the host|device type cpu"):
+    with pytest.raises(RuntimeError, match=r"on the host|device type cpu"):
         dist.all_reduce(torch.ones(4))
     values.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
