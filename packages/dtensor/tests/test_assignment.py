@@ -26,6 +26,7 @@ def test_every_token_once_with_its_documents_keys(assign, seed):
     assert sorted(token for tokens in held for token in tokens) == list(range(length))
     for rank, tokens in enumerate(held):
         assert tokens == sorted(tokens)
+        assert [token for run in assignment.runs[rank].tolist() for token in range(*run)] == tokens
         assert assignment.key_ranges(rank).tolist() == [[first_of[token], token + 1] for token in tokens]
 
 
@@ -49,6 +50,24 @@ def assert_balanced(ranks, documents):
 @pytest.mark.parametrize("typical", [30, 1000, 10**9])
 def test_balanced_from_1000_tokens_a_rank(ranks, typical):
     assert_balanced(ranks, random_documents(random.Random(ranks), 1000 * ranks + 13, typical))
+
+
+def cut_documents(assignment):
+    owners = torch.repeat_interleave(torch.tensor(assignment.sizes))[assignment.order.argsort()]
+    return [len(part) for part in owners.split(assignment.documents) if len(part.unique()) > 1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_halving_cuts_one_short_document_at_most(seed):
+    rng = random.Random(seed)
+    documents = [rng.randint(100, 1000) for _ in range(48)]
+    assert_balanced(4, documents)
+    assert len(cut_documents(Assignment.balanced(sum(documents), 4, documents))) <= 3
+
+
+@pytest.mark.parametrize("documents", [[500] * 48, [300, 700, 700, 300] * 2, [900, 100, 100, 900, 100, 100, 900, 900]])
+def test_documents_that_share_out_evenly_stay_whole(documents):
+    assert cut_documents(Assignment.balanced(sum(documents), 4, documents)) == []
 
 
 def test_one_document_with_most_work_and_few_tokens():

@@ -1,7 +1,7 @@
 """Devices, the mesh, which rank holds which tokens, and context parallelism on top of tensor-parallel DTensors."""
 
 from .assignment import Assignment, chunk_sizes
-from .devices import get_device_handle, get_group_local_rank, mesh_device
+from .devices import get_device_handle, get_group_local_rank, mesh_device, to_device
 from .errors import UserError
 from .gathered import GatheredTensor, refuse_double_sum
 from .layout import SequenceLayout
@@ -28,5 +28,6 @@ __all__ = [
     "mesh_device",
     "refuse_double_sum",
     "same_ranks",
+    "to_device",
     "world_mesh",
 ]

@@ -1,6 +1,6 @@
 """Which rank holds which tokens, as a pure function of integers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from operator import index
@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from .balancing import deal
 from .errors import UserError
 
 MAX_LENGTH = 2**31 - 1
@@ -34,12 +35,15 @@ class Assignment:
 
     @classmethod
     def balanced(cls, length: int, ranks: int, documents: Sequence[int] | None = None) -> Self:
-        """Token counts that differ by one at most, and nearly equal numbers of visible (query, key) pairs."""
+        """Token counts that differ by one at most, and nearly equal numbers of visible (query, key) pairs.
+
+        Within those limits it cuts few documents, and those near their start, so that few keys have to travel.
+        """
         lengths = _checked_documents(length, ranks, documents)
         sizes = tuple(length // ranks + (rank < length % ranks) for rank in range(ranks))
         tokens = torch.arange(length, device="cpu")
         visible = tokens - _document_starts(lengths, tokens) + 1
-        return cls(torch.cat(list(_bisect(tokens, visible, sizes))), sizes, lengths)
+        return cls(deal(visible, sizes), sizes, lengths)
 
     @staticmethod
     @lru_cache(maxsize=8)  # every layer of a model asks for the same one
@@ -53,6 +57,18 @@ class Assignment:
         cuts = (self.order.diff() != 1).nonzero()[:, 0]
         return hash((self.sizes, self.documents, *cuts.tolist(), *self.order[cuts + 1].tolist()))
 
+    @cached_property
+    def runs(self) -> tuple[Tensor, ...]:
+        """For each rank, int64 `[runs, 2]`: its tokens, as ascending runs `[start, end)`."""
+        bounds = self.order.new_tensor([0, *self.sizes]).cumsum(0)
+        cuts = torch.cat([bounds, (self.order.diff() != 1).nonzero()[:, 0] + 1]).unique()
+        starts = self.order[cuts[:-1]]
+        return torch.stack([starts, starts + cuts.diff()], 1).split(torch.searchsorted(cuts, bounds).diff().tolist())
+
+    def document_starts(self, positions: Tensor) -> Tensor:
+        """The first token of the document that each of the int64 `positions` lies in."""
+        return _document_starts(self.documents, positions)
+
     def positions(self, rank: int) -> Tensor:
         """int64 `[n]`: the global indices of a rank's tokens, ascending."""
         return self.order.narrow(0, sum(self.sizes[:rank]), self.sizes[rank])
@@ -60,7 +76,7 @@ class Assignment:
     def key_ranges(self, rank: int) -> Tensor:
         """int32 `[n, 2]`: the keys `[start, end)` that each of a rank's tokens sees."""
         positions = self.positions(rank)
-        return torch.stack([_document_starts(self.documents, positions), positions + 1], 1).int()
+        return torch.stack([self.document_starts(positions), positions + 1], 1).int()
 
 
 def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
@@ -73,26 +89,6 @@ def _document_starts(documents: Sequence[int], positions: Tensor) -> Tensor:
     """The first token of the document that each position lies in."""
     bounds = positions.new_tensor([0, *documents]).cumsum(0)
     return bounds[torch.searchsorted(bounds, positions, right=True) - 1]
-
-
-def _bisect(tokens: Tensor, work: Tensor, sizes: Sequence[int]) -> Iterator[Tensor]:
-    """Deal `tokens` to ranks of the given sizes, by halving the ranks until one is left.
-
-    Join the tokens into a ring, and slide along it a window of the size that half of the ranks hold. Its work averages
-    that half's fair share and changes by one token's at a time, so somewhere it is fair to within one token. Each
-    halving costs two cuts. Dealing fixed blocks instead fails when one document holds most work and few tokens.
-    """
-    if len(sizes) == 1 or len(tokens) == 0:
-        yield tokens
-        return
-    half = len(sizes) // 2
-    window = sum(sizes[:half])
-    before = torch.cat([work.new_zeros(1), work, work[:window]]).cumsum(0)
-    fair = int(work.sum()) * half // len(sizes)
-    start = int((before[window:-1] - before[: len(tokens)] - fair).abs().argmin())
-    inside = (torch.arange(len(tokens), device="cpu") < window).roll(start)
-    yield from _bisect(tokens[inside], work[inside], sizes[:half])
-    yield from _bisect(tokens[~inside], work[~inside], sizes[half:])
 
 
 def _checked_documents(length: int, ranks: int, documents: Sequence[int] | None) -> tuple[int, ...]:

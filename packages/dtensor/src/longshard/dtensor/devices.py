@@ -4,6 +4,7 @@ from types import ModuleType
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .errors import UserError
@@ -37,3 +38,8 @@ def mesh_device(mesh: DeviceMesh) -> torch.device:
     if mesh.device_type == "cpu":
         return torch.device("cpu")
     return torch.device(mesh.device_type, get_device_handle(mesh.device_type).current_device())
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to a device without making the host wait, as a copy from pageable memory may."""
+    return (tensor if device.type in ("cpu", "meta") else tensor.pin_memory()).to(device, non_blocking=True)

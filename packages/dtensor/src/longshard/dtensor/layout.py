@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .assignment import Assignment
+from .devices import to_device
 from .errors import UserError
 
 
@@ -38,7 +39,7 @@ class SequenceLayout:
 
     @classmethod
     def balanced(cls, length: int, mesh: DeviceMesh, documents: Sequence[int] | None = None) -> Self:
-        """Equal tokens and equal causal work on every rank, in a few long runs."""
+        """Equal tokens and equal causal work on every rank, in a few long runs that cut few documents."""
         return cls(Assignment.balanced(length, mesh.size(), documents), mesh)
 
     @classmethod
@@ -78,7 +79,7 @@ class SequenceLayout:
                 f"The layout has {self.length} tokens, but dimension {dim} of {tuple(tensor.shape)} has "
                 f"{tensor.shape[dim]}. Pass the whole sequence, and the dimension that holds it."
             )
-        return tensor.index_select(dim, self.positions.to(tensor.device, non_blocking=True))
+        return tensor.index_select(dim, to_device(self.positions, tensor.device))
 
     def __repr__(self) -> str:
         return f"SequenceLayout(length={self.length}, sizes={self.sizes}, documents={len(self.assignment.documents)})"
