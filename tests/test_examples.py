@@ -97,6 +97,8 @@ def test_the_pages_on_the_lower_layers():
     projections = {f"to_{name}": torch.nn.Linear(4, 4) for name in ("query", "key", "rope", "value")}
     page = run_page("collectives", mesh=mesh, hidden=hidden, **projections)
     assert_near(page.key, page.to_key(hidden))
+    assert_near(page.visible[:, page.key_ranges[:, 1] - 1], page.to_key(page.hidden))
+    assert sum(page.entries.held_sizes) == 256
 
     page = run_page("styles", mesh=mesh["cp"], attention=Summed(), other_attention=Summed(), **projections)
     assert all(p.grad is not None for p in page.project.parameters())

@@ -10,11 +10,14 @@ from .differentiable import (
     p2p_exchange,
 )
 from .exchange import incoming_splits, start_exchange
+from .fetch import start_fetch, sum_fetched
+from .fetch_plan import FetchPlan
 from .gather import start_gather, sum_to_shard
 from .pending import Pending
 from .torch_private import in_backward
 
 __all__ = [
+    "FetchPlan",
     "Pending",
     "agree",
     "all_gather_single",
@@ -31,6 +34,8 @@ __all__ = [
     "reduce_scatter_single",
     "start_all_to_all",
     "start_exchange",
+    "start_fetch",
     "start_gather",
+    "sum_fetched",
     "sum_to_shard",
 ]

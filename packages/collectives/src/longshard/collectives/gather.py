@@ -1,7 +1,7 @@
-"""Gather a sequence into global order, and sum its gradient back to the ranks that own the tokens."""
+"""Gather a sequence into global order: the fetch in which every rank wants every token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -10,9 +10,10 @@ from torch import Tensor
 from longshard.dtensor import Assignment, SequenceLayout
 
 from .arguments import check_tokens
-from .pending import Pending, Transfer
-from .rows import RowFormat, exchange_rows, gather_rows
-from .token_maps import token_maps
+from .fetch import FetchRoute
+from .fetch_maps import FetchMaps
+from .fetch_plan import FetchPlan
+from .pending import Pending
 
 
 def start_gather(tensors: Sequence[Tensor], layout: SequenceLayout, dim: int = 1) -> Pending:
@@ -41,30 +42,30 @@ def sum_to_shard(tensor: Tensor, layout: SequenceLayout, dim: int = 1) -> Tensor
     return GatherRoute(layout.mesh.get_group(), layout.assignment, dim).send_back([tensor]).result()[0]
 
 
-@dataclass
-class GatherRoute:
-    """An all-gather there; an all-to-all and a local sum back."""
+class GatherRoute(FetchRoute):
+    """Always an all-gather. That needs only the shards' sizes, so `assignment` may change until the wait."""
 
-    group: dist.ProcessGroup
-    assignment: Assignment
-    dim: int
-    name: str = "gather"
+    def __init__(self, group: dist.ProcessGroup, assignment: Assignment, dim: int) -> None:
+        super().__init__(group, _everything(assignment), dim)
+        self._assignment = assignment
 
-    def send(self, tensors: Sequence[Tensor]) -> Transfer:
-        rows = RowFormat(tensors, self.dim)
-        received, work = gather_rows(rows.pack(tensors, max(self.assignment.sizes)), self.group)
-        return Transfer(work, lambda: rows.unpack(received, order=token_maps(self.assignment, received.device).padded))
+    @property
+    def assignment(self) -> Assignment:
+        return self._assignment
 
-    def send_back(self, gradients: Sequence[Tensor]) -> Transfer:
-        # Not a reduce-scatter: that sums in the gradient's dtype, in no fixed order, and on gloo sends twice the bytes.
-        ranks, sizes, rows = self.group.size(), self.assignment.sizes, RowFormat(gradients, self.dim)
-        parts = rows.pack(gradients, sum(sizes), order=token_maps(self.assignment, gradients[0].device).tokens)
-        received, work = exchange_rows(parts, sizes, [sizes[self.group.rank()]] * ranks, self.group)
-        return Transfer(work, lambda: tuple(_sum_parts(stacked, ranks, self.dim) for stacked in rows.unpack(received)))
+    @assignment.setter
+    def assignment(self, assignment: Assignment) -> None:
+        self._assignment, self._plan = assignment, _everything(assignment)
+
+    def _takes_all_gather(self, maps: FetchMaps) -> bool:
+        return True
 
 
-def _sum_parts(stacked: Tensor, ranks: int, dim: int) -> Tensor:
-    dim %= stacked.ndim
-    parts = torch.unflatten(stacked, dim, (ranks, stacked.shape[dim] // ranks))
-    wide = torch.promote_types(parts.dtype, torch.float32) if parts.is_floating_point() else parts.dtype
-    return parts.sum(dim, dtype=wide).to(parts.dtype)
+_PLANS: WeakKeyDictionary[Assignment, FetchPlan] = WeakKeyDictionary()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _everything(assignment: Assignment) -> FetchPlan:
+    if assignment not in _PLANS:
+        _PLANS[assignment] = FetchPlan(assignment.runs, [[(0, len(assignment.order))]] * len(assignment.sizes))
+    return _PLANS[assignment]

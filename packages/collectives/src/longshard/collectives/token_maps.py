@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from longshard.dtensor import Assignment
+from longshard.dtensor import Assignment, to_device
 
 
 class TokenMaps(NamedTuple):
@@ -14,8 +14,6 @@ class TokenMaps(NamedTuple):
     """The tokens, rank by rank."""
     packed: Tensor
     """Each token's row among them."""
-    padded: Tensor
-    """Its row when every shard is padded to the longest."""
 
 
 # All layers of a step share an assignment, so its maps reach the device once.
@@ -25,9 +23,7 @@ _MAPS: WeakKeyDictionary[Assignment, dict[torch.device, TokenMaps]] = WeakKeyDic
 def token_maps(assignment: Assignment, device: torch.device) -> TokenMaps:
     known = _MAPS.setdefault(assignment, {})
     if device not in known:
-        order, sizes = assignment.order, assignment.sizes
+        order = assignment.order
         packed = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device="cpu"))
-        filled = torch.arange(max(sizes), device="cpu") < order.new_tensor(sizes)[:, None]
-        padded = filled.flatten().nonzero()[packed, 0]
-        known[device] = TokenMaps(*(rows.to(device, non_blocking=True) for rows in (order, packed, padded)))
+        known[device] = TokenMaps(to_device(order, device), to_device(packed, device))
     return known[device]
