@@ -78,6 +78,16 @@ def test_disagreement_raises_on_every_rank():
             shard_microbatches(batches, mesh)
 
 
+@pytest.mark.parametrize("count", [2, 30])
+@on_ranks(4)
+def test_all_ranks_learn_each_micro_batchs_extent(count):
+    mesh, lengths = init_mesh(cp=2), [[1 + (5 * n + 3 * rank) % 11 for n in range(count)] for rank in (0, 1)]
+    micros = shard_microbatches([packed(random_documents([n, 1])) for n in lengths[dist.get_rank() // 2]], mesh)
+    assert [micro["shard"].longest_document for micro in micros] == list(map(max, *lengths))
+    assert [micro["shard"].most_tokens for micro in micros] == [n // 2 + 1 for n in map(max, *lengths)]
+    assert micros[0]["shard"].totals.tokens == sum(map(sum, lengths)) + 2 * count
+
+
 @on_ranks(3)
 def test_unshard_restores_the_batch():
     mesh = init_mesh(cp=3)
