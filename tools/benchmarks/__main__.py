@@ -5,6 +5,7 @@ import typer
 from .converting import convert
 from .gpu import gpu
 from .hosts import hosts
+from .keys import keys
 from .link import link
 from .megatron import megatron
 from .plans import plans
@@ -28,6 +29,7 @@ for command in (
     rates,
     ranks,
     link,
+    keys,
     length,
     growth,
     plans,
