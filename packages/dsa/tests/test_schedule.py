@@ -1,17 +1,21 @@
 """`context_parallel_attention`, against the reference operators in one process."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from longshard import kernels
-from longshard.dsa import GroupedQueries, LatentQueries, Refetcher, context_parallel_attention
+from longshard.dsa import GroupedQueries, LatentQueries, Refetcher, context_parallel_attention, visible_keys
 from longshard.dtensor import SequenceLayout, UserError, init_mesh
 from tests.support.compare import assert_near
 from tests.support.events import recorded_events
 from tests.support.ranks import on_ranks
 
-DOCUMENTS, TOPK, SCALE = [19, 1, 11], 5, 0.3
+DOCUMENTS, TOPK, SCALE = [6, 7, 1, 9, 3, 8], 5, 0.3
+# Besides those: one document, which takes an all-gather; none that is cut; and a rank without tokens.
+BATCHES = [DOCUMENTS, [31], [7, 7, 7], [2]]
 SHAPES = {"query": (4, 6), "query_index": (8, 4), "key_index": (1, 4), "weights": (8,)}
 FORMS = {
     "grouped": {"key": (2, 6), "value": (2, 3)},
@@ -57,7 +61,7 @@ def make(form, layout):
     return {name: tensor.requires_grad_() for name, tensor in whole.items()}, Steps(local, expansions)
 
 
-def by_definition(x, expansions, dense):
+def by_definition(x, expansions, dense, documents):
     """The output and the indexer loss, with a key and a value for each head and a square mask."""
     query, key = x["query"][0], x["key"][0]
     if expansions:
@@ -67,7 +71,7 @@ def by_definition(x, expansions, dense):
         key, value = (tensor.repeat_interleave(2, 1) for tensor in (key, x["value"][0]))
     products = torch.einsum("sid,td->sit", x["query_index"][0], x["key_index"][0, :, 0])
     scores = (x["weights"][0, :, :, None] * products.relu()).sum(1)
-    seen = torch.block_diag(*(torch.ones(n, n).tril() for n in DOCUMENTS)).bool()
+    seen = torch.block_diag(*(torch.ones(n, n).tril() for n in documents)).bool()
     if not dense:
         seen &= scores.masked_fill(~seen, -torch.inf).argsort(dim=1, descending=True, stable=True).argsort(1) < TOPK
     probabilities = (SCALE * torch.einsum("snd,tnd->nst", query, key)).masked_fill(~seen, -torch.inf).softmax(2)
@@ -84,10 +88,11 @@ def balanced_layout():
 @pytest.mark.parametrize("form", FORMS)
 @on_ranks(3)
 def test_outputs_and_gradients_equal_one_process(form):
-    layout = balanced_layout()
-    for dense, refetch in [(False, False), (False, True), (True, False), (True, True)]:
+    mesh = init_mesh(cp=3)["cp"]
+    for documents, dense, refetch in product(BATCHES, [False, True], [False, True]):
+        layout = SequenceLayout.balanced(sum(documents), mesh, documents)
         whole, steps = make(form, layout)
-        output, loss = by_definition(whole, steps.expansions, dense)
+        output, loss = by_definition(whole, steps.expansions, dense, documents)
         (output.sin().sum() + 0.7 * loss).backward()
         options = {"topk": TOPK, "dense": dense, "refetcher": Refetcher(layout) if refetch else None}
         with recorded_events() as events:
@@ -120,14 +125,45 @@ def test_the_indexer_runs_only_when_it_is_needed():
 
 
 @on_ranks(2)
-def test_the_observer_sees_the_gathered_keys_and_the_selection():
+def test_the_observer_sees_the_fetched_keys_and_the_result_names_positions():
     layout, seen = balanced_layout(), []
     whole, steps = make("grouped", layout)
-    context_parallel_attention(steps, layout, topk=TOPK, dense=True, observer=lambda *given: seen.extend(given))
+    result = context_parallel_attention(steps, layout, topk=TOPK, observer=lambda *given: seen.extend(given))
     _, keys, indices = seen
+    rows = visible_keys(layout).plan.rows(dist.get_rank())
     index = (steps.tensors["query_index"], whole["key_index"], steps.tensors["weights"])
-    assert torch.equal(keys[1], whole["value"])
-    assert torch.equal(indices, kernels.lightning_indexer(*index, topk=TOPK, key_ranges=layout.key_ranges))
+    expected = kernels.lightning_indexer(*index, topk=TOPK, key_ranges=layout.key_ranges)
+    assert len(rows) < layout.length
+    assert torch.equal(keys[1], whole["value"][:, rows])
+    assert torch.equal(result.topk_indices, expected)
+    assert torch.equal(rows[indices].where(indices >= 0, -1), expected)
+    reused = context_parallel_attention(steps, layout, topk_indices=indices, local_indices=True)
+    assert torch.equal(reused.output, result.output)
+    assert reused.topk_indices is indices
+
+
+@on_ranks(2)
+def test_a_given_key_of_another_document_is_refused():
+    layout = SequenceLayout.contiguous(16, init_mesh(cp=2)["cp"], [8, 8])
+    other = torch.full((1, 8, 1, 1), [8, 7][dist.get_rank()], dtype=torch.int32)  # on rank 1, the row before its first
+    with pytest.raises(ValueError, match="topk_indices must be key rows"):
+        context_parallel_attention(make("grouped", layout)[1], layout, topk_indices=other)
+
+
+class CopyingQueries(GroupedQueries):
+    def attend(self, keys, *others):
+        return super().attend([tensor.clone() for tensor in keys], *others)
+
+
+@on_ranks(2)
+def test_a_rank_whose_kernel_saves_copies_still_joins_the_second_fetch():
+    layout = SequenceLayout.balanced(31, init_mesh(cp=2)["cp"])
+    whole, steps = make("grouped", layout)
+    by_definition(whole, steps.expansions, False, [31])[0].sin().sum().backward()
+    if dist.get_rank() == 0:
+        steps.queries = lambda: CopyingQueries(steps.tensors["query"], SCALE)
+    context_parallel_attention(steps, layout, topk=TOPK, refetcher=Refetcher(layout)).output.sin().sum().backward()
+    assert_near(steps.tensors["key"].grad, layout.shard(whole["key"].grad, 1))
 
 
 @on_ranks(1)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from longshard.dsa import visible_keys
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, set_stage, shard_batch, unshard
@@ -157,10 +158,11 @@ def test_refetched_keys(model_type, stage):
     expected = one_process(model, documents, stage, 3, 3)
     parallelize(model, mesh, stage=stage, refetch_keys=True)
     micro, whole = shard_batch(packed(documents), mesh), []
+    fetched = int(visible_keys(micro["shard"].layout).key_ranges.max())
     with dispatched("aten") as calls:
         out = model(**micro)
     for tensor in (each for _, args in calls for each in args if torch.is_tensor(each) and each.is_floating_point()):
-        whole += [torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())] * (53 in tensor.shape)
+        whole += [torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())] * (fetched in tensor.shape)
     del tensor, calls[:]
     assert whole
     assert all(storage.expired() for storage in whole)

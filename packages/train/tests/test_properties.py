@@ -73,6 +73,8 @@ def check_case(seed, ranks, mesh_of):
     # Half of the data ranks have no document longer than top-k.
     limits = [rng.choice([TOPK, 90]) for _ in range(ranks // mesh["cp"].size())]
     lengths = [rng.choice([1, 2, rng.randint(3, 9), rng.randint(7, 90)]) for _ in range(rng.randint(1, 6))]
+    if rng.random() < 0.3:  # so many documents that ranks fetch few keys from each other, or none
+        lengths = rng.choices(rng.choice([[TOPK + 2], range(1, 2 * TOPK)]), k=12)
     lengths = [min(length, limit) for length, limit in zip(lengths, cycle(limits))]
     documents, stage = random_documents(lengths, unlabelled=rng.choice([0, 0.3, 0.9, 1])), rng.choice(STAGES)
     if stage in ("dense", "sparse"):
@@ -110,6 +112,7 @@ def check_case(seed, ranks, mesh_of):
 )
 @on_ranks()
 def test_any_case_equals_one_process(first, ranks):
+    os.environ["LOCAL_WORLD_SIZE"] = "2" if first == 0 else "8"  # across machines, the keys' gradients take two hops
     mesh_of = cache(init_mesh)
     for seed in range(first, min(first + EACH_LAUNCH, CASES)):
         try:

@@ -97,7 +97,7 @@ CheckpointingFlag = Annotated[
 RefetchFlag = Annotated[
     bool,
     Option(
-        help="Without checkpointing: gather the keys again for backward, to save memory.", rich_help_panel=RANKS_PANEL
+        help="Without checkpointing: fetch the keys again for backward, to save memory.", rich_help_panel=RANKS_PANEL
     ),
 ]
 LoraRankFlag = Annotated[

@@ -20,6 +20,7 @@ from .styles import (
     DSAIndexerLossContextParallel,
     DSASparseAttentionContextParallel,
 )
+from .visible import VisibleKeys, visible_keys
 
 __all__ = [
     "AsyncDSAIndexerContextParallel",
@@ -38,6 +39,7 @@ __all__ = [
     "Queries",
     "Refetcher",
     "SoftmaxStats",
+    "VisibleKeys",
     "context_parallel_attention",
     "dense_attention",
     "dense_indexer_loss",
@@ -45,4 +47,5 @@ __all__ = [
     "lightning_indexer",
     "sparse_attention",
     "sparse_indexer_loss",
+    "visible_keys",
 ]

@@ -1,6 +1,6 @@
-"""A layer's queries, together with the kernels that run them against gathered keys.
+"""A layer's queries, together with the kernels that run them against fetched keys.
 
-`S` counts this rank's queries, `T` all keys, `N` heads, `G` key heads and `I` indexer heads.
+`S` counts this rank's queries, `T` the keys that it fetches, `N` heads, `G` key heads and `I` indexer heads.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class SoftmaxStats(NamedTuple):
 class Queries(Protocol):
     """One form of attention.
 
-    In every method, `keys` holds the gathered tensors in the order of `AttentionSteps.keys`, and `key_ranges` is
+    In every method, `keys` holds the fetched tensors in the order of `AttentionSteps.keys`, and `key_ranges` is
     `[S, 2]`. `topk_indices` is `[B, S, 1, topk]`, or `None` for dense attention.
     """
 

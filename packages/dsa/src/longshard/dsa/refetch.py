@@ -1,23 +1,25 @@
-"""Keep nothing of the whole sequence's size between a layer's forward and its backward."""
+"""Keep nothing of the fetched keys' size between a layer's forward and its backward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
-from longshard.collectives import Pending, in_backward, sum_to_shard
-from longshard.context_parallel import Gather
+from longshard.collectives import Pending, in_backward
 from longshard.context_parallel.torch_private import saved_tensors_pack_hook
 from longshard.dtensor import SequenceLayout
 
-from .queries import IndexOperands
+from .queries import IndexOperands, SoftmaxStats
+from .visible import visible_keys
 
 
 class _SavedShards:
-    """One layer's key shards and, once backward draws near, their second gather."""
+    """One layer's key shards and, once backward draws near, their second fetch."""
 
     def __init__(self, shards: Sequence[Tensor], layout: SequenceLayout, previous_layer: "_SavedShards | None") -> None:
         self._shards = [shard.detach() for shard in shards]
@@ -27,21 +29,35 @@ class _SavedShards:
 
     def start(self) -> Pending:
         if self._pending is None:
-            self._pending = Gather(self._layout.mesh, seq_dim=1).start(self._shards, self._layout)
+            self._pending = visible_keys(self._layout).start(self._shards)
         return self._pending
 
-    def fetch(self, number: int, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
-        """The view of gathered tensor `number` that a kernel had saved."""
-        whole = self.start().wait()[number]
+    def fetch(self, number: int, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
+        """The view of fetched tensor `number` that a kernel had saved."""
+        keys = self.start().wait()[number]
         if self._previous_layer is not None:
             self._previous_layer.start()  # travels during this layer's backward
-        return whole.as_strided(shape, strides)
+        return keys.as_strided(shape, strides, offset)
+
+
+class _NeedsKeys(torch.autograd.Function):
+    """Makes every rank join the second fetch. A rank's data choose its kernel, which may save a copy or nothing."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, heads: Tensor, keys: Tensor) -> Tensor:
+        ctx.save_for_backward(keys)
+        return heads.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        _ = ctx.saved_tensors  # unpacking them fetches
+        return gradient, None
 
 
 class Refetcher:
-    """Makes the layers of one forward pass save their key shards for backward, in place of the gathered keys.
+    """Makes the layers of one forward pass save their key shards for backward, in place of the fetched keys.
 
-    Each layer's keys are gathered again while the layer after it runs its backward, and are freed when its own ends.
+    Each layer's keys are fetched again while the layer after it runs its backward, and are freed when its own ends.
 
     Args:
         layout: The layout of the forward pass.
@@ -58,21 +74,26 @@ class Refetcher:
             return False
         return saved_tensors_pack_hook() is None
 
-    def saving_shards(self, shards: Sequence[Tensor], gathered: Sequence[Tensor]) -> AbstractContextManager[object]:
-        """A context in which autograd saves `shards` in place of what was `gathered` from them."""
-        numbers = {whole.data_ptr(): number for number, whole in enumerate(gathered) if whole.numel()}
+    def saving_shards(
+        self, attend: Callable[[], tuple[Tensor, SoftmaxStats]], shards: Sequence[Tensor], fetched: Sequence[Tensor]
+    ) -> tuple[Tensor, SoftmaxStats]:
+        """`attend()`, for which autograd saves `shards` in place of what was `fetched` from them."""
+        # By storage, since a tensor without rows has no address, and a view may have another.
+        numbers = {id(keys.untyped_storage()): number for number, keys in enumerate(fetched)}
         saved = _SavedShards(shards, self.layout, self._last_layer)
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
-            if (number := numbers.get(tensor.data_ptr())) is None:
+            if (number := numbers.get(id(tensor.untyped_storage()))) is None:
                 return partial(Tensor.detach, tensor.detach())
             self._last_layer = saved
-            return partial(saved.fetch, number, tensor.shape, tensor.stride())
+            return partial(saved.fetch, number, tensor.shape, tensor.stride(), tensor.storage_offset())
 
-        return saved_tensors_hooks(pack, lambda fetch: fetch())
+        with saved_tensors_hooks(pack, lambda fetch: fetch()):
+            heads, stats = attend()
+            return _NeedsKeys.apply(heads, fetched[0].detach()), stats  # type: ignore[no-untyped-call]
 
     def begin_backward(self) -> None:
-        """Start the last layer's gather early, and let go of it. Call this when backward begins."""
+        """Start the last layer's fetch early, and let go of it. Call this when backward begins."""
         last, self._last_layer = self._last_layer, None
         if last is not None:
             last.start()
@@ -83,7 +104,7 @@ def with_sharded_key_gradient(
 ) -> Tensor:
     """`loss_of(index)`, keeping for backward only this rank's shard of the index key's gradient.
 
-    An indexer loss computes its gradients in forward, and would keep one for every gathered key.
+    An indexer loss computes its gradients in forward, and would keep one for every fetched key.
     """
     if not any(tensor.requires_grad for tensor in index):
         return loss_of(index)
@@ -101,7 +122,7 @@ def loss_and_gradients(
         leaves = IndexOperands(*(tensor.detach().requires_grad_() for tensor in index))
         loss = loss_of(leaves)
         d_query, d_key, d_weights = torch.autograd.grad(loss, leaves)
-    return loss.detach(), IndexOperands(d_query, sum_to_shard(d_key, layout), d_weights)
+    return loss.detach(), IndexOperands(d_query, visible_keys(layout).sum_to_shard(d_key), d_weights)
 
 
 @contextmanager

@@ -1,21 +1,20 @@
-"""One context-parallel attention layer as a function: start the gathers, select, wait, attend, compute the loss."""
+"""One context-parallel attention layer as a function: start the fetches, select, wait, attend, compute the loss."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from longshard import kernels
-from longshard.context_parallel import Gather
 from longshard.dtensor import SequenceLayout, UserError
 
 from .queries import IndexOperands, Queries
 from .refetch import Refetcher, loss_and_gradients, with_sharded_key_gradient
+from .visible import visible_keys
 
 Observer = Callable[[Queries, Sequence[Tensor], Tensor], None]
-"""A callback that gets a layer's queries, its gathered keys and its top-k indices."""
+"""A callback that gets a layer's queries, its fetched keys, and its top-k indices as rows of those keys."""
 
 
 class AttentionSteps(Protocol):
@@ -27,10 +26,10 @@ class AttentionSteps(Protocol):
     """
 
     def index_key(self) -> Tensor:
-        """Returns the indexer's key, `[B, S, 1, D]`, which is then gathered."""
+        """Returns the indexer's key, `[B, S, 1, D]`, whose visible rows are then fetched."""
 
     def keys(self) -> Sequence[Tensor]:
-        """Returns the key-side tensors, each `[B, S, ...]`. They are gathered in one collective."""
+        """Returns the key-side tensors, each `[B, S, ...]`. They are fetched in one collective."""
 
     def queries(self) -> Queries:
         """Returns the queries. This runs while the keys travel."""
@@ -50,7 +49,7 @@ class AttentionResult(NamedTuple):
     indexer_loss: Tensor | None
     """The sum over this rank's queries, if it was asked for."""
     topk_indices: Tensor | None
-    """int32 `[B, S, 1, topk]`: positions in the whole sequence, if keys were selected or given."""
+    """int32 `[B, S, 1, topk]`: any keys that were selected or given, numbered as `local_indices` says."""
 
 
 def context_parallel_attention(
@@ -59,6 +58,7 @@ def context_parallel_attention(
     *,
     topk: int | None = None,
     topk_indices: Tensor | None = None,
+    local_indices: bool = False,
     dense: bool = False,
     indexer_loss: bool = False,
     refetcher: Refetcher | None = None,
@@ -67,21 +67,23 @@ def context_parallel_attention(
 ) -> AttentionResult:
     """Run one attention layer on a sequence that is split over ranks.
 
-    Queries stay on their rank. The keys are gathered once, for attention and loss together, while the queries are
-    computed and the indexer selects. Their gradients travel back in the same way during backward. Every rank of the
-    layout's mesh must make the call, with the same options. Each gets its own tokens' part of the parameters'
-    gradients, so sum those over the ranks.
+    Queries stay on their rank. The keys that they see are fetched once, for attention and loss together, while the
+    queries are computed and the indexer selects. Their gradients travel back in the same way during backward. Every
+    rank of the layout's mesh must make the call, with the same options. Each gets its own tokens' part of the
+    parameters' gradients, so sum those over the ranks.
 
     Args:
         steps: The layer's projections of this rank's tokens.
         layout: Which tokens this rank holds, and which keys each of them sees.
         topk: How many keys the indexer selects for each query. Without it or `topk_indices`, attention is dense.
         topk_indices: `[B, S, 1, topk]`, an earlier selection to use. Nothing is selected then.
+        local_indices: The indices, given and returned, are rows of the fetched keys instead of positions in the whole
+            sequence. That spares renumbering them, and a second copy.
         dense: Attend to all visible keys even if there is a selection, which is then only observed and returned.
         indexer_loss: Also compute the indexer's loss, over the keys that attention sees.
-        refetcher: Frees the gathered keys after forward, and gathers them again for backward. Share one among the
+        refetcher: Frees the fetched keys after forward, and fetches them again for backward. Share one among the
             layers of a forward pass.
-        observer: Called before attention, if there is a selection.
+        observer: Called before attention, if there is a selection. `visible_keys(layout)` describes the keys' rows.
         on_index_gradients: Called with the loss's gradients for this rank's index query, index key and head weights,
             in any grad mode. The loss is then returned detached, and passing them on is up to the caller.
 
@@ -93,15 +95,18 @@ def context_parallel_attention(
     """
     if refetcher is not None and refetcher.layout is not layout:
         raise UserError("The Refetcher was made for another layout. Make a new one for each forward pass.")
-    gather, ranges = Gather(layout.mesh, seq_dim=1), layout.key_ranges
+    visible, given = visible_keys(layout), topk_indices
+    ranges = visible.key_ranges
+    if given is not None and not local_indices:
+        topk_indices = visible.to_rows(given)
     runs_indexer = indexer_loss or (topk is not None and topk_indices is None)
 
-    # The order matters: backward, too, overlaps only the work between a gather's start and its wait.
+    # The order matters: backward, too, overlaps only the work between a fetch's start and its wait.
     if runs_indexer:
         own_index_key = steps.index_key()
-        pending_index_key = gather.start([own_index_key], layout)
+        pending_index_key = visible.start([own_index_key])
     own_keys = steps.keys()
-    pending_keys = gather.start(own_keys, layout)
+    pending_keys = visible.start(own_keys)
     queries = steps.queries()
     if runs_indexer:
         index_query, weights = steps.index_query()
@@ -116,8 +121,8 @@ def context_parallel_attention(
     refetcher = refetcher if refetcher is not None and refetcher.active else None
     # Ascend's kernels return no target, and asking for it would leave them out.
     with_target = indexer_loss and attended is not None and attended.device.type != "npu"
-    with refetcher.saving_shards(own_keys, keys) if refetcher else nullcontext():
-        heads, stats = queries.attend(keys, attended, ranges, with_target)
+    attend = partial(queries.attend, keys, attended, ranges, with_target)
+    heads, stats = refetcher.saving_shards(attend, own_keys, keys) if refetcher else attend()
     output = steps.output(heads)
 
     loss = None
@@ -128,4 +133,6 @@ def context_parallel_attention(
             on_index_gradients(gradients)
         else:
             loss = with_sharded_key_gradient(loss_of, index, own_index_key, layout) if refetcher else loss_of(index)
+    if topk_indices is not None and not local_indices:
+        topk_indices = visible.to_positions(topk_indices) if given is None else given
     return AttentionResult(output, loss, topk_indices)

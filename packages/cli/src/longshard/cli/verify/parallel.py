@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from longshard.dsa import visible_keys
 from longshard.models import spec_of
 from longshard.models.reference import Choices, Document, Outcome
 from longshard.train import load_pretrained, parallelize, shard_batch, unshard
@@ -36,7 +37,8 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     observer = (lambda *seen: keys.append(seen[-1])) if Stage(options["stage"]).attends_sparsely else None
     out = model(**micro, observer=observer)
     # Before backward, in which a checkpointed layer shows its keys once more.
-    all_keys = [unshard(indices[:, :, 0], micro)[0].cpu() for indices in keys]
+    visible = visible_keys(micro["shard"].layout)
+    all_keys = [unshard(visible.to_positions(indices)[:, :, 0], micro)[0].cpu() for indices in keys]
     out.loss.backward()
 
     all_experts = {layer: unshard(experts[router][None], micro)[0].cpu() for layer, router in routers.items()}

@@ -48,6 +48,7 @@ class ParallelAttention:
             layout=forward_pass.layout,
             topk=self._topk if selects else None,
             topk_indices=given if isinstance(given, Tensor) else None,
+            local_indices=True,
             dense=not sparse,
             refetcher=forward_pass.refetcher,
             observer=forward_pass.observer,

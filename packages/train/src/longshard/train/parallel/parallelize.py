@@ -60,7 +60,7 @@ def parallelize(
         mp_policy: The compute dtypes. Without one, fp32 weights compute in bf16 on an accelerator.
         offload_policy: `CPUOffloadPolicy()` keeps the shards on the host.
         activation_checkpointing: Recompute each layer in backward, instead of keeping its activations.
-        refetch_keys: Free each layer's gathered keys after forward, and gather them again for backward.
+        refetch_keys: Free each layer's fetched keys after forward, and fetch them again for backward.
         ep: How many ranks split each layer's experts among them.
         lora: Train adapters, and the indexers that `convert` has added, instead of the model's weights.
 

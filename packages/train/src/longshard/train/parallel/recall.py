@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from longshard.dsa import Queries, SoftmaxStats
+from longshard.dsa import Queries, SoftmaxStats, visible_keys
+from longshard.dtensor import to_device
 
 from ..batches.sharding import MicroBatch
 from .state import parallel_state
@@ -37,8 +38,8 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
     state = parallel_state(model)
     if not state.sizes.topk:
         return None
-    ranges, device = micro["shard"].layout.key_ranges, micro["input_ids"].device
-    visible = ranges.diff()[:, 0].to(device)
+    ranges, device = visible_keys(micro["shard"].layout).key_ranges, micro["input_ids"].device
+    visible = to_device(ranges.diff()[:, 0], device)
     sums = torch.zeros(4, device=device)
 
     def observe(queries: Queries, keys: Sequence[Tensor], indices: Tensor) -> None:
