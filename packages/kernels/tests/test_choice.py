@@ -67,7 +67,7 @@ def planted(monkeypatch, fault):
 
     monkeypatch.setattr(npu, "OPERATORS", changed(_attend={**tiled.OPERATORS._attend, "sparse": sparse}))
     monkeypatch.setattr(npu, "objection", lambda shape: "too wide" if shape.width > 32 else None)
-    monkeypatch.setattr(npu, "ranges_objection", lambda _: None)
+    monkeypatch.setattr(npu, "keys_objection", lambda *_: None)
     monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
     return calls
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import Attention, AttentionOutputs, Indexer, Stats, Teacher, wide_dtype
+from .ranges import to_device
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
@@ -65,9 +66,11 @@ class Call:
         self._check_whole(name, matrices, (attention.key.shape[2], self._heads, width), (attention.key.dtype,))
         return matrices
 
-    def keys(self, topk_indices: Tensor | None, key_ranges: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    def keys(
+        self, topk_indices: Tensor | None, key_ranges: Tensor | None, check: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
         """The indices and the ranges of a call that is dense without the former."""
-        return (None, self.ranges(key_ranges)) if topk_indices is None else self.chosen(topk_indices, key_ranges)
+        return (None, self.ranges(key_ranges)) if topk_indices is None else self.chosen(topk_indices, key_ranges, check)
 
     def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
         query = self._flat("The index query", query, (self._queries, None, None), _FLOATS)
@@ -94,19 +97,20 @@ class Call:
         require((start >= 0) & (start <= end) & (end <= self._keys), "key_ranges needs 0 <= start <= end <= keys.")
         return (key_ranges + self._first_keys(key_ranges)).flatten(0, 1)
 
-    def chosen(self, topk_indices: Tensor, key_ranges: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The indices of a sparse call, and its ranges if it has any."""
+    def chosen(self, topk_indices: Tensor, key_ranges: Tensor | None, check: bool) -> tuple[Tensor, Tensor | None]:
+        """The indices of a sparse call, and its ranges if it has any. Without `check`, no index is read."""
         indices = self._flat("topk_indices", topk_indices, (self._queries, 1, None), _INTEGERS)[:, 0]
         if indices.shape[1] == 0:
             raise ValueError("topk_indices needs at least one slot a query; mark unused ones with -1.")
+        ranges = None if key_ranges is None else self.ranges(key_ranges)
+        if not check:
+            return self._shift(indices, 1), ranges
         require((indices.amin(1) >= -1) & (indices.amax(1) < self._keys), "topk_indices must be key rows, or -1.")
         indices, unused = self._shift(indices, 1), indices < 0
         require(_distinct(indices, unused), "topk_indices names a key twice for one query. Mark unused slots with -1.")
-        if key_ranges is None:
-            return indices, None
-        ranges = self.ranges(key_ranges)
-        start, end = ranges.to(indices.device, non_blocking=True).split(1, 1)
-        require(((indices >= start) & (indices < end)) | unused, "topk_indices names a key outside key_ranges.")
+        if ranges is not None:
+            start, end = to_device(ranges, indices.device).split(1, 1)
+            require(((indices >= start) & (indices < end)) | unused, "topk_indices names a key outside key_ranges.")
         return indices, ranges
 
     def teacher(

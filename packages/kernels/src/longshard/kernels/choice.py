@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -29,8 +29,8 @@ class DeviceBackend(Protocol):
     def objection(self, shape: Shape) -> str | None:
         """Why it cannot take a kind of call, if it cannot."""
 
-    def ranges_objection(self, ranges: Tensor | None) -> str | None:
-        """Likewise, for one call's key ranges."""
+    def keys_objection(self, shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> str | None:
+        """Likewise, for one call's key ranges, and for its indices unless they are known to be the indexer's."""
 
 
 class Choice(NamedTuple):
@@ -50,18 +50,18 @@ def backend_choices() -> list[Choice]:
 
 
 @contextmanager
-def running(name: str | None, shape: Shape, ranges: Tensor | None) -> Iterator[Backend]:
+def running(name: str | None, shape: Shape, ranges: Tensor | None, indices: Tensor | None = None) -> Iterator[Backend]:
     with without_autocast(shape.device):
-        yield choose(name, shape, ranges)
+        yield choose(name, shape, ranges, indices)
 
 
-def choose(name: str | None, shape: Shape, ranges: Tensor | None) -> Backend:
+def choose(name: str | None, shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> Backend:
     if name is not None and name not in (names := [*_PORTABLE, *_DEVICE_BACKENDS]):
         raise ValueError(f"backend must be None or one of {', '.join(names)}, not {name!r}.")
-    chosen = name or _FOR_DEVICE.get(shape.device.type, "torch")
+    chosen = preferred(name, shape.device)
     reason = "asked for" if name else f"the fastest on {shape.device.type}"
     if chosen in _DEVICE_BACKENDS:
-        objection = _objection(chosen, name is None, *shape) or _LOADED[chosen].ranges_objection(ranges)
+        objection = _objection(chosen, name is None, *shape) or _LOADED[chosen].keys_objection(shape, ranges, indices)
         if objection and name:
             raise ValueError(f"backend={name!r} cannot run this {shape.operator}: {objection}. Pass backend=None.")
         if objection:
@@ -70,6 +70,18 @@ def choose(name: str | None, shape: Shape, ranges: Tensor | None) -> Backend:
         choice = _CHOICES[shape, chosen, reason] = Choice(shape.operator, str(shape), chosen, reason)
         _LOG.info("%s (%s) runs on %s: %s", *choice)
     return _PORTABLE[chosen] if chosen in _PORTABLE else _LOADED[chosen].OPERATORS
+
+
+def returns_target(name: str | None, shape: Shape, wanted: bool | Literal["auto"]) -> bool:
+    """Whether a sparse attention call returns the target. "auto" leaves it out where Ascend's kernels then run."""
+    if wanted != "auto":
+        return bool(wanted)
+    return preferred(name, shape.device) != "npu" or _objection("npu", name is None, *shape) is not None
+
+
+def preferred(name: str | None, device: torch.device) -> str:
+    """The backend that runs a call unless it objects."""
+    return name or _FOR_DEVICE.get(device.type, "torch")
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -93,7 +105,8 @@ def _load(name: str) -> str | None:
 @cache
 def _failed_check(name: str, shape: Shape, _deterministic: bool) -> str | None:
     """Once for each kind of call. Deterministic mode runs other code, so it is a kind of its own."""
-    if fault := mismatch(_LOADED[name].OPERATORS, tiled.OPERATORS, shape):
+    # Ascend's backward has no way not to rely on the rounded output.
+    if fault := mismatch(_LOADED[name].OPERATORS, tiled.OPERATORS, shape, shared_mean=name != "npu"):
         message = (
             f"The {name} backend failed its check of {shape.operator} ({shape}): {fault}. The torch backend takes over."
         )

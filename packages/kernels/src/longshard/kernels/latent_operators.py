@@ -4,11 +4,13 @@ They equal the others on expanded keys, or on absorbed queries, and hold neither
 as in `operators.py`, and `C` is the latent's width.
 """
 
+from typing import Literal
+
 from torch import Tensor
 
 from .arguments import Call
 from .backend import Attention, Expansions, Indexer, Shape
-from .choice import running
+from .choice import preferred, returns_target, running
 from .latent.problem import expansion_pays
 
 
@@ -24,7 +26,8 @@ def latent_attention(
     topk_indices: Tensor | None = None,
     key_ranges: Tensor | None = None,
     return_lse: bool = False,
-    return_target: bool = False,
+    return_target: bool | Literal["auto"] = False,
+    check_indices: bool = True,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
     """Attend with the keys `latent @ key_expansion[:, n]` for head `n`, and its values likewise.
@@ -40,9 +43,12 @@ def latent_attention(
         topk_indices: `[B, S, 1, topk]`: each query's distinct key rows, and -1 for an unused slot. Without it, the call
             is dense.
         key_ranges: `[S, 2]` or `[B, S, 2]`: the keys `[start, end)` that each query sees. `None` is causal. Beside
-            `topk_indices`, only the `npu` backend needs it.
+            `topk_indices`, the `npu` backend needs it, and `triton` is faster with it.
         return_lse: Also return the logits' log-sum-exp.
-        return_target: Also return the indexer loss's target. Sparse only.
+        return_target: Also return the indexer loss's target. Sparse only. `"auto"` does so unless that would rule out
+            the device's own kernels, as on Ascend.
+        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
+            only for what `lightning_indexer` returned for these `key_ranges`.
         backend: A backend's name. `None` picks the fastest that takes the call.
 
     Returns:
@@ -56,13 +62,14 @@ def latent_attention(
     """
     call = Call(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True)
-    indices, ranges = call.keys(topk_indices, key_ranges)
+    indices, ranges = call.keys(topk_indices, key_ranges, check_indices)
     expansions = _expansions(call, attention, key_expansion, value_expansion, indices)
     if return_target and indices is None:
         raise ValueError("Only sparse attention returns a target. Pass topk_indices too, or no return_target.")
-    shape = _shape("attention", attention, expansions, None, indices)._replace(lse=return_lse, target=return_target)
-    with running(backend, shape, ranges) as kernels:
-        outputs = kernels.latent_attention(attention, expansions, indices, ranges, return_target)
+    shape = _shape("attention", attention, expansions, None, indices)._replace(lse=return_lse)
+    shape = shape._replace(target=returns_target(backend, shape, return_target))
+    with running(backend, shape, ranges, indices if check_indices else None) as kernels:
+        outputs = kernels.latent_attention(attention, expansions, indices, ranges, shape.target)
         return call.attention_result(outputs, return_lse)
 
 
@@ -83,6 +90,7 @@ def latent_indexer_loss(
     key_ranges: Tensor | None = None,
     head_weights: Tensor | None = None,
     target: Tensor | None = None,
+    check_indices: bool = True,
     backend: str | None = None,
 ) -> Tensor:
     """Compute the sparse or the dense indexer loss for `latent_attention`.
@@ -107,6 +115,8 @@ def latent_indexer_loss(
             matter, and they get no gradient.
         target: `[B, S, 1, topk]`, from attention with `return_target`. The logits are then not computed again. Sparse
             only.
+        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
+            only for what `lightning_indexer` returned for these `key_ranges`.
         backend: A backend's name. `None` picks the fastest that takes the call.
 
     Returns:
@@ -117,11 +127,19 @@ def latent_indexer_loss(
     """
     call = Call(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True).detach()
-    indexer, (indices, ranges) = call.indexer(query_index, key_index, weights), call.keys(topk_indices, key_ranges)
+    indexer = call.indexer(query_index, key_index, weights)
+    indices, ranges = call.keys(topk_indices, key_ranges, check_indices)
     teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices)
     expansions = _expansions(call, attention, key_expansion.detach(), None, indices)
+    if indices is None and ranges is not None and preferred(backend, query.device) == "npu":
+        from .npu import all_keys  # here, because no other device needs that package
+
+        # Ascend's dense loss takes only expanded keys. Where those are too wide, its sparse loss may take its place.
+        expansions, check_indices = expansions._replace(applied=True), False
+        absorbed = Shape.of("sparse_indexer_loss", attention, indexer=indexer).taught_by(teacher)
+        indices = all_keys(absorbed, attention.query.shape[2], ranges)
     shape = _shape("indexer_loss", attention, expansions, indexer, indices).taught_by(teacher)
-    with running(backend, shape, ranges) as kernels:
+    with running(backend, shape, ranges, indices if check_indices else None) as kernels:
         return kernels.latent_indexer_loss(attention, expansions, teacher, indexer, indices, ranges)
 
 
@@ -143,6 +161,6 @@ def _shape(
     _, heads, width = expansions.key.shape
     if indices is not None and indexer is None:
         return shape._replace(head_width=width, head_value=expansions.value.shape[2])
-    if not expansions.applied:
+    if indices is not None or not expansions.applied:
         return shape
     return shape._replace(key_heads=heads, width=width, value=expansions.value.shape[2] or None, in_blocks=True)

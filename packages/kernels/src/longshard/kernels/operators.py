@@ -4,12 +4,14 @@ Shapes are given with the batch dimension `B` (BSND); leave it out of every tens
 keys, `N` heads, `G` key heads and `I` indexer heads.
 """
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from .arguments import Call
 from .backend import Shape
-from .choice import running
+from .choice import returns_target, running
 
 
 def lightning_indexer(
@@ -57,7 +59,8 @@ def sparse_attention(
     scale: float,
     key_ranges: Tensor | None = None,
     return_lse: bool = False,
-    return_target: bool = False,
+    return_target: bool | Literal["auto"] = False,
+    check_indices: bool = True,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
     """Attend to each query's selected keys, with the logits `scale * (query . key + query_rope . key_rope)`.
@@ -70,9 +73,12 @@ def sparse_attention(
         query_rope: `[B, S, N, R]`, an optional second part of the query.
         key_rope: `[B, T, G, R]`, given if `query_rope` is.
         scale: The factor of the logits.
-        key_ranges: What `lightning_indexer` was given. Only the `npu` backend needs it.
+        key_ranges: What `lightning_indexer` was given. The `npu` backend needs it, and `triton` is faster with it.
         return_lse: Also return the logits' log-sum-exp.
-        return_target: Also return the indexer loss's target.
+        return_target: Also return the indexer loss's target. `"auto"` does so unless that would rule out the device's
+            own kernels, as on Ascend.
+        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
+            only for what `lightning_indexer` returned for these `key_ranges`.
         backend: A backend's name. `None` picks the fastest that takes the call.
 
     Returns:
@@ -86,11 +92,12 @@ def sparse_attention(
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale)
-    value, (indices, ranges) = call.value(value, key, attention), call.chosen(topk_indices, key_ranges)
-    shape = Shape.of("sparse_attention", attention, value, topk=indices.shape[1])
-    with running(backend, shape._replace(lse=return_lse, target=return_target), ranges) as kernels:
+    value, (indices, ranges) = call.value(value, key, attention), call.chosen(topk_indices, key_ranges, check_indices)
+    shape = Shape.of("sparse_attention", attention, value, topk=indices.shape[1])._replace(lse=return_lse)
+    shape = shape._replace(target=returns_target(backend, shape, return_target))
+    with running(backend, shape, ranges, indices if check_indices else None) as kernels:
         return call.attention_result(
-            kernels.sparse_attention(attention, value, indices, ranges, return_target), return_lse
+            kernels.sparse_attention(attention, value, indices, ranges, shape.target), return_lse
         )
 
 
@@ -110,6 +117,7 @@ def sparse_indexer_loss(
     key_ranges: Tensor | None = None,
     head_weights: Tensor | None = None,
     target: Tensor | None = None,
+    check_indices: bool = True,
     backend: str | None = None,
 ) -> Tensor:
     """Compute `KL(attention averaged over heads || softmax(index scores))` over the selected keys.
@@ -130,6 +138,8 @@ def sparse_indexer_loss(
         head_weights: `[B, S, N]`: how much each head counts in the average, if not equally. Only a query's proportions
             matter, and they get no gradient.
         target: `[B, S, 1, topk]`, from attention with `return_target`. The logits are then not computed again.
+        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
+            only for what `lightning_indexer` returned for these `key_ranges`.
         backend: A backend's name. `None` picks the fastest that takes the call.
 
     Returns:
@@ -140,11 +150,11 @@ def sparse_indexer_loss(
     """
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale).detach()
-    indices, ranges = call.chosen(topk_indices, key_ranges)
+    indices, ranges = call.chosen(topk_indices, key_ranges, check_indices)
     teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices)
     indexer = call.indexer(query_index, key_index, weights)
     shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1]).taught_by(teacher)
-    with running(backend, shape, ranges) as kernels:
+    with running(backend, shape, ranges, indices if check_indices else None) as kernels:
         return kernels.sparse_indexer_loss(attention, teacher, indexer, indices, ranges)
 
 

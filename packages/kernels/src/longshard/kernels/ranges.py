@@ -7,6 +7,13 @@ import torch
 from torch import Tensor
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small tensor from the host without waiting for the device, as a copy from pageable memory may."""
+    if tensor.is_cpu and device.type not in ("cpu", "meta") and not torch.compiler.is_compiling():
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
 class RangeTile(NamedTuple):
     rows: slice
     span: range
@@ -20,7 +27,7 @@ class RangeTile(NamedTuple):
 def range_tiles(ranges: Tensor, queries: int, device: torch.device) -> Iterator[RangeTile]:
     """Tiles of so many queries. Those that see nothing are left out."""
     host = ranges.cpu()
-    moved = host if device.type == "cpu" else ranges.to(device, non_blocking=True)
+    moved = host if device.type == "cpu" else to_device(ranges, device)
     for first in range(0, len(ranges), queries):
         rows = slice(first, first + queries)
         starts, ends = host[rows].T.tolist()

@@ -21,21 +21,24 @@ class _Probe(NamedTuple):
     """The size of a vector that all keys share, and likewise all values, in standard deviations."""
 
 
-def mismatch(backend: Backend, trusted: Backend, shape: Shape) -> str | None:
-    """What differs, or the error that `backend` raised; `None` if all is well."""
+def mismatch(backend: Backend, trusted: Backend, shape: Shape, *, shared_mean: bool = True) -> str | None:
+    """What differs, or the error that `backend` raised; `None` if all is well.
+
+    `shared_mean` also tries keys that share a mean, which shows whether backward relies on the rounded output.
+    """
     # In a thread of its own, out of reach of the caller's grad mode, autocast and checkpointing hooks.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_compare, backend, trusted, shape).result()
+        return pool.submit(_compare, backend, trusted, shape, shared_mean).result()
 
 
-def _compare(backend: Backend, trusted: Backend, shape: Shape) -> str | None:
+def _compare(backend: Backend, trusted: Backend, shape: Shape, shared_mean: bool) -> str | None:
     if shape.device.type != "cpu":
         torch.get_device_module(shape.device).set_device(shape.device)
     # Autograd's own thread for this device may be the very one that waits for this check.
     with torch.autograd.set_multithreading_enabled(False):
         for masked, kind in _kinds(backend, shape):
             FORCED.set(masked)  # in this thread only
-            faults = (_compare_on(probe, backend, trusted, kind) for probe in _probes(kind))
+            faults = (_compare_on(probe, backend, trusted, kind) for probe in _probes(kind, shared_mean))
             if fault := next(filter(None, faults), None):
                 return "under a mask, " * masked + fault
     return None
@@ -51,14 +54,15 @@ def _kinds(backend: Backend, shape: Shape) -> list[tuple[bool, Shape]]:
     return [(False, shape), *[(True, expanded)] * can_expand(shape.width, shape.head_width, shape.head_value)]
 
 
-def _probes(shape: Shape) -> list[_Probe]:
+def _probes(shape: Shape, shared_mean: bool) -> list[_Probe]:
     """Short rows and long ones apart: the short ones' larger values would hide a fault in the long ones."""
     last = 2 * max(shape.topk, 32) + 75
     # Two documents; then two runs of one, as a balanced layout has them, that see more than top-k keys.
     runs = [[(0, 1, 8), (7, 8, 21)], [(7, last - 30, last - 23), (7, last - 11, last + 1)]]
     short, long = (torch.tensor([(start, end) for start, *ends in own for end in range(*ends)]) for own in runs)
-    # A shared mean shows whether attention's backward relies on the rounded output. Ascend's has no way not to.
-    shared_mean = shape.operator.endswith("attention") and shape.device.type != "npu"
+    if not shape.topk:  # a window, and queries that all see one block of keys
+        long = torch.cat([long, torch.tensor([*((start, start + 40) for start in range(4)), *[(20, 60)] * 4])])
+    shared_mean = shared_mean and shape.operator.endswith("attention")
     return [_Probe(short), _Probe(long), *[_Probe(long, 3.0)] * shared_mean]
 
 

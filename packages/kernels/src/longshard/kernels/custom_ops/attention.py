@@ -66,6 +66,8 @@ class Problem(NamedTuple):
     scale: float
     with_target: bool = False
     """Whether a sparse forward fills `Attended.target`."""
+    ranges: Tensor | None = None
+    """Beside the indices, if the backend asked for them."""
 
     @classmethod
     def of(
@@ -78,10 +80,11 @@ class Problem(NamedTuple):
         keys: Tensor,
         scale: float,
         with_target: bool = False,
+        ranges: Tensor | None = None,
     ) -> "Problem":
         table = torch.cat([key, key_rope] if value is None else [key, key_rope, value], 2)
         values = slice(0, key.shape[2]) if value is None else slice(table.shape[2] - value.shape[2], table.shape[2])
-        return cls(query, query_rope, table, values, keys, scale, with_target)
+        return cls(query, query_rope, table, values, keys, scale, with_target, ranges)
 
     def blank_results(self, *, sparse: bool) -> Attended:
         target_width = self.keys.shape[1] if self.with_target else 0
@@ -153,14 +156,14 @@ def register_attention(
     forward_op = register(
         name,
         f"({_INPUTS}, bool with_target, Tensor? ranges) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        lambda *inputs: tuple(passes(inputs[-1]).forward(Problem.of(*inputs[:-1]))),
+        lambda *inputs: tuple(passes(inputs[-1]).forward(Problem.of(*inputs))),
         lambda *inputs: tuple(Problem.of(*inputs[:-1]).blank_results(sparse=sparse)),
     )
     backward_op = register(
         f"{name}_backward",
         f"({_INPUTS}, Tensor? ranges, Tensor d_output, Tensor? d_lse, Tensor[] results) -> (Tensor, Tensor, Tensor)",
         lambda *inputs: passes(inputs[-4]).backward(
-            Problem.of(*inputs[:-4]), inputs[-3], inputs[-2], Attended(*inputs[-1])
+            Problem.of(*inputs[:-4])._replace(ranges=inputs[-4]), inputs[-3], inputs[-2], Attended(*inputs[-1])
         ),
         lambda *inputs: Problem.of(*inputs[:-4]).blank_gradients(),
     )

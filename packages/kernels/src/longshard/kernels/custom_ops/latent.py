@@ -37,7 +37,7 @@ def register_latent(
 
     def compute(*inputs: Any) -> tuple[Tensor, ...]:
         output, *kept = blank(*inputs)
-        arguments = (kernels, LatentProblem(*inputs[:-1]), output, Attended(*kept))
+        arguments = (kernels, LatentProblem(*inputs), output, Attended(*kept))
         if masked is None or (ranges := inputs[-1]) is None:
             module.forward(*arguments)
         else:
@@ -46,7 +46,7 @@ def register_latent(
 
     def gradients(*inputs: Any) -> Gradients:
         *fields, ranges, d_output, d_lse, kept = inputs
-        arguments = (kernels, LatentProblem(*fields), d_output, d_lse, Attended(*kept))
+        arguments = (kernels, LatentProblem(*fields)._replace(ranges=ranges), d_output, d_lse, Attended(*kept))
         found: Gradients = (
             module.backward(*arguments)
             if masked is None or ranges is None

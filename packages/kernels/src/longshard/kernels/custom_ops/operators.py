@@ -27,6 +27,7 @@ class CustomOperators:
     ) -> None:
         """`masked` is sparse attention on dense kernels, if the backend has it: see `short_documents.py`."""
         self.masks = masked is not None
+        self._needs_ranges = sparse.needs_ranges
         either = masked and partial(routed, Passes(sparse.forward, sparse.backward), masked)
         self._select = register_selection(f"{prefix}lightning_indexer", select)
         self._index_stats = register_stats(f"{prefix}indexer_softmax_stats", softmax_stats)
@@ -48,12 +49,14 @@ class CustomOperators:
     def sparse_attention(
         self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
     ) -> AttentionOutputs:
-        return _attend(self._attend["sparse"], attention, value, indices, with_target, ranges if self.masks else None)
+        beside = ranges if self.masks or self._needs_ranges else None
+        return _attend(self._attend["sparse"], attention, value, indices, with_target, beside)
 
     def sparse_indexer_loss(
         self, attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
     ) -> Tensor:
-        return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
+        beside = ranges if self._needs_ranges else None
+        return call_loss(self._loss["sparse"], attention, indexer, teacher, beside, indices)
 
     def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
         return _attend(self._attend["dense"], attention, value, ranges, False, None)
@@ -77,7 +80,9 @@ class CustomOperators:
         query, latent, query_rope, key_rope, scale = attention
         tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
         operator = self._latent[_form(expansions, indices)]
-        keys, beside = (ranges, None) if indices is None else (indices, ranges if self.masks else None)
+        keys, beside = (
+            (ranges, None) if indices is None else (indices, ranges if self.masks or self._needs_ranges else None)
+        )
         output, *kept = operator(*tensors, keys, scale, with_target, beside)
         return _outputs(Attended(*kept)._replace(output=output), with_target)
 
@@ -94,7 +99,8 @@ class CustomOperators:
             return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
         operator = self._latent_loss[_form(expansions, indices)]
         if indices is not None:
-            return call_loss(operator, attention, indexer, teacher, None, indices, expansion=expansions.key)
+            beside = ranges if self._needs_ranges else None
+            return call_loss(operator, attention, indexer, teacher, beside, indices, expansion=expansions.key)
         index_stats = Stats(*self._index_stats(*(tensor.detach() for tensor in indexer), ranges))
         return call_loss(operator, attention, indexer, teacher, ranges, None, index_stats, expansions.key)
 

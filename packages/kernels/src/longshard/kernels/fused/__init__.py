@@ -21,8 +21,8 @@ OPERATORS = CustomOperators(
 )
 
 
-def ranges_objection(ranges: Tensor | None) -> None:
-    """This backend takes any key ranges."""
+def keys_objection(shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> None:
+    """This backend takes any key ranges and indices."""
 
 
 def objection(shape: Shape) -> str | None:

@@ -75,7 +75,8 @@ def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
     table, values = torch.cat([problem.latent, problem.key_rope], 2), slice(0, problem.latent.shape[2])
     for rows, query in _absorbed(problem.query, problem.key_expansion, len(table)):
         rope, keys = problem.query_rope[rows], problem.keys[rows]
-        yield rows, Problem(query, rope, table, values, keys, problem.scale, problem.with_target)
+        ranges = None if problem.ranges is None else problem.ranges[rows]
+        yield rows, Problem(query, rope, table, values, keys, problem.scale, problem.with_target, ranges)
 
 
 def _absorbed(query: Tensor, expansion: Tensor, keys: int) -> Iterator[tuple[slice, Tensor]]:

@@ -4,7 +4,7 @@ Given the whole softmax's statistics, each block's part of a gradient or a loss 
 the blocks, so an accelerator takes as few heads at a time as keep it busy, and as many keys as then fit.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def forward(
         own = _of_heads(kept, heads)
         parts = ((each.rows, kernels.forward(_piece(problem, inputs, matrix, heads, each))) for each in blocks)
         if len(blocks) > 1 or not blocks or blocks[0].rows != slice(0, len(output)):
-            _merge(parts, own)
+            merge(parts, own)
             continue
         _, part = next(parts)
         for whole, tensor in zip(own[:4], part, strict=False):
@@ -138,7 +138,7 @@ def _of_heads(results: Attended, heads: slice) -> Attended:
     return Attended(output, row_max, row_sum, residual, results.target)
 
 
-def _merge(parts: Iterator[tuple[slice, Attended]], results: Attended) -> None:
+def merge(parts: Iterable[tuple[slice | Tensor, Attended]], results: Attended) -> None:
     """Join the softmaxes over several blocks of keys, each for some of the queries."""
     # Finite, because -inf minus -inf is NaN for a query that has seen no key yet.
     lowest, acc = torch.finfo(results.row_max.dtype).min, torch.zeros_like(results.output, dtype=results.row_max.dtype)
@@ -146,7 +146,7 @@ def _merge(parts: Iterator[tuple[slice, Attended]], results: Attended) -> None:
     for rows, part in parts:
         both = torch.maximum(row_max[rows], part.row_max.masked_fill_(part.row_sum == 0, lowest))
         rescale, weight = exp_(row_max[rows] - both), exp_(part.row_max.sub_(both)).mul_(part.row_sum)
-        acc[rows].mul_(rescale[..., None]).addcmul_(part.exact(slice(None)), weight[..., None])
+        acc[rows] = acc[rows].mul_(rescale[..., None]).addcmul_(part.exact(slice(None)), weight[..., None])
         row_max[rows], row_sum[rows] = both, weight.addcmul_(row_sum[rows], rescale)
     results.store(slice(None), acc.div_(row_sum.clamp_min(1)[..., None]))
     row_max.masked_fill_(row_sum == 0, 0)

@@ -81,7 +81,7 @@ def _runs(problem: LatentProblem, ranges: Tensor) -> list[Run]:
 def _piece(problem: LatentProblem, run: Run) -> LatentProblem:
     queries = problem.query[run.rows], problem.query_rope[run.rows]
     keys = problem.latent[run.keys], problem.key_rope[run.keys]
-    return LatentProblem(*queries, *keys, *problem[4:6], run.own_indices(problem.keys), *problem[7:])
+    return LatentProblem(*queries, *keys, *problem[4:6], run.own_indices(problem.keys), *problem[7:9])
 
 
 def _whole(piece: LatentProblem) -> KeyBlock:

@@ -22,6 +22,8 @@ class Kernels(NamedTuple):
     loss: Callable[[LossProblem], Results]
     keeps_output: bool = False
     """Whether the sparse latent form keeps forward's output, because this backward does not compute it again."""
+    needs_ranges: bool = False
+    """Whether the sparse kernels must be given the key ranges beside the indices."""
 
 
 class LatentProblem(NamedTuple):
@@ -35,6 +37,8 @@ class LatentProblem(NamedTuple):
     """The indices, or the ranges."""
     scale: float
     with_target: bool = False
+    ranges: Tensor | None = None
+    """Beside the indices, if the backend asked for them."""
 
     def blank_results(self, form: Form, keeps_output: bool) -> tuple[Tensor, Attended]:
         """The output, and what backward needs: the statistics and, if it is dense or `keeps_output`, the kernel's own.

@@ -1,113 +1,153 @@
 """From key ranges to the vendor's segments, in calls that stay within its limits.
 
-The vendor's only mask is causal from the lower right: in a segment of `S` queries and `T` keys, query `i` sees the
-first `T - S + i + 1` keys. So a run of consecutive queries of one document is a segment, with the keys from the
-document's start to the run's end. Any further key would shift the mask, and let queries see the future.
+The one mask that all of the vendor's kernels take is causal from the lower right: in a segment of `S` queries and `T`
+keys, query `i` sees the first `T - S + i + 1` keys. So a run of consecutive queries of one document is a segment, with
+the keys from the document's start to the run's end. Any further key would shift the mask, and let queries see the
+future.
+
+A sliding window, or a block of keys that all of its queries see, is such a segment plus a triangle. That triangle is a
+segment too, once its queries and its keys are both reversed.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-MAX_SEGMENTS, MAX_KEYS, MAX_LOSS_QUERIES = 256, 128 * 1024, 8 * 1024
+from ..ranges import key_blocks, to_device
+
+MAX_SEGMENTS, MAX_KEYS, MAX_LOSS_QUERIES, MAX_INDEXER_KEYS = 256, 128 * 1024, 8 * 1024, 8 * 1024**2
+LOWER_RIGHT = 3
+"""The vendor's `sparse_mode` for its causal mask."""
+
+Rows = slice | Tensor
+"""A slice where that will do, because it needs no gather."""
 
 
-class Segment(NamedTuple):
+class VendorCall(NamedTuple):
+    """Segments, laid end to end. A query occurs once in a call; a key may have copies."""
+
+    queries: Rows
+    keys: Rows
+    query_ends: list[int]
+    key_ends: list[int]
+
+    def to(self, device: torch.device) -> "VendorCall":
+        queries, keys = (rows if isinstance(rows, slice) else to_device(rows, device) for rows in self[:2])
+        return self._replace(queries=queries, keys=keys)
+
+    def ends_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The queries' and the keys' ends, for the kernels that take them as tensors."""
+        queries, keys = (to_device(torch.tensor(ends, dtype=torch.int32, device="cpu"), device) for ends in self[2:])
+        return queries, keys
+
+
+def add_rows(total: Tensor, rows: Rows, part: Tensor) -> None:
+    """Add `part` to these rows of `total`, which may repeat."""
+    if isinstance(rows, slice):
+        total[rows].add_(part)
+    else:
+        total.index_add_(0, rows, part.to(total.dtype))
+
+
+def causal_calls(ranges: Tensor, max_queries: int | None = None) -> list[VendorCall]:
+    """Calls in which each query meets all of its keys at once. Queries without keys are left out.
+
+    A segment with over `MAX_KEYS` keys gets a call of its own. `ranges` and the results are on the host.
+    """
+    return _planned(_runs(ranges, causal=True), min(max_queries or MAX_KEYS, MAX_KEYS), MAX_SEGMENTS, MAX_KEYS)
+
+
+def dense_calls(ranges: Tensor, max_keys: int) -> list[VendorCall]:
+    """Calls of at most `max_keys` keys, over which a query's keys may be spread."""
+    max_keys = min(max_keys, MAX_KEYS)
+    if (ranges.diff() <= max_keys).all():
+        runs = _runs(ranges, causal=False)
+        return _planned(runs, max_keys, MAX_SEGMENTS, max_keys)
+    blocks = (ranges.clamp(block.keys.start, block.keys.stop) for block in key_blocks(ranges, max_keys))
+    return [call for block in blocks for call in dense_calls(block, max_keys)]
+
+
+def copies_too_much(ranges: Tensor, *, causal: bool) -> bool:
+    """A layout has a few runs a document. Irregular ranges have one for each query, with its own copy of the keys."""
+    copied = sum(run.end + run.end_step * (run.queries - 1) - run.start for run in _runs(ranges, causal=causal))
+    return copied > 0 and copied > 32 * int(ranges.max())
+
+
+class _Run(NamedTuple):
+    """Consecutive queries. From each to the next, the start and the end of the keys grow by 0 or 1."""
+
+    first: int
+    queries: int
+    start: int
+    end: int
+    start_step: int
+    end_step: int
+
+
+class _Segment(NamedTuple):
     queries: range
     keys: range
 
 
-@dataclass(frozen=True)
-class VendorCall:
-    """Segments whose queries follow each other. Their keys may overlap, so the call gets copies."""
-
-    segments: list[Segment]
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.segments[0].queries.start, self.segments[-1].queries.stop)
-
-    @cached_property
-    def query_ends(self) -> list[int]:
-        return list(accumulate(len(segment.queries) for segment in self.segments))
-
-    @cached_property
-    def key_ends(self) -> list[int]:
-        return list(accumulate(len(segment.keys) for segment in self.segments))
-
-    def key_rows(self, device: torch.device) -> Tensor:
-        return self._key_rows.to(device, non_blocking=True)
-
-    def first_keys(self, device: torch.device) -> Tensor:
-        """`[queries, 1]`. The vendor's indices count from these."""
-        return self._per_query[:, :1].to(device, non_blocking=True)
-
-    def own_segments(self, device: torch.device) -> Tensor:
-        """`[queries, 2]`: the first query of each one's segment within the call, and that segment's size."""
-        return self._per_query[:, 1:].to(device, torch.int64, non_blocking=True)
-
-    @cached_property
-    def _key_rows(self) -> Tensor:
-        shifts = [segment.keys.stop - end for segment, end in zip(self.segments, self.key_ends, strict=True)]
-        repeated = _repeat(shifts, [len(segment.keys) for segment in self.segments])
-        return repeated.add_(torch.arange(len(repeated), device="cpu"))
-
-    @cached_property
-    def _per_query(self) -> Tensor:
-        facts = [(keys.start, queries.start - self.rows.start, len(queries)) for queries, keys in self.segments]
-        return _repeat(facts, [size for *_, size in facts])
+def _runs(ranges: Tensor, *, causal: bool) -> tuple[_Run, ...]:
+    """The runs of the queries that have keys. In a `causal` one, only the end grows."""
+    if not len(ranges):
+        return ()
+    steps, seeing, grows = ranges.diff(dim=0), ranges[:, 0] < ranges[:, 1], ranges.new_tensor([[0, 1]])
+    regular = (steps == grows if causal else (steps == 0) | (steps == 1)).all(1) & (seeing[1:] == seeing[:-1])
+    breaks = ~regular & (seeing[1:] | seeing[:-1])
+    breaks[1:] |= regular[:-1] & seeing[2:] & (steps[1:] != steps[:-1]).any(1)
+    edges = torch.cat([ranges.new_zeros(1), breaks.nonzero()[:, 0] + 1, ranges.new_tensor([len(ranges)])])
+    firsts, sizes = edges[:-1], edges.diff()
+    own_steps = torch.cat([steps, grows])[firsts].where(sizes[:, None] > 1, grows)
+    table = torch.cat([firsts[:, None], sizes[:, None], ranges[firsts], own_steps], 1)
+    return tuple(map(_Run._make, table[seeing[firsts]].tolist()))
 
 
-def _repeat(values: Sequence[object], counts: list[int]) -> Tensor:
-    # Not inference tensors, even if the first caller wants those: later calls share them.
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=torch.int32, device="cpu").repeat_interleave(
-            torch.tensor(counts, device="cpu"), 0
-        )
+def _segments(run: _Run, max_queries: int) -> Iterator[_Segment]:
+    causal = run.start_step < run.end_step
+    step = max_queries if causal else min(max_queries, run.end - run.start)
+    for done in range(0, run.queries, step):
+        queries = range(run.first + done, run.first + min(done + step, run.queries))
+        start, last_end = run.start + done * run.start_step, run.end + (done + len(queries) - 1) * run.end_step
+        keys, extra = range(start, last_end), len(queries) - 1
+        if causal:
+            yield _Segment(queries, keys)
+        elif run.start_step > run.end_step:
+            yield _Segment(queries[::-1], keys[::-1])
+        else:
+            # In a window the triangle has the first keys, and in a block the last.
+            yield _Segment(queries, keys[extra * run.start_step :])
+            if extra:
+                yield _Segment(queries[:-1][::-1], keys[:extra][::-1] if run.start_step else keys[::-1][:extra])
 
 
-def objection(ranges: Tensor) -> str | None:
-    sizes = ranges.diff()[:, 0].cpu()
-    if len(sizes) == 0 or sizes.min() < 1:
-        return "every query must see a key"
-    if sizes.max() > MAX_KEYS:
-        return f"a query may see {MAX_KEYS:,} keys at most"
-    # A balanced layout has a few runs a document. A sliding window would have one for each query.
-    if int(ranges.cpu()[_run_stops(ranges) - 1].diff().sum()) > 32 * int(ranges.max()):
-        return "the key ranges are not causal runs of documents"
-    return None
-
-
-def vendor_calls(ranges: Tensor, max_queries: int | None = None) -> list[VendorCall]:
-    stops = _run_stops(ranges)
-    runs = torch.cat([stops[:, None], ranges.cpu()[stops - 1]], 1)
-    return _planned(tuple(runs.flatten().tolist()), max_queries or len(ranges), MAX_SEGMENTS, MAX_KEYS)
-
-
-@lru_cache(maxsize=8)  # so that the loop over documents runs once for all layers
-def _planned(runs: tuple[int, ...], limit: int, max_segments: int, max_keys: int) -> list[VendorCall]:
-    """`runs` has three numbers for each: where its queries stop, and its keys' start and stop."""
-    calls, segments, queries, keys = [], list[Segment](), 0, 0
-    stops = runs[::3]
-    for run in map(Segment, map(range, (0, *stops), stops), map(range, runs[1::3], runs[2::3])):
-        for first in run.queries[::limit]:
-            stop = min(first + limit, run.queries.stop)
-            segment = Segment(range(first, stop), range(run.keys.start, run.keys.stop - (run.queries.stop - stop)))
+@lru_cache(maxsize=256)  # so that the loop over documents runs once for all layers, for each of their pieces
+def _planned(runs: tuple[_Run, ...], max_queries: int, max_segments: int, max_keys: int) -> list[VendorCall]:
+    segments = [segment for run in runs for segment in _segments(run, max_queries)]
+    calls = []
+    for direction in (1, -1):  # apart, so that no call has a query twice
+        taken, queries, keys = list[_Segment](), 0, 0
+        for segment in (each for each in segments if each.queries.step == direction):
             queries, keys = queries + len(segment.queries), keys + len(segment.keys)
-            if segments and (len(segments) == max_segments or queries > limit or keys > max_keys):
-                calls.append(VendorCall(segments))
-                segments, queries, keys = [], len(segment.queries), len(segment.keys)
-            segments.append(segment)
-    return [*calls, VendorCall(segments)]
+            if taken and (len(taken) == max_segments or queries > max_queries or keys > max_keys):
+                calls.append(_call(taken))
+                taken, queries, keys = [], len(segment.queries), len(segment.keys)
+            taken.append(segment)
+        calls += [_call(taken)] if taken else []
+    return calls
 
 
-def _run_stops(ranges: Tensor) -> Tensor:
-    """Behind the last query of each run, in which every query sees one key more than the one before."""
-    host = ranges.cpu()
-    breaks = (host.diff(dim=0) != host.new_tensor([0, 1])).any(1).nonzero()[:, 0] + 1
-    return torch.cat([breaks, breaks.new_tensor([len(host)])])
+def _call(segments: Iterable[_Segment]) -> VendorCall:
+    queries, keys = zip(*segments, strict=True)
+    return VendorCall(_rows(queries), _rows(keys), *(list(accumulate(map(len, side))) for side in (queries, keys)))
+
+
+def _rows(parts: tuple[range, ...]) -> Rows:
+    if parts[0].step == 1 and all(before.stop == after.start for before, after in pairwise(parts)):
+        return slice(parts[0].start, parts[-1].stop)
+    return torch.cat([torch.arange(part.start, part.stop, part.step, device="cpu") for part in parts])

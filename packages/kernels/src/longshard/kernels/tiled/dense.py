@@ -38,7 +38,7 @@ def reciprocal(row_sum: Tensor) -> Tensor:
 
 
 def forward(problem: Problem) -> Attended:
-    query, query_rope, table, values, ranges, scale, _ = problem
+    query, query_rope, table, values, ranges, scale, *_ = problem
     results = Attended(*(tensor.zero_() for tensor in problem.blank_results(sparse=False)))
     table = key_heads_first(table)
     count, groups = query.shape[1], len(table)
@@ -60,7 +60,7 @@ def forward(problem: Problem) -> Attended:
 
 
 def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
-    query, query_rope, table, values, ranges, scale, _ = problem
+    query, query_rope, table, values, ranges, scale, *_ = problem
     table = key_heads_first(table)
     d_query, d_query_rope = query.new_zeros(query.shape), query_rope.new_zeros(query_rope.shape)
     d_table = torch.zeros_like(table)

@@ -19,7 +19,7 @@ OPERATORS = CustomOperators(
 )
 
 
-def ranges_objection(ranges: Tensor | None) -> None:
+def keys_objection(shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> None:
     """Any will do."""
 
 

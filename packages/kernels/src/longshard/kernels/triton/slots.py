@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..ranges import to_device
 from . import launching
 
 _WHOLE_TILES = 128
@@ -81,9 +82,7 @@ def packed(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def device_ranges(ranges: Tensor, device: torch.device) -> Tensor:
-    if ranges.is_cpu and device.type == "cuda":
-        ranges = ranges.int().pin_memory()  # a copy from pageable memory may make the host wait
-    return ranges.to(device, torch.int32, non_blocking=True).contiguous()
+    return to_device(ranges.int(), device).contiguous()
 
 
 def _whole_tiles(slots: int) -> int:

@@ -1,0 +1,109 @@
+"""The indexer on the vendor's kernels: its top-k, its softmax statistics, and its side of both losses."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..backend import Indexer
+from ..custom_ops.attention import Attended
+from ..custom_ops.losses import LossProblem, Results
+from ..latent.expanded import merge
+from ..ranges import to_device
+from . import segments
+from .segments import LOWER_RIGHT, VendorCall, add_rows
+
+HEADS, WIDTH = (8, 16, 32, 64), 128
+
+
+def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
+    device, beyond = indices.device, segments.MAX_INDEXER_KEYS
+    starts = to_device(ranges[:, :1].int(), device)
+    for planned in segments.causal_calls(ranges.cpu()):
+        call, (query_ends, key_ends) = planned.to(device), planned.ends_on(device)
+        local, _ = torch.ops.npu.npu_lightning_indexer(
+            *_operands(indexer, call),
+            actual_seq_lengths_query=query_ends,
+            actual_seq_lengths_key=key_ends,
+            layout_query="TND",
+            layout_key="TND",
+            sparse_count=indices.shape[1],
+            sparse_mode=LOWER_RIGHT,
+        )
+        # The vendor orders them by score. fp32 holds them exactly, and an NPU sorts integers only on its slow cores.
+        rows = local[:, 0].float().masked_fill(local[:, 0] < 0, beyond).sort(1).values.int()
+        indices[call.queries] = (rows + starts[call.queries]).masked_fill(rows == beyond, -1)
+
+
+def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    def as_attention(maxima: Tensor, sums: Tensor) -> Attended:
+        """One head without values, which is how `merge` takes a softmax."""
+        nothing = maxima.new_empty(len(maxima), 1, 0)
+        return Attended(nothing, maxima[:, None], sums[:, None], nothing, nothing[:, 0])
+
+    def stats(call: VendorCall) -> Attended:
+        maxima, sums = torch.ops.npu.npu_dense_lightning_indexer_softmax_lse(
+            *_operands(indexer, call),
+            actual_seq_qlen=call.query_ends,
+            actual_seq_klen=call.key_ends,
+            layout="TND",
+            sparse_mode=LOWER_RIGHT,
+        )
+        return as_attention(maxima[0], sums[0])
+
+    calls = (call.to(row_max.device) for call in segments.dense_calls(ranges.cpu(), segments.MAX_KEYS))
+    merge(((call.queries, stats(call)) for call in calls), as_attention(row_max, row_sum))
+
+
+def add_loss(
+    kernel: Callable[..., Results],
+    problem: LossProblem,
+    call: VendorCall,
+    attention: Sequence[Tensor],
+    others: Sequence[Tensor],
+    results: Results,
+) -> None:
+    """Add one call's loss and gradients to `results`.
+
+    `attention` is the call's query, key, rope query and rope key. `others` are the kernel's tensors after the weights.
+    """
+    query, key, query_rope, key_rope = (tensor.contiguous() for tensor in attention)
+    *gradients, part = kernel(
+        query,
+        key,
+        *_operands(Indexer(*problem[:3]), call),
+        *(tensor.contiguous() for tensor in others),
+        problem.scale,
+        query_rope=query_rope,
+        key_rope=key_rope,
+        actual_seq_qlen=call.query_ends,
+        actual_seq_klen=call.key_ends,
+        layout="TND",
+        sparse_mode=LOWER_RIGHT,
+    )
+    loss, d_query, d_key, d_weights = results
+    loss += part[0]
+    if problem.with_gradients:
+        heads, width = d_query.shape[1:]
+        add_rows(d_query, call.queries, gradients[0][:, :heads, :width])
+        add_rows(d_key, call.keys, gradients[1][:, 0, :width])
+        add_rows(d_weights, call.queries, gradients[2][:, :heads])
+
+
+def padded(tensor: Tensor, *sizes: int) -> Tensor:
+    """Contiguous, with zeros that bring the last dimensions to these sizes."""
+    missing = [size - has for size, has in zip(sizes, tensor.shape[-len(sizes) :], strict=True)]
+    amounts = [amount for after in reversed(missing) for amount in (0, after)]
+    return (pad(tensor, amounts) if any(missing) else tensor).contiguous()
+
+
+def _operands(indexer: Indexer, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
+    """Heads and channels of zeros change no score, and bring a small indexer to a size that the vendor takes."""
+    query, key, weights = indexer
+    heads = next(count for count in HEADS if count >= query.shape[1])
+    return (
+        padded(query[call.queries], heads, WIDTH),
+        padded(key[call.keys], WIDTH)[:, None],
+        padded(weights[call.queries].to(query.dtype), heads),
+    )

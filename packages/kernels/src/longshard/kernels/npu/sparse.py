@@ -1,0 +1,123 @@
+"""Sparse attention and its loss on the vendor's kernels."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..custom_ops.attention import Attended, Problem, Triple
+from ..custom_ops.losses import LossProblem, Results
+from ..ranges import to_device
+from . import segments
+from .indexer import add_loss
+from .segments import LOWER_RIGHT, VendorCall, add_rows
+
+_ABSORBED = 2
+"""The vendor's `attention_mode` for one key head with a rope part."""
+
+
+class _Operands(NamedTuple):
+    query: Tensor
+    key: Tensor
+    query_rope: Tensor
+    key_rope: Tensor
+
+
+def forward(problem: Problem) -> Attended:
+    results = Attended(*(tensor.zero_() for tensor in problem.blank_results(sparse=True)))
+    for call, indices in _calls(problem.ranges, problem.keys):
+        output, row_max, row_sum = _attend(
+            _operands(problem, call), indices, call.ends_on(indices.device), problem.scale
+        )
+        results.output[call.queries] = output
+        results.row_max[call.queries], results.row_sum[call.queries] = row_max[0], row_sum[0]
+    return results
+
+
+def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results: Attended) -> Triple:
+    """The vendor's backward reads the output. It is computed again, because keeping it takes 128 KiB a token."""
+    d_query, d_query_rope = (tensor.new_zeros(tensor.shape) for tensor in problem[:2])
+    d_table = problem.table.new_zeros(problem.table.shape, dtype=torch.float32)
+    results.output.zero_()
+    for call, indices in _calls(problem.ranges, problem.keys):
+        operands, ends = _operands(problem, call), call.ends_on(indices.device)
+        attended = _attend(operands, indices, ends, problem.scale)
+        d_part, d_key, d_value, d_part_rope, d_key_rope = torch.ops.npu.npu_sparse_flash_attention_grad(
+            operands.query,
+            operands.key,
+            operands.key,
+            indices,
+            d_output[call.queries].contiguous(),
+            *attended,
+            problem.scale,
+            1,
+            query_rope=operands.query_rope,
+            key_rope=operands.key_rope,
+            actual_seq_qlen=ends[0],
+            actual_seq_kvlen=ends[1],
+            layout="TND",
+            sparse_mode=LOWER_RIGHT,
+            attention_mode=_ABSORBED,
+        )
+        d_query[call.queries], d_query_rope[call.queries] = d_part, d_part_rope
+        add_rows(d_table, call.keys, torch.cat([d_key.float().add_(d_value), d_key_rope.float()], 2))
+        if results.output.shape[2]:
+            results.output[call.queries] = attended[0]
+    return d_query, d_query_rope, d_table.to(d_query.dtype)
+
+
+def loss(problem: LossProblem) -> Results:
+    assert problem.indices is not None
+    results, kernel = problem.blank_results(), torch.ops.npu.npu_sparse_lightning_indexer_grad_kl_loss
+    for call, indices in _calls(problem.ranges, problem.indices, segments.MAX_LOSS_QUERIES):
+        stats = [tensor[call.queries][None].float() for tensor in (problem.row_max, problem.row_sum)]
+        add_loss(kernel, problem, call, _operands(problem, call), [indices, *stats], results)
+    return results
+
+
+def _calls(
+    ranges: Tensor | None, indices: Tensor, max_queries: int | None = None
+) -> Iterator[tuple[VendorCall, Tensor]]:
+    """Each call, with its indices `[queries, 1, topk]`, which count from their segment's first key.
+
+    A query that sees more keys than a call takes is a segment of its own, of just the keys that it selected.
+    """
+    assert ranges is not None
+    host, device, topk = ranges.cpu(), indices.device, indices.shape[1]
+    long, starts = host.diff() > segments.MAX_KEYS, to_device(host[:, :1].int(), device)
+    for call in (each.to(device) for each in segments.causal_calls(host.masked_fill(long, 0), max_queries)):
+        yield call, (indices[call.queries].int() - starts[call.queries]).clamp_(min=-1)[:, None].contiguous()
+    if long.any():
+        step = min(segments.MAX_SEGMENTS, segments.MAX_KEYS // topk)
+        in_order = torch.arange(topk, dtype=torch.int32, device=device).repeat(step, 1, 1)
+        for rows in to_device(long.nonzero()[:, 0], device).split(step):
+            ends = list(range(1, len(rows) + 1))
+            yield VendorCall(rows, indices[rows].flatten(), ends, [end * topk for end in ends]), in_order[: len(rows)]
+
+
+def _operands(problem: Problem | LossProblem, call: VendorCall) -> _Operands:
+    key, key_rope = problem.table[call.keys].tensor_split([problem.query.shape[2]], 2)
+    tensors = (problem.query[call.queries], key, problem.query_rope[call.queries], key_rope)
+    return _Operands(*(tensor.contiguous() for tensor in tensors))
+
+
+def _attend(operands: _Operands, indices: Tensor, ends: tuple[Tensor, Tensor], scale: float) -> Triple:
+    """The output, and the statistics `[1, queries, N]`."""
+    results: Triple = torch.ops.npu.npu_sparse_flash_attention(
+        operands.query,
+        operands.key,
+        operands.key,
+        indices,
+        scale,
+        actual_seq_lengths_query=ends[0],
+        actual_seq_lengths_kv=ends[1],
+        query_rope=operands.query_rope,
+        key_rope=operands.key_rope,
+        layout_query="TND",
+        layout_kv="TND",
+        sparse_mode=LOWER_RIGHT,
+        attention_mode=_ABSORBED,
+        return_softmax_lse=True,
+    )
+    return results
