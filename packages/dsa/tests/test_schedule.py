@@ -151,8 +151,8 @@ def test_a_given_key_of_another_document_is_refused():
 
 
 class CopyingQueries(GroupedQueries):
-    def attend(self, keys, *others):
-        return super().attend([tensor.clone() for tensor in keys], *others)
+    def attend(self, keys, *others, **options):
+        return super().attend([tensor.clone() for tensor in keys], *others, **options)
 
 
 @on_ranks(2)

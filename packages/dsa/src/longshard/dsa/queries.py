@@ -36,18 +36,27 @@ class Queries(Protocol):
     """One form of attention.
 
     In every method, `keys` holds the fetched tensors in the order of `AttentionSteps.keys`, and `key_ranges` is
-    `[S, 2]`. `topk_indices` is `[B, S, 1, topk]`, or `None` for dense attention.
+    `[S, 2]`. `topk_indices` is `[B, S, 1, topk]`, or `None` for dense attention. `check_indices` is passed on to
+    the kernels.
     """
 
     def attend(
-        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, with_target: bool = False
+        self,
+        keys: Sequence[Tensor],
+        topk_indices: Tensor | None,
+        key_ranges: Tensor,
+        with_target: bool = False,
+        *,
+        check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
         """Returns the heads' outputs, `[B, S, N, V]`, and their softmax statistics.
 
         `with_target` says that a sparse indexer loss follows, so the statistics should hold the target if they can.
         """
 
-    def softmax_stats(self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor) -> SoftmaxStats:
+    def softmax_stats(
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
+    ) -> SoftmaxStats:
         """Returns the statistics of `attend`, where the output is not needed."""
 
     def indexer_loss(
@@ -57,6 +66,8 @@ class Queries(Protocol):
         key_ranges: Tensor,
         stats: SoftmaxStats,
         index: IndexOperands,
+        *,
+        check_indices: bool = True,
     ) -> Tensor:
         """Returns the KL divergence of the index scores from the attention, summed over the queries."""
 
@@ -69,19 +80,34 @@ class GroupedQueries(NamedTuple):
     scale: float
 
     def attend(
-        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, with_target: bool = False
+        self,
+        keys: Sequence[Tensor],
+        topk_indices: Tensor | None,
+        key_ranges: Tensor,
+        with_target: bool = False,
+        *,
+        check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
         key, value = keys
         if topk_indices is None:
             results = kernels.dense_attention(self.query, key, value, scale=self.scale, key_ranges=key_ranges)
         else:
             results = kernels.sparse_attention(
-                self.query, key, value, topk_indices, scale=self.scale, key_ranges=key_ranges, return_target=with_target
+                self.query,
+                key,
+                value,
+                topk_indices,
+                scale=self.scale,
+                key_ranges=key_ranges,
+                return_target="auto" if with_target else False,
+                check_indices=check_indices,
             )
         return results[0], SoftmaxStats(*results[1:])
 
-    def softmax_stats(self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor) -> SoftmaxStats:
-        return self.attend(keys, topk_indices, key_ranges)[1]
+    def softmax_stats(
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
+    ) -> SoftmaxStats:
+        return self.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
     def indexer_loss(
         self,
@@ -90,10 +116,14 @@ class GroupedQueries(NamedTuple):
         key_ranges: Tensor,
         stats: SoftmaxStats,
         index: IndexOperands,
+        *,
+        check_indices: bool = True,
     ) -> Tensor:
         if topk_indices is not None:
             tensors = (self.query, keys[0], *index, topk_indices, *stats[:2])
-            return kernels.sparse_indexer_loss(*tensors, scale=self.scale, key_ranges=key_ranges, target=stats.target)
+            return kernels.sparse_indexer_loss(
+                *tensors, scale=self.scale, key_ranges=key_ranges, target=stats.target, check_indices=check_indices
+            )
         index_stats = kernels.indexer_softmax_stats(*index, key_ranges=key_ranges)
         return kernels.dense_indexer_loss(
             self.query, keys[0], *index, *stats[:2], *index_stats, self.scale, key_ranges=key_ranges
@@ -114,18 +144,31 @@ class LatentQueries(NamedTuple):
     scale: float
 
     def attend(
-        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, with_target: bool = False
+        self,
+        keys: Sequence[Tensor],
+        topk_indices: Tensor | None,
+        key_ranges: Tensor,
+        with_target: bool = False,
+        *,
+        check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
         latent, key_rope = keys
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
         results = kernels.latent_attention(
-            *tensors, scale=self.scale, topk_indices=topk_indices, key_ranges=key_ranges, return_target=with_target
+            *tensors,
+            scale=self.scale,
+            topk_indices=topk_indices,
+            key_ranges=key_ranges,
+            return_target="auto" if with_target else False,
+            check_indices=check_indices,
         )
         return results[0], SoftmaxStats(*results[1:])
 
-    def softmax_stats(self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor) -> SoftmaxStats:
+    def softmax_stats(
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
+    ) -> SoftmaxStats:
         without_values = self._replace(value_expansion=self.value_expansion[..., :0])
-        return without_values.attend(keys, topk_indices, key_ranges)[1]
+        return without_values.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
     def indexer_loss(
         self,
@@ -134,9 +177,16 @@ class LatentQueries(NamedTuple):
         key_ranges: Tensor,
         stats: SoftmaxStats,
         index: IndexOperands,
+        *,
+        check_indices: bool = True,
     ) -> Tensor:
         latent, key_rope = keys
         tensors = (self.query, latent, self.key_expansion, *index, *stats[:2], self.query_rope, key_rope)
         return kernels.latent_indexer_loss(
-            *tensors, scale=self.scale, topk_indices=topk_indices, key_ranges=key_ranges, target=stats.target
+            *tensors,
+            scale=self.scale,
+            topk_indices=topk_indices,
+            key_ranges=key_ranges,
+            target=stats.target,
+            check_indices=check_indices,
         )

@@ -59,6 +59,7 @@ def context_parallel_attention(
     topk: int | None = None,
     topk_indices: Tensor | None = None,
     local_indices: bool = False,
+    check_indices: bool = True,
     dense: bool = False,
     indexer_loss: bool = False,
     refetcher: Refetcher | None = None,
@@ -79,6 +80,8 @@ def context_parallel_attention(
         topk_indices: `[B, S, 1, topk]`, an earlier selection to use. Nothing is selected then.
         local_indices: The indices, given and returned, are rows of the fetched keys instead of positions in the whole
             sequence. That spares renumbering them, and a second copy.
+        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
+            only for a selection that this function returned for the same layout.
         dense: Attend to all visible keys even if there is a selection, which is then only observed and returned.
         indexer_loss: Also compute the indexer's loss, over the keys that attention sees.
         refetcher: Frees the fetched keys after forward, and fetches them again for backward. Share one among the
@@ -100,6 +103,7 @@ def context_parallel_attention(
     if given is not None and not local_indices:
         topk_indices = visible.to_rows(given)
     runs_indexer = indexer_loss or (topk is not None and topk_indices is None)
+    check_indices = check_indices and given is not None  # a new selection needs no check
 
     # The order matters: backward, too, overlaps only the work between a fetch's start and its wait.
     if runs_indexer:
@@ -119,15 +123,14 @@ def context_parallel_attention(
         observer(queries, keys, topk_indices)
     attended = None if dense else topk_indices
     refetcher = refetcher if refetcher is not None and refetcher.active else None
-    # Ascend's kernels return no target, and asking for it would leave them out.
-    with_target = indexer_loss and attended is not None and attended.device.type != "npu"
-    attend = partial(queries.attend, keys, attended, ranges, with_target)
+    with_target = indexer_loss and attended is not None
+    attend = partial(queries.attend, keys, attended, ranges, with_target, check_indices=check_indices)
     heads, stats = refetcher.saving_shards(attend, own_keys, keys) if refetcher else attend()
     output = steps.output(heads)
 
     loss = None
     if indexer_loss:
-        loss_of = partial(queries.indexer_loss, keys, attended, ranges, stats)
+        loss_of = partial(queries.indexer_loss, keys, attended, ranges, stats, check_indices=check_indices)
         if on_index_gradients is not None:
             loss, gradients = loss_and_gradients(loss_of, index, layout)
             on_index_gradients(gradients)

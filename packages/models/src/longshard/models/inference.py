@@ -97,7 +97,7 @@ def _attend(
     if key.shape[1] > topk:
         index_query, weights = steps.index_query()
         indices = kernels.lightning_indexer(index_query, index_key, weights, topk=topk, key_ranges=ranges)
-    return steps.output(queries.attend([key, value], indices, ranges)[0]), None
+    return steps.output(queries.attend([key, value], indices, ranges, check_indices=False)[0]), None
 
 
 def _with_cached(cache: Cache, layer: int, key: Tensor, value: Tensor, index_key: Tensor) -> list[Tensor]:

@@ -49,6 +49,7 @@ class ParallelAttention:
             topk=self._topk if selects else None,
             topk_indices=given if isinstance(given, Tensor) else None,
             local_indices=True,
+            check_indices=False,
             dense=not sparse,
             refetcher=forward_pass.refetcher,
             observer=forward_pass.observer,

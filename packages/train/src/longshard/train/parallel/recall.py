@@ -50,7 +50,7 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
         def share(part: SoftmaxStats) -> Tensor:
             return ((part.row_max - dense.row_max).exp() * part.row_sum / dense.row_sum)[0].mean((0, 2))
 
-        chosen = share(queries.softmax_stats(keys, indices, ranges))
+        chosen = share(queries.softmax_stats(keys, indices, ranges, check_indices=False))
         last = share(queries.softmax_stats(keys, None, recent))
         sums.add_((torch.stack([chosen, topk / visible, last, torch.ones_like(last)]) * (visible > topk)).sum(1))
 
