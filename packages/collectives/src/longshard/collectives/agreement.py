@@ -2,9 +2,9 @@
 
 import hashlib
 import pickle
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,67 +13,68 @@ from torch.profiler import record_function
 
 from longshard.dtensor import UserError
 
-from .torch_private import timeout_of
+from . import hosts
 
 Value = TypeVar("Value")
 
 _NOTE = 64
 """int64 values in a rank's note. The size is fixed, so that ranks that are in different calls can still compare."""
 
-_INLINE = 255
-
-_SIDE_GROUPS: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroupGloo] = WeakKeyDictionary()
-
-
-def open_side_group(group: dist.ProcessGroup) -> dist.ProcessGroupGloo:
-    """The group's ranks once more, on gloo, so that their hosts can meet without waiting for a device.
-
-    Unlike `new_group`, it needs only the members, which all make this call or their first `agree`.
-    """
-    if group not in _SIDE_GROUPS:
-        store = dist.PrefixStore("longshard/side", group.get_group_store())  # type: ignore[attr-defined]
-        _SIDE_GROUPS[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout_of(group))
-    return _SIDE_GROUPS[group]
-
 
 def agree(
-    group: dist.ProcessGroup, facts: Mapping[str, object], numbers: Sequence[int] = (), problem: str | None = None
+    group: dist.ProcessGroup,
+    facts: Mapping[str, object],
+    numbers: Sequence[int] = (),
+    problem: str | None = None,
+    channel: int = 0,
 ) -> list[tuple[int, ...]]:
-    """One small exchange. Returns, for each of `numbers`, its value on every rank.
+    """Compare the ranks' facts and share their numbers, in one small exchange between the hosts.
 
-    Raises `UserError` on every rank if one has a `problem`, or if the ranks' `facts`, compared by `str`, differ.
+    Args:
+        group: The ranks, which all make this call.
+        facts: What must be the same on all ranks, by names for the error message. They are compared by `str`.
+        numbers: Integers to share. Every rank has as many.
+        problem: What is wrong on this rank, if anything.
+        channel: A thread that exchanges beside the main one needs a number of its own, the same on all ranks.
+
+    Returns:
+        For each of `numbers`, its value on every rank.
+
+    Raises:
+        UserError: On every rank, if one has a `problem`, or if the facts differ.
     """
     shown = {name: str(fact) for name, fact in facts.items()}
     digest = int.from_bytes(hashlib.sha256(repr(shown).encode()).digest()[:7])
     # A row for each rank can outgrow the note; the facts then vouch that every rank has as many.
     head, tail = numbers[: _NOTE - 1], numbers[_NOTE - 1 :]
     with record_function("longshard::agree"):
-        notes = _exchange(group, [-1 if problem else digest, *head], _NOTE)
+        notes = _exchange(group, [-1 if problem else digest, *head], _NOTE, channel)
         if problem or any(note[0] != digest for note in notes):
-            raise UserError(_explain(group, shown, problem))
-        rests = _exchange(group, tail, len(tail)) if tail else []
+            raise UserError(_explain(group, shown, problem, channel))
+        rests = _exchange(group, tail, len(tail), channel) if tail else []
     return [*list(zip(*notes, strict=True))[1 : 1 + len(head)], *zip(*rests, strict=True)]
 
 
-def gather_objects(group: dist.ProcessGroup, value: Value) -> list[Value]:
-    """`all_gather_object` between the hosts, over the side group. It is for checks, not for hot paths.
+def gather_objects(group: dist.ProcessGroup, value: Value, channel: int = 0) -> list[Value]:
+    """`all_gather_object` between the hosts, which waits for no device.
 
     Args:
         group: The ranks, which all make this call.
         value: Anything that pickles, with its tensors on the host. Sizes may differ widely between ranks.
+        channel: As for `agree`.
 
     Returns:
         Every rank's value, in rank order.
     """
-    mine, values = pickle.dumps(value), list[Value]()
-    # Small values travel in the first exchange. A large one is broadcast, so that no rank pads its own to that size.
-    for rank, (size, *start) in enumerate(_exchange(group, [len(mine), *mine[:_INLINE]], 1 + _INLINE)):
-        data = bytearray(mine) if rank == group.rank() else bytearray(start[:size]).ljust(size)
-        if size > _INLINE and group.size() > 1:
-            buffer = torch.frombuffer(data, dtype=torch.uint8)
-            open_side_group(group).broadcast(buffer, rank).wait()  # type: ignore[attr-defined]
-        values.append(pickle.loads(data))
-    return values
+    mine = pickle.dumps(value)
+    sizes = [size for (size,) in _exchange(group, [len(mine)], 1, channel)]
+    return [pickle.loads(data) for data in hosts.all_gather_bytes(group, mine, sizes, channel)]
+
+
+def gather_on_first(group: dist.ProcessGroup, value: Value) -> list[Value]:
+    """As `gather_objects`, for values that are too large to send to all. The other ranks get an empty list."""
+    mine = pickle.dumps(value)
+    return [pickle.loads(data) for data in hosts.gather_bytes(group, mine, gather_objects(group, len(mine)))]
 
 
 def describe(name: str, tensor: Tensor, free_dim: int | None = None) -> dict[str, object]:
@@ -89,16 +90,14 @@ def describe(name: str, tensor: Tensor, free_dim: int | None = None) -> dict[str
     }
 
 
-def _exchange(group: dist.ProcessGroup, values: Sequence[int], size: int) -> list[list[int]]:
-    mine = torch.tensor([*values, *[0] * (size - len(values))], dtype=torch.int64, device="cpu")
-    everyone = [mine.clone() for _ in range(group.size())]
-    if group.size() > 1:
-        open_side_group(group).allgather([everyone], [mine]).wait()  # type: ignore[attr-defined]
-    return [note.tolist() for note in everyone]
+def _exchange(group: dist.ProcessGroup, values: Sequence[int], size: int, channel: int) -> list[list[int]]:
+    mine = array("q", values).tobytes().ljust(8 * size, b"\0")
+    notes = hosts.all_gather_bytes(group, mine, [len(mine)] * group.size(), channel)
+    return [array("q", note).tolist() for note in notes]
 
 
-def _explain(group: dist.ProcessGroup, shown: dict[str, str], problem: str | None) -> str:
-    reports = gather_objects(group, (problem, shown))
+def _explain(group: dist.ProcessGroup, shown: dict[str, str], problem: str | None, channel: int) -> str:
+    reports = gather_objects(group, (problem, shown), channel)
     ranks = dist.get_process_group_ranks(group)
     for rank, (theirs, _) in zip(ranks, reports, strict=True):
         if theirs:

@@ -1,10 +1,12 @@
 """Every private name of torch that this layer uses. A test fails when one of them moves."""
 
+import os
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:
@@ -20,3 +22,16 @@ def version_of(tensor: Tensor) -> int:
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """How long the group's collectives wait."""
     return group._get_backend(group._device_types[0]).options._timeout
+
+
+def lazy_gloo_group(store: Store, rank: int, ranks: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+    """A gloo group in which two ranks connect only when they first send to each other."""
+    gloo, interface = dist.ProcessGroupGloo, os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    options = gloo._Options()  # type: ignore[attr-defined]
+    options._timeout = timeout
+    options._devices = [
+        gloo.create_device(interface=interface, lazy_init=True)
+        if interface
+        else gloo.create_default_device(lazy_init=True)
+    ]
+    return gloo(store, rank, ranks, options)

@@ -18,6 +18,8 @@ import torch.distributed as dist
 from rich.console import Console
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
+from longshard.collectives.torch_private import lazy_gloo_group
+
 from ..errors import describe
 from .stalls import is_timeout, stall_message
 
@@ -56,7 +58,7 @@ class _Tree:
 
     def __init__(self, store: Store, timeout: int) -> None:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        group = dist.ProcessGroupGloo(PrefixStore("watchdog", store), rank, size, timedelta(seconds=timeout))
+        group = lazy_gloo_group(PrefixStore("watchdog", store), rank, size, timedelta(seconds=timeout))
         self._rank, self._timeout, self._ending = rank, timeout, threading.Lock()
         neighbours = [(rank - 1) // 2, 2 * rank + 1, 2 * rank + 2]
         self._links = [_Link(group, other, self._end) for other in neighbours if 0 <= other < size]
@@ -108,6 +110,10 @@ class _Link(threading.Thread):
     def __init__(self, group: dist.ProcessGroupGloo, other: int, end: Callable[[_Notice], NoReturn]) -> None:
         super().__init__(daemon=True)
         self._group, self._other, self._end, self._sent = group, other, end, threading.Lock()
+        # Connect now, so that a neighbour's death is noticed from here on.
+        greetings = (transfer([torch.zeros(1)], other, 0) for transfer in (group.recv, group.send))  # type: ignore[attr-defined]
+        for greeting in list(greetings):
+            greeting.wait()
 
     def run(self) -> None:
         buffer = bytearray(_BYTES)
