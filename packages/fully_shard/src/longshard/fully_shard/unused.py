@@ -2,7 +2,10 @@
 
 from collections import defaultdict
 from functools import cache
+from weakref import WeakKeyDictionary
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -10,12 +13,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from longshard.collectives import agree
+from longshard.dtensor import mesh_device
 
 from .main_grad import clear_main_grad, get_gradient
 from .tensors import local_part
 
 _UNUSED = "longshard_unused"
 """An attribute of a parameter: whether this rank has added nothing to its gradient."""
+_COMPARED: WeakKeyDictionary[Optimizer, dict[DeviceMesh, int]] = WeakKeyDictionary()
+"""The numbers of parameters on which the ranks have agreed."""
 
 
 def note_use(param: Tensor, used: bool) -> None:
@@ -25,7 +31,7 @@ def note_use(param: Tensor, used: bool) -> None:
 
 @cache
 def skip_unused_in_optimizers() -> None:
-    """From now on, each optimizer's step begins with one small exchange between the hosts."""
+    """From now on, each optimizer's step begins with a small all-reduce."""
     register_optimizer_step_pre_hook(_drop_unused_gradients)
 
 
@@ -38,9 +44,12 @@ def _drop_unused_gradients(optimizer: Optimizer, *_: object) -> None:
     for mesh, params in by_mesh.items():
         if not any(hasattr(param, _UNUSED) for param in params):
             continue
-        unused = [_has_only_filler(param) for param in params]
-        for ranks in mesh.get_all_groups():
-            unused = [all(answers) for answers in agree(ranks, {"the optimizer's parameters": len(params)}, unused)]
+        groups = [group for group in mesh.get_all_groups() if group.size() > 1]
+        if (compared := _COMPARED.setdefault(optimizer, {})).get(mesh) != len(params):
+            for ranks in groups:
+                agree(ranks, {"the optimizer's parameters": len(params)})
+            compared[mesh] = len(params)
+        unused = _on_all_ranks([_has_only_filler(param) for param in params], groups, mesh_device(mesh))
         for param, drop in zip(params, unused, strict=True):
             vars(param)[_UNUSED] = False
             if drop:
@@ -48,7 +57,17 @@ def _drop_unused_gradients(optimizer: Optimizer, *_: object) -> None:
                 clear_main_grad(param, set_to_none=True)
 
 
+def _on_all_ranks(flags: list[bool], groups: list[dist.ProcessGroup], device: torch.device) -> list[bool]:
+    """Which flags are set on every rank. A rank that has set none knows that, so its host waits for nothing."""
+    shared = torch.zeros(len(flags), dtype=torch.int32, device=device)
+    if any(flags):
+        shared.copy_(torch.tensor(flags))
+    for group in groups:
+        dist.all_reduce(shared, dist.ReduceOp.MIN, group)
+    return shared.bool().tolist() if any(flags) else flags
+
+
 def _has_only_filler(param: Tensor) -> bool:
     # A penalty on the sharded parameter itself adds to its gradient outside the unit.
     gradient = get_gradient(param)
-    return getattr(param, _UNUSED, False) and (gradient is None or not local_part(gradient).any())
+    return getattr(param, _UNUSED, False) and gradient is not None and not local_part(gradient).any()
