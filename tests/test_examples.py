@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
@@ -21,7 +20,15 @@ from tests.support.dense_models import save_converted
 from tests.support.dsa_inputs import latent_inputs, random_inputs
 from tests.support.manual import DOCS, PAGES, blocks
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import one_process, packed, padded, random_documents, tiny_dense_model, tiny_model
+from tests.support.stock_models import (
+    one_process,
+    packed,
+    padded,
+    random_documents,
+    stored_weights,
+    tiny_dense_model,
+    tiny_model,
+)
 
 EXAMPLES = sorted(DOCS.glob("examples/*.py"))
 
@@ -79,7 +86,7 @@ def test_the_page_on_model_types(tmp_path):
     model(**shard_batch(packed(documents), mesh)).loss.backward()
     assert_same_gradients(model, one_process(reference, documents, "base").gradients)
     export_pretrained(model, tmp_path / "out")
-    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("in", "out")))
+    torch.testing.assert_close(*(stored_weights(tmp_path / name) for name in ("in", "out")))
 
 
 def test_the_page_on_converted_models(tmp_path, monkeypatch):

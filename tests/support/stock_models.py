@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
 
 from longshard.models.indexer import add_indexers
@@ -52,6 +53,11 @@ _OF_TYPE = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
 }
 ADDED_INDEXERS = {"index_topk": TOPK, "index_n_heads": 16, "index_head_dim": 8, "added_indexers": True}
+
+
+def stored_weights(folder):
+    """The tensors of a model's folder, from however many files."""
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
 
 
 def tiny_model(model_type="deepseek_v32", **changes):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import local_part
 from longshard.models import weight_writer
+from longshard.models.folders import exported_files, is_intact
 from longshard.train import (
     Checkpoints,
     export_adapter,
@@ -26,11 +28,10 @@ from longshard.train import (
     set_stage,
     update_routing_bias,
 )
-from longshard.train.weights.folders import exported_files, is_intact
 from tests.support.compare import assert_near, whole
 from tests.support.dense_models import IDS, SHAPES, edit_json, save_converted, save_dense
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import tiny_dense_model, tiny_model
+from tests.support.stock_models import stored_weights, tiny_dense_model, tiny_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 OLD_KEYS = {"rope_scaling": YARN, "rope_theta": 5000, "max_position_embeddings": 256}
@@ -177,13 +178,42 @@ def test_a_kill_leaves_the_old_model_or_the_new_or_no_config(tmp_path):
     def watched(change):
         return lambda *args, **kwargs: moments.append(contents(out)) or change(*args, **kwargs)
 
-    with mock.patch.multiple(Path, unlink=watched(Path.unlink), replace=watched(Path.replace)):
+    with mock.patch.object(Path, "replace", watched(Path.replace)):
         export_pretrained(new, out, overwrite=True)
     before, after = contents(tmp_path / "old"), contents(tmp_path / "new")
     assert (len(moments), moments[0], contents(out)) == (len(before) + len(after), before, after)
     for files in moments[1:]:
         assert "config.json" not in files
         assert files.items() <= before.items() or files.items() <= after.items()
+
+
+@on_ranks(1)
+def test_a_replacement_that_fails_brings_the_old_model_back(tmp_path):
+    model, out, replace = parallelize(tiny_model("llama"), init_mesh()), tmp_path / "out", Path.replace
+    export_pretrained(model, out)
+    before = contents(out)
+
+    def fail_in(moves):
+        numbers = count()
+
+        def move(*paths):
+            if next(numbers) in moves:
+                raise OSError("The disk is gone.")
+            return replace(*paths)
+
+        with mock.patch.object(Path, "replace", move), pytest.raises(ValueError, match="The disk is gone"):
+            export_pretrained(model, out, dtype=torch.bfloat16, overwrite=True)
+
+    for number in range(2 * len(before)):
+        fail_in([number])
+        assert (contents(out), list(out.glob(".*"))) == (before, [])
+
+    fail_in(range(len(before), 99))  # nothing can move back, as after a kill
+    fail_in([0])
+    (aside,) = out.glob(".export.partial/old-*")
+    assert (contents(out), contents(aside)) == ({}, before)
+    export_pretrained(model, out)
+    assert (contents(out), list(out.glob(".*"))) == (before, [])
 
 
 @on_ranks(1)
@@ -250,7 +280,7 @@ def test_the_prediction_layer_gets_the_trained_embedding_and_head(tmp_path, tied
     for parameter in model.parameters():
         local_part(parameter).detach().add_(1)
     export_pretrained(model, tmp_path / "out")
-    stored = load_file(tmp_path / "out/model.safetensors")
+    stored = stored_weights(tmp_path / "out")
     assert torch.equal(stored["model.layers.3.embed_tokens.weight"], whole(model.model.embed_tokens.weight))
     assert torch.equal(stored["model.layers.3.shared_head.head.weight"], whole(model.lm_head.weight))
     assert torch.equal(stored["model.layers.3.eh_proj.weight"], torch.ones(2, 2))

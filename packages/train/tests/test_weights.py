@@ -3,32 +3,31 @@
 import json
 import resource
 import signal
+import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from peft import LoraConfig
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import weight_files, weight_writer
-from longshard.train import export_pretrained, load_pretrained, parallelize, shard_batch, unshard
+from longshard.models import folders, parallel_writer, weight_files, weight_writer
+from longshard.train import Checkpoints, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
+from tests.support.stock_models import one_process, packed, random_documents, stored_weights, tiny_model
 
 PREDICTION = "model.layers.3.eh_proj.weight"
 
 
-def stored(folder):
-    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
-
-
 def rewrite(folder, change, **config):
-    weights = {key: tensor.clone() for key, tensor in stored(folder).items()}
+    weights = {key: tensor.clone() for key, tensor in stored_weights(folder).items()}
     change(weights)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
@@ -57,7 +56,7 @@ def rewrite(folder, change, **config):
 )
 @on_ranks()
 def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
-    weight_files._CHUNK, weight_writer._FILE_BYTES = 100, 30_000
+    weight_files._CHUNK, weight_writer._FILE_BYTES, parallel_writer._MESSAGE_BYTES = 100, 10_000, 2_000
     options = {"offload_policy": CPUOffloadPolicy(), "activation_checkpointing": True, "ep": sizes.pop("ep", 1)}
     mesh, stock, documents = init_mesh(**sizes), tiny_model(**changes), random_documents([25])
     on_first_rank(stock.save_pretrained, tmp_path / "in", **saving)
@@ -81,7 +80,9 @@ def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
         export_pretrained(model, tmp_path / "out")
     weight_writer._FILE_BYTES = 2**30
     export_pretrained(model, tmp_path / "out", overwrite=True)
-    assert [path.name for path in tmp_path.glob("out/model*")] == ["model.safetensors"]
+    sizes = [path.stat().st_size for path in tmp_path.glob("out/*.safetensors")]
+    assert len(sizes) == ranks
+    assert max(sizes) <= 1.1 * sum(sizes) / ranks
     assert (tmp_path / "out/tokenizer.json").exists()
 
 
@@ -112,11 +113,11 @@ def test_fp8_in_and_bf16_out_with_the_prediction_layer(tmp_path):
     export_pretrained(load_pretrained(tmp_path / "in", mesh), tmp_path / "narrowed", dtype=torch.bfloat16)
     export_pretrained(load_pretrained(tmp_path / "in", mesh, dtype=torch.bfloat16), tmp_path / "bf16")
     if dist.get_rank() == 0:
-        torch.testing.assert_close(stored(tmp_path / "fp32"), widened, rtol=0, atol=0)
+        torch.testing.assert_close(stored_weights(tmp_path / "fp32"), widened, rtol=0, atol=0)
         wide = ("mlp.gate.weight", "e_score_correction_bias", "weights_proj.weight")
         narrow = {key: tensor if key.endswith(wide) else tensor.bfloat16() for key, tensor in widened.items()}
         for name in ("narrowed", "bf16"):
-            torch.testing.assert_close(stored(tmp_path / name), narrow, rtol=0, atol=0)
+            torch.testing.assert_close(stored_weights(tmp_path / name), narrow, rtol=0, atol=0)
             config = json.loads((tmp_path / name / "config.json").read_text())
             assert (config["dtype"], config["num_nextn_predict_layers"]) == ("bfloat16", 1)
             assert "quantization_config" not in config
@@ -148,15 +149,73 @@ def test_a_weight_that_does_not_fit_is_named(tmp_path):
         load_pretrained(tmp_path, mesh)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "replicas", "options"),
+    [
+        ("deepseek_v32", {}, 1, {"ep": 4}),
+        ("glm_moe_dsa", {"tie_word_embeddings": True}, 2, {"ep": 2, "lora": {"r": 2, "init_lora_weights": False}}),
+        ("qwen3", {"tie_word_embeddings": True, "index_n_heads": 4}, 1, {"lora": {"r": 2, "init_lora_weights": False}}),
+    ],
+    ids=["ep", "tied, LoRA, ep and replicas", "tied, LoRA and grouped queries"],
+)
+@on_ranks(4)
+def test_four_ranks_write_a_quarter_each_of_a_model_that_fits_one_file(
+    model_type, changes, replicas, options, tmp_path
+):
+    mesh, opened = init_mesh(cp=2, dp_replicate=replicas), set()
+    lora = LoraConfig(**options.pop("lora")) if "lora" in options else None
+    stage = "base" if model_type == "qwen3" else "frozen"  # stock transformers leaves added indexers out
+    model = parallelize(tiny_model(model_type, **changes), mesh, stage=stage, lora=lora, **options)
+
+    def note(event, arguments):
+        if event == "open" and set(arguments[1] or "") & set("w+"):
+            opened.add(str(arguments[0]).partition(".partial/files/")[2])
+
+    sys.addaudithook(note)
+    with mock.patch.multiple(dist, send=None, recv=None, isend=None, irecv=None):
+        export_pretrained(model, out := tmp_path / "out")
+    sizes = {str(file.relative_to(out)): file.stat().st_size for file in out.rglob("*") if file.is_file()}
+    assert 0.15 <= sum(sizes.get(name, 0) for name in opened) / sum(sizes.values()) <= 0.35, sizes
+    with torch.no_grad():
+        micro = shard_batch({"input_ids": (ids := torch.arange(25)[None])}, mesh)
+        logits = unshard(model(**micro).logits, micro)
+        assert_near(AutoModelForCausalLM.from_pretrained(out)(ids).logits, logits, 1e-5)
+
+
 @on_ranks(2)
-def test_an_export_that_runs_out_of_room_keeps_the_old_folder(tmp_path):
+def test_an_export_that_runs_out_of_room_on_one_rank_keeps_the_old_folder(tmp_path):
     model = parallelize(tiny_model(), init_mesh(cp=2))
     export_pretrained(model, tmp_path / "out")
-    before = stored(tmp_path / "out")
+    before, parallel_writer._MESSAGE_BYTES = stored_weights(tmp_path / "out"), 2_000
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-    with pytest.raises(ValueError, match=r"could not be written.*File too large"):
-        export_pretrained(model, tmp_path / "out", overwrite=True)
+    for rank in range(2):
+        limit = 20_000 if dist.get_rank() == rank else resource.RLIM_INFINITY
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+        with pytest.raises(ValueError, match=f"could not be written. On rank {rank}: .*File too large"):
+            export_pretrained(model, tmp_path / "out", overwrite=True)
     dist.barrier()
-    torch.testing.assert_close(stored(tmp_path / "out"), before)
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    torch.testing.assert_close(stored_weights(tmp_path / "out"), before)
+    assert list(tmp_path.rglob(".*")) == []
+
+
+@on_ranks(2)
+def test_ranks_that_do_not_share_the_folder_are_told_so(tmp_path):
+    model, disk = parallelize(tiny_model(), init_mesh(cp=2)), tmp_path / f"machine-{dist.get_rank()}"
+    folders._SECONDS_TO_APPEAR = 0.2
+    (disk / ".out.partial/files").mkdir(parents=True)  # as a killed export leaves it
+    with pytest.raises(ValueError, match=r"On rank 1: .* that all machines share"):
+        export_pretrained(model, disk / "out")
+    with pytest.raises(OSError, match=r"On rank 1: .* that all machines share"):
+        Checkpoints(disk, model, torch.optim.SGD(model.parameters())).save(1)
+    dist.barrier()
+    assert list((tmp_path / "machine-0").iterdir()) == []
+
+
+@on_ranks(3)
+def test_the_digest_does_not_depend_on_the_ranks_that_read_it(tmp_path):
+    on_first_rank(tiny_model().save_pretrained, tmp_path, max_shard_size="20KB")
+    files = weight_files.WeightFiles(tmp_path)
+    with mock.patch.object(weight_files, "_first_rows", wraps=weight_files._first_rows) as read:
+        digest = files.digest(dist.group.WORLD)
+    assert 1 <= read.call_count <= -(-len(files.files) // 3)
+    assert digest == files.digest()

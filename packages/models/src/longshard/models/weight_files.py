@@ -5,14 +5,18 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from longshard.collectives import failing_together, gather_objects
+from longshard.collectives.agreement import gather_on_first
 from longshard.dtensor import UserError
 
 from . import indexer_files
@@ -116,14 +120,28 @@ class WeightFiles:
         factors = factors[torch.arange(rows.start, rows.stop) // self._block[0]].repeat_interleave(self._block[1], 1)
         return values.float().mul_(factors[:, : values.shape[1]])
 
-    def digest(self) -> str:
-        """Tells models apart by their config and by every tensor's first row, without reading terabytes."""
+    def digest(self, group: dist.ProcessGroup | None = None) -> str:
+        """Identify the model by its config and by every tensor's first row, without reading terabytes.
+
+        Args:
+            group: Ranks that share the reading, and all make this call. The result does not depend on them.
+
+        Returns:
+            A SHA-256, in hexadecimal.
+
+        Raises:
+            UserError: On every rank, if a file cannot be read.
+        """
         digest = hashlib.sha256(self._config.encode())
-        for file in self.files:
-            with safe_open(file, "pt") as tensors:
-                for key in sorted(tensors.keys()):
-                    digest.update(tensors.get_slice(key)[:1].flatten().view(torch.uint8).numpy())
-        return digest.hexdigest()
+        if group is None:
+            for file in self.files:
+                digest.update(_first_rows(file))
+            return digest.hexdigest()
+        with failing_together(group):
+            own = list(map(_first_rows, self.files[group.rank() :: group.size()]))
+        for turn in zip_longest(*gather_on_first(group, own), fillvalue=b""):
+            digest.update(b"".join(turn))
+        return gather_objects(group, digest.hexdigest())[0]
 
     def _list_files(self) -> list[Path]:
         if (self.folder / SINGLE).exists():  # transformers prefers it too
@@ -154,6 +172,12 @@ def _read_header(file: Path) -> list[tuple[str, Entry]]:
             return [(key, Entry(file, tuple(part.get_shape()), part.get_dtype())) for key, part in slices.items()]
     except (SafetensorError, OSError) as error:
         raise UserError(f"{file} cannot be read ({error}). Download it again.") from error
+
+
+def _first_rows(file: Path) -> bytes:
+    with safe_open(file, "pt") as tensors:
+        rows = (tensors.get_slice(key)[:1] for key in sorted(tensors.keys()))
+        return b"".join(row.flatten().view(torch.uint8).numpy().tobytes() for row in rows)
 
 
 def _read_rows(file: Path, key: str, rows: slice | tuple[int, slice]) -> Tensor:

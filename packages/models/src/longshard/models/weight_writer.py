@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,17 +19,27 @@ DTYPES |= {"I64": torch.int64, "I32": torch.int32}
 _FILE_BYTES = 4 * 2**30
 
 
-class Item(NamedTuple):
-    """A tensor to write, whose rows are produced only when their turn comes."""
+@dataclass(frozen=True)
+class TensorHeader:
+    """What a file's header says of a tensor."""
 
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    chunks: Iterator[Tensor]
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Item(TensorHeader):
+    """A tensor to write, whose rows are produced only when their turn comes."""
+
+    chunks: Iterator[Tensor]
+
+
+AnyItem = TypeVar("AnyItem", bound=TensorHeader)
 
 
 def file_names(count: int) -> list[str]:
@@ -37,9 +47,9 @@ def file_names(count: int) -> list[str]:
     return [f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)] if count > 1 else [SINGLE]
 
 
-def into_files(items: list[Item]) -> dict[str, list[Item]]:
+def into_files(items: list[AnyItem]) -> dict[str, list[AnyItem]]:
     """Deal the items, in their order, into files of about 4 GiB."""
-    files, size = [list[Item]()], 0
+    files, size = [list[AnyItem]()], 0
     for item in items:
         if files[-1] and size + item.size > _FILE_BYTES:
             files, size = [*files, []], 0
@@ -48,20 +58,15 @@ def into_files(items: list[Item]) -> dict[str, list[Item]]:
     return dict(zip(file_names(len(files)), files, strict=True))
 
 
-def write_weights(path: Path | None, items: list[Item]) -> None:
-    """Write one file. All chunks are used up, with no `path` or after a failure too: they may be collective."""
-    items = sorted(items, key=lambda item: -item.dtype.itemsize)  # widest first, so that every tensor is aligned
-    chunks = (chunk for item in items for chunk in item.chunks)
-    try:
-        if path is not None:
-            path.parent.mkdir(exist_ok=True)
-            with path.open("wb") as file:
-                file.write(_header(items))
-                for chunk in chunks:
-                    file.write(chunk.cpu().flatten().view(torch.uint8).numpy().data)
-    finally:
-        for _ in chunks:
-            pass
+def write_weights(path: Path, items: list[Item]) -> None:
+    """Write one file."""
+    header, starts = file_header(items)
+    path.parent.mkdir(exist_ok=True)
+    with path.open("wb") as file:
+        file.write(header)
+        for item in sorted(items, key=lambda item: starts[item.key]):
+            for chunk in item.chunks:
+                file.write(chunk.flatten().view(torch.uint8).numpy().data)
 
 
 def write_index(folder: Path, places: dict[str, str], size: int) -> None:
@@ -70,11 +75,14 @@ def write_index(folder: Path, places: dict[str, str], size: int) -> None:
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
 
 
-def _header(items: list[Item]) -> bytes:
-    names = {dtype: name for name, dtype in DTYPES.items()}
+def file_header(items: Sequence[TensorHeader]) -> tuple[bytes, dict[str, int]]:
+    """The bytes that begin a file of these tensors, and the position in the file at which each tensor starts."""
+    names, starts, end = {dtype: name for name, dtype in DTYPES.items()}, dict[str, int](), 0
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for item, end in zip(items, accumulate(item.size for item in items), strict=True):
-        entries[item.key] = {"dtype": names[item.dtype], "shape": item.shape, "data_offsets": [end - item.size, end]}
+    for item in sorted(items, key=lambda item: -item.dtype.itemsize):  # widest first, so that every tensor is aligned
+        starts[item.key], end = end, end + item.size
+        entries[item.key] = {"dtype": names[item.dtype], "shape": item.shape, "data_offsets": [starts[item.key], end]}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    header = len(text).to_bytes(8, "little") + text
+    return header, {key: len(header) + start for key, start in starts.items()}

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from torch.distributed import ProcessGroup
 
 from longshard.dtensor import UserError
 from longshard.models import durable
+from longshard.models.folders import exported_files, is_intact
 from longshard.train.schedule import Growth
 from longshard.train.stages import Stage
-from longshard.train.weights.folders import exported_files, is_intact
 
 from ..lora import lora_config
 from ..options import LONGEST, Packing
@@ -34,6 +35,11 @@ def with_packing(options: TrainOptions) -> TrainOptions:
     return replace(options, packing=Packing(options.packing or stored))
 
 
+def identify_model(options: TrainOptions, inputs: Inputs, group: ProcessGroup | None = None) -> str:
+    """The digest of `--model` that `run.json` holds. With a group, its ranks share the reading."""
+    return inputs.model.weights.digest(group)[:16] if inputs.model.weights else options.model
+
+
 class Output:
     """A run's folder. Only the first rank, which `leads`, writes to it.
 
@@ -41,12 +47,14 @@ class Output:
         UserError: If the folder holds anything but this run.
     """
 
-    def __init__(self, options: TrainOptions, inputs: Inputs, data_ranks: int, *, leads: bool = True) -> None:
+    def __init__(
+        self, options: TrainOptions, inputs: Inputs, data_ranks: int, model_digest: str, *, leads: bool = True
+    ) -> None:
         self.folder, self._options, self._inputs = options.output, options, inputs
         self._data_ranks, self._leads = data_ranks, leads
         self.checkpoints = self.folder / "checkpoints"
         self.model, self.adapter = self.folder / "model", self.folder / "adapter"
-        self._model_digest = inputs.model.weights.digest()[:16] if inputs.model.weights and leads else options.model
+        self._model_digest = model_digest
         self._evaluation = [options.steps, inputs.held_digest, options.eval_sequences] if inputs.held_out else None
         self.read()
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.collectives import agree
+from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError, join_dims
 from longshard.kernels import backend_choices
+from longshard.models.folders import check_shared
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state, set_stage
-from longshard.train.checkpoints.leader import failing_together
 from longshard.train.checkpoints.state import check_finite
 from longshard.train.parallel.lora import adapted_layers
 
@@ -26,7 +26,7 @@ from .display import Display, Sample
 from .inputs import Inputs
 from .metrics import Metrics
 from .options import TrainOptions
-from .output import Output, with_packing
+from .output import Output, identify_model, with_packing
 from .schedule import phases
 from .trainer import Trainer
 
@@ -39,7 +39,8 @@ _SECONDS_FOR_A_SAVE = 5
 def check(options: TrainOptions, ranks: int) -> None:
     """Refuse bad input before the ranks start. They then find the tokens in the cache."""
     options = with_packing(options)
-    Output(options, Inputs.read(options), ranks // options.cp)
+    inputs = Inputs.read(options)
+    Output(options, inputs, ranks // options.cp, identify_model(options, inputs))
 
 
 def work(options: TrainOptions, launcher: Launcher) -> int:
@@ -76,8 +77,9 @@ class Run:
         self._group = join_dims(mesh).get_group()
         self._leads = self._group.rank() == 0
         self._display = Display(options.steps, quiet=not self._leads)
+        digest = identify_model(options, inputs, self._group)
         with failing_together(self._group):
-            self._output = Output(options, inputs, mesh.size() // options.cp, leads=self._leads)
+            self._output = Output(options, inputs, mesh.size() // options.cp, digest, leads=self._leads)
         self._metrics: Metrics | None = None
         self._reported = 0
 
@@ -88,6 +90,7 @@ class Run:
             with failing_together(self._group):
                 if self._leads:
                     stack.enter_context(output.lock())
+            check_shared(self._group, output.folder)  # now, and not at the first save
             with failing_together(self._group):
                 output.read()  # another command may have written to the folder before it was locked
                 intact = self._leads and output.is_finished()

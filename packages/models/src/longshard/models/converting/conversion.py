@@ -16,6 +16,7 @@ from longshard.dtensor import UserError
 
 from .. import indexer_files
 from ..configs import build_on_meta, parse_config
+from ..folders import written_whole
 from ..registry import check_modules, spec_of
 from ..spec import is_indexer
 from ..stored_tensors import check_weights
@@ -92,7 +93,7 @@ def convert(
 
     shapes = {name: tuple(parameter.shape) for name, parameter in sparse.named_parameters() if is_indexer(name)}
     indexers = _indexer_weights(files, config, shapes, latent.interleaves(source) if settings else None, seed)
-    with folders.written_whole(output) as folder:
+    with written_whole(output) as folder:
         folders.copy_files(extras, folder)
         if settings:
             latent.write_weights_with(indexers, files, source, folder)

@@ -1,16 +1,12 @@
 """The files that a conversion copies as they are, and the folder that it writes them to."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from huggingface_hub import snapshot_download
 
 from longshard.dtensor import UserError
 
-from .. import durable
 from ..weight_files import INDEX, SINGLE, WeightFiles
 
 _WEIGHTS = (
@@ -53,25 +49,3 @@ def copy_weights(weights: WeightFiles, folder: Path) -> None:
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists, and is not an empty folder. Choose another: nothing is overwritten.")
-
-
-@contextmanager
-def written_whole(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder that becomes `folder` if the block succeeds, and is deleted otherwise."""
-    partial = durable.partial_name(folder)
-    partial.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(partial / "lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another process is writing {folder}.") from None
-    with lock:
-        try:
-            shutil.rmtree(files := partial / "files", ignore_errors=True)  # what a killed process has left
-            files.mkdir()
-            yield files
-            for written in [*files.rglob("*"), files]:
-                durable.sync(written)
-            files.rename(folder)  # unlike `durable.publish`, this fails if someone has put a file there meanwhile
-            durable.sync(folder.parent)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)

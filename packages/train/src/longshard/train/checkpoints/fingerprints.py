@@ -31,7 +31,7 @@ def base_fingerprints(model: nn.Module) -> dict[str, int]:
     is_wide = all(piece.tensor.dtype.itemsize >= 4 for piece in frozen)
     sums: dict[str, Tensor | int] = dict.fromkeys(_BITS if is_wide else ["bfloat16"], 0)
     for piece in frozen:
-        salt, own = zlib.crc32(piece.key.encode()), dict(piece.owners()).get(group.rank(), range(0))
+        salt, own = zlib.crc32(piece.key.encode()), piece.replicas[0].get(group.rank(), range(0))
         for rows in row_chunks(own, piece.shape):
             values = piece.local(rows).reshape(rows.stop - rows.start, -1)
             for precision in sums:

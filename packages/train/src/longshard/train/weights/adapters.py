@@ -1,26 +1,28 @@
 """A LoRA adapter on its way out: as peft's folder, or as what merging adds to a weight."""
 
-import shutil
 from copy import deepcopy
 from pathlib import Path
 from typing import cast
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from longshard.dtensor import UserError
-from longshard.fully_shard import load_into_param
+from longshard.collectives import failing_together
+from longshard.dtensor import UserError, mesh_device
+from longshard.fully_shard import load_into_param, local_part
+from longshard.fully_shard.boxes import boxes_of
 from longshard.models.exporting import local_folder, write_generation_config, write_tokenizer
+from longshard.models.folders import ADAPTER_WEIGHTS, export_folder
+from longshard.models.parallel_writer import ShardedItem, write_together
 from longshard.models.stored_tensors import named_tensors
 
 from ..meshes import gathered
 from ..parallel.lora import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state
-from .folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS, written_whole
+from .pieces import Piece, holders_of
 
 
 def export_adapter(
@@ -38,14 +40,14 @@ def export_adapter(
 
     Args:
         model: A parallelized model with an adapter.
-        folder: Where the first rank writes. A kill leaves the old adapter, the new one, or a folder without a config.
+        folder: One that all ranks share. A kill leaves the old adapter, the new one, or a folder without a config.
         tokenizer: Saved beside the adapter, with the base model's generation settings.
         overwrite: Replace an adapter in `folder`, and leave its other files alone.
         stop_at_end_of_turn: Make generation stop on the tokens with which the tokenizer's chat template ends an answer.
 
     Raises:
         UserError: On every rank, if the model has no adapter, more than the adapter has changed, or the folder is not
-            empty or cannot be written.
+            empty, not shared or not writable.
     """
     if (adapter := adapter_of(model)) is None:
         raise UserError("This model has no adapter. Use export_pretrained.")
@@ -58,23 +60,23 @@ def export_adapter(
     config = deepcopy(adapter[1])
     config.base_model_name_or_path, config.inference_mode = model.name_or_path or None, True
     config.task_type, config.modules_to_save = "CAUSAL_LM", modules_to_save(model)
-    with written_whole(model, folder, overwrite, adapter=True) as (group, partial):
-        tensors = {}
-        for key, parameter in _stored_parameters(model).items():
-            whole = gathered(parameter)
-            if group.rank() == 0:
-                tensors[key] = whole.cpu()
-        if group.rank() == 0:
-            config.save_pretrained(str(partial))
-            try:
-                save_file(tensors, partial / ADAPTER_WEIGHTS, {"format": "pt"})
-            except SafetensorError as error:
-                raise OSError(error) from error
-            shutil.copymode(partial / ADAPTER_CONFIG, partial / ADAPTER_WEIGHTS)  # safetensors lets only the owner read
-            if tokenizer is not None:
-                write_tokenizer(tokenizer, partial)
-                template = tokenizer if stop_at_end_of_turn else None
-                write_generation_config(model.config, partial, local_folder(model.name_or_path), template)
+    with export_folder(state.group, folder, overwrite, adapter=True) as hidden:
+        with failing_together(state.group):
+            if state.group.rank() == 0:
+                config.save_pretrained(str(hidden))
+                if tokenizer is not None:
+                    write_tokenizer(tokenizer, hidden)
+                    template = tokenizer if stop_at_end_of_turn else None
+                    write_generation_config(model.config, hidden, local_folder(model.name_or_path), template)
+        items = [_item(key, parameter) for key, parameter in _stored_parameters(model).items()]
+        # peft reads only one file.
+        write_together(state.group, mesh_device(state.mesh), hidden, [], {ADAPTER_WEIGHTS: items})
+
+
+def _item(key: str, parameter: DTensor) -> ShardedItem:
+    boxes, shape = boxes_of(parameter), tuple(parameter.shape)
+    piece = Piece(key, key, shape, parameter, boxes.own, holders_of(boxes, None, 0, shape[0]))
+    return ShardedItem(key, shape, parameter.dtype, piece.replicas, piece.local)
 
 
 def read_adapter(model: PreTrainedModel, folder: Path) -> None:
@@ -95,8 +97,8 @@ def _stored_parameters(model: PreTrainedModel) -> dict[str, DTensor]:
 
 
 def factors(layer: LoraLinear) -> tuple[Tensor, Tensor]:
-    """An adapter's two matrices, whole on every rank. Their product is what merging adds to the layer's weight."""
+    """This rank's rows of an adapter's B, scaled, and all of its A, on the host. Merging adds their product."""
     ((name, scaling),) = layer.scaling.items()
-    up, down = (gathered(cast(Tensor, half[name].weight)) for half in (layer.lora_B, layer.lora_A))
+    up, down = (cast(Tensor, half[name].weight).detach() for half in (layer.lora_B, layer.lora_A))
     dtype = torch.promote_types(up.dtype, torch.float32)
-    return up.to(dtype) * scaling, down.to(dtype)
+    return local_part(up).to("cpu", dtype) * scaling, gathered(down).to("cpu", dtype)

@@ -7,6 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longshard.collectives import failing_together
 from longshard.dtensor import UserError, mesh_device
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part, offloads
 from longshard.models import build_on_meta, read_config
@@ -56,7 +57,9 @@ def load_pretrained(
     name = expanded(name)
     config = read_config(name)
     model = allocate(config, mesh, dtype, options)
-    read_weights(model, WeightFiles(name))
+    with failing_together(parallel_state(model).group):  # it may download them
+        files = WeightFiles(name)
+    read_weights(model, files)
     return model
 
 
@@ -84,10 +87,11 @@ def allocate(
 
 
 def read_weights(model: PreTrainedModel, files: WeightFiles) -> None:
-    """Fill an allocated model: each rank reads its own rows."""
-    for piece in matching_pieces(model, files):
-        for rows in row_chunks(piece.own_rows, piece.shape):
-            piece.local(rows).copy_(files.read(piece.key, rows, piece.expert if piece.fused else None))
+    """Fill an allocated model. Each rank reads its own rows, and waits for the others while they make progress."""
+    with failing_together(parallel_state(model).group):
+        for piece in matching_pieces(model, files):
+            for rows in row_chunks(piece.own_rows, piece.shape):
+                piece.local(rows).copy_(files.read(piece.key, rows, piece.expert if piece.fused else None))
 
 
 def matching_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:

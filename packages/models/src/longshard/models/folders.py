@@ -1,0 +1,234 @@
+"""A model's folder, which appears whole or not at all.
+
+The files are written to a hidden folder first. If the model's folder is new, that one is renamed. Otherwise the
+model's files are replaced, and nothing else is touched: the folder may be a mount point, or hold logs that are open.
+"""
+
+import glob
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch.distributed as dist
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from longshard.collectives import agree, failing_together
+from longshard.dtensor import UserError
+
+from . import durable, indexer_files
+from .exporting import TOKENIZER_FILES
+from .weight_files import INDEX, SINGLE
+
+CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
+_PARTIAL, _OLD = ".export.partial", "old-"
+_SECONDS_TO_APPEAR = 10
+_MODEL_FILES = (
+    *(CONFIG, ADAPTER_CONFIG, INDEX, SINGLE, "model-*-of-*.safetensors", ADAPTER_WEIGHTS),
+    *(indexer_files.SETTINGS, indexer_files.WEIGHTS, "generation_config.json"),
+)
+"""In the order in which old ones leave, and the reverse of that in which new ones appear.
+
+Nothing loads without a config, nor without the index of its files, so no reader meets a mixture of two models.
+"""
+
+
+@contextmanager
+def written_whole(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
+    """Yield a hidden folder whose files reach `folder` if the block succeeds, and are deleted otherwise.
+
+    Args:
+        folder: The model's folder.
+        in_place: Replace the model's files in `folder`, which exists. Otherwise it must be missing or empty at the end.
+
+    Raises:
+        UserError: If another process is writing the folder.
+    """
+    files = _hidden_folder(folder, in_place)
+    files.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(files.parent / "lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is writing {folder}.") from None
+    with lock:
+        try:
+            shutil.rmtree(files, ignore_errors=True)  # what a killed process has left
+            files.mkdir()
+            yield files
+            for written in [*files.rglob("*"), files]:
+                durable.sync(written)
+            if in_place:
+                _replace_files(files, folder)
+            else:
+                files.rename(folder)  # unlike `durable.publish`, this fails if someone has put a file there meanwhile
+                durable.sync(folder.parent)
+        except BaseException:
+            # Files of the old model stay, if they could not move back or a killed process has left them.
+            shutil.rmtree(files if any(files.parent.glob(f"{_OLD}*")) else files.parent, ignore_errors=True)
+            raise
+        shutil.rmtree(files.parent, ignore_errors=True)
+
+
+@contextmanager
+def export_folder(
+    group: dist.ProcessGroup, folder: str | Path, overwrite: bool, *, adapter: bool = False
+) -> Iterator[Path]:
+    """Let the first rank enter `written_whole` for all, and yield its hidden folder on every rank.
+
+    Args:
+        group: The ranks. In the block, they must fail together.
+        folder: The export's folder.
+        overwrite: Whether it may hold files already.
+        adapter: Whether an adapter is exported, and not a model.
+
+    Raises:
+        UserError: On every rank, if the folder is refused, is not shared, or cannot be written. Nothing has changed.
+    """
+    folder, leads = Path(folder).expanduser().resolve(), group.rank() == 0
+    with failing_together(group):
+        if exists := leads and folder.exists():
+            if not overwrite and {path.name for path in folder.iterdir()} - {_PARTIAL, "lost+found"}:
+                raise UserError(f"{folder} is not empty. Choose another folder, or pass overwrite=True.")
+            # transformers applies an adapter that it finds beside a model, so beside the merged one it counts twice.
+            if adapter and (folder / CONFIG).exists():
+                raise UserError(f"{folder} holds a model. Give the adapter a folder of its own.")
+    in_place = any(agree(group, {}, [exists])[0])
+    with ExitStack() as publishing:
+        try:
+            with failing_together(group):
+                if leads:
+                    publishing.enter_context(written_whole(folder, in_place=in_place))
+            check_shared(group, files := _hidden_folder(folder, in_place))
+            yield files
+            with failing_together(group):
+                publishing.close()
+        except UserError as error:
+            raise UserError(f"{folder} could not be written. {error}") from error
+
+
+def check_shared(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> None:
+    """Make a folder if it is missing, and check that every rank sees what the first writes there.
+
+    Args:
+        group: The ranks, which all make this call.
+        folder: The folder, by this rank's path.
+        channel: As for `agree`.
+
+    Raises:
+        UserError: On every rank, if one has a folder of its own under that path, or it cannot be written.
+    """
+    # The name is new, so neither an earlier run's file nor a network file system's cache can answer for it.
+    probe = folder / f".shared-{agree(group, {}, [secrets.randbits(63)], channel=channel)[0][0]:x}"
+    with ExitStack() as cleanup:
+        with failing_together(group, channel):
+            if group.rank() == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                probe.touch()
+                cleanup.callback(probe.unlink, missing_ok=True)
+        with failing_together(group, channel):
+            if not _appears(probe):
+                raise UserError(
+                    f"The files that the first rank writes do not appear in {folder}. "
+                    "Every rank writes its own files, so choose a folder on a file system that all machines share."
+                )
+
+
+def has_tokenizer(folder: str | Path) -> bool:
+    return bool(_matching(Path(folder).expanduser(), ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")))
+
+
+def exported_files(folder: Path) -> list[str]:
+    """The names of the files in `folder` that hold part of a model, an adapter or their tokenizer."""
+    files = _matching(folder, (*_MODEL_FILES, *TOKENIZER_FILES))
+    return [file.relative_to(folder).as_posix() for file in files if file.stat().st_size]
+
+
+def is_intact(folder: Path, names: Sequence[str]) -> bool:
+    """Whether an export loads: it has a config, weights and the named files, and none is cut short."""
+    try:
+        found = exported_files(folder)
+        shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values() if INDEX in found else [SINGLE]
+        needed = [ADAPTER_CONFIG, ADAPTER_WEIGHTS] if ADAPTER_CONFIG in found else [CONFIG, *shards]
+        for file in (folder / name for name in {*names, *needed, *found}):
+            if not file.stat().st_size:
+                return False
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            elif file.suffix == ".safetensors":
+                safe_open(file, "pt")  # it compares the header with the file's length
+    except (FileNotFoundError, ValueError, KeyError, SafetensorError):
+        return False
+    return True
+
+
+def _hidden_folder(folder: Path, in_place: bool) -> Path:
+    return (folder / _PARTIAL if in_place else durable.partial_name(folder)) / "files"
+
+
+def _appears(file: Path) -> bool:
+    """Whether a file that another machine has made shows here."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not (found := file.exists()) and time.monotonic() < deadline:
+        # A network file system remembers that a name was missing, until the folder around it is opened.
+        for parent in reversed(file.parents):
+            with suppress(OSError):
+                os.close(os.open(parent, os.O_RDONLY))
+        time.sleep(0.1)
+    return found
+
+
+def _replace_files(partial: Path, folder: Path) -> None:
+    """Move the old model aside and the new one in, and undo that if it fails. Deleting first would take minutes."""
+    patterns = (*_MODEL_FILES, *(TOKENIZER_FILES if has_tokenizer(partial) else ()))
+    new = [file.relative_to(partial) for file in reversed(_matching(partial, (*patterns, "**/*")))]
+    found = _matching(folder, (*patterns, *_other_weights(folder), *(glob.escape(str(name)) for name in new)))
+    # A subfolder that is a link belongs to another model, so only the link goes.
+    old = dict.fromkeys((file.parent if file.parent.is_symlink() else file).relative_to(folder) for file in found)
+    aside = partial.with_name(_OLD + secrets.token_hex(4))
+    moves = [(folder / name, aside / name) for name in old] + [(partial / name, folder / name) for name in new]
+    done = list[tuple[Path, Path]]()
+    try:
+        for source, target in moves:
+            done.append((source, target))
+            _move(source, target)
+    except BaseException:
+        # In reverse and stopping at an error, so that the old config returns only to a whole model.
+        for source, target in reversed(done):
+            if os.path.lexists(target) and not os.path.lexists(source):
+                _move(target, source)
+            _remove_if_empty(target.parent)
+        _remove_if_empty(aside)
+        raise
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+    durable.sync(source.parent)
+    durable.sync(target.parent)
+    _remove_if_empty(source.parent)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _other_weights(folder: Path) -> list[str]:
+    """Patterns for the files in the old model's index, whatever their names. Servers load all that they find."""
+    names = list[str]()
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        listed = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+        names += [name for name in set(listed) if Path(name).name == name and name.endswith(".safetensors")]
+    return list(map(glob.escape, names))
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    """The files and the links to files, each once, in the order of the patterns."""
+    found = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if not file.is_dir())
+    return list(dict.fromkeys(found))
