@@ -22,10 +22,9 @@ from longshard.cli.launch.supervisor import explain, run_ranks
 from longshard.cli.options import RankOptions
 from longshard.cli.placement import join_mesh
 from longshard.cli.train import trainer
-from longshard.collectives import agreement
+from longshard.collectives import open_side_group
 from longshard.data import byte_tokenizer
 from longshard.train import parallelize
-from longshard.train.checkpoints.saving import Saver
 from longshard.train.checkpoints.store import Store
 from tests.support import faulty_ranks
 from tests.support.command import LONGSHARD, command_line, logged
@@ -132,10 +131,9 @@ def test_every_process_group_gets_the_timeout(tmp_path):
     dist.destroy_process_group()
     mesh = join_mesh(options, Launcher(options, tmp_path))
     parallelize(tiny_model(), mesh)
-    Saver(Store(tmp_path, 1))
     groups = [group._get_backend(torch.device("cpu")) for group in dist.distributed_c10d._world.pg_map]
-    groups.append(agreement.open_side_group(mesh["cp"].get_group()))
-    assert len(groups) > 6
+    groups.append(open_side_group(mesh["cp"].get_group()))
+    assert len(groups) > 5
     assert {group.options._timeout for group in groups} == {timedelta(seconds=77)}
 
 

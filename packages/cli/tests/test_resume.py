@@ -10,7 +10,6 @@ import time
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
@@ -26,7 +25,7 @@ from tests.support.command import (
 )
 from tests.support.compare import assert_near
 from tests.support.corpora import corpus_of, documents_of, write_rows
-from tests.support.stock_models import one_process
+from tests.support.stock_models import one_process, stored_weights
 
 STEPS = 12
 
@@ -48,7 +47,7 @@ def assert_same_run(output, unbroken, tolerance=0):
     assert read_metrics(output, "step") == list(range(1, STEPS + 1))
     measured = ("lm_loss", "indexer_loss", "learning_rate", "tokens")
     assert read_metrics(output, *measured) == pytest.approx(read_metrics(unbroken, *measured), rel=tolerance, abs=0)
-    found, expected = (load_file(folder / "model/model.safetensors") for folder in (output, unbroken))
+    found, expected = (stored_weights(folder / "model") for folder in (output, unbroken))
     for key, tensor in expected.items():
         assert_near(found[key], tensor, tolerance, key)
 
@@ -144,7 +143,7 @@ def test_a_full_disk_loses_nothing_older(tmp_path, flags, unbroken):
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))  # noqa: E731
     done = subprocess.run(words, capture_output=True, text=True, preexec_fn=limit, timeout=200)
     assert done.returncode == 1
-    assert "checkpoint of step 12 could not be saved ([Errno 27] File too large)" in done.stdout
+    assert "checkpoint of step 12 could not be saved (On rank 0: [Errno 27] File too large)" in done.stdout
     assert "model could not be written" in done.stderr
     assert list((tmp_path / "checkpoints").iterdir()) == [older]
     assert {file.name: file.read_bytes() for file in older.iterdir()} == before
@@ -155,7 +154,7 @@ def test_a_run_goes_on_in_bf16_with_more_steps(tmp_path, flags, unbroken):
     longer = flags | {"cp": 1, "steps": STEPS + 2, "precision": "bf16", "export_dtype": "bf16"}
     train_forked(tmp_path, **longer)
     assert read_metrics(tmp_path, "step") == list(range(1, STEPS + 3))
-    assert load_file(tmp_path / "model/model.safetensors")["lm_head.weight"].dtype == torch.bfloat16
+    assert stored_weights(tmp_path / "model")["lm_head.weight"].dtype == torch.bfloat16
     assert "This run is finished" in train_forked(tmp_path, **longer)
 
 

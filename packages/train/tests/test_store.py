@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from longshard.dtensor import init_mesh
 from longshard.train import Checkpoints, parallelize, set_stage, shard_batch
@@ -21,9 +22,9 @@ from tests.support.stock_models import packed, random_documents, tiny_model
 
 
 def save(store, *steps):
-    saver = saving.Saver(store)
+    saver = saving.Saver(store, dist.group.WORLD)
     for step in steps:
-        saver.start(step, {"x": torch.full((500,), step)}, {"step": step})
+        saver.start(step, {"x": torch.full((500,), step)}, {}, {"step": step})
         saver.finish()
 
 
@@ -79,10 +80,13 @@ def test_training_goes_on_during_a_save_without_changing_it(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
         torch.rand(1 + dist.get_rank())
-        return {key: whole(t).clone() for key, t in sorted(state.collect(model, optimizer, "cpu").items())}
+        return {
+            key: whole(t).clone()
+            for key, t in sorted((state.collect(model, optimizer) | state.generators("cpu")).items())
+        }
 
-    write = saving._Writer.write_data
-    saving._Writer.write_data = lambda *args: may_write.wait() and write(*args)
+    write = saving.StagedShards.write
+    saving.StagedShards.write = lambda *args: may_write.wait() and write(*args)
     model, optimizer = build()
     checkpoints = Checkpoints(tmp_path, model, optimizer)
     step("dense")
@@ -97,6 +101,19 @@ def test_training_goes_on_during_a_save_without_changing_it(tmp_path):
     torch.testing.assert_close(step("sparse"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("sizes", "ep"), [({"dp_replicate": 2}, 2), ({}, 2), ({}, 1)], ids=["replicas", "ep", "rows"])
+@on_ranks(4)
+def test_the_ranks_share_a_save_that_torch_itself_reads(tmp_path, sizes, ep):
+    model = parallelize(tiny_model(n_routed_experts=6), init_mesh(**sizes), ep=ep)
+    Checkpoints(tmp_path, model, torch.optim.SGD(model.parameters())).save(1)
+    dcp_to_torch_save(tmp_path / "step-00000001", file := tmp_path / f"read-{dist.get_rank()}")
+    read, expected = torch.load(file), {f"model/{key}": whole(t) for key, t in model.state_dict().items()}
+    assert read.keys() - expected.keys() == {f"random/{rank}/cpu" for rank in range(4)}
+    torch.testing.assert_close({key: read[key] for key in expected}, expected, rtol=0, atol=0)
+    sizes = [file.stat().st_size for file in tmp_path.glob("step-*/*.distcp")]
+    assert max(sizes) <= 0.35 * sum(sizes)
+
+
 @on_ranks(1)
 def test_a_lora_checkpoint_without_routing_biases_and_with_flat_notes_resumes(tmp_path):
     """As release 0.1.0 of the command wrote it."""
@@ -105,9 +122,9 @@ def test_a_lora_checkpoint_without_routing_biases_and_with_flat_notes_resumes(tm
         model = parallelize(tiny_model(), init_mesh(), lora=LoraConfig(r=2))
         return model, torch.optim.AdamW(model.parameters())
 
-    saved, saver = build(), saving.Saver(Store(tmp_path, keep=1))
-    tensors = {key: t.add_(1) for key, t in state.collect(*saved, "cpu").items() if ".lora_" in key}
-    saver.start(3, tensors, {"step": 3, "sequences": 6})
+    saved, saver = build(), saving.Saver(Store(tmp_path, keep=1), dist.group.WORLD)
+    tensors = {key: t.add_(1) for key, t in state.collect(*saved).items() if ".lora_" in key}
+    saver.start(3, tensors, {}, {"step": 3, "sequences": 6})
     saver.finish()
     model, optimizer = build()
     assert Checkpoints(tmp_path, model, optimizer).resume() == (3, {"sequences": 6})

@@ -10,7 +10,7 @@ from warnings import warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from longshard.collectives import agree
+from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
 from ..parallel.lora import adapter_of
@@ -18,7 +18,6 @@ from ..parallel.parallelize import set_stage
 from ..parallel.state import parallel_state
 from . import state
 from .fingerprints import BUFFERS, base_fingerprints
-from .leader import failing_together
 from .saving import Saver
 from .store import Store
 
@@ -47,7 +46,7 @@ class Checkpoints:
         self._model, self._optimizer, parallel = model, optimizer, parallel_state(model)
         self._device_type, self._group = parallel.mesh.device_type, parallel.group
         self._store = Store(Path(folder).expanduser(), keep)
-        self._saver = Saver(self._store)
+        self._saver = Saver(self._store, self._group)
 
     @property
     def steps(self) -> list[int]:
@@ -94,7 +93,8 @@ class Checkpoints:
         progress["stages"] = [parallel.first_stage.value, parallel.stage.value]
         if self._base:
             progress["base"] = self._base
-        self._saver.start(step, state.collect(self._model, self._optimizer, self._device_type), progress)
+        tensors = state.collect(self._model, self._optimizer)
+        self._saver.start(step, tensors, state.generators(self._device_type), progress)
         if wait:
             self.wait()
 
@@ -137,7 +137,8 @@ class Checkpoints:
                 f"{path} holds an adapter for another base model: the frozen weights have changed since. "
                 "Load the model that the run began with (the command's --model), or start again in another folder."
             )
-        state.restore(path, self._model, self._optimizer, self._device_type)
+        with failing_together(self._group):
+            state.restore(path, self._model, self._optimizer, self._device_type)
         for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
             group.update({name: _like(group.get(name), value) for name, value in saved.items()})
         parallel, (first_stage, stage) = parallel_state(self._model), progress.get("stages", (None, None))

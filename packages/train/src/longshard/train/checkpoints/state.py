@@ -2,25 +2,23 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.state_dict_loader import load
 from torch.optim import Optimizer
 
 from longshard.dtensor import UserError, get_device_handle
 from longshard.fully_shard import local_part
+from longshard.fully_shard.shard_files import StoredShards
 
 from ..parallel.lora import adapter_of, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state
 
 
-def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[str, Tensor]:
-    """Return `model/NAME`, `optimizer/NAME/FIELD` for the parameters that have trained, and `random/RANK/DEVICE`.
+def collect(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    """Return `model/NAME`, and `optimizer/NAME/FIELD` for the parameters that have trained.
 
     Under LoRA the frozen weights are left out. Buffers stay in, because a routing bias changes without a gradient.
     """
@@ -32,7 +30,12 @@ def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[st
     }
     for parameter, name in _names(model).items():
         tensors |= {f"optimizer/{name}/{field}": value for field, value in optimizer.state.get(parameter, {}).items()}
-    tensors[_random_key("cpu")] = torch.get_rng_state()
+    return tensors
+
+
+def generators(device_type: str) -> dict[str, Tensor]:
+    """Return this rank's `random/RANK/DEVICE`."""
+    tensors = {_random_key("cpu"): torch.get_rng_state()}
     if device_type != "cpu":
         tensors[_random_key(device_type)] = get_device_handle(device_type).get_rng_state()
     return tensors
@@ -40,12 +43,11 @@ def collect(model: nn.Module, optimizer: Optimizer, device_type: str) -> dict[st
 
 def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str) -> None:
     """Load a checkpoint in place. The optimizer gets state for the parameters that had some, whatever trains now."""
-    reader = FileSystemReader(path)
-    stored = cast(dict[str, TensorStorageMetadata], reader.read_metadata().state_dict_metadata)
+    stored = (shards := StoredShards(path)).entries
     buffers = _buffers(model)
     # Under LoRA, release 0.1.0 of the command saved no buffers. They keep the base model's values.
     absent = {f"model/{name}" for name in buffers if adapter_of(model)} - stored.keys()
-    own = collect(model, optimizer, device_type)
+    own = collect(model, optimizer)
     _check_same_model(path, stored, {key: tensor for key, tensor in own.items() if key not in absent})
     optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     parameters = {name: parameter for parameter, name in _names(model).items() if parameter in optimized}
@@ -61,9 +63,10 @@ def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str
         blank = torch.zeros_like(parameter, dtype=dtype) if entry.size else torch.zeros((), dtype=dtype)
         optimizer.state[parameter][field] = blank
     # A rank or a device that is new to the run keeps the generator that the seed gave it.
-    tensors = {key: tensor for key, tensor in collect(model, optimizer, device_type).items() if key in stored}
+    wanted = collect(model, optimizer) | generators(device_type)
+    tensors = {key: tensor for key, tensor in wanted.items() if key in stored}
     before = {name: buffer.clone() for name, buffer in buffers.items()}
-    load(tensors, storage_reader=reader)
+    shards.read_into(tensors)
     parallel_state(model).routing_bias_moved |= not all(torch.equal(buffers[name], old) for name, old in before.items())
     optimizer.load_state_dict(optimizer.state_dict())  # puts each value where this kind of optimizer keeps it
     if (state := tensors.get(_random_key("cpu"))) is not None:

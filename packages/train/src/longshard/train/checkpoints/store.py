@@ -17,11 +17,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from longshard.collectives import agree
+from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 from longshard.models import durable
-
-from .leader import failing_together
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
