@@ -13,6 +13,7 @@ from .preparing import data
 from .pretrained import pretrained
 from .rates import rates
 from .real_step import real_step
+from .saving import export, saving
 from .scaling import growth, length, ranks
 from .static import static
 from .stock import dtypes, stages, stock, threads
@@ -35,6 +36,8 @@ for command in (
     plans,
     hosts,
     weights,
+    export,
+    saving,
     data,
     convert,
     pretrained,
