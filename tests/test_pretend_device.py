@@ -51,6 +51,7 @@ def test_it_logs_collectives_and_finds_another_order():
         for work in [dist.all_reduce(tensor, group=each, async_op=True) for tensor, each in calls]:
             work.wait()
     assert [each.tolist() for each in values] == [[2] * 4] * 2
-    assert [each.on_host for each in log.collectives] == [True, False, False]
+    on_host = [each.kind for each in log.collectives if each.on_host]
+    assert (set(on_host), len(log.collectives) - len(on_host)) == ({"send", "recv"}, 2)
     with pytest.raises(AssertionError, match="Collective 0 is"):
         pretend.assert_same_collectives(log)
