@@ -161,6 +161,15 @@ def test_attention_hands_its_target_to_the_loss(form, backend):
     layer.assert_same(found, layer.divergence(expected[:, :, 0]))
 
 
+@pytest.mark.parametrize("form", ["sparse", "sparse latent"])
+def test_a_target_need_not_sum_to_one_and_its_unused_slots_are_ignored(form, backend):
+    layer = Layer(form, backend)
+    _, *stats, target = layer.attend(return_target=True)
+    masses = torch.tensor([0.25, 0, 1, 128], device=target.device).repeat(5)[:QUERIES, None, None]
+    found = layer.loss(stats, target=(masses * target).masked_fill(layer.indices < 0, torch.nan))
+    layer.assert_same(found, layer.divergence(masses[:, 0] * layer.probabilities(layer.visible()).mean(2)))
+
+
 def everything(layer):
     output, *stats, lse = layer.attend(return_lse=True)
     total = (output * lse.sigmoid()[..., None]).sum() + layer.loss(stats, head_weights=lse.exp())
@@ -194,6 +203,7 @@ def test_the_operators_pass_opcheck(form):
         ("dense", {"head_weights": torch.zeros(2, QUERIES, HEADS)}, "nor all zero"),
         ("sparse", {"head_weights": torch.linspace(-1, 3, HEADS).expand(2, QUERIES, -1)}, "must not be negative"),
         ("sparse", {"target": torch.ones(2, QUERIES, 1, 4)}, r"target must have the shape \[2, 19, 1, 5\]"),
+        ("sparse", {"target": -torch.ones(2, QUERIES, 1, TOPK)}, "target must not be negative"),
         ("sparse", {"target": torch.ones(1), "head_weights": torch.ones(1)}, "not both"),
         ("dense latent", {"target": torch.ones(1)}, "Only a sparse loss"),
     ],

@@ -73,3 +73,20 @@ def test_the_latent_backward_does_not_run_forward_again(monkeypatch):
     ]
     monkeypatch.delattr(sparse.kernels, "sparse_forward")
     assert_near(*(torch.autograd.grad(output.sum(), x["to_value"])[0] for output in outputs), 4e-3)
+
+
+def test_a_heavy_target_overflows_neither_fp16_nor_the_fixed_point_sums(monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    tensors, indices = inputs(3, 9, rope=0), torch.arange(9, device=DEVICE).expand(3, 1, 9)
+    stats, target = torch.ones(2, 1, 3, 6, device=DEVICE), 300.0 * (indices == 2)
+
+    def gradients(x, backend):
+        index = (x["query_index"], x["key_index"], x["weights"])
+        options = {"scale": SCALE, "target": target, "backend": backend}
+        return torch.autograd.grad(
+            kernels.sparse_indexer_loss(x["query"], x["key"], *index, indices, *stats, **options), index
+        )
+
+    found, expected = gradients(leaves(tensors), "triton"), gradients(leaves(tensors, torch.float64), "reference")
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair, 4e-3)

@@ -120,6 +120,7 @@ class Call:
         head_weights: Tensor | None,
         target: Tensor | None = None,
         indices: Tensor | None = None,
+        check_target: bool = True,
     ) -> Teacher:
         flat_stats, dtype = self._stats(*stats), wide_dtype(attention.query)
         if target is not None:
@@ -130,6 +131,8 @@ class Call:
             target = (
                 self._flat("target", target, (self._queries, 1, indices.shape[1]), _FLOATS)[:, 0].detach().to(dtype)
             )
+            if check_target:
+                require(~(target < 0) | (indices < 0), "target must not be negative in a slot that is used.")
         if head_weights is not None:
             weights = self._flat("head_weights", head_weights, (self._queries, self._heads), _FLOATS).detach().to(dtype)
             # For a query without keys, weights that come from its log-sum-exp are 0 or NaN.

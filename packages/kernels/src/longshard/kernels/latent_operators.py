@@ -115,8 +115,8 @@ def latent_indexer_loss(
             matter, and they get no gradient.
         target: `[B, S, 1, topk]`, from attention with `return_target`. The logits are then not computed again. Sparse
             only.
-        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
-            only for what `lightning_indexer` returned for these `key_ranges`.
+        check_indices: Whether to check the values of `topk_indices` and `target`, for which an NPU's host must wait.
+            Turn it off only for what `lightning_indexer` returned for these `key_ranges`.
         backend: A backend's name. `None` picks the fastest that takes the call.
 
     Returns:
@@ -129,7 +129,7 @@ def latent_indexer_loss(
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True).detach()
     indexer = call.indexer(query_index, key_index, weights)
     indices, ranges = call.keys(topk_indices, key_ranges, check_indices)
-    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices)
+    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices, check_indices)
     expansions = _expansions(call, attention, key_expansion.detach(), None, indices)
     if indices is None and ranges is not None and preferred(backend, query.device) == "npu":
         from .npu import all_keys  # here, because no other device needs that package

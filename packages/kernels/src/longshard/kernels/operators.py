@@ -138,8 +138,8 @@ def sparse_indexer_loss(
         head_weights: `[B, S, N]`: how much each head counts in the average, if not equally. Only a query's proportions
             matter, and they get no gradient.
         target: `[B, S, 1, topk]`, from attention with `return_target`. The logits are then not computed again.
-        check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
-            only for what `lightning_indexer` returned for these `key_ranges`.
+        check_indices: Whether to check the values of `topk_indices` and `target`, for which an NPU's host must wait.
+            Turn it off only for what `lightning_indexer` returned for these `key_ranges`.
         backend: A backend's name. `None` picks the fastest that takes the call.
 
     Returns:
@@ -151,7 +151,7 @@ def sparse_indexer_loss(
     call = Call(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale).detach()
     indices, ranges = call.chosen(topk_indices, key_ranges, check_indices)
-    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices)
+    teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices, check_indices)
     indexer = call.indexer(query_index, key_index, weights)
     shape = Shape.of("sparse_indexer_loss", attention, indexer=indexer, topk=indices.shape[1]).taught_by(teacher)
     with running(backend, shape, ranges, indices if check_indices else None) as kernels:

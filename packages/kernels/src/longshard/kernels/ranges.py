@@ -36,6 +36,11 @@ def range_tiles(ranges: Tensor, queries: int, device: torch.device) -> Iterator[
             yield RangeTile(rows, span, range(max(starts), min(ends)), moved[rows])
 
 
+def longest_range(ranges: Tensor) -> int:
+    """The most keys that a query sees."""
+    return int(ranges.diff().max()) if len(ranges) else 0
+
+
 class KeyBlock(NamedTuple):
     keys: slice
     rows: slice

@@ -20,15 +20,15 @@ def sparse_loss(problem: LossProblem) -> Results:
             logits = tile.logits(scaled_query(query, query_rope, tile.rows, scale), tile.gather(table))
             target = tile.target(logits.softmax(2), problem.head_weights)[:, None].to(loss.dtype)
         else:
-            target = problem.target[tile.rows, None].to(loss.dtype)
+            target = problem.target[tile.rows].masked_fill(tile.slots == 0, 0)[:, None].to(loss.dtype)
         heads, head_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
         keys = tile.gather(index_table)
         products = (heads @ keys.mT).relu_()
         scores = tile.hide_unused_(head_weights.mT @ products)
         losses[tile.rows] = divergence(target, scores.log_softmax(2))[:, 0]
         if with_gradients:
-            # A query without keys has a uniform softmax and no target, but all its products are zero.
-            d_weights[tile.rows], d_products = _through_relu(products, scores.softmax(2).sub_(target))
+            d_scores = scores.softmax(2).mul_(target.sum(2, keepdim=True)).sub_(target)
+            d_weights[tile.rows], d_products = _through_relu(products, d_scores)
             d_query[tile.rows] = (d_products @ keys).mul_(head_weights)
             tile.scatter_add(sums, d_products.mT @ (heads * head_weights))
     return losses.sum(), d_query, d_key.copy_(sums[1 : 1 + len(d_key), 0]), d_weights

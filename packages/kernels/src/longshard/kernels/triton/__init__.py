@@ -13,8 +13,8 @@ OPERATORS = CustomOperators(
     "triton_",
     indexer.select,
     indexer.softmax_stats,
-    Kernels(sparse.forward, sparse.backward, indexer.loss, keeps_output=True),
-    Kernels(dense.forward, dense_backward.backward, indexer.loss),
+    Kernels(sparse.forward, sparse.backward, indexer.sparse_loss, keeps_output=True),
+    Kernels(dense.forward, dense_backward.backward, indexer.dense_loss),
     masked.passes,
 )
 

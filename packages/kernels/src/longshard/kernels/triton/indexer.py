@@ -1,5 +1,8 @@
 """The indexer's selection, statistics and losses, for one chunk of queries at a time."""
 
+from collections.abc import Callable
+from typing import cast
+
 import torch
 import triton
 from torch import Tensor
@@ -10,7 +13,7 @@ from . import dense, launching, row_kernels, sparse
 from . import indexer_kernels as kernels
 from .accumulator import Accumulator, norms
 from .launching import Budget, Launch, blocks_of, padded
-from .slots import Slots
+from .slots import Slots, packed
 from .top_k_kernel import top_k
 
 MOST_LANES = 2**13
@@ -42,18 +45,34 @@ def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Te
         _each_row(row_kernels.softmax_stats, _scores(indexer, rows, slots), slots, **stats)
 
 
-def loss(problem: LossProblem) -> Results:
+def dense_loss(problem: LossProblem) -> Results:
+    assert problem.ranges is not None
+    return _loss(problem, Slots.of_ranges(problem.ranges, problem.query.device), dense.target)
+
+
+def sparse_loss(problem: LossProblem) -> Results:
+    assert problem.indices is not None
+    slots = Slots.of_indices(problem.indices)
+    if problem.target is None:
+        return _loss(problem, slots, sparse.target)
+    # The kernels need rows that sum to 1, which keeps the scores' gradients within fp16's range.
+    target = packed(problem.indices, problem.target.float(), padding=0)[0]
+    masses = target.sum(1)
+    target /= masses.clamp_min(1e-30)[:, None]
+    return _loss(problem._replace(target=target), slots, lambda part, _: cast(Tensor, part.target), masses)
+
+
+def _loss(
+    problem: LossProblem, all_slots: Slots, target: Callable[[LossProblem, Slots], Tensor], masses: Tensor | None = None
+) -> Results:
+    """With `masses` `[S]`, the results are those for each row of the target times its mass."""
     nothing, d_query, d_key, d_weights = problem.blank_results()
-    indexer, device = _with_dense_key(Indexer(*problem[:3])), problem.query.device
     if not len(problem.table):
         return nothing, d_query, d_key, d_weights
-    if problem.indices is None:
-        assert problem.ranges is not None
-        all_slots, target = Slots.of_ranges(problem.ranges, device), dense.target
-    else:
-        all_slots, target = Slots.of_indices(problem.indices), sparse.target
+    indexer = _with_dense_key(Indexer(*problem[:3]))
+    scaled = indexer if masses is None else indexer._replace(weights=indexer.weights.float() * masses[:, None])
     # A query's scores have gradients whose magnitudes add up to 2 at most.
-    sums = Accumulator(d_key, lambda: 2 * (indexer.weights.abs() * norms(indexer.query)).sum())
+    sums = Accumulator(d_key, lambda: 2 * (scaled.weights.abs() * norms(indexer.query)).sum())
     losses = nothing.new_empty(len(problem.query))
     # A sparse target comes in a part for each key head, and for each block of its heads.
     buffers = 2 if problem.indices is None else 4 + problem.table.shape[1]
@@ -69,10 +88,13 @@ def loss(problem: LossProblem) -> Results:
         _each_row(row_kernels.divergence, scores, slots, target=target(part, slots), losses=losses[rows], **stats)
         if problem.with_gradients:
             width = padded(indexer.key.shape[1])
-            launch = _ByQueries(kernels.index_gradients, indexer, slots, Budget(2 * width, width, width, width))
+            launch = _ByQueries(kernels.index_gradients, scaled, slots, Budget(2 * width, width, width, width))
             results = {"d_query": d_query[rows], "d_key": sums.sums, "unit": sums.unit, "d_weights": d_weights[rows]}
             launch.over(rows, 1, d_scores=scores, signs=signs, **results)
         del scores, signs
+    if masses is not None:
+        losses = losses * masses + masses.xlogy(masses)
+        d_weights *= masses[: len(d_weights), None]
     return losses.sum(), d_query, sums.result(), d_weights
 
 

@@ -13,11 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..ranges import to_device
+from ..ranges import longest_range, to_device, whole_tiles
 from . import launching
-
-_WHOLE_TILES = 128
-"""Rows of slots are padded to a multiple of this, so that any kernel's last tile stays inside its row."""
 
 
 class Slots(NamedTuple):
@@ -30,12 +27,11 @@ class Slots(NamedTuple):
 
     @classmethod
     def of_ranges(cls, ranges: Tensor, device: torch.device) -> "Slots":
-        longest = int(ranges.diff().max()) if len(ranges) else 0
-        return cls(device_ranges(ranges, device), None, _whole_tiles(longest))
+        return cls(device_ranges(ranges, device), None, _row_width(longest_range(ranges)))
 
     @classmethod
     def of_indices(cls, indices: Tensor) -> "Slots":
-        keys, ranges = packed(indices, indices)
+        keys, ranges = packed(indices, indices, padding=-1)
         return cls(ranges, keys.int(), keys.shape[1])
 
     def chunks(self, values_each: int, limit: int) -> Iterator[tuple[slice, "Slots"]]:
@@ -54,7 +50,7 @@ class Selection(NamedTuple):
 
     @classmethod
     def of(cls, indices: Tensor) -> "Selection":
-        (queries, topk), width = indices.shape, _whole_tiles(indices.shape[1])
+        (queries, topk), width = indices.shape, _row_width(indices.shape[1])
         if indices.dtype != torch.int32 or topk != width:
             indices = pad(indices.int(), (0, width - topk), value=-1)
         selection = cls(indices.new_empty(queries, 2), indices.contiguous(), width)
@@ -72,11 +68,11 @@ def runs(queries: int, values_each: int, limit: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, queries, step))
 
 
-def packed(indices: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """The values `[S, topk]` of each query's used slots, at the front of rows of whole tiles; and their ranges."""
-    (queries, topk), width = indices.shape, _whole_tiles(indices.shape[1])
+def packed(indices: Tensor, values: Tensor, *, padding: int) -> tuple[Tensor, Tensor]:
+    """Move the values `[S, topk]` of each query's used slots to the front of a padded row. Also return the ranges."""
+    (queries, topk), width = indices.shape, _row_width(indices.shape[1])
     result, ranges = values.new_empty(queries, width), indices.new_empty(queries, 2, dtype=torch.int32)
-    inputs = {"indices": indices.contiguous(), "values": values.contiguous(), "topk": topk}
+    inputs = {"indices": indices.contiguous(), "values": values.contiguous(), "topk": topk, "PADDING": padding}
     launching.run("pack", pack, [queries], inputs | {"packed": result, "width": width, "ranges": ranges})
     return result, ranges
 
@@ -85,15 +81,22 @@ def device_ranges(ranges: Tensor, device: torch.device) -> Tensor:
     return to_device(ranges.int(), device).contiguous()
 
 
-def _whole_tiles(slots: int) -> int:
-    return max(1, launching.blocks_of(slots, _WHOLE_TILES)) * _WHOLE_TILES
+def _row_width(slots: int) -> int:
+    """Rows of slots are padded, so that any kernel's last tile stays inside its row."""
+    return whole_tiles(max(1, slots))
 
 
 @triton.jit(do_not_specialize=["topk"])
 def pack(
-    indices: tl.tensor, values: tl.tensor, topk: tl.tensor, packed: tl.tensor, width: tl.tensor, ranges: tl.tensor
+    indices: tl.tensor,
+    values: tl.tensor,
+    topk: tl.tensor,
+    packed: tl.tensor,
+    width: tl.tensor,
+    ranges: tl.tensor,
+    PADDING: tl.constexpr,
 ) -> None:
-    """Move the values of one query's used slots to the front, in their order, and count them. The rest are -1."""
+    """Move the values of one query's used slots to the front, in their order, and count them."""
     query, lane, count = tl.program_id(0).to(tl.int64), tl.arange(0, 512), 0
     for first in range(0, topk, 512):
         places = query * topk + first + lane
@@ -103,7 +106,7 @@ def pack(
         )
         count += tl.sum(used.to(tl.int32))
     for first in range(count, width, 512):
-        tl.store(packed + query * width + first + lane, -1, first + lane < width)
+        tl.store(packed + query * width + first + lane, PADDING, first + lane < width)
     tl.store(ranges + 2 * query + tl.arange(0, 2), tl.arange(0, 2) * count)
 
 
