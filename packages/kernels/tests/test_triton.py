@@ -11,7 +11,7 @@ import torch
 
 from longshard import kernels
 from longshard.kernels.latent import absorbed, expanded
-from longshard.kernels.triton import dense_backward, indexer, launching, sparse
+from longshard.kernels.triton import dense, dense_backward, indexer, launching, sparse
 from longshard.kernels.triton.accumulator import Accumulator
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import (
@@ -230,6 +230,15 @@ def test_dense_gradients_add_up_over_chunks(width, groups, monkeypatch):
     )
     for name, tensor in found.items():
         assert_near(tensor, expected[name], TOLERANCES[HALF], name)
+
+
+def test_the_dense_loss_takes_long_ranges_in_blocks(monkeypatch):
+    monkeypatch.setattr(indexer, "_BLOCK_KEYS_A_HEAD", 16)
+    keys, original = [], dense.target
+    monkeypatch.setattr(dense, "target", lambda part, slots: keys.append(len(part.table)) or original(part, slots))
+    tensors = sized_inputs(PRESET_SIZE._replace(heads=2, index_heads=8), 4, 300, HALF)
+    check(tensors, HALF, key_ranges=torch.tensor([[0, 50], [7, 7], [3, 300], [200, 290]]))
+    assert keys == [128, 128, 44]
 
 
 def attention(operators, x, **options):

@@ -4,7 +4,7 @@ A loss is a scalar, so its gradients are known up to a factor while its tile is 
 and backward only scales them: attention's probabilities are not computed again, and none of its inputs is kept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ..backend import Attention, Indexer, Stats, Teacher, wide_dtype
+from ..ranges import KeyBlock
 from .registration import register
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -90,6 +91,23 @@ def call_loss(
     table = torch.cat([key, key_rope], 2) if teacher.target is None else key[..., :0]
     rest = (*teacher.stats, *(index_stats or (None, None)), expansion, teacher.head_weights, teacher.target)
     return operator(*indexer, with_gradients, query, query_rope, table, scale, ranges, indices, *rest)[0]
+
+
+def sum_over_blocks(
+    problem: LossProblem, blocks: Iterable[KeyBlock], compute: Callable[[LossProblem], Results]
+) -> Results:
+    """A dense loss, a block of keys at a time. Given the whole softmaxes' statistics, the blocks are independent."""
+    loss, d_query, d_key, d_weights = problem.blank_results()
+    for keys, rows, ranges in blocks:
+        piece = problem.of_queries(rows)._replace(
+            table=problem.table[keys], index_key=problem.index_key[keys], ranges=ranges
+        )
+        part, d_part, d_key[keys], d_part_weights = compute(piece)
+        loss += part
+        d_query[rows].add_(d_part)
+        d_weights[rows].add_(d_part_weights)
+        del d_part  # before the next block's is allocated
+    return loss, d_query, d_key, d_weights
 
 
 def divergence(target: Tensor, log_predicted: Tensor) -> Tensor:

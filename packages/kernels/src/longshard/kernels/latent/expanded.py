@@ -12,12 +12,12 @@ from torch import Tensor
 from ..backend import exp_, wide_dtype
 from ..cpu_products import matmul_dtype
 from ..custom_ops.attention import Attended, Passes, Problem
-from ..custom_ops.losses import LossProblem, Results
+from ..custom_ops.losses import LossProblem, Results, sum_over_blocks
 from ..ranges import KeyBlock, key_blocks
 from .problem import Gradients, Kernels, LatentProblem
 
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**22, 2**28
-"""In one piece of expanded keys."""
+"""The most values in one piece of expanded keys."""
 _BUSY_ROWS = 2**16
 """The queries times heads that fill an accelerator a few times over."""
 
@@ -71,19 +71,13 @@ def backward(
 
 def loss(kernels: Kernels, problem: LossProblem) -> Results:
     assert problem.expansion is not None and problem.ranges is not None  # noqa: PT018
-    loss_sum, d_query, d_key, d_weights = problem.blank_results()
     matrix = _matrix(problem.expansion, problem.query_rope.shape[2], problem.expansion[..., :0])
-    for block in _blocks(problem.ranges, matrix[0].numel(), on_cpu=matrix.is_cpu):
-        table = torch.tensordot(problem.table[block.keys, 0].to(matrix.dtype), matrix, 1).to(problem.table.dtype)
-        piece = problem.of_queries(block.rows)._replace(
-            table=table, index_key=problem.index_key[block.keys], ranges=block.ranges
-        )
-        part, d_part, d_key[block.keys], d_part_weights = kernels.loss(piece)
-        loss_sum += part
-        d_query[block.rows].add_(d_part)
-        d_weights[block.rows].add_(d_part_weights)
-        del table, piece, d_part  # before the next block's are allocated
-    return loss_sum, d_query, d_key, d_weights
+
+    def of_block(piece: LossProblem) -> Results:
+        table = torch.tensordot(piece.table[:, 0].to(matrix.dtype), matrix, 1).to(piece.table.dtype)
+        return kernels.loss(piece._replace(table=table))
+
+    return sum_over_blocks(problem, _blocks(problem.ranges, matrix[0].numel(), on_cpu=matrix.is_cpu), of_block)
 
 
 def heads_a_piece(heads: int, queries: int, keys: int, width: int, *, on_cpu: bool) -> int:

@@ -8,7 +8,8 @@ import triton
 from torch import Tensor
 
 from ..backend import SCORES, Indexer
-from ..custom_ops.losses import LossProblem, Results
+from ..custom_ops.losses import LossProblem, Results, sum_over_blocks
+from ..ranges import key_blocks, longest_range
 from . import dense, launching, row_kernels, sparse
 from . import indexer_kernels as kernels
 from .accumulator import Accumulator, norms
@@ -20,6 +21,8 @@ MOST_LANES = 2**13
 _PROGRAMS = 2048
 """Enough to fill a GPU several times over, so that its last, partly filled wave counts for little."""
 _STEP = 1024
+_BLOCK_KEYS_A_HEAD = 512
+"""With so many keys in a block for each indexer head, a chunk of the dense loss has hundreds of programs."""
 
 
 def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
@@ -46,7 +49,11 @@ def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Te
 
 
 def dense_loss(problem: LossProblem) -> Results:
+    """Long rows are cut into blocks of keys. Whole, they would leave a chunk too few queries to fill a GPU."""
     assert problem.ranges is not None
+    keys = _BLOCK_KEYS_A_HEAD * max(8, problem.index_query.shape[1])
+    if longest_range(problem.ranges) > keys:
+        return sum_over_blocks(problem, key_blocks(problem.ranges, keys), dense_loss)
     return _loss(problem, Slots.of_ranges(problem.ranges, problem.query.device), dense.target)
 
 
