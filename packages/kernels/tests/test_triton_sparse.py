@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longshard import kernels
-from longshard.kernels.triton import sparse
+from longshard.kernels.triton import launching, sparse
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import SCALE, latent_inputs, leaves, random_inputs
 
@@ -90,3 +90,18 @@ def test_a_heavy_target_overflows_neither_fp16_nor_the_fixed_point_sums(monkeypa
     found, expected = gradients(leaves(tensors), "triton"), gradients(leaves(tensors, torch.float64), "reference")
     for pair in zip(found, expected, strict=True):
         assert_near(*pair, 4e-3)
+
+
+def test_no_table_of_blocks_lets_the_target_change_the_output(monkeypatch):
+    sizes, chosen = [(16, 16, 4, 2), (16, 64, 4, 2)], {}
+    monkeypatch.setattr(
+        launching, "choose_blocks", lambda name, *_: launching.Blocks(*chosen.setdefault(name, sizes[len(chosen)]))
+    )
+    x, indices = inputs(2, 64), torch.arange(64, device=DEVICE).expand(2, 1, 64)
+    plain, beside_target = (
+        kernels.sparse_attention(
+            x["query"], x["key"], x["key"], indices, scale=SCALE, return_target=wanted, backend="triton"
+        )[0]
+        for wanted in (False, True)
+    )
+    assert torch.equal(plain, beside_target)

@@ -146,7 +146,7 @@ def _results(
     x: dict[str, torch.Tensor], topk: int | None, ranges: torch.Tensor, backend: str
 ) -> dict[str, torch.Tensor]:
     results = with_gradients(dsa_layer(kernels, x, topk=topk, key_ranges=ranges, backend=backend), x)
-    if topk:  # the forward that keeps its probabilities has blocks of its own
+    if topk:  # the forward that keeps its probabilities is compiled apart
         inputs = (x["query"], x["key"], x.get("value", x["key"]), results["indices"], x["query_rope"], x["key_rope"])
         output, *_, target = kernels.sparse_attention(*inputs, scale=SCALE, return_target=True, backend=backend)
         results |= {"output beside the target": output, "target": target.sort().values}

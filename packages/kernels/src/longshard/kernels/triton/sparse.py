@@ -12,12 +12,12 @@ from ..custom_ops.losses import LossProblem
 from . import launching, sparse_sums
 from . import sparse_kernels as kernels
 from .launching import Budget, Launch, blocks_of, padded
-from .slots import Selection, Slots, packed, runs
+from .slots import Selection, Slots, runs
 
 AnyProblem = TypeVar("AnyProblem", Problem, LossProblem)
 
 _MOST_HEADS = 128
-"""In one program."""
+"""The most heads that one program takes."""
 _GATHERED_A_REGISTER = 3
 """A gather's addresses and masks take about one register for so many values."""
 
@@ -53,9 +53,7 @@ def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: 
 
 def target(problem: LossProblem, slots: Slots) -> Tensor:
     """`[queries, width]`: each slot's probability, averaged over the heads. Unused slots hold anything."""
-    assert problem.indices is not None and slots.indices is not None  # noqa: PT018
-    if problem.target is not None:
-        return packed(problem.indices, problem.target.float())[0]
+    assert slots.indices is not None
     (queries, _, width), rope = problem.query.shape, problem.query_rope.shape[2]
     key = padded(width) + padded(rope)
     launch = _ByHeads(kernels.sparse_target, problem, Budget(key, key, 0), D=width, R=rope)
@@ -92,7 +90,9 @@ def _forward(problem: Problem, selection: Selection, results: Attended) -> None:
     (queries, heads, width), rope, value = problem.query.shape, problem.query_rope.shape[2], _value(problem)
     key, value_width = padded(width) + padded(rope), padded(value["V"])
     budget = Budget(key, key + value_width * bool(value["VALUE"]), value_width, key // _GATHERED_A_REGISTER)
-    launch = _ByHeads(kernels.sparse_forward, problem, budget, D=width, R=rope, **value, KEEP=problem.with_target)
+    # The blocks must not depend on `with_target`. A recomputed layer asks for none, and needs the same last bits:
+    # others could send a token to other experts.
+    launch = _ByHeads(kernels.sparse_forward, problem, budget, D=width, R=rope, **value)
     stats = {"row_maxes": results.row_max, "row_sums": results.row_sum}
     inputs = _logit_inputs(problem) | stats | {"output": results.output, "VP": value_width}
     if not problem.with_target:

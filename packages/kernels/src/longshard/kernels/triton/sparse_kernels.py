@@ -45,9 +45,9 @@ def sparse_forward(
     output: tl.tensor, row_maxes: tl.tensor, row_sums: tl.tensor, probabilities: tl.tensor, tile_maxes: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, VALUE: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
-    GROUP: tl.constexpr, KEEP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
+    GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """With `KEEP` it also writes each tile's softmax weights, and the running maximum that they are relative to."""
+    """Given `probabilities`, it also writes each tile's softmax weights, and the maximum that they are relative to."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     q = load(query + row * D, exists, D, DP)
     q_rope = load(query_rope + row * R, exists, R, RP)
@@ -64,9 +64,9 @@ def sparse_forward(
         if first + KEYS > first_gap:  # the compiler sees no chain through the result of a branch
             logits = tl.where(tl.load(indices + first + tl.arange(0, KEYS))[None, :] >= 0, logits, -float("inf"))
         weights, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, tl.float32)
-        if KEEP:
-            # Times 2**15, small weights stay within fp16's range. And a tile that is both stored and a matmul's
-            # operand would take room in shared memory twice at once, which there is not.
+        if probabilities is not None:
+            # Times 2**15, small weights stay within fp16's range. The factor also makes this another tile than the
+            # matmul's operand: one tile in both roles would need two copies in shared memory, which do not fit.
             kept = (weights * 32768.0).to(probabilities.dtype.element_ty)
             store(probabilities + row * width + first, exists, kept, KEYS)
             tl.store(tile_maxes + row * (width // KEYS) + first // KEYS, row_max - 15, exists)
