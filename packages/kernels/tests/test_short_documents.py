@@ -1,14 +1,16 @@
 """Sparse attention under a mask: which queries take it, and that their results are the same."""
 
+import gc
+
 import pytest
 import torch
 
 from longshard import kernels
 from longshard.kernels import self_check, short_documents, tiled, triton
 from longshard.kernels.backend import Shape
-from longshard.kernels.latent import expanded, mixed
+from longshard.kernels.latent import absorbed, expanded, mixed
 from longshard.kernels.short_documents import Costs, gathered_cost, masked_cost, runs
-from longshard.kernels.triton import dense, dense_backward
+from longshard.kernels.triton import dense, dense_backward, sparse
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs
 
@@ -41,6 +43,11 @@ def test_the_start_of_a_long_document_is_masked(model, queries):
 
 def test_short_documents_beside_a_long_one_are_masked():
     assert cut(packed(4096, 20480, 2048, 2048)) == [(0, 9856, 0, 9856), (24576, 28672, 24576, 28672)]
+
+
+def test_a_run_that_gathers_gets_only_the_keys_that_it_sees():
+    found = runs(packed(20480, 20480), 2048, mixed.costs(128, 512, 64, 128, 128))
+    assert [run.keys for run in found if run.ranges is None] == [slice(0, 20480), slice(20480, 40960)]
 
 
 def test_a_run_has_a_bounded_number_of_queries_and_keys():
@@ -82,7 +89,7 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
     ranges = packed(3, 150, 110, 121) + 5
     ranges[::7, 1] = ranges[::7, 0]
     if mixed_with_gathers:
-        ranges = torch.cat([ranges, torch.tensor([[0, 3000]] * 3)])
+        ranges = torch.cat([ranges, torch.tensor([[2, 3000], [9, 9], [2, 3001]])])
     options = {"batch": (), "heads": 2, "dtype": torch.float16} | (
         {"key_heads": 2, "value": 3} if form == "grouped" else {}
     )
@@ -100,6 +107,38 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
     assert set(rows) == {256, 128}
     for name, tensor in found.items():
         assert_near(tensor, expected[name], 4e-3, name)
+
+
+@pytest.mark.parametrize("form", ["latent", "grouped"])
+def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
+    monkeypatch.setattr(short_documents, "LEAST_SAVING", 0)
+    monkeypatch.setattr(short_documents, "MOST_QUERIES", 128)
+    ranges = torch.cat([packed(128), torch.tensor([[9, 9]] * 2)])
+    x = (latent_inputs if form == "latent" else random_inputs)(130, 128, batch=(), heads=2, dtype=torch.float16)
+    indices = (ranges[:, None, 1:] - 1).where(ranges.diff()[:, None] > 0, -1)
+    indices = torch.cat([indices, (indices - 1).clamp_min(-1), torch.full((130, 1, 10), -1)], 2)
+    gathered, original = [], sparse.Selection.of
+    monkeypatch.setattr(sparse.Selection, "of", lambda own: gathered.append(len(own)) or original(own))
+    found, expected = attend(x, indices, ranges, "triton"), attend(x, indices, ranges, "torch", torch.float32)
+    assert set(gathered) == {2}
+    for name, tensor in found.items():
+        assert_near(tensor, expected[name], 4e-3, name)
+
+
+def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(monkeypatch):
+    monkeypatch.setattr(short_documents, "LEAST_SAVING", 0)
+    ranges, keys = torch.cat([packed(128), torch.tensor([[0, 2999]])]), 2999
+    x = latent_inputs(len(ranges), keys, batch=(), heads=2, dtype=torch.float16)
+    held, original = [], absorbed.backward
+
+    def backward(*arguments):
+        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        held.append(sum(each.dtype == torch.float32 and each.shape[:2] == (keys, 1) for each in tensors))
+        return original(*arguments)
+
+    monkeypatch.setattr(absorbed, "backward", backward)
+    attend(x, torch.zeros(len(ranges), 1, 12, dtype=torch.int32).where(torch.arange(12) == 0, -1), ranges, "triton")
+    assert held == [0]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from .custom_ops.attention import Attended, Passes, PassesFor, Problem, Triple
 from .ranges import TILE, tile_ranges
 
 MOST_QUERIES = 2**14
-"""Of a masked run. This bounds its mask, and its expanded keys."""
+"""The most queries in a masked run. This bounds its mask, and its expanded keys."""
 LEAST_SAVING = 2**37
 """The multiply-adds that a masked run must save, to make up for its launches: about half a millisecond."""
 FORCED: ContextVar[bool | None] = ContextVar("FORCED", default=None)
@@ -27,7 +27,7 @@ _MATMUL_ROWS = 64
 
 
 class Costs(NamedTuple):
-    """Of forward, backward and the loss's target together, in multiply-adds over all heads."""
+    """The multiply-adds of forward, backward and the loss's target together, over all heads."""
 
     gathered: float
     """For a query and one key that it selects."""
@@ -50,10 +50,12 @@ def masked_cost(heads: int, key: int, value: int, *, keeps_output: bool) -> floa
 
 
 class Run(NamedTuple):
+    """Consecutive queries that take the same kernels, and the keys that they see."""
+
     rows: slice
     keys: slice = slice(None)
     ranges: Tensor | None = None
-    """Of a masked run, counted from its first key."""
+    """The key ranges of a masked run, counted from its first key. `None` if the run gathers its keys."""
 
     def own_indices(self, indices: Tensor) -> Tensor:
         """Its rows of the indices, counted from its first key. Unused slots stay negative."""
@@ -69,10 +71,18 @@ def runs(ranges: Tensor, topk: int, costs: Costs) -> list[Run]:
     for rows, keys, saving in _candidates(ranges, topk, costs, bool(forced)):
         saving += (rows.stop - rows.start) * costs.absorbing - (keys.stop - keys.start) * costs.expanding
         if keys.start < keys.stop and (forced or saving >= LEAST_SAVING):
-            found += [Run(slice(done, rows.start))] * (done < rows.start)
+            if done < rows.start:
+                found.append(_gathered(ranges, slice(done, rows.start)))
             found.append(Run(rows, keys, ranges[rows].clamp(keys.start, keys.stop) - keys.start))
             done = rows.stop
-    return found + [Run(slice(done, len(ranges)))] * (0 < done < len(ranges))
+    if 0 < done < len(ranges):
+        found.append(_gathered(ranges, slice(done, len(ranges))))
+    return found
+
+
+def _gathered(ranges: Tensor, rows: slice) -> Run:
+    """It gets only the keys that its queries see, since backward has several buffers of the keys' size."""
+    return Run(rows, slice(*map(int, ranges[rows].aminmax())))
 
 
 def _candidates(ranges: Tensor, topk: int, costs: Costs, forced: bool) -> list[tuple[slice, slice, float]]:

@@ -3,7 +3,6 @@
 It needs sparse `Kernels` that say `keeps_output`.
 """
 
-import torch
 from torch import Tensor
 
 from ..backend import wide_dtype
@@ -39,8 +38,9 @@ def backward(
     if not (found := _runs(problem, ranges)):
         return absorbed.backward(kernels, problem, d_output, d_lse, kept)
     d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in problem[:2])
-    sums = [torch.zeros(t.shape, dtype=wide_dtype(t), device=t.device) for t in problem[2:6]]
-    for run in found:
+    sums: list[Tensor] = []
+    # The run with the most keys goes first, so that its scratch space is free again before the sums are allocated.
+    for run in sorted(found, key=lambda run: run.keys.start - run.keys.stop):
         piece, rows = _piece(problem, run), run.rows
         given = (piece, d_output[rows], None if d_lse is None else d_lse[rows])
         own = kept.of_queries(rows)
@@ -49,8 +49,9 @@ def backward(
             if run.ranges is None
             else expanded.backward(masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece))
         )
-        for total, part in zip((sums[0][run.keys], sums[1][run.keys], *sums[2:]), others, strict=True):
-            total += part
+        sums = sums or [tensor.new_zeros(tensor.shape, dtype=wide_dtype(tensor)) for tensor in problem[2:6]]
+        for total in (sums[0][run.keys], sums[1][run.keys], *sums[2:]):
+            total += others.pop(0)
     return problem.rounded(d_query, d_query_rope, *sums)
 
 

@@ -18,7 +18,7 @@ from .launching import Budget, Launch, blocks_of, padded
 from .slots import device_ranges
 
 _DELTAS = 32
-"""The queries of one program of `dense_deltas`."""
+"""The number of queries that one program of `dense_deltas` takes."""
 
 
 class _Chunk(NamedTuple):
