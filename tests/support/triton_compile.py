@@ -66,6 +66,19 @@ def layer_with_target(size):
     lse.sum().backward()
 
 
+def layer_with_keywords(size):
+    """The variants that a given target, head weights and a dense log-sum-exp compile."""
+    x = leaves(sized_inputs(size, 16, 16, torch.bfloat16))
+    sides, indices = (x["query"], x["key"]), torch.zeros(16, 1, size.topk, dtype=torch.int32)
+    index, options = (x["query_index"], x["key_index"], x["weights"].float()), {"scale": 1.0, "backend": "triton"}
+    _, *stats, lse = kernels.dense_attention(*sides, x.get("value", x["key"]), return_lse=True, **options)
+    lse.sum().backward()
+    index_stats = kernels.indexer_softmax_stats(*index, backend="triton")
+    kernels.dense_indexer_loss(*sides, *index, *stats, *index_stats, head_weights=lse, **options)
+    for given in ({"head_weights": lse}, {"target": indices.float()}):
+        kernels.sparse_indexer_loss(*sides, *index, indices, *stats, **given, **options)
+
+
 def masked_layer(size):
     forced = short_documents.FORCED.set(True)
     layer(size, size.topk, True, key_ranges=torch.tensor([[0, 16]] * 16))
@@ -93,6 +106,7 @@ if __name__ == "__main__":
                 layer(size, topk, expanded)
             layer_with_target(size)
             masked_layer(size)
+        layer_with_keywords(size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
     for compiled, name in {launch.compile(): launch.name for launch in launches}.items():
