@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 
 from longshard.kernels.triton.launching import TUNED_FILE
 from tools.benchmarks.static.machine_code import hot_loops
+from tools.benchmarks.static.table import Figure
 
 _WITH_TABLE = """
 import pathlib, sys
@@ -39,6 +40,11 @@ def test_it_fails_and_names_the_figures_that_poor_blocks_spoil(tmp_path):
     missed = [line.split("  ")[0] for line in result.stdout.splitlines() if line.endswith("MISSED")]
     assert missed == ["scoring: mma.sync and spills in hot loops", "scoring: ceiling"]
     assert result.returncode == 1
+
+
+def test_no_figure_passes_by_rounding():
+    assert Figure("traffic", 4.72, 1, most=4.7).falls_short
+    assert Figure("ceiling", 0.596, 2, least=0.6).falls_short
 
 
 def test_only_the_innermost_loop_with_matmuls_is_counted():

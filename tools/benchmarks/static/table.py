@@ -19,7 +19,8 @@ TARGETS_HOLD_FOR = "3.6."
 """Other versions of Triton must only fit the shared memory, and keep `mma.sync` and spills out of the hot loops."""
 CEILINGS = {"scoring": 0.9, "sparse forward": 0.6, "sparse backward": 0.6, "dense backward": 0.5}
 MOST_EXECUTED = 1.1
-MOST_KEY_GRADIENT_MB = 4.7
+MOST_KEY_GRADIENT_MB = 4.72
+"""The least that rows can take: 2,048 rows of 576 bf16 values, written once and read once, are 4,718,592 bytes."""
 MOST_LAUNCHES_TO_SELECT, MOST_LAUNCHES_A_DENSE_LAYER = 600, 1500
 
 _KEPT = ("probabilities", "d_probabilities", "d_logits")
@@ -30,7 +31,7 @@ class Figure(NamedTuple):
     name: str
     value: float
     digits: int
-    """It is rounded to so many decimals, and judged as it is printed."""
+    """The decimals that are printed. The value is judged unrounded."""
     least: float | None = None
     most: float | None = None
     in_every_version: bool = False
@@ -41,8 +42,8 @@ class Figure(NamedTuple):
 
     @property
     def falls_short(self) -> bool:
-        value = round(self.value, self.digits)
-        return (self.least is not None and value < self.least) or (self.most is not None and value > self.most)
+        too_low = self.least is not None and self.value < self.least
+        return too_low or (self.most is not None and self.value > self.most)
 
 
 def main(models: str = ",".join(FULL_SIZES), only: str = "", kernels: bool = False) -> None:
@@ -81,7 +82,7 @@ def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
 
 
 def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
-    """An operator's kernels run one after another, so their cycles add up."""
+    """An operator's kernels run one after another, so their cycles add up. Those without matmuls count as free."""
     loops = [loop for work in {work.launch.name: work for work in works}.values() for loop in work.loops]
     slow = sum(loop.mma_sync + loop.spills for loop in loops)
     yield Figure("mma.sync and spills in hot loops", slow, 0, most=0, in_every_version=True)
@@ -97,9 +98,10 @@ def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
     if kind == "sparse backward":
         written = sum(work.trips * work.loop.written_bytes for work in works if "key_gradient" in work.launch.name)
         traffic = written / 1e6 / cases.QUERIES + _megabytes_a_query(works, "sum_rows", "rows")
-        yield Figure("key gradient's traffic, MB a query", traffic, 1, most=MOST_KEY_GRADIENT_MB)
+        yield Figure("key gradient's rows, MB a query", traffic, 2, most=MOST_KEY_GRADIENT_MB)
         # Each chunk of queries reads and writes the fp32 sums of the keys that it selected.
-        yield Figure("traffic of its sums, at most, MB a query", 2 * _megabytes_a_query(works, "sum_rows", "sums"), 1)
+        sums = 2 * _megabytes_a_query(works, "sum_rows", "sums")
+        yield Figure("those rows and their sums, at most, MB a query", traffic + sums, 2)
     if kind.startswith("sparse") and (traffic := _megabytes_a_query(works, "", *_KEPT)):
         yield Figure("kept probabilities' traffic, MB a query", traffic, 1)
 
