@@ -88,5 +88,5 @@ def all_keys(absorbed: Shape, head_width: int, ranges: Tensor) -> Tensor | None:
     if objection(shape) or keys_objection(shape, ranges, None):
         return None
     start, end = to_device(ranges.int(), shape.device).split(1, 1)
-    indices = start + torch.arange(shape.topk, dtype=torch.int32, device=shape.device)
+    indices: Tensor = start + torch.arange(shape.topk, dtype=torch.int32, device=shape.device)
     return indices.masked_fill_(indices >= end, -1)
