@@ -135,9 +135,8 @@ def set_stage(model: nn.Module, stage: str) -> None:
 
 def _enter_stage(model: nn.Module, stage: Stage) -> None:
     state = parallel_state(model)
-    before, state.stage = state.stage, stage
-    if Stage.DENSE in (before, state.stage):
-        set_backward_prefetch(model, state.spec, layers_only=state.stage is Stage.DENSE)
+    state.stage = stage
+    set_backward_prefetch(model, state.spec, stage)
     state.freezer.apply(state.stage)
 
 

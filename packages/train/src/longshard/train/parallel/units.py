@@ -16,6 +16,7 @@ from longshard.models import ModelSpec
 from longshard.models.indexer import has_added_indexers
 
 from ..meshes import ParameterMeshes
+from ..stages import Stage
 from .lora import adapter_of
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -80,18 +81,30 @@ def shard_parameters(
         shard(unit, replace(inner, output_dtype=policy.output_dtype) if unit is model else inner)
 
 
-def set_backward_prefetch(model: nn.Module, spec: ModelSpec, *, layers_only: bool) -> None:
-    """Choose what FSDP gathers ahead in backward: only the layers' own units, or by default whatever ran before.
+def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> None:
+    """Have each layer's backward gather its own experts, and then the layer before it.
 
-    While only the indexers train, backward never reaches the head, the experts or the embedding. FSDP would gather
-    them all the same, and hold them until backward ends.
+    By default FSDP gathers whichever unit ran before in forward. If that gets no backward in this stage, it is held
+    until backward ends, and the next unit is not gathered ahead at all.
     """
-    layers: list[list[FSDPModule]] = [
-        [unit for unit in layer.module.modules() if isinstance(unit, FSDPModule)] for layer in spec.layers(model)
-    ]
-    # The first layer names itself, which gathers nothing. An empty list would mean the default.
-    previous = [units[0] for units in [layers[0], *layers]]
-    root: list[FSDPModule] = [cast(FSDPModule, model)]
-    for units, target in zip([*layers, root], previous, strict=True):
-        for unit in units:
-            unit.set_modules_to_backward_prefetch([target] if layers_only else [])
+
+    def units(module: nn.Module) -> list[FSDPModule]:
+        inner = [each for name, each in module.named_modules() if each is module or stage.trains(name)]
+        return [each for each in inner if isinstance(each, FSDPModule)]
+
+    # The first layer may name itself, which gathers nothing. An empty list would mean the default.
+    ahead = units(spec.embedding(model)) if stage.trains_model else []
+    for layer in spec.layers(model):
+        unit, *inner = units(layer.module)
+        experts = [each for each in inner if layer.moe and each is layer.moe.experts]
+        for each in layer.module.modules():
+            if isinstance(each, FSDPModule):
+                each.set_modules_to_backward_prefetch(
+                    [*experts, *ahead] if each is unit and experts + ahead else [each]
+                )
+        ahead = [unit, *(each for each in inner if each not in experts)]
+    # Backward begins at the head, unless only the indexers train.
+    head = units(spec.head(model)) if stage.trains_model else []
+    cast(FSDPModule, model).set_modules_to_backward_prefetch(head or ahead)
+    for each in head:
+        each.set_modules_to_backward_prefetch(ahead)
