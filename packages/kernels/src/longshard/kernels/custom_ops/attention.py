@@ -13,6 +13,7 @@ from torch.autograd.function import FunctionCtx
 
 from ..backend import wide_dtype
 from .registration import register
+from .replay import replayable
 
 Triple = tuple[Tensor, Tensor, Tensor]
 
@@ -156,7 +157,7 @@ def register_attention(
     forward_op = register(
         name,
         f"({_INPUTS}, bool with_target, Tensor? ranges) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        lambda *inputs: tuple(passes(inputs[-1]).forward(Problem.of(*inputs))),
+        replayable(lambda *inputs: tuple(passes(inputs[-1]).forward(Problem.of(*inputs)))),
         lambda *inputs: tuple(Problem.of(*inputs[:-1]).blank_results(sparse=sparse)),
     )
     backward_op = register(

@@ -10,6 +10,7 @@ from ..latent import absorbed, expanded, mixed
 from ..latent.problem import Form, Gradients, Kernels, LatentProblem
 from .attention import Attended, PassesFor, incoming_gradients, kept_for_backward
 from .registration import register
+from .replay import replayable
 
 _INPUTS = (
     "Tensor query, Tensor query_rope, Tensor latent, Tensor key_rope, Tensor key_expansion, Tensor value_expansion, "
@@ -35,6 +36,7 @@ def register_latent(
         output, kept = LatentProblem(*inputs[:-1]).blank_results(form, kernels.keeps_output)
         return output, *kept
 
+    @replayable
     def compute(*inputs: Any) -> tuple[Tensor, ...]:
         output, *kept = blank(*inputs)
         arguments = (kernels, LatentProblem(*inputs), output, Attended(*kept))
