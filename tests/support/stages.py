@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from longshard.train import parallelize, set_stage, shard_batch
+from longshard.train.parallel import chunked
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.stock_models import one_process, packed
 
@@ -13,6 +14,11 @@ STAGES = ["dense", "base", "sparse", "frozen"]
 def share_of(documents, mesh):
     cp = mesh["cp"].size()
     return documents[dist.get_rank() // cp :: mesh.size() // cp]
+
+
+def use_chunks_of(tokens):
+    """For the rest of this rank's process."""
+    chunked._CPU_TOKENS = chunked._ACCELERATOR_TOKENS = tokens
 
 
 def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None, **options):

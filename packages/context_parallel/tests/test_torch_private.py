@@ -34,6 +34,15 @@ def test_a_modules_registries():
     assert [next(iter(registry), None) for registry in registries] == ["running_mean", "weight", None]
 
 
+def test_a_modules_hooks():
+    module = torch.nn.Identity()
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    module.register_full_backward_pre_hook(any)
+    module.register_full_backward_hook(all)
+    assert torch_private.module_hooks(module) == [min, max, any, all]
+
+
 def test_meta_and_fake_tensors_have_no_values():
     with FakeTensorMode():
         fake = torch.ones(1)

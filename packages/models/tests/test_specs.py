@@ -44,6 +44,19 @@ def test_a_type_is_registered_once():
     assert spec_of(AutoConfig.for_model("llama")) is spec
 
 
+def test_a_layers_checkpoint_is_detected_and_lifted():
+    model = tiny_dense_model("llama").train()
+    layer = model.model.layers[0]
+    assert not transformers_private.is_checkpointed(layer)
+    model.activation_checkpointing_enable()
+    with transformers_private.without_checkpoint(layer):
+        assert not transformers_private.is_checkpointed(layer)
+    assert transformers_private.is_checkpointed(layer)
+    assert transformers_private.has_default_checkpoint(layer)
+    model.activation_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+    assert not transformers_private.has_default_checkpoint(layer)
+
+
 def test_the_private_names_of_transformers(tmp_path):
     assert transformers_private.optional_hub_file(str(tmp_path), "absent.json") is None
     model = tiny_dense_model("qwen3_moe")

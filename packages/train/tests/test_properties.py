@@ -14,7 +14,7 @@ from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, shard_microbatches
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.ranks import on_ranks
-from tests.support.stages import STAGES, share_of
+from tests.support.stages import STAGES, share_of, use_chunks_of
 from tests.support.stock_models import (
     GROUPED_TYPES,
     MODEL_TYPES,
@@ -87,7 +87,12 @@ def check_case(seed, ranks, mesh_of):
     # Any compute dtype, even that of the weights, gives the modules that stay in fp32 FSDP units of their own.
     dtype = rng.choice([None, model.dtype, torch.bfloat16])
     policy = MixedPrecisionPolicy(dtype, dtype and model.dtype)
-    parallelize(model, mesh, stage=stage, ep=ep, refetch_keys=rng.random() < 0.4, mp_policy=policy)
+    long_sequences = random.Random(-seed)
+    use_chunks_of(long_sequences.choice([3, 8, 4096]))
+    offloads = long_sequences.random() < 0.3
+    parallelize(
+        model, mesh, stage=stage, ep=ep, refetch_keys=rng.random() < 0.4, mp_policy=policy, offload_activations=offloads
+    )
     mine, collators = share_of(documents, mesh), rng.choices(COLLATORS, k=rng.randint(1, 2))
     nothing = padded(documents[:1]) | {"attention_mask": 0 * documents[0]["input_ids"][None]}
     parts = [mine[first :: len(collators)] for first in range(len(collators))]

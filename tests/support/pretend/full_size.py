@@ -78,7 +78,7 @@ def _step(run):
     model = allocate(config, mesh, torch.bfloat16 if run.lora else torch.float32, run.parallel_options())
     spec = spec_of(config)
     for moe in spec.moes(model):
-        moe.router.register_forward_hook(_Router(spec.sizes(config).experts, run.popular), prepend=True)
+        moe.router.forward = _Router(moe.router.forward, spec.sizes(config).experts, run.popular)
 
     # AdamW has its state from the second step on.
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -97,13 +97,13 @@ def _step(run):
 
 
 class _Router:
-    """A router's hook, which gives its choices values. They are random, and the same in every layer."""
+    """A router's `forward`, which gives its choices values. They are random, and the same in every layer."""
 
-    def __init__(self, experts, popular):
-        self._experts, self._popular = experts, popular
+    def __init__(self, forward, experts, popular):
+        self._forward, self._experts, self._popular = forward, experts, popular
 
-    def __call__(self, _module, _args, results):
-        *others, chosen = results
+    def __call__(self, *args, **kwargs):
+        *others, chosen = self._forward(*args, **kwargs)
         return *others, memory.to_device(_choices(*chosen.shape, self._experts, self._popular).clone())
 
 

@@ -94,6 +94,9 @@ OffloadFlag = Annotated[
 CheckpointingFlag = Annotated[
     bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=RANKS_PANEL)
 ]
+OffloadActivationsFlag = Annotated[
+    bool, Option(help="Checkpoint each layer, and keep what it saves in host memory.", rich_help_panel=RANKS_PANEL)
+]
 RefetchFlag = Annotated[
     bool,
     Option(

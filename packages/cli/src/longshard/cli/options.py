@@ -59,6 +59,7 @@ class StepOptions(RankOptions):
 
     offload: bool
     activation_checkpointing: bool
+    offload_activations: bool
     refetch_keys: bool
     lora_rank: int | None
     lora_alpha: float | None

@@ -59,6 +59,7 @@ def parallel_options(options: StepOptions, mesh: DeviceMesh) -> ParallelOptions:
         mp_policy=precision_policy(options, mesh),
         offload_policy=CPUOffloadPolicy() if options.offload else None,
         activation_checkpointing=options.activation_checkpointing,
+        offload_activations=options.offload_activations,
         refetch_keys=options.refetch_keys,
         ep=options.ep,
         lora=lora_config(options.lora_rank, options.lora_alpha, options.lora_targets),

@@ -40,6 +40,12 @@ def module_registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._buffers, module._parameters, module._modules
 
 
+def module_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    """The hooks that run before and after a module's own forward and backward."""
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
+
+
 def run_backward(loss: Tensor) -> None:
     """`loss.backward()`, except that an active `TorchFunctionMode` also applies to what backward recomputes."""
     _engine_run_backward(

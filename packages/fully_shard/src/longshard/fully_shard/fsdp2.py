@@ -1,11 +1,11 @@
 """Repairs to FSDP2's defaults. Every use of its private attributes is in this file."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
@@ -18,6 +18,8 @@ from .owners import Place
 from .tensors import local_part
 from .torch_private import sharded_like
 from .unused import note_use
+
+Result = TypeVar("Result")
 
 
 def adjust(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collection[Place]) -> None:
@@ -43,6 +45,28 @@ def adjust(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collect
 def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
     """The parameters that `unit` gathers and reduces together, if it has any."""
     return unit._get_fsdp_state()._fsdp_param_group
+
+
+def call_with_inner_units(
+    function: Callable[[Tensor], Result], hidden: Tensor, module: nn.Module, excluded: Collection[nn.Module]
+) -> Result:
+    """`function(hidden)`, as one call of each unit inside `module`, however often it and its backward call them.
+
+    Each is gathered and reduced once, so ranks may differ in the number of calls.
+    """
+    inner = [each for each in module.modules() if each is not module and each not in excluded]
+    states = [(unit, unit._get_fsdp_state()) for unit in inner if isinstance(unit, FSDPModule)]
+    for unit, state in states:
+        (hidden,), _ = state._pre_forward(unit, (hidden,), {})
+        state._training_state = TrainingState.PRE_BACKWARD  # as in a recomputation, its hooks then do nothing
+    try:
+        result = function(hidden)
+    finally:
+        for _, state in states:
+            state._training_state = TrainingState.FORWARD
+    for unit, state in reversed(states):
+        result = state._post_forward(unit, (hidden,), result)
+    return result
 
 
 def _reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
@@ -98,7 +122,8 @@ def _reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
 
 def _reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
     """A hook. Left whole, a unit would hide its parameters from `zero_grad`, and miss the optimizer's next step."""
-    if not torch.is_grad_enabled() and not in_backward():
+    # It is still in its forward only inside `call_with_inner_units`.
+    if not torch.is_grad_enabled() and not in_backward() and group._training_state is not TrainingState.FORWARD:
         group.reshard()
 
 

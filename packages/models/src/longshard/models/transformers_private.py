@@ -1,8 +1,12 @@
 """Every use of transformers' private names in this package."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file
 
@@ -13,6 +17,27 @@ def requested_kernels(config: PreTrainedConfig) -> dict[str, str | None]:
         "attn_implementation": config._attn_implementation,
         "experts_implementation": config._experts_implementation,
     }
+
+
+def is_checkpointed(layer: nn.Module) -> bool:
+    """Whether a decoder layer's `forward` runs under a checkpoint when gradients are enabled."""
+    return bool(getattr(layer, "gradient_checkpointing", False)) and layer.training
+
+
+@contextmanager
+def without_checkpoint(layer: nn.Module) -> Iterator[None]:
+    """A context in which a decoder layer's `forward` sets no checkpoint."""
+    was, vars(layer)["gradient_checkpointing"] = layer.gradient_checkpointing, False
+    try:
+        yield
+    finally:
+        vars(layer)["gradient_checkpointing"] = was
+
+
+def has_default_checkpoint(layer: nn.Module) -> bool:
+    """Whether a checkpointed layer uses torch's `checkpoint`, with no option but `use_reentrant`."""
+    function = layer._gradient_checkpointing_func
+    return isinstance(function, partial) and function.func is checkpoint and set(function.keywords) <= {"use_reentrant"}
 
 
 def optional_hub_file(name: str, file: str) -> Path | None:

@@ -22,6 +22,7 @@ from ..flags import (
     LoraAlphaFlag,
     LoraRankFlag,
     LoraTargetsFlag,
+    OffloadActivationsFlag,
     OffloadFlag,
     PackingFlag,
     PrecisionFlag,
@@ -153,6 +154,7 @@ def train(
     timeout: TimeoutFlag = TIMEOUT,
     offload: OffloadFlag = False,
     activation_checkpointing: CheckpointingFlag = False,
+    offload_activations: OffloadActivationsFlag = False,
     refetch_keys: RefetchFlag = False,
     eval_data: Annotated[
         list[str] | None,

@@ -79,7 +79,7 @@ def _describe(options: VerifyOptions, case: Case, stage: Stage, mesh: DeviceMesh
     size = f"{sizes.layers} layers, {sizes.experts or 'no'} experts and {sizes.vocabulary:,} token ids"
     shape = [*zip(mesh.mesh_dim_names or (), mesh.shape, strict=True), ("ep", options.ep)]
     dims = ", ".join(f"{name}={size}" for name, size in shape if size > 1)
-    flags = ("offload", "activation_checkpointing", "refetch_keys", "lora_rank")
+    flags = ("offload", "activation_checkpointing", "offload_activations", "refetch_keys", "lora_rank")
     extras = "".join(f", --{flag.replace('_', '-')}" for flag in flags if getattr(options, flag))
     return (
         f"{config.model_type} {'cut to' if case.is_cut else 'with'} {size}; "

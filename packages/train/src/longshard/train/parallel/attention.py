@@ -31,14 +31,15 @@ class ParallelAttention:
         hidden_states: Tensor,
         position_embeddings: Angles,
         forward_pass: ForwardPass | None = None,
+        instead: Callable[[Tensor], Tensor] | None = None,
         **others: object,
     ) -> tuple[Tensor | None, ...]:
         if forward_pass is None:
             raise UserError("Call a parallelized model as a whole, with the result of shard_batch.")
         stage, shared_argument = forward_pass.stage, self._spec.shared_topk_argument
-        has_indexer = self._indexer is not None
-        # Where no document is longer than top-k, every key would be selected, and dense attention is cheaper.
-        sparse = stage.attends_sparsely and forward_pass.longest_document > self._topk
+        if instead is not None:  # a layer that works in chunks runs its attention itself
+            return instead(hidden_states), None, *[None] * bool(shared_argument)
+        has_indexer, sparse = self._indexer is not None, forward_pass.attends_sparsely(self._topk)
         selects = has_indexer and (sparse or forward_pass.observer is not None)
         given = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
 

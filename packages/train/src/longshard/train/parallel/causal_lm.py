@@ -15,6 +15,7 @@ from longshard.kernels import fast_cpu_products
 from longshard.models.registry import check_loss_function
 
 from ..batches.sharding import BatchShard
+from .chunked import agreed_chunk_tokens
 from .forward_pass import ForwardPass
 from .routing import LoadCounter
 from .state import ParallelState
@@ -100,8 +101,8 @@ class ParallelForward:
         observer: Observer | None = None,
         **_turned_off: object,
     ) -> ParallelOutput:
-        forward_pass = ForwardPass(shard, self._state.stage, observer, self._state.refetch_keys)
-        spec = self._state.spec
+        state, spec = self._state, self._state.spec
+        forward_pass = ForwardPass(shard, state, observer, agreed_chunk_tokens(self._model, state, shard))
         decoder, head = spec.decoder(self._model), spec.head(self._model)
         with self._load.counting(shard.real) as counts, fast_cpu_products(self._state.mesh.device_type):
             decoded = decoder(

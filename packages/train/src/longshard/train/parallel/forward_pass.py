@@ -19,24 +19,30 @@ from longshard.context_parallel.torch_private import (
     saved_tensors_pack_hook,
 )
 from longshard.dsa import Observer, Refetcher
+from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
 
 from ..batches.sharding import BatchShard
-from ..stages import Stage
 from .indexer_gradients import IndexerGradients
+from .state import ParallelState
 
 
 # Not a dataclass: FSDP2 would hand each layer a copy.
 class ForwardPass:
     """The state of one call of the model. The decoder hands it to every attention module as a keyword argument."""
 
-    def __init__(self, shard: BatchShard, stage: Stage, observer: Observer | None, refetch_keys: bool) -> None:
+    def __init__(
+        self, shard: BatchShard, state: ParallelState, observer: Observer | None, chunk_tokens: int | None
+    ) -> None:
         self.layout = shard.layout
-        self.stage = stage
+        self.stage = state.stage
         self.observer = observer
         self.longest_document = shard.longest_document
-        self.refetcher = Refetcher(shard.layout) if refetch_keys else None
+        self.chunk_tokens = chunk_tokens
+        """How many tokens a checkpointed layer works on at a time, unless all layers run whole."""
+        self.host_store = HostStore() if state.offload_activations else None
+        self.refetcher = Refetcher(shard.layout) if state.refetch_keys else None
         self.token_share = 1 / max(1, shard.totals.tokens)
         self.loss_gradient: Tensor | None = None
         self.indexer_gradients: dict[int, IndexerGradients] = {}
@@ -45,6 +51,10 @@ class ForwardPass:
         self._cosines: weakref.ref[Tensor] | None = None
         # By layer, so that a recomputed layer replaces its entry.
         self._losses: dict[int, Tensor] = {}
+
+    def attends_sparsely(self, topk: int) -> bool:
+        """Where no document is longer than top-k, every key would be selected, and dense attention is cheaper."""
+        return self.stage.attends_sparsely and self.longest_document > topk
 
     def keep_selection(self, layer: int, indices: Tensor) -> None:
         """Selection is the one quadratic step, so a layer that is computed again in backward does not repeat it."""

@@ -19,6 +19,7 @@ from ..stages import Stage
 from . import fp32_sums
 from .attention import ParallelAttention
 from .causal_lm import ParallelForward
+from .chunked import LayerForward
 from .experts import ParallelMoE, keep_own_experts
 from .freezing import Freezer
 from .head import ParallelHead
@@ -43,6 +44,7 @@ def parallelize(
     mp_policy: MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     activation_checkpointing: bool = False,
+    offload_activations: bool = False,
     refetch_keys: bool = False,
     ep: int = 1,
     lora: "LoraConfig | None" = None,
@@ -60,6 +62,7 @@ def parallelize(
         mp_policy: The compute dtypes. Without one, fp32 weights compute in bf16 on an accelerator.
         offload_policy: `CPUOffloadPolicy()` keeps the shards on the host.
         activation_checkpointing: Recompute each layer in backward, instead of keeping its activations.
+        offload_activations: Checkpoint the layers, and keep what they save in pinned host memory until backward.
         refetch_keys: Free each layer's fetched keys after forward, and fetch them again for backward.
         ep: How many ranks split each layer's experts among them.
         lora: Train adapters, and the indexers that `convert` has added, instead of the model's weights.
@@ -93,13 +96,14 @@ def parallelize(
     else:
         add_lora(model, lora)
     upcast_trained(model)
-    if activation_checkpointing:
+    if activation_checkpointing or (offload_activations and not model.is_activation_checkpointing):
         model.activation_checkpointing_enable()
     group, meshes = join_dims(mesh).get_group(), ParameterMeshes.of(mesh, ep)
     state = ParallelState(
         mesh, group, spec, sizes, first_stage, indexer_loss_weight, refetch_keys, Freezer(model), first_stage
     )
-    forward = _replace_forwards(model, state)
+    state.offload_activations = offload_activations
+    forward = _replace_forwards(model, state, meshes.ep is not None)
     if meshes.ep is not None:
         for moe in spec.moes(model):
             moe.block.forward = ParallelMoE(moe, keep_own_experts(moe, meshes.ep), meshes.ep)
@@ -146,7 +150,7 @@ def _checked_stage(model: PreTrainedModel, name: str) -> Stage:
     return stage
 
 
-def _replace_forwards(model: nn.Module, state: ParallelState) -> ParallelForward:
+def _replace_forwards(model: nn.Module, state: ParallelState, splits_experts: bool) -> ParallelForward:
     """The modules and their parameters stay, so that hooks, wrappers and names work as before."""
     spec, forward = state.spec, ParallelForward(model, state)
     head, embedding = spec.head(model), spec.embedding(model)
@@ -158,6 +162,7 @@ def _replace_forwards(model: nn.Module, state: ParallelState) -> ParallelForward
         if type(module).__name__ == spec.rms_norm_class:
             vars(module).setdefault("forward", partial(rms_norm, module))  # another library may have put its own
     for number, layer in enumerate(spec.layers(model)):
+        layer.module.forward = LayerForward(number, layer, state, splits_experts and layer.moe is not None)
         layer.attention.forward = ParallelAttention(number, layer, state)
         for module in layer.indexer.modules() if layer.indexer is not None else ():
             if isinstance(module, nn.LayerNorm):

@@ -22,13 +22,15 @@ class LoadCounter:
         self._experts = experts
         self._real = torch.empty(0)
         self._counts: list[Tensor] | None = None
+        self._counted = 0
+        """The tokens that the present layer's router has seen. A layer that works in chunks calls it for each."""
         for moe in moes:
             moe.router.register_forward_hook(self._count)
 
     @contextmanager
     def counting(self, real: Tensor) -> Iterator[list[Tensor]]:
         """Yields a list that gets each MoE layer's counts. `real` is 1 for a token, and 0 for a filler."""
-        self._real, self._counts = real, []
+        self._real, self._counts, self._counted = real, [], 0
         try:
             yield self._counts
         finally:
@@ -37,10 +39,12 @@ class LoadCounter:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _count(self, _router: nn.Module, _args: object, results: tuple[Tensor, Tensor, Tensor]) -> None:
         if self._counts is not None:
-            chosen = results[2]
+            chosen, first = results[2], self._counted
+            self._counts += [] if first else [chosen.new_zeros(self._experts)]
             # Not `bincount`, which makes the host wait for the device.
-            votes = self._real[:, None].expand_as(chosen).flatten()
-            self._counts.append(chosen.new_zeros(self._experts).index_add_(0, chosen.flatten(), votes))
+            votes = self._real[first : first + len(chosen), None].expand_as(chosen).flatten()
+            self._counts[-1].index_add_(0, chosen.flatten(), votes)
+            self._counted = (first + len(chosen)) % len(self._real)
 
 
 @torch.no_grad()

@@ -30,6 +30,7 @@ class ParallelState:
     freezer: Freezer
     first_stage: Stage
     """The stage that `parallelize` was given."""
+    offload_activations: bool = False
     stage_was_set: bool = False
     """Whether `set_stage` has been called since."""
     routing_bias_moved: bool = False

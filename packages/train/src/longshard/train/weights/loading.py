@@ -30,6 +30,7 @@ class ParallelOptions(TypedDict, total=False):
     mp_policy: MixedPrecisionPolicy | None
     offload_policy: OffloadPolicy | None
     activation_checkpointing: bool
+    offload_activations: bool
     refetch_keys: bool
     ep: int
     lora: "LoraConfig | None"

@@ -1,0 +1,244 @@
+"""A checkpointed layer that works on a chunk of its tokens at a time, so that backward holds one chunk's activations.
+
+    forward    keys of all chunks, one fetch; then for each chunk: select, attend, indexer loss, rest of the layer
+    backward   keys of all chunks, one fetch; then for each chunk: recompute and differentiate; then the keys' gradients
+
+No chunk takes part in a collective, so ranks may differ in their numbers of chunks. The indexer loss trains nothing but
+the indexer, so forward takes its gradients on to the indexer's weights, and backward only scales these.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from longshard import kernels
+from longshard.collectives import Pending
+from longshard.dtensor import SequenceLayout
+from longshard.kernels.backend import wide_dtype
+from longshard.kernels.custom_ops.replay import Kept, keeping
+
+from .queries import IndexOperands
+from .recomputing import GradientSums, same_conditions, uncached_autocast
+from .refetch import own_graph
+from .schedule import AttentionResult, AttentionSteps
+from .visible import visible_keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkedLayer:
+    """One call of a layer, as three functions that do not mix tokens.
+
+    Each takes a chunk's `[B, n, ...]` tensors, and then the chunk's place among this rank's tokens.
+    """
+
+    before: Callable[[Tensor, slice], Tensor]
+    """From the layer's input to attention's."""
+    steps: Callable[[Tensor, slice], AttentionSteps]
+    """From attention's input."""
+    after: Callable[[Tensor, Tensor, slice], Tensor]
+    """From the layer's input and attention's output to the result."""
+    layout: SequenceLayout
+    chunk_tokens: int
+    topk: int | None
+    """How many keys the indexer selects, if it does."""
+    loss_factor: float | None
+    """If there is an indexer loss: about what backward will multiply it by, so that half precision rounds alike."""
+    recomputes: bool
+    """False if only the indexer trains. The input then gets zeros for a gradient, which lead backward on."""
+    keeps_output: bool
+    """Whether to save attention's results where they are narrow, so that its kernel does not run again."""
+
+    def __call__(self, hidden: Tensor, topk_indices: Tensor | None, parameters: Sequence[Tensor]) -> AttentionResult:
+        """Run the layer. It saves its input and the indices, and the gradients of the indexer's weights.
+
+        Args:
+            hidden: The layer's input, `[B, S, ...]`.
+            topk_indices: An earlier layer's selection, as rows of the fetched keys. Without it or `topk`, attention is
+                dense.
+            parameters: Those that the three functions use, and that require a gradient.
+
+        Returns:
+            The result, the indexer loss and the selection.
+        """
+        output, loss, selected = _Chunked.apply(self, hidden, topk_indices, *parameters)  # type: ignore[no-untyped-call]
+        return AttentionResult(output, loss, topk_indices if selected is None else selected)
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    keys: slice
+    """The fetched rows that its queries see. The kernels get only these, since some of their work grows with them."""
+    ranges: Tensor
+    """Counted from the first of these."""
+
+
+def _chunks(layer: ChunkedLayer) -> Iterator[_Chunk]:
+    first = 0
+    for ranges in visible_keys(layer.layout).key_ranges.split(layer.chunk_tokens):
+        start, stop = map(int, ranges.aminmax())
+        yield _Chunk(slice(first, first + len(ranges)), slice(start, stop), ranges - start)
+        first += len(ranges)
+
+
+def _shifted(indices: Tensor, by: int) -> Tensor:
+    return (indices + by).masked_fill_(indices < 0, -1) if by else indices
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_()
+
+
+class _Keys:
+    """Key-side tensors that each chunk has made for its own tokens: their fetch, and their gradients' way back."""
+
+    def __init__(self, parts: list[Sequence[Tensor]], layer: ChunkedLayer) -> None:
+        self.parts, self._chunk_tokens = parts, layer.chunk_tokens
+        with torch.enable_grad():
+            self._own = [_leaf(torch.cat([part.detach() for part in kind], 1)) for kind in zip(*parts, strict=True)]
+            self._pending: Pending = visible_keys(layer.layout).start(self._own)
+        self._sums: list[Tensor] = []
+
+    def seen_by(self, chunk: _Chunk) -> list[Tensor]:
+        return [_leaf(fetched[:, chunk.keys]) for fetched in self._pending.wait()]
+
+    def add_gradients(self, chunk: _Chunk, gradients: Sequence[Tensor | None]) -> None:
+        self._sums = self._sums or [torch.zeros_like(each, dtype=wide_dtype(each)) for each in self._pending.wait()]
+        for total, gradient in zip(self._sums, gradients, strict=True):
+            if gradient is not None:
+                total[:, chunk.keys] += gradient
+
+    def gradients(self) -> Iterator[tuple[Tensor, ...]]:
+        """For each chunk, the gradients of its `parts`, summed over the ranks."""
+        with torch.enable_grad():
+            summed = torch.autograd.grad(self._pending.wait(), self._own, self._sums)
+        del self._pending, self._own, self._sums
+        return zip(*(gradient.split(self._chunk_tokens, 1) for gradient in summed), strict=True)
+
+
+def _forward(
+    layer: ChunkedLayer, hidden: Tensor, indices: Tensor | None, sums: GradientSums, kept: Kept | None
+) -> AttentionResult:
+    """It runs without a graph, but for the indexer's, which is differentiated into `sums`."""
+    chunks, has_loss = list(_chunks(layer)), layer.loss_factor is not None
+    steps = [layer.steps(layer.before(hidden[:, chunk.rows], chunk.rows), chunk.rows) for chunk in chunks]
+    indexer_graph = own_graph if has_loss else nullcontext
+    topk = layer.topk if indices is None else None
+    if has_loss or topk:
+        with indexer_graph():
+            index_keys = _Keys([[each.index_key()] for each in steps], layer)
+    keys = _Keys([each.keys() for each in steps], layer)
+    keys.parts.clear()
+    if topk:
+        indices = hidden.new_empty(*hidden.shape[:2], 1, topk, dtype=torch.int32)
+
+    def attend(chunk: _Chunk, steps: AttentionSteps) -> Tensor:
+        queries = steps.queries()
+        if has_loss or topk:
+            with indexer_graph():
+                index_query, weights = steps.index_query()
+            index = IndexOperands(index_query, *index_keys.seen_by(chunk), weights)  # type: ignore[call-arg]
+        own = None
+        if indices is not None and topk:
+            own = kernels.lightning_indexer(*index, topk=topk, key_ranges=chunk.ranges)
+            indices[:, chunk.rows] = _shifted(own, chunk.keys.start)
+        elif indices is not None:
+            own = _shifted(indices[:, chunk.rows], -chunk.keys.start)
+        seen = [key.detach() for key in keys.seen_by(chunk)]
+        with keeping(kept):
+            heads, stats = queries.attend(seen, own, chunk.ranges, has_loss and own is not None, check_indices=False)
+        if layer.loss_factor is not None:
+            with own_graph():
+                loss = queries.indexer_loss(seen, own, chunk.ranges, stats, index, check_indices=False)
+            losses.append(loss.detach())
+            d_key = sums.backward([loss], [torch.full_like(loss, layer.loss_factor)], [index.key])
+            index_keys.add_gradients(chunk, d_key)
+        return steps.output(heads)
+
+    losses: list[Tensor] = []
+    outputs = [layer.after(hidden[:, chunk.rows], attend(chunk, steps.pop(0)), chunk.rows) for chunk in chunks]
+    if has_loss:
+        for part, gradient in zip(index_keys.parts, index_keys.gradients(), strict=True):
+            sums.backward(part, gradient)
+    return AttentionResult(torch.cat(outputs, 1), torch.stack(losses).sum() if has_loss else None, indices)
+
+
+def _backward(
+    layer: ChunkedLayer,
+    hidden: Tensor,
+    indices: Tensor | None,
+    d_output: Tensor,
+    sums: GradientSums,
+    kept: Iterator[Tensor | None] | None,
+) -> Tensor:
+    """It draws random numbers in forward's order. Only the graphs of `before` and of the keys span all chunks."""
+    chunks, d_hidden = list(_chunks(layer)), torch.zeros_like(hidden)
+    inputs = [_leaf(hidden[:, chunk.rows]) for chunk in chunks]
+    normed = [layer.before(each, chunk.rows) for each, chunk in zip(inputs, chunks, strict=True)]
+    leaves = [_leaf(each) for each in normed]
+    steps = [layer.steps(leaf, chunk.rows) for leaf, chunk in zip(leaves, chunks, strict=True)]
+    keys = _Keys([each.keys() for each in steps], layer)
+
+    def differentiate(chunk: _Chunk, steps: AttentionSteps, given: Tensor, leaf: Tensor) -> Tensor | None:
+        queries, seen = steps.queries(), keys.seen_by(chunk)
+        own = None if indices is None else _shifted(indices[:, chunk.rows], -chunk.keys.start)
+        with keeping(kept):
+            heads = queries.attend(seen, own, chunk.ranges, check_indices=False)[0]
+        output = layer.after(given, steps.output(heads), chunk.rows)
+        del steps, queries, heads  # so that backward frees each after its last use
+        d_given, d_leaf, *d_keys = sums.backward([output], [d_output[:, chunk.rows]], [given, leaf, *seen])
+        keys.add_gradients(chunk, d_keys)
+        if d_given is not None:
+            d_hidden[:, chunk.rows] = d_given
+        return d_leaf
+
+    d_leaves = [differentiate(chunk, steps.pop(0), *each) for chunk, *each in zip(chunks, inputs, leaves, strict=True)]
+    for number, d_keys in enumerate(keys.gradients()):
+        terms = [d_leaves.pop(0), *sums.backward(keys.parts[number], d_keys, [leaves[number]])]
+        d_normed = reduce(torch.add, (term for term in terms if term is not None))
+        if (d_given := sums.backward([normed[number]], [d_normed], [inputs[number]])[0]) is not None:
+            d_hidden[:, chunks[number].rows] += d_given
+    return d_hidden
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor | None, ...]
+    layer: ChunkedLayer
+    shape: torch.Size
+    parameters: tuple[Tensor, ...]
+    conditions: Callable[[], AbstractContextManager[None]]
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: _Context, layer: ChunkedLayer, hidden: Tensor, given: Tensor | None, *parameters: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        ctx.layer, ctx.shape, ctx.parameters, ctx.conditions = layer, hidden.shape, parameters, same_conditions(hidden)
+        sums, kept = GradientSums(parameters), Kept()
+        with uncached_autocast(hidden.device):
+            keeps = layer.keeps_output and layer.recomputes
+            output, loss, indices = _forward(layer, hidden.detach(), given, sums, kept if keeps else None)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*sums.take(), *([hidden, indices, *kept] if layer.recomputes else []))  # type: ignore[arg-type]
+        return output, loss, indices if given is None else None
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor, d_loss: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        layer, saved, count = ctx.layer, ctx.saved_tensors, len(ctx.parameters)
+        sums, d_hidden = GradientSums(ctx.parameters), d_output.new_zeros(()).expand(ctx.shape)
+        for number, gradient in enumerate(saved[:count]):
+            if gradient is not None and d_loss is not None and layer.loss_factor:
+                sums.add(number, gradient.to(d_loss.dtype) * (d_loss / layer.loss_factor))
+        if layer.recomputes:
+            hidden, indices, *kept = saved[count:]
+            assert hidden is not None
+            with ctx.conditions(), own_graph():
+                d_hidden = _backward(layer, hidden.detach(), indices, d_output, sums, iter(kept) if kept else None)
+        return None, d_hidden, None, *sums.take()

@@ -1,0 +1,173 @@
+"""The `forward` of a decoder layer. A checkpointed one with many tokens runs as a `ChunkedLayer`.
+
+The parts before and after attention are the layer's own `forward`, stopped at attention or given attention's output. So
+nothing here depends on where a model type has its norms, or on the shape of its residual stream.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from longshard.collectives import agree, in_backward
+from longshard.context_parallel.torch_private import module_hooks, saved_tensors_pack_hook
+from longshard.dsa.chunks import ChunkedLayer
+from longshard.dtensor.torch_private import tree_leaves, tree_map_only
+from longshard.fully_shard.fsdp2 import call_with_inner_units
+from longshard.models import Layer
+from longshard.models.transformers_private import has_default_checkpoint, is_checkpointed, without_checkpoint
+
+from ..batches.sharding import BatchShard
+from .forward_pass import ForwardPass
+from .state import ParallelState
+
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 4096, 8192
+_KNOWN_HOOKS = ("longshard.", "torch.distributed.fsdp.", "transformers.")
+Arguments = TypeVar("Arguments")
+
+
+def chunk_tokens(tokens: int, longest_document: int, *, on_cpu: bool) -> int:
+    """The tokens in a chunk, for a rank that has `tokens`. Up to two chunks' worth stay whole."""
+    # A chunk goes once through all keys that it sees, which on a CPU is slow enough to count.
+    size = max(_CPU_TOKENS, longest_document // 32) if on_cpu else _ACCELERATOR_TOKENS
+    return size if tokens > 2 * size else tokens
+
+
+def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShard) -> int | None:
+    """The tokens in a chunk of this forward pass, or `None` if all layers run whole. It is the same on all ranks."""
+    size = chunk_tokens(shard.most_tokens, shard.longest_document, on_cpu=state.mesh.device_type == "cpu")
+    if not torch.is_grad_enabled() or (size == shard.most_tokens and not state.offload_activations):
+        return None
+    if not (layers := [layer.module for layer in state.spec.layers(model) if is_checkpointed(layer.module)]):
+        return None
+    # A hook would see parts of its tensors, without a graph: a loss made of them would train nothing. Often only one
+    # rank has hooks, and the others must follow it, since the collectives differ.
+    hooks = [hook for layer in layers for module in list(layer.modules())[1:] for hook in module_hooks(module)]
+    if any(agree(state.group, {"the call": "forward"}, [any(map(_is_users, hooks))])[0]):
+        warnings.warn(
+            "A module inside a checkpointed layer has a hook, so the layers run on all their tokens at once. "
+            "That takes more memory than chunks. Remove the hook, or move it to the layer itself.",
+            stacklevel=1,
+        )
+        return None
+    return size
+
+
+def _is_users(hook: Callable[..., object]) -> bool:
+    function = hook.func if isinstance(hook, partial) else hook
+    return not str(getattr(function, "__module__", "")).startswith(_KNOWN_HOOKS)
+
+
+class _ReachedAttention(Exception):
+    """Ends a layer's forward early. Its argument is attention's input."""
+
+
+def _stop(normed: Tensor) -> NoReturn:
+    raise _ReachedAttention(normed)
+
+
+def _of_tokens(arguments: Arguments, rows: slice, shape: torch.Size) -> Arguments:
+    """Cut the tensors whose sizes begin with `shape`, which is `[B, S]`: positions, token ids and rotary angles."""
+    cut = tree_map_only(Tensor, lambda tensor: tensor[:, rows] if tensor.shape[:2] == shape else tensor, arguments)
+    return cast(Arguments, cut)
+
+
+class LayerForward:
+    """`splits_experts` says that the layer's tokens travel to experts, which then need all of them in one call."""
+
+    def __init__(self, number: int, layer: Layer, state: ParallelState, splits_experts: bool) -> None:
+        self._number, self._layer, self._spec, self._topk = number, layer, state.spec, state.sizes.topk
+        self._splits_experts = splits_experts
+        self._patched: Callable[..., Any] | None = vars(layer.module).get("forward")  # by another library
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward_pass = kwargs.get("forward_pass")
+        if forward_pass is None or (forward_pass.chunk_tokens is None and forward_pass.host_store is None):
+            return self._forward(*args, **kwargs)
+        return self._saving_memory(forward_pass, args, kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._layer.module
+        return self._patched(*args, **kwargs) if self._patched else type(module).forward(module, *args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def _saving_memory(self, forward_pass: ForwardPass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Every rank must take the same branch: their collectives differ."""
+        # Under a checkpoint around several layers, or saved-tensor hooks of the user's, those decide what is kept.
+        decides = torch.is_grad_enabled() and not in_backward() and saved_tensors_pack_hook() is None
+        if not (decides and is_checkpointed(self._layer.module)):
+            return self._forward(*args, **kwargs)
+        with forward_pass.host_store.saving() if forward_pass.host_store else nullcontext():
+            if args and self._takes_chunks(forward_pass, args[0], tree_leaves((args[1:], kwargs))):
+                return self._in_chunks(forward_pass, args[0], args[1:], dict(kwargs))
+            return self._forward(*args, **kwargs)
+
+    def _takes_chunks(self, forward_pass: ForwardPass, hidden: Tensor, arguments: list[object]) -> bool:
+        stage, kind = forward_pass.stage, hidden.device.type
+        if forward_pass.chunk_tokens is None or forward_pass.observer is not None:
+            return False
+        if self._splits_experts and stage.trains_model and forward_pass.host_store is None:
+            return False  # it would keep attention's output, which only the host has room for
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        if dtype == torch.float16 and stage.trains_indexers and self._layer.indexer is not None:
+            return False  # the indexer's gradients need the loss scale, which forward does not know
+        differentiable = any(isinstance(each, Tensor) and each.requires_grad for each in arguments)
+        return has_default_checkpoint(self._layer.module) and not differentiable
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _in_chunks(
+        self, forward_pass: ForwardPass, hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        layer, stage, shared_argument = self._layer, forward_pass.stage, self._spec.shared_topk_argument
+        given = kwargs.pop(shared_argument, None) if shared_argument else None  # which backward must not hold
+        shape, has_indexer = hidden.shape[:2], layer.indexer is not None
+
+        def run(hidden: Tensor, rows: slice, attention: Callable[[Tensor], Tensor]) -> Tensor:
+            own_args, own_kwargs = _of_tokens((args, kwargs), rows, shape)
+            with without_checkpoint(layer.module):
+                result = self._forward(hidden, *own_args, **own_kwargs, instead=attention)
+            return cast(Tensor, result[0] if shared_argument else result)
+
+        def before(hidden: Tensor, rows: slice) -> Tensor:
+            try:
+                run(hidden, rows, _stop)
+            except _ReachedAttention as reached:
+                normed: Tensor = reached.args[0]
+            return normed
+
+        def after(hidden: Tensor, attended: Tensor, rows: slice) -> Tensor:
+            return run(hidden, rows, lambda _: attended)
+
+        assert forward_pass.chunk_tokens is not None
+        chunked = ChunkedLayer(
+            before=before,
+            steps=lambda normed, rows: self._spec.attention(
+                layer.attention, normed, _of_tokens(kwargs["position_embeddings"], rows, shape)
+            ),
+            after=(lambda _, attended, _rows: attended) if self._splits_experts else after,
+            layout=forward_pass.layout,
+            chunk_tokens=forward_pass.chunk_tokens,
+            topk=self._topk if has_indexer and forward_pass.attends_sparsely(self._topk) else None,
+            loss_factor=forward_pass.token_share if has_indexer and stage.trains_indexers else None,
+            recomputes=stage.trains_model,
+            keeps_output=forward_pass.host_store is not None,
+        )
+
+        def whole(hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+            trained = [p for p in layer.module.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+            output, loss, indices = chunked(hidden, None if has_indexer else given, trained)
+            output = output if loss is None else forward_pass.attach_loss(self._number, output, loss)
+            if self._splits_experts:
+                rest = partial(checkpoint, after, use_reentrant=False) if stage.trains_model else after
+                output = rest(hidden, output, slice(None))
+            return output, indices
+
+        outside = layer.moe.block.modules() if layer.moe and self._splits_experts else ()
+        result = call_with_inner_units(whole, hidden, layer.module, excluded=set(outside))
+        return result if shared_argument else result[0]
