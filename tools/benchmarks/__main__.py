@@ -14,7 +14,7 @@ from .pretrained import pretrained
 from .rates import rates
 from .real_step import real_step
 from .saving import export, saving
-from .scaling import growth, length, ranks
+from .scaling import growth, length, million, ranks
 from .static import static
 from .stock import dtypes, stages, stock, threads
 from .weights import weights
@@ -32,6 +32,7 @@ for command in (
     link,
     keys,
     length,
+    million,
     growth,
     plans,
     hosts,

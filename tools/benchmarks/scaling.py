@@ -42,10 +42,26 @@ def length(longest: int = 262144, longest_stock: int = 4096, plot: Path | None =
             steps = on_ranks(count, run_step, Setup(tokens, stage, torch.bfloat16, checkpointed=True))
             cost = curves.setdefault(name, {})[tokens] = _worst(steps)
             print(f"{name:27}{tokens:8,} tokens {cost.seconds:7.1f} s {cost.gib:6.2f} GiB", flush=True)
-            if not np.isfinite(steps[0].gradient).all() or not 1 <= steps[0].loss / math.log(SHAPE["vocab_size"]) < 1.2:
-                raise SystemExit(f"The gradient is not finite, or the loss {steps[0].loss} is no untrained model's.")
+            _check_plausible(steps[0])
     if plot:
         _draw(curves, plot)
+
+
+def million(tokens: int = 2**20, document: int = 32768, most_gib: float = 24) -> None:
+    """One checkpointed step in stage sparse, in bf16, on 2 ranks, for a million tokens of packed documents."""
+    whole, rest = divmod(tokens, document)
+    setup = Setup(tokens, "sparse", torch.bfloat16, (document,) * whole + (rest,) * bool(rest), checkpointed=True)
+    steps = on_ranks(2, run_step, setup)
+    print(f"{tokens:,} tokens in documents of {document:,}: {_worst(steps).seconds:.0f} s, loss {steps[0].loss:.3f}")
+    for rank, step in enumerate(steps):
+        print(f"Rank {rank}: {step.first.gib:.2f} GiB for the step, {step.process_gib:.2f} GiB for the whole process")
+    _check_plausible(steps[0])
+    check("the two processes' peaks add up to, in GiB,", sum(step.process_gib for step in steps), most_gib)
+
+
+def _check_plausible(step: Step) -> None:
+    if not np.isfinite(step.gradient).all() or not 1 <= step.loss / math.log(SHAPE["vocab_size"]) < 1.2:
+        raise SystemExit(f"The gradient is not finite, or the loss {step.loss} is no untrained model's.")
 
 
 def _worst(steps: list[Step]) -> Cost:

@@ -15,7 +15,7 @@ from longshard.dtensor import init_mesh
 from longshard.kernels import fast_cpu_products
 from longshard.train import parallelize, shard_batch
 
-from .measure import Cost, measure
+from .measure import Cost, measure, peak_gib
 
 SHAPE = {
     "vocab_size": 256,
@@ -61,6 +61,8 @@ class Step(NamedTuple):
     """The first step also pays for every page of memory that the process has not touched before."""
     loss: float
     gradient: np.ndarray
+    process_gib: float
+    """The peak of all resident memory, in the last step."""
 
 
 def build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
@@ -101,4 +103,4 @@ def run_step(setup: Setup) -> Step:
     first, *others = (measure(work) for _ in range(1 + setup.later_steps))
     gradients = [p.grad.full_tensor() if stage else p.grad for p in model.parameters() if p.grad is not None]
     gradient = torch.cat([gradient.flatten().float() for gradient in gradients]).numpy()
-    return Step(first, [cost.seconds for cost in others], losses[-1], gradient)
+    return Step(first, [cost.seconds for cost in others], losses[-1], gradient, peak_gib())
