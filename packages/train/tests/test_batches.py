@@ -5,6 +5,7 @@ import torch.distributed as dist
 from longshard.dtensor import init_mesh
 from longshard.train import shard_batch, shard_microbatches, unshard
 from longshard.train.batches.documents import read_documents
+from tests.support import pretend
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import packed, padded, random_documents
 
@@ -86,6 +87,17 @@ def test_all_ranks_learn_each_micro_batchs_extent(count):
     assert [micro["shard"].longest_document for micro in micros] == list(map(max, *lengths))
     assert [micro["shard"].most_tokens for micro in micros] == [n // 2 + 1 for n in map(max, *lengths)]
     assert micros[0]["shard"].totals.tokens == sum(map(sum, lengths)) + 2 * count
+
+
+@pretend.on_ranks(2)
+def test_sharding_and_unsharding_never_wait_for_the_device():
+    mesh, batch = init_mesh(cp=2), packed(random_documents([9, 4]))
+    with pretend.recording() as log:
+        micro = shard_batch(batch, mesh)
+        assert all(collective.on_host for collective in log.collectives)
+        unshard(micro["input_ids"], micro)
+    assert not log.waits
+    assert not log.pageable
 
 
 @on_ranks(3)
