@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from longshard.collectives import hosts
 from longshard.dtensor import as_dtensor, init_mesh
 from longshard.fully_shard import local_part
 from longshard.fully_shard.boxes import boxes_of
@@ -81,6 +82,7 @@ def _plan(folder: Path, ranks: int, ep: int, torch_planner: bool) -> None:
 
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    hosts.all_gather_bytes = lambda group, mine, *_: [mine] * group.size()  # there are no other ranks
     model = parallelize(build_on_meta(AutoConfig.for_model("deepseek_v32")), init_mesh(cp=8, device_type="cpu"), ep=ep)
 
     def plan_export() -> None:
