@@ -24,7 +24,7 @@ def group_ranks_together(group: dist.ProcessGroup) -> int:
         return 1
     if group not in _TOGETHER:
         # Machines may differ, so the first rank that asks decides for all. None has to wait for another.
-        store, mine = group.get_group_store(), os.environ.get("LOCAL_WORLD_SIZE", "8")  # type: ignore[attr-defined]
+        store, mine = group.get_group_store(), os.environ.get("LOCAL_WORLD_SIZE", "8")
         decided = store.compare_set("longshard/ranks_per_machine", "", mine)
         _TOGETHER[group] = ranks_together(dist.get_process_group_ranks(group), int(decided))
     return _TOGETHER[group]

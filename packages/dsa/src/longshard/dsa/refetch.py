@@ -86,7 +86,7 @@ class Refetcher:
             if (number := numbers.get(id(tensor.untyped_storage()))) is None:
                 return partial(Tensor.detach, tensor.detach())
             self._last_layer = saved
-            return partial(saved.fetch, number, tensor.shape, tensor.stride(), tensor.storage_offset())
+            return partial(saved.fetch, number, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
         with saved_tensors_hooks(pack, lambda fetch: fetch()):
             heads, stats = attend()

@@ -63,7 +63,8 @@ class Assignment:
         bounds = self.order.new_tensor([0, *self.sizes]).cumsum(0)
         cuts = torch.cat([bounds, (self.order.diff() != 1).nonzero()[:, 0] + 1]).unique()
         starts = self.order[cuts[:-1]]
-        return torch.stack([starts, starts + cuts.diff()], 1).split(torch.searchsorted(cuts, bounds).diff().tolist())
+        runs = torch.stack([starts, starts + cuts.diff()], 1)
+        return tuple(runs.split(torch.searchsorted(cuts, bounds).diff().tolist()))
 
     def document_starts(self, positions: Tensor) -> Tensor:
         """The first token of the document that each of the int64 `positions` lies in."""

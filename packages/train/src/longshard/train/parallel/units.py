@@ -96,11 +96,11 @@ def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> No
     ahead = units(spec.embedding(model)) if stage.trains_model else []
     for layer in spec.layers(model):
         unit, *inner = units(layer.module)
-        experts = [each for each in inner if layer.moe and each is layer.moe.experts]
-        for each in layer.module.modules():
-            if isinstance(each, FSDPModule):
-                each.set_modules_to_backward_prefetch(
-                    [*experts, *ahead] if each is unit and experts + ahead else [each]
+        experts = [each for each in inner if layer.moe and cast(nn.Module, each) is layer.moe.experts]
+        for module in layer.module.modules():
+            if isinstance(module, FSDPModule):
+                module.set_modules_to_backward_prefetch(
+                    [*experts, *ahead] if module is layer.module and experts + ahead else [module]
                 )
         ahead = [unit, *(each for each in inner if each not in experts)]
     # Backward begins at the head, unless only the indexers train.
