@@ -87,7 +87,7 @@ def _plan(folder: Path, ranks: int, ep: int, torch_planner: bool) -> None:
 
     def plan_export() -> None:
         items, _ = own_items(model, None)
-        plan = WritePlan(0, ranks, items, {})
+        plan = WritePlan(0, ranks, range(ranks), items, {})
         write_index(folder, plan.places, total := sum(item.size for item in items))
         own = sum(item.size for file in plan.own_files.values() for item in file)
         print(f"Export: {len(items):,} tensors in {len(set(plan.places.values()))} files.", end=" ")

@@ -198,17 +198,20 @@ def test_an_export_that_runs_out_of_room_on_one_rank_keeps_the_old_folder(tmp_pa
     assert list(tmp_path.rglob(".*")) == []
 
 
-@on_ranks(2)
-def test_ranks_that_do_not_share_the_folder_are_told_so(tmp_path):
-    model, disk = parallelize(tiny_model(), init_mesh(cp=2)), tmp_path / f"machine-{dist.get_rank()}"
+@on_ranks(4)
+def test_without_a_shared_disk_an_export_reaches_the_first_machine_and_a_save_is_refused(tmp_path):
+    model, disk = parallelize(tiny_model(), init_mesh(cp=2), ep=4), tmp_path / f"machine-{dist.get_rank() // 2}"
     folders._SECONDS_TO_APPEAR = 0.2
-    (disk / ".out.partial/files").mkdir(parents=True)  # as a killed export leaves it
-    with pytest.raises(ValueError, match=r"On rank 1: .* that all machines share"):
-        export_pretrained(model, disk / "out")
-    with pytest.raises(OSError, match=r"On rank 1: .* that all machines share"):
-        Checkpoints(disk, model, torch.optim.SGD(model.parameters())).save(1)
+    (disk / ".out.partial/files").mkdir(parents=True, exist_ok=True)  # as a killed export leaves it
     dist.barrier()
-    assert list((tmp_path / "machine-0").iterdir()) == []
+    with pytest.raises(OSError, match=r"Rank 2 cannot see.* that all machines share"):
+        Checkpoints(disk, model, torch.optim.SGD(model.parameters())).save(1)
+    export_pretrained(model, disk / "out")
+    out = tmp_path / "machine-0/out"
+    assert [file for file in (tmp_path / "machine-1").rglob("*") if file.is_file()] == []
+    assert list(out.parent.iterdir()) == [out]
+    assert len(list(out.glob("*.safetensors"))) == 2
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out).state_dict(), tiny_model().state_dict())
 
 
 @on_ranks(3)

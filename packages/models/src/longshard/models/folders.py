@@ -87,7 +87,7 @@ def export_folder(
         adapter: Whether an adapter is exported, and not a model.
 
     Raises:
-        UserError: On every rank, if the folder is refused, is not shared, or cannot be written. Nothing has changed.
+        UserError: On every rank, if the folder is refused or cannot be written. Nothing has changed.
     """
     folder, leads = Path(folder).expanduser().resolve(), group.rank() == 0
     with failing_together(group):
@@ -103,24 +103,26 @@ def export_folder(
             with failing_together(group):
                 if leads:
                     publishing.enter_context(written_whole(folder, in_place=in_place))
-            check_shared(group, files := _hidden_folder(folder, in_place))
-            yield files
+            yield _hidden_folder(folder, in_place)
             with failing_together(group):
                 publishing.close()
         except UserError as error:
             raise UserError(f"{folder} could not be written. {error}") from error
 
 
-def check_shared(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> None:
-    """Make a folder if it is missing, and check that every rank sees what the first writes there.
+def ranks_sharing(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> list[int]:
+    """Make a folder if it is missing, and find the ranks that can write to the first rank's files there.
 
     Args:
         group: The ranks, which all make this call.
         folder: The folder, by this rank's path.
         channel: As for `agree`.
 
+    Returns:
+        Those ranks of the group, ascending. The others have a folder of their own under that path, or none.
+
     Raises:
-        UserError: On every rank, if one has a folder of its own under that path, or it cannot be written.
+        UserError: On every rank, if the first cannot write to the folder.
     """
     # The name is new, so neither an earlier run's file nor a network file system's cache can answer for it.
     probe = folder / f".shared-{agree(group, {}, [secrets.randbits(63)], channel=channel)[0][0]:x}"
@@ -131,11 +133,17 @@ def check_shared(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> No
                 probe.touch()
                 cleanup.callback(probe.unlink, missing_ok=True)
         with failing_together(group, channel):
-            if not _appears(probe):
-                raise UserError(
-                    f"The files that the first rank writes do not appear in {folder}. "
-                    "Every rank writes its own files, so choose a folder on a file system that all machines share."
-                )
+            shares = group.rank() == 0 or _appears(probe)
+    return [rank for rank, theirs in enumerate(agree(group, {}, [shares], channel=channel)[0]) if theirs]
+
+
+def check_shared(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> None:
+    """As `ranks_sharing`, but raise `UserError` on every rank unless all share the folder."""
+    if others := set(range(group.size())) - set(ranks_sharing(group, folder, channel)):
+        raise UserError(
+            f"Rank {min(others)} cannot see, or cannot write to, the first rank's files in {folder}. "
+            "Every rank writes its own files, so choose a folder on a file system that all machines share."
+        )
 
 
 def has_tokenizer(folder: str | Path) -> bool:
@@ -171,9 +179,9 @@ def _hidden_folder(folder: Path, in_place: bool) -> Path:
 
 
 def _appears(file: Path) -> bool:
-    """Whether a file that another machine has made shows here."""
+    """Whether a file that another machine has made shows here, and can be written."""
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not (found := file.exists()) and time.monotonic() < deadline:
+    while not (found := os.access(file, os.W_OK)) and time.monotonic() < deadline:
         # A network file system remembers that a name was missing, until the folder around it is opened.
         for parent in reversed(file.parents):
             with suppress(OSError):

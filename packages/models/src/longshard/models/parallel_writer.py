@@ -3,6 +3,7 @@
 Each file has one writer, because network file systems do not all keep concurrent writes to one file intact. So each
 tensor is given to one rank, which holds some of it if that keeps the ranks' shares even. The other rows travel in
 all-to-alls, in each of which a rank sends one small message and receives one. No rank gathers a whole tensor.
+A rank that does not share the first rank's folder writes nothing, and sends all its rows.
 """
 
 import math
@@ -19,6 +20,7 @@ from torch import Tensor
 from longshard.collectives import agree, failing_together
 
 from . import durable
+from .folders import ranks_sharing
 from .weight_files import row_chunks
 from .weight_writer import TensorHeader, file_header, file_names, into_files, write_index
 
@@ -52,14 +54,14 @@ def write_together(
     Args:
         group: The ranks, which all make this call with the same tensors.
         device: Where the group's collectives run.
-        folder: An existing folder that the ranks share.
+        folder: An existing folder of the first rank. The ranks that share it write.
         items: The tensors for `model.safetensors`, or for its numbered parts.
         single_files: More files by their names, for the formats that allow no parts.
 
     Raises:
         UserError: On every rank, if one cannot read or write.
     """
-    plan = WritePlan(group.rank(), group.size(), items, single_files)
+    plan = WritePlan(group.rank(), group.size(), ranks_sharing(group, folder), items, single_files)
     rank, ranks, files = group.rank(), group.size(), _OwnFiles(folder, plan.own_files)
     # At each distance, every rank sends to the one that far after it.
     outgoing = [list(_messages(plan.sent[(rank + distance) % ranks])) for distance in range(1, ranks)]
@@ -92,10 +94,15 @@ class WritePlan:
     """What one rank writes, sends and receives. Every rank works out the same files, without meeting the others."""
 
     def __init__(
-        self, rank: int, ranks: int, items: Sequence[ShardedItem], single_files: Mapping[str, Sequence[ShardedItem]]
+        self,
+        rank: int,
+        ranks: int,
+        may_write: Sequence[int],
+        items: Sequence[ShardedItem],
+        single_files: Mapping[str, Sequence[ShardedItem]],
     ) -> None:
         bundles = [*single_files.values(), *([item] for item in items)]
-        writers = _choose_writers(bundles, ranks)
+        writers = _choose_writers(bundles, ranks, may_write)
         by_rank: list[list[ShardedItem]] = [[] for _ in range(ranks)]
         for item, writer in zip(items, writers[len(single_files) :], strict=True):
             by_rank[writer].append(item)
@@ -117,10 +124,11 @@ class WritePlan:
                     self.sent[writer] += [(item, rows) for rows in row_chunks(holders[rank], item.shape)]
 
 
-def _choose_writers(bundles: Sequence[Sequence[ShardedItem]], ranks: int) -> list[int]:
+def _choose_writers(bundles: Sequence[Sequence[ShardedItem]], ranks: int, may_write: Sequence[int]) -> list[int]:
     """A rank for each list of tensors. The largest go first, so that the small ones can even out the shares."""
     sizes = [sum(item.size for item in bundle) for bundle in bundles]
-    loads, writers, limit = [0] * ranks, [0] * len(bundles), _SLACK * sum(sizes) / ranks
+    loads = [0 if rank in may_write else math.inf for rank in range(ranks)]
+    writers, limit = [0] * len(bundles), _SLACK * sum(sizes) / len(may_write)
     for number in sorted(range(len(bundles)), key=lambda number: -sizes[number]):
         writer = min(chain(*bundles[number][0].replicas), key=loads.__getitem__, default=0)
         if loads[writer] + sizes[number] > limit:

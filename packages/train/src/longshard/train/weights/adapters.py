@@ -40,14 +40,14 @@ def export_adapter(
 
     Args:
         model: A parallelized model with an adapter.
-        folder: One that all ranks share. A kill leaves the old adapter, the new one, or a folder without a config.
+        folder: The first rank's counts. A kill leaves the old adapter, the new one, or a folder without a config.
         tokenizer: Saved beside the adapter, with the base model's generation settings.
         overwrite: Replace an adapter in `folder`, and leave its other files alone.
         stop_at_end_of_turn: Make generation stop on the tokens with which the tokenizer's chat template ends an answer.
 
     Raises:
         UserError: On every rank, if the model has no adapter, more than the adapter has changed, or the folder is not
-            empty, not shared or not writable.
+            empty or not writable.
     """
     if (adapter := adapter_of(model)) is None:
         raise UserError("This model has no adapter. Use export_pretrained.")

@@ -50,7 +50,8 @@ def export_pretrained(
 
     Args:
         model: A parallelized model.
-        folder: One that all ranks share. A kill leaves the old model, the new one, or a folder without a config.
+        folder: The first rank's counts. A rank that does not share it sends its rows to those that do. A kill leaves
+            the old model, the new one, or a folder without a config.
         tokenizer: Saved beside the model. Without one, a folder that has no tokenizer gets the source's files.
         dtype: Of the stored weights; by default their own. The modules that stay in fp32 are never downcast.
         source: The model whose files and prediction layer are carried over. The default is where `model` was loaded
@@ -59,7 +60,7 @@ def export_pretrained(
         stop_at_end_of_turn: Make generation stop on the tokens with which the tokenizer's chat template ends an answer.
 
     Raises:
-        UserError: On every rank, if the folder is not empty, not shared or not writable, or `source` cannot be read.
+        UserError: On every rank, if the folder is not empty or not writable, or `source` cannot be read.
     """
     state = parallel_state(model)
     group, name = state.group, expanded((model.name_or_path or "") if source is None else source)
