@@ -42,4 +42,6 @@ def mesh_device(mesh: DeviceMesh) -> torch.device:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a host tensor to a device without making the host wait, as a copy from pageable memory may."""
-    return (tensor if device.type in ("cpu", "meta") else tensor.pin_memory()).to(device, non_blocking=True)
+    pins = tensor.is_cpu and device.type not in ("cpu", "meta") and not torch.compiler.is_compiling()
+    # A non-blocking copy to the host would return before its values have arrived.
+    return (tensor.contiguous().pin_memory() if pins else tensor).to(device, non_blocking=device.type != "cpu")
