@@ -87,7 +87,7 @@ def check_case(seed, ranks, mesh_of):
     # Any compute dtype, even that of the weights, gives the modules that stay in fp32 FSDP units of their own.
     dtype = rng.choice([None, model.dtype, torch.bfloat16])
     policy = MixedPrecisionPolicy(dtype, dtype and model.dtype)
-    long_sequences = random.Random(-seed)
+    long_sequences = random.Random(f"chunks {seed}")
     use_chunks_of(long_sequences.choice([3, 8, 4096]))
     offloads = long_sequences.random() < 0.3
     parallelize(
