@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -13,26 +14,45 @@ import torch
 import torch.distributed as dist
 import typer
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from longshard.collectives import pending, start_gather
 from longshard.dtensor import SequenceLayout, init_mesh
+from longshard.models import spec_of
 from longshard.train import parallelize, shard_batch
+from longshard.train.parallel.experts import replace_experts
 
 from .measure import check, distance, on_ranks
-from .step import build_model
+from .step import SHAPE, build_model
 from .styled import styled_layer
 
 Step = Callable[[], Tensor]
+EXPERTS = {"first_k_dense_replace": 0, "n_routed_experts": 16, "num_experts_per_tok": 8}
 
 
-def link(tokens: int = 8192, mbit: int = 200, inside: Annotated[bool, typer.Option(hidden=True)] = False) -> None:
+def link(
+    tokens: int = 8192,
+    mbit: int = 200,
+    keys: bool = True,
+    experts: bool = True,
+    inside: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
     """Bytes sent beside the minimum, and overlap on a slow link. It needs root, unshare and iproute2."""
     own_loopback(inside)
-    for ranks in (2, 4):
+    for ranks in (2, 4) if keys else ():
         there, back = on_ranks(ranks, _bytes_over_minimum)[0]
         print(f"{ranks} ranks: a gather sends {there:.3f}x the minimum, and its gradient exchange {back:.3f}x")
+    if experts:
+        _report_experts_bytes(tokens)
     subprocess.run(["ip", "link", "set", "lo", "mtu", "1500"], check=True)
     subprocess.run(f"tc qdisc add dev lo root tbf rate {mbit}mbit burst 64kb latency 200ms".split(), check=True)
+    if keys:
+        _report_keys_overlap(tokens)
+    if experts:
+        _report_experts_overlap(tokens)
+
+
+def _report_keys_overlap(tokens: int) -> None:
     for name, build in (("styles", styled_layer), ("parallelize", _model)):
         (sync, expected), (overlapped, found) = (on_ranks(2, _time, build, tokens, each)[0] for each in (False, True))
         for way, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
@@ -41,6 +61,31 @@ def link(tokens: int = 8192, mbit: int = 200, inside: Annotated[bool, typer.Opti
                 f"{name} {way}: {plain.seconds:.2f} s sync, {ours.seconds:.2f} s async. Of a transfer of "
                 f"{plain.waiting:.2f} s, {ours.computing:.2f} s of compute leave {ours.waiting:.2f} s: "
                 f"{share:.0%} hidden"
+            )
+        check("the gradients differ by", distance(found, expected), 1e-5)
+
+
+def _report_experts_bytes(tokens: int) -> None:
+    (others, expected), (total, found) = (on_ranks(2, _bytes_of_a_step, tokens, ep)[0] for ep in (1, 2))
+    rows = total / (2 * 2 * tokens * SHAPE["hidden_size"] * 4)
+    print(
+        f"A checkpointed step with 8 of 16 experts a token, 2 MoE layers and {tokens:,} tokens a rank sends "
+        f"{total / 2**20:.1f} MiB with ep=2, or {rows:.2f} hidden states a token and layer; "
+        f"{others / 2**20:.1f} MiB with ep=1"
+    )
+    check("the gradients differ by", distance(found, expected), 1e-4)
+
+
+def _report_experts_overlap(tokens: int) -> None:
+    for name, checkpointed in (("experts", False), ("checkpointed experts", True)):
+        build = partial(_moe_block, checkpointed=checkpointed)
+        (sync, expected), (overlapped, found) = (on_ranks(2, _time, build, tokens, each)[0] for each in (False, True))
+        for way, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
+            computing = plain.seconds - plain.waiting
+            print(
+                f"{name} {way}: a transfer of {plain.waiting:.2f} s and {computing:.2f} s of compute take "
+                f"{ours.seconds:.2f} s together: {(plain.seconds - ours.seconds) / min(plain.waiting, computing):.0%} "
+                "of the lesser hidden"
             )
         check("the gradients differ by", distance(found, expected), 1e-5)
 
@@ -70,6 +115,27 @@ def _bytes_over_minimum() -> tuple[float, float]:
     assert all((shard.grad == ranks).all() for shard in shards)
     minimum = (ranks - 1) * sum(whole.nbytes for whole in gathered)
     return (between - before) / minimum, (bytes_sent() - between) / minimum
+
+
+def _bytes_of_a_step(tokens: int, ep: int) -> tuple[int, np.ndarray]:
+    """Each rank has documents of its own, so no keys travel."""
+    mesh, model = init_mesh(device_type="cpu"), build_model(**EXPERTS)
+    parallelize(model, mesh, ep=ep, activation_checkpointing=True)
+    input_ids = torch.randint(256, (2, tokens // 128, 128))[dist.get_rank()]
+    micro = shard_batch({"input_ids": input_ids, "labels": input_ids}, mesh)
+    before = bytes_sent()
+    model(**micro).loss.backward()
+    return bytes_sent() - before, _gradients(model)
+
+
+def _moe_block(tokens: int, overlapped: bool, checkpointed: bool) -> tuple[torch.nn.Module, Step]:
+    """One block without FSDP, with experts so wide that compute and transfer take about equally long."""
+    _Clock.at_once = not overlapped
+    model = build_model(**EXPERTS, num_hidden_layers=1, moe_intermediate_size=1024)
+    replace_experts(model, spec_of(model.config), "cpu", init_mesh(cp=2, device_type="cpu")["cp"])
+    block, hidden = model.model.layers[0].mlp, torch.randn(2, 1, tokens // 2, SHAPE["hidden_size"])[dist.get_rank()]
+    run = partial(checkpoint, block, use_reentrant=False) if checkpointed else block
+    return block, lambda: run(hidden.requires_grad_()).square().mean()
 
 
 def _model(tokens: int, overlapped: bool) -> tuple[torch.nn.Module, Step]:
@@ -125,7 +191,9 @@ def _time(
         model.zero_grad()
         steps.append([phase(lambda: loss.append(forward())), phase(lambda: loss.pop().backward())])
     dist.all_reduce(times := torch.tensor(steps[1:]) / 2)
+    return [_Phase(*each) for each in times.median(0).values.tolist()], _gradients(model)
+
+
+def _gradients(model: torch.nn.Module) -> np.ndarray:
     gradients = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in model.parameters()]
-    return [_Phase(*each) for each in times.median(0).values.tolist()], torch.cat(
-        [*map(torch.flatten, gradients)]
-    ).numpy()
+    return torch.cat([gradient.flatten() for gradient in gradients]).numpy()

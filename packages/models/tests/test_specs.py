@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from longshard.dtensor import UserError
@@ -55,6 +56,17 @@ def test_a_layers_checkpoint_is_detected_and_lifted():
     assert transformers_private.has_default_checkpoint(layer)
     model.activation_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
     assert not transformers_private.has_default_checkpoint(layer)
+
+
+@pytest.mark.parametrize("model_type", [*MODEL_TYPES, "qwen3_moe"])
+def test_stock_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
+    model = tiny_model(model_type)
+    experts = spec_of(model.config).moes(model)[0].experts
+    gate, up = torch.randn(2, 5, 3)
+    found = transformers_private.gate_of_grouped_experts(experts)(torch.cat([gate, up], 1))
+    torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up)
+    model.set_experts_implementation("eager")
+    assert transformers_private.gate_of_grouped_experts(experts) is None
 
 
 def test_the_private_names_of_transformers(tmp_path):

@@ -5,10 +5,14 @@ import torch
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, clip_grad_norm_, local_part
+from longshard.kernels import grouped_matmul
 from longshard.train import parallelize, shard_batch, update_routing_bias
 from longshard.train.checkpoints import state
+from longshard.train.parallel import upcast_matmuls
+from tests.support import npu_stand_in
 from tests.support.compare import assert_near, relative_error, whole
 from tests.support.events import recorded_events
+from tests.support.experts import limit_chunks
 from tests.support.ranks import on_ranks
 from tests.support.stages import check_stages, share_of
 from tests.support.stock_models import MODEL_TYPES, one_process, packed, random_documents, tiny_model
@@ -63,20 +67,41 @@ def test_the_shared_expert_computes_while_tokens_travel():
     model, micro = parallelize(tiny_model(), mesh, ep=2), shard_batch(packed(random_documents([30])), mesh)
     with recorded_events() as events:
         model(**micro).loss.backward()
-    for prefix in ("longshard::exchange.", "longshard::exchange.backward_"):
-        starts, waits = ([n for n, name in enumerate(events) if name == prefix + w] for w in ("start", "wait"))
-        assert ["aten::mm" in events[a:b] for a, b in zip(starts, waits, strict=True)] == [True] * 4
+    starts, waits = (
+        [n for n, name in enumerate(events) if name == f"longshard::experts.{w}"] for w in ("start", "wait")
+    )
+    hidden = ["aten::mm" in events[a:b] for a, b in zip(starts, waits, strict=True)]
+    assert hidden == [True, False] * 2 + [False, True] * 2
 
 
 @on_ranks(2)
-def test_bf16():
-    mesh, documents, found = init_mesh(cp=2), random_documents([40]), []
-    for ep in (1, 2):
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-        model = parallelize(tiny_model(first_k_dense_replace=2), mesh, stage="base", mp_policy=policy, ep=ep)
-        model(**shard_batch(packed(documents), mesh)).loss.backward()
-        found.append(torch.cat([whole(p.grad).flatten() for p in model.parameters() if p.requires_grad]))
-    assert relative_error(*found) < 3 * torch.finfo(torch.bfloat16).eps
+def test_bf16_in_chunks_with_skewed_routers_and_unlike_data():
+    limit_chunks(16)
+    mesh, documents, found = init_mesh(), random_documents([40, 3]), []
+    for ep, checkpointing in ((1, False), (2, False), (2, True)):
+        model, policy = tiny_model(first_k_dense_replace=2), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        model.model.layers[2].mlp.gate.e_score_correction_bias[0] = 9
+        parallelize(model, mesh, stage="base", mp_policy=policy, ep=ep, activation_checkpointing=checkpointing)
+        model(**shard_batch(packed(share_of(documents, mesh)), mesh)).loss.backward()
+        found.append([whole(p.grad) for p in model.parameters() if p.requires_grad])
+    for expected, *split in zip(*found, strict=True):
+        assert all(relative_error(each, expected) < 3 * torch.finfo(torch.bfloat16).eps for each in split)
+
+
+def test_ascend_takes_its_grouped_matmul_without_ep_too(monkeypatch):
+    npu_stand_in.install()
+    monkeypatch.setattr(npu_stand_in, "CALLS", [])
+    for module in (grouped_matmul, upcast_matmuls):
+        monkeypatch.setattr(module, "has_ascend_kernel", lambda _: True)
+    experts, found = tiny_model().model.layers[1].mlp.experts.bfloat16(), []
+    tokens = torch.randn(9, experts.gate_up_proj.shape[2]).bfloat16().requires_grad_()
+    weights, chosen = torch.rand(9, 4).topk(2)
+    for forward in (upcast_matmuls.with_fast_matmuls(experts.forward, "npu"), experts.forward):
+        loss = forward(tokens, chosen, weights).square().sum()
+        found.append(torch.autograd.grad(loss, [tokens, *experts.parameters()]))
+    assert [name for name, *_ in npu_stand_in.CALLS] == ["npu_grouped_matmul"] * 6
+    for ours, theirs in zip(*found, strict=True):
+        assert relative_error(ours, theirs) < torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 4), (4, 2)])

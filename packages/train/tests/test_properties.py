@@ -13,6 +13,7 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, shard_microbatches
 from tests.support.compare import assert_near, assert_same_gradients, whole
+from tests.support.experts import limit_chunks
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, share_of, use_chunks_of
 from tests.support.stock_models import (
@@ -65,6 +66,13 @@ def random_model(rng, ep):
     return tiny_model(model_type, **shape), 1
 
 
+def skew_and_chunk_experts(rng, model):
+    limit_chunks(rng.choice([5, 24, 4096]))
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias[: rng.choice([0, 1, 2])] += 9
+
+
 def check_case(seed, ranks, mesh_of):
     rng = random.Random(seed)
     replicas = divisor(rng, ranks)
@@ -80,6 +88,7 @@ def check_case(seed, ranks, mesh_of):
     if stage in ("dense", "sparse"):
         # In fp32, an indexer's gradient for a document of one or two tokens is all rounding.
         model.double().set_experts_implementation("eager")
+    skew_and_chunk_experts(random.Random(-seed), model)
     expected = away_from_the_kink(model, documents, stage)
 
     if rng.random() < 0.4:

@@ -45,6 +45,19 @@ def start_exchange(
     return Pending(tensors, _Route(group, input_splits, output_splits))
 
 
+def send_rows(
+    tensors: Sequence[Tensor],
+    sent: Sequence[int],
+    received: Sequence[int],
+    group: dist.ProcessGroup,
+    order: Tensor | None = None,
+) -> Transfer:
+    """`start_exchange` without its checks or gradients. With an `order`, the rows to send are `tensor[order]`."""
+    rows = RowFormat(tensors, 0)
+    arrived, work = exchange_rows(rows.pack(tensors, sum(sent), order=order), sent, received, group)
+    return Transfer(work, lambda: rows.unpack(arrived))
+
+
 def _problem(tensors: Sequence[Tensor], splits: Sequence[int], group: dist.ProcessGroup) -> str | None:
     rows = [len(tensor) for tensor in tensors]
     if len(splits) == group.size() and min(splits) >= 0 and set(rows) == {sum(splits)}:
@@ -60,12 +73,7 @@ class _Route:
     name: str = "exchange"
 
     def send(self, tensors: Sequence[Tensor]) -> Transfer:
-        return self._move(tensors, self.sent, self.received)
+        return send_rows(tensors, self.sent, self.received, self.group)
 
     def send_back(self, gradients: Sequence[Tensor]) -> Transfer:
-        return self._move(gradients, self.received, self.sent)
-
-    def _move(self, tensors: Sequence[Tensor], sent: Sequence[int], received: Sequence[int]) -> Transfer:
-        rows = RowFormat(tensors, 0)
-        arrived, work = exchange_rows(rows.pack(tensors, sum(sent)), sent, received, self.group)
-        return Transfer(work, lambda: rows.unpack(arrived))
+        return send_rows(gradients, self.received, self.sent, self.group)

@@ -46,6 +46,11 @@ def module_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook of its own, or one for all modules, sees the module's output."""
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
+
+
 def run_backward(loss: Tensor) -> None:
     """`loss.backward()`, except that an active `TorchFunctionMode` also applies to what backward recomputes."""
     _engine_run_backward(

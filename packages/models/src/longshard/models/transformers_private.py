@@ -1,13 +1,15 @@
 """Every use of transformers' private names in this package."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
+from transformers.integrations import moe
 from transformers.utils.hub import cached_file
 
 
@@ -49,3 +51,15 @@ def optional_hub_file(name: str, file: str) -> Path | None:
 def has_own_loss_function(model: nn.Module) -> bool:
     """Whether `model.loss_function` has been assigned to."""
     return hasattr(model, "_loss_function")
+
+
+def gate_of_grouped_experts(experts: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """The activation between two grouped matmuls, by `gate_up_proj` and `down_proj`, if that is all the module runs."""
+    layout = [getattr(experts, name, None) for name in ("has_gate", "has_bias", "is_transposed")]
+    if layout != [True, False, False] or getattr(experts, "has_post_expert_norm", False):
+        return None
+    is_stock = type(experts).forward.__code__.co_filename == moe.__file__
+    kernel = cast(PreTrainedConfig, experts.config)._experts_implementation
+    return (
+        cast(Callable[[Tensor], Tensor], experts._apply_gate) if is_stock and kernel in ("auto", "grouped_mm") else None
+    )

@@ -1,102 +1,164 @@
 """Expert parallelism: each rank holds some of a layer's experts, and tokens travel to them and back."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
-from longshard.collectives import incoming_splits, start_exchange
-from longshard.models import MoE
+from longshard.collectives import in_backward
+from longshard.collectives.expert_dispatch import Dispatch
+from longshard.collectives.expert_routing import Routing
+from longshard.context_parallel.torch_private import (
+    disable_dispatch_modes,
+    has_forward_hooks,
+    in_selective_checkpoint,
+    saved_tensors_pack_hook,
+)
+from longshard.fully_shard.torch_private import call_after_backward
+from longshard.models import ModelSpec, MoE
+from longshard.models.own_experts import OwnExperts
+from longshard.models.transformers_private import is_checkpointed
+
+from .upcast_matmuls import with_fast_matmuls
+
+_TOP_K = (torch.topk, Tensor.topk)
 
 
-def keep_own_experts(moe: MoE, mesh: DeviceMesh) -> int:
-    """Drop the other ranks' experts, and return how many are left.
+def replace_experts(model: nn.Module, spec: ModelSpec, device_type: str, mesh: DeviceMesh | None) -> None:
+    """Give the routed experts the device's fast matmuls, and split them over `mesh`, if there is one."""
+    routings = None if mesh is None else _Routings(spec.decoder(model))
+    for layer in spec.layers(model):
+        if (moe := layer.moe) is None:
+            continue
+        forward = with_fast_matmuls(moe.experts.forward, device_type)
+        if mesh is not None and routings is not None:
+            experts = OwnExperts(moe, mesh.get_local_rank(), mesh.size(), forward)
+            ends_checkpoint = partial(_ends_checkpoint, layer.module, type(layer.module), moe, spec)
+            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, ends_checkpoint)
+            forward = _run
+        vars(moe.experts)["forward"] = forward
 
-    transformers' module then computes this rank's experts, numbered from 0, with whichever kernel it prefers.
-    """
-    for name, whole in list(moe.experts.named_parameters()):
-        own = whole.detach().chunk(mesh.size())[mesh.get_local_rank()].clone()
-        setattr(moe.experts, name, nn.Parameter(own, whole.requires_grad))
-    moe.set_expert_count(len(own))
-    return len(own)
+
+def _run(link: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+    """The split experts' `forward`. All chunks run in one call, so that FSDP gathers and reduces them once."""
+    return work(link)
+
+
+def _ends_checkpoint(layer: nn.Module, layer_type: type, moe: MoE, spec: ModelSpec) -> bool:
+    """Whether the layer checkpoints itself, and is known to do no more with the experts' output than add it."""
+    parts = dict(layer.named_children()) | dict(layer.named_parameters(recurse=False))
+    return (
+        is_checkpointed(layer)
+        and layer_type.__module__.startswith("transformers.")
+        and parts.keys() <= {spec.paths.attention, spec.paths.mlp, *spec.paths.branch_starts}
+        and parts[spec.paths.mlp] is moe.block
+        and not has_forward_hooks(moe.block)
+    )
+
+
+class _Routings:
+    """Keeps the routings of each call of the decoder, and hands them out when backward enters that call."""
+
+    def __init__(self, decoder: nn.Module) -> None:
+        self.of_forward: dict[object, Routing] | None = None
+        """`None` while the decoder is not running."""
+        self.of_backward: dict[object, Routing] = {}
+        decoder.register_forward_pre_hook(self._begin)
+        decoder.register_forward_hook(self._end)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(self, *_: object) -> None:
+        # Also in backward: a checkpoint around the whole decoder may recompute it before backward has entered it.
+        self.of_forward, self.of_backward = {}, {}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _end(self, _decoder: nn.Module, _args: object, output: Sequence[Tensor]) -> None:
+        routings, self.of_forward = self.of_forward or {}, None
+        if output[0].requires_grad:
+            output[0].register_hook(partial(self._begin_backward, routings))  # type: ignore[no-untyped-call]
+
+    def _begin_backward(self, routings: dict[object, Routing], _gradient: Tensor) -> None:
+        self.of_backward = routings
+        call_after_backward(routings.clear)
 
 
 class ParallelMoE:
     """The `forward` of a mixture of experts. An expert takes any number of tokens, so none is dropped."""
 
-    def __init__(self, moe: MoE, own_experts: int, mesh: DeviceMesh) -> None:
-        self._moe = moe
-        self._own_experts = own_experts
-        self._group = mesh.get_group()
+    def __init__(
+        self,
+        moe: MoE,
+        experts: OwnExperts,
+        group: dist.ProcessGroup,
+        routings: _Routings,
+        ends_checkpoint: Callable[[], bool],
+    ) -> None:
+        self._moe, self._experts, self._group, self._routings = moe, experts, group, routings
+        self._ends_checkpoint = ends_checkpoint
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        tokens, held, shared_expert = hidden_states.flatten(0, -2), self._own_experts, self._moe.shared
-        _, weights, chosen = self._moe.router(hidden_states)
-        # One row for each of a token's experts, in the experts' order, and so in their ranks'.
-        experts, order = chosen.flatten().sort(stable=True)
-        rows = [_Spread.apply(tokens, order), weights.flatten()[order, None], (experts % held).int()[:, None]]  # type: ignore[no-untyped-call]
-        sent, received = self._splits(experts, rows)
-
-        # A shared expert computes half of the tokens during each of the two exchanges.
-        first, second = tokens.tensor_split(2)
-        dispatch = start_exchange(rows, sent, received, self._group)
-        del rows
-        shared = [] if shared_expert is None else [shared_expert(first)]
-        combine = start_exchange([self._compute(*dispatch.wait())], received, sent, self._group)
-        shared += [] if shared_expert is None else [shared_expert(second)]
-        routed: Tensor = _Collect.apply(combine.wait()[0], order, len(tokens))  # type: ignore[no-untyped-call]
-        output = routed + torch.cat(shared) if shared else routed
-        return output.view_as(hidden_states)
-
+    # Traced, forward and recomputation would be different graphs, which save different tensors.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _splits(self, experts: Tensor, rows: list[Tensor]) -> tuple[list[int], list[int]]:
-        """The host waits for the device here: a collective takes its sizes as numbers."""
-        bounds = torch.arange(self._group.size() + 1, device=experts.device) * self._own_experts
-        sent = torch.searchsorted(experts, bounds).diff().tolist()
-        return sent, incoming_splits(rows, sent, self._group)
+    def __call__(self, hidden_states: Tensor, *router_args: object, **router_kwargs: object) -> Tensor:
+        recomputing, of_forward = in_backward(), self._routings.of_forward
+        kept = self._routings.of_backward.pop(self, None) if recomputing else None
+        with nullcontext() if kept is None else _SameChoice(kept.chosen, self._experts.count * self._group.size()):
+            _, weights, chosen = self._moe.router(hidden_states, *router_args, **router_kwargs)
 
-    def _compute(self, tokens: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-        # transformers' experts raise without tokens, and a rank must not miss their collectives. So pad one row.
-        if filled := len(tokens) == 0:
-            tokens, weights, experts = (pad(tensor, (0, 0, 0, 1)) for tensor in (tokens, weights, experts))
-        output: Tensor = self._moe.experts(tokens, experts.long(), weights)
-        return output[:0] if filled else output
+        saves_itself = saved_tensors_pack_hook() is None  # unlike in a non-reentrant checkpoint
+        # A reentrant checkpoint recomputes its layer to the end, although only the next layer reads the result.
+        unread = recomputing and saves_itself and torch.is_grad_enabled() and self._ends_checkpoint()
+        tokens = hidden_states.flatten(0, -2)
+        with _unseen_by_checkpoint():
+            routing = kept or Routing(chosen, self._experts.count, tokens.shape[1], self._group)
+            if of_forward is not None:
+                of_forward[self] = routing
+            dispatch = Dispatch(routing, self._experts)
+            link = dispatch.connect(tokens, weights, send=not recomputing)
 
+        def work(link: Tensor) -> Tensor:
+            output = dispatch.attach(link)
+            if unread:
+                output.detach().fill_(torch.nan)  # so that no reader goes unnoticed
+            else:
+                dispatch.compute(output, keep=saves_itself or kept is not None)
+            return output
 
-def _spread(tokens: Tensor, order: Tensor) -> Tensor:
-    return tokens.index_select(0, order // (len(order) // len(tokens)))
-
-
-def _collect(rows: Tensor, order: Tensor, tokens: int) -> Tensor:
-    # Not `index_add_`, which on a GPU sums in the rows' dtype, and in no fixed order.
-    return torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, -1, rows.shape[1]).sum(1)
-
-
-class _Context(torch.autograd.function.FunctionCtx):
-    saved_tensors: tuple[Tensor, ...]
-    tokens: int
-
-
-class _Spread(torch.autograd.Function):
-    """Each of these two is the other's backward. Autograd's own would keep the rows, or sum them as `index_add_`."""
-
-    @staticmethod
-    def forward(ctx: _Context, tokens: Tensor, order: Tensor) -> Tensor:
-        ctx.save_for_backward(order)
-        ctx.tokens = len(tokens)
-        return _spread(tokens, order)
-
-    @staticmethod
-    def backward(ctx: _Context, d_rows: Tensor) -> tuple[Tensor, None]:
-        return _collect(d_rows, ctx.saved_tensors[0], ctx.tokens), None
+        shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
+        with _unseen_by_checkpoint():
+            if unread and not any(tensor.requires_grad for tensor in (link, *self._experts.parameters())):
+                routed = work(link)  # FSDP would gather the experts, and hold them until backward ends
+            else:
+                routed = self._moe.experts(link, work)
+        output: Tensor = routed.view_as(hidden_states)
+        return output if shared is None else output + shared
 
 
-class _Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: _Context, rows: Tensor, order: Tensor, tokens: int) -> Tensor:
-        ctx.save_for_backward(order)
-        return _collect(rows, order, tokens)
+def _unseen_by_checkpoint() -> AbstractContextManager[object]:
+    """Selective checkpointing must see the same operators in forward and in the recomputation."""
+    return disable_dispatch_modes() if in_selective_checkpoint() else nullcontext()
 
-    @staticmethod
-    def backward(ctx: _Context, d_tokens: Tensor) -> tuple[Tensor, None, None]:
-        return _spread(d_tokens, ctx.saved_tensors[0]), None, None
+
+class _SameChoice(TorchFunctionMode):
+    """Makes a recomputed router choose what it chose in forward, even if its scores have changed in their last bits."""
+
+    def __init__(self, chosen: Tensor, experts: int) -> None:
+        super().__init__()
+        self._chosen, self._experts = chosen, experts
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_top_k = func in _TOP_K and args and args[0].shape[-1] == self._experts
+        if is_top_k and result.indices.shape == self._chosen.shape:
+            # Through `data`, since backward has saved these very tensors.
+            with _unseen_by_checkpoint():
+                result.indices.data.copy_(self._chosen)
+                result.values.data.copy_(args[0].data.gather(-1, result.indices))
+        return result

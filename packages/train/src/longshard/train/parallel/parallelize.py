@@ -20,7 +20,7 @@ from . import fp32_sums
 from .attention import ParallelAttention
 from .causal_lm import ParallelForward
 from .chunked import LayerForward
-from .experts import ParallelMoE, keep_own_experts
+from .experts import replace_experts
 from .freezing import Freezer
 from .head import ParallelHead
 from .lora import add_lora, adopt_adapter, check_adapter, upcast_trained
@@ -104,11 +104,9 @@ def parallelize(
     )
     state.offload_activations = offload_activations
     forward = _replace_forwards(model, state, meshes.ep is not None)
-    if meshes.ep is not None:
-        for moe in spec.moes(model):
-            moe.block.forward = ParallelMoE(moe, keep_own_experts(moe, meshes.ep), meshes.ep)
+    replace_experts(model, spec, mesh.device_type, meshes.ep)
     if mesh.device_type == "cpu":
-        upcast_slow_matmuls(model, spec)
+        upcast_slow_matmuls(model)
     keep_frequencies_exact(spec.rotary(model), model.config)
     shard_parameters(model, spec, meshes, mp_policy, offload_policy)
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)

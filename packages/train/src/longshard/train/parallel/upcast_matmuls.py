@@ -16,16 +16,19 @@ from torch.overrides import TorchFunctionMode
 
 from longshard.kernels.backend import without_autocast
 from longshard.kernels.cpu_products import matmul_dtype
-from longshard.models import ModelSpec
+from longshard.kernels.grouped_matmul import Groups, grouped_linear, has_ascend_kernel
 
 
-def upcast_slow_matmuls(model: nn.Module, spec: ModelSpec) -> None:
-    """Replace the `forward` of the plain linear layers and of the routed experts."""
+def upcast_slow_matmuls(model: nn.Module) -> None:
+    """Replace the `forward` of the plain linear layers."""
     for module in model.modules():
         if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
             vars(module).setdefault("forward", partial(_linear_forward, module))
-    for moe in spec.moes(model):
-        vars(moe.experts)["forward"] = partial(_experts_forward, moe.experts.forward)
+
+
+def with_fast_matmuls(experts: Callable[..., Tensor], device_type: str) -> Callable[..., Tensor]:
+    """Wrap the routed experts' `forward`, so that it upcasts on such a CPU, and takes Ascend's grouped kernel."""
+    return partial(_experts_forward, experts) if device_type in ("cpu", "npu") else experts
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -52,7 +55,7 @@ def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:  # noqa: A002
 
 
 def _experts_forward(forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    with _ExpertMatmuls() if _is_slow(hidden_states) else nullcontext():
+    with _ExpertMatmuls() if _is_slow(hidden_states) or has_ascend_kernel(hidden_states) else nullcontext():
         return forward(hidden_states, *args, **kwargs)
 
 
@@ -65,9 +68,7 @@ class _ExpertMatmuls(TorchFunctionMode):
         if func is functional.linear:
             return linear(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") in ("_grouped_mm", "grouped_mm_fallback") and args[0].itemsize == 2:
-            rows, matrices = args[:2]
-            parts = rows.tensor_split((kwargs or {})["offs"][:-1].tolist())
-            return torch.cat([linear(part, matrix) for part, matrix in zip(parts, matrices.mT.unbind(), strict=True)])
+            return grouped_linear(args[0], args[1].mT, Groups((kwargs or {})["offs"]))
         return func(*args, **(kwargs or {}))
 
 

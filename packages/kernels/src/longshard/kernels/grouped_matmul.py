@@ -1,0 +1,111 @@
+"""Multiply each run of rows by a matrix of its own, as experts do, without making the host wait for the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.nn import functional
+
+from .backend import without_autocast
+from .cpu_products import matmul_dtype
+
+
+class Groups(NamedTuple):
+    """The runs of rows."""
+
+    ends: Tensor
+    """int32 `[groups]` on the rows' device: where each run ends. The last ends with the rows."""
+    sizes: Sequence[int] | None = None
+    """Their lengths, if the host knows them. Otherwise it reads `ends` where the device has no grouped kernel."""
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups, *, unread: bool = False) -> Tensor:
+    """`torch.nn.functional.linear`, with `weight[g]` for the rows of group `g`.
+
+    Args:
+        rows: `[rows, in]`, in the order of their groups.
+        weight: `[groups, out, in]`, in the dtype of `rows`.
+        groups: Which rows belong to which group. A group may be empty.
+        unread: Whether only the result's backward is wanted. Its values are then not computed.
+
+    Returns:
+        `[rows, out]`.
+    """
+    output: Tensor = _GroupedLinear.apply(rows, weight, groups, unread)  # type: ignore[no-untyped-call]
+    return output
+
+
+def has_ascend_kernel(tensor: Tensor) -> bool:
+    """Whether `npu_grouped_matmul` takes this tensor. torch's own grouped matmul is a loop there, which waits."""
+    return tensor.device.type == "npu" and tensor.itemsize == 2 and hasattr(torch.ops.npu, "npu_grouped_matmul")
+
+
+def _has_cuda_kernel(left: Tensor, right: Tensor) -> bool:
+    if left.device.type != "cuda" or left.dtype != torch.bfloat16:
+        return False
+    # Its matrices' rows must be multiples of 16 bytes.
+    aligned = all(stride == 1 or stride % 8 == 0 for stride in (*left.stride(), *right.stride()))
+    return aligned and right.shape[-1] % 8 == 0 and torch.cuda.get_device_capability(left.device)[0] in (9, 10)
+
+
+def _matmul(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
+    """`[rows, k] x [groups, k, n] -> [rows, n]`, or `[m, rows] x [rows, n] -> [groups, m, n]`."""
+    sums_rows, count = right.ndim == 2, len(groups.ends)
+    if count > 1 and has_ascend_kernel(left):
+        products: list[Tensor] = torch.ops.npu.npu_grouped_matmul(
+            [left], [right], group_list=groups.ends.long(), split_item=3, group_type=2 * sums_rows, group_list_type=0
+        )
+        return products[0]
+    if count > 1 and _has_cuda_kernel(left, right):
+        return functional.grouped_mm(left, right, offs=groups.ends)
+
+    if count == 1:
+        sizes = [len(right if sums_rows else left)]
+    else:
+        sizes = list(groups.sizes or groups.ends.diff(prepend=groups.ends.new_zeros(1)).tolist())
+    if sums_rows:
+        output = left.new_empty(count, len(left), right.shape[1])
+        parts = zip(left.split(sizes, 1), right.split(sizes), output, strict=True)  # type: ignore[no-untyped-call]
+    else:
+        output = left.new_empty(len(left), right.shape[2])
+        parts = zip(left.split(sizes), right, output.split(sizes), strict=True)  # type: ignore[no-untyped-call]
+    dtype = matmul_dtype(left)
+    for first, second, product in parts:
+        if not first.numel():
+            product.zero_()
+        elif dtype == left.dtype:
+            torch.mm(first, second, out=product)
+        else:
+            product.copy_(first.to(dtype) @ second.to(dtype))
+    return output
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor | None, Tensor | None, Tensor]
+    needs_input_grad: tuple[bool, ...]
+    sizes: Sequence[int] | None
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, rows: Tensor, weight: Tensor, groups: Groups, unread: bool) -> Tensor:
+        for_rows, for_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(rows if for_weight else None, weight if for_rows else None, groups.ends)  # type: ignore[arg-type]
+        ctx.sizes = groups.sizes
+        if unread:
+            return rows.new_empty_strided((len(rows), weight.shape[1]), (0, 0))
+        with without_autocast(rows.device):
+            return _matmul(rows, weight.mT, groups)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, ends = ctx.saved_tensors
+        d_output, groups = d_output.contiguous(), Groups(ends, ctx.sizes)
+        with without_autocast(d_output.device):
+            d_rows = None if weight is None else _matmul(d_output, weight, groups)
+            d_weight = None if rows is None else _matmul(d_output.T, rows, groups)
+        return d_rows, d_weight, None, None

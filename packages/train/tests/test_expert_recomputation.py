@@ -1,0 +1,177 @@
+"""Split experts in many chunks, under every kind of checkpoint."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from longshard.collectives import expert_counts, in_backward
+from longshard.dtensor import init_mesh
+from longshard.fully_shard import MixedPrecisionPolicy, local_part
+from longshard.models import spec_of
+from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches
+from tests.support.compare import assert_same_gradients
+from tests.support.events import recorded_events
+from tests.support.experts import limit_chunks
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import one_process, packed, random_documents, tiny_model
+
+SAVING = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.topk.default])
+CHECKPOINTS = {
+    "non-reentrant": {"use_reentrant": False},
+    "reentrant": {"use_reentrant": True},
+    "selective": {"use_reentrant": False, "context_fn": SAVING},
+}
+KINDS = [*CHECKPOINTS, "block"]
+
+
+def moes(model):
+    return spec_of(model.config).moes(model)
+
+
+def checkpointed(model, mesh, kind, **options):
+    if kind in CHECKPOINTS:
+        model.activation_checkpointing_enable(CHECKPOINTS[kind])
+    parallelize(model, mesh, ep=2, **options)
+    if kind == "block":
+        blocks = [moe.block for moe in moes(model)]
+        apply_activation_checkpointing(model, check_fn=lambda module: module in blocks)
+    return model
+
+
+def renamed(model):
+    """With the parameters' names from before any wrapping."""
+    for layer in model.model.layers:
+        layer.mlp = getattr(layer.mlp, "_checkpoint_wrapped_module", layer.mlp)
+    return model
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen3_moe"])
+@on_ranks(2)
+def test_two_forwards_keep_their_routings_although_the_routers_change_their_minds(model_type):
+    limit_chunks(16)
+    mesh, documents = init_mesh(cp=2), random_documents([24, 24, 9])
+    expected = one_process(tiny_model(model_type), documents, "sparse")
+
+    def topk(scores, *args, real=torch.topk, **kwargs):
+        in_router = sys._getframe(1).f_code.co_qualname.endswith("Router.forward")
+        return real(scores, *args, **kwargs | {"largest": False} if in_router and in_backward() else kwargs)
+
+    torch.topk = topk
+    for kind in KINDS:
+        model = checkpointed(tiny_model(model_type), mesh, kind)
+        sum(model(**micro).loss for micro in shard_microbatches([packed([d]) for d in documents], mesh)).backward()
+        assert_same_gradients(renamed(model), expected.gradients)
+
+
+@on_ranks(4)
+def test_backward_takes_two_trips_and_the_experts_are_gathered_and_reduced_once():
+    limit_chunks(16)
+    mesh = init_mesh(cp=4)
+    micro = shard_batch(packed(random_documents([40])), mesh)
+    for kind in [None, *KINDS]:
+        model = tiny_model(first_k_dense_replace=2)
+        moes(model)[0].router.e_score_correction_bias[:2] = -9  # half of the ranks get no tokens
+        checkpointed(model, mesh, kind)
+        with recorded_events() as forward:
+            loss = model(**micro).loss
+        with recorded_events() as backward:
+            loss.backward()
+        trips = [events.count("longshard::experts.start") for events in (forward, backward)]
+        assert trips[0] == trips[1] > 4, kind
+        assert [events.count("longshard::experts.count") for events in (forward, backward)] == [1, 0], kind
+        assert "longshard::agree" not in forward + backward
+        for events, step in ((forward, "all_gather"), (backward, "all_gather"), (backward, "post_backward_reduce")):
+            assert sum(name.startswith(f"FSDP::{step} (") and name.endswith(".experts)") for name in events) == 1, kind
+        if kind in CHECKPOINTS:
+            set_stage(model, "dense")
+            loss = model(**micro).loss
+            with recorded_events() as backward:
+                loss.backward()
+            assert not [name for name in backward if name.startswith("longshard::experts")], kind
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_an_output_that_backward_needs_is_recomputed(reentrant):
+    limit_chunks(16)
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([30])
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda _block, _args, output: output.tanh())
+    expected = one_process(model, documents, "sparse")
+    checkpointed(model, mesh, "reentrant" if reentrant else "non-reentrant")
+    loss = model(**shard_batch(packed(documents), mesh)).loss
+    with recorded_events() as backward:
+        loss.backward()
+    assert "longshard::experts.count" not in backward
+    assert_same_gradients(model, expected.gradients)
+
+
+@pytest.mark.parametrize("inner", [None, "reentrant", "non-reentrant"])
+@on_ranks(2)
+def test_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([30])
+    layer = model.model.layers[1]
+    hook = layer.register_forward_hook(lambda _layer, _args, output: output.tanh())
+    expected = one_process(model, documents, "frozen")
+    hook.remove()
+    checkpointed(model, mesh, inner, stage="frozen")
+    inside = layer.forward
+    layer.forward = lambda hidden, **kwargs: checkpoint(
+        lambda hidden: inside(hidden, **kwargs).tanh(), hidden, use_reentrant=True
+    )
+    model(**shard_batch(packed(documents), mesh)).loss.backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+@on_ranks(2)
+def test_a_checkpoint_around_the_decoder():
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([20, 20, 5])
+    expected = one_process(model, documents, "frozen")
+    parallelize(model, mesh, stage="frozen", ep=2)
+    model.model.forward = partial(checkpoint, model.model.forward, use_reentrant=False)
+    sum(model(**micro).loss for micro in shard_microbatches([packed([d]) for d in documents], mesh)).backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+@pytest.mark.parametrize("kind", [None, "non-reentrant"])
+@on_ranks(2)
+def test_compiled_layers(kind):
+    limit_chunks(16)
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([23])
+    expected = one_process(model, documents, "frozen")
+    checkpointed(model, mesh, kind, stage="frozen").model.layers[1].compile(backend="aot_eager")
+    model(**shard_batch(packed(documents), mesh)).loss.backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+@pytest.mark.parametrize("precision", ["policy", "autocast"])
+@on_ranks(2)
+def test_bf16_gradients_repeat_bit_for_bit_whether_activations_are_kept_or_not(precision):
+    limit_chunks(16)
+    mesh, found = init_mesh(cp=2), []
+    micro = shard_batch(packed(random_documents([50])), mesh)
+    for expert_counts.KEPT_SHARE in (9, 0):
+        model = tiny_model()
+        model.set_experts_implementation("eager" if precision == "autocast" else "grouped_mm")
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if precision == "policy" else None
+        parallelize(model, mesh, stage="base", ep=2, mp_policy=policy)
+        with torch.autocast("cpu", enabled=precision == "autocast"):
+            loss = model(**micro).loss
+        loss.backward()
+        found.append([local_part(p.grad) for p in model.parameters() if p.requires_grad])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_router_gets_the_blocks_other_arguments():
+    """As a router that looks its experts up by token id does."""
+    mesh, model, seen = init_mesh(cp=2), tiny_model(first_k_dense_replace=2), []
+    moe = moes(parallelize(model, mesh, ep=2))[0]
+    moe.block.register_forward_pre_hook(lambda _block, args: (*args, "ids"))
+    moe.router.register_forward_pre_hook(lambda _router, args: seen.append(args[1]) or args[:1])
+    model(**shard_batch(packed(random_documents([9])), mesh))
+    assert seen == ["ids"]
