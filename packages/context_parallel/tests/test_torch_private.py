@@ -47,8 +47,8 @@ def test_forward_hooks_are_found():
     module = torch.nn.Identity()
     for register in (module.register_forward_hook, torch.nn.modules.module.register_module_forward_hook):
         with register(print):
-            assert torch_private.has_forward_hooks(module)
-        assert not torch_private.has_forward_hooks(module)
+            assert torch_private.output_hooks(module) == [print]
+        assert not torch_private.output_hooks(module)
 
 
 def test_meta_and_fake_tensors_have_no_values():

@@ -1,11 +1,17 @@
 """Split experts in many chunks, under every kind of checkpoint."""
 
+import re
 import sys
+from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+    checkpoint_wrapper,
+)
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from longshard.collectives import expert_counts, in_backward
@@ -13,10 +19,12 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, local_part
 from longshard.models import spec_of
 from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches
+from tests.support import pretend
 from tests.support.compare import assert_same_gradients
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
 from tests.support.ranks import on_ranks
+from tests.support.stages import share_of, use_chunks_of
 from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 SAVING = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.topk.default])
@@ -110,6 +118,27 @@ def test_an_output_that_backward_needs_is_recomputed(reentrant):
     assert_same_gradients(model, expected.gradients)
 
 
+@on_ranks(2)
+def test_hooks_on_one_rank_leave_the_ranks_in_step():
+    limit_chunks(16)
+    mesh, documents = init_mesh(cp=2), random_documents([30])
+    expected, is_first = one_process(tiny_model(), documents, "frozen"), mesh.get_rank() == 0
+    cases = [(kind, "mlp") for kind in CHECKPOINTS] + [("reentrant", "mlp.experts"), ("layer", ""), (None, "mlp")]
+    for kind, name in cases:
+        model, norms = checkpointed(tiny_model(), mesh, kind, stage="frozen"), []
+        layer = model.model.layers[1]
+        if is_first:
+            layer.get_submodule(name).register_forward_hook(lambda *call, seen=norms: seen.append(call[2].norm()))
+        if kind == "layer":
+            model.model.layers[1] = checkpoint_wrapper(layer)
+        with torch.autograd.graph.save_on_cpu() if is_first and kind is None else nullcontext():
+            loss = model(**shard_batch(packed(documents), mesh)).loss
+        loss.backward()
+        model.model.layers[1] = layer
+        assert all(norm.isfinite() for norm in norms), (kind, name)
+        assert_same_gradients(model, expected.gradients)
+
+
 @pytest.mark.parametrize("inner", [None, "reentrant", "non-reentrant"])
 @on_ranks(2)
 def test_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
@@ -175,3 +204,25 @@ def test_a_router_gets_the_blocks_other_arguments():
     moe.router.register_forward_pre_hook(lambda _router, args: seen.append(args[1]) or args[:1])
     model(**shard_batch(packed(random_documents([9])), mesh))
     assert seen == ["ids"]
+
+
+@pytest.mark.parametrize("kind", ["non-reentrant", "reentrant", "offloaded chunks"])
+@pretend.on_ranks(2)
+def test_the_host_waits_once_in_forward_and_backward_repeats_no_trip(kind):
+    """With two micro-batches of unlike sizes in flight, and a hook on the layer, which is outside its checkpoint."""
+    limit_chunks(16)
+    mesh, model, offloads = init_mesh(), tiny_model(first_k_dense_replace=2), kind == "offloaded chunks"
+    if offloads:
+        use_chunks_of(6)
+    checkpointed(model, mesh, kind, stage="base", offload_activations=offloads)
+    model.model.layers[2].register_forward_hook(lambda *_: None)
+    batches = [packed([document]) for document in share_of(random_documents([25, 3, 7, 16]), mesh)]
+    micros = shard_microbatches(batches, mesh)
+    with pretend.recording() as log:
+        sum(model(**micro).loss for micro in micros).backward()
+    pretend.assert_same_collectives(log)
+    waits = [each for each in log.waits + log.pageable if re.search("expert|moe|grouped|exchange|rows", each.site)]
+    assert [(each.layer, each.backward) for each in waits] == [(2, False)] * 2
+    assert not [each for each in log.collectives if each.on_host and (each.layer is not None or each.backward)]
+    trips = Counter(each.backward for each in log.collectives if each.site.startswith("longshard.collectives.rows"))
+    assert trips[False] == trips[True] > 8

@@ -3,6 +3,7 @@
 A *row* is a token on its way to one rank. A *pair* is a token and one of its experts, so a row brings one or more.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ class Counts(NamedTuple):
     """For each slice, the most pairs that any rank gets, or the most rows that any sends if that is more."""
     even_load: int
     """The pairs of the rank with the most tokens."""
+    any_flags: list[bool]
+    """For each flag that came with the counts, whether any rank has set it."""
 
 
 class Chunk(NamedTuple):
@@ -56,13 +59,14 @@ def destinations(chosen: Tensor, own_experts: int, ranks: int) -> Tensor:
     return owners
 
 
-def read_counts(chosen: Tensor, own_experts: int, group: dist.ProcessGroup) -> Counts:
+def read_counts(chosen: Tensor, own_experts: int, group: dist.ProcessGroup, flags: Sequence[bool]) -> Counts:
     """Exchange the counts on the device, and wait for it once: a collective takes its sizes as numbers.
 
     Args:
         chosen: `[tokens, k]`, the experts of this rank's tokens. Rank `r` holds those from `r * own_experts` on.
         own_experts: How many experts each rank holds.
         group: The ranks, which all make this call.
+        flags: Equally many on every rank. They let the ranks agree on a choice without their hosts meeting.
     """
     ranks, tokens = group.size(), len(chosen)
     # With a slice for each expert, the most skewed routers give a rank no more pairs in one than a rank has tokens.
@@ -74,26 +78,27 @@ def read_counts(chosen: Tensor, own_experts: int, group: dist.ProcessGroup) -> C
     outgoing = torch.cat([sent[:, :, None], pairs], 2).transpose(0, 1).contiguous()
     dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=group)
     own_pairs = incoming[:, :, 1:].sum(0)
-    loads = torch.cat([own_pairs.sum(1).maximum(sent.sum(1)), own_pairs.new_full((1,), chosen.numel())]).int()
+    numbers = [own_pairs.new_full((1,), int(number)) for number in (chosen.numel(), *flags)]
+    loads = torch.cat([own_pairs.sum(1).maximum(sent.sum(1)), *numbers]).int()
     dist.all_reduce(loads, dist.ReduceOp.MAX, group=group)
 
     table = torch.cat([sent, incoming[:, :, 0].T, own_pairs.int()], 1)
     on_host = torch.cat([loads, table.flatten()]).cpu()
-    *busiest, even_load = on_host[: slices + 1].tolist()
-    return Counts(on_host[slices + 1 :].view(slices, -1), busiest, even_load)
+    even_load, *any_flags = on_host[slices : len(loads)].tolist()
+    return Counts(on_host[len(loads) :].view(slices, -1), on_host[:slices].tolist(), even_load, [*map(bool, any_flags)])
 
 
-def plan_chunks(chosen: Tensor, own_experts: int, hidden: int, group: dist.ProcessGroup) -> list[Chunk]:
+def plan_chunks(counts: Counts, chosen: Tensor, own_experts: int, hidden: int, ranks: int) -> list[Chunk]:
     """Equally many chunks on every rank, for tokens that are `hidden` wide. The rest is as for `read_counts`."""
-    table, busiest, even_load = read_counts(chosen, own_experts, group)
-    ranks, tokens, slices = group.size(), len(chosen), len(busiest)
+    table, busiest, even_load, _ = counts
+    tokens, slices = len(chosen), len(busiest)
     limit = chunk_pairs(even_load, own_experts, hidden, on_cpu=chosen.is_cpu)
     before, chunks = [0, *accumulate(busiest)], []
     for start, stop in pairwise(_cuts(before, limit)):
-        counts = table[start:stop].sum(0).tolist()
+        sums = table[start:stop].sum(0).tolist()
         own_tokens = slice(-(-start * tokens // slices), -(-stop * tokens // slices))
         may_keep = before[stop] <= max(limit, KEPT_SHARE * even_load)
-        chunks.append(Chunk(own_tokens, counts[:ranks], counts[ranks : 2 * ranks], counts[2 * ranks :], may_keep))
+        chunks.append(Chunk(own_tokens, sums[:ranks], sums[ranks : 2 * ranks], sums[2 * ranks :], may_keep))
     return chunks
 
 

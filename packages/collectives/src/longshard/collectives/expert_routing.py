@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.profiler import record_function
 
 from .exchange import send_rows
-from .expert_counts import Chunk, destinations, plan_chunks
+from .expert_counts import Chunk, Counts, destinations, plan_chunks, read_counts
 from .pending import Tensors, Transfer
 
 
@@ -48,20 +48,27 @@ class Graph(NamedTuple):
 class Routing:
     """Where one layer's tokens go in one call of the model. A recomputation can use it again."""
 
-    def __init__(self, chosen: Tensor, own_experts: int, hidden: int, group: dist.ProcessGroup) -> None:
-        """The arguments are those of `plan_chunks`."""
+    def __init__(
+        self, chosen: Tensor, own_experts: int, hidden: int, group: dist.ProcessGroup, flags: Sequence[bool] = ()
+    ) -> None:
+        """The tokens are `hidden` wide. The other arguments are those of `read_counts`."""
         self.chosen = chosen.int()
         self.own_experts = own_experts
         self.hidden = hidden
         self.group = group
+        self._flags = flags
         self.graphs: dict[int, Graph | None] = {}
         """By chunk, until backward takes them. `None` if this rank got no tokens."""
 
     @cached_property
-    def chunks(self) -> list[Chunk]:
-        """All ranks must first read this together."""
+    def counts(self) -> Counts:
+        """All ranks must first read this, or `chunks`, together."""
         with record_function("longshard::experts.count"):
-            return plan_chunks(self.chosen, self.own_experts, self.hidden, self.group)
+            return read_counts(self.chosen, self.own_experts, self.group, self._flags)
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        return plan_chunks(self.counts, self.chosen, self.own_experts, self.hidden, self.group.size())
 
     def rows(self, chunk: Chunk) -> Copies:
         """A chunk's tokens, once for each rank that they go to."""

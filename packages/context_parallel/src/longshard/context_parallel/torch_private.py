@@ -46,9 +46,9 @@ def module_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [hook for table in tables for hook in table.values()]
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether a hook of its own, or one for all modules, sees the module's output."""
-    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
+def output_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    """The hooks that see a module's output: its own forward hooks, and those for all modules."""
+    return [*module._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
 def run_backward(loss: Tensor) -> None:

@@ -16,8 +16,8 @@ from longshard.collectives.expert_dispatch import Dispatch
 from longshard.collectives.expert_routing import Routing
 from longshard.context_parallel.torch_private import (
     disable_dispatch_modes,
-    has_forward_hooks,
     in_selective_checkpoint,
+    output_hooks,
     saved_tensors_pack_hook,
 )
 from longshard.fully_shard.torch_private import call_after_backward
@@ -25,6 +25,7 @@ from longshard.models import ModelSpec, MoE
 from longshard.models.own_experts import OwnExperts
 from longshard.models.transformers_private import is_checkpointed
 
+from .hooks import is_users_hook
 from .upcast_matmuls import with_fast_matmuls
 
 _TOP_K = (torch.topk, Tensor.topk)
@@ -39,8 +40,8 @@ def replace_experts(model: nn.Module, spec: ModelSpec, device_type: str, mesh: D
         forward = with_fast_matmuls(moe.experts.forward, device_type)
         if mesh is not None and routings is not None:
             experts = OwnExperts(moe, mesh.get_local_rank(), mesh.size(), forward)
-            ends_checkpoint = partial(_ends_checkpoint, layer.module, type(layer.module), moe, spec)
-            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, ends_checkpoint)
+            readers = _Readers(layer.module, moe, spec.decoder(model), spec)
+            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, readers)
             forward = _run
         vars(moe.experts)["forward"] = forward
 
@@ -50,16 +51,28 @@ def _run(link: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
     return work(link)
 
 
-def _ends_checkpoint(layer: nn.Module, layer_type: type, moe: MoE, spec: ModelSpec) -> bool:
-    """Whether the layer checkpoints itself, and is known to do no more with the experts' output than add it."""
-    parts = dict(layer.named_children()) | dict(layer.named_parameters(recurse=False))
-    return (
-        is_checkpointed(layer)
-        and layer_type.__module__.startswith("transformers.")
-        and parts.keys() <= {spec.paths.attention, spec.paths.mlp, *spec.paths.branch_starts}
-        and parts[spec.paths.mlp] is moe.block
-        and not has_forward_hooks(moe.block)
-    )
+class _Readers:
+    """What may read the experts' output, between them and the end of a checkpoint."""
+
+    def __init__(self, layer: nn.Module, moe: MoE, decoder: nn.Module, spec: ModelSpec) -> None:
+        self._layer, self._moe, self._decoder, self._paths = layer, moe, decoder, spec.paths
+        self._is_stock = type(layer).__module__.startswith("transformers.")  # before FSDP changes its class
+
+    def include_a_hook(self) -> bool:
+        """Whether a user's hook on this rank does. transformers' checkpoints leave out the layer's own hooks."""
+        modules = [self._moe.experts, self._moe.block, *([] if is_checkpointed(self._decoder) else [self._layer])]
+        return any(is_users_hook(hook) for module in modules for hook in output_hooks(module))
+
+    def only_add(self) -> bool:
+        """Whether the layer checkpoints itself, and is known to do no more with the output than add it."""
+        layer, paths = self._layer, self._paths
+        parts = dict(layer.named_children()) | dict(layer.named_parameters(recurse=False))
+        return (
+            self._is_stock
+            and is_checkpointed(layer)
+            and parts.keys() <= {paths.attention, paths.mlp, *paths.branch_starts}
+            and parts[paths.mlp] is self._moe.block
+        )
 
 
 class _Routings:
@@ -92,15 +105,10 @@ class ParallelMoE:
     """The `forward` of a mixture of experts. An expert takes any number of tokens, so none is dropped."""
 
     def __init__(
-        self,
-        moe: MoE,
-        experts: OwnExperts,
-        group: dist.ProcessGroup,
-        routings: _Routings,
-        ends_checkpoint: Callable[[], bool],
+        self, moe: MoE, experts: OwnExperts, group: dist.ProcessGroup, routings: _Routings, readers: _Readers
     ) -> None:
         self._moe, self._experts, self._group, self._routings = moe, experts, group, routings
-        self._ends_checkpoint = ends_checkpoint
+        self._readers = readers
 
     # Traced, forward and recomputation would be different graphs, which save different tensors.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -110,23 +118,30 @@ class ParallelMoE:
         with nullcontext() if kept is None else _SameChoice(kept.chosen, self._experts.count * self._group.size()):
             _, weights, chosen = self._moe.router(hidden_states, *router_args, **router_kwargs)
 
-        saves_itself = saved_tensors_pack_hook() is None  # unlike in a non-reentrant checkpoint
-        # A reentrant checkpoint recomputes its layer to the end, although only the next layer reads the result.
-        unread = recomputing and saves_itself and torch.is_grad_enabled() and self._ends_checkpoint()
+        # Hooks decide what travels in backward. Often only one rank has them, so the ranks follow any that does.
+        packs = saved_tensors_pack_hook() is not None  # as in a non-reentrant checkpoint
+        flags = (packs, self._readers.include_a_hook())
         tokens = hidden_states.flatten(0, -2)
         with _unseen_by_checkpoint():
-            routing = kept or Routing(chosen, self._experts.count, tokens.shape[1], self._group)
+            routing = kept or Routing(chosen, self._experts.count, tokens.shape[1], self._group, flags)
             if of_forward is not None:
                 of_forward[self] = routing
             dispatch = Dispatch(routing, self._experts)
             link = dispatch.connect(tokens, weights, send=not recomputing)
+            # A reentrant checkpoint recomputes its layer to the end, although only the next layer reads the result.
+            reentrant = recomputing and not packs and torch.is_grad_enabled()
+            unread = reentrant and self._readers.only_add() and not any(routing.counts.any_flags)
 
         def work(link: Tensor) -> Tensor:
             output = dispatch.attach(link)
             if unread:
                 output.detach().fill_(torch.nan)  # so that no reader goes unnoticed
-            else:
-                dispatch.compute(output, keep=saves_itself or kept is not None)
+                return output
+            any_packs, any_hook = routing.counts.any_flags
+            dispatch.compute(output, keep=kept is not None or not any_packs)
+            if any_hook and output.requires_grad:
+                # A non-reentrant checkpoint stops at its last saved tensor, which may be a hook's. `sin` saves one.
+                link.detach().requires_grad_().sin()
             return output
 
         shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
