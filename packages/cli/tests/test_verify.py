@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from longshard.cli import app
 from longshard.cli.verify.case import Case
 from longshard.collectives import Pending
+from longshard.dsa import chunks
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import latent, registry, rope
@@ -17,6 +18,7 @@ from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
 from tests.support.ranks import on_ranks
+from tests.support.stages import use_chunks_of
 from tests.support.stock_models import tiny_model
 from tests.support.verifying import failed_groups
 
@@ -45,6 +47,10 @@ def test_no_false_alarm_under_the_memory_options():
     assert not failures(mesh, bf16=True, refetch_keys=True, offload_policy=CPUOffloadPolicy(), lora=lora)
     with wrong_indexer_rope():
         assert "Gradients: indexers" in failures(mesh, stage="dense", lora=lora)
+    use_chunks_of(8)
+    with mock.patch.object(chunks, "_backward", wraps=chunks._backward) as in_chunks:
+        assert not failures(mesh, "glm_moe_dsa", offload_activations=True)
+    assert in_chunks.called
 
 
 @pytest.mark.parametrize("bf16", [False, True])

@@ -1,5 +1,7 @@
 """Checkpointed layers that work on a chunk of their tokens at a time."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ from longshard.dsa import visible
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, local_part
 from longshard.kernels.latent import absorbed
+from longshard.models import GroupedAttention, registry
 from longshard.train import parallelize, set_stage, shard_batch
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.events import dispatched
@@ -76,6 +79,42 @@ def test_a_hook_on_one_rank_sees_all_its_tokens_with_their_graph():
     assert [(each.shape[1], each.requires_grad) for each in seen] == [(20, True)] * (mesh.get_rank() == 0)
     loss.backward()
     assert_same_gradients(model, expected.gradients)
+
+
+@on_ranks(2)
+def test_saved_tensor_hooks_on_one_rank_leave_the_gradients_right():
+    use_chunks_of(4)
+    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([40])
+    expected = one_process(model, documents, "sparse")
+    parallelize(model, mesh, activation_checkpointing=True, mp_policy=MixedPrecisionPolicy(torch.float32))
+    with torch.autograd.graph.save_on_cpu() if mesh.get_rank() == 0 else nullcontext():
+        loss = model(**shard_batch(packed(documents), mesh)).loss
+    loss.backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+class FusedSteps(GroupedAttention):
+    """Its steps share parts of a graph, as they would with fused projections, and the indexer's run first of all."""
+
+    def __init__(self, module, hidden, angles):
+        super().__init__(module, hidden * torch.ones_like(hidden), angles)
+        key, (query, weights) = super().index_key(), super().index_query()
+        fused = torch.cat([key, query], 2)
+        self.index = *(fused * torch.ones_like(fused)).split([1, query.shape[2]], 2), weights
+
+    def index_key(self):
+        return self.index[0]
+
+    def index_query(self):
+        return self.index[1:]
+
+
+@on_ranks(1)
+def test_steps_may_share_a_graph():
+    use_chunks_of(8)
+    registry._SPECS["llama"] = replace(registry._SPECS["llama"], attention=FusedSteps)
+    documents = random_documents([25, 9])
+    check_stages(tiny_model("llama"), init_mesh(), documents, ["dense", "sparse"], activation_checkpointing=True)
 
 
 @on_ranks(1)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -121,17 +122,24 @@ class _Keys:
         return zip(*(gradient.split(self._chunk_tokens, 1) for gradient in summed), strict=True)
 
 
+def _steps_with_graph(layer: ChunkedLayer, hidden: Tensor, rows: slice) -> AttentionSteps:
+    normed = layer.before(hidden[:, rows], rows)
+    with own_graph():  # the steps' constructor may already use the indexer's weights
+        return layer.steps(normed, rows)
+
+
 def _forward(
     layer: ChunkedLayer, hidden: Tensor, indices: Tensor | None, sums: GradientSums, kept: Kept | None
 ) -> AttentionResult:
     """It runs without a graph, but for the indexer's, which is differentiated into `sums`."""
     chunks, has_loss = list(_chunks(layer)), layer.loss_factor is not None
-    steps = [layer.steps(layer.before(hidden[:, chunk.rows], chunk.rows), chunk.rows) for chunk in chunks]
+    steps = [_steps_with_graph(layer, hidden, chunk.rows) for chunk in chunks]
     indexer_graph = own_graph if has_loss else nullcontext
     topk = layer.topk if indices is None else None
     if has_loss or topk:
         with indexer_graph():
             index_keys = _Keys([[each.index_key()] for each in steps], layer)
+        sums.retain(chain(*index_keys.parts))
     keys = _Keys([each.keys() for each in steps], layer)
     keys.parts.clear()
     if topk:
@@ -183,6 +191,7 @@ def _backward(
     leaves = [_leaf(each) for each in normed]
     steps = [layer.steps(leaf, chunk.rows) for leaf, chunk in zip(leaves, chunks, strict=True)]
     keys = _Keys([each.keys() for each in steps], layer)
+    sums.retain(chain(*keys.parts))
 
     def differentiate(chunk: _Chunk, steps: AttentionSteps, given: Tensor, leaf: Tensor) -> Tensor | None:
         queries, seen = steps.queries(), keys.seen_by(chunk)

@@ -1,10 +1,11 @@
 """What it takes to run a computation again in backward, a part at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from longshard.kernels.backend import wide_dtype
@@ -16,6 +17,11 @@ class GradientSums:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
         self._sums: dict[int, Tensor] = {}
+        self._retained: set[Node] = set()
+
+    def retain(self, tensors: Iterable[Tensor]) -> None:
+        """Keep these tensors' graph until their own `backward`. Others may share a part, such as a fused projection."""
+        self._retained.update(node for node in graph_nodes(tensors) if node.next_functions)
 
     def add(self, number: int, gradient: Tensor) -> None:
         if number in self._sums:
@@ -31,7 +37,9 @@ class GradientSums:
         if not pairs:
             return [None] * len(inputs)
         outputs, d_outputs = zip(*pairs, strict=True)
-        found = torch.autograd.grad(outputs, [*inputs, *self._parameters], d_outputs, allow_unused=True)
+        is_their_own = all(output.grad_fn in self._retained for output in outputs)
+        retains = not is_their_own and not self._retained.isdisjoint(graph_nodes(outputs))
+        found = torch.autograd.grad(outputs, [*inputs, *self._parameters], d_outputs, retains, allow_unused=True)
         for number, gradient in enumerate(found[len(inputs) :]):
             if gradient is not None:
                 self.add(number, gradient)
@@ -40,6 +48,18 @@ class GradientSums:
     def take(self) -> list[Tensor | None]:
         """Each parameter's sum in its own dtype, or `None` if it has had no gradient."""
         return [self._sums.pop(n).to(p.dtype) if n in self._sums else None for n, p in enumerate(self._parameters)]
+
+
+def graph_nodes(tensors: Iterable[Tensor]) -> list[Node]:
+    """The autograd nodes that a backward from these tensors would reach, each once."""
+    nodes = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
 
 
 def uncached_autocast(device: torch.device) -> AbstractContextManager[object]:

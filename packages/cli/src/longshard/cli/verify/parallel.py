@@ -1,5 +1,6 @@
 """One step on the mesh."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -8,11 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from longshard.collectives.agreement import gather_on_first
 from longshard.dsa import visible_keys
 from longshard.models import spec_of
 from longshard.models.reference import Choices, Document, Outcome
-from longshard.train import load_pretrained, parallelize, shard_batch, unshard
+from longshard.train import load_pretrained, parallel_state, parallelize, shard_batch, unshard
 from longshard.train.meshes import gathered
+from longshard.train.parallel.forward_pass import SelectionRecorder
 from longshard.train.stages import Stage
 from longshard.train.weights.loading import ParallelOptions
 
@@ -29,19 +32,19 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     bounds = [0, *accumulate(len(document["input_ids"]) for document in documents)]
     micro = shard_batch(_packed(documents, bounds), mesh)
 
-    keys, experts = list[Tensor](), dict[nn.Module, Tensor]()
+    recorder, experts = SelectionRecorder(), defaultdict[nn.Module, list[Tensor]](list)
     layers = spec_of(case.config).layers(model)
     routers = {number: layer.moe.router for number, layer in enumerate(layers) if layer.moe is not None}
     for router in routers.values():
-        router.register_forward_hook(lambda module, _inputs, outputs: experts.__setitem__(module, outputs[2]))
-    observer = (lambda *seen: keys.append(seen[-1])) if Stage(options["stage"]).attends_sparsely else None
+        router.register_forward_hook(lambda module, _inputs, outputs: experts[module].append(outputs[2]))
+    keys, observer = recorder.selections, recorder if Stage(options["stage"]).attends_sparsely else None
     out = model(**micro, observer=observer)
-    # Before backward, in which a checkpointed layer shows its keys once more.
+    # Before backward, in which a checkpointed layer shows its keys and its experts once more.
     visible = visible_keys(micro["shard"].layout)
     all_keys = [unshard(visible.to_positions(indices)[:, :, 0], micro)[0].cpu() for indices in keys]
+    all_experts = {n: unshard(torch.cat(experts[router])[None], micro)[0].cpu() for n, router in routers.items()}
     out.loss.backward()
 
-    all_experts = {layer: unshard(experts[router][None], micro)[0].cpu() for layer, router in routers.items()}
     choices = [
         Choices(
             # A key before its document turns negative, and is then missing.
@@ -51,8 +54,7 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
         for start, stop in pairwise(bounds)
     ]
     leads = dist.get_rank() == 0
-    by_rank: list[list[Choices]] = [[] for _ in range(mesh.size())]
-    dist.gather_object(choices if cp_rank == 0 else [], by_rank if leads else None)
+    by_rank = gather_on_first(parallel_state(model).group, choices if cp_rank == 0 else [])
 
     gradients = {}
     for name, parameter in model.named_parameters():

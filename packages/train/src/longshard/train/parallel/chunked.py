@@ -24,7 +24,7 @@ from longshard.models import Layer
 from longshard.models.transformers_private import has_default_checkpoint, is_checkpointed, without_checkpoint
 
 from ..batches.sharding import BatchShard
-from .forward_pass import ForwardPass
+from .forward_pass import ForwardPass, SelectionRecorder
 from .state import ParallelState
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 4096, 8192
@@ -47,16 +47,17 @@ def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShar
     if not (layers := [layer.module for layer in state.spec.layers(model) if is_checkpointed(layer.module)]):
         return None
     # A hook would see parts of its tensors, without a graph: a loss made of them would train nothing. Often only one
-    # rank has hooks, and the others must follow it, since the collectives differ.
+    # rank has hooks, on modules or on saved tensors, and the others must follow it, since the collectives differ.
     hooks = [hook for layer in layers for module in list(layer.modules())[1:] for hook in module_hooks(module)]
-    if any(agree(state.group, {"the call": "forward"}, [any(map(_is_users, hooks))])[0]):
+    own = [any(map(_is_users, hooks)), saved_tensors_pack_hook() is not None]
+    on_modules, on_saved_tensors = map(any, agree(state.group, {"the call": "forward"}, own))
+    if on_modules:
         warnings.warn(
             "A module inside a checkpointed layer has a hook, so the layers run on all their tokens at once. "
             "That takes more memory than chunks. Remove the hook, or move it to the layer itself.",
             stacklevel=1,
         )
-        return None
-    return size
+    return None if on_modules or on_saved_tensors else size
 
 
 def _is_users(hook: Callable[..., object]) -> bool:
@@ -110,7 +111,8 @@ class LayerForward:
 
     def _takes_chunks(self, forward_pass: ForwardPass, hidden: Tensor, arguments: list[object]) -> bool:
         stage, kind = forward_pass.stage, hidden.device.type
-        if forward_pass.chunk_tokens is None or forward_pass.observer is not None:
+        records = isinstance(forward_pass.observer, SelectionRecorder) and forward_pass.attends_sparsely(self._topk)
+        if forward_pass.chunk_tokens is None or not (forward_pass.observer is None or records):
             return False
         if self._splits_experts and stage.trains_model and forward_pass.host_store is None:
             return False  # it would keep attention's output, which only the host has room for
@@ -162,6 +164,8 @@ class LayerForward:
         def whole(hidden: Tensor) -> tuple[Tensor, Tensor | None]:
             trained = [p for p in layer.module.parameters() if p.requires_grad and not isinstance(p, DTensor)]
             output, loss, indices = chunked(hidden, None if has_indexer else given, trained)
+            if isinstance(forward_pass.observer, SelectionRecorder) and indices is not None:
+                forward_pass.observer.selections.append(indices)
             output = output if loss is None else forward_pass.attach_loss(self._number, output, loss)
             if self._splits_experts:
                 rest = partial(checkpoint, after, use_reentrant=False) if stage.trains_model else after

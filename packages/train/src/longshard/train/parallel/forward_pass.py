@@ -6,6 +6,7 @@ layer; backward reaches that node first, and it notes the factor that every laye
 """
 
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 import torch
@@ -18,7 +19,7 @@ from longshard.context_parallel.torch_private import (
     in_selective_checkpoint,
     saved_tensors_pack_hook,
 )
-from longshard.dsa import Observer, Refetcher
+from longshard.dsa import Observer, Queries, Refetcher
 from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
@@ -26,6 +27,16 @@ from longshard.kernels import fast_cpu_products
 from ..batches.sharding import BatchShard
 from .indexer_gradients import IndexerGradients
 from .state import ParallelState
+
+
+class SelectionRecorder:
+    """An observer that takes only each layer's top-k indices. Unlike any other, it lets the layers run in chunks."""
+
+    def __init__(self) -> None:
+        self.selections: list[Tensor] = []
+
+    def __call__(self, _queries: Queries, _keys: Sequence[Tensor], indices: Tensor) -> None:
+        self.selections.append(indices)
 
 
 # Not a dataclass: FSDP2 would hand each layer a copy.

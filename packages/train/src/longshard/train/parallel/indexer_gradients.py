@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from torch.autograd.graph import Node
 from torch.distributed.fsdp import FSDPModule
 
 from longshard.dsa import AttentionSteps, IndexOperands, Queries
+from longshard.dsa.recomputing import graph_nodes
 from longshard.dsa.refetch import own_graph
 
 
@@ -70,7 +70,7 @@ class TappedSteps:
         # Autocast's cache may hold a weight that a reentrant checkpoint has cast without a graph.
         with own_graph(), torch.autocast(device, enabled=torch.is_autocast_enabled(device), cache_enabled=False):
             query = self._steps.index_query()[0]
-        parameters = _leaves(query)
+        parameters = [node.variable for node in graph_nodes([query]) if hasattr(node, "variable")]
         # An FSDP unit inside the indexer would take a backward through it for the step's.
         inner = {p for module in indexer.modules() if isinstance(module, FSDPModule) for p in module.parameters()}
         if not set(parameters) <= set(indexer.parameters()) - inner:
@@ -90,14 +90,6 @@ class TappedSteps:
     def tie_operands(self, loss: Tensor, gradients: IndexOperands) -> Tensor:
         """Likewise, where nothing could be kept."""
         return _tied(loss, 1.0, (self._query, self._key, self._weights), gradients)
-
-
-def _leaves(tensor: Tensor) -> list[Tensor]:
-    """The tensors that its backward would give a gradient."""
-    nodes: list[Node] = [] if tensor.grad_fn is None else [tensor.grad_fn]
-    for node in nodes:
-        nodes.extend(earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _tied(loss: Tensor, factor: float, tensors: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
