@@ -2,6 +2,7 @@
 
 import typer
 
+from .cluster import cluster
 from .converting import convert
 from .gpu import gpu
 from .hosts import hosts
@@ -35,6 +36,7 @@ for command in (
     million,
     growth,
     plans,
+    cluster,
     hosts,
     weights,
     export,

@@ -17,9 +17,12 @@ from transformers import AutoConfig
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import clip_grad_norm_
 from longshard.kernels import choice
-from longshard.models import spec_of
+from longshard.models import build_on_meta, spec_of
+from longshard.planning import Job, Weights
 from longshard.train import shard_batch
+from longshard.train.parallel.lora import add_lora
 from longshard.train.parallel.units import BF16
+from longshard.train.stages import Stage
 from longshard.train.weights.loading import allocate
 
 from . import log, memory
@@ -62,6 +65,29 @@ class Run(NamedTuple):
 
             options["lora"] = LoraConfig(r=self.lora)
         return options | dict(self.options)
+
+    def job(self):
+        """The same run, as `longshard plan` sees it."""
+        config, options, stage = self.config(), self.parallel_options(), Stage(self.stage)
+        model = build_on_meta(config)
+        if self.lora:
+            add_lora(model, options["lora"])
+        return Job(
+            spec_of(config).sizes(config),
+            Weights.of(model, stage),
+            stage,
+            self.tokens * self.cp,
+            self.ranks,
+            self.cp,
+            self.ep,
+            self.replicas,
+            lora=bool(self.lora),
+            checkpointed=options["activation_checkpointing"],
+            refetch_keys=options.get("refetch_keys", False),
+            offloads_activations=options.get("offload_activations", False),
+            offloads_weights="offload_policy" in options,
+            document_length=-(-self.tokens * self.cp // self.documents),
+        )
 
 
 def simulate(run):

@@ -32,6 +32,15 @@ class Collective(NamedTuple):
     on_host: bool
 
 
+class Stalls(NamedTuple):
+    host_collectives: int
+    """In all layers together."""
+    waits_in_a_layer: int
+    """The most in any layer's forward."""
+    waits_in_backward: int
+    """Recomputation included."""
+
+
 @dataclass
 class Log:
     launches: Counter = field(default_factory=Counter)
@@ -46,6 +55,12 @@ class Log:
     """The bytes at the peak, by the line that allocated them."""
     peak_at: Event | None = None
     pinned_peak: int = 0
+
+    def stalls(self):
+        """Count what would leave a device idle between two layers. All of backward counts as inside a layer."""
+        inside = [each for each in self.collectives if each.on_host and (each.layer is not None or each.backward)]
+        forward = Counter(wait.layer for wait in self.waits if wait.layer is not None and not wait.backward)
+        return Stalls(len(inside), max(forward.values(), default=0), sum(wait.backward for wait in self.waits))
 
 
 class _State:

@@ -70,8 +70,9 @@ def to_device(source, tensor=None):
 def pin(tensor):
     storage = tensor.untyped_storage()
     storage.pinned = True
-    log.count_pinned_bytes(storage.nbytes())
-    weakref.finalize(storage, log.count_pinned_bytes, -storage.nbytes())
+    size = 1 << (storage.nbytes() - 1).bit_length()  # as torch's allocator rounds it
+    log.count_pinned_bytes(size)
+    weakref.finalize(storage, log.count_pinned_bytes, -size)
     return tensor
 
 

@@ -1,8 +1,28 @@
 """Estimates of a training step's memory, traffic and time, from a model's config and a mesh. No rank is started."""
 
+from .host import host_memory
 from .job import Job, Weights
+from .layouts import balance
 from .memory import peak_memory
-from .search import USABLE, fits, meshes, ranked
-from .traffic import balance, traffic
+from .operations import operations
+from .search import USABLE, Capacity, fits, meshes, ranked, tokens_per_second
+from .timing import Speeds, micro_batch_time
+from .traffic import traffic
 
-__all__ = ["USABLE", "Job", "Weights", "balance", "fits", "meshes", "peak_memory", "ranked", "traffic"]
+__all__ = [
+    "USABLE",
+    "Capacity",
+    "Job",
+    "Speeds",
+    "Weights",
+    "balance",
+    "fits",
+    "host_memory",
+    "meshes",
+    "micro_batch_time",
+    "operations",
+    "peak_memory",
+    "ranked",
+    "tokens_per_second",
+    "traffic",
+]

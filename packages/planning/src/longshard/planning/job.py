@@ -2,15 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from longshard.models import Sizes, spec_of
+from longshard.models import Sizes, is_indexer, spec_of
+from longshard.train.parallel.chunked import chunk_tokens
 from longshard.train.parallel.units import expert_shard_dim
 from longshard.train.stages import Stage
+
+from .layouts import Fetch, fetch_of
 
 
 class Weight(NamedTuple):
@@ -18,6 +22,7 @@ class Weight(NamedTuple):
     trains: bool
     routed: bool
     """Whether it belongs to the routed experts."""
+    of_indexer: bool
 
 
 class Unit(NamedTuple):
@@ -27,6 +32,17 @@ class Unit(NamedTuple):
     trained: int
     ranks: int
     """How many ranks they are sharded over."""
+    pinned: int
+    """The bytes that a rank's shards and their gradients take in pinned host memory."""
+
+
+class Layer(NamedTuple):
+    weights: tuple[Weight, ...]
+    owns_indexer: bool
+
+    @property
+    def has_experts(self) -> bool:
+        return any(weight.routed for weight in self.weights)
 
 
 @dataclass(frozen=True)
@@ -36,8 +52,7 @@ class Weights:
     embedding: tuple[Weight, ...]
     head: tuple[Weight, ...]
     """Empty if the head is tied to the embedding."""
-    layers: tuple[tuple[Weight, ...], ...]
-    owns_indexer: tuple[bool, ...]
+    layers: tuple[Layer, ...]
 
     @classmethod
     def of(cls, model: PreTrainedModel, stage: Stage) -> "Weights":
@@ -49,19 +64,24 @@ class Weights:
 
         def claim(module: nn.Module) -> tuple[Weight, ...]:
             own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]
-            return tuple(Weight(p.shape, stage.trains(name) and p.requires_grad, p in routed) for p, name in own)
+            return tuple(
+                Weight(p.shape, stage.trains(name) and p.requires_grad, p in routed, is_indexer(name)) for p, name in own
+            )
 
         return cls(
             claim(spec.embedding(model)),
             claim(spec.head(model)),
-            tuple(claim(layer.module) for layer in spec.layers(model)),
-            tuple(layer.indexer is not None for layer in spec.layers(model)),
+            tuple(Layer(claim(layer.module), layer.indexer is not None) for layer in spec.layers(model)),
         )
+
+    @property
+    def indexers(self) -> int:
+        return sum(layer.owns_indexer for layer in self.layers)
 
 
 @dataclass(frozen=True)
 class Job:
-    """A job in which each CP group takes one document a micro-batch, which is the most costly case."""
+    """A job whose routers spread the tokens evenly. Each CP group takes `length` tokens a micro-batch."""
 
     sizes: Sizes
     weights: Weights
@@ -78,6 +98,12 @@ class Job:
     refetch_keys: bool = False
     accumulates: bool = False
     on_cpu: bool = False
+    offloads_activations: bool = False
+    """It needs `checkpointed` too."""
+    offloads_weights: bool = False
+    document_length: int | None = None
+    """Of the packed documents. By default one fills the sequence, which is the most costly case."""
+    devices_per_machine: int = 8
 
     @property
     def tokens(self) -> int:
@@ -87,20 +113,70 @@ class Job:
     @property
     def selects(self) -> bool:
         """Whether attention runs on top-k keys, and not on all."""
-        return self.stage.attends_sparsely and self.length > self.sizes.topk
+        return self.stage.attends_sparsely and self.longest_document > self.sizes.topk
 
-    def units(self, weights: tuple[Weight, ...]) -> list[Unit]:
+    @property
+    def longest_document(self) -> int:
+        return min(self.document_length or self.length, self.length)
+
+    @property
+    def fetch(self) -> Fetch:
+        """The rows that one fetch of keys moves."""
+        return fetch_of(self.length, self.longest_document, self.cp, self.devices_per_machine)
+
+    @property
+    def activations_on_host(self) -> bool:
+        return self.offloads_activations and not self.on_cpu
+
+    @property
+    def weights_on_host(self) -> bool:
+        return self.offloads_weights and not self.on_cpu
+
+    @property
+    def frozen_itemsize(self) -> int:
+        """The bytes in which a value that does not train is stored."""
+        return self.itemsize if self.lora else 4
+
+    def splits_experts(self, layer: Layer) -> bool:
+        return self.ep > 1 and layer.has_experts
+
+    def chunk(self, layer: Layer) -> int | None:
+        """The tokens in one of the layer's chunks, or `None` if it does not work in chunks."""
+        size = chunk_tokens(self.tokens, self.longest_document, on_cpu=self.on_cpu)
+        pays = size < self.tokens and not (self.splits_experts(layer) and self.stage.trains_model)
+        return size if self.checkpointed and (self.offloads_activations or pays) else None
+
+    def units(self, weights: tuple[Weight, ...]) -> tuple[Unit, ...]:
         """Return a module's own unit, and then its experts' if those are split."""
-        ranks = self.devices // self.replicas
-        if self.ep == 1 or not (routed := [w for w in weights if w.routed]):
-            return [_unit(list(weights), ranks)]
-        own = [w._replace(shape=torch.Size([w.shape[0] // self.ep, *w.shape[1:]])) for w in routed]
-        return [_unit([w for w in weights if not w.routed], ranks), _unit(own, ranks // self.ep)]
+        return _units(weights, self.devices // self.replicas, self.ep, self.frozen_itemsize)
+
+    def all_units(self) -> list[Unit]:
+        blocks = (self.weights.embedding, *(layer.weights for layer in self.weights.layers), self.weights.head)
+        return [unit for block in blocks for unit in self.units(block)]
+
+    def stored_bytes(self, unit: Unit) -> int:
+        """Those of a unit's shards on all ranks together."""
+        return 4 * unit.trained + self.frozen_itemsize * (unit.values - unit.trained)
 
 
-def _unit(weights: list[Weight], ranks: int) -> Unit:
-    def padded(weight: Weight) -> int:
-        size = weight.shape[expert_shard_dim(weight.shape, ranks) if weight.routed else 0]
-        return math.prod(weight.shape) // size * (size + -size % ranks)
+def pinned(size: int) -> int:
+    """torch rounds each allocation of pinned memory up to a power of two."""
+    return 1 << (size - 1).bit_length() if size else 0
 
-    return Unit(sum(map(padded, weights)), sum(padded(w) for w in weights if w.trains), ranks)
+
+@lru_cache(maxsize=1024)  # most layers are alike
+def _units(weights: tuple[Weight, ...], ranks: int, ep: int, frozen_itemsize: int) -> tuple[Unit, ...]:
+    def unit(members: list[Weight], ranks: int) -> Unit:
+        shards = [(_shard_size(weight, ranks), weight.trains) for weight in members]
+        held = sum(2 * pinned(4 * size) if trains else pinned(frozen_itemsize * size) for size, trains in shards)
+        return Unit(ranks * sum(size for size, _ in shards), ranks * sum(size * t for size, t in shards), ranks, held)
+
+    if ep == 1 or not (routed := [w for w in weights if w.routed]):
+        return (unit(list(weights), ranks),)
+    own = [w._replace(shape=torch.Size([w.shape[0] // ep, *w.shape[1:]])) for w in routed]
+    return unit([w for w in weights if not w.routed], ranks), unit(own, ranks // ep)
+
+
+def _shard_size(weight: Weight, ranks: int) -> int:
+    size = weight.shape[expert_shard_dim(weight.shape, ranks) if weight.routed else 0]
+    return math.prod(weight.shape) // size * -(-size // ranks)

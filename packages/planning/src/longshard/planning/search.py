@@ -1,14 +1,26 @@
 """The meshes on which a job fits."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
+from .host import host_memory
 from .job import Job
 from .memory import peak_memory
+from .timing import Speeds, micro_batch_time
 from .traffic import traffic
 
 USABLE = 0.9
-"""The share of a device's memory that a job may take. The runtime, its buffers and fragmentation take the rest."""
+"""The share of a memory that a job may take. The runtime, its buffers and fragmentation take the rest."""
+
+
+class Capacity(NamedTuple):
+    """Bytes of memory."""
+
+    device: float
+    host: float = math.inf
+    """Of one machine."""
 
 
 def meshes(job: Job) -> Iterator[Job]:
@@ -21,16 +33,23 @@ def meshes(job: Job) -> Iterator[Job]:
                     yield replace(job, cp=context, ep=split, replicas=copies)
 
 
-def fits(job: Job, memory: float) -> bool:
-    """Whether the job's peak is within the usable share of `memory` bytes."""
-    return peak_memory(job).total <= USABLE * memory
+def fits(job: Job, capacity: Capacity) -> bool:
+    """Whether the job's peaks are within the usable shares of a device's memory and a host's."""
+    return peak_memory(job).total <= USABLE * capacity.device and host_memory(job).total <= USABLE * capacity.host
 
 
-def ranked(jobs: list[Job], memory: float) -> list[Job]:
-    """Sort the jobs: those that fit by their bytes sent for each token, and then the others by their memory."""
+def tokens_per_second(job: Job, speeds: Speeds) -> float:
+    """Estimate the rate of all devices together."""
+    return job.length * (job.devices // job.cp) / micro_batch_time(job, speeds).total
 
-    def cost(job: Job) -> tuple[float, float]:
-        return (0, traffic(job).total / job.tokens) if fits(job, memory) else (1, peak_memory(job).total)
+
+def ranked(jobs: list[Job], capacity: Capacity, speeds: Speeds) -> list[Job]:
+    """Sort the jobs: those that fit by their estimated speed and then their traffic, and the others by their memory."""
+
+    def cost(job: Job) -> tuple[float, ...]:
+        if not fits(job, capacity):
+            return 1, peak_memory(job).total
+        return 0, -float(f"{tokens_per_second(job, speeds):.9g}"), traffic(job).total / job.tokens
 
     return sorted(jobs, key=cost)
 

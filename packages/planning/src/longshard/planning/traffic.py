@@ -1,9 +1,8 @@
-"""The bytes that a rank sends for one micro-batch, and how evenly a layout spreads the work."""
+"""The bytes that a rank sends for one micro-batch."""
 
 from typing import NamedTuple
 
-from longshard.dtensor import Assignment
-
+from .experts import dispatch_of
 from .job import Job
 
 
@@ -14,52 +13,57 @@ class Traffic(NamedTuple):
     gradients: float
     keys: float
     experts: float
-    """The tokens sent to experts, if the routers spread them evenly."""
 
     @property
     def total(self) -> float:
         return sum(self)
 
 
-class Balance(NamedTuple):
-    """The fullest rank's share, over the mean."""
-
-    tokens: float
-    pairs: float
-    """Pairs of a query and a key that it sees."""
+def traffic(job: Job, *, between_machines: bool = False) -> Traffic:
+    """Estimate what a rank sends in forward and backward: all of it, or the part that leaves its machine."""
+    return Traffic(*_weights(job, between_machines), _keys(job, between_machines), _experts(job, between_machines))
 
 
-def traffic(job: Job) -> Traffic:
-    """Estimate what a rank sends in forward and backward."""
-    sizes, itemsize, stage, weights = job.sizes, job.itemsize, job.stage, job.weights
+def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
+    def ring(ranks: int, stride: int) -> float:
+        """A rank's share of a tensor's bytes. What leaves a machine is spread over its ranks in the group."""
+        share, together = (ranks - 1) / ranks, max(1, job.devices_per_machine // stride)
+        return share * (together < ranks) / together if between_machines else share
+
+    weights, shard_ranks = job.weights, job.devices // job.replicas
     parameters = gradients = 0.0
-    for block in (weights.embedding, *weights.layers, weights.head):
+    for block in (weights.embedding, *(layer.weights for layer in weights.layers), weights.head):
         for number, unit in enumerate(job.units(block)):
-            others = (unit.ranks - 1) / unit.ranks
+            others = ring(unit.ranks, shard_ranks // unit.ranks)
             # Gathered for forward and again for backward, if that reaches the unit.
             # It always reaches the layers' own units, and the root's, which holds a tied embedding.
             skipped = number > 0 or (bool(weights.head) and block in (weights.embedding, weights.head))
-            in_backward = stage.trains_model or not skipped
-            parameters += (1 + in_backward) * others * itemsize * unit.values
+            in_backward = job.stage.trains_model or not skipped
+            parameters += (1 + in_backward) * others * job.itemsize * unit.values
             # gloo's reduce-scatter sends twice what is needed.
-            shares = others * (2 if job.on_cpu else 1) + 2 * (job.replicas - 1) / job.replicas / unit.ranks
+            shares = others * (2 if job.on_cpu else 1) + 2 * ring(job.replicas, shard_ranks) / unit.ranks
             gradients += shares * 4 * unit.trained
+    return parameters, gradients
 
+
+def _keys(job: Job, between_machines: bool) -> float:
+    sizes, stage, fetch = job.sizes, job.stage, job.fetch
+    forward, backward = (fetch.forward_between, fetch.backward_between) if between_machines else fetch[1:3]
     # While only the indexers train, backward needs no keys. A recomputed layer never needs the indexer's.
-    layers, owners = len(weights.layers), sum(weights.owns_indexer)
-    again = layers * (job.checkpointed or job.refetch_keys) * stage.trains_model
-    attended = sizes.keys * (layers * (1 + stage.trains_model) + again)
-    index = sizes.index_dim * owners * (2 if stage.trains_indexers else job.selects)
-    keys = (job.cp - 1) * job.tokens * itemsize * (attended + index)
-
-    moes = sum(any(weight.routed for weight in layer) for layer in weights.layers)
-    exchanges = 2 + 2 * stage.trains_model * (1 + job.checkpointed)
-    rows = job.tokens * sizes.experts_per_token * (job.ep - 1) / job.ep
-    return Traffic(parameters, gradients, keys, moes * exchanges * rows * itemsize * sizes.hidden)
+    attended = forward + stage.trains_model * (backward + forward * (job.checkpointed or job.refetch_keys))
+    index = forward + backward if stage.trains_indexers else forward * job.selects
+    layers, owners = len(job.weights.layers), job.weights.indexers
+    return job.itemsize * (layers * sizes.keys * attended + owners * sizes.index_dim * index)
 
 
-def balance(job: Job) -> Balance:
-    """Lay one document out over the CP ranks, and compare the fullest rank with the mean."""
-    assignment = Assignment.balanced(job.length, job.cp)
-    pairs = [int(part.sum()) + len(part) for part in assignment.order.split(list(assignment.sizes))]
-    return Balance(max(assignment.sizes) * job.cp / job.length, max(pairs) * job.cp / sum(pairs))
+def _experts(job: Job, between_machines: bool) -> float:
+    if job.ep == 1:
+        return 0
+    staying = min(job.ep, job.devices_per_machine) if between_machines else 1
+    rows = job.tokens * dispatch_of(job).rows_a_token * (job.ep - staying) / job.ep
+    # A row goes out with its experts' numbers and weights, and the weights' gradients return.
+    values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
+    out = values + 2 * per_token
+    backward = 2 * values + per_token + job.checkpointed * out
+    layers = sum(layer.has_experts for layer in job.weights.layers)
+    return layers * rows * (out + values + job.stage.trains_model * backward)

@@ -1,1 +1,1 @@
-"""`longshard plan`: project a step's memory and traffic from a model's config."""
+"""`longshard plan`: project a step's memory, traffic and time from a model's config."""

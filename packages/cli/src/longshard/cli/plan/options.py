@@ -1,7 +1,7 @@
 """The options of `longshard plan`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from ..errors import fail
 from ..options import Device, Precision, StageName
@@ -12,7 +12,7 @@ class PlanOptions:
     model: str
     seq_len: int
     devices: int
-    memory: float
+    document_len: int | None
     cp: int | None
     ep: int | None
     replicas: int | None
@@ -21,13 +21,23 @@ class PlanOptions:
     accumulate: int
     device: Device
     precision: Precision | None
+    offload: bool
     activation_checkpointing: bool
+    offload_activations: bool
     refetch_keys: bool
     lora_rank: int | None
     lora_targets: str | None
+    memory: float
+    host_memory: float | None
+    devices_per_machine: int
+    tflops: float
+    link_speed: float
+    network_speed: float
+    host_link_speed: float
 
     def __post_init__(self) -> None:
         if self.lora_targets and not self.lora_rank:
             fail("--lora-targets needs --lora-rank.")
-        if math.isnan(self.memory):
-            fail("--memory must be a number.")
+        for name, value in asdict(self).items():
+            if isinstance(value, float) and math.isnan(value):
+                fail(f"--{name.replace('_', '-')} must be a number.")

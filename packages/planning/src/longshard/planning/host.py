@@ -1,0 +1,40 @@
+"""What a machine's host holds for its ranks, and the bytes that pass between a rank and its host."""
+
+from typing import NamedTuple
+
+from .activations import saved_tensors
+from .job import Job, pinned
+
+
+class HostMemory(NamedTuple):
+    """A machine's bytes, by kind."""
+
+    activations: float
+    weights_and_optimizer: float
+    checkpoint_being_saved: float
+    """The copy that is written while training goes on."""
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def host_memory(job: Job) -> HostMemory:
+    """Estimate a machine's peak, without the processes' own memory and the data."""
+    units, ranks = job.all_units(), min(job.devices, job.devices_per_machine)
+    weights = sum(unit.pinned + 8 * unit.trained / unit.ranks for unit in units) * job.weights_on_host
+    # Replicas share the writing. Under LoRA the frozen weights are not saved.
+    saved = sum((8 * unit.trained + 4 * (unit.trained if job.lora else unit.values)) / unit.ranks for unit in units)
+    return HostMemory(ranks * sum(map(pinned, _offloaded(job))), ranks * weights, ranks * saved / job.replicas)
+
+
+def host_traffic(job: Job) -> float:
+    """The bytes of a micro-batch, in both directions together: forward uses one, and backward the other."""
+    shards = sum((2 * job.stored_bytes(unit) + 4 * unit.trained) / unit.ranks for unit in job.all_units())
+    return 2 * sum(_offloaded(job)) + shards * job.weights_on_host
+
+
+def _offloaded(job: Job) -> list[int]:
+    if not job.activations_on_host:
+        return []
+    return [size for layer in job.weights.layers for size in saved_tensors(job, layer)]

@@ -1,0 +1,55 @@
+"""A micro-batch's time, from its operations and bytes. It ignores latency, stragglers and the optimizer."""
+
+from typing import NamedTuple
+
+from .experts import dispatch_of
+from .host import host_traffic
+from .job import Job
+from .operations import operations
+from .traffic import traffic
+
+
+class Speeds(NamedTuple):
+    """What one device sustains, in a second. Bytes count in one direction."""
+
+    operations: float
+    machine_link: float
+    """Bytes to the other devices of its machine."""
+    network: float
+    """Bytes to other machines."""
+    host_link: float
+    """Bytes to its host's memory."""
+
+
+class Time(NamedTuple):
+    """Seconds of compute, and those of each kind of transfer that no compute hides."""
+
+    compute: float
+    keys: float
+    experts: float
+    weights: float
+    """Parameters and gradients."""
+    host_copies: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def micro_batch_time(job: Job, speeds: Speeds) -> Time:
+    """Estimate the seconds of one micro-batch."""
+    sent, between = traffic(job), traffic(job, between_machines=True)
+    parameters, gradients, keys, experts = (
+        max((all_bytes - far) / speeds.machine_link, far / speeds.network)
+        for all_bytes, far in zip(sent, between, strict=True)
+    )
+    counts, seconds_each = operations(job), job.tokens / speeds.operations
+    compute, waiting = counts.total * seconds_each, 0.0
+    if job.ep > 1:
+        # All but one chunk's share of the shorter hides behind the longer.
+        waiting = experts - min(experts, counts.routed_experts * seconds_each) * (1 - 1 / dispatch_of(job).chunks)
+    # FSDP's transfers and the host's copies run a layer ahead, so they hide behind all else that leaves their link free.
+    # Only a few projections overlap with a fetch of keys, so none of that counts as hidden.
+    weights = max(0, parameters + gradients + experts - waiting - compute)
+    busy = compute + keys + waiting + weights
+    return Time(compute, keys, waiting, weights, max(0, host_traffic(job) / speeds.host_link - busy))
