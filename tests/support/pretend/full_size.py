@@ -8,13 +8,15 @@ import ast
 import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
-from longshard.dtensor import init_mesh
+from longshard.collectives import FetchPlan
+from longshard.dtensor import Assignment, init_mesh
 from longshard.fully_shard import clip_grad_norm_
 from longshard.kernels import choice
 from longshard.models import build_on_meta, spec_of
@@ -44,13 +46,21 @@ class Run(NamedTuple):
     """On each rank."""
     documents: int = 1
     popular: float = 1.0
-    """The first expert's tokens, over the mean. It lives on this rank."""
+    """The tokens of this rank's first expert, over the mean."""
     lora: int = 0
     """The adapters' rank."""
     options: tuple[tuple[str, object], ...] = ()
     """More keywords for `parallelize`. Activation checkpointing is on unless they turn it off."""
     changes: tuple[tuple[str, object], ...] = ()
     """To the type's default config."""
+
+    def lengths(self):
+        return [len(part) for part in torch.arange(self.tokens * self.cp).chunk(self.documents)]
+
+    def fullest_rank(self):
+        """The one that fetches the most keys."""
+        sizes = FetchPlan.visible(Assignment.balanced(self.tokens * self.cp, self.cp, self.lengths())).sizes
+        return sizes.index(max(sizes))
 
     def config(self):
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
@@ -86,25 +96,27 @@ class Run(NamedTuple):
             refetch_keys=options.get("refetch_keys", False),
             offloads_activations=options.get("offload_activations", False),
             offloads_weights="offload_policy" in options,
-            document_length=-(-self.tokens * self.cp // self.documents),
+            document_length=self.lengths()[0],
         )
 
 
 def simulate(run):
-    """Return the `Log` of rank 0's step with AdamW, from a process of its own."""
+    """Return the `Log` of the fullest rank's step with AdamW, from a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(_step, run).result()
 
 
 def _step(run):
     torch.set_num_threads(1)
-    dist.init_process_group(install(shapes_only=True), store=dist.HashStore(), rank=0, world_size=run.ranks)
+    rank = run.fullest_rank()
+    dist.init_process_group(install(shapes_only=True), store=dist.HashStore(), rank=rank, world_size=run.ranks)
     _count_triton_launches()
     mesh, config = init_mesh(cp=run.cp, dp_replicate=run.replicas), run.config()
     model = allocate(config, mesh, torch.bfloat16 if run.lora else torch.float32, run.parallel_options())
     spec = spec_of(config)
+    experts = spec.sizes(config).experts
     for moe in spec.moes(model):
-        moe.router.forward = _Router(moe.router.forward, spec.sizes(config).experts, run.popular)
+        moe.router.forward = partial(_route, moe.router.forward, experts, rank % run.ep * experts // run.ep, run.popular)
 
     # AdamW has its state from the second step on.
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -113,7 +125,7 @@ def _step(run):
     optimizer.step()
     optimizer.zero_grad()
 
-    positions = torch.cat([torch.arange(len(part)) for part in torch.arange(run.tokens * run.cp).chunk(run.documents)])
+    positions = torch.cat([torch.arange(length) for length in run.lengths()])
     ids = torch.zeros_like(positions)[None]
     with log.recording() as record:
         model(**shard_batch({"input_ids": ids, "labels": ids, "position_ids": positions[None]}, mesh)).loss.backward()
@@ -122,32 +134,23 @@ def _step(run):
     return record
 
 
-class _Router:
-    """A router's `forward`, which gives its choices values. They are random, and the same in every layer."""
-
-    def __init__(self, forward, experts, popular):
-        self._forward, self._experts, self._popular = forward, experts, popular
-
-    def __call__(self, *args, **kwargs):
-        *others, chosen = self._forward(*args, **kwargs)
-        return *others, memory.to_device(_choices(*chosen.shape, self._experts, self._popular).clone())
+def _route(forward, experts, first, popular, *args, **kwargs):
+    """A router's `forward`, whose choices have values. They are random, and the same in every layer."""
+    *others, chosen = forward(*args, **kwargs)
+    return *others, memory.to_device((_choices(*chosen.shape, experts, popular) + first) % experts)
 
 
-_CHOICES = {}
-
-
+@cache
 def _choices(tokens, per_token, experts, popular):
-    if (key := (tokens, per_token, experts, popular)) not in _CHOICES:
-        generator = torch.Generator().manual_seed(0)
-        # Each block of tokens shares out a permutation of the experts, so that all get the same number.
-        block = experts // per_token
-        draws = torch.rand(-(-tokens // block), experts, generator=generator).argsort(1)[:, : block * per_token]
-        chosen = draws.reshape(-1, per_token)[:tokens].clone()
-        without = (chosen != 0).all(1).nonzero()[:, 0]
-        more = round((popular - 1) * tokens * per_token / experts)
-        chosen[without[torch.randperm(len(without), generator=generator)[:more]], 0] = 0
-        _CHOICES[key] = chosen
-    return _CHOICES[key]
+    generator = torch.Generator().manual_seed(0)
+    # Each block of tokens shares out a permutation of the experts, so that all get the same number.
+    block = experts // per_token
+    draws = torch.rand(-(-tokens // block), experts, generator=generator).argsort(1)[:, : block * per_token]
+    chosen = draws.reshape(-1, per_token)[:tokens].clone()
+    without = (chosen != 0).all(1).nonzero()[:, 0]
+    more = round((popular - 1) * tokens * per_token / experts)
+    chosen[without[torch.randperm(len(without), generator=generator)[:more]], 0] = 0
+    return chosen
 
 
 def _count_triton_launches():

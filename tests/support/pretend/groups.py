@@ -21,6 +21,7 @@ from .memory import backing, on_device
 _HOST_METHODS = ("allgather", "allreduce", "alltoall_base", "barrier", "broadcast", "gather", "scatter", "send", "recv")
 _HOST_METHODS += ("_allgather_base", "all_gather_single", "all_to_all_single", "monitored_barrier", "reduce")
 _CHECKS = itertools.count()
+_UNAWAITED = {}
 
 
 def register(backend, device_type, shapes_only):
@@ -70,13 +71,25 @@ def _run(shapes_only, op, /, *args):
     log.current().collectives.append(log.Collective(*log.here(kind), ranks, tensors[0].dtype, sent, False))
     if shapes_only:
         _answer_as_peers(kind, named, tensors, group)
-        work = FakeWork().boxed()
+        work = _Work(tensors).boxed()
     else:
         named = tree_map_only(torch.Tensor, backing, named) | {
             "process_group": _on_host(group, tensors[0].device).boxed()
         }
         work = tree_leaves(op(*named.values()))[-1]
     return (args[0], work) if len(op._schema.returns) == 2 else work
+
+
+class _Work(dist.Work):
+    """As NCCL's, it keeps its tensors until it has been waited for."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        _UNAWAITED[self] = tensors
+
+    def wait(self, timeout=None):
+        _UNAWAITED.pop(self, None)
+        return True
 
 
 @cache

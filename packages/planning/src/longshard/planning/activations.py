@@ -1,117 +1,174 @@
-"""The bytes that a layer keeps for backward, and those that it needs only while it runs."""
+"""What a layer keeps for backward, and what it holds at the moments that may be a step's fullest."""
 
+import math
 from typing import NamedTuple
 
-from longshard.kernels.backend import DENSE_WEIGHTS, SPARSE_SCRATCH
-from longshard.kernels.latent.absorbed import queries_a_piece
-from longshard.kernels.short_documents import MOST_QUERIES
 from longshard.train.parallel.head import vocabulary_slice_size
 
-from .job import Job
+from . import attention
+from .job import Job, Layer
+from .mlp import dispatch_of, mlp_bytes
 
 
-class LayerBytes(NamedTuple):
-    """One layer's activations on one rank, in bytes."""
+class Moment(NamedTuple):
+    """Bytes, with those that the layer itself has kept."""
 
-    attention: int
-    """What attention keeps, for this rank's tokens."""
-    mlp: int
-    keys: int
-    """The gathered keys that are kept, for the whole sequence."""
-    boundary: int
-    """What is left of these three if the layer is checkpointed."""
-    attention_work: int
-    """Scratch space during backward, as are the next two."""
-    key_work: int
-    mlp_work: int
+    activations: float
+    keys: float = 0
+    gradients: float = 0
+    """Of the gathered weights."""
+    in_mlp: bool = False
 
 
-def layer_bytes(job: Job, moe: bool, owns_indexer: bool) -> LayerBytes:
-    """Estimate one layer's activations."""
-    sizes, itemsize, tokens = job.sizes, job.itemsize, job.tokens
-    indices = 4 * sizes.topk * (job.selects and owns_indexer)
-    attention = _norm(job, sizes.hidden) + itemsize * (sizes.query + sizes.output) + 8 * sizes.heads + indices
-    attention += sum(_norm(job, width) for width in sizes.norms)
-    if not sizes.latent:
-        attention -= itemsize * sum(sizes.norms)  # these norms feed RoPE, which keeps no input
-    if not job.selects and itemsize < 4:
-        attention += itemsize * sizes.output  # dense attention keeps what rounding took from its output
-    if job.selects and not job.on_cpu:
-        attention += itemsize * sizes.heads * sizes.latent  # a GPU keeps the absorbed output
-    mlp, mlp_work = _mlp(job, moe)
-    keys = itemsize * sizes.keys
+class Activations(NamedTuple):
+    """Those of the embedding, a layer or the head, on one rank."""
 
-    learns = job.stage.trains_indexers and owns_indexer
+    kept: float = 0
+    """The bytes from its forward to its backward."""
+    kept_keys: float = 0
+    selection: float = 0
+    """The bytes of top-k indices that stay until the whole backward ends."""
+    forward: tuple[Moment, ...] = ()
+    """Only where the model does not train: otherwise backward needs more."""
+    backward: tuple[Moment, ...] = ()
+
+
+def layer_activations(job: Job, layer: Layer) -> Activations:
+    """Estimate one layer's."""
     if not job.stage.trains_model:
-        attention, mlp_work, mlp, keys = itemsize * (sizes.hidden + sizes.query_latent) * learns, mlp, 0, 0
-    if learns:
-        # An indexer without a query latent keeps its rescaled input too.
-        attention += 2 * itemsize * sizes.index_dim + (0 if sizes.query_latent else 4 * sizes.hidden)
-    if learns and not (job.checkpointed and job.stage.trains_model):
-        # An indexer loss keeps its gradients, in fp32. A recomputed layer has no loss.
-        attention += 4 * sizes.index_heads * (sizes.index_dim + 1)
-        keys += 4 * sizes.index_dim
-
-    # The keys in one table, and its gradient: as the kernel sums it, as the pieces add up, and on its way out.
-    key_work = job.length * sizes.keys * (2 * itemsize + (12 if job.on_cpu else 8))
-    if job.refetch_keys and job.cp > 1 and not job.checkpointed:
-        attention, key_work, keys = attention + keys, key_work + 2 * job.length * itemsize * sizes.keys, 0
-    boundary = itemsize * sizes.hidden + indices
-    index_query = sizes.index_heads * sizes.index_dim
-    # So that its loss runs once, a checkpointed layer keeps the gradients of the index key, of the head weights, and
-    # of the index query's projection. Under LoRA that is an adapter, unless the indexer was added and trains whole.
-    boundary += learns * (itemsize * sizes.index_dim + 4 * sizes.index_heads)
-    projection = 0 if job.lora and sizes.query_latent else itemsize * index_query * (sizes.query_latent or sizes.hidden)
-    kept = (tokens * attention, tokens * mlp, job.length * keys, tokens * boundary + learns * projection)
-    return LayerBytes(*kept, _attention_work(job), key_work, tokens * mlp_work)
+        return _in_warm_up(job, layer)
+    return _in_chunks(job, layer, chunk) if (chunk := job.chunk(layer)) else _whole(job, layer)
 
 
-def head_bytes(job: Job) -> tuple[int, int]:
-    """Return the bytes that the last norm and the loss keep, and their scratch space."""
-    hidden = job.sizes.hidden
-    logits = job.tokens * min(vocabulary_slice_size(job.tokens, on_cpu=job.on_cpu), job.sizes.vocabulary)
-    return job.tokens * _norm(job, hidden), 12 * logits + job.tokens * hidden * (4 + 2 * job.itemsize)
+def head_activations(job: Job) -> Activations:
+    """Estimate those of the last norm and the loss."""
+    stream, sizes = _stream(job), job.sizes
+    logits = job.tokens * min(vocabulary_slice_size(job.tokens, on_cpu=job.on_cpu), sizes.vocabulary)
+    # The last layer's saved tensors never leave the device.
+    held = 2 * stream + 10 * logits + job.activations_on_host * sum(saved_tensors(job, job.weights.layers[-1]))
+    if not job.stage.trains_model:
+        return Activations(forward=(Moment(held + stream),))
+    gradient = job.itemsize * sum(math.prod(weight.shape) for weight in job.weights.head if weight.trains)
+    return Activations(2 * stream, backward=(Moment(held + 4 * job.tokens * sizes.hidden + stream, 0, gradient),))
 
 
-def _attention_work(job: Job) -> int:
-    sizes, tokens = job.sizes, job.tokens
-    # The query's gradient exists both in its parts and joined.
-    work = tokens * job.itemsize * (2 * sizes.query + sizes.output + 2 * sizes.hidden)
-    if absorbed := sizes.heads * sizes.latent:
-        # The absorbed form holds the query, the output and their gradients for some queries at a time.
-        work += 5 * job.itemsize * absorbed * min(tokens, queries_a_piece(absorbed, job.length, on_cpu=job.on_cpu))
-        if not job.selects:
-            work += tokens * 4 * sizes.query  # the expanded form sums over its blocks in fp32
-    if job.on_cpu:
-        return work
-    # The dense kernels, which short documents take in every stage, hold the logits' gradients for a chunk.
-    dense = job.itemsize * min(DENSE_WEIGHTS, tokens * job.length * sizes.heads)
-    if not sizes.latent:
-        # They sum the query's gradient in fp32. Under a mask they also compute the output and its residual again.
-        masked = min(tokens, MOST_QUERIES) * (4 * sizes.query + 2 * job.itemsize * sizes.output)
-        dense += masked if job.selects else tokens * 4 * sizes.query
-    if job.selects:
-        # Each selected key has a probability and a logit's gradient for every head, and a row of the keys' gradient.
-        return work + max(
-            dense, job.itemsize * min(SPARSE_SCRATCH, tokens * sizes.topk * (2 * sizes.heads + sizes.keys))
-        )
-    return work + dense
+def saved_tensors(job: Job, layer: Layer) -> list[int]:
+    """The bytes of each tensor that a layer in chunks saves. Offloading moves these to the host."""
+    sizes, chunk = job.sizes, job.chunk(layer) or job.tokens
+    # Forward takes the indexer loss's gradients on to the indexer's weights.
+    saved = [job.itemsize * math.prod(w.shape) for w in layer.weights if w.of_indexer and w.trains]
+    if not job.stage.trains_model:
+        return saved
+    saved += [_stream(job), _selection(job, layer), _stream(job) * job.splits_experts(layer)]
+    if job.keeps_attention_output:
+        output = [job.itemsize * sizes.output] * (1 if job.selects or job.itemsize == 4 else 2)
+        for first in range(0, job.tokens, chunk):
+            saved += [min(chunk, job.tokens - first) * size for size in (*output, 4 * sizes.heads, 4 * sizes.heads)]
+    return saved
 
 
-def _norm(job: Job, width: int) -> int:
-    """RMSNorm keeps its input, and the next projection its output."""
-    return 2 * width * job.itemsize
+def _whole(job: Job, layer: Layer) -> Activations:
+    tokens, stream, keys = job.tokens, _stream(job), _fetched_keys(job)
+    own, own_keys = _indexer(job, layer)
+    own += 2 * stream + tokens * attention.kept_a_token(job)
+    mlp, work = mlp_bytes(job, layer, tokens), attention.backward_work(job, tokens)
+    gradients, refetches = job.itemsize * _trained(job, layer), job.refetch_keys and job.cp > 1 and not job.checkpointed
+    if refetches:
+        # It keeps only its own rows, and backward fetches a layer ahead.
+        own, own_keys, keys = own + (keys + own_keys) * tokens / job.fetch.held, 0, 2 * keys
+    moments = (
+        Moment(own + mlp.kept + mlp.backward_work + stream, own_keys + keys, _mlp_gradients(job, layer), in_mlp=True),
+        Moment(own + work.queries + stream, own_keys + keys + work.keys, gradients),
+        Moment(own + stream, own_keys + keys + attention.return_work(job), gradients),
+    )
+    if job.checkpointed:
+        return Activations(_checkpoint(job, layer), 0, _selection(job, layer), backward=moments)
+    return Activations(own + mlp.kept, 0 if refetches else own_keys + keys, _selection(job, layer), backward=moments)
 
 
-def _mlp(job: Job, moe: bool) -> tuple[int, int]:
-    """Return the bytes that an MLP keeps for a token, and its scratch space."""
-    sizes, itemsize = job.sizes, job.itemsize
-    # The gate before and after its activation, the other branch, and for a weight that trains, their product.
-    gated = itemsize * (3 if job.lora else 4)
-    if not moe:
-        return _norm(job, sizes.hidden) + gated * sizes.mlp, itemsize * 2 * (sizes.mlp + sizes.hidden)
-    router = 8 * sizes.experts + (4 * sizes.hidden if itemsize < 4 else 0)
-    rows = sizes.experts_per_token * sizes.hidden * itemsize
-    inner = sizes.expert_width * sizes.experts_per_token + sizes.shared_width
-    kept = _norm(job, sizes.hidden) + router + gated * inner + rows * (1 if job.lora else 2)
-    return kept, rows * (5 if job.ep > 1 else 3)
+def _in_chunks(job: Job, layer: Layer, chunk: int) -> Activations:
+    stream, saved, splits = _stream(job), sum(saved_tensors(job, layer)), job.splits_experts(layer)
+    held = saved * (2 if job.activations_on_host else 1)  # the previous layer's are fetched ahead
+    # The gradients of the output and the input, the normed input, and that one's gradient for the earlier chunks.
+    outer = held + stream * (4 - chunk / job.tokens)
+    inner = outer + chunk * attention.kept_a_token(job)
+    # The keys' and the weights' gradients are summed over the chunks in fp32.
+    keys, sums = _fetched_keys(job) + 4 * job.fetch.held * job.sizes.keys, 4 * _trained(job, layer)
+    gradients = sums * (chunk < job.tokens) + job.itemsize * _trained(job, layer)
+    mlp, work = mlp_bytes(job, layer, job.tokens if splits else chunk), attention.backward_work(job, chunk)
+    in_mlp = Moment(inner + mlp.kept + mlp.backward_work, keys, gradients, in_mlp=True)
+    if splits:  # the experts take all tokens at once, before attention's chunks begin
+        in_mlp = Moment(held + stream + mlp.kept + mlp.backward_work, 0, _mlp_gradients(job, layer), in_mlp=True)
+    moments = (
+        in_mlp,
+        Moment(inner + work.queries, keys + work.keys, gradients),
+        Moment(outer, keys + attention.return_work(job), sums),
+    )
+    return Activations(0 if job.activations_on_host else saved, backward=moments)
+
+
+def _in_warm_up(job: Job, layer: Layer) -> Activations:
+    """Only the indexers train, and their loss has its gradients at the end of the layer's forward."""
+    chunk, kept_keys = job.chunk(layer), 0.0
+    if chunk:
+        kept: float = 0 if job.activations_on_host else sum(saved_tensors(job, layer))
+    elif job.checkpointed:
+        kept = _checkpoint(job, layer)
+    else:
+        kept, kept_keys = _indexer(job, layer)
+        kept += layer.owns_indexer * job.tokens * job.itemsize * (job.sizes.hidden + job.sizes.query_latent)
+    # The embedding's output, the layer's input, the normed input and the residual.
+    streams, work = 4 * _stream(job), attention.warm_up_work(job, chunk or job.tokens)
+    mlp = mlp_bytes(job, layer, chunk if chunk and not job.splits_experts(layer) else job.tokens)
+    moments = Moment(streams + work.queries, work.keys), Moment(streams + mlp.forward_work, in_mlp=True)
+    return Activations(kept, kept_keys, forward=moments)
+
+
+def _indexer(job: Job, layer: Layer) -> tuple[float, float]:
+    """What the indexer keeps for this rank's tokens, and for the fetched keys, in a layer that runs whole."""
+    if not (job.stage.trains_indexers and layer.owns_indexer):
+        return 0, 0
+    sizes = job.sizes
+    # The head weights come from an fp32 copy of the input, which an indexer without a query latent also rescales.
+    own = 2 * job.itemsize * sizes.index_dim + 4 * sizes.hidden * (job.itemsize < 4 or not sizes.query_latent)
+    if job.checkpointed:  # a recomputed layer has no loss
+        return job.tokens * own, 0
+    # The loss keeps its gradients, in fp32.
+    return job.tokens * (own + 4 * sizes.index_heads * (sizes.index_dim + 1)), job.fetch.held * 4 * sizes.index_dim
+
+
+def _checkpoint(job: Job, layer: Layer) -> float:
+    """What a checkpointed layer that runs whole keeps, without the top-k indices."""
+    if not (job.stage.trains_indexers and layer.owns_indexer):
+        return _stream(job)
+    # So that its loss runs once, it keeps the gradients of the index key, of the head weights, and of the index
+    # query's projection. Under LoRA that is an adapter, unless the indexer was added and trains whole.
+    sizes = job.sizes
+    projection = sizes.index_heads * sizes.index_dim * (sizes.query_latent or sizes.hidden)
+    by_token = job.tokens * (job.itemsize * sizes.index_dim + 4 * sizes.index_heads)
+    return _stream(job) + by_token + (0 if job.lora and sizes.query_latent else job.itemsize * projection)
+
+
+def _mlp_gradients(job: Job, layer: Layer) -> float:
+    if not job.splits_experts(layer):
+        return job.itemsize * _trained(job, layer)
+    # Chunks are summed in fp32. The sum of the last of three matrices is still narrow when the others are wide.
+    in_chunks = 4 + job.itemsize / 3 * (job.itemsize < 4) if dispatch_of(job).chunks > 1 else 0
+    return (job.itemsize + in_chunks) * job.units(layer.weights)[1].trained
+
+
+def _trained(job: Job, layer: Layer) -> int:
+    return job.units(layer.weights)[0].trained
+
+
+def _stream(job: Job) -> int:
+    """The bytes of the hidden states."""
+    return job.tokens * job.itemsize * job.sizes.hidden
+
+
+def _selection(job: Job, layer: Layer) -> int:
+    return job.tokens * 4 * job.sizes.topk * (job.selects and layer.owns_indexer)
+
+
+def _fetched_keys(job: Job) -> float:
+    return job.fetch.held * job.itemsize * job.sizes.keys

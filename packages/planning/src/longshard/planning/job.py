@@ -39,6 +39,7 @@ class Unit(NamedTuple):
 class Layer(NamedTuple):
     weights: tuple[Weight, ...]
     owns_indexer: bool
+    has_fp32_router: bool
 
     @property
     def has_experts(self) -> bool:
@@ -61,6 +62,7 @@ class Weights:
         # A tied parameter is listed once, so only the first module that asks gets it.
         unclaimed = {parameter: name for name, parameter in model.named_parameters()}
         routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
+        fp32 = {module for name, module in model.named_modules() if spec.stays_fp32(name)}
 
         def claim(module: nn.Module) -> tuple[Weight, ...]:
             own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]
@@ -71,7 +73,10 @@ class Weights:
         return cls(
             claim(spec.embedding(model)),
             claim(spec.head(model)),
-            tuple(Layer(claim(layer.module), layer.indexer is not None) for layer in spec.layers(model)),
+            tuple(
+                Layer(claim(layer.module), layer.indexer is not None, bool(layer.moe and layer.moe.router in fp32))
+                for layer in spec.layers(model)
+            ),
         )
 
     @property
@@ -127,6 +132,11 @@ class Job:
     @property
     def activations_on_host(self) -> bool:
         return self.offloads_activations and not self.on_cpu
+
+    @property
+    def keeps_attention_output(self) -> bool:
+        """Whether a checkpointed layer spares attention's second forward. An absorbed output is too wide for that."""
+        return self.offloads_activations and not (self.selects and self.sizes.latent and not self.on_cpu)
 
     @property
     def weights_on_host(self) -> bool:

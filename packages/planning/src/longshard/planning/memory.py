@@ -1,9 +1,9 @@
-"""A rank's memory at the fullest moment of a step, found by walking through backward."""
+"""A rank's memory at the fullest moment of a step, found by walking through forward and backward."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .activations import head_bytes, layer_bytes
+from .activations import Activations, Moment, head_activations, layer_activations
 from .job import Job, Unit
 
 
@@ -25,69 +25,98 @@ class Memory(NamedTuple):
 class _Block(NamedTuple):
     """The embedding, a layer or the head."""
 
-    units: list[Unit]
-    kept: int = 0
-    kept_keys: int = 0
-    moments: tuple[tuple[int, int], ...] = ((0, 0),)
-    """Its activations and its keys, at the moments of its backward that may be the fullest."""
+    units: tuple[Unit, ...]
+    """Its own, and then that of its split experts."""
+    activations: Activations
+    reduces_router: bool = False
+    """Whether its router is a unit too, whose reduction frees the buffer of the one before."""
+
+
+class _Walk:
+    """What a rank holds as a step goes on."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, units, self._on_device = job, job.all_units(), not job.weights_on_host
+        self.trained = sum(unit.trained / unit.ranks for unit in units)
+        self._parameters = sum(job.stored_bytes(unit) / unit.ranks for unit in units)
+        self.gradients, self.kept, self.keys = 4 * self.trained * job.accumulates, 0.0, 0.0
+
+    def at(self, buffers: float, moment: Moment) -> Memory:
+        shards = (size * self._on_device for size in (self._parameters, self.gradients, 8 * self.trained))
+        return Memory(*shards, buffers + moment.gradients, self.kept + moment.activations, self.keys + moment.keys)  # type: ignore[call-arg]
+
+    def whole(self, unit: Unit) -> int:
+        return self._job.itemsize * unit.values
+
+    def arriving(self, unit: Unit) -> int:
+        """The buffer that a unit is gathered into, and then copied out of."""
+        return self.whole(unit) * (unit.ranks > 1)
 
 
 def peak_memory(job: Job) -> Memory:
     """Estimate the memory of the fullest rank at its fullest moment."""
-    return max(_moments(job), key=sum)
+    weights, walk = job.weights, _Walk(job)
+    # Most layers are alike.
+    distinct = {
+        layer: _Block(
+            job.units(layer.weights),
+            layer_activations(job, layer),
+            layer.has_fp32_router and job.itemsize < 4 and job.stage.trains_model and not job.lora,
+        )
+        for layer in set(weights.layers)
+    }
+    blocks = [
+        _Block(job.units(weights.embedding), Activations()),
+        *(distinct[layer] for layer in weights.layers),
+        _Block(job.units(weights.head), head_activations(job)),
+    ]
+    return max([*_forward(job, blocks, walk), *_backward(job, blocks, walk)], key=sum)
 
 
-def _moments(job: Job) -> Iterator[Memory]:
-    blocks, itemsize = list(_blocks(job)), job.itemsize
-    units = [unit for block in blocks for unit in block.units]
-    trained = sum(unit.trained / unit.ranks for unit in units)
-    frozen = sum((unit.values - unit.trained) / unit.ranks for unit in units)
-    parameters, optimizer = 4 * trained + (itemsize if job.lora else 4) * frozen, 8 * trained
-    yield Memory(parameters, 4 * trained, optimizer, 0, 0, 0)
+def _forward(job: Job, blocks: list[_Block], walk: _Walk) -> Iterator[Memory]:
+    # A tied embedding is in the root's unit, which stays whole.
+    tied = 0 if job.weights.head else walk.whole(blocks[0].units[0])
+    for block in blocks:
+        own, *experts = block.units
+        # A unit's buffer is freed when the next unit arrives.
+        whole = walk.whole(own) + (0 if block is blocks[0] else tied)
+        yield walk.at(whole + walk.arriving(own), Moment(0))
+        for moment in block.activations.forward:
+            last = experts[0] if experts and moment.in_mlp else own
+            yield walk.at(whole + walk.arriving(last) + (0 if last is own else walk.whole(last)), moment)
+        walk.kept += block.activations.kept + block.activations.selection
+        walk.keys += block.activations.kept_keys
 
-    kept, keys = sum(block.kept for block in blocks), sum(block.kept_keys for block in blocks)
-    gradients, reducing = 4 * trained * job.accumulates, 0
-    embedding, is_tied = units[0], not job.weights.head
+
+def _backward(job: Job, blocks: list[_Block], walk: _Walk) -> Iterator[Memory]:
+    itemsize, embedding, is_tied, reducing = job.itemsize, blocks[0].units[0], not job.weights.head, 0
     for block, earlier in zip(blocks[::-1], [*blocks[-2::-1], None], strict=True):
-        kept, keys = kept - block.kept, keys - block.kept_keys
-        whole = arriving = itemsize * sum(unit.values for unit in block.units)
-        ahead = itemsize * earlier.units[0].values if earlier else 0
-        largest = max(block.units, key=lambda unit: unit.trained)
-
-        # A tied embedding arrives for the head's backward, and stays whole, with its gradient, until its own.
-        tied = itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0
-        if is_tied and block is blocks[-1]:
-            arriving = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
+        own, *experts = block.units if job.stage.trains_model else block.units[:1]
+        if not job.stage.trains_model and (earlier is None or block is blocks[-1]):
+            continue  # backward does not reach it
+        ahead = walk.arriving(earlier.units[0]) if earlier else 0
         if earlier is blocks[0] and (is_tied or not job.stage.trains_model):
             ahead = 0  # the embedding is whole already, or backward does not reach it
+        # A tied embedding arrives for the head's backward, and stays whole, with its gradient, until its own.
+        whole = walk.whole(own) + (itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0)
+        arriving = sum(map(walk.arriving, [own, *experts])) + sum(map(walk.whole, experts))
+        if is_tied and block is blocks[-1]:
+            arriving = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
+        # The weights arrive in one buffer and are copied out. gloo gathers into one more of its own.
+        yield walk.at(reducing + whole + max(arriving, ahead * (2 if job.on_cpu else 1)), Moment(0))
+        walk.kept -= block.activations.kept
+        walk.keys -= block.activations.kept_keys
 
-        def at(buffers: float, activations: int, own_keys: int) -> Memory:
-            return Memory(parameters, gradients, optimizer, tied + buffers, kept + activations, keys + own_keys)  # noqa: B023
-
-        # The block's weights arrive in one buffer and are copied out. gloo gathers into one more of its own.
-        yield at(reducing + whole + max(arriving, ahead * (2 if job.on_cpu else 1)), block.kept, block.kept_keys)
         # It computes, while the block before it arrives and the one after it is reduced.
-        for activations, own_keys in block.moments:
-            yield at(reducing + whole + ahead + itemsize * largest.trained, activations, own_keys)
-        # Its gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
-        reducing = 4 * largest.trained
-        if not job.accumulates:
-            gradients += 4 * sum(unit.trained / unit.ranks for unit in block.units)
-        copies = 4 + 4 / largest.ranks if job.on_cpu and largest.ranks > 1 else itemsize
-        yield at(ahead + reducing + copies * largest.trained, 0, 0)
-        reducing = 4 * block.units[0].trained
+        after_mlp = 0 if block.reduces_router else 4 * experts[0].trained if experts else reducing
+        for moment in block.activations.backward or [Moment(0, 0, itemsize * own.trained)]:
+            others = reducing + sum(map(walk.whole, experts)) if moment.in_mlp else after_mlp
+            yield walk.at(whole + ahead + others, moment)
 
-
-def _blocks(job: Job) -> Iterator[_Block]:
-    weights = job.weights
-    yield _Block(job.units(weights.embedding))
-    for layer, owns_indexer in zip(weights.layers, weights.owns_indexer, strict=True):
-        size = layer_bytes(job, any(weight.routed for weight in layer), owns_indexer)
-        moments = (
-            (size.attention + size.mlp + size.mlp_work, size.keys),
-            (size.attention + size.attention_work, size.keys + size.key_work),
-        )
-        kept = (size.boundary, 0) if job.checkpointed else (size.attention + size.mlp, size.keys)
-        yield _Block(job.units(layer), *kept, moments)
-    kept_by_head, work = head_bytes(job)
-    yield _Block(job.units(weights.head), kept_by_head, 0, ((kept_by_head + work, 0),))
+        # Each unit's gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
+        for unit in [*experts, own]:
+            walk.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
+            copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else itemsize
+            held = whole - walk.whole(own) * (unit is own)
+            yield walk.at(held + ahead + (4 + copies) * unit.trained, Moment(0))
+        reducing = 4 * own.trained

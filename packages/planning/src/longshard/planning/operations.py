@@ -41,8 +41,7 @@ def _attention(job: Job) -> float:
     sizes = job.sizes
     absorbed = job.selects and sizes.latent
     key, value = (sizes.heads * sizes.keys, sizes.heads * sizes.latent) if absorbed else (sizes.query, sizes.output)
-    # Offloading keeps attention's output, unless that is the wide absorbed one.
-    again = job.checkpointed and not (job.offloads_activations and (job.on_cpu or not absorbed))
+    again = job.checkpointed and not job.keeps_attention_output
     backward = 3 * key + 2 * value + again * (key + value)
     return 2 * _attended_keys(job) * (key + value + job.stage.trains_model * backward)
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .experts import dispatch_of
 from .job import Job
+from .mlp import dispatch_of
 
 
 class Traffic(NamedTuple):

@@ -84,11 +84,12 @@ def heads_a_piece(heads: int, queries: int, keys: int, width: int, *, on_cpu: bo
     """`width` counts the values of one head's key, rope key and value. With no `queries`, all keys must fit."""
     if on_cpu and queries:
         return heads
-    fitting, busy = _values(on_cpu) // max(1, keys * width), -(-_BUSY_ROWS // queries) if queries else 1
+    fitting, busy = values_a_piece(on_cpu) // max(1, keys * width), -(-_BUSY_ROWS // queries) if queries else 1
     return min(heads, max(fitting, busy))
 
 
-def _values(on_cpu: bool) -> int:
+def values_a_piece(on_cpu: bool) -> int:
+    """The most values in one piece of expanded keys."""
     return _CPU_VALUES if on_cpu else _ACCELERATOR_VALUES
 
 
@@ -102,7 +103,7 @@ def _cut(problem: LatentProblem, block: KeyBlock | None) -> tuple[list[slice], l
 
 
 def _blocks(ranges: Tensor, values_a_key: int, *, on_cpu: bool) -> Iterator[KeyBlock]:
-    return key_blocks(ranges, max(256, _values(on_cpu) // values_a_key // 256 * 256))
+    return key_blocks(ranges, max(256, values_a_piece(on_cpu) // values_a_key // 256 * 256))
 
 
 def _factors(problem: LatentProblem) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,61 @@
+"""The bytes of one layer's MLP or experts. Pairs, rows and chunks are as in `longshard.collectives.expert_counts`."""
+
+import math
+from typing import NamedTuple
+
+from longshard.collectives.expert_counts import chunk_pairs
+
+from .job import Job, Layer
+
+
+class Dispatch(NamedTuple):
+    """How a rank's tokens travel to split experts."""
+
+    chunks: int
+    pairs: int
+    """In the largest chunk."""
+    rows_a_token: float
+
+
+class MlpBytes(NamedTuple):
+    kept: float
+    """For backward, from the norm before it on."""
+    forward_work: float
+    """Without a graph."""
+    backward_work: float
+
+
+def dispatch_of(job: Job) -> Dispatch:
+    """Estimate it for routers that choose at random."""
+    experts, per_token = job.sizes.experts, job.sizes.experts_per_token
+    own, load = experts // job.ep, job.tokens * per_token
+    pairs = min(load, chunk_pairs(load, own, job.sizes.hidden, on_cpu=job.on_cpu))
+    ranks = job.ep * (1 - math.comb(experts - own, per_token) / math.comb(experts, per_token))
+    return Dispatch(-(-load // pairs), pairs, ranks)
+
+
+def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
+    """Estimate them for so many tokens at once."""
+    sizes, itemsize = job.sizes, job.itemsize
+    hidden, value = tokens * itemsize * sizes.hidden, tokens * itemsize
+    # The gate before and after its activation, the other branch, and for a weight that trains, their product.
+    gated = 3 if job.lora else 4
+    if not layer.has_experts:
+        return MlpBytes(2 * hidden + gated * value * sizes.mlp, 3 * value * sizes.mlp, (6 - gated) * value * sizes.mlp)
+    router = tokens * (8 * sizes.experts + 4 * sizes.hidden * (layer.has_fp32_router and itemsize < 4))
+    kept, per_token = 2 * hidden + router + gated * value * sizes.shared_width, sizes.experts_per_token
+    if job.ep == 1:
+        rows, inner = per_token * hidden, per_token * value * sizes.expert_width
+        return MlpBytes(kept + gated * inner + rows * (1 if job.lora else 2), 3 * rows + 2 * inner, 3 * rows)
+
+    chunks, pairs, rows_a_token = dispatch_of(job)
+    rows, pair = pairs * rows_a_token / per_token * itemsize * sizes.hidden, pairs * itemsize
+    # While one chunk is computed, the next arrives and the last returns, each from a buffer into another.
+    in_flight = rows * (4 if chunks > 1 else 0)
+    forward = 2 * hidden + 2 * rows + in_flight + 2 * pair * sizes.hidden
+    backward = hidden + rows + in_flight + pair * (2 * sizes.hidden + 2 * sizes.expert_width)
+    if job.checkpointed:
+        # The tokens travel again, beside the output's gradient.
+        return MlpBytes(kept, forward, backward + rows + in_flight / 2 + pair * (sizes.hidden + 2 * sizes.expert_width))
+    a_pair = (0 if job.lora else sizes.hidden) + (1 + gated) * sizes.expert_width
+    return MlpBytes(kept + per_token * value * a_pair, forward, backward)
