@@ -1,59 +1,72 @@
 """One rank of a full-size run on the tests' pretend accelerator, beside what `longshard plan` predicts."""
 
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 
 import typer
 
 from longshard.planning import USABLE, host_memory, peak_memory, traffic
-
-from .measure import check
+from longshard.train.stages import Stage
 
 _GIB = 2**30
-_OFFLOAD = {"options": (("offload_activations", True),)}
+_TOLERANCE = 0.05
 _LONG = "32K tokens a rank, offloaded"
-CASES = {
-    "sparse": {},
-    "base": {"stage": "base"},
-    "dense": {"stage": "dense"},
-    "frozen": {"stage": "frozen"},
-    "ep=32": {"ep": 32},
-    "ep=8": {"ep": 8},
-    "dense, ep=8": {"stage": "dense", "ep": 8},
+CASES: dict[str, dict[str, Any]] = {
+    **{f"{stage}, ep={ep}": {"stage": stage.value, "ep": ep} for ep in (256, 32, 8) for stage in Stage},
     "LoRA": {"lora": 16},
     "one expert at 4 times the mean": {"popular": 4},
     "documents of 8K": {"documents": 16},
-    _LONG: {"tokens": 32768} | _OFFLOAD,
+    _LONG: {"tokens": 32768, "options": (("offload_activations", True),)},
     "GLM-5": {"model": "glm_moe_dsa"},
+    "Ascend": {"device_type": "npu"},
+    "Ascend, GLM-5, dense, documents of 8K": {
+        "device_type": "npu",
+        "model": "glm_moe_dsa",
+        "stage": "dense",
+        "documents": 16,
+    },
 }
-"""How each differs from DeepSeek-V3.2 on 256 ranks with ep=256, cp=8, 16K tokens a rank and checkpointing."""
+"""How each differs from DeepSeek-V3.2 in stage sparse on 256 ranks: ep=256, cp=8, 16K tokens a rank, checkpointed."""
 
 
 def cluster(
-    layers: Annotated[int, typer.Option(help="Fewer layers, for a quicker run; 0 for all.")] = 0,
+    layers: Annotated[int, typer.Option(min=0, help="Fewer layers, for a quicker run; 0 for all.")] = 0,
     only: Annotated[str, typer.Option(help="Run the cases that have this in their name.")] = "",
 ) -> None:
     """Simulated memory, bytes and host waits of a step at full size. It computes shapes alone, and measures no time."""
+    if not (names := [name for name in CASES if only in name]):
+        raise typer.BadParameter(f"No case has this in its name. They are: {'; '.join(CASES)}.", param_hint="--only")
+    if misses := [f"{name}: {miss}" for name in names for miss in _misses(name, layers)]:
+        sys.exit("\n".join(["Missed:", *misses]))
+    print("Every case meets its targets.")
+
+
+def _misses(name: str, layers: int) -> list[str]:
+    """Simulate a case, print its counts, and return the targets that it misses."""
     from tests.support.pretend.full_size import Run, simulate
 
-    errors = []
-    for name, changes in CASES.items():
-        if only not in name:
-            continue
-        run = Run(layers=layers, **changes)
-        log, job = simulate(run), run.job()
-        sent = sum(each.sent for each in log.collectives if not each.on_host)
-        errors.append(peak_memory(job).total / log.peak - 1)
-        print(
-            f"{name}\n  peak {log.peak / _GIB:.1f} GiB, plan {errors[-1]:+.1%}; "
-            f"sent {sent / _GIB:.0f} GiB, plan {traffic(job).total / sent - 1:+.1%}\n"
-            "  host collectives inside layers {}, host waits in a layer's forward {}, in all of backward {}; "
-            "".format(*log.stalls())
-            + f"{len(log.pageable)} pageable copies, {log.launches.total():,} launches",
-            flush=True,
-        )
-        if job.offloads_activations:
-            planned = host_memory(job).activations / job.devices_per_machine
-            print(f"  pinned {log.pinned_peak / _GIB:.1f} GiB, plan {planned / log.pinned_peak - 1:+.1%}")
-        if name == _LONG:
-            check("its share of 80 GiB is", log.peak / (80 * _GIB), USABLE)
-    check("the plan's largest error in a peak is", max(map(abs, errors), default=0), 0.05)
+    run = Run(layers=layers, **CASES[name])
+    log, job = simulate(run), run.job()
+    sent, stalls = log.sent(), log.stalls()
+    errors = {"peak": peak_memory(job).total / log.peak - 1, "traffic": traffic(job).total / sent - 1}
+    print(
+        f"{name}\n  peak {log.peak / _GIB:.1f} GiB, plan {errors['peak']:+.1%}; "
+        f"sent {sent / _GIB:.0f} GiB, plan {errors['traffic']:+.1%}\n"
+        f"  host collectives inside layers {stalls.host_collectives}, host waits in a layer's forward "
+        f"{stalls.waits_in_a_layer}, in all of backward {stalls.waits_in_backward}; "
+        f"{len(log.pageable)} pageable copies, {log.launches.total():,} launches",
+        flush=True,
+    )
+    if job.offloads_activations:
+        errors["pinned memory"] = host_memory(job).activations / job.devices_per_machine / log.pinned_peak - 1
+        print(f"  pinned {log.pinned_peak / _GIB:.1f} GiB, plan {errors['pinned memory']:+.1%}", flush=True)
+    if run.popular != 1:
+        del errors["traffic"]  # the plan's is that of the mean rank, and this one returns its popular expert's results
+    targets = {f"the plan's {kind} is off by {error:+.1%}": abs(error) <= _TOLERANCE for kind, error in errors.items()}
+    targets |= {
+        "the hosts meet inside a layer": stalls.host_collectives == 0,
+        "the host waits more than once in a layer": stalls.waits_in_a_layer <= 1,
+        "the host waits in backward": stalls.waits_in_backward == 0,
+        f"it does not fit in {USABLE:.0%} of 80 GiB": name != _LONG or log.peak <= USABLE * 80 * _GIB,
+    }
+    return [miss for miss, met in targets.items() if not met]

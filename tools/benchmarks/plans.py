@@ -114,7 +114,7 @@ def _job(case: Case, folder: Path) -> Job:
     options = {name: getattr(case, name) for name in ("cp", "ep", "replicas", "lora", "checkpointed", "refetch_keys")}
     sizes = spec_of(model.config).sizes(model.config)
     weights, itemsize = Weights.of(model, case.stage), 2 if case.bf16 else 4
-    return Job(sizes, weights, case.stage, case.length, case.ranks, itemsize=itemsize, on_cpu=True, **options)
+    return Job(sizes, weights, case.stage, case.length, case.ranks, itemsize=itemsize, device_type="cpu", **options)
 
 
 def _train(case: Case, folder: Path) -> tuple[float, float, float, float]:

@@ -86,7 +86,7 @@ def test_plan_counts_grouped_keys_and_a_tied_embedding_once(models):
     for name, stage in [("llama/sparse", Stage.SPARSE), ("qwen3_moe/dense", Stage.BASE)]:
         config = read_config(models / name)
         sizes, weights = spec_of(config).sizes(config), Weights.of(build_on_meta(config), stage)
-        job = Job(sizes, weights, stage, 40, 2, cp=2, itemsize=4, on_cpu=True)
+        job = Job(sizes, weights, stage, 40, 2, cp=2, itemsize=4, device_type="cpu")
         model = load_pretrained(models / name, mesh, stage=stage)
         with dispatched("c10d") as calls:
             model(**micro).loss.backward()
@@ -102,7 +102,7 @@ def test_plan_gathers_a_frozen_embedding_into_one_buffer_and_copies_it_out(tied)
     config = AutoConfig.for_model("llama", vocab_size=2**20, num_hidden_layers=2, tie_word_embeddings=tied)
     config.update({"index_topk": 8, "index_n_heads": 4, "index_head_dim": 8, "added_indexers": True})
     sizes, weights = spec_of(config).sizes(config), Weights.of(build_on_meta(config), Stage.DENSE)
-    job = Job(sizes, weights, Stage.DENSE, 40, 2, cp=2, itemsize=4, on_cpu=True)
+    job = Job(sizes, weights, Stage.DENSE, 40, 2, cp=2, itemsize=4, device_type="cpu")
     assert peak_memory(job).fsdp_buffers == 2 * 4 * sizes.vocabulary * sizes.hidden
 
 

@@ -31,7 +31,7 @@ def test_it_counts_the_shards_and_the_keys_that_a_step_has():
             cp=4,
             ep=2,
             itemsize=4,
-            on_cpu=True,
+            device_type="cpu",
         )
         job = replace(job, **{option: True})
         parallelize(

@@ -1,4 +1,4 @@
-"""One rank of a training step of any size, on shapes alone. Triton's kernels get their scratch space, but do not run.
+"""One rank of a training step of any size, on shapes alone. The attention kernels get their memory, but do not run.
 
 `python -m tests.support.pretend.full_size --help` runs one step, and shows which lines wait, send and hold memory.
 """
@@ -18,7 +18,6 @@ from transformers import AutoConfig
 from longshard.collectives import FetchPlan
 from longshard.dtensor import Assignment, init_mesh
 from longshard.fully_shard import clip_grad_norm_
-from longshard.kernels import choice
 from longshard.models import build_on_meta, spec_of
 from longshard.planning import Job, Weights
 from longshard.train import shard_batch
@@ -27,7 +26,7 @@ from longshard.train.parallel.units import BF16
 from longshard.train.stages import Stage
 from longshard.train.weights.loading import allocate
 
-from . import log, memory
+from . import kernels, log, memory
 from .installing import install
 
 
@@ -47,6 +46,8 @@ class Run(NamedTuple):
     documents: int = 1
     popular: float = 1.0
     """The tokens of this rank's first expert, over the mean."""
+    device_type: str = "cuda"
+    """Whose kernels it takes: a GPU's, or with `"npu"` Ascend's."""
     lora: int = 0
     """The adapters' rank."""
     options: tuple[tuple[str, object], ...] = ()
@@ -92,6 +93,7 @@ class Run(NamedTuple):
             self.ep,
             self.replicas,
             lora=bool(self.lora),
+            device_type=self.device_type,
             checkpointed=options["activation_checkpointing"],
             refetch_keys=options.get("refetch_keys", False),
             offloads_activations=options.get("offload_activations", False),
@@ -109,8 +111,9 @@ def simulate(run):
 def _step(run):
     torch.set_num_threads(1)
     rank = run.fullest_rank()
-    dist.init_process_group(install(shapes_only=True), store=dist.HashStore(), rank=rank, world_size=run.ranks)
-    _count_triton_launches()
+    backend = install("npu" if run.device_type == "npu" else "pretend", shapes_only=True)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=run.ranks)
+    kernels.install(run.device_type)
     mesh, config = init_mesh(cp=run.cp, dp_replicate=run.replicas), run.config()
     model = allocate(config, mesh, torch.bfloat16 if run.lora else torch.float32, run.parallel_options())
     spec = spec_of(config)
@@ -151,19 +154,6 @@ def _choices(tokens, per_token, experts, popular):
     more = round((popular - 1) * tokens * per_token / experts)
     chosen[without[torch.randperm(len(without), generator=generator)[:more]], 0] = 0
     return chosen
-
-
-def _count_triton_launches():
-    from longshard.kernels import triton
-
-    def launch(_name, kernel, _grid, arguments):
-        log.current().launches[f"triton {kernel.__name__}"] += 1
-        for tensor in filter(memory.on_device, arguments.values()):
-            memory.block_of(tensor).forget_values()
-
-    choice._FOR_DEVICE["pretend"] = "triton"
-    triton.objection = choice._failed_check = lambda *_: None
-    triton.launching.run = launch
 
 
 def _show(record):

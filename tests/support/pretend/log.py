@@ -56,6 +56,10 @@ class Log:
     peak_at: Event | None = None
     pinned_peak: int = 0
 
+    def sent(self):
+        """The bytes that the device has sent."""
+        return sum(each.sent for each in self.collectives if not each.on_host)
+
     def stalls(self):
         """Count what would leave a device idle between two layers. All of backward counts as inside a layer."""
         inside = [each for each in self.collectives if each.on_host and (each.layer is not None or each.backward)]

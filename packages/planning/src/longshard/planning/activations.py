@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from longshard.train.parallel.head import vocabulary_slice_size
 
-from . import attention
+from .attention import attention_of
 from .job import Job, Layer
 from .mlp import dispatch_of, mlp_bytes
 
@@ -54,55 +54,56 @@ def head_activations(job: Job) -> Activations:
 
 def saved_tensors(job: Job, layer: Layer) -> list[int]:
     """The bytes of each tensor that a layer in chunks saves. Offloading moves these to the host."""
-    sizes, chunk = job.sizes, job.chunk(layer) or job.tokens
+    attention, chunk = attention_of(job, layer), job.chunk(layer) or job.tokens
     # Forward takes the indexer loss's gradients on to the indexer's weights.
     saved = [job.itemsize * math.prod(w.shape) for w in layer.weights if w.of_indexer and w.trains]
     if not job.stage.trains_model:
         return saved
-    saved += [_stream(job), _selection(job, layer), _stream(job) * job.splits_experts(layer)]
-    if job.keeps_attention_output:
-        output = [job.itemsize * sizes.output] * (1 if job.selects or job.itemsize == 4 else 2)
+    saved += [_stream(job), attention.selection, _stream(job) * job.splits_experts(layer)]
+    if attention.spares_second_forward:
         for first in range(0, job.tokens, chunk):
-            saved += [min(chunk, job.tokens - first) * size for size in (*output, 4 * sizes.heads, 4 * sizes.heads)]
+            saved += [min(chunk, job.tokens - first) * size for size in attention.results_a_token()]
     return saved
 
 
 def _whole(job: Job, layer: Layer) -> Activations:
-    tokens, stream, keys = job.tokens, _stream(job), _fetched_keys(job)
+    attention, tokens, stream = attention_of(job, layer), job.tokens, _stream(job)
+    keys: float = job.itemsize * attention.key_values
     own, own_keys = _indexer(job, layer)
-    own += 2 * stream + tokens * attention.kept_a_token(job)
-    mlp, work = mlp_bytes(job, layer, tokens), attention.backward_work(job, tokens)
+    own += 2 * stream + tokens * attention.kept_a_token()
+    mlp, work = mlp_bytes(job, layer, tokens), attention.backward_work(tokens)
     gradients, refetches = job.itemsize * _trained(job, layer), job.refetch_keys and job.cp > 1 and not job.checkpointed
     if refetches:
         # It keeps only its own rows, and backward fetches a layer ahead.
-        own, own_keys, keys = own + (keys + own_keys) * tokens / job.fetch.held, 0, 2 * keys
+        own, own_keys, keys = own + (keys + own_keys) * tokens / attention.fetch.held, 0, 2 * keys
     moments = (
         Moment(own + mlp.kept + mlp.backward_work + stream, own_keys + keys, _mlp_gradients(job, layer), in_mlp=True),
         Moment(own + work.queries + stream, own_keys + keys + work.keys, gradients),
-        Moment(own + stream, own_keys + keys + attention.return_work(job), gradients),
+        Moment(own + stream, own_keys + keys + attention.return_work(), gradients),
     )
     if job.checkpointed:
-        return Activations(_checkpoint(job, layer), 0, _selection(job, layer), backward=moments)
-    return Activations(own + mlp.kept, 0 if refetches else own_keys + keys, _selection(job, layer), backward=moments)
+        return Activations(_checkpoint(job, layer), 0, attention.selection, backward=moments)
+    return Activations(own + mlp.kept, 0 if refetches else own_keys + keys, attention.selection, backward=moments)
 
 
 def _in_chunks(job: Job, layer: Layer, chunk: int) -> Activations:
+    attention = attention_of(job, layer)
     stream, saved, splits = _stream(job), sum(saved_tensors(job, layer)), job.splits_experts(layer)
     held = saved * (2 if job.activations_on_host else 1)  # the previous layer's are fetched ahead
     # The gradients of the output and the input, the normed input, and that one's gradient for the earlier chunks.
     outer = held + stream * (4 - chunk / job.tokens)
-    inner = outer + chunk * attention.kept_a_token(job)
+    inner = outer + chunk * attention.kept_a_token()
     # The keys' and the weights' gradients are summed over the chunks in fp32.
-    keys, sums = _fetched_keys(job) + 4 * job.fetch.held * job.sizes.keys, 4 * _trained(job, layer)
+    keys, sums = (job.itemsize + 4) * attention.key_values, 4 * _trained(job, layer)
     gradients = sums * (chunk < job.tokens) + job.itemsize * _trained(job, layer)
-    mlp, work = mlp_bytes(job, layer, job.tokens if splits else chunk), attention.backward_work(job, chunk)
+    mlp, work = mlp_bytes(job, layer, job.tokens if splits else chunk), attention.backward_work(chunk)
     in_mlp = Moment(inner + mlp.kept + mlp.backward_work, keys, gradients, in_mlp=True)
     if splits:  # the experts take all tokens at once, before attention's chunks begin
         in_mlp = Moment(held + stream + mlp.kept + mlp.backward_work, 0, _mlp_gradients(job, layer), in_mlp=True)
     moments = (
         in_mlp,
         Moment(inner + work.queries, keys + work.keys, gradients),
-        Moment(outer, keys + attention.return_work(job), sums),
+        Moment(outer, keys + attention.return_work(), sums),
     )
     return Activations(0 if job.activations_on_host else saved, backward=moments)
 
@@ -118,7 +119,7 @@ def _in_warm_up(job: Job, layer: Layer) -> Activations:
         kept, kept_keys = _indexer(job, layer)
         kept += layer.owns_indexer * job.tokens * job.itemsize * (job.sizes.hidden + job.sizes.query_latent)
     # The embedding's output, the layer's input, the normed input and the residual.
-    streams, work = 4 * _stream(job), attention.warm_up_work(job, chunk or job.tokens)
+    streams, work = 4 * _stream(job), attention_of(job, layer).warm_up_work(chunk or job.tokens)
     mlp = mlp_bytes(job, layer, chunk if chunk and not job.splits_experts(layer) else job.tokens)
     moments = Moment(streams + work.queries, work.keys), Moment(streams + mlp.forward_work, in_mlp=True)
     return Activations(kept, kept_keys, forward=moments)
@@ -134,7 +135,8 @@ def _indexer(job: Job, layer: Layer) -> tuple[float, float]:
     if job.checkpointed:  # a recomputed layer has no loss
         return job.tokens * own, 0
     # The loss keeps its gradients, in fp32.
-    return job.tokens * (own + 4 * sizes.index_heads * (sizes.index_dim + 1)), job.fetch.held * 4 * sizes.index_dim
+    keys = attention_of(job, layer).fetch.held
+    return job.tokens * (own + 4 * sizes.index_heads * (sizes.index_dim + 1)), keys * 4 * sizes.index_dim
 
 
 def _checkpoint(job: Job, layer: Layer) -> float:
@@ -164,11 +166,3 @@ def _trained(job: Job, layer: Layer) -> int:
 def _stream(job: Job) -> int:
     """The bytes of the hidden states."""
     return job.tokens * job.itemsize * job.sizes.hidden
-
-
-def _selection(job: Job, layer: Layer) -> int:
-    return job.tokens * 4 * job.sizes.topk * (job.selects and layer.owns_indexer)
-
-
-def _fetched_keys(job: Job) -> float:
-    return job.fetch.held * job.itemsize * job.sizes.keys

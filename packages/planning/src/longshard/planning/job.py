@@ -1,8 +1,9 @@
 """A training job on one mesh, and its parameters as FSDP will hold them."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ class Unit(NamedTuple):
 
 
 class Layer(NamedTuple):
+    """All that the estimates know of one decoder layer beyond the model's `Sizes`. Equal layers are estimated once."""
+
     weights: tuple[Weight, ...]
     owns_indexer: bool
     has_fp32_router: bool
@@ -79,9 +82,10 @@ class Weights:
             ),
         )
 
-    @property
-    def indexers(self) -> int:
-        return sum(layer.owns_indexer for layer in self.layers)
+    @cached_property
+    def distinct_layers(self) -> Counter[Layer]:
+        """How often each occurs. Most layers are alike, and every mesh needs its own estimates."""
+        return Counter(self.layers)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ class Job:
     checkpointed: bool = False
     refetch_keys: bool = False
     accumulates: bool = False
-    on_cpu: bool = False
+    device_type: str = "cuda"
+    """Or `"cpu"` or `"npu"`, whose kernels hold other tensors."""
     offloads_activations: bool = False
     """It needs `checkpointed` too."""
     offloads_weights: bool = False
@@ -111,14 +116,21 @@ class Job:
     devices_per_machine: int = 8
 
     @property
+    def on_cpu(self) -> bool:
+        return self.device_type == "cpu"
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device_type == "cuda"
+
+    @property
+    def on_npu(self) -> bool:
+        return self.device_type == "npu"
+
+    @property
     def tokens(self) -> int:
         """The tokens on the fullest rank."""
         return -(-self.length // self.cp)
-
-    @property
-    def selects(self) -> bool:
-        """Whether attention runs on top-k keys, and not on all."""
-        return self.stage.attends_sparsely and self.longest_document > self.sizes.topk
 
     @property
     def longest_document(self) -> int:
@@ -132,11 +144,6 @@ class Job:
     @property
     def activations_on_host(self) -> bool:
         return self.offloads_activations and not self.on_cpu
-
-    @property
-    def keeps_attention_output(self) -> bool:
-        """Whether a checkpointed layer spares attention's second forward. An absorbed output is too wide for that."""
-        return self.offloads_activations and not (self.selects and self.sizes.latent and not self.on_cpu)
 
     @property
     def weights_on_host(self) -> bool:

@@ -30,6 +30,8 @@ class _Block(NamedTuple):
     activations: Activations
     reduces_router: bool = False
     """Whether its router is a unit too, whose reduction frees the buffer of the one before."""
+    gathers_indexer: bool = False
+    """Whether its indexer's head weights are a unit too, whose arrival frees the buffer of the one before."""
 
 
 class _Walk:
@@ -56,14 +58,14 @@ class _Walk:
 def peak_memory(job: Job) -> Memory:
     """Estimate the memory of the fullest rank at its fullest moment."""
     weights, walk = job.weights, _Walk(job)
-    # Most layers are alike.
     distinct = {
         layer: _Block(
             job.units(layer.weights),
             layer_activations(job, layer),
             layer.has_fp32_router and job.itemsize < 4 and job.stage.trains_model and not job.lora,
+            layer.owns_indexer and job.itemsize < 4,
         )
-        for layer in set(weights.layers)
+        for layer in weights.distinct_layers
     }
     blocks = [
         _Block(job.units(weights.embedding), Activations()),
@@ -82,8 +84,10 @@ def _forward(job: Job, blocks: list[_Block], walk: _Walk) -> Iterator[Memory]:
         whole = walk.whole(own) + (0 if block is blocks[0] else tied)
         yield walk.at(whole + walk.arriving(own), Moment(0))
         for moment in block.activations.forward:
-            last = experts[0] if experts and moment.in_mlp else own
-            yield walk.at(whole + walk.arriving(last) + (0 if last is own else walk.whole(last)), moment)
+            if experts and moment.in_mlp:
+                yield walk.at(whole + walk.arriving(experts[0]) + walk.whole(experts[0]), moment)
+            else:
+                yield walk.at(whole + (0 if block.gathers_indexer else walk.arriving(own)), moment)
         walk.kept += block.activations.kept + block.activations.selection
         walk.keys += block.activations.kept_keys
 

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from .attention import attention_of
 from .job import Job, Weight
 
 
@@ -34,26 +35,6 @@ def operations(job: Job) -> Operations:
     others = matmuls([w for w in in_layers if not w.routed], job.checkpointed)
     others += matmuls(list(weights.head or weights.embedding), 1)
     routed *= sizes.experts_per_token / max(1, sizes.experts)
-    return Operations(routed, others, len(weights.layers) * _attention(job), weights.indexers * _indexer(job))
-
-
-def _attention(job: Job) -> float:
-    sizes = job.sizes
-    absorbed = job.selects and sizes.latent
-    key, value = (sizes.heads * sizes.keys, sizes.heads * sizes.latent) if absorbed else (sizes.query, sizes.output)
-    again = job.checkpointed and not job.keeps_attention_output
-    backward = 3 * key + 2 * value + again * (key + value)
-    return 2 * _attended_keys(job) * (key + value + job.stage.trains_model * backward)
-
-
-def _indexer(job: Job) -> float:
-    score = 2 * job.sizes.index_heads * job.sizes.index_dim
-    selection = job.selects * score * (job.longest_document + 1) / 2
-    # The loss needs the scores and two gradients. The dense one also needs their statistics, and attention's logits.
-    loss = 3 * score + (0 if job.selects else score + 2 * job.sizes.query)
-    return selection + job.stage.trains_indexers * loss * _attended_keys(job)
-
-
-def _attended_keys(job: Job) -> float:
-    most = job.sizes.topk if job.selects else job.longest_document
-    return most - most * (most - 1) / 2 / job.longest_document
+    layers = [(attention_of(job, layer), count) for layer, count in weights.distinct_layers.items()]
+    attention = sum(count * each.operations() for each, count in layers)
+    return Operations(routed, others, attention, sum(count * each.indexer_operations() for each, count in layers))

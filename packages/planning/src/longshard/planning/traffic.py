@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .attention import attention_of
 from .job import Job
 from .mlp import dispatch_of
 
@@ -47,13 +48,8 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
 
 
 def _keys(job: Job, between_machines: bool) -> float:
-    sizes, stage, fetch = job.sizes, job.stage, job.fetch
-    forward, backward = (fetch.forward_between, fetch.backward_between) if between_machines else fetch[1:3]
-    # While only the indexers train, backward needs no keys. A recomputed layer never needs the indexer's.
-    attended = forward + stage.trains_model * (backward + forward * (job.checkpointed or job.refetch_keys))
-    index = forward + backward if stage.trains_indexers else forward * job.selects
-    layers, owners = len(job.weights.layers), job.weights.indexers
-    return job.itemsize * (layers * sizes.keys * attended + owners * sizes.index_dim * index)
+    layers = job.weights.distinct_layers.items()
+    return sum(count * attention_of(job, layer).sent(between_machines=between_machines) for layer, count in layers)
 
 
 def _experts(job: Job, between_machines: bool) -> float:

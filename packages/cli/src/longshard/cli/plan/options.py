@@ -38,6 +38,8 @@ class PlanOptions:
     def __post_init__(self) -> None:
         if self.lora_targets and not self.lora_rank:
             fail("--lora-targets needs --lora-rank.")
+        if self.document_len and self.document_len > self.seq_len:
+            fail(f"--document-len {self.document_len} is longer than --seq-len {self.seq_len}.")
         for name, value in asdict(self).items():
             if isinstance(value, float) and math.isnan(value):
                 fail(f"--{name.replace('_', '-')} must be a number.")

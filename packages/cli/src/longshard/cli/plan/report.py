@@ -45,7 +45,7 @@ def job_of(options: PlanOptions) -> Job:
         checkpointed=options.activation_checkpointing or options.offload_activations,
         refetch_keys=options.refetch_keys,
         accumulates=options.accumulate > 1,
-        on_cpu=on_cpu,
+        device_type=options.device.value,
         offloads_activations=options.offload_activations,
         offloads_weights=options.offload,
         document_length=options.document_len,

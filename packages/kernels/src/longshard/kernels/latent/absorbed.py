@@ -26,14 +26,17 @@ def forward(kernels: Kernels, problem: LatentProblem, output: Tensor, kept: Atte
 
 
 def backward(
-    kernels: Kernels, problem: LatentProblem, d_output: Tensor, d_lse: Tensor | None, kept: Attended
+    kernels: Kernels,
+    problem: LatentProblem,
+    d_output: Tensor,
+    d_lse: Tensor | None,
+    kept: Attended,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> Gradients:
+    """`out` takes the gradients of the query and its rope part."""
     query, query_rope, latent, key_rope, key_expansion, value_expansion, *_ = problem
-    d_query, d_query_rope, wide = (
-        query.new_empty(query.shape),
-        query_rope.new_empty(query_rope.shape),
-        wide_dtype(query),
-    )
+    d_query, d_query_rope = out or (query.new_empty(query.shape), query_rope.new_empty(query_rope.shape))
+    wide = wide_dtype(query)
     to_key, to_value = (_matrices(expansion.transpose(0, 1)) for expansion in (key_expansion, value_expansion))
     d_to_key, d_to_value = torch.zeros_like(to_key, dtype=wide), torch.zeros_like(to_value, dtype=wide)
     rank, from_value = latent.shape[2], to_value.mT.contiguous()

@@ -44,11 +44,12 @@ def backward(
         piece, rows = _piece(problem, run), run.rows
         given = (piece, d_output[rows], None if d_lse is None else d_lse[rows])
         own = kept.of_queries(rows)
-        d_query[rows], d_query_rope[rows], *others = (
-            absorbed.backward(kernels, *given, own)
-            if run.ranges is None
-            else expanded.backward(masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece))
-        )
+        if run.ranges is None:
+            others = list(absorbed.backward(kernels, *given, own, (d_query[rows], d_query_rope[rows]))[2:])
+        else:
+            d_query[rows], d_query_rope[rows], *others = expanded.backward(
+                masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece)
+            )
         sums = sums or [tensor.new_zeros(tensor.shape, dtype=wide_dtype(tensor)) for tensor in problem[2:6]]
         for total in (sums[0][run.keys], sums[1][run.keys], *sums[2:]):
             total += others.pop(0)

@@ -79,13 +79,18 @@ def keys_objection(shape: Shape, ranges: Tensor | None, indices: Tensor | None) 
     return None
 
 
+def indices_for_dense_loss(head_width: int, keys: int) -> int:
+    """How many `all_keys` makes for a query, or 0 for none. `head_width` includes the rope part."""
+    slots = max(1, -(-keys // _TOPK_STEP)) * _TOPK_STEP
+    return slots if head_width > dense.LOSS_WIDTH and slots <= _MAX_TOPK else 0
+
+
 def all_keys(absorbed: Shape, head_width: int, ranges: Tensor) -> Tensor | None:
     """Indices of every visible key, if the sparse loss can take a dense latent one whose heads are too wide."""
-    if head_width + absorbed.rope <= dense.LOSS_WIDTH or not len(ranges):
+    if not len(ranges):
         return None
-    longest = max(1, int(ranges.diff().max()))
-    shape = absorbed._replace(topk=longest + -longest % _TOPK_STEP)
-    if objection(shape) or keys_objection(shape, ranges, None):
+    shape = absorbed._replace(topk=indices_for_dense_loss(head_width + absorbed.rope, int(ranges.diff().max())))
+    if not shape.topk or objection(shape) or keys_objection(shape, ranges, None):
         return None
     start, end = to_device(ranges.int(), shape.device).split(1, 1)
     indices: Tensor = start + torch.arange(shape.topk, dtype=torch.int32, device=shape.device)

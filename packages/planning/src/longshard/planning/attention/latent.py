@@ -1,0 +1,69 @@
+"""Latent attention: absorbed where it selects keys, and expanded where it is dense."""
+
+from longshard.kernels.latent.absorbed import queries_a_piece
+from longshard.kernels.latent.expanded import heads_a_piece, values_a_piece
+from longshard.kernels.npu import indices_for_dense_loss
+
+from .base import Attention, Work
+
+
+class Latent(Attention):
+    """Keys travel compressed, and the kernels work on a piece of the queries or the keys at a time."""
+
+    @property
+    def spares_second_forward(self) -> bool:
+        return super().spares_second_forward and not self._keeps_absorbed_output  # that is too wide to save
+
+    def kept_a_token(self) -> int:
+        # A norm keeps its input, and the next projection its output.
+        values = self.sizes.query + 2 * sum(self.sizes.norms) + self._absorbed * self._keeps_absorbed_output
+        return self.itemsize * values + sum(self.results_a_token())
+
+    def backward_work(self, queries: int) -> Work:
+        itemsize, on_cpu, gradients = self.itemsize, self.job.on_cpu, self._gradients(queries)
+        if self.selects:
+            # The absorbed query, its gradient and the output's, for a piece; and the last piece's gradient.
+            piece = self._piece(queries)
+            pieces = itemsize * self._absorbed * piece * (3 + (piece < queries) + on_cpu)
+            keys = self.key_values * (itemsize * (1 + (piece < queries)) + 8)
+            if self.job.on_npu:
+                # The vendor's kernels compute the output again, and take and return tensors of their own.
+                pieces += 4 * itemsize * self._absorbed * piece
+                keys += self.key_values * (3 * itemsize + 8)
+            return Work(gradients + pieces + self._sparse_scratch(piece), keys)
+        # Over several blocks of keys, the expanded form sums the query's gradient in fp32.
+        table, in_blocks = self._expanded_table(queries)
+        sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks
+        return Work(gradients + sums + 2 * table + self._dense_scratch(queries), self.key_values * (itemsize + 4))
+
+    def warm_up_work(self, queries: int) -> Work:
+        work = super().warm_up_work(queries)
+        slots = self.job.on_npu and indices_for_dense_loss(self.sizes.query // self.sizes.heads, self.job.longest_document)
+        if slots:  # the sparse loss stands in, on absorbed queries with every visible key selected
+            own = 4 * queries * slots + 2 * self.itemsize * self._absorbed * self._piece(queries)
+        else:
+            own = self._expanded_table(queries)[0]
+        return Work(work.queries + own, work.keys)
+
+    def _multiplied_widths(self) -> tuple[int, int]:
+        return (self.sizes.heads * self.sizes.keys, self._absorbed) if self.selects else super()._multiplied_widths()
+
+    @property
+    def _absorbed(self) -> int:
+        """The values in an absorbed query or output."""
+        return self.sizes.heads * self.sizes.latent
+
+    @property
+    def _keeps_absorbed_output(self) -> bool:
+        return self.selects and self.job.on_gpu
+
+    def _piece(self, queries: int) -> int:
+        """The queries that are absorbed at once."""
+        return min(queries, queries_a_piece(self._absorbed, self.fetch.held, on_cpu=self.job.on_cpu))
+
+    def _expanded_table(self, queries: int) -> tuple[int, bool]:
+        """The bytes of one piece of expanded keys, and whether it is only a block of the keys."""
+        sizes, keys, on_cpu = self.sizes, self.fetch.held, self.job.on_cpu
+        width = (sizes.query + sizes.output) // sizes.heads
+        whole = keys * width * heads_a_piece(sizes.heads, queries, keys, width, on_cpu=on_cpu)
+        return self.itemsize * min(whole, values_a_piece(on_cpu)), whole > values_a_piece(on_cpu)
