@@ -6,9 +6,11 @@ import torch.distributed as dist
 
 from longshard import fully_shard as fs
 from longshard.dtensor import init_mesh
+from longshard.planning import host_memory, peak_memory, traffic
 from longshard.train import parallelize, shard_batch
 from tests.support import pretend
 from tests.support.compare import relative_error, whole
+from tests.support.pretend.full_size import Run, simulate
 from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 UNLIKE = [[60, 30], [5] * 9]
@@ -43,3 +45,23 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
     assert 1e-3 < relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
     assert norm.item() == pytest.approx(ours.norm().item(), rel=1e-4)
     assert {fs.local_part(p).device.type for p in model.parameters()} == {"pretend"}
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        Run(layers=3),
+        Run(layers=3, stage="dense", ep=8),
+        Run(layers=2, stage="base", ep=32, lora=16, popular=4),
+        Run(layers=3, stage="frozen", tokens=24576, documents=24, options=(("offload_activations", True),)),
+        Run("glm_moe_dsa", layers=2, stage="dense", documents=16, device_type="npu", changes=(("vocab_size", 256),)),
+    ],
+    ids=["sparse", "warm-up", "lora and skew", "offloaded chunks", "ascend"],
+)
+def test_a_few_full_size_layers_keep_to_the_plan_and_wait_once(run):
+    log, job = simulate(run), run.job()
+    assert log.stalls() == (0, 1, 0)
+    assert not log.pageable
+    assert peak_memory(job).total == pytest.approx(log.peak, rel=0.05)
+    assert traffic(job).total == pytest.approx(log.sent(), rel=0.05)
+    assert host_memory(job).activations / job.devices_per_machine == pytest.approx(log.pinned_peak, rel=0.05, abs=2**25)

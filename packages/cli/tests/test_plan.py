@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from typer.testing import CliRunner
 
 from longshard.cli import app
@@ -29,3 +30,39 @@ def test_nothing_fits_and_bad_input(tmp_path):
     assert "must each divide" in plan(f"{job} --cp 3", code=1)
     assert "names typo" in plan(f"{job} --lora-rank 2 --lora-targets wk,typo", code=1)
     assert "needs --lora-rank" in plan(f"{job} --lora-targets wk", code=1)
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--tflops 0", "--tflops"),
+        ("--network-speed -1", "--network-speed"),
+        ("--link-speed inf", "--link-speed"),
+        ("--host-memory nan", "--host-memory"),
+        ("--devices-per-machine 0", "--devices-per-machine"),
+        ("--document-len 100", "longer than --seq-len 99"),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_flag(flag, words):
+    result = CliRunner().invoke(app, f"plan --model deepseek_v32 --seq-len 99 --devices 2 {flag}".split())
+    assert result.exit_code
+    assert words in result.output
+
+
+def test_a_slow_network_keeps_the_experts_within_a_machine():
+    job = "--model qwen3_moe --seq-len 65536 --devices 32 --cp 1 --replicas 1 --activation-checkpointing"
+    slow, fast = (plan(f"{job} --network-speed {speed}") for speed in (1, 300))
+    assert "an estimate, not a measurement" in slow
+    assert "Projection for --cp 1 --ep 8 " in slow
+    assert step_seconds(slow) > step_seconds(fast)
+
+
+def test_offloaded_activations_need_the_hosts_memory():
+    job = "--model deepseek_v32 --seq-len 262144 --devices 256 --cp 8 --ep 256"
+    assert "It does not fit" in plan(f"{job} --activation-checkpointing")
+    assert "It fits" in plan(f"{job} --offload-activations --host-memory 2048")
+    assert "Try more --host-memory" in plan(f"{job} --offload-activations --host-memory 256")
+
+
+def step_seconds(printed):
+    return float(re.search(r"Estimated time of a step.*?total +([\d.]+)", printed, re.DOTALL)[1])

@@ -5,6 +5,7 @@
 
 import argparse
 import ast
+import gc
 import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -110,6 +111,7 @@ def simulate(run):
 
 def _step(run):
     torch.set_num_threads(1)
+    gc.freeze()  # or every collection would go through all of torch and transformers
     rank = run.fullest_rank()
     backend = install("npu" if run.device_type == "npu" else "pretend", shapes_only=True)
     dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=run.ranks)
@@ -119,7 +121,9 @@ def _step(run):
     spec = spec_of(config)
     experts = spec.sizes(config).experts
     for moe in spec.moes(model):
-        moe.router.forward = partial(_route, moe.router.forward, experts, rank % run.ep * experts // run.ep, run.popular)
+        moe.router.forward = partial(
+            _route, moe.router.forward, experts, rank % run.ep * experts // run.ep, run.popular
+        )
 
     # AdamW has its state from the second step on.
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

@@ -7,7 +7,6 @@ computed from each other, so that counts and offsets come out as in a real run.
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import log, memory, streams
 from .memory import backing, on_device
@@ -19,6 +18,7 @@ _ONE_KERNEL = ("_foreach_", "_chunk_cat", "split_with_sizes_copy", "_to_copy", "
 _READ_BY_THE_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
 _READ_BY_THE_HOST |= {"unique_consecutive", "unique_dim"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_SHAPES = {}
 
 
 def register(shapes_only):
@@ -45,7 +45,7 @@ def _may_swap_data(first, second):
 
 
 def _run(shapes_only, op, /, *args, **kwargs):
-    name, tensors = op._opname, [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    name, tensors = op._opname, _tensors([args, list(kwargs.values())])
     _check_devices(op, args, tensors)
     if _waits(name, args, kwargs):
         streams.host_waits(name)
@@ -62,11 +62,11 @@ def _run(shapes_only, op, /, *args, **kwargs):
         for tensor in written:
             memory.block_of(tensor).forget_values()
         backings = {id(t): _without_values(backings.get(id(t), t)) for t in tensors if on_device(t) or t.ndim}
-    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: backings.get(id(tensor), tensor), (args, kwargs))
+    args, kwargs = _mapped(lambda tensor: backings.get(id(tensor), tensor), (args, kwargs))
     if "device" in kwargs:
         kwargs |= {"device": torch.device("cpu" if has_values else "meta"), "pin_memory": None}
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        results = _compute(op, args, kwargs)
+        results = (_compute if has_values or written else _infer_shapes)(op, args, kwargs)
 
     for tensor in written:
         if backings[id(tensor)].shape != tensor.shape:  # resized, as an `out` argument may be
@@ -82,7 +82,40 @@ def _run(shapes_only, op, /, *args, **kwargs):
             result = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device="cpu").zero_()
         return memory.to_device(result)
 
-    return tree_map_only(torch.Tensor, device_result, results)
+    return _mapped(device_result, results)
+
+
+def _tensors(values):
+    """This and the next are torch's pytree functions for an operator's arguments, at a fraction of their cost."""
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, torch.Tensor) else []
+
+
+def _mapped(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: _mapped(function, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_mapped(function, each) for each in value)
+    return value
+
+
+def _infer_shapes(op, args, kwargs):
+    """torch's meta kernels are slow, and a model repeats the same calls in every layer."""
+    key = op, repr(_mapped(_geometry, (args, kwargs)))
+    if key not in _SHAPES:
+        results = _compute(op, args, kwargs)
+        given = {id(tensor) for tensor in _tensors([args, list(kwargs.values())])}
+        if any(id(each) in given or not each.is_meta for each in _tensors(results)):
+            return results
+        _SHAPES[key] = results
+    return _mapped(_new_without_values, _SHAPES[key])
+
+
+def _geometry(tensor):
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def _compute(op, args, kwargs):
@@ -104,7 +137,7 @@ def _written(op, args, kwargs):
         return []
     values = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     names = [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return [each for each in tree_leaves([values.get(name) for name in names]) if on_device(each)]
+    return [each for each in _tensors([values.get(name) for name in names]) if on_device(each)]
 
 
 def _check_devices(op, args, tensors):
@@ -131,11 +164,11 @@ def _keeps_values(tensor):
 
 
 def _without_values(tensor):
-    return (
-        tensor
-        if tensor.is_meta
-        else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-    )
+    return tensor if tensor.is_meta else _new_without_values(tensor)
+
+
+def _new_without_values(tensor):
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _refuse_to_read_counts(tensor):

@@ -1,5 +1,6 @@
 """What a machine's host holds for its ranks, and the bytes that pass between a rank and its host."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .activations import saved_tensors
@@ -21,20 +22,21 @@ class HostMemory(NamedTuple):
 
 def host_memory(job: Job) -> HostMemory:
     """Estimate a machine's peak, without the processes' own memory and the data."""
-    units, ranks = job.all_units(), min(job.devices, job.devices_per_machine)
-    weights = sum(unit.pinned + 8 * unit.trained / unit.ranks for unit in units) * job.weights_on_host
+    ranks = min(job.devices, job.devices_per_machine)
+    weights = job.total(lambda unit: unit.pinned + 8 * unit.trained / unit.ranks) * job.weights_on_host
     # Replicas share the writing. Under LoRA the frozen weights are not saved.
-    saved = sum((8 * unit.trained + 4 * (unit.trained if job.lora else unit.values)) / unit.ranks for unit in units)
-    return HostMemory(ranks * sum(map(pinned, _offloaded(job))), ranks * weights, ranks * saved / job.replicas)
+    saved = job.total(lambda unit: (8 * unit.trained + 4 * (unit.trained if job.lora else unit.values)) / unit.ranks)
+    return HostMemory(ranks * _offloaded(job, pinned), ranks * weights, ranks * saved / job.replicas)
 
 
 def host_traffic(job: Job) -> float:
     """The bytes of a micro-batch, in both directions together: forward uses one, and backward the other."""
-    shards = sum((2 * job.stored_bytes(unit) + 4 * unit.trained) / unit.ranks for unit in job.all_units())
-    return 2 * sum(_offloaded(job)) + shards * job.weights_on_host
+    shards = job.total(lambda unit: (2 * job.stored_bytes(unit) + 4 * unit.trained) / unit.ranks)
+    return 2 * _offloaded(job, int) + shards * job.weights_on_host
 
 
-def _offloaded(job: Job) -> list[int]:
+def _offloaded(job: Job, rounded: Callable[[int], int]) -> int:
     if not job.activations_on_host:
-        return []
-    return [size for layer in job.weights.layers for size in saved_tensors(job, layer)]
+        return 0
+    layers = job.weights.distinct_layers.items()
+    return sum(count * rounded(size) for layer, count in layers for size in saved_tensors(job, layer))

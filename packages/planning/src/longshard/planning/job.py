@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -70,7 +71,8 @@ class Weights:
         def claim(module: nn.Module) -> tuple[Weight, ...]:
             own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]
             return tuple(
-                Weight(p.shape, stage.trains(name) and p.requires_grad, p in routed, is_indexer(name)) for p, name in own
+                Weight(p.shape, stage.trains(name) and p.requires_grad, p in routed, is_indexer(name))
+                for p, name in own
             )
 
         return cls(
@@ -86,6 +88,12 @@ class Weights:
     def distinct_layers(self) -> Counter[Layer]:
         """How often each occurs. Most layers are alike, and every mesh needs its own estimates."""
         return Counter(self.layers)
+
+    @property
+    def blocks(self) -> list[tuple[tuple[Weight, ...], int]]:
+        """The weights of the embedding, of each distinct layer and of the head, and how often each occurs."""
+        layers = [(layer.weights, count) for layer, count in self.distinct_layers.items()]
+        return [(self.embedding, 1), *layers, (self.head, 1)]
 
 
 @dataclass(frozen=True)
@@ -167,9 +175,9 @@ class Job:
         """Return a module's own unit, and then its experts' if those are split."""
         return _units(weights, self.devices // self.replicas, self.ep, self.frozen_itemsize)
 
-    def all_units(self) -> list[Unit]:
-        blocks = (self.weights.embedding, *(layer.weights for layer in self.weights.layers), self.weights.head)
-        return [unit for block in blocks for unit in self.units(block)]
+    def total(self, amount: Callable[[Unit], float]) -> float:
+        """Sum an amount over all of the model's units."""
+        return sum(count * amount(unit) for block, count in self.weights.blocks for unit in self.units(block))
 
     def stored_bytes(self, unit: Unit) -> int:
         """Those of a unit's shards on all ranks together."""

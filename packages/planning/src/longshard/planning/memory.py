@@ -38,9 +38,9 @@ class _Walk:
     """What a rank holds as a step goes on."""
 
     def __init__(self, job: Job) -> None:
-        self._job, units, self._on_device = job, job.all_units(), not job.weights_on_host
-        self.trained = sum(unit.trained / unit.ranks for unit in units)
-        self._parameters = sum(job.stored_bytes(unit) / unit.ranks for unit in units)
+        self._job, self._on_device = job, not job.weights_on_host
+        self.trained = job.total(lambda unit: unit.trained / unit.ranks)
+        self._parameters = job.total(lambda unit: job.stored_bytes(unit) / unit.ranks)
         self.gradients, self.kept, self.keys = 4 * self.trained * job.accumulates, 0.0, 0.0
 
     def at(self, buffers: float, moment: Moment) -> Memory:

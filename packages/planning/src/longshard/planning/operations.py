@@ -25,15 +25,15 @@ def operations(job: Job) -> Operations:
     """Count them for the mean token of a document, with what checkpointing computes again."""
     sizes, weights, backward = job.sizes, job.weights, job.stage.trains_model
 
-    def matmuls(listed: list[Weight], again: float) -> float:
+    def matmul(weight: Weight, again: float) -> float:
         # Forward, the input's gradient, the recomputation and the weight's gradient each cost the same.
-        return sum(2 * math.prod(w.shape) * (1 + backward * (1 + again) + w.trains) for w in listed)
+        return 2 * math.prod(weight.shape) * (1 + backward * (1 + again) + weight.trains)
 
-    in_layers = [weight for layer in weights.layers for weight in layer.weights if len(weight.shape) > 1]
+    matrices = [(w, n) for layer, n in weights.distinct_layers.items() for w in layer.weights if len(w.shape) > 1]
     # Split experts do not recompute the last of their three matrices. The head always recomputes its logits.
-    routed = matmuls([w for w in in_layers if w.routed], job.checkpointed * (2 / 3 if job.ep > 1 else 1))
-    others = matmuls([w for w in in_layers if not w.routed], job.checkpointed)
-    others += matmuls(list(weights.head or weights.embedding), 1)
+    routed = sum(n * matmul(w, job.checkpointed * (2 / 3 if job.ep > 1 else 1)) for w, n in matrices if w.routed)
+    others = sum(n * matmul(w, job.checkpointed) for w, n in matrices if not w.routed)
+    others += sum(matmul(weight, 1) for weight in weights.head or weights.embedding)
     routed *= sizes.experts_per_token / max(1, sizes.experts)
     layers = [(attention_of(job, layer), count) for layer, count in weights.distinct_layers.items()]
     attention = sum(count * each.operations() for each, count in layers)

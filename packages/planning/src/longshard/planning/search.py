@@ -35,7 +35,7 @@ def meshes(job: Job) -> Iterator[Job]:
 
 def fits(job: Job, capacity: Capacity) -> bool:
     """Whether the job's peaks are within the usable shares of a device's memory and a host's."""
-    return peak_memory(job).total <= USABLE * capacity.device and host_memory(job).total <= USABLE * capacity.host
+    return _fits(job, peak_memory(job).total, capacity)
 
 
 def tokens_per_second(job: Job, speeds: Speeds) -> float:
@@ -47,11 +47,15 @@ def ranked(jobs: list[Job], capacity: Capacity, speeds: Speeds) -> list[Job]:
     """Sort the jobs: those that fit by their estimated speed and then their traffic, and the others by their memory."""
 
     def cost(job: Job) -> tuple[float, ...]:
-        if not fits(job, capacity):
-            return 1, peak_memory(job).total
+        if not _fits(job, peak := peak_memory(job).total, capacity):
+            return 1, peak
         return 0, -float(f"{tokens_per_second(job, speeds):.9g}"), traffic(job).total / job.tokens
 
     return sorted(jobs, key=cost)
+
+
+def _fits(job: Job, peak: float, capacity: Capacity) -> bool:
+    return peak <= USABLE * capacity.device and host_memory(job).total <= USABLE * capacity.host
 
 
 def _divisors(number: int) -> list[int]:

@@ -48,7 +48,7 @@ def micro_batch_time(job: Job, speeds: Speeds) -> Time:
     if job.ep > 1:
         # All but one chunk's share of the shorter hides behind the longer.
         waiting = experts - min(experts, counts.routed_experts * seconds_each) * (1 - 1 / dispatch_of(job).chunks)
-    # FSDP's transfers and the host's copies run a layer ahead, so they hide behind all else that leaves their link free.
+    # FSDP's transfers and the host's copies run a layer ahead, so all else that leaves their link free hides them.
     # Only a few projections overlap with a fetch of keys, so none of that counts as hidden.
     weights = max(0, parameters + gradients + experts - waiting - compute)
     busy = compute + keys + waiting + weights

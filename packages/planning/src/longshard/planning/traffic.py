@@ -33,17 +33,17 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
 
     weights, shard_ranks = job.weights, job.devices // job.replicas
     parameters = gradients = 0.0
-    for block in (weights.embedding, *(layer.weights for layer in weights.layers), weights.head):
+    for block, count in weights.blocks:
         for number, unit in enumerate(job.units(block)):
             others = ring(unit.ranks, shard_ranks // unit.ranks)
             # Gathered for forward and again for backward, if that reaches the unit.
             # It always reaches the layers' own units, and the root's, which holds a tied embedding.
             skipped = number > 0 or (bool(weights.head) and block in (weights.embedding, weights.head))
             in_backward = job.stage.trains_model or not skipped
-            parameters += (1 + in_backward) * others * job.itemsize * unit.values
+            parameters += count * (1 + in_backward) * others * job.itemsize * unit.values
             # gloo's reduce-scatter sends twice what is needed.
             shares = others * (2 if job.on_cpu else 1) + 2 * ring(job.replicas, shard_ranks) / unit.ranks
-            gradients += shares * 4 * unit.trained
+            gradients += count * shares * 4 * unit.trained
     return parameters, gradients
 
 
@@ -61,5 +61,5 @@ def _experts(job: Job, between_machines: bool) -> float:
     values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
     out = values + 2 * per_token
     backward = 2 * values + per_token + job.checkpointed * out
-    layers = sum(layer.has_experts for layer in job.weights.layers)
+    layers = sum(count for layer, count in job.weights.distinct_layers.items() if layer.has_experts)
     return layers * rows * (out + values + job.stage.trains_model * backward)

@@ -6,7 +6,15 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..errors import one_message
-from ..flags import CheckpointingFlag, LoraRankFlag, LoraTargetsFlag, OffloadActivationsFlag, OffloadFlag, RefetchFlag, StageFlag
+from ..flags import (
+    CheckpointingFlag,
+    LoraRankFlag,
+    LoraTargetsFlag,
+    OffloadActivationsFlag,
+    OffloadFlag,
+    RefetchFlag,
+    StageFlag,
+)
 from ..options import LONGEST, Device, Precision
 from .options import PlanOptions
 

@@ -1,6 +1,7 @@
 """What `longshard plan` works out, and what it shows."""
 
 import math
+from itertools import takewhile
 from pathlib import Path
 
 from rich.console import Console
@@ -12,7 +13,22 @@ from longshard.dtensor import UserError
 from longshard.models import build_on_meta, model_types, read_config, spec_of
 from longshard.models.converting import converted_config
 from longshard.models.preset import preset_config
-from longshard.planning import USABLE, Capacity, Job, Speeds, Weights, balance, fits, host_memory, meshes, micro_batch_time, peak_memory, ranked, tokens_per_second, traffic
+from longshard.planning import (
+    USABLE,
+    Capacity,
+    Job,
+    Speeds,
+    Weights,
+    balance,
+    fits,
+    host_memory,
+    meshes,
+    micro_batch_time,
+    peak_memory,
+    ranked,
+    tokens_per_second,
+    traffic,
+)
 
 from ..inputs import choose_stage
 from ..lora import check_lora, lora_config
@@ -80,15 +96,17 @@ def show_plan(options: PlanOptions) -> None:
         soft_wrap=True,
     )
     if shares := balance(best.length, best.longest_document, best.cp):
-        console.print("The fullest rank has {:.3f} of the mean tokens, and {:.3f} of the visible pairs.".format(*shares))
+        console.print(
+            "The fullest rank has {:.3f} of the mean tokens, and {:.3f} of the visible pairs.".format(*shares)
+        )
     if job.longest_document > (positions := job.sizes.max_positions):
         console.print(f"A document past {positions:,} tokens needs a larger max_position_embeddings.")
     verdict = "fits" if fits(best, capacity) else "does not fit"
     host = f" a device and {options.host_memory:g} GiB a host" if options.host_memory else ""
     console.print(f"It {verdict} in {USABLE:.0%} of {options.memory:g} GiB{host}.\n")
 
-    if fitting := [each for each in every if fits(each, capacity)]:
-        console.print(_suggestions(fitting[:_SUGGESTIONS], speeds))
+    if fitting := list(takewhile(lambda each: fits(each, capacity), every[:_SUGGESTIONS])):
+        console.print(_suggestions(fitting, speeds))
     else:
         console.print(f"No mesh fits. Try {_advice(every[0], capacity)}.", soft_wrap=True)
 

@@ -62,11 +62,11 @@ class Attention(ABC):
         """What the kernels need beside the kept tensors and the fetched keys."""
 
     def warm_up_work(self, queries: int) -> Work:
-        """The same for the dense indexer loss, which computes its gradients in forward. No other tensor is kept."""
-        sizes, itemsize, index = self.sizes, self.itemsize, self.sizes.index_heads * self.sizes.index_dim
-        own = queries * (itemsize * (sizes.query + sizes.output + index) + 8 * index)
-        scratch = 4 * min(SCORES, 2 * queries * self.fetch.held) * self.job.on_gpu
-        return Work(own + scratch, itemsize * self.key_values + self.fetch.held * (itemsize + 12) * sizes.index_dim)
+        """The same for stage dense, whose forward attends and then computes the loss's gradients. It keeps nothing."""
+        sizes, itemsize = self.sizes, self.itemsize
+        own = queries * itemsize * (sizes.query + sizes.index_heads * sizes.index_dim)
+        keys = itemsize * self.key_values + self.fetch.held * (itemsize + 12) * sizes.index_dim
+        return Work(own + max(self._dense_forward_work(queries), self._dense_loss_work(queries)), keys)
 
     def return_work(self) -> int:
         """The keys' gradient on its way back: as autograd hands it over, packed, and as it arrives and is unpacked."""
@@ -95,6 +95,14 @@ class Attention(ABC):
         # The loss needs the scores and two gradients. The dense one also needs their statistics, and the logits.
         loss = 3 * score + (0 if self.selects else score + 2 * self.sizes.query)
         return self.owns_indexer * (selection + self.job.stage.trains_indexers * loss * self._attended_keys())
+
+    def _dense_forward_work(self, queries: int) -> float:
+        return queries * sum(self.results_a_token())
+
+    def _dense_loss_work(self, queries: int) -> float:
+        """The output, the index query's fp32 gradient over all blocks of keys and for one, and the scores."""
+        sizes, scores = self.sizes, 4 * min(SCORES, 2 * queries * self.fetch.held) * self.job.on_gpu
+        return queries * (self.itemsize * sizes.output + 8 * sizes.index_heads * sizes.index_dim) + scores
 
     def _multiplied_widths(self) -> tuple[int, int]:
         """The widths of the key and the value that the kernels multiply a query with, over all heads."""

@@ -13,8 +13,9 @@ class Grouped(Attention):
         return self.itemsize * (self.sizes.query + sum(self.sizes.norms)) + sum(self.results_a_token())
 
     def backward_work(self, queries: int) -> Work:
-        # The keys in one table, and its gradient as the kernel sums it.
-        return Work(self._gradients(queries) + self._scratch(queries), self.key_values * (self.itemsize + 4))
+        # The keys in one table, and its gradient. Only a GPU's dense kernel does not sum all of that in fp32.
+        gradient = self.itemsize if self.job.on_gpu and not self.selects else 4
+        return Work(self._gradients(queries) + self._scratch(queries), self.key_values * (self.itemsize + gradient))
 
     def _scratch(self, queries: int) -> int:
         if not self.job.on_gpu:

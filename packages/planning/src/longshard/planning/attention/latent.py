@@ -36,14 +36,19 @@ class Latent(Attention):
         sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks
         return Work(gradients + sums + 2 * table + self._dense_scratch(queries), self.key_values * (itemsize + 4))
 
-    def warm_up_work(self, queries: int) -> Work:
-        work = super().warm_up_work(queries)
-        slots = self.job.on_npu and indices_for_dense_loss(self.sizes.query // self.sizes.heads, self.job.longest_document)
-        if slots:  # the sparse loss stands in, on absorbed queries with every visible key selected
-            own = 4 * queries * slots + 2 * self.itemsize * self._absorbed * self._piece(queries)
-        else:
-            own = self._expanded_table(queries)[0]
-        return Work(work.queries + own, work.keys)
+    def _dense_forward_work(self, queries: int) -> float:
+        # Each piece of the heads has results of its own. Ascend's kernels also take copies of their operands.
+        results, table = super()._dense_forward_work(queries), self._expanded_table(queries)[0]
+        share = self._heads_a_piece(queries) / self.sizes.heads
+        copies = (table + share * queries * self.itemsize * self.sizes.query) * self.job.on_npu
+        return results * (1 + share) + table + copies
+
+    def _dense_loss_work(self, queries: int) -> float:
+        work, sizes = super()._dense_loss_work(queries), self.sizes
+        if self.job.on_npu and (slots := indices_for_dense_loss(sizes.query // sizes.heads, self.job.longest_document)):
+            # The sparse loss stands in, on absorbed queries with every visible key selected.
+            return work + 4 * queries * slots + 2 * self.itemsize * self._absorbed * self._piece(queries)
+        return work + self._expanded_table(queries)[0]
 
     def _multiplied_widths(self) -> tuple[int, int]:
         return (self.sizes.heads * self.sizes.keys, self._absorbed) if self.selects else super()._multiplied_widths()
@@ -61,9 +66,13 @@ class Latent(Attention):
         """The queries that are absorbed at once."""
         return min(queries, queries_a_piece(self._absorbed, self.fetch.held, on_cpu=self.job.on_cpu))
 
+    def _heads_a_piece(self, queries: int) -> int:
+        """The heads whose keys are expanded at once."""
+        width = (self.sizes.query + self.sizes.output) // self.sizes.heads
+        return heads_a_piece(self.sizes.heads, queries, self.fetch.held, width, on_cpu=self.job.on_cpu)
+
     def _expanded_table(self, queries: int) -> tuple[int, bool]:
         """The bytes of one piece of expanded keys, and whether it is only a block of the keys."""
-        sizes, keys, on_cpu = self.sizes, self.fetch.held, self.job.on_cpu
-        width = (sizes.query + sizes.output) // sizes.heads
-        whole = keys * width * heads_a_piece(sizes.heads, queries, keys, width, on_cpu=on_cpu)
-        return self.itemsize * min(whole, values_a_piece(on_cpu)), whole > values_a_piece(on_cpu)
+        sizes, most = self.sizes, values_a_piece(self.job.on_cpu)
+        whole = self.fetch.held * (sizes.query + sizes.output) // sizes.heads * self._heads_a_piece(queries)
+        return self.itemsize * min(whole, most), whole > most
