@@ -85,7 +85,7 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
     monkeypatch.setattr(short_documents, "MOST_QUERIES", 256)
     monkeypatch.setattr(dense_backward, "DENSE_WEIGHTS", 1)
     monkeypatch.setattr(dense, "SCORES", 2**14)
-    monkeypatch.setattr(expanded, "_values", lambda _: 1)
+    monkeypatch.setattr(expanded, "values_a_piece", lambda _: 1)
     ranges = packed(3, 150, 110, 121) + 5
     ranges[::7, 1] = ranges[::7, 0]
     if mixed_with_gathers:

@@ -39,6 +39,7 @@ def forward(
             if whole.numel():
                 whole.copy_(tensor)
         kept.target.add_(part.target, alpha=own.row_max.shape[1] / output.shape[1])
+        del part, tensor  # before the next piece's are allocated
 
 
 def backward(
