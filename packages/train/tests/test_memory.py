@@ -2,6 +2,7 @@
 
 import gc
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from longshard.dsa import visible_keys
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, set_stage, shard_batch, unshard
-from longshard.train.parallel import head
+from longshard.train.parallel import head, token_blocks
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
 from tests.support.ranks import on_ranks
@@ -39,6 +40,26 @@ def test_the_loss_holds_a_slice_of_the_logits():
     assert_near(out.lm_loss, expected.lm_loss)
     assert_same_gradients(model, expected.gradients)
     assert_near(unshard(model(**micro, output_logits=True).logits, micro)[0], torch.cat(expected.logits))
+
+
+@on_ranks(2)
+def test_the_last_norm_and_the_head_take_a_long_sequence_in_blocks():
+    token_blocks._TOKENS = 5
+    mesh, model, documents = init_mesh(cp=2), tiny_model(tie_word_embeddings=True), random_documents([25, 9])
+    expected = one_process(model, documents, "sparse")
+    with mock.patch.object(head, "_slices", wraps=head._slices) as slices:
+        out = parallelize(model, mesh)(**shard_batch(packed(documents), mesh))
+    out.loss.backward()
+    assert [len(call.args[0]) for call in slices.call_args_list] == [5, 5, 5, 2]
+    assert_near(out.lm_loss, expected.lm_loss)
+    assert_same_gradients(model, expected.gradients)
+
+
+def test_the_blocks_weight_gradients_are_summed_in_fp32(monkeypatch):
+    monkeypatch.setattr(token_blocks, "_TOKENS", 1)
+    weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+    token_blocks.in_token_blocks(torch.mul, weight, torch.ones(1, 512, dtype=torch.bfloat16)).sum().backward()
+    assert weight.grad.item() == 512  # a sum in bf16 stops at 256
 
 
 @on_ranks(4)

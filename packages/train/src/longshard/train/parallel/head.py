@@ -15,6 +15,7 @@ from longshard.kernels.backend import without_autocast
 from longshard.kernels.cpu_products import matmul_dtype
 
 from ..batches.documents import IGNORED_LABEL
+from .token_blocks import in_token_blocks
 from .upcast_matmuls import linear
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
@@ -34,8 +35,12 @@ class ParallelHead:
         weight, device = self._module.weight, hidden.device.type
         if torch.is_autocast_enabled(device):
             hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))
-        found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten())  # type: ignore[no-untyped-call]
-        return found.view_as(targets).clone()  # FSDP2 loses its hook on a view that the caller writes to
+        return in_token_blocks(_log_probabilities, weight, hidden, targets)
+
+
+def _log_probabilities(weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
+    found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten())  # type: ignore[no-untyped-call]
+    return found.view_as(targets).clone()  # FSDP2 loses its hook on a view that the caller writes to
 
 
 class _Context(FunctionCtx):

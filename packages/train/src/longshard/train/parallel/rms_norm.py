@@ -1,14 +1,22 @@
 """transformers' RMS norm, with a backward that keeps only the input. Its own keeps an fp32 and a normalised copy."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
+from .token_blocks import in_token_blocks
+
 
 def rms_norm(module: nn.Module, hidden_states: Tensor) -> Tensor:
     """The `forward` of a module with a `weight` and a `variance_epsilon`."""
-    output: Tensor = _RMSNorm.apply(hidden_states, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
-    return output
+
+    def normalise(weight: Tensor, hidden: Tensor) -> Tensor:
+        output: Tensor = _RMSNorm.apply(hidden, weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
+        return output
+
+    return in_token_blocks(normalise, cast(Tensor, module.weight), hidden_states)
 
 
 class _Context(FunctionCtx):
