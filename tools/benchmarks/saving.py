@@ -45,6 +45,7 @@ def export() -> None:
                 sizes, errors = zip(*on_ranks(4, _export, Path(folder, "model"), ep, replicas, lora), strict=True)
             shares = ", ".join(f"{size / sum(sizes):.1%}" for size in sizes)
             print(f"{name}{', merged LoRA' * lora}: {shares} of {sum(sizes) / 2**20:.0f} MiB")
+            check("the largest share is", max(sizes) / sum(sizes), 0.35)
             check("the logits differ by", max(errors), 1e-5)
 
 
