@@ -68,10 +68,10 @@ def _matmul(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         sizes = list(groups.sizes or groups.ends.diff(prepend=groups.ends.new_zeros(1)).tolist())
     if sums_rows:
         output = left.new_empty(count, len(left), right.shape[1])
-        parts = zip(left.split(sizes, 1), right.split(sizes), output, strict=True)  # type: ignore[no-untyped-call]
+        parts = zip(left.split(sizes, 1), right.split(sizes), output, strict=True)
     else:
         output = left.new_empty(len(left), right.shape[2])
-        parts = zip(left.split(sizes), right, output.split(sizes), strict=True)  # type: ignore[no-untyped-call]
+        parts = zip(left.split(sizes), right, output.split(sizes), strict=True)
     dtype = matmul_dtype(left)
     for first, second, product in parts:
         if not first.numel():

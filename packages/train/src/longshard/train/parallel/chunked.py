@@ -25,10 +25,10 @@ from longshard.models.transformers_private import has_default_checkpoint, is_che
 
 from ..batches.sharding import BatchShard
 from .forward_pass import ForwardPass, SelectionRecorder
+from .hooks import is_users_hook
 from .state import ParallelState
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 4096, 8192
-_KNOWN_HOOKS = ("longshard.", "torch.distributed.fsdp.", "transformers.")
 Arguments = TypeVar("Arguments")
 
 
@@ -49,7 +49,7 @@ def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShar
     # A hook would see parts of its tensors, without a graph: a loss made of them would train nothing. Often only one
     # rank has hooks, on modules or on saved tensors, and the others must follow it, since the collectives differ.
     hooks = [hook for layer in layers for module in list(layer.modules())[1:] for hook in module_hooks(module)]
-    own = [any(map(_is_users, hooks)), saved_tensors_pack_hook() is not None]
+    own = [any(map(is_users_hook, hooks)), saved_tensors_pack_hook() is not None]
     on_modules, on_saved_tensors = map(any, agree(state.group, {"the call": "forward"}, own))
     if on_modules:
         warnings.warn(
@@ -58,11 +58,6 @@ def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShar
             stacklevel=1,
         )
     return None if on_modules or on_saved_tensors else size
-
-
-def _is_users(hook: Callable[..., object]) -> bool:
-    function = hook.func if isinstance(hook, partial) else hook
-    return not str(getattr(function, "__module__", "")).startswith(_KNOWN_HOOKS)
 
 
 class _ReachedAttention(Exception):

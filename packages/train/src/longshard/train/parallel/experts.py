@@ -94,7 +94,7 @@ class _Routings:
     def _end(self, _decoder: nn.Module, _args: object, output: Sequence[Tensor]) -> None:
         routings, self.of_forward = self.of_forward or {}, None
         if output[0].requires_grad:
-            output[0].register_hook(partial(self._begin_backward, routings))  # type: ignore[no-untyped-call]
+            output[0].register_hook(partial(self._begin_backward, routings))
 
     def _begin_backward(self, routings: dict[object, Routing], _gradient: Tensor) -> None:
         self.of_backward = routings
