@@ -35,6 +35,7 @@ def link(
     mbit: int = 200,
     keys: bool = True,
     experts: bool = True,
+    overlap: bool = True,
     inside: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Bytes sent beside the minimum, and overlap on a slow link. It needs root, unshare and iproute2."""
@@ -44,6 +45,8 @@ def link(
         print(f"{ranks} ranks: a gather sends {there:.3f}x the minimum, and its gradient exchange {back:.3f}x")
     if experts:
         _report_experts_bytes(tokens)
+    if not overlap:
+        return
     subprocess.run(["ip", "link", "set", "lo", "mtu", "1500"], check=True)
     subprocess.run(f"tc qdisc add dev lo root tbf rate {mbit}mbit burst 64kb latency 200ms".split(), check=True)
     if keys:
@@ -67,11 +70,14 @@ def _report_keys_overlap(tokens: int) -> None:
 
 def _report_experts_bytes(tokens: int) -> None:
     (others, expected), (total, found) = (on_ranks(2, _bytes_of_a_step, tokens, ep)[0] for ep in (1, 2))
-    rows = total / (2 * 2 * tokens * SHAPE["hidden_size"] * 4)
+    hidden_states = 2 * SHAPE["num_hidden_layers"] * tokens * SHAPE["hidden_size"] * 4  # of both ranks, in fp32
+    # Half of a token's experts are on the other rank. Forward, recomputation and backward each go there and back.
+    naive = 6 * EXPERTS["num_experts_per_tok"] / 2
     print(
         f"A checkpointed step with 8 of 16 experts a token, 2 MoE layers and {tokens:,} tokens a rank sends "
-        f"{total / 2**20:.1f} MiB with ep=2, or {rows:.2f} hidden states a token and layer; "
-        f"{others / 2**20:.1f} MiB with ep=1"
+        f"{total / 2**20:.1f} MiB with ep=2, parameters included, and {others / 2**20:.1f} MiB with ep=1. "
+        f"That is {total / hidden_states:.2f} hidden states a token and layer, or {total / hidden_states / naive:.3f} "
+        f"of the {naive:.0f} that six trips with a row for each expert would send"
     )
     check("the gradients differ by", distance(found, expected), 1e-4)
 

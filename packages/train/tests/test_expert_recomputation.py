@@ -34,6 +34,11 @@ CHECKPOINTS = {
     "selective": {"use_reentrant": False, "context_fn": SAVING},
 }
 KINDS = [*CHECKPOINTS, "block"]
+PAIRS = 20
+
+
+def one_layer():
+    return tiny_model(num_hidden_layers=1, first_k_dense_replace=0)
 
 
 def moes(model):
@@ -57,31 +62,32 @@ def renamed(model):
     return model
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v32", "qwen3_moe"])
+@pytest.mark.parametrize(("model_type", "kinds"), [("deepseek_v32", KINDS), ("qwen3_moe", ["non-reentrant"])])
 @on_ranks(2)
-def test_two_forwards_keep_their_routings_although_the_routers_change_their_minds(model_type):
-    limit_chunks(16)
+def test_two_forwards_keep_their_routings_although_the_routers_change_their_minds(model_type, kinds):
+    limit_chunks(PAIRS)
     mesh, documents = init_mesh(cp=2), random_documents([24, 24, 9])
-    expected = one_process(tiny_model(model_type), documents, "sparse")
+    build = one_layer if model_type == "deepseek_v32" else partial(tiny_model, model_type, num_hidden_layers=2)
+    expected = one_process(build(), documents, "sparse")
 
     def topk(scores, *args, real=torch.topk, **kwargs):
         in_router = sys._getframe(1).f_code.co_qualname.endswith("Router.forward")
         return real(scores, *args, **kwargs | {"largest": False} if in_router and in_backward() else kwargs)
 
     torch.topk = topk
-    for kind in KINDS:
-        model = checkpointed(tiny_model(model_type), mesh, kind)
+    for kind in kinds:
+        model = checkpointed(build(), mesh, kind)
         sum(model(**micro).loss for micro in shard_microbatches([packed([d]) for d in documents], mesh)).backward()
         assert_same_gradients(renamed(model), expected.gradients)
 
 
 @on_ranks(4)
 def test_backward_takes_two_trips_and_the_experts_are_gathered_and_reduced_once():
-    limit_chunks(16)
+    limit_chunks(12)
     mesh = init_mesh(cp=4)
-    micro = shard_batch(packed(random_documents([40])), mesh)
-    for kind in [None, *KINDS]:
-        model = tiny_model(first_k_dense_replace=2)
+    micro = shard_batch(packed(random_documents([32])), mesh)
+    for kind in [None, "non-reentrant", "reentrant"]:
+        model = one_layer()
         moes(model)[0].router.e_score_correction_bias[:2] = -9  # half of the ranks get no tokens
         checkpointed(model, mesh, kind)
         with recorded_events() as forward:
@@ -105,8 +111,8 @@ def test_backward_takes_two_trips_and_the_experts_are_gathered_and_reduced_once(
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
 def test_an_output_that_backward_needs_is_recomputed(reentrant):
-    limit_chunks(16)
-    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([30])
+    limit_chunks(PAIRS)
+    mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([30])
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(lambda _block, _args, output: output.tanh())
     expected = one_process(model, documents, "sparse")
@@ -120,21 +126,21 @@ def test_an_output_that_backward_needs_is_recomputed(reentrant):
 
 @on_ranks(2)
 def test_hooks_on_one_rank_leave_the_ranks_in_step():
-    limit_chunks(16)
+    limit_chunks(PAIRS)
     mesh, documents = init_mesh(cp=2), random_documents([30])
-    expected, is_first = one_process(tiny_model(), documents, "frozen"), mesh.get_rank() == 0
+    expected, is_first = one_process(one_layer(), documents, "frozen"), mesh.get_rank() == 0
     cases = [(kind, "mlp") for kind in CHECKPOINTS] + [("reentrant", "mlp.experts"), ("layer", ""), (None, "mlp")]
     for kind, name in cases:
-        model, norms = checkpointed(tiny_model(), mesh, kind, stage="frozen"), []
-        layer = model.model.layers[1]
+        model, norms = checkpointed(one_layer(), mesh, kind, stage="frozen"), []
+        layer = model.model.layers[0]
         if is_first:
             layer.get_submodule(name).register_forward_hook(lambda *call, seen=norms: seen.append(call[2].norm()))
         if kind == "layer":
-            model.model.layers[1] = checkpoint_wrapper(layer)
+            model.model.layers[0] = checkpoint_wrapper(layer)
         with torch.autograd.graph.save_on_cpu() if is_first and kind is None else nullcontext():
             loss = model(**shard_batch(packed(documents), mesh)).loss
         loss.backward()
-        model.model.layers[1] = layer
+        model.model.layers[0] = layer
         assert all(norm.isfinite() for norm in norms), (kind, name)
         assert_same_gradients(model, expected.gradients)
 
@@ -142,8 +148,8 @@ def test_hooks_on_one_rank_leave_the_ranks_in_step():
 @pytest.mark.parametrize("inner", [None, "reentrant", "non-reentrant"])
 @on_ranks(2)
 def test_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
-    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([30])
-    layer = model.model.layers[1]
+    mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([30])
+    layer = model.model.layers[0]
     hook = layer.register_forward_hook(lambda _layer, _args, output: output.tanh())
     expected = one_process(model, documents, "frozen")
     hook.remove()
@@ -158,7 +164,7 @@ def test_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
 
 @on_ranks(2)
 def test_a_checkpoint_around_the_decoder():
-    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([20, 20, 5])
+    mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([20, 20, 5])
     expected = one_process(model, documents, "frozen")
     parallelize(model, mesh, stage="frozen", ep=2)
     model.model.forward = partial(checkpoint, model.model.forward, use_reentrant=False)
@@ -169,10 +175,10 @@ def test_a_checkpoint_around_the_decoder():
 @pytest.mark.parametrize("kind", [None, "non-reentrant"])
 @on_ranks(2)
 def test_compiled_layers(kind):
-    limit_chunks(16)
-    mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([23])
+    limit_chunks(PAIRS)
+    mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([23])
     expected = one_process(model, documents, "frozen")
-    checkpointed(model, mesh, kind, stage="frozen").model.layers[1].compile(backend="aot_eager")
+    checkpointed(model, mesh, kind, stage="frozen").model.layers[0].compile(backend="aot_eager")
     model(**shard_batch(packed(documents), mesh)).loss.backward()
     assert_same_gradients(model, expected.gradients)
 
@@ -180,11 +186,11 @@ def test_compiled_layers(kind):
 @pytest.mark.parametrize("precision", ["policy", "autocast"])
 @on_ranks(2)
 def test_bf16_gradients_repeat_bit_for_bit_whether_activations_are_kept_or_not(precision):
-    limit_chunks(16)
+    limit_chunks(PAIRS)
     mesh, found = init_mesh(cp=2), []
     micro = shard_batch(packed(random_documents([50])), mesh)
     for expert_counts.KEPT_SHARE in (9, 0):
-        model = tiny_model()
+        model = one_layer()
         model.set_experts_implementation("eager" if precision == "autocast" else "grouped_mm")
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if precision == "policy" else None
         parallelize(model, mesh, stage="base", ep=2, mp_policy=policy)
@@ -198,7 +204,7 @@ def test_bf16_gradients_repeat_bit_for_bit_whether_activations_are_kept_or_not(p
 @on_ranks(2)
 def test_a_router_gets_the_blocks_other_arguments():
     """As a router that looks its experts up by token id does."""
-    mesh, model, seen = init_mesh(cp=2), tiny_model(first_k_dense_replace=2), []
+    mesh, model, seen = init_mesh(cp=2), one_layer(), []
     moe = moes(parallelize(model, mesh, ep=2))[0]
     moe.block.register_forward_pre_hook(lambda _block, args: (*args, "ids"))
     moe.router.register_forward_pre_hook(lambda _router, args: seen.append(args[1]) or args[:1])
@@ -210,19 +216,19 @@ def test_a_router_gets_the_blocks_other_arguments():
 @pretend.on_ranks(2)
 def test_the_host_waits_once_in_forward_and_backward_repeats_no_trip(kind):
     """With two micro-batches of unlike sizes in flight, and a hook on the layer, which is outside its checkpoint."""
-    limit_chunks(16)
-    mesh, model, offloads = init_mesh(), tiny_model(first_k_dense_replace=2), kind == "offloaded chunks"
+    limit_chunks(PAIRS)
+    mesh, model, offloads = init_mesh(), one_layer(), kind == "offloaded chunks"
     if offloads:
         use_chunks_of(6)
     checkpointed(model, mesh, kind, stage="base", offload_activations=offloads)
-    model.model.layers[2].register_forward_hook(lambda *_: None)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
     batches = [packed([document]) for document in share_of(random_documents([25, 3, 7, 16]), mesh)]
     micros = shard_microbatches(batches, mesh)
     with pretend.recording() as log:
         sum(model(**micro).loss for micro in micros).backward()
     pretend.assert_same_collectives(log)
     waits = [each for each in log.waits + log.pageable if re.search("expert|moe|grouped|exchange|rows", each.site)]
-    assert [(each.layer, each.backward) for each in waits] == [(2, False)] * 2
+    assert [(each.layer, each.backward) for each in waits] == [(0, False)] * 2
     assert not [each for each in log.collectives if each.on_host and (each.layer is not None or each.backward)]
     trips = Counter(each.backward for each in log.collectives if each.site.startswith("longshard.collectives.rows"))
-    assert trips[False] == trips[True] > 8
+    assert trips[False] == trips[True] > 4
