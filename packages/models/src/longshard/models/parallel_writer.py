@@ -24,7 +24,8 @@ from .folders import ranks_sharing
 from .weight_files import row_chunks
 from .weight_writer import TensorHeader, file_header, file_names, into_files, write_index
 
-_MESSAGE_BYTES = 2**24
+_MESSAGE_BYTES = 2**22
+"""The allocator keeps several messages' worth, which adds to a rank's peak memory."""
 _SLACK = 1.02
 """A rank keeps a tensor that it holds if it then writes at most this many times the mean."""
 
