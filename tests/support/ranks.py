@@ -27,6 +27,7 @@ multiprocessing.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "transformers.data.data_collator",
+        "transformers.models.deepseek_v4.modeling_deepseek_v4",
         "transformers.models.deepseek_v32.modeling_deepseek_v32",
         "transformers.models.glm_moe_dsa.modeling_glm_moe_dsa",
         *(

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlatt
 from longshard.models.indexer import add_indexers
 from longshard.models.reference.step import reference_step
 from longshard.models.reference.tap import IndexerTap as IndexerTap
+from tests.support.compressed_models import compressed_step, tiny_compressed_model
 from tests.support.masked_attention import masked_step
 
 MODEL_TYPES = ["deepseek_v32", "glm_moe_dsa"]
@@ -62,6 +63,8 @@ def stored_weights(folder):
 
 def tiny_model(model_type="deepseek_v32", **changes):
     """The same weights in every process. No norm is the identity, and no bias is zero."""
+    if model_type == "deepseek_v4":
+        return tiny_compressed_model(**changes)
     if model_type == "glm_moe_dsa":
         changes.setdefault("indexer_types", ["full", "full", "shared"])
     if model_type not in MODEL_TYPES:
@@ -111,6 +114,8 @@ def padded(documents, side="right"):
 
 
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
+    if model.config.model_type == "deepseek_v4":
+        return compressed_step(model, documents, stage, lm_weight, indexer_weight)
     if model.config.model_type not in MODEL_TYPES:
         return masked_step(copy.deepcopy(model), documents, stage, lm_weight, indexer_weight)
     return reference_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight))[0]

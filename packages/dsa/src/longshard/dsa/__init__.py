@@ -9,9 +9,12 @@ from .operators import (
     sparse_attention,
     sparse_indexer_loss,
 )
+from .patterns import KeyPattern, PatternPlans
+from .pooling import CompressorSteps
 from .queries import GroupedQueries, IndexOperands, LatentQueries, Queries, SoftmaxStats
 from .refetch import Refetcher
-from .schedule import AttentionResult, AttentionSteps, Observer, context_parallel_attention
+from .schedule import AttentionResult, Observer, context_parallel_attention
+from .steps import AttentionSteps
 from .styles import (
     AsyncDSAIndexerContextParallel,
     AsyncDSAIndexerLossContextParallel,
@@ -21,6 +24,7 @@ from .styles import (
     DSASparseAttentionContextParallel,
 )
 from .visible import VisibleKeys, visible_keys
+from .windowed import WindowedQueries
 
 __all__ = [
     "AsyncDSAIndexerContextParallel",
@@ -28,18 +32,22 @@ __all__ = [
     "AsyncDSASparseAttentionContextParallel",
     "AttentionResult",
     "AttentionSteps",
+    "CompressorSteps",
     "DSAIndexerContextParallel",
     "DSAIndexerLossContextParallel",
     "DSASequenceReplicateCache",
     "DSASparseAttentionContextParallel",
     "GroupedQueries",
     "IndexOperands",
+    "KeyPattern",
     "LatentQueries",
     "Observer",
+    "PatternPlans",
     "Queries",
     "Refetcher",
     "SoftmaxStats",
     "VisibleKeys",
+    "WindowedQueries",
     "context_parallel_attention",
     "dense_attention",
     "dense_indexer_loss",

@@ -30,6 +30,8 @@ class SoftmaxStats(NamedTuple):
     row_sum: Tensor
     target: Tensor | None = None
     """`[B, S, 1, topk]`: the probabilities averaged over the heads. Without them, the loss computes them again."""
+    head_weights: Tensor | None = None
+    """`[B, S, N]`: how much each head counts in the target, if the softmax has more keys than the indexer scores."""
 
 
 class Queries(Protocol):

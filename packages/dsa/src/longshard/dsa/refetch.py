@@ -10,26 +10,26 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
-from longshard.collectives import Pending, in_backward
+from longshard.collectives import in_backward
 from longshard.context_parallel.torch_private import saved_tensors_pack_hook
 from longshard.dtensor import SequenceLayout
 
 from .queries import IndexOperands, SoftmaxStats
-from .visible import visible_keys
+from .visible import Arriving, VisibleKeys
 
 
 class _SavedShards:
     """One layer's key shards and, once backward draws near, their second fetch."""
 
-    def __init__(self, shards: Sequence[Tensor], layout: SequenceLayout, previous_layer: "_SavedShards | None") -> None:
+    def __init__(self, shards: Sequence[Tensor], visible: VisibleKeys, previous_layer: "_SavedShards | None") -> None:
         self._shards = [shard.detach() for shard in shards]
-        self._layout = layout
+        self._visible = visible
         self._previous_layer = previous_layer
-        self._pending: Pending | None = None
+        self._pending: Arriving | None = None
 
-    def start(self) -> Pending:
+    def start(self) -> Arriving:
         if self._pending is None:
-            self._pending = visible_keys(self._layout).start(self._shards)
+            self._pending = self._visible.start_keys(self._shards)
         return self._pending
 
     def fetch(self, number: int, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
@@ -75,12 +75,16 @@ class Refetcher:
         return saved_tensors_pack_hook() is None
 
     def saving_shards(
-        self, attend: Callable[[], tuple[Tensor, SoftmaxStats]], shards: Sequence[Tensor], fetched: Sequence[Tensor]
+        self,
+        attend: Callable[[], tuple[Tensor, SoftmaxStats]],
+        visible: VisibleKeys,
+        shards: Sequence[Tensor],
+        fetched: Sequence[Tensor],
     ) -> tuple[Tensor, SoftmaxStats]:
         """`attend()`, for which autograd saves `shards` in place of what was `fetched` from them."""
         # By storage, since a tensor without rows has no address, and a view may have another.
         numbers = {id(keys.untyped_storage()): number for number, keys in enumerate(fetched)}
-        saved = _SavedShards(shards, self.layout, self._last_layer)
+        saved = _SavedShards(shards, visible, self._last_layer)
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
             if (number := numbers.get(id(tensor.untyped_storage()))) is None:
@@ -100,7 +104,7 @@ class Refetcher:
 
 
 def with_sharded_key_gradient(
-    loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, own_key: Tensor, layout: SequenceLayout
+    loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, own_key: Tensor, visible: VisibleKeys
 ) -> Tensor:
     """`loss_of(index)`, keeping for backward only this rank's shard of the index key's gradient.
 
@@ -108,21 +112,21 @@ def with_sharded_key_gradient(
     """
     if not any(tensor.requires_grad for tensor in index):
         return loss_of(index)
-    loss, gradients = loss_and_gradients(loss_of, index, layout)
+    loss, gradients = loss_and_gradients(loss_of, index, visible)
     pairs = zip(index._replace(key=own_key), gradients, strict=True)
     linear = torch.stack([(tensor * gradient).sum(dtype=loss.dtype) for tensor, gradient in pairs]).sum()
     return loss + (linear - linear.detach())
 
 
 def loss_and_gradients(
-    loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, layout: SequenceLayout
+    loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, visible: VisibleKeys
 ) -> tuple[Tensor, IndexOperands]:
     """`loss_of(index)`, detached, and its gradients. The key's is this rank's shard of the sum over the ranks."""
     with own_graph():
         leaves = IndexOperands(*(tensor.detach().requires_grad_() for tensor in index))
         loss = loss_of(leaves)
         d_query, d_key, d_weights = torch.autograd.grad(loss, leaves)
-    return loss.detach(), IndexOperands(d_query, visible_keys(layout).sum_to_shard(d_key), d_weights)
+    return loss.detach(), IndexOperands(d_query, visible.sum_to_shard(d_key), d_weights)
 
 
 @contextmanager

@@ -2,43 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
 
 from longshard import kernels
 from longshard.dtensor import SequenceLayout, UserError
 
+from .patterns import KeyPattern
+from .pooling import with_pooling
 from .queries import IndexOperands, Queries
 from .refetch import Refetcher, loss_and_gradients, with_sharded_key_gradient
+from .steps import AttentionSteps
 from .visible import visible_keys
 
 Observer = Callable[[Queries, Sequence[Tensor], Tensor], None]
 """A callback that gets a layer's queries, its fetched keys, and its top-k indices as rows of those keys."""
-
-
-class AttentionSteps(Protocol):
-    """What one call of a layer computes from this rank's `S` tokens.
-
-    Each method is called at most once, in the order below. The two for the indexer are called only if it selects keys
-    or has a loss. They should detach their inputs, so that the indexer loss trains nothing else. In a checkpointed
-    layer, `longshard.train` calls `index_query` a second time, and expects the same result.
-    """
-
-    def index_key(self) -> Tensor:
-        """Returns the indexer's key, `[B, S, 1, D]`, whose visible rows are then fetched."""
-
-    def keys(self) -> Sequence[Tensor]:
-        """Returns the key-side tensors, each `[B, S, ...]`. They are fetched in one collective."""
-
-    def queries(self) -> Queries:
-        """Returns the queries. This runs while the keys travel."""
-
-    def index_query(self) -> tuple[Tensor, Tensor]:
-        """Returns the indexer's query, `[B, S, I, D]`, and its head weights, `[B, S, I]`, with all scales in them."""
-
-    def output(self, heads: Tensor) -> Tensor:
-        """Returns the layer's output, from the heads' outputs `[B, S, N, V]`."""
 
 
 class AttentionResult(NamedTuple):
@@ -56,6 +35,7 @@ def context_parallel_attention(
     steps: AttentionSteps,
     layout: SequenceLayout,
     *,
+    pattern: KeyPattern | None = None,
     topk: int | None = None,
     topk_indices: Tensor | None = None,
     local_indices: bool = False,
@@ -76,6 +56,8 @@ def context_parallel_attention(
     Args:
         steps: The layer's projections of this rank's tokens.
         layout: Which tokens this rank holds, and which keys each of them sees.
+        pattern: If given, queries see a window and entries, and the indexer selects among the entries. The queries are
+            then `WindowedQueries`. With entries, `steps` are `CompressorSteps`.
         topk: How many keys the indexer selects for each query. Without it or `topk_indices`, attention is dense.
         topk_indices: `[B, S, 1, topk]`, an earlier selection to use. Nothing is selected then.
         local_indices: The indices, given and returned, are rows of the fetched keys instead of positions in the whole
@@ -86,7 +68,7 @@ def context_parallel_attention(
         indexer_loss: Also compute the indexer's loss, over the keys that attention sees.
         refetcher: Frees the fetched keys after forward, and fetches them again for backward. Share one among the
             layers of a forward pass.
-        observer: Called before attention, if there is a selection. `visible_keys(layout)` describes the keys' rows.
+        observer: Called before attention, if there is a selection. `visible_keys` describes the keys' rows.
         on_index_gradients: Called with the loss's gradients for this rank's index query, index key and head weights,
             in any grad mode. The loss is then returned detached, and passing them on is up to the caller.
 
@@ -98,8 +80,8 @@ def context_parallel_attention(
     """
     if refetcher is not None and refetcher.layout is not layout:
         raise UserError("The Refetcher was made for another layout. Make a new one for each forward pass.")
-    visible, given = visible_keys(layout), topk_indices
-    ranges = visible.key_ranges
+    visible, given = visible_keys(layout, pattern), topk_indices
+    steps, ranges = with_pooling(steps, visible), visible.key_ranges
     if given is not None and not local_indices:
         topk_indices = visible.to_rows(given)
     runs_indexer = indexer_loss or (topk is not None and topk_indices is None)
@@ -110,13 +92,13 @@ def context_parallel_attention(
         own_index_key = steps.index_key()
         pending_index_key = visible.start([own_index_key])
     own_keys = steps.keys()
-    pending_keys = visible.start(own_keys)
+    pending_keys = visible.start_keys(own_keys)
     queries = steps.queries()
     if runs_indexer:
         index_query, weights = steps.index_query()
         index = IndexOperands(index_query, pending_index_key.wait()[0], weights)
         if topk is not None and topk_indices is None:
-            topk_indices = kernels.lightning_indexer(*index, topk=topk, key_ranges=ranges)
+            topk_indices = kernels.lightning_indexer(*index, topk=topk, key_ranges=ranges[:, :2])
     keys = pending_keys.wait()
 
     if observer is not None and topk_indices is not None:
@@ -125,17 +107,17 @@ def context_parallel_attention(
     refetcher = refetcher if refetcher is not None and refetcher.active else None
     with_target = indexer_loss and attended is not None
     attend = partial(queries.attend, keys, attended, ranges, with_target, check_indices=check_indices)
-    heads, stats = refetcher.saving_shards(attend, own_keys, keys) if refetcher else attend()
+    heads, stats = refetcher.saving_shards(attend, visible, own_keys, keys) if refetcher else attend()
     output = steps.output(heads)
 
     loss = None
     if indexer_loss:
         loss_of = partial(queries.indexer_loss, keys, attended, ranges, stats, check_indices=check_indices)
         if on_index_gradients is not None:
-            loss, gradients = loss_and_gradients(loss_of, index, layout)
+            loss, gradients = loss_and_gradients(loss_of, index, visible)
             on_index_gradients(gradients)
         else:
-            loss = with_sharded_key_gradient(loss_of, index, own_index_key, layout) if refetcher else loss_of(index)
+            loss = with_sharded_key_gradient(loss_of, index, own_index_key, visible) if refetcher else loss_of(index)
     if topk_indices is not None and not local_indices:
         topk_indices = visible.to_positions(topk_indices) if given is None else given
     return AttentionResult(output, loss, topk_indices)

@@ -1,6 +1,7 @@
 """The keys that a rank's queries see: how they are fetched, and how they are numbered afterwards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,26 +10,40 @@ from torch import Tensor
 from longshard.collectives import FetchPlan, Pending, start_fetch, sum_fetched
 from longshard.dtensor import SequenceLayout, UserError, to_device
 
+from .patterns import KeyPattern, PatternPlans
+
+
+class Arriving(Protocol):
+    """Keys on their way."""
+
+    def wait(self) -> Sequence[Tensor]:
+        """Later calls return the same tensors."""
+
 
 class VisibleKeys:
     """What `context_parallel_attention` fetches for one layout. Get it from `visible_keys`."""
 
     plan: FetchPlan
+    """Of the keys that an indexer selects from."""
     key_ranges: Tensor
     """int32 `[S, 2]`, on the host: the fetched rows `[start, end)` that each query sees."""
 
-    def __init__(self, layout: SequenceLayout) -> None:
+    def __init__(self, layout: SequenceLayout, plan: FetchPlan, ranges: Tensor) -> None:
         self._mesh = layout.mesh
-        self.plan = FetchPlan.visible(layout.assignment)
-        self.key_ranges = self.plan.renumber(layout.mesh.get_local_rank(), layout.key_ranges)
+        self.plan = plan
+        self.key_ranges = plan.renumber(layout.mesh.get_local_rank(), ranges)
         # A query's keys are fetched without gaps, so they all move by the same number of rows.
-        self._shifts = (layout.key_ranges - self.key_ranges)[:, :1, None].contiguous()
+        self._shifts = (ranges - self.key_ranges)[:, :1, None].contiguous()
         self._is_shifted = bool(self._shifts.any())
         self._length = layout.length
 
     def start(self, shards: Sequence[Tensor]) -> Pending:
         """Begin to fetch the visible rows of tensors `[B, S, ...]`."""
         return start_fetch(shards, self.plan, self._mesh, dim=1)
+
+    def start_keys(self, shards: Sequence[Tensor]) -> Arriving:
+        """Begin to fetch what attention reads, from the result of `AttentionSteps.keys`."""
+        return self.start(shards)
 
     def sum_to_shard(self, gradient: Tensor) -> Tensor:
         """From the gradient of the fetched rows to this rank's shard of its sum over the ranks."""
@@ -53,19 +68,87 @@ class VisibleKeys:
         return to_device(self._shifts, indices.device)
 
 
-_KNOWN: WeakKeyDictionary[SequenceLayout, VisibleKeys] = WeakKeyDictionary()
+class WindowedKeys(VisibleKeys):
+    """The keys of a layer with a `KeyPattern`: the table and the five columns of ranges that `WindowedQueries` take.
+
+    The table begins with the entries, so an entry has the same row in it as in the index key.
+    """
+
+    def __init__(self, layout: SequenceLayout, pattern: KeyPattern) -> None:
+        rank = layout.mesh.get_local_rank()
+        self.pattern, self.plans = pattern, PatternPlans(layout.assignment, pattern)
+        super().__init__(layout, self.plans.entries, self.plans.entry_ranges(rank))
+        zero_row = self.plan.sizes[rank]
+        window = self.plans.window.renumber(rank, self.plans.window_ranges(rank)) + zero_row + 1
+        self.key_ranges = torch.cat([self.key_ranges, window, window.new_full((len(window), 1), zero_row)], 1)
+        rows, self._positions = self.plans.groups(rank)
+        # A token has a row for each entry that pools it, and the place in the group says which.
+        self._group_rows = rows * (1 + pattern.overlap) + torch.arange(pattern.span, device="cpu") // max(
+            1, pattern.rate
+        )
+        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def start_pooling(self, rows: Tensor, pool: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Tensor]:
+        """Begin to fetch the halo of `CompressorSteps.entry_rows`. The result waits, and returns the own entries."""
+        if rows.ndim != 4 or rows.shape[2] != 1 + self.pattern.overlap:
+            raise UserError(f"Rows to be pooled must be [B, S, {1 + self.pattern.overlap}, W], not {list(rows.shape)}.")
+        pending, device = start_fetch([rows], self.plans.halo, self._mesh, dim=1), rows.device
+        if device not in self._on_device:
+            self._on_device[device] = to_device(self._group_rows.flatten(), device), to_device(self._positions, device)
+        group_rows, positions = self._on_device[device]
+
+        def pooled() -> Tensor:
+            groups = pending.wait()[0].flatten(1, 2).index_select(1, group_rows)
+            return pool(groups.unflatten(1, self._group_rows.shape), positions)
+
+        return pooled
+
+    def start_keys(self, shards: Sequence[Tensor]) -> Arriving:
+        """Begin to fetch the table, from this rank's part of the window's key, and from any entries."""
+        if len(shards) != 1 + bool(self.pattern.rate):
+            raise UserError(
+                f"For {self.pattern}, keys() returns one tensor, and a layer with entries has CompressorSteps."
+            )
+        window = start_fetch(shards[:1], self.plans.window, self._mesh, dim=1)
+        return _Table(window, self.start(shards[1:]) if self.pattern.rate else None)
+
+
+class _Table:
+    """Two fetches rather than one, since only that of the entries should ever become an all-gather."""
+
+    def __init__(self, window: Pending, entries: Pending | None) -> None:
+        self._window, self._entries = window, entries
+        self._tables: dict[bool, Tensor] = {}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def wait(self) -> Sequence[Tensor]:
+        if (has_graph := torch.is_grad_enabled()) not in self._tables:
+            (window,), entries = self._window.wait(), self._entries.wait() if self._entries else ()
+            self._tables[has_graph] = torch.cat(
+                [*entries, window.new_zeros(len(window), 1, *window.shape[2:]), window], 1
+            )
+        return [self._tables[has_graph]]
+
+
+_KNOWN: WeakKeyDictionary[SequenceLayout, dict[KeyPattern | None, VisibleKeys]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def visible_keys(layout: SequenceLayout) -> VisibleKeys:
+def visible_keys(layout: SequenceLayout, pattern: KeyPattern | None = None) -> VisibleKeys:
     """Describe the keys that this rank fetches. They are planned on the host, once for all layers.
 
     Args:
         layout: Which tokens this rank holds.
+        pattern: The window and the entries of a layer that has them.
 
     Returns:
         The fetch's plan, and the queries' key ranges in the fetched rows.
     """
-    if layout not in _KNOWN:
-        _KNOWN[layout] = VisibleKeys(layout)
-    return _KNOWN[layout]
+    known = _KNOWN.setdefault(layout, {})
+    if pattern not in known:
+        known[pattern] = (
+            VisibleKeys(layout, FetchPlan.visible(layout.assignment), layout.key_ranges)
+            if pattern is None
+            else WindowedKeys(layout, pattern)
+        )
+    return known[pattern]

@@ -98,7 +98,7 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
 
     Args:
         config: As `read_config` returns it.
-        dtype: Of the parameters. The spec's `fp32_modules` get at least fp32.
+        dtype: Of the parameters. The spec's `fp32_modules` and `fp32_parameters` get at least fp32.
 
     Returns:
         The model, with its added indexers if the config has their settings.
@@ -117,4 +117,7 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
     for name, module in model.named_modules():
         if spec.stays_fp32(name):
             module.to(torch.promote_types(dtype, torch.float32))
+    for name, parameter in model.named_parameters():
+        if spec.is_fp32_parameter(name):
+            parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32))
     return model

@@ -62,12 +62,13 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
             raise UserError(f"longshard does not implement {option}={getattr(config, option)}. Turn it off.")
     if not getattr(config, "is_causal", True):
         raise UserError("longshard does not implement is_causal=False. Its attention is causal.")
-    rope_type = str(dict(config.rope_parameters or {}).get("rope_type"))
-    if "dynamic" in rope_type or rope_type == "longrope":
-        raise UserError(
-            f"RoPE of type {rope_type!r} picks its frequencies by the longest position it sees, which differs between "
-            'ranks. Use a type with fixed frequencies, such as "yarn".'
-        )
+    rope = dict(config.rope_parameters or {})
+    for rope_type in (str(each.get("rope_type")) for each in (rope, *rope.values()) if isinstance(each, dict)):
+        if "dynamic" in rope_type or rope_type == "longrope":
+            raise UserError(
+                f"RoPE of type {rope_type!r} picks its frequencies by the longest position it sees, which differs "
+                'between ranks. Use a type with fixed frequencies, such as "yarn".'
+            )
     spec.check_config(config)
     return spec
 
@@ -100,9 +101,10 @@ def check_modules(model: nn.Module, config: PreTrainedConfig) -> None:
         raise UserError(
             f"{spec.paths.head} must be a plain linear layer without a bias. Leave it out of adapters and wrappers."
         )
-    if 2 * spec.rotary(model).get_buffer("inv_freq").numel() != sizes.rope:
+    frequencies = (buffer for name, buffer in spec.rotary(model).named_buffers() if name.endswith("inv_freq"))
+    if any(2 * buffer.numel() != sizes.rope for buffer in frequencies):
         raise UserError(f"RoPE must rotate {sizes.rope} channels, as the model needs. Drop partial_rotary_factor.")
-    if sizes.topk and spec.layers(model)[0].indexer is None:
+    if sizes.topk and not sizes.window and spec.layers(model)[0].indexer is None:
         raise UserError("The config has indexer settings, but the model has no indexers. Load it with load_pretrained.")
 
 

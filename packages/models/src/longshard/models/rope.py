@@ -1,4 +1,4 @@
-"""Rotary embeddings. Both layouts take `[batch, tokens, heads, width]`, and rotate only the leading channels."""
+"""Rotary embeddings. Each takes `[batch, tokens, heads, width]`, and rotates as many channels as it has angles."""
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,16 @@ def rotate_pairs(tensor: Tensor, angles: Angles) -> Tensor:
     pairs, rest = tensor.split([width, tensor.shape[-1] - width], -1)
     x, y = pairs.unflatten(-1, (-1, 2)).unbind(-1)
     return _rotate(x, y, rest, angles)
+
+
+def rotate_last_pairs(tensor: Tensor, angles: Angles) -> Tensor:
+    """Rotate the last channels with their neighbours, in fp32 or wider. The angles come in pairs, and so do these."""
+    width, wide = angles[0].shape[-1], torch.promote_types(tensor.dtype, torch.float32)
+    cos, sin = (values[:, :, None, ::2].to(wide) for values in angles)
+    rest, pairs = tensor.split([tensor.shape[-1] - width, width], -1)
+    x, y = pairs.to(wide).unflatten(-1, (-1, 2)).unbind(-1)
+    pairs = torch.stack([torch.addcmul(x * cos, y, -sin), torch.addcmul(y * cos, x, sin)], -1).flatten(-2)
+    return torch.cat([rest, pairs.to(tensor.dtype)], -1)
 
 
 def _rotate(x: Tensor, y: Tensor, rest: Tensor, angles: Angles) -> Tensor:

@@ -32,11 +32,21 @@ class Sizes:
     latent: int = 0
     """The width of the compressed key and value; 0 without latent attention."""
     query_latent: int = 0
+    output_latent: int = 0
+    """The width between the two output projections, if there are two."""
+    streams: int = 1
+    """How many residual streams of `hidden` values pass from layer to layer."""
+    window: int = 0
+    """If not 0, a query sees only so many tokens, and earlier ones as compressed entries."""
+    compress_rates: tuple[int, ...] = ()
+    """With a window, for each layer: the tokens that make one entry, or 0 if it has no entries."""
 
     topk: int = 0
     """0, as are the next two, if the model has no indexers."""
     index_heads: int = 0
     index_dim: int = 0
+    index_rate: int = 1
+    """The tokens for each key that an indexer scores."""
 
     experts: int = 0
     """The routed experts of one layer; 0, as are the next three, if the type has none."""

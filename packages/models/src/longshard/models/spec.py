@@ -1,16 +1,17 @@
 """`ModelSpec`: all that is particular to one model type."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from functools import cache, reduce
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from longshard.dsa import AttentionSteps
+from longshard.dsa import AttentionSteps, KeyPattern
 
-from .rope import Angles
 from .sizes import Sizes
 
 
@@ -30,6 +31,9 @@ class ModulePaths:
     branch_starts: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
     """The first module of each residual branch. While only the indexers train, backward stops at their inputs."""
 
+    indexer: str = "indexer"
+    """Inside attention. Its last part must be "indexer". A layer need not have one."""
+
     router: str = "gate"
     """Inside an MLP with experts, as are the next two. It returns its logits, its weights and the chosen experts."""
     experts: str = "experts"
@@ -45,6 +49,12 @@ class MoE(NamedTuple):
     experts: nn.Module
     shared: nn.Module | None
 
+    def route(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
+        """Call the router with those of the block's arguments that it takes. A hash router takes the token ids."""
+        taken = _parameter_names(type(self.router))
+        results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in taken})
+        return cast(tuple[Tensor, Tensor, Tensor], results)
+
     def set_expert_count(self, count: int) -> None:
         """Tell the experts' module that its parameters now hold `count` experts, numbered from 0."""
         vars(self.experts)["num_experts"] = count
@@ -57,6 +67,12 @@ class Layer(NamedTuple):
     attention: nn.Module
     indexer: nn.Module | None
     moe: MoE | None
+    pattern: KeyPattern | None = None
+
+
+@cache
+def _parameter_names(kind: type[nn.Module]) -> set[str]:
+    return set(inspect.signature(kind.forward).parameters)
 
 
 def is_indexer(name: str) -> bool:
@@ -80,13 +96,15 @@ class ModelSpec:
 
     model_type: str
     """The `model_type` of its config."""
-    attention: Callable[[nn.Module, Tensor, Angles], AttentionSteps]
+    attention: Callable[[nn.Module, Tensor, Any], AttentionSteps]
     """Makes one call's steps from an attention module, its input `[1, S, hidden]` and the rotary embedding's output."""
     sizes: Callable[[PreTrainedConfig], Sizes]
     lora_targets: tuple[str, ...]
     """The modules that get adapters by default, by the ends of their names."""
     check_config: Callable[[PreTrainedConfig], None] = lambda _config: None
     """Raises `UserError` for an option of this type that `attention` does not implement."""
+    key_pattern: Callable[[nn.Module], KeyPattern | None] = lambda _attention: None
+    """The window and the entries of an attention module. Without them, a query may see all of its document so far."""
 
     paths: ModulePaths = field(default_factory=ModulePaths)
     unused_mask: Callable[[], object] = prepared_mask
@@ -94,9 +112,13 @@ class ModelSpec:
     shared_topk_argument: str | None = None
     """If layers share a selection: the keyword under which attention gets it. Attention then also returns it."""
     routing_bias: str | None = None
-    """The name of the routers' buffer that `update_routing_bias` moves."""
+    """The name of the routers' buffer that `update_routing_bias` moves. A router may lack it."""
     fp32_modules: tuple[str, ...] = ("indexer.weights_proj",)
     """The modules that no precision policy downcasts, by the ends of their names. They must cast their own inputs."""
+    fp32_parameters: tuple[str, ...] = ()
+    """Likewise, for the parameters that attention, or a module inside it, holds beside other modules."""
+    block_diagonal_modules: tuple[str, ...] = ()
+    """The subclasses of `nn.Linear` that are no plain matrix, and so cannot have LoRA's adapters."""
     weight_only_modules: tuple[str, ...] = ()
     """The projections that `attention` calls on the identity rather than on tokens, so LoRA's dropout cannot apply."""
     rms_norm_class: str | None = None
@@ -121,6 +143,11 @@ class ModelSpec:
     def rotary(self, model: nn.Module) -> nn.Module:
         return model.get_submodule(self.paths.rotary)
 
+    def rotaries(self, model: nn.Module) -> list[nn.Module]:
+        """The decoder's rotary embedding, and any that the layers have of their own."""
+        kind = type(self.rotary(model))
+        return [module for module in model.modules() if type(module) is kind]
+
     def head(self, model: nn.Module) -> nn.Linear:
         return cast(nn.Linear, model.get_submodule(self.paths.head))
 
@@ -136,6 +163,10 @@ class ModelSpec:
         """Whether the module of this name is one of `fp32_modules`."""
         return module_name.endswith(self.fp32_modules)
 
+    def is_fp32_parameter(self, name: str) -> bool:
+        """Whether the parameter of this name is one of `fp32_parameters`, or belongs to one of `fp32_modules`."""
+        return name.endswith(self.fp32_parameters) or self.stays_fp32(name.rpartition(".")[0])
+
     def expert_projections(self, parameter_name: str) -> tuple[str, ...] | None:
         """The entry of `expert_keys` for a fused parameter of the routed experts; `None` for any other."""
         module, _, name = parameter_name.rpartition(".")
@@ -146,4 +177,7 @@ class ModelSpec:
         attention, mlp = layer.get_submodule(paths.attention), layer.get_submodule(paths.mlp)
         if (experts := getattr(mlp, paths.experts, None)) is not None:
             moe = MoE(mlp, mlp.get_submodule(paths.router), experts, getattr(mlp, paths.shared_experts, None))
-        return Layer(layer, attention, getattr(attention, "indexer", None), moe)
+        indexer = reduce(
+            lambda module, name: getattr(module, name, None), paths.indexer.split("."), cast(Any, attention)
+        )
+        return Layer(layer, attention, indexer, moe, self.key_pattern(attention))

@@ -1,5 +1,14 @@
 """The built-in model types, one file each."""
 
-from . import deepseek_v32, glm_moe_dsa, llama, mistral, qwen2, qwen3, qwen3_moe
+from . import deepseek_v4, deepseek_v32, glm_moe_dsa, llama, mistral, qwen2, qwen3, qwen3_moe
 
-BUILT_IN = (deepseek_v32.SPEC, glm_moe_dsa.SPEC, llama.SPEC, mistral.SPEC, qwen2.SPEC, qwen3.SPEC, qwen3_moe.SPEC)
+BUILT_IN = (
+    deepseek_v32.SPEC,
+    deepseek_v4.SPEC,
+    glm_moe_dsa.SPEC,
+    llama.SPEC,
+    mistral.SPEC,
+    qwen2.SPEC,
+    qwen3.SPEC,
+    qwen3_moe.SPEC,
+)

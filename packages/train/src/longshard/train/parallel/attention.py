@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from longshard.dsa import AttentionResult, AttentionSteps, IndexOperands, context_parallel_attention
+from longshard.dsa import AttentionResult, AttentionSteps, IndexOperands, context_parallel_attention, visible_keys
+from longshard.dsa.pooling import with_pooling
 from longshard.dtensor import UserError
+from longshard.dtensor.torch_private import tree_leaves
 from longshard.models import Layer
-from longshard.models.rope import Angles
 
 from .forward_pass import ForwardPass
 from .indexer_gradients import TappedSteps
@@ -23,22 +24,23 @@ class ParallelAttention:
         self._number = number
         self._module = layer.attention
         self._indexer = layer.indexer
+        self._pattern = layer.pattern
         self._spec = state.spec
         self._topk = state.sizes.topk
 
     def __call__(
         self,
         hidden_states: Tensor,
-        position_embeddings: Angles,
+        position_embeddings: object,
         forward_pass: ForwardPass | None = None,
         **others: object,
     ) -> tuple[Tensor | None, ...]:
         if forward_pass is None:
             raise UserError("Call a parallelized model as a whole, with the result of shard_batch.")
         stage, shared_argument = forward_pass.stage, self._spec.shared_topk_argument
-        has_indexer = self._indexer is not None
-        # Where no document is longer than top-k, every key would be selected, and dense attention is cheaper.
-        sparse = stage.attends_sparsely and forward_pass.longest_document > self._topk
+        has_indexer, longest = self._indexer is not None, forward_pass.longest_document
+        # Where no document has more keys than top-k, every key would be selected, and dense attention is cheaper.
+        sparse = stage.attends_sparsely and (self._pattern.entries(longest) if self._pattern else longest) > self._topk
         selects = has_indexer and (sparse or forward_pass.observer is not None)
         given = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
 
@@ -46,6 +48,7 @@ class ParallelAttention:
         attend = partial(
             context_parallel_attention,
             layout=forward_pass.layout,
+            pattern=self._pattern,
             topk=self._topk if selects else None,
             topk_indices=given if isinstance(given, Tensor) else None,
             local_indices=True,
@@ -56,7 +59,7 @@ class ParallelAttention:
         )
         has_loss = has_indexer and stage.trains_indexers
         # While only the indexers train, no gradient depends on a layer's output but the later layers'.
-        skips = not stage.trains_model and forward_pass.is_recomputed_alone(position_embeddings[0])
+        skips = not stage.trains_model and forward_pass.is_recomputed_alone(tree_leaves(position_embeddings)[0])
         skipped = AttentionResult(torch.zeros_like(hidden_states), None, None) if skips else None
         if has_loss and forward_pass.is_checkpointed(self._number):
             output, loss, indices = self._with_one_loss(attend, steps, skipped, forward_pass)
@@ -83,7 +86,7 @@ class ParallelAttention:
 
         `skipped` stands in for attention's result, if the recomputation has no use for that.
         """
-        tapped = TappedSteps(steps)
+        tapped = TappedSteps(with_pooling(steps, visible_keys(forward_pass.layout, self._pattern)))
         if (kept := forward_pass.indexer_gradients.pop(self._number, None)) is not None:
             if skipped is None:
                 return attend(tapped)._replace(indexer_loss=tapped.tie(kept))

@@ -29,9 +29,9 @@ class ParallelMoE:
         self._own_experts = own_experts
         self._group = mesh.get_group()
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
+    def __call__(self, hidden_states: Tensor, *router_args: object, **router_kwargs: object) -> Tensor:
         tokens, held, shared_expert = hidden_states.flatten(0, -2), self._own_experts, self._moe.shared
-        _, weights, chosen = self._moe.router(hidden_states)
+        _, weights, chosen = self._moe.route(hidden_states, *router_args, **router_kwargs)
         # One row for each of a token's experts, in the experts' order, and so in their ranks'.
         experts, order = chosen.flatten().sort(stable=True)
         rows = [_Spread.apply(tokens, order), weights.flatten()[order, None], (experts % held).int()[:, None]]  # type: ignore[no-untyped-call]

@@ -146,6 +146,8 @@ def check_adapter(model: PreTrainedModel) -> None:
                 f"{name} cannot have an adapter: only the layers' linear projections can, and no router or routed "
                 "expert. Name each of the other MLPs' projections together with its parent module."
             )
+        if name.endswith(spec.block_diagonal_modules):
+            raise UserError(f"{name} is block-diagonal, and an adapter is not. Leave it out of the targets.")
         if is_indexer(name) and has_added_indexers(model.config):
             raise UserError(f"{name} is part of an added indexer, which trains whole. Leave it out of the targets.")
         # A recomputed layer skips the indexer, which would shift every later dropout mask.

@@ -105,7 +105,8 @@ def parallelize(
             moe.block.forward = ParallelMoE(moe, keep_own_experts(moe, meshes.ep), meshes.ep)
     if mesh.device_type == "cpu":
         upcast_slow_matmuls(model, spec)
-    keep_frequencies_exact(spec.rotary(model), model.config)
+    for rotary in spec.rotaries(model):
+        keep_frequencies_exact(rotary, model.config)
     shard_parameters(model, spec, meshes, mp_policy, offload_policy)
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     spec.embedding(model).register_forward_hook(forward.detach_embedding)  # after FSDP's own
@@ -144,6 +145,8 @@ def _enter_stage(model: nn.Module, stage: Stage) -> None:
 def _checked_stage(model: PreTrainedModel, name: str) -> Stage:
     if (stage := Stage(name)) is not Stage.BASE:
         require_indexers(model.config, stage)
+    if not stage.trains_model and all(layer.indexer is None for layer in spec_of(model.config).layers(model)):
+        raise UserError(f"Stage {stage} trains only the indexers, and no layer of this model has one.")
     return stage
 
 

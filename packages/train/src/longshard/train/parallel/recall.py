@@ -33,12 +33,12 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
 
     Returns:
         The mean over layers, heads and all ranks' queries that see more than top-k keys. It is `None` if no query
-        does, or if the model has no indexers.
+        does, or if the model has no indexers. Where the indexers select entries, only the mass on entries counts.
     """
     state = parallel_state(model)
-    if not state.sizes.topk:
+    if not (patterns := [layer.pattern for layer in state.spec.layers(model) if layer.indexer is not None]):
         return None
-    ranges, device = visible_keys(micro["shard"].layout).key_ranges, micro["input_ids"].device
+    ranges, device = visible_keys(micro["shard"].layout, patterns[0]).key_ranges[:, :2], micro["input_ids"].device
     visible = to_device(ranges.diff()[:, 0], device)
     sums = torch.zeros(4, device=device)
 
@@ -52,7 +52,7 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
 
         chosen = share(queries.softmax_stats(keys, indices, ranges, check_indices=False))
         last = share(queries.softmax_stats(keys, None, recent))
-        sums.add_((torch.stack([chosen, topk / visible, last, torch.ones_like(last)]) * (visible > topk)).sum(1))
+        sums.add_(torch.stack([chosen, topk / visible, last, torch.ones_like(last)]).where(visible > topk, 0).sum(1))
 
     model(**micro, observer=observe)
     dist.all_reduce(sums, group=state.group)

@@ -71,6 +71,7 @@ def update_routing_bias(model: nn.Module, expert_load: Tensor, rate: float = 1e-
     directions = (expert_load.sum(1, keepdim=True) - expert_load * expert_load.shape[1]).sign()
     for router, direction in zip(routers, directions, strict=True):
         name = cast(str, spec.routing_bias)
-        bias = router.get_buffer(name)
+        if (bias := getattr(router, name, None)) is None:
+            continue  # a hash router's choice is fixed
         # In bf16 such a step would be rounded away.
         setattr(router, name, bias.to(torch.promote_types(bias.dtype, torch.float32)) + rate * direction)

@@ -1,7 +1,7 @@
 """Which parameters FSDP gathers together, and in which dtype."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -49,7 +49,12 @@ def shard_parameters(
     uncast = replace(inner, param_dtype=None, reduce_dtype=None)
     routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
 
-    def shard(module: nn.Module, policy: MixedPrecisionPolicy, source: SourceShardMetaInfo | None = None) -> None:
+    def shard(
+        module: nn.Module,
+        policy: MixedPrecisionPolicy,
+        source: SourceShardMetaInfo | None = None,
+        ignored: Collection[nn.Parameter] = (),
+    ) -> None:
         mesh = meshes.experts if source else meshes.dense
         fully_shard(
             module,
@@ -57,6 +62,7 @@ def shard_parameters(
             shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.shape[-1]) if p in routed else 0),
             mp_policy=policy,
             offload_policy=offload,
+            ignored_params=ignored,
             source_shard_infos=dict.fromkeys(module.parameters(), source) if source else None,
             gradient_reduction="sum",
         )
@@ -65,19 +71,35 @@ def shard_parameters(
         """FSDP2 takes one dtype a unit, among what trains. An adapter's base weights never do."""
         return [p.dtype for p in parameters if not isinstance(p, DTensor) and (p.requires_grad or not adapted)]
 
+    def usual_dtype(unit: nn.Module) -> set[torch.dtype]:
+        sizes = Counter[torch.dtype]()
+        for parameter in unit.parameters():
+            sizes.update(dict.fromkeys(dtypes([parameter]), parameter.numel()))
+        return {dtype for dtype, _ in sizes.most_common(1)}
+
     if meshes.ep is not None:
         for moe in spec.moes(model):
             shard(moe.experts, inner, SourceShardMetaInfo(meshes.ep, [Shard(0)]))
     tied = head.weight is embedding.weight
-    for unit in [*(layer.module for layer in spec.layers(model)), *([] if tied else [embedding, head]), model]:
-        usual = {dtype for dtype, _ in Counter(dtypes(unit.parameters())).most_common(1)}
+    attentions = {layer.module: layer.attention for layer in spec.layers(model)}
+    for unit in [*attentions, *([] if tied else [embedding, head]), model]:
+        usual = usual_dtype(unit)
+        # Attention holds these beside its projections, and is the only module around them that is called.
+        attention = attentions.get(unit)
+        loose = {
+            parameter
+            for name, parameter in (attention.named_parameters() if attention else ())
+            if name.endswith(spec.fp32_parameters) and (policy.param_dtype or set(dtypes([parameter])) - usual)
+        }
         for name, module in reversed(list(unit.named_modules())):
             unsharded = any(not isinstance(p, DTensor) for p in module.parameters())
             if unsharded and spec.stays_fp32(name) and policy.param_dtype is not None:
                 shard(module, uncast)
-            elif set(dtypes(module.parameters(recurse=False))) - usual:
+            elif set(dtypes(set(module.parameters(recurse=False)) - loose)) - usual:
                 shard(module, inner)
-        shard(unit, replace(inner, output_dtype=policy.output_dtype) if unit is model else inner)
+        shard(unit, replace(inner, output_dtype=policy.output_dtype) if unit is model else inner, ignored=loose)
+        if attention and loose:  # after the layer, which would otherwise leave the projections out
+            shard(attention, uncast, ignored=set(attention.parameters()) - loose)
 
 
 def set_backward_prefetch(model: nn.Module, spec: ModelSpec, *, layers_only: bool) -> None:

@@ -98,7 +98,7 @@ def own_items(model: PreTrainedModel, dtype: torch.dtype | None) -> tuple[list[S
 
     items, indexers = list[ShardedItem](), list[ShardedItem]()
     for piece in pieces_of(model):
-        is_cast = isinstance(piece.tensor, DTensor) and not spec.stays_fp32(piece.name.rpartition(".")[0])
+        is_cast = isinstance(piece.tensor, DTensor) and not spec.is_fp32_parameter(piece.name)
         read = partial(merged, piece) if piece.tensor in adapters else piece.local
         item = ShardedItem(
             piece.key, piece.shape, dtype if dtype and is_cast else piece.tensor.dtype, piece.replicas, read

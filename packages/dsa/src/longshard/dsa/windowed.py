@@ -1,0 +1,137 @@
+"""The queries of a layer that has a `KeyPattern`, together with the kernels that run them.
+
+The fetched keys are one table `[B, T, 1, D]`, which is also the values: the entries, a row of zeros, and the window's
+tokens. `key_ranges` has five columns, all rows of that table: a query's entries, its window, and the row of zeros.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from longshard import kernels
+from longshard.dtensor import to_device
+from longshard.kernels.arguments import require
+from longshard.kernels.backend import wide_dtype
+
+from .merging import merge_attention
+from .queries import IndexOperands, SoftmaxStats
+
+ENTRIES, WINDOW, ZERO_ROW = slice(0, 2), slice(2, 4), slice(4, 5)
+"""The columns of `key_ranges`."""
+_SINK_CHANNELS = 16
+"""Two would do, but a GPU loads only rows that are so aligned at full speed."""
+
+
+class WindowedQueries(NamedTuple):
+    """Attention with one softmax over a window, entries and a sink. An indexer selects among the entries."""
+
+    query: Tensor
+    """`[B, S, N, D]`, after RoPE."""
+    sinks: Tensor
+    """`[N]`: each head's logit for a key without a value. It is not scaled."""
+    scale: float
+
+    def attend(
+        self,
+        keys: Sequence[Tensor],
+        topk_indices: Tensor | None,
+        key_ranges: Tensor,
+        with_target: bool = False,
+        *,
+        check_indices: bool = True,
+    ) -> tuple[Tensor, SoftmaxStats]:
+        if topk_indices is None:
+            return self._attend_densely(keys[0], key_ranges)
+        return self._attend_sparsely(keys[0], topk_indices, key_ranges, with_target, check_indices)
+
+    def softmax_stats(
+        self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
+    ) -> SoftmaxStats:
+        """Of the entries alone."""
+        tensors, ranges = (self.query, keys[0], keys[0]), key_ranges[:, ENTRIES]
+        if topk_indices is None:
+            return SoftmaxStats(*kernels.dense_attention(*tensors, scale=self.scale, key_ranges=ranges)[1:])
+        results = kernels.sparse_attention(
+            *tensors, topk_indices, scale=self.scale, key_ranges=ranges, check_indices=check_indices
+        )
+        return SoftmaxStats(*results[1:])
+
+    def indexer_loss(
+        self,
+        keys: Sequence[Tensor],
+        topk_indices: Tensor | None,
+        key_ranges: Tensor,
+        stats: SoftmaxStats,
+        index: IndexOperands,
+        *,
+        check_indices: bool = True,
+    ) -> Tensor:
+        """The target sums the heads' probabilities, whose denominators hold the window and the sink."""
+        tensors, ranges = (self.query, keys[0][:, : index.key.shape[1]], *index), key_ranges[:, ENTRIES]
+        if topk_indices is None:
+            index_stats = kernels.indexer_softmax_stats(*index, key_ranges=ranges)
+            return kernels.dense_indexer_loss(
+                *tensors, *stats[:2], *index_stats, self.scale, key_ranges=ranges, head_weights=stats.head_weights
+            )
+        if (target := stats.target) is None:
+            with torch.no_grad():
+                target = self._attend_sparsely(keys[0], topk_indices, key_ranges, True, check_indices)[1].target
+            assert target is not None
+        total = target.sum(-1, keepdim=True)
+        target = target / total.masked_fill_(total == 0, 1)  # a query without entries adds nothing
+        return kernels.sparse_indexer_loss(
+            *tensors, topk_indices, *stats[:2], scale=self.scale, target=target, check_indices=False
+        )
+
+    def _attend_densely(self, table: Tensor, key_ranges: Tensor) -> tuple[Tensor, SoftmaxStats]:
+        def attend(columns: slice) -> tuple[Tensor, ...]:
+            ranges = key_ranges[:, columns]
+            return kernels.dense_attention(
+                self.query, table, table, scale=self.scale, key_ranges=ranges, return_lse=True
+            )
+
+        near, like, _, near_lse = attend(WINDOW)
+        if not key_ranges[:, ENTRIES].diff().any():
+            no_keys = torch.zeros_like(like)
+            return merge_attention([near], [near_lse], self.sinks).output, SoftmaxStats(no_keys, no_keys)
+        far, row_max, row_sum, far_lse = attend(ENTRIES)
+        merged = merge_attention([near, far], [near_lse, far_lse], self.sinks)
+        return merged.output, SoftmaxStats(row_max, row_sum, head_weights=merged.head_weights(far_lse))
+
+    def _attend_sparsely(
+        self, table: Tensor, chosen: Tensor, key_ranges: Tensor, with_target: bool, check_indices: bool
+    ) -> tuple[Tensor, SoftmaxStats]:
+        """One kernel sees all three, so that there is one output, and the target has the right denominators."""
+        ranges = to_device(key_ranges, table.device)[None, :, None]
+        if check_indices:
+            start, end = ranges[..., ENTRIES].split(1, -1)
+            require(((chosen >= start) & (chosen < end)) | (chosen < 0), "topk_indices names an entry out of sight.")
+        window = int(key_ranges[:, WINDOW].diff().max()) if len(key_ranges) else 0
+        start, end = ranges[..., WINDOW].split(1, -1)
+        recent = start + torch.arange(window, dtype=start.dtype, device=start.device)
+        fixed = torch.cat([ranges[..., ZERO_ROW], recent.masked_fill_(recent >= end, -1)], -1)
+        slots = torch.cat([fixed.expand(len(chosen), -1, -1, -1), chosen], -1)
+        output, row_max, row_sum, *target = kernels.sparse_attention(
+            self.query,
+            table,
+            table,
+            slots,
+            *self._sink_channels(table, int(key_ranges[0, ZERO_ROW]) if len(key_ranges) else 0),
+            scale=self.scale,
+            return_target=with_target,
+            check_indices=check_indices,
+        )
+        return output, SoftmaxStats(row_max, row_sum, target[0][..., fixed.shape[-1] :] if target else None)
+
+    def _sink_channels(self, table: Tensor, zero_row: int) -> tuple[Tensor, Tensor]:
+        """More channels of the query and the key, which give the row of zeros the sink's logit, and no other any."""
+        # Expanded before it is rounded, so that the tokens' gradients are summed in fp32.
+        exact = (self.sinks.to(wide_dtype(table)) / self.scale).expand(self.query.shape[:3])
+        rounded = exact.to(table.dtype)
+        residual = (exact - rounded).detach().to(table.dtype)
+        key = table.new_zeros(*table.shape[:3], _SINK_CHANNELS)
+        key[:, zero_row].fill_(1)
+        return pad(torch.stack([rounded, residual], -1), (0, _SINK_CHANNELS - 2)), key

@@ -1,0 +1,137 @@
+"""DeepSeek-V4's attention: a window, entries that compressors pool from groups of tokens, and a sink for each head."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from longshard.dsa import KeyPattern, WindowedQueries
+from longshard.kernels.backend import wide_dtype
+
+from .normed_rotation import normed_rotation
+from .rope import Angles, rotate_last_pairs
+
+
+class _Pooling(nn.Module):
+    """The attributes of transformers' modules that are used here, as in the next four classes."""
+
+    kv_proj: nn.Linear
+    gate_proj: nn.Linear
+    position_bias: nn.Parameter
+    kv_norm: nn.Module
+    rotary_emb: nn.Module
+    compress_rate: int
+    head_dim: int
+
+
+class _Scorer(nn.Module):
+    weights_proj: nn.Linear
+    softmax_scale: float
+    weights_scaling: float
+
+
+class _Indexer(_Pooling):
+    q_b_proj: nn.Linear
+    scorer: _Scorer
+
+
+class _Compressor(_Pooling):
+    overlap_groups: int
+    indexer: _Indexer
+
+
+class _Attention(nn.Module):
+    q_a_proj: nn.Linear
+    q_a_norm: nn.Module
+    q_b_proj: nn.Linear
+    q_b_norm: nn.Module
+    kv_proj: nn.Linear
+    kv_norm: nn.Module
+    o_a_proj: nn.Linear
+    o_b_proj: nn.Linear
+    sinks: nn.Parameter
+    compressor: _Compressor
+    rope_layer_type: str
+    sliding_window: int
+    head_dim: int
+    scaling: float
+
+
+def key_pattern(module: nn.Module) -> KeyPattern:
+    """The keys of one of transformers' attention modules."""
+    attention = cast(_Attention, module)
+    if (compressor := cast(_Compressor | None, attention.compressor)) is None:
+        return KeyPattern(attention.sliding_window)
+    return KeyPattern(attention.sliding_window, compressor.compress_rate, compressor.overlap_groups)
+
+
+class CompressedAttention:
+    """The `CompressorSteps` of one call of an attention module.
+
+    Args:
+        module: transformers' attention module.
+        hidden: Its input, `[1, S, hidden]`.
+        angles: The rotary embedding's outputs for these tokens, by the kind of layer.
+    """
+
+    def __init__(self, module: nn.Module, hidden: Tensor, angles: Mapping[str, Angles]) -> None:
+        self.module = cast(_Attention, module)
+        self.hidden = hidden
+        self.angles = angles[self.module.rope_layer_type]
+
+    def index_key(self) -> Tensor:
+        return _rows(self.module.compressor.indexer, self.hidden.detach())
+
+    def entry_rows(self) -> Tensor:
+        return _rows(self.module.compressor, self.hidden)
+
+    def keys(self) -> list[Tensor]:
+        module = self.module
+        return [rotate_last_pairs(module.kv_norm(module.kv_proj(self.hidden))[:, :, None], self.angles)]
+
+    def pool_index(self, groups: Tensor, positions: Tensor) -> Tensor:
+        return _entries(self.module.compressor.indexer, groups, positions)
+
+    def pool(self, groups: Tensor, positions: Tensor) -> Tensor:
+        return _entries(self.module.compressor, groups, positions)
+
+    def queries(self) -> WindowedQueries:
+        module = self.module
+        self._query_latent: Tensor = module.q_a_norm(module.q_a_proj(self.hidden))
+        heads = module.q_b_proj(self._query_latent).unflatten(2, (-1, module.head_dim))
+        query = normed_rotation(heads, self.angles, cast(float, module.q_b_norm.variance_epsilon))
+        return WindowedQueries(query, module.sinks, module.scaling)
+
+    def index_query(self) -> tuple[Tensor, Tensor]:
+        indexer = self.module.compressor.indexer
+        heads, scorer = indexer.q_b_proj(self._query_latent.detach()), indexer.scorer
+        query = rotate_last_pairs(heads.unflatten(2, (-1, indexer.head_dim)), self.angles)
+        weights = scorer.weights_proj(self.hidden.detach().to(scorer.weights_proj.weight.dtype))
+        return query, weights.to(wide_dtype(weights)) * (scorer.softmax_scale * scorer.weights_scaling)
+
+    def output(self, heads: Tensor) -> Tensor:
+        module, (cos, sin) = self.module, self.angles
+        # The values are the keys, so they carry RoPE. Turned back, it depends only on their distance from the query.
+        groups = rotate_last_pairs(heads, (cos, -sin)).flatten(2).unflatten(2, (-1, module.o_a_proj.in_features))
+        output: Tensor = module.o_b_proj(module.o_a_proj(groups).flatten(2))
+        return output
+
+
+def _rows(module: _Pooling, hidden: Tensor) -> Tensor:
+    """A row is the values to be pooled, and then their gates."""
+    return torch.cat(
+        [each(hidden).unflatten(2, (-1, module.head_dim)) for each in (module.kv_proj, module.gate_proj)], 3
+    )
+
+
+def _entries(module: _Pooling, groups: Tensor, positions: Tensor) -> Tensor:
+    """Each channel has its own softmax over an entry's tokens."""
+    values, gates = groups.chunk(2, 3)
+    bias = module.position_bias.unflatten(1, (-1, module.head_dim)).transpose(0, 1).flatten(0, 1)
+    gates = gates + bias.to(wide_dtype(gates))
+    if earlier := len(bias) - module.compress_rate:
+        before_start = positions[:, None] + torch.arange(-earlier, module.compress_rate, device=groups.device) < 0
+        gates = gates.masked_fill(before_start[:, :, None], -torch.inf)
+    entries = module.kv_norm((values * gates.softmax(2)).sum(2).to(groups.dtype))
+    return rotate_last_pairs(entries[:, :, None], module.rotary_emb(entries, positions[None], "compress"))

@@ -1,0 +1,73 @@
+"""DeepSeek-V4. Hyper-connections and hash routers work on each token alone, and run as transformers has them."""
+
+from transformers import PreTrainedConfig
+
+from longshard.dtensor import UserError
+
+from ..compressed import CompressedAttention, key_pattern
+from ..sizes import Sizes
+from ..spec import ModelSpec, ModulePaths
+
+_SPARSE = "compressed_sparse_attention"
+
+
+def _sizes(config: PreTrainedConfig) -> Sizes:
+    heads, width = config.num_attention_heads, config.head_dim
+    return Sizes(
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        vocabulary=config.vocab_size,
+        max_positions=config.max_position_embeddings,
+        mlp=config.moe_intermediate_size,
+        heads=heads,
+        key_heads=1,
+        query=heads * width,
+        output=heads * width,
+        keys=width,
+        rope=config.qk_rope_head_dim,
+        norms=(config.q_lora_rank, width),
+        query_latent=config.q_lora_rank,
+        output_latent=config.o_groups * config.o_lora_rank,
+        streams=config.hc_mult,
+        window=config.sliding_window,
+        compress_rates=tuple(config.compress_rates.get(kind, 0) for kind in config.layer_types),
+        index_rate=config.compress_rates.get(_SPARSE, 1),
+        experts=config.n_routed_experts,
+        experts_per_token=config.num_experts_per_tok,
+        expert_width=config.moe_intermediate_size,
+        shared_width=config.moe_intermediate_size,
+    ).with_indexers(config)
+
+
+def _check_config(config: PreTrainedConfig) -> None:
+    if config.index_topk < 1:
+        raise UserError(f"index_topk must be positive, not {config.index_topk}. Stage base attends to all entries.")
+    if config.sliding_window < 1:
+        raise UserError(f"sliding_window must be positive, not {config.sliding_window}.")
+    for kind in set(config.layer_types) - {"sliding_attention"}:
+        if config.compress_rates.get(kind, 0) < 1:
+            raise UserError(f"compress_rates needs a positive number for {kind}.")
+    if not 0 < config.qk_rope_head_dim <= config.index_head_dim or config.qk_rope_head_dim % 2:
+        raise UserError(
+            f"RoPE rotates {config.qk_rope_head_dim} channels. Set partial_rotary_factor so that they are an even "
+            "number from 2 to index_head_dim."
+        )
+
+
+SPEC = ModelSpec(
+    model_type="deepseek_v4",
+    attention=CompressedAttention,
+    key_pattern=key_pattern,
+    sizes=_sizes,
+    lora_targets=(
+        *("q_a_proj", "q_b_proj", "kv_proj", "o_b_proj"),
+        *("compressor.gate_proj", "indexer.gate_proj", "weights_proj"),
+    ),
+    check_config=_check_config,
+    paths=ModulePaths(indexer="compressor.indexer", branch_starts=("attn_hc", "ffn_hc")),
+    unused_mask=dict,
+    routing_bias="e_score_correction_bias",
+    fp32_modules=("attn_hc", "ffn_hc", "hc_head", "scorer.weights_proj"),
+    fp32_parameters=("sinks", "position_bias"),
+    block_diagonal_modules=("o_a_proj",),
+)
