@@ -44,7 +44,7 @@ def tiny_compressed_model(**changes):
     for name, tensor in model.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort(1)[:, : tensor.shape[1]])
-        elif tensor.min() == tensor.max():
+        elif tensor.numel() and tensor.min() == tensor.max():
             tensor += (1 if name.endswith(("sinks", "position_bias")) else 0.2) * torch.randn_like(tensor)
     return model.train()
 

@@ -2,14 +2,20 @@
 
 import pytest
 import torch
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
 
-from longshard.dtensor import init_mesh
+from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from tests.support.compressed_models import tiny_compressed_model
-from tests.support.ranks import on_ranks
+from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
+from longshard.train.parallel.lora import adapted_layers, add_lora
+from tests.support.compare import relative_error, whole
+from tests.support.compressed_models import HEAVY, SPARSE, tiny_compressed_model
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages
-from tests.support.stock_models import random_documents
+from tests.support.stock_models import one_process, packed, random_documents
 
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": [SPARSE, HEAVY], "mlp_layer_types": ["hash_moe", "moe"]}
 OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 """As under bf16, the fp32 modules and parameters get FSDP units of their own, but the results stay exact."""
 
@@ -31,3 +37,111 @@ def test_ranks_without_entries(lengths):
 def test_checkpointing_with_split_experts_and_a_data_rank_without_entries(reentrant):
     options = {"checkpointing": {"use_reentrant": reentrant}, "ep": 2, "mp_policy": OWN_UNITS}
     check_stages(tiny_compressed_model(), init_mesh(cp=2), random_documents([41, 3, 10, 2]), **options)
+
+
+@on_ranks(2)
+def test_lora_with_yarn():
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8, "attention_factor": 1.2}
+    model = tiny_compressed_model(rope_parameters=yarn, max_position_embeddings=64, **TWO_LAYERS)
+    add_lora(model, LoraConfig(r=3, init_lora_weights=False))
+    adapted = {name.split("self_attn.")[1] for name, _ in adapted_layers(model)}
+    assert len(adapted) == 10, "every projection of attention, its compressor and its indexer, but the block-diagonal"
+    options = {"ep": 2, "mp_policy": OWN_UNITS, "activation_checkpointing": True}
+    check_stages(model, init_mesh(cp=2), random_documents([37, 6]), ["dense", "sparse"], **options)
+
+
+def joined(gradients):
+    return torch.cat([whole(gradient).flatten().float() for gradient in gradients])
+
+
+@on_ranks(2)
+def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(tmp_path):
+    # Enough tokens that the few choices which rounding flips average out.
+    mesh, documents = init_mesh(cp=2), random_documents([90, 120, 70, 110, 100])
+    on_first_rank(tiny_compressed_model(**TWO_LAYERS).save_pretrained, tmp_path)
+    exact, mixed = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=t) for t in (torch.float32, torch.bfloat16))
+    assert mixed.model.layers[0].self_attn.sinks.dtype == torch.float32, "beside projections in bf16"
+    expected, theirs = (one_process(model, documents, "sparse").gradients for model in (exact, mixed))
+    for model, policy in [(exact, MixedPrecisionPolicy(torch.bfloat16, torch.float32)), (mixed, None)]:
+        parallelize(model, mesh, mp_policy=policy, activation_checkpointing=policy is not None)
+        model(**shard_batch(packed(documents), mesh)).loss.backward()
+        ours = {name: parameter.grad for name, parameter in model.named_parameters()}
+        for part in ("indexer", "self_attn", "_hc", ""):
+            wanted, *found = (joined(g[name] for name in expected if part in name) for g in (expected, ours, theirs))
+            assert relative_error(found[0], wanted) <= 1.5 * relative_error(found[1], wanted), part
+
+
+@on_ranks(1)
+def test_what_stays_exact_in_bf16():
+    mesh, model, dtypes = init_mesh(), tiny_compressed_model(**TWO_LAYERS), set()
+    compressor = model.model.layers[0].self_attn.compressor
+    frequencies = compressor.rotary_emb.compress_inv_freq.clone()
+    compressor.rotary_emb.bfloat16()
+    parallelize(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    compressor.kv_norm.register_forward_hook(
+        lambda *_: dtypes.update((compressor.position_bias.dtype, model.model.layers[0].self_attn.sinks.dtype))
+    )
+    model(**shard_batch(packed(random_documents([20])), mesh))
+    assert dtypes == {torch.float32}
+    assert torch.equal(compressor.rotary_emb.compress_inv_freq, frequencies)
+
+
+@on_ranks(1)
+def test_backward_keeps_few_tensors_of_the_heads_size():
+    mesh, model, kept = init_mesh(), tiny_compressed_model(head_dim=44, partial_rotary_factor=0.1), []
+    micro = shard_batch(packed(random_documents([37])), mesh)
+    for layer in parallelize(model, mesh).model.layers:
+        layer.register_forward_pre_hook(lambda *_: kept.append({}))
+
+    def pack(tensor):
+        if kept and tensor.untyped_storage().nbytes() == 37 * 4 * 44 * 4:
+            kept[-1][tensor.untyped_storage().data_ptr()] = tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
+        model(**micro)
+    # The query and the output projection's input, and the output of each dense kernel.
+    assert list(map(len, kept)) == [3, 2, 4, 2]
+
+
+@on_ranks(2)
+def test_hash_routers_are_counted_and_have_no_bias_to_move():
+    mesh, model = init_mesh(cp=2), tiny_compressed_model(**TWO_LAYERS)
+    documents, (hashed, learned) = random_documents([21]), (layer.mlp.gate for layer in model.model.layers)
+    hashed.tid2eid[:30] = 0  # as transformers leaves it in a new model: one expert twice
+    check_stages(model, mesh, documents, ["frozen"], ep=2)
+    load, bias = model(**shard_batch(packed(documents), mesh)).expert_load, learned.e_score_correction_bias
+    assert load[0].tolist() == hashed.tid2eid[documents[0]["input_ids"]].flatten().bincount(minlength=4).tolist()
+    update_routing_bias(model, load)
+    assert not torch.equal(learned.e_score_correction_bias, bias)
+
+
+@on_ranks(2)
+def test_recall_is_the_selected_share_of_the_mass_on_entries():
+    mesh, documents, seen = init_mesh(cp=2), random_documents([40, 3]), {}
+    stock = tiny_compressed_model(**TWO_LAYERS)
+    attention = stock.model.layers[0].self_attn
+    attention.compressor.indexer.index_topk = 10
+    attention.compressor.indexer.register_forward_hook(lambda *call: seen.update(best=call[2][0, 15:, :3]))
+    attention.register_forward_hook(lambda *call: seen.update(mass=call[2][1][0, :, 15:, 40:].detach()))
+    stock(input_ids=documents[0]["input_ids"][None])
+    expected = seen["mass"].take_along_dim(seen["best"][None], 2).sum(2) / seen["mass"].sum(2)
+    model = parallelize(tiny_compressed_model(**TWO_LAYERS), mesh, stage="dense")
+    recall = indexer_recall(model, shard_batch(packed(documents), mesh))
+    assert recall.indexer == pytest.approx(float(expected.mean()), 1e-4)
+    assert recall.random == pytest.approx(float((3 / (torch.arange(16, 41) // 4)).mean()), 1e-4)
+
+
+@on_ranks(1)
+def test_what_cannot_train_is_refused():
+    mesh = init_mesh()
+    dynamic = {"rope_type": "dynamic", "factor": 2.0}
+    for changes, options, message in [
+        ({"sliding_window": 0}, {}, "sliding_window must be positive"),
+        ({"compress_rates": {SPARSE: 4, HEAVY: 0}}, {}, f"positive number for {HEAVY}"),
+        ({"partial_rotary_factor": 1.0}, {}, "from 2 to index_head_dim"),
+        ({"rope_parameters": dynamic}, {}, "RoPE of type 'dynamic'"),
+        ({"layer_types": [HEAVY] * 4}, {"stage": "dense"}, "no layer of this model has one"),
+        ({}, {"lora": LoraConfig(target_modules=["o_a_proj"])}, "block-diagonal"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            parallelize(tiny_compressed_model(**changes), mesh, **options)

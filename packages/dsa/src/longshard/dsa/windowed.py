@@ -108,7 +108,10 @@ class WindowedQueries(NamedTuple):
         ranges = to_device(key_ranges, table.device)[None, :, None]
         if check_indices:
             start, end = ranges[..., ENTRIES].split(1, -1)
-            require(((chosen >= start) & (chosen < end)) | (chosen < 0), "topk_indices names an entry out of sight.")
+            require(
+                ((chosen >= start) & (chosen < end)) | (chosen < 0),
+                "topk_indices names an entry that its query does not see.",
+            )
         window = int(key_ranges[:, WINDOW].diff().max()) if len(key_ranges) else 0
         start, end = ranges[..., WINDOW].split(1, -1)
         recent = start + torch.arange(window, dtype=start.dtype, device=start.device)
