@@ -9,6 +9,7 @@ from longshard.models.reference.outcome import Outcome
 from longshard.train.stages import Stage
 
 SLIDING, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": [SPARSE, HEAVY], "mlp_layer_types": ["hash_moe", "moe"]}
 _SHAPE = {
     "vocab_size": 61,
     "hidden_size": 24,

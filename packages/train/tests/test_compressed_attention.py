@@ -10,12 +10,11 @@ from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
 from longshard.train.parallel.lora import adapted_layers, add_lora
 from tests.support.compare import relative_error, whole
-from tests.support.compressed_models import HEAVY, SPARSE, tiny_compressed_model
+from tests.support.compressed_models import HEAVY, SPARSE, TWO_LAYERS, tiny_compressed_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stages import check_stages
+from tests.support.stages import check_stages, use_chunks_of
 from tests.support.stock_models import one_process, packed, random_documents
 
-TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": [SPARSE, HEAVY], "mlp_layer_types": ["hash_moe", "moe"]}
 OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 """As under bf16, the fp32 modules and parameters get FSDP units of their own, but the results stay exact."""
 
@@ -37,6 +36,16 @@ def test_ranks_without_entries(lengths):
 def test_checkpointing_with_split_experts_and_a_data_rank_without_entries(reentrant):
     options = {"checkpointing": {"use_reentrant": reentrant}, "ep": 2, "mp_policy": OWN_UNITS}
     check_stages(tiny_compressed_model(), init_mesh(cp=2), random_documents([41, 3, 10, 2]), **options)
+
+
+@pytest.mark.parametrize(
+    ("cp", "ep", "offload", "lengths"), [(2, 1, False, [61, 3, 10, 2]), (1, 2, True, [29, 3, 10, 2]), (2, 2, False, [3, 2])]
+)
+@on_ranks(2)
+def test_chunks_that_cut_groups_and_windows(cp, ep, offload, lengths):
+    use_chunks_of(7 if sum(lengths) > 5 else 1)
+    options = {"ep": ep, "mp_policy": OWN_UNITS, "activation_checkpointing": True, "offload_activations": offload}
+    check_stages(tiny_compressed_model(), init_mesh(cp=cp), random_documents(lengths), **options)
 
 
 @on_ranks(2)

@@ -1,7 +1,7 @@
 """The keys that a rank's queries see: how they are fetched, and how they are numbered afterwards."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,6 +11,7 @@ from longshard.collectives import FetchPlan, Pending, start_fetch, sum_fetched
 from longshard.dtensor import SequenceLayout, UserError, to_device
 
 from .patterns import KeyPattern, PatternPlans
+from .windowed import ENTRIES, WINDOW, ZERO_ROW
 
 
 class Arriving(Protocol):
@@ -18,6 +19,21 @@ class Arriving(Protocol):
 
     def wait(self) -> Sequence[Tensor]:
         """Later calls return the same tensors."""
+
+
+class SeenKeys(NamedTuple):
+    """The part of the fetched keys that some of a rank's queries see."""
+
+    runs: tuple[slice, ...]
+    """Of fetched rows. The first holds those that an indexer selects from."""
+    ranges: Tensor
+    """The queries' key ranges, if the runs are laid end to end."""
+
+
+def _seen(ranges: Tensor, first_row: int = 0) -> tuple[slice, Tensor]:
+    """The rows that `ranges` span, and the ranges if those rows begin at `first_row`."""
+    start, stop = map(int, ranges.aminmax())
+    return slice(start, stop), ranges + (first_row - start)
 
 
 class VisibleKeys:
@@ -44,6 +60,11 @@ class VisibleKeys:
     def start_keys(self, shards: Sequence[Tensor]) -> Arriving:
         """Begin to fetch what attention reads, from the result of `AttentionSteps.keys`."""
         return self.start(shards)
+
+    def seen_by(self, queries: slice) -> SeenKeys:
+        """What a run of this rank's queries, of at least one, needs of the fetched keys."""
+        run, ranges = _seen(self.key_ranges[queries])
+        return SeenKeys((run,), ranges)
 
     def sum_to_shard(self, gradient: Tensor) -> Tensor:
         """From the gradient of the fetched rows to this rank's shard of its sum over the ranks."""
@@ -111,6 +132,15 @@ class WindowedKeys(VisibleKeys):
             )
         window = start_fetch(shards[:1], self.plans.window, self._mesh, dim=1)
         return _Table(window, self.start(shards[1:]) if self.pattern.rate else None)
+
+    def seen_by(self, queries: slice) -> SeenKeys:
+        """The runs make up a smaller table of the same form."""
+        ranges = self.key_ranges[queries]
+        entries, entry_ranges = _seen(ranges[:, ENTRIES])
+        count, zero_row = entries.stop - entries.start, int(ranges[0, ZERO_ROW])
+        window, window_ranges = _seen(ranges[:, WINDOW], count + 1)
+        ranges = torch.cat([entry_ranges, window_ranges, torch.full_like(ranges[:, ZERO_ROW], count)], 1)
+        return SeenKeys((entries, slice(zero_row, zero_row + 1), window), ranges)
 
 
 class _Table:

@@ -33,14 +33,15 @@ class ParallelAttention:
         hidden_states: Tensor,
         position_embeddings: object,
         forward_pass: ForwardPass | None = None,
+        instead: Callable[[Tensor], Tensor] | None = None,
         **others: object,
     ) -> tuple[Tensor | None, ...]:
         if forward_pass is None:
             raise UserError("Call a parallelized model as a whole, with the result of shard_batch.")
         stage, shared_argument = forward_pass.stage, self._spec.shared_topk_argument
-        has_indexer, longest = self._indexer is not None, forward_pass.longest_document
-        # Where no document has more keys than top-k, every key would be selected, and dense attention is cheaper.
-        sparse = stage.attends_sparsely and (self._pattern.entries(longest) if self._pattern else longest) > self._topk
+        if instead is not None:  # a layer that works in chunks runs its attention itself
+            return instead(hidden_states), None, *[None] * bool(shared_argument)
+        has_indexer, sparse = self._indexer is not None, forward_pass.attends_sparsely(self._topk, self._pattern)
         selects = has_indexer and (sparse or forward_pass.observer is not None)
         given = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
 
