@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longshard.dsa import KeyPattern, Refetcher, WindowedQueries, context_parallel_attention, visible_keys
+from longshard.dsa import KeyPattern, Refetcher, WindowedQueries, context_parallel_attention, visible_keys, windowed
 from longshard.dtensor import SequenceLayout, UserError, init_mesh
 from tests.support.compare import assert_near
 from tests.support.events import recorded_events
@@ -93,8 +93,10 @@ def summed(tensor):
 @on_ranks(3)
 def test_outputs_and_gradients_equal_one_softmax():
     # Besides the first: an all-gather of the entries, no entries, and a rank without tokens.
-    for documents, dense, refetch in product([[13, 1, 2, 9, 6], [31], [1, 1, 1], [2]], *[[False, True]] * 2):
-        layout = layout_of(documents)
+    batches, forms = [[13, 1, 2, 9, 6], [31], [1, 1, 1], [2]], ["selected", "listed", "dense"]
+    for documents, form, refetch in product(batches, forms, [False, True]):
+        layout, dense = layout_of(documents), form != "selected"
+        windowed._QUERY_BYTES_AN_INDEX = 10**6 if form == "dense" else 1
         whole, steps = make(layout)
         expected, expected_loss = by_definition(whole, documents, dense)
         (expected.square().sum() + expected_loss).backward()

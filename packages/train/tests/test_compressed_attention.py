@@ -5,6 +5,7 @@ import torch
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
+from longshard.dsa import windowed
 from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
@@ -39,11 +40,13 @@ def test_checkpointing_with_split_experts_and_a_data_rank_without_entries(reentr
 
 
 @pytest.mark.parametrize(
-    ("cp", "ep", "offload", "lengths"), [(2, 1, False, [61, 3, 10, 2]), (1, 2, True, [29, 3, 10, 2]), (2, 2, False, [3, 2])]
+    ("cp", "ep", "offload", "lengths"),
+    [(2, 1, False, [61, 3, 10, 2]), (1, 2, True, [29, 3, 10, 2]), (2, 2, False, [3, 2])],
 )
 @on_ranks(2)
 def test_chunks_that_cut_groups_and_windows(cp, ep, offload, lengths):
     use_chunks_of(7 if sum(lengths) > 5 else 1)
+    windowed._QUERY_BYTES_AN_INDEX = 64  # chunks that see over 4 entries run the dense kernels
     options = {"ep": ep, "mp_policy": OWN_UNITS, "activation_checkpointing": True, "offload_activations": offload}
     check_stages(tiny_compressed_model(), init_mesh(cp=cp), random_documents(lengths), **options)
 
@@ -108,8 +111,7 @@ def test_backward_keeps_few_tensors_of_the_heads_size():
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
         model(**micro)
-    # The query and the output projection's input, and the output of each dense kernel.
-    assert list(map(len, kept)) == [3, 2, 4, 2]
+    assert list(map(len, kept)) == [2, 2, 2, 2], "the query, and the output projection's input"
 
 
 @on_ranks(2)

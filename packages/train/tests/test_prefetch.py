@@ -22,7 +22,10 @@ _MARKS = "torch.distributed.fsdp._fully_shard._fsdp_param_group.record_function"
 @pytest.mark.parametrize("offload", [False, True])
 @on_ranks(4)
 def test_backward_gathers_each_layer_ahead_and_nothing_in_vain(offload, compressed):
-    mesh, model = init_mesh(cp=4), tiny_compressed_model(**TWO_LAYERS) if compressed else tiny_model(num_hidden_layers=2)
+    mesh, model = (
+        init_mesh(cp=4),
+        tiny_compressed_model(**TWO_LAYERS) if compressed else tiny_model(num_hidden_layers=2),
+    )
     policy = MixedPrecisionPolicy(torch.float32)  # which gives the routers and the head weights FSDP units
     parallelize(model, mesh, ep=2, mp_policy=policy, offload_activations=offload)
     micro = shard_batch(packed(random_documents([24])), mesh)

@@ -31,7 +31,9 @@ class ChunkKeys:
         self._own: list[Tensor] = []
         self._sums: list[Tensor] = []
 
-    def join(self, step: Callable[[CompressorSteps], Sequence[Tensor]], steps: Sequence[AttentionSteps]) -> list[Tensor]:
+    def join(
+        self, step: Callable[[CompressorSteps], Sequence[Tensor]], steps: Sequence[AttentionSteps]
+    ) -> list[Tensor]:
         """Run a step for every chunk, and return its tensors for all tokens."""
         with self.graph():
             parts = list(zip(*(step(cast(CompressorSteps, each)) for each in steps), strict=True))

@@ -120,7 +120,7 @@ def _forward(
             own = _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
         seen = [key.detach() for key in keys.seen(chunk.keys)]
         with keeping(kept):
-            heads, stats = queries.attend(seen, own, chunk.ranges, has_loss and own is not None, check_indices=False)
+            heads, stats = queries.attend(seen, own, chunk.ranges, has_loss, check_indices=False)
         if layer.loss_factor is not None:
             with own_graph():
                 loss = queries.indexer_loss(seen, own, chunk.ranges, stats, index, check_indices=False)

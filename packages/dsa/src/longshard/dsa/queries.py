@@ -53,7 +53,7 @@ class Queries(Protocol):
     ) -> tuple[Tensor, SoftmaxStats]:
         """Returns the heads' outputs, `[B, S, N, V]`, and their softmax statistics.
 
-        `with_target` says that a sparse indexer loss follows, so the statistics should hold the target if they can.
+        `with_target` says that an indexer loss follows, so the statistics should hold the target if they can.
         """
 
     def softmax_stats(
@@ -155,6 +155,7 @@ class LatentQueries(NamedTuple):
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
         latent, key_rope = keys
+        with_target = with_target and topk_indices is not None
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
         results = kernels.latent_attention(
             *tensors,

@@ -105,8 +105,7 @@ def context_parallel_attention(
         observer(queries, keys, topk_indices)
     attended = None if dense else topk_indices
     refetcher = refetcher if refetcher is not None and refetcher.active else None
-    with_target = indexer_loss and attended is not None
-    attend = partial(queries.attend, keys, attended, ranges, with_target, check_indices=check_indices)
+    attend = partial(queries.attend, keys, attended, ranges, indexer_loss, check_indices=check_indices)
     heads, stats = refetcher.saving_shards(attend, visible, own_keys, keys) if refetcher else attend()
     output = steps.output(heads)
 
