@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from longshard import kernels
-from longshard.kernels import short_documents
+from longshard.kernels import choice, short_documents
 from longshard.kernels import triton as backend
 from longshard.kernels.triton import launching
 from tests.support.dsa_inputs import SIZES, dsa_layer, leaves, sized_inputs, with_gradients
@@ -48,6 +48,7 @@ def recording(architecture: int) -> Iterator[list[Launched]]:
     with (
         mock.patch.multiple(launching, run=lambda *launch: launches.append(Launched(*launch)), gpu_of=lambda _: gpu),
         mock.patch.object(backend, "objection", return_value=None),
+        mock.patch.multiple(choice, _FOR_DEVICE={"cpu": "triton", "meta": "triton"}, _failed_check=lambda *_: None),
         mock.patch("longshard.kernels.arguments.require"),  # nothing has filled the indices
     ):
         yield launches

@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 
-def static(triton: str = "3.6,3.9", models: str = "deepseek,glm", only: str = "", kernels: bool = False) -> None:
+def static(triton: str = "3.6,3.9", models: str = "deepseek,glm,v4", only: str = "", kernels: bool = False) -> None:
     """Compile the kernels for Hopper with each version of Triton, and fail if a figure misses its target.
 
     `only` limits it to the operators whose names start so, and `kernels` also prints each kernel's counts.

@@ -10,6 +10,7 @@ from torch import Tensor
 from longshard import kernels
 from longshard.kernels.custom_ops.attention import Problem
 from longshard.kernels.triton import masked
+from tests.support import windowed_inputs as v4
 from tests.support.dsa_inputs import SCALE, Size, latent_layer
 
 QUERIES, KEYS = 2**14, 2**17
@@ -20,6 +21,8 @@ class Case(NamedTuple):
     useful: int
     """The operations that it needs by the usual count, in which a backward computes the logits or scores once more."""
     call: Callable[[], object]
+    keys: int = KEYS
+    """How many keys a query sees."""
 
 
 def operators(size: Size) -> Iterator[Case]:
@@ -65,6 +68,32 @@ def operators(size: Size) -> Iterator[Case]:
     index_stats = kernels.indexer_softmax_stats(*index, **options)
     loss = partial(kernels.dense_indexer_loss, query, key, *index, *stats, *index_stats, SCALE, *rope, **options)
     yield Case("dense loss", dense_pairs * (logit + 3 * score), loss)
+
+
+def windowed_operators() -> Iterator[Case]:
+    """DeepSeek-V4-Flash's layers, as training calls them."""
+    logit, score = 2 * v4.HEADS * v4.WIDTH, 2 * v4.INDEX_HEADS * v4.INDEX_WIDTH
+    csa, hca = (v4.WindowedLayer.of(QUERIES, KEYS, rate, torch.bfloat16, "meta") for rate in (4, 128))
+    for layer in (csa, hca):
+        layer.ranges[:, 1] = layer.ranges[-1, 1]
+    entries = KEYS // 4
+    yield Case("scoring", QUERIES * entries * score, csa.select, entries)
+    for kind, name, layer, indices, keys in (
+        ("sparse", "CSA", csa, csa.select(), v4.TOPK),
+        ("sparse", "HCA", hca, None, KEYS // 128),
+        ("dense", "CSA on all entries", csa, None, entries),
+    ):
+        attend, pairs = partial(layer.attend, indices, layer is csa), QUERIES * (keys + v4.WINDOW)
+        (output, stats), seen = attend(), keys + v4.WINDOW + 1
+        if kind == "dense":  # the window's launches are the same kernels, and see too few keys to count
+            call = partial(kernels.dense_attention, layer.queries.query, layer.table, layer.table, return_lse=True)
+            attend, pairs, seen = partial(call, scale=SCALE, key_ranges=layer.ranges[:, :2]), QUERIES * keys, keys
+            output = attend()[0]
+        yield Case(f"{kind} forward, {name}", pairs * 2 * logit, attend, seen)
+        yield Case(f"{kind} backward, {name}", pairs * 5 * logit, _backward(output, layer.queries.query, layer.table), seen)
+        if layer is csa:
+            useful = QUERIES * keys * (3 * score + logit * (kind == "dense"))
+            yield Case(f"{kind} loss, {name}", useful, partial(layer.loss, indices, stats), keys)
 
 
 def selection(size: Size, keys: int) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
-from math import prod
+from math import ceil, prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from tests.support.triton_compile import Launched, cuobjdump, recording
 from .machine_code import Loop, hot_loops
 
 TRIPS: dict[str, Callable[[SimpleNamespace], float]] = {
-    "sparse_": lambda a: a.programs * a.width / a.KEYS,
+    "sparse_": lambda a: a.programs * ceil(min(a.width, a.keys_seen) / a.KEYS),
     "index_scores": lambda a: a.grid[0] * a.width / a.KEYS,
     "index_gradients": lambda a: a.programs * a.width / a.KEYS,
     "dense_forward": lambda a: a.programs * a.keys_seen / a.KEYS,
@@ -25,7 +25,7 @@ TRIPS: dict[str, Callable[[SimpleNamespace], float]] = {
     ),
     "dense_target": lambda a: a.queries / a.QUERIES * a.width / a.KEYS * a.heads,
 }
-"""How often the hot loop runs in a whole launch, if every query sees `keys_seen` keys and fills its slots.
+"""How often the hot loop runs in a whole launch, if every query sees `keys_seen` keys, or as many as fill its slots.
 
 A kernel takes the longest entry that its name starts with. Every kernel with matmuls needs one.
 """

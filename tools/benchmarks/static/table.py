@@ -46,32 +46,51 @@ class Figure(NamedTuple):
         return too_low or (self.most is not None and self.value > self.most)
 
 
-def main(models: str = ",".join(FULL_SIZES), only: str = "", kernels: bool = False) -> None:
+def main(models: str = ",".join([*FULL_SIZES, "v4"]), only: str = "", kernels: bool = False) -> None:
     print(
         f"\nTriton {triton.__version__}, sm_90, bf16: {cases.QUERIES:,} queries against {cases.KEYS:,} keys", flush=True
     )
-    columns = {model: list(_figures(FULL_SIZES[model], only, kernels)) for model in models.split(",")}
-    rows = list(zip(*columns.values(), strict=True))
-    if not triton.__version__.startswith(TARGETS_HOLD_FOR):
-        rows = [row for row in rows if row[0].in_every_version]
-    if not rows:
+    names = models.split(",")
+    # DeepSeek-V4 makes other calls, and so has a table of its own.
+    tables = [{model: list(_figures(FULL_SIZES[model], only, kernels)) for model in names if model != "v4"}]
+    tables += [{"v4": list(_windowed_figures(only, kernels))}] if "v4" in names else []
+    if not (figures := [figure for columns in tables for figure in _printed(columns)]):
         sys.exit(f"No operator's name starts with {only!r}.")
-    print(f"{'':80}", *(f"{model:>10}" for model in columns), f"{'target':>10}")
-    for row in rows:
-        values = (f"{figure.value:10,.{figure.digits}f}" for figure in row)
-        print(f"{row[0].name:80}", *values, f"{row[0].target:>10}", *["MISSED"] * any(f.falls_short for f in row))
-    if missed := sum(figure.falls_short for row in rows for figure in row):
+    if missed := sum(figure.falls_short for figure in figures):
         sys.exit(f"Figures that miss their targets: {missed}.")
 
 
-def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
+def _printed(columns: dict[str, list[Figure]]) -> list[Figure]:
+    """Print the figures that count under this version of Triton, and return them."""
+    rows = list(zip(*columns.values(), strict=True))
+    if not triton.__version__.startswith(TARGETS_HOLD_FOR):
+        rows = [row for row in rows if row[0].in_every_version]
+    if rows:
+        print(f"{'':80}", *(f"{model:>10}" for model in columns), f"{'target':>10}")
+    for row in rows:
+        values = (f"{figure.value:10,.{figure.digits}f}" for figure in row)
+        print(f"{row[0].name:80}", *values, f"{row[0].target:>10}", *["MISSED"] * any(f.falls_short for f in row))
+    return [figure for row in rows for figure in row]
+
+
+def _compiled_figures(calls: Iterator[cases.Case], only: str, kernels: bool) -> Iterator[Figure]:
     with recording(90):
-        for case in cases.operators(size):
+        for case in calls:
             if case.name.startswith(only):
-                works = [work_of(launch, cases.KEYS) for launch in launched(case.call)[0]]
+                works = [work_of(launch, case.keys) for launch in launched(case.call)[0]]
                 if kernels:
                     _print_kernels(works)
                 yield from (figure._replace(name=f"{case.name}: {figure.name}") for figure in _judged(case, works))
+
+
+def _windowed_figures(only: str, kernels: bool) -> Iterator[Figure]:
+    """The targets for speed are those of latent attention. These kernels must fit, and keep their hot loops clean."""
+    for figure in _compiled_figures(cases.windowed_operators(), only, kernels):
+        yield figure if figure.in_every_version else figure._replace(least=None, most=None)
+
+
+def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
+    yield from _compiled_figures(cases.operators(size), only, kernels)
     for name, call, most in (
         ("launches to select at 1M keys", partial(cases.selection, size, 2**20), MOST_LAUNCHES_TO_SELECT),
         ("launches of a dense layer", partial(cases.dense_layer, size), MOST_LAUNCHES_A_DENSE_LAYER),
