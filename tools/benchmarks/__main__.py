@@ -17,6 +17,7 @@ from .saving import export, saving
 from .scaling import growth, length, million, ranks
 from .static import static
 from .stock import dtypes, stages, stock, threads
+from .v4 import v4
 from .weights import weights
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
@@ -34,6 +35,7 @@ for command in (
     length,
     million,
     growth,
+    v4,
     plans,
     hosts,
     weights,

@@ -50,7 +50,7 @@ def keys(
 ) -> None:
     """A step's bytes and keys on packed documents, beside gathering all keys. It needs root, unshare and iproute2."""
     own_loopback(inside)
-    lengths = _lengths(tokens, documents)
+    lengths = random_lengths(tokens, documents)
     everything, visible = (on_ranks(ranks, _step, lengths, gathers_all) for gathers_all in (True, False))
     for what, before, after in (
         ("A step sends", everything[0].sent, visible[0].sent),
@@ -62,7 +62,7 @@ def keys(
     print("Planned for 1,048,576 tokens on 64 ranks, 8 a machine. Rows are shares of all keys.")
     torch.set_num_threads(1)
     for count in (1, 4, 32, 1000):
-        lengths, began = _lengths(2**20, count), time.process_time()
+        lengths, began = random_lengths(2**20, count), time.process_time()
         assignment, laid_out = Assignment.balanced(2**20, 64, lengths), time.process_time()
         plan = FetchPlan.visible(assignment)
         maps = FetchMaps(plan, plan.sizes.index(max(plan.sizes)), 8, torch.device("cpu"))
@@ -77,7 +77,7 @@ def keys(
         )
 
 
-def _lengths(tokens: int, documents: int) -> list[int]:
+def random_lengths(tokens: int, documents: int) -> list[int]:
     """Documents between random cuts, so of very unlike lengths."""
     return np.diff([0, *sorted(random.Random(0).sample(range(1, tokens), documents - 1)), tokens]).tolist()
 

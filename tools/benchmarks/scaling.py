@@ -25,10 +25,17 @@ def ranks(tokens: int = 32768) -> None:
 def growth(short: int = 4096, long: int = 40960) -> None:
     """How the peak memory of a step on one rank grows with the length, in stages sparse and dense."""
     for stage in ("sparse", "dense"):
-        first, second = (alone(run_step, Setup(tokens, stage)).first for tokens in (short, long))
-        for tokens, cost in ((short, first), (long, second)):
-            print(f"{stage:6} {tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
-        print(f"{stage:6} {long / short:.0f}x the tokens take {second.gib / first.gib:.1f}x the memory", flush=True)
+        memory_growth(Setup(short, stage), long)
+
+
+def memory_growth(setup: Setup, long: int) -> float:
+    """Print a step's cost with its own and with `long` tokens, and return the ratio of the peak memories."""
+    short, stage = setup.tokens, setup.stage
+    first, second = (alone(run_step, setup._replace(tokens=tokens)).first for tokens in (short, long))
+    for tokens, cost in ((short, first), (long, second)):
+        print(f"{stage:6} {tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
+    print(f"{stage:6} {long / short:.0f}x the tokens take {second.gib / first.gib:.1f}x the memory", flush=True)
+    return second.gib / first.gib
 
 
 def length(longest: int = 262144, longest_stock: int = 4096, plot: Path | None = None) -> None:

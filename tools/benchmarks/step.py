@@ -1,5 +1,6 @@
-"""One forward and backward of a small DeepSeek-V3.2, by default on one thread a rank."""
+"""One forward and backward of a small model, by default DeepSeek-V3.2 on one thread a rank."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
 from longshard.dtensor import init_mesh
 from longshard.kernels import fast_cpu_products
+from longshard.models import spec_of
+from longshard.models.rope import keep_frequencies_exact
 from longshard.train import parallelize, shard_batch
 
 from .measure import Cost, measure, peak_gib
@@ -42,6 +45,11 @@ SHAPE = {
 }
 
 
+def build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", **SHAPE | changes)).to(dtype).train()
+
+
 class Setup(NamedTuple):
     tokens: int
     stage: str | None
@@ -53,6 +61,7 @@ class Setup(NamedTuple):
     threads: int = 1
     fast_products: bool = False
     """For stock transformers: the faster fp32 products that longshard chooses by itself."""
+    build: Callable[[torch.dtype], PreTrainedModel] = build_model
 
 
 class Step(NamedTuple):
@@ -65,11 +74,6 @@ class Step(NamedTuple):
     """The peak of all resident memory, in the last step."""
 
 
-def build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", **SHAPE | changes)).to(dtype).train()
-
-
 def expected_gradient(tokens: int) -> np.ndarray:
     """Stock's, with its slower selection that gives a tie to the earlier key. With 8 indexer heads, ties are common."""
     stable = partial(modeling_deepseek_v32.select_topk_indices, deterministic=True)
@@ -80,9 +84,9 @@ def expected_gradient(tokens: int) -> np.ndarray:
 def run_step(setup: Setup) -> Step:
     """On all ranks that run, as one CP group."""
     torch.set_num_threads(setup.threads)
-    model, stage = build_model(setup.dtype), setup.stage
-    rotary = model.model.rotary_emb
-    rotary.inv_freq = type(rotary)(model.config).inv_freq  # the cast has rounded them
+    model, stage = setup.build(setup.dtype), setup.stage
+    for rotary in spec_of(model.config).rotaries(model):
+        keep_frequencies_exact(rotary, model.config)  # the cast has rounded them
     input_ids, losses = torch.randint(SHAPE["vocab_size"], (1, setup.tokens)), []
     if stage:
         mesh = init_mesh(cp=dist.get_world_size(), device_type="cpu")
