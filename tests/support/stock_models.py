@@ -7,10 +7,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
 
+from longshard.models import spec_of
 from longshard.models.indexer import add_indexers
 from longshard.models.reference.step import reference_step
 from longshard.models.reference.tap import IndexerTap as IndexerTap
-from tests.support.compressed_models import compressed_step, tiny_compressed_model
+from tests.support.compressed_models import tiny_compressed_model
 from tests.support.masked_attention import masked_step
 
 MODEL_TYPES = ["deepseek_v32", "glm_moe_dsa"]
@@ -114,8 +115,6 @@ def padded(documents, side="right"):
 
 
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
-    if model.config.model_type == "deepseek_v4":
-        return compressed_step(model, documents, stage, lm_weight, indexer_weight)
-    if model.config.model_type not in MODEL_TYPES:
+    if spec_of(model.config).stores_indexers_apart:
         return masked_step(copy.deepcopy(model), documents, stage, lm_weight, indexer_weight)
     return reference_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight))[0]

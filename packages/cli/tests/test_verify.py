@@ -1,4 +1,5 @@
 import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,12 +8,13 @@ from peft import LoraConfig
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
+from longshard import kernels
 from longshard.cli import app
 from longshard.cli.verify.case import Case
 from longshard.collectives import Pending
-from longshard.dtensor import init_mesh
+from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import latent, registry, rope
+from longshard.models import MoE, build_on_meta, latent, registry, rope, spec_of
 from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
@@ -67,6 +69,30 @@ def test_planted_faults_are_found(bf16):
     assert not found & {"LM loss", "Indexer loss", "Top-k keys"}
 
 
+@on_ranks(2)
+def test_no_false_alarm_with_windows_and_entries():
+    mesh = init_mesh(cp=2)
+    tap._PROBABILITIES = 3 * 41 * 52  # three of the four heads at a time, each with its own sink
+    assert not failures(mesh, "deepseek_v4", ep=2, activation_checkpointing=True)
+    assert not failures(mesh, "deepseek_v4", "dense", bf16=True)
+    assert not failures(mesh, "deepseek_v4", "base", lora=LoraConfig(r=3, lora_alpha=6))
+    assert not failures(init_mesh(cp=1), "deepseek_v4", "frozen", bf16=True)
+
+
+@on_ranks(2)
+def test_wrong_entries_and_a_wrong_hash_route_are_found():
+    mesh, select = init_mesh(cp=2), kernels.lightning_indexer
+    with mock.patch.object(kernels, "lightning_indexer", lambda q, k, w, **rest: select(q, k, -w, **rest)):
+        assert failures(mesh, "deepseek_v4", "frozen") == {"Top-k keys"}
+    route = MoE.route
+
+    def by_the_next_token(moe, hidden, input_ids):
+        return route(moe, hidden, input_ids=input_ids.roll(-1))
+
+    with mock.patch.object(MoE, "route", by_the_next_token):
+        assert {"Chosen experts", "Gradients: MLPs"} <= failures(mesh, "deepseek_v4", "frozen", ep=2)
+
+
 @on_ranks(1)
 def test_a_mismatch_is_shown_and_fails_the_command():
     with wrong_indexer_rope(), mock.patch.object(dist, "destroy_process_group"):
@@ -102,6 +128,17 @@ def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, mo
     assert (case.folder, case.length > full.index_topk, cut["n_routed_experts"]) == (None, True, 8)
     assert cut["mlp_layer_types"][:2] == ["dense", "sparse"]
     assert cut.get("indexer_types") == (["full", "full", "shared"] if more else None)
+
+
+def test_a_cut_deepseek_v4_keeps_each_kind_of_layer_and_more_entries_than_topk():
+    flash = AutoConfig.for_model("deepseek_v4", compress_ratios=[0, 0, *[4, 128] * 20, 4])
+    case, spec = Case.of(flash, None, seed=0), spec_of(flash)
+    cut = {"layers": 3, "compress_rates": (0, 4, 128), "vocabulary": 1024, "experts": 8, "experts_per_token": 2}
+    assert spec.sizes(case.config) == replace(spec.sizes(flash), **cut)
+    assert [moe.block.is_hash for moe in spec.moes(build_on_meta(case.config))] == [True, False, False]
+    assert case.length // 4 == 640
+    with pytest.raises(UserError, match="at least 2052"):
+        Case.of(flash, 2051, seed=0)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 from torch import Tensor
 
 from longshard.dtensor import UserError
+from longshard.models import Sizes
 from longshard.train import Recall
 from longshard.train.batches.documents import IGNORED_LABEL
 from longshard.train.batches.sharding import MicroBatch
@@ -18,9 +19,9 @@ from longshard.train.batches.sharding import MicroBatch
 class Totals:
     """This rank's sums. A token's loss counts at the position of the query that predicts it, in ranges that double."""
 
-    def __init__(self, seq_len: int, topk: int) -> None:
+    def __init__(self, seq_len: int, sizes: Sizes) -> None:
         self._edges = [0, *(2**n for n in range(4, (seq_len - 1).bit_length())), seq_len]
-        self._topk, self._tokens = topk, 0
+        self._sizes, self._tokens = sizes, 0
         self._losses = torch.zeros(len(self._edges) - 1, 2, dtype=torch.float64)  # each range's sum and count
         self._recall = torch.zeros(len(Recall._fields) + 1, dtype=torch.float64)  # the sums, and their count
 
@@ -30,7 +31,8 @@ class Totals:
         self._losses.index_add_(0, ranges, torch.stack([-log_probs[0].cpu().double(), labelled.double()], 1))
         self._tokens += micro["shard"].totals.tokens
         if recall is not None:  # it is a mean over the queries that see more than top-k keys
-            self._recall += torch.tensor([*recall, 1], dtype=torch.float64) * (positions >= self._topk).sum()
+            queries = ((positions + 1) // self._sizes.index_rate > self._sizes.topk).sum()
+            self._recall += torch.tensor([*recall, 1], dtype=torch.float64) * queries
 
     def results(self, device: torch.device) -> dict[str, Any]:
         """The means over all ranks, as `--json` writes them. Every rank calls this."""
@@ -55,7 +57,8 @@ class Totals:
         }
 
 
-def show(console: Console, results: dict[str, Any], *, sparse: bool) -> None:
+def show(console: Console, results: dict[str, Any], *, sparse: bool, entries: bool) -> None:
+    """Print the results. `entries` says that the indexers select compressed entries rather than tokens."""
     table = Table(*(Column(name, justify="right") for name in ("Positions", "Tokens", "LM loss")), box=None)
     for row in results["loss_by_position"]:
         table.add_row(
@@ -68,7 +71,8 @@ def show(console: Console, results: dict[str, Any], *, sparse: bool) -> None:
         f"on {results['tokens']:,} tokens with {attention} attention."
     )
     if recall := results["recall"]:
+        keys, whole = ("entries", "the attention on all entries") if entries else ("keys", "dense attention")
         console.print(
-            f"Recall: the indexers' keys hold {recall['indexer']:.1%} of dense attention, the last "
-            f"{results['topk']} keys {recall['last_k']:.1%}, and a random choice {recall['random']:.1%}."
+            f"Recall: the indexers' {keys} hold {recall['indexer']:.1%} of {whole}, the last "
+            f"{results['topk']} {keys} {recall['last_k']:.1%}, and a random choice {recall['random']:.1%}."
         )

@@ -55,7 +55,7 @@ def work(options: EvalOptions, launcher: Launcher) -> int:
         ep=options.ep,
     )
     numbers, batch_size = range(inputs.sequences.per_epoch)[: options.sequences], mesh.size() // options.cp
-    totals = Totals(inputs.seq_len, inputs.sizes.topk)
+    totals = Totals(inputs.seq_len, inputs.sizes)
     with console.status("") as status:
         for first in numbers[::batch_size]:
             status.update(f"Sequence {first + 1:,} of {len(numbers):,}")
@@ -68,7 +68,7 @@ def work(options: EvalOptions, launcher: Launcher) -> int:
         "topk": inputs.sizes.topk or None,
     }
     results |= totals.results(mesh_device(mesh))
-    show(console, results, sparse=inputs.stage.attends_sparsely)
+    show(console, results, sparse=inputs.stage.attends_sparsely, entries=inputs.sizes.window > 0)
     if options.json and dist.get_rank() == 0:
         durable.write_text(options.json.resolve(), json.dumps(results, indent=2) + "\n")
     dist.destroy_process_group()

@@ -55,9 +55,13 @@ class Case:
         sizes = spec_of(config).sizes(config)
         check_ep(ep, sizes.experts)
         # Among few tokens, the rounding of one can stand out in a gradient.
-        length = length or sizes.topk + max(sizes.topk // 4, 256) + 1
-        if length <= sizes.topk:
-            raise UserError(f"--seq-len must be above top-k, {sizes.topk}, or the indexer decides nothing.")
+        covered = sizes.topk * sizes.index_rate
+        length = length or covered + max(covered // 4, 256) + 1
+        if length < (shortest := covered + sizes.index_rate):
+            raise UserError(
+                f"--seq-len must be at least {shortest}, for a query's keys to number above top-k, {sizes.topk}. "
+                "Otherwise the indexer decides nothing."
+            )
         # Weights and gradients, and about three square matrices for each head.
         squares = sizes.layers * (sizes.heads + sizes.index_heads) * 3
         is_large = 4 * (2 * build_on_meta(config).num_parameters() + squares * length**2) > _LARGE
@@ -78,7 +82,7 @@ class Case:
                 load_into_param(parameter, values)
 
     def documents(self, data_rank: int) -> list[Document]:
-        """Return a document longer than top-k between two short ones, with a quarter of the labels missing."""
+        """Return a document with more keys than top-k between two short ones, with a quarter of the labels missing."""
         generator = torch.Generator().manual_seed(self.seed + data_rank)
         documents = []
         for length in (self.length // 8 + data_rank | 1, self.length, 3):

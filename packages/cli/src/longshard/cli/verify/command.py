@@ -43,7 +43,9 @@ def verify(
     stage: StageFlag = None,
     seq_len: Annotated[
         int | None,
-        Option(min=2, max=2**16, help="Tokens in the longest document.", show_default="somewhat more than top-k"),
+        Option(
+            min=2, max=2**16, help="Tokens in the longest document.", show_default="a quarter more than top-k covers"
+        ),
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="The seed of the tokens and the random weights.")] = 0,
     cp: CpFlag = 1,

@@ -67,8 +67,13 @@ def compare(
 
 
 def _downcast(model: nn.Module, spec: ModelSpec) -> None:
-    """Cast to bf16 as `from_pretrained` does, which spares the buffers and the type's fp32 modules."""
-    spared = {p for name, module in model.named_modules() if spec.stays_fp32(name) for p in module.parameters()}
+    """Cast to bf16 as `from_pretrained` does, which spares the buffers and what the type keeps in fp32."""
+    spared = {parameter for name, parameter in model.named_parameters() if spec.is_fp32_parameter(name)}
+    for name, module in model.named_modules():
+        if spec.stays_fp32(name):
+            spared |= set(module.parameters())
+            if isinstance(module, nn.Linear):  # not every type casts the input for it
+                module.register_forward_pre_hook(lambda _module, inputs: inputs[0].float())
     for parameter in set(model.parameters()) - spared:
         parameter.data = parameter.data.bfloat16()
 
@@ -116,12 +121,12 @@ def _disagreements(choices: Sequence[Choices], references: Sequence[ReferenceCho
 
 def _shortfall(scores: Tensor, given: Tensor, own: Tensor) -> Tensor:
     """The most that a given key scores below one that was left out, in deviations of its query's scores."""
-    if not is_valid_selection(given, own.shape[1]):
+    if not is_valid_selection(given, scores, own.shape[1]):
         return torch.tensor(math.inf)
-    visible = torch.ones_like(scores, dtype=torch.bool).tril()
-    chosen = visible.new_zeros(len(scores), len(scores) + 1).scatter(1, given.long() + 1, True)[:, 1:]
-    gaps = scores.masked_fill(chosen | ~visible, -math.inf).amax(1) - scores.masked_fill(~chosen, math.inf).amin(1)
+    visible = scores > -math.inf
+    chosen = visible.new_zeros(len(scores), scores.shape[1] + 1).scatter(1, given.long() + 1, True)[:, 1:]
+    gaps = scores.masked_fill(chosen, -math.inf).amax(1) - scores.masked_fill(~chosen, math.inf).amin(1)
     seen = scores.masked_fill(~visible, math.nan)
-    deviations = (seen - seen.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+    deviations = (seen - seen.nanmean(1, keepdim=True)).square().nanmean(1).sqrt().where(visible.any(1), 0)
     # A query whose scores are nearly all alike must not magnify their rounding.
     return (gaps.clamp_min(0) / deviations.clamp_min(deviations.mean() + 1e-30)).max()

@@ -30,25 +30,31 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     micro = shard_batch(_packed(documents, bounds), mesh)
 
     keys, experts = list[Tensor](), dict[nn.Module, Tensor]()
-    layers = spec_of(case.config).layers(model)
+    spec = spec_of(case.config)
+    layers = spec.layers(model)
     routers = {number: layer.moe.router for number, layer in enumerate(layers) if layer.moe is not None}
     for router in routers.values():
         router.register_forward_hook(lambda module, _inputs, outputs: experts.__setitem__(module, outputs[2]))
     observer = (lambda *seen: keys.append(seen[-1])) if Stage(options["stage"]).attends_sparsely else None
     out = model(**micro, observer=observer)
     # Before backward, in which a checkpointed layer shows its keys once more.
-    visible = visible_keys(micro["shard"].layout)
-    all_keys = [unshard(visible.to_positions(indices)[:, :, 0], micro)[0].cpu() for indices in keys]
+    selecting = [n for n, layer in enumerate(layers) if layer.indexer is not None or spec.shared_topk_argument]
+    all_keys = {}
+    for number, indices in zip(selecting if observer else [], keys, strict=True):
+        positions = visible_keys(micro["shard"].layout, layers[number].pattern).to_positions(indices)
+        all_keys[number] = unshard(positions[:, :, 0], micro)[0].cpu()
     out.loss.backward()
 
     all_experts = {layer: unshard(experts[router][None], micro)[0].cpu() for layer, router in routers.items()}
+    rate = spec.sizes(case.config).index_rate
+    first_keys = [0, *accumulate((stop - start) // rate for start, stop in pairwise(bounds[:-1]))]
     choices = [
         Choices(
             # A key before its document turns negative, and is then missing.
-            {layer: (indices[start:stop] - start).clamp_min(-1) for layer, indices in enumerate(all_keys)},
+            {layer: (indices[start:stop] - first_key).clamp_min(-1) for layer, indices in all_keys.items()},
             {layer: chosen[start:stop].clone() for layer, chosen in all_experts.items()},
         )
-        for start, stop in pairwise(bounds)
+        for (start, stop), first_key in zip(pairwise(bounds), first_keys, strict=True)
     ]
     leads = dist.get_rank() == 0
     by_rank: list[list[Choices]] = [[] for _ in range(mesh.size())]

@@ -31,9 +31,13 @@ def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
     add_indexers(model)
-    generator = torch.Generator().manual_seed(seed)
+    generator, sizes = torch.Generator().manual_seed(seed), spec_of(config).sizes(config)
     for name, tensor in model.state_dict().items():
-        if tensor.ndim > 1:
+        if not tensor.is_floating_point():  # a hash router's table, with different experts for each token id
+            tensor.copy_(torch.rand(len(tensor), sizes.experts, generator=generator).argsort(1)[:, : tensor.shape[1]])
+        elif name.endswith(".sinks"):  # each weighs about as much as its head's keys together
+            tensor.normal_(math.log(sizes.topk + sizes.window), 1, generator=generator)
+        elif tensor.ndim > 1:
             tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
         else:  # no norm is the identity, and no bias is zero
             tensor.normal_(float(name.endswith("weight")), 0.1, generator=generator)
@@ -51,15 +55,14 @@ def shrink_config(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
         A config with the same heads, widths, RoPE and top-k.
     """
     sizes, shares = spec_of(config).sizes(config), "shared" in getattr(config, "indexer_types", ())
+    kinds = {name: [*dict.fromkeys(getattr(config, name, None) or ())] for name in ("layer_types", "mlp_layer_types")}
     # With two indexers before it, a layer that shares a selection can take the wrong one.
-    layers = min(sizes.layers, 3 if shares else 2)
-    kinds = [kind for kind in ("dense", "sparse") if kind in getattr(config, "mlp_layer_types", ())]
+    layers = min(sizes.layers, max(3 if shares else 2, *map(len, kinds.values())))
     has_dense_mlps = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1
     changes: dict[str, object] = {
         "num_hidden_layers": layers,
-        "layer_types": (getattr(config, "layer_types", None) or [])[:layers],
+        **{name: each + each[-1:] * (layers - len(each)) for name, each in kinds.items()},
         "indexer_types": ["full"] * (layers - shares) + ["shared"] * shares,
-        "mlp_layer_types": kinds[:1] + kinds[-1:] * (layers - 1),
         "mlp_only_layers": [0] if has_dense_mlps else [],
         "decoder_sparse_step": 1,
         "vocab_size": min(sizes.vocabulary, _VOCABULARY),
@@ -67,7 +70,7 @@ def shrink_config(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
     }
     if sizes.experts > (experts := math.lcm(_EXPERTS, ep)):
         changes |= {"n_routed_experts": experts, "num_experts": experts, "topk_group": 1}
-        changes["n_group"] = min(getattr(config, "n_group", 1), 2)
+        changes["n_group"] = min(getattr(config, "n_group", None) or 1, 2)
         changes["num_experts_per_tok"] = min(sizes.experts_per_token, 2)
     shrunk = copy.deepcopy(config)
     shrunk.update({name: value for name, value in changes.items() if getattr(config, name, None) is not None})

@@ -14,7 +14,7 @@ class Choices(NamedTuple):
     """The discrete choices for one document, by layer. Rounding flips those that are nearly tied."""
 
     keys: dict[int, Tensor]
-    """`[tokens, top-k]`: positions in the document, and -1 for an unused slot."""
+    """`[tokens, top-k]`: the document's tokens or compressed entries by number, and -1 for an unused slot."""
     experts: dict[int, Tensor]
     """`[tokens, experts a token]`."""
 
@@ -24,7 +24,7 @@ class ReferenceChoices(NamedTuple):
 
     choices: Choices
     scores: dict[int, Tensor]
-    """Each indexer's scores, `[tokens, tokens]`."""
+    """Each indexer's scores, `[tokens, keys]`, with -inf for the keys that a query cannot see."""
 
 
 @dataclass
@@ -38,9 +38,15 @@ class Outcome:
     """`[tokens, vocabulary]` for each document. Only the reference keeps them."""
 
 
-def is_valid_selection(keys: Tensor, topk: int) -> bool:
-    """Whether every query of `keys`, `[tokens, top-k]`, has as many keys as it should, all different and none later."""
-    positions, ordered = torch.arange(len(keys), device=keys.device), keys.sort().values
+def is_valid_selection(keys: Tensor, scores: Tensor, topk: int) -> bool:
+    """Whether every query has as many keys as it should, all different and all visible.
+
+    Args:
+        keys: `[tokens, top-k]`, as in `Choices`.
+        scores: `[tokens, keys]`, as in `ReferenceChoices`.
+        topk: How many keys a query takes, if it sees so many.
+    """
+    visible, ordered = (scores > -torch.inf).sum(1), keys.sort().values
     repeated = (ordered.diff() == 0) & (ordered[:, 1:] >= 0)
-    counted = torch.equal((keys >= 0).sum(1), (positions + 1).clamp_max(topk))
-    return counted and not (repeated.any() or (keys > positions[:, None]).any())
+    counted = torch.equal((keys >= 0).sum(1), visible.clamp_max(topk))
+    return counted and not (repeated.any() or (keys >= visible[:, None]).any())

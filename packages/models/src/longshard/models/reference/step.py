@@ -58,7 +58,13 @@ def reference_step(
 
 
 def _divergence(record: Record) -> Tensor:
-    """The KL divergence of the indexer's softmax from attention's, over the attended keys and summed over queries."""
-    unused, positions = record.indices < 0, record.indices.long().clamp_min(0)
-    predicted = record.scores.gather(1, positions).masked_fill(unused, -torch.inf).log_softmax(1).masked_fill(unused, 0)
-    return kl_div(predicted, record.probabilities[0].gather(1, positions).masked_fill(unused, 0), reduction="sum")
+    """The KL divergence of the indexer's softmax from attention's, over the attended keys and summed over queries.
+
+    A window or a sink takes a different share of each head's probability. So the heads are summed first, and the sum is
+    then normalised. A query that sees none of the indexer's keys adds 0.
+    """
+    unused, keys = record.indices < 0, record.indices.long().clamp_min(0)
+    limits = torch.finfo(record.scores.dtype)
+    predicted = record.scores.gather(1, keys).masked_fill(unused, limits.min).log_softmax(1).masked_fill(unused, 0)
+    mass = record.probabilities[0].gather(1, keys).masked_fill(unused, 0)
+    return kl_div(predicted, mass / mass.sum(1, keepdim=True).clamp_min(limits.tiny), reduction="sum")

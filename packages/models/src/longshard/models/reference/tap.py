@@ -1,5 +1,6 @@
 """Record what a Hugging Face model's indexers and routers do, and make their choices for them."""
 
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -22,14 +23,14 @@ _PROBABILITIES = 2**25
 
 
 class Record(NamedTuple):
-    """One call of one indexer, for one document."""
+    """One call of one indexer, for one document. Its keys are the document's tokens, or its compressed entries."""
 
     scores: Tensor
-    """`[tokens, tokens]`, with gradients."""
+    """`[tokens, keys]`, with gradients, and -inf for the keys that a query cannot see."""
     indices: Tensor
     """`[tokens, top-k]`: the keys that attention saw, and -1 for an unused slot."""
     probabilities: Tensor
-    """Attention's probabilities, averaged over the heads: `[1, tokens, tokens]`."""
+    """`[1, tokens, keys]`: attention's probabilities, averaged over the heads. A window and a sink take the rest."""
 
 
 class IndexerTap:
@@ -40,7 +41,7 @@ class IndexerTap:
 
     Args:
         model: A model with eager attention, which is then called on one document at a time.
-        dense: Whether attention sees all earlier keys, whatever the indexers score.
+        dense: Whether attention sees all visible keys, whatever the indexers score.
     """
 
     def __init__(self, model: PreTrainedModel, dense: bool) -> None:
@@ -53,10 +54,10 @@ class IndexerTap:
         layers = self._spec.layers(self._model)
         source = sys.modules[type(layers[0].attention).__module__]
         self._replace(source, "eager_attention_forward", partial(_in_groups_of_heads, source.eager_attention_forward))
-        if layers[0].indexer is not None and not isinstance(layers[0].indexer, Indexer):
-            self._replace(source, "select_indexer_tokens", partial(self._select, source.select_indexer_tokens))
-            self._replace(source, "select_topk_indices", partial(source.select_topk_indices, deterministic=True))
-        for number, (_, attention, indexer, moe) in enumerate(layers):
+        if not self._spec.stores_indexers_apart:
+            self._replace(source, "select_topk_indices", self._select)
+        for number, layer in enumerate(layers):
+            attention, indexer, moe = layer.attention, layer.indexer, layer.moe
             if isinstance(indexer, Indexer):
                 mask = partial(self._mask_attention, number, indexer)
                 self._undo.enter_context(attention.register_forward_pre_hook(mask, with_kwargs=True))
@@ -84,55 +85,58 @@ class IndexerTap:
             self._undo.callback(delattr, owner, name)
         setattr(owner, name, value)
 
-    def _run_indexer(self, layer: int, indexer: nn.Module, hidden_states: Tensor, q_resid: Tensor, **rest: Any) -> Any:
-        """Run one of transformers' indexers, without its `no_grad`."""
+    def _run_indexer(self, layer: int, indexer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Run one of transformers' indexers on detached inputs, and without its `no_grad`."""
 
-        def run(*inputs: Tensor) -> Any:
+        def run(*inputs: Any) -> Any:
             self._layer = layer
-            return inspect.unwrap(type(indexer).forward)(indexer, *inputs, **rest)
+            named = {name: _detached(value) for name, value in kwargs.items()}
+            return inspect.unwrap(type(indexer).forward)(indexer, *inputs, **named)
 
         # Without a checkpoint, every layer would keep a square of logits for each head.
-        return checkpoint(run, hidden_states.detach(), q_resid.detach(), use_reentrant=False)
+        return checkpoint(run, *map(_detached, args), use_reentrant=False)
 
-    def _select(self, select: Callable[..., Tensor], scores: Tensor, mask: Tensor, topk: int, **_: object) -> Tensor:
-        own = select(scores.detach(), mask, scores.shape[-1] if self._dense else topk)
-        return self._choose(self._layer, scores[0], own[0], topk)[None]
+    def _select(self, scores: Tensor, topk: int, **_: object) -> Tensor:
+        """In place of transformers' `select_topk_indices`, whose caller has masked the keys that a query cannot see."""
+        return self._choose(self._layer, scores[0], topk)[None]
 
     def _mask_attention(self, layer: int, indexer: Indexer, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         """A pre-hook. transformers knows nothing of an added indexer, so its selection becomes attention's mask."""
         hidden = kwargs["hidden_states"].detach()
         scores = checkpoint(_index_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
         future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        best = scores.detach().masked_fill(future, -torch.inf).argsort(dim=1, descending=True, stable=True)
-        own = best.masked_fill(future, -1)[:, : None if self._dense else indexer.topk]
-        indices = self._choose(layer, scores, own, indexer.topk)
+        indices = self._choose(layer, scores.masked_fill(future, -torch.inf), indexer.topk)
         mask = hidden.new_full((len(scores), len(scores) + 1), -torch.inf).scatter(1, indices + 1, 0)[:, 1:]
         return args, kwargs | {"attention_mask": mask[None, None]}
 
-    def _choose(self, layer: int, scores: Tensor, own: Tensor, topk: int) -> Tensor:
-        indices = own
+    def _choose(self, layer: int, scores: Tensor, topk: int) -> Tensor:
+        best, order = scores.detach().sort(dim=1, descending=True, stable=True)
+        indices = own = order.masked_fill(best == -torch.inf, -1)[:, : None if self._dense else topk]
         if self._given and self._given.keys:
             self._own.choices.keys[layer], self._own.scores[layer] = own.cpu(), scores.detach().cpu()
             given = self._given.keys[layer].to(own)
-            indices = given if is_valid_selection(given, topk) else own
+            indices = given if is_valid_selection(given, scores, topk) else own
         self._pending = (scores, indices)
         return indices
 
     def _record(self, _attention: nn.Module, _inputs: object, outputs: tuple[Tensor, ...]) -> None:
-        self.records.append(Record(*self._pending, outputs[1].detach().float().mean(1)))
+        scores, indices = self._pending
+        # Where there are entries, attention's columns are the tokens and then the entries.
+        self.records.append(Record(scores, indices, outputs[1][..., -scores.shape[1] :].detach().float().mean(1)))
 
-    def _route(self, layer: int, router: nn.Module, hidden_states: Tensor) -> Any:
-        route = partial(type(router).forward, router, hidden_states)
+    def _route(self, layer: int, router: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        route = partial(type(router).forward, router, *args, **kwargs)
         logits, _, own = routing = route()
         if self._given is None:
             return routing
         self._own.choices.experts[layer], given = own.cpu(), self._given.experts[layer].to(own)
-        if (name := self._spec.routing_bias) is None:
+        if (name := self._spec.routing_bias) is None or not hasattr(router, name):
+            # A hash router has no near-ties. It calls no `topk`, and so keeps to its table.
             with _GivenTopk(given):
                 return route()
         # The bias steers the choice and not the weights, so with one for each token the router does the rest.
         bias = router.get_buffer(name)
-        setattr(router, name, torch.zeros_like(logits).scatter(1, given, 9))
+        setattr(router, name, torch.zeros_like(logits).scatter(1, given, 1e4))
         try:
             return route()
         finally:
@@ -159,6 +163,10 @@ def _index_scores(indexer: Indexer, hidden: Tensor, angles: tuple[Tensor, Tensor
     return torch.einsum("si,sit->st", weights[0], logits.relu())
 
 
+def _detached(value: object) -> object:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
 def _in_groups_of_heads(
     eager: Callable[..., tuple[Tensor, Tensor]],
     module: nn.Module,
@@ -166,16 +174,24 @@ def _in_groups_of_heads(
     key: Tensor,
     value: Tensor,
     mask: Tensor,
-    **options: object,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Run transformers' attention on a few key heads at a time. At full size, all at once would take 9 GiB a layer."""
-    heads, group = query.shape[1], query.shape[1] // key.shape[1]
-    step = max(1, _PROBABILITIES // (group * query.shape[2] * key.shape[2]))
-    if step >= key.shape[1]:
+    """Run transformers' attention on a few heads at a time. At full size, all at once would take 9 GiB a layer."""
+    heads, step = query.shape[1], max(1, _PROBABILITIES // (query.shape[2] * key.shape[2]))
+    if step >= heads:
         return eager(module, query, key, value, mask, **options)
+
+    def attend(some: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        # transformers reads the size of a group of query heads, and any sinks, from the module.
+        part, key_heads = copy.copy(module), numbers // (heads // key.shape[1])
+        vars(part)["num_key_value_groups"] = 1
+        if (sinks := options.get("s_aux")) is not None:
+            vars(part)["sinks"] = sinks[numbers]
+        return eager(part, some, key[:, key_heads], value[:, key_heads], mask, **options)
+
     outputs, mean = [], query.new_zeros((), dtype=torch.float32)
-    for some in zip(query.split(step * group, 1), key.split(step, 1), value.split(step, 1), strict=True):
-        output, probabilities = checkpoint(partial(eager, **options), module, *some, mask, use_reentrant=False)
+    for some in zip(query.split(step, 1), torch.arange(heads, device=query.device).split(step), strict=True):
+        output, probabilities = checkpoint(attend, *some, use_reentrant=False)
         outputs.append(output)
         mean = mean + probabilities.detach().sum(1, keepdim=True, dtype=torch.float32) / heads
     return torch.cat(outputs, 2), mean
