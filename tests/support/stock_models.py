@@ -15,6 +15,8 @@ from tests.support.compressed_models import tiny_compressed_model
 from tests.support.masked_attention import masked_step
 
 MODEL_TYPES = ["deepseek_v32", "glm_moe_dsa"]
+GATED_TYPES = ["hy_v4", "axk2"]
+"""Latent attention as in `MODEL_TYPES`, with a gate on its output."""
 GROUPED_TYPES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
 VOCABULARY, TOPK = 61, 6
 _SHAPE = {
@@ -50,7 +52,10 @@ _GROUPED_SHAPE = {
     "head_dim": 8,
     "initializer_range": 0.2,
 }
+_NO_TOKENS = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 _OF_TYPE = {
+    "axk2": _NO_TOKENS | {"gated_norm_rank": 5, "n_group": None, "topk_group": None},
+    "hy_v4": _NO_TOKENS | {"hc_mult": 2, "swiglu_limit": 1.5, "learnable_sink_init": 1.0},
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
 }
@@ -66,9 +71,9 @@ def tiny_model(model_type="deepseek_v32", **changes):
     """The same weights in every process. No norm is the identity, and no bias is zero."""
     if model_type == "deepseek_v4":
         return tiny_compressed_model(**changes)
-    if model_type == "glm_moe_dsa":
+    if model_type in ("glm_moe_dsa", "hy_v4"):
         changes.setdefault("indexer_types", ["full", "full", "shared"])
-    if model_type not in MODEL_TYPES:
+    if model_type not in MODEL_TYPES + GATED_TYPES:
         changes = ADDED_INDEXERS | changes
     return _random_model(model_type, changes)
 
@@ -79,7 +84,7 @@ def tiny_dense_model(model_type, **changes):
 
 
 def _random_model(model_type, changes):
-    shape = _SHAPE if model_type in MODEL_TYPES else _GROUPED_SHAPE | _OF_TYPE.get(model_type, {})
+    shape = (_SHAPE if model_type in MODEL_TYPES + GATED_TYPES else _GROUPED_SHAPE) | _OF_TYPE.get(model_type, {})
     torch.manual_seed(1)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | changes)))
     add_indexers(model)

@@ -7,14 +7,14 @@ from transformers import AutoConfig
 
 from longshard.dtensor import UserError
 from longshard.models import model_types, register, spec_of, transformers_private
-from tests.support.stock_models import GROUPED_TYPES, MODEL_TYPES, TOPK, tiny_dense_model, tiny_model
+from tests.support.stock_models import GATED_TYPES, GROUPED_TYPES, MODEL_TYPES, TOPK, tiny_dense_model, tiny_model
 
 
 def test_every_built_in_type_is_tested():
-    assert model_types() == MODEL_TYPES + GROUPED_TYPES
+    assert set(model_types()) == {"deepseek_v4", *MODEL_TYPES, *GATED_TYPES, *GROUPED_TYPES}
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES + GROUPED_TYPES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES + GATED_TYPES + GROUPED_TYPES)
 def test_the_sizes_are_those_of_the_tensors(model_type):
     model = tiny_model(model_type)
     spec = spec_of(model.config)
@@ -29,6 +29,21 @@ def test_the_sizes_are_those_of_the_tensors(model_type):
     assert (sizes.vocabulary, sizes.hidden) == spec.head(model).weight.shape
     assert sizes.output == layer.attention.o_proj.in_features
     assert sizes.experts == (len(layer.moe.experts.down_proj) if layer.moe else 0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "message"),
+    [
+        ("hy_v4", {"swiglu_limit": 0.0}, "transformers clamps"),
+        ("hy_v4", {"hc_mult": 0}, "hc_mult"),
+        ("hy_v4", {"num_hidden_layers": 2, "indexer_types": ["shared", "full"]}, "no earlier top-k"),
+        ("axk2", {"index_head_dim": 16}, "channels that RoPE rotates"),
+        ("axk2", {"num_key_value_heads": 4}, "num_key_value_heads"),
+    ],
+)
+def test_a_latent_config_that_would_not_train_exactly_is_refused(model_type, changes, message):
+    with pytest.raises(UserError, match=message):
+        spec_of(AutoConfig.for_model(model_type, **changes))
 
 
 def test_a_dense_model_has_no_top_k():

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from longshard import kernels
 
+from .merging import merge_attention
+
 
 class IndexOperands(NamedTuple):
     """The arguments of `lightning_indexer`."""
@@ -144,6 +146,8 @@ class LatentQueries(NamedTuple):
     value_expansion: Tensor
     """`[C, N, V]`."""
     scale: float
+    sinks: Tensor | None = None
+    """`[N]`: each head's logit for one more key, which has no value. It is not scaled."""
 
     def attend(
         self,
@@ -162,15 +166,22 @@ class LatentQueries(NamedTuple):
             scale=self.scale,
             topk_indices=topk_indices,
             key_ranges=key_ranges,
-            return_target="auto" if with_target else False,
+            return_lse=self.sinks is not None,
+            # The kernel's target counts all heads alike, but a head counts less the more of it goes to its sink.
+            return_target="auto" if with_target and self.sinks is None else False,
             check_indices=check_indices,
         )
-        return results[0], SoftmaxStats(*results[1:])
+        if self.sinks is None:
+            return results[0], SoftmaxStats(*results[1:])
+        output, row_max, row_sum, lse = results
+        merged = merge_attention([output], [lse], self.sinks)
+        return merged.output, SoftmaxStats(row_max, row_sum, head_weights=merged.head_weights(lse))
 
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        without_values = self._replace(value_expansion=self.value_expansion[..., :0])
+        """Of the keys alone, without the sinks."""
+        without_values = self._replace(value_expansion=self.value_expansion[..., :0], sinks=None)
         return without_values.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
     def indexer_loss(
@@ -190,6 +201,7 @@ class LatentQueries(NamedTuple):
             scale=self.scale,
             topk_indices=topk_indices,
             key_ranges=key_ranges,
+            head_weights=stats.head_weights,
             target=stats.target,
             check_indices=check_indices,
         )

@@ -4,17 +4,20 @@ from .configs import build_on_meta, read_config, read_config_as_saved
 from .converting import convert
 from .grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
 from .inference import from_pretrained
+from .latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
 from .registry import model_types, register, require_indexers, spec_of
 from .sizes import Sizes
 from .spec import Layer, ModelSpec, ModulePaths, MoE, is_indexer
 
 __all__ = [
     "GroupedAttention",
+    "LatentAttention",
     "Layer",
     "MoE",
     "ModelSpec",
     "ModulePaths",
     "NormedGroupedAttention",
+    "QueryProjections",
     "Sizes",
     "build_on_meta",
     "convert",
@@ -22,6 +25,8 @@ __all__ = [
     "grouped_sizes",
     "grouped_spec",
     "is_indexer",
+    "latent_sizes",
+    "latent_spec",
     "model_types",
     "read_config",
     "read_config_as_saved",

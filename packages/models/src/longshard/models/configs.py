@@ -114,9 +114,8 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
         raise UserError(f"transformers cannot build a model from this config.json: {error!r}") from error
     if spec.stores_indexers_apart:
         add_indexers(model)
-    for name, module in model.named_modules():
-        if spec.stays_fp32(name):
-            module.to(torch.promote_types(dtype, torch.float32))
+    for module in spec.fp32_parts(model):
+        module.to(torch.promote_types(dtype, torch.float32))
     for name, parameter in model.named_parameters():
         if spec.is_fp32_parameter(name):
             parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32))

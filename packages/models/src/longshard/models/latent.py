@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,8 +48,21 @@ class _Attention(nn.Module):
     scaling: float
 
 
+class QueryProjections(NamedTuple):
+    """What latent attention computes from its input on the query side."""
+
+    latent: Tensor
+    """`[1, S, query latent]`, after its norm. The indexer's queries come from it too."""
+    heads: Tensor
+    """`[1, S, N, D + R]`, before RoPE."""
+    gate: Tensor | None = None
+    """`[1, S, N, V]`: logits whose sigmoid multiplies the heads' outputs."""
+
+
 class LatentAttention:
     """The `AttentionSteps` of one call of a latent attention module.
+
+    A subclass may override `project_queries`, and give `queries` sinks.
 
     Args:
         module: transformers' attention module.
@@ -66,7 +79,9 @@ class LatentAttention:
 
     def index_key(self) -> Tensor:
         indexer = self.module.indexer
-        return self._rotate_indexer(indexer.k_norm(indexer.wk(self.hidden.detach()))[:, :, None], self.angles)
+        key = indexer.wk(self.hidden.detach())
+        key = indexer.k_norm(key.to(indexer.k_norm.weight.dtype)).to(key.dtype)  # a type may keep this norm in fp32
+        return self._rotate_indexer(key[:, :, None], self.angles)
 
     def keys(self) -> list[Tensor]:
         module = self.module
@@ -74,10 +89,15 @@ class LatentAttention:
         latent, rope = joined.split([module.kv_lora_rank, module.qk_rope_head_dim], -1)
         return [module.kv_a_layernorm(latent).to(joined.dtype), rotate_pairs(rope, self.angles)]
 
+    def project_queries(self) -> QueryProjections:
+        module = self.module
+        latent = module.q_a_layernorm(module.q_a_proj(self.hidden))
+        return QueryProjections(latent, module.q_b_proj(latent).unflatten(2, (module.num_heads, -1)))
+
     def queries(self) -> LatentQueries:
         module = self.module
-        self._query_latent: Tensor = module.q_a_layernorm(module.q_a_proj(self.hidden))
-        heads = module.q_b_proj(self._query_latent).unflatten(2, (module.num_heads, -1))
+        self._query_latent, heads, gate = self.project_queries()
+        self._gate = None if gate is None else gate.sigmoid()
         query, query_rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
         # A copy, so that backward does not keep the rope part twice.
         query, query_rope = query.contiguous(), rotate_pairs(query_rope, self.angles)
@@ -96,17 +116,27 @@ class LatentAttention:
         return query, weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
 
     def output(self, heads: Tensor) -> Tensor:
-        output: Tensor = self.module.o_proj(heads.flatten(2))
+        gated = heads if self._gate is None else heads * self._gate
+        output: Tensor = self.module.o_proj(gated.flatten(2))
         return output
 
 
-def latent_spec(model_type: str, rotate_indexer: Rotation) -> ModelSpec:
-    """The spec of a type that has DeepSeek-V3.2's layers and names."""
+def latent_spec(model_type: str, rotate_indexer: Rotation, steps: type[LatentAttention] = LatentAttention) -> ModelSpec:
+    """The spec of a type that has DeepSeek-V3.2's layers and names.
+
+    Args:
+        model_type: The `model_type` of its config.
+        rotate_indexer: Applies RoPE to the indexer's `[1, S, heads, width]` queries or key.
+        steps: The class of its attention's steps.
+
+    Returns:
+        A spec, to be changed with `dataclasses.replace` where the type differs.
+    """
     attention = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
     return ModelSpec(
         model_type=model_type,
-        attention=partial(LatentAttention, rotate_indexer=rotate_indexer),
-        sizes=_sizes,
+        attention=partial(steps, rotate_indexer=rotate_indexer),
+        sizes=latent_sizes,
         lora_targets=(*attention, "wq_b", "wk", "weights_proj"),
         check_config=_check_config,
         unused_mask=lambda: {"indexed_attention": None},
@@ -116,7 +146,8 @@ def latent_spec(model_type: str, rotate_indexer: Rotation) -> ModelSpec:
     )
 
 
-def _sizes(config: PreTrainedConfig) -> Sizes:
+def latent_sizes(config: PreTrainedConfig) -> Sizes:
+    """The sizes of a config that has DeepSeek-V3.2's names."""
     heads = config.num_attention_heads
     return Sizes(
         layers=config.num_hidden_layers,
@@ -145,6 +176,8 @@ def _check_config(config: PreTrainedConfig) -> None:
         raise UserError("In latent attention, num_key_value_heads must equal num_attention_heads.")
     if config.index_topk < 1:
         raise UserError(f"index_topk must be positive, not {config.index_topk}. Stage base attends to all keys.")
+    if config.index_head_dim < config.qk_rope_head_dim:
+        raise UserError(f"index_head_dim must be at least the {config.qk_rope_head_dim} channels that RoPE rotates.")
     if config.n_routed_experts < 1:
         raise UserError("n_routed_experts must be positive, also if no layer has experts.")
     if getattr(config, "indexer_types", ["full"])[0] != "full":

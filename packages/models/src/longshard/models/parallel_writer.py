@@ -9,7 +9,7 @@ A rank that does not share the first rank's folder writes nothing, and sends all
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -37,6 +37,16 @@ class ShardedItem(TensorHeader):
     """For each whole copy of the tensor, in the order of the ranks: the ranks that hold rows, and those rows."""
     read: Callable[[slice], Tensor]
     """Returns rows that this rank holds, in any dtype and on any device. It must not wait for other ranks."""
+    parts: "Sequence[ShardedItem]" = ()
+    """If it comes from `stacked`: the tensors that are written in its place."""
+    offset: int = 0
+    """For one of those, the bytes before it under its key."""
+
+
+def stacked(parts: Sequence[ShardedItem]) -> ShardedItem:
+    """One tensor from several of one key and shape, which lie along a new first dimension, as fused experts do."""
+    placed = [replace(part, offset=number * part.size) for number, part in enumerate(parts)]
+    return replace(parts[0], shape=(len(parts), *parts[0].shape), parts=placed)
 
 
 _Rows = tuple[ShardedItem, slice]
@@ -115,7 +125,7 @@ class WritePlan:
         self.sent, self.received = defaultdict[int, list[_Rows]](list), defaultdict[int, list[_Rows]](list)
         """Rows by the other rank. This rank's own count as received from itself."""
         for bundle, writer in zip(bundles, writers, strict=True):
-            for item in bundle:
+            for item in chain.from_iterable(whole.parts or [whole] for whole in bundle):
                 holders = item.replicas[writer * len(item.replicas) // ranks]
                 if writer == rank:
                     for holder, held in holders.items():
@@ -156,7 +166,7 @@ class _OwnFiles:
         by_file = defaultdict[Path, list[tuple[int, Tensor]]](list)
         for (item, rows), part in zip(message, data.cpu().split(list(map(_size, message)) or [0]), strict=False):
             path, start = self._places[item.key]
-            by_file[path].append((start + _size((item, slice(0, rows.start))), part))
+            by_file[path].append((start + item.offset + _size((item, slice(0, rows.start))), part))
         for path, parts in by_file.items():
             with path.open("r+b") as file:
                 for offset, part in parts:

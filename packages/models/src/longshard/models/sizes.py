@@ -34,6 +34,14 @@ class Sizes:
     query_latent: int = 0
     output_latent: int = 0
     """The width between the two output projections, if there are two."""
+    output_gate: bool = False
+    """Whether a sigmoid gate multiplies each channel of the heads' outputs."""
+    sinks: bool = False
+    """Whether each head's softmax has one more logit, for a key without a value."""
+    gated_norms: bool = False
+    """Whether a sigmoid gate, in fp32, follows the norms before attention and before the experts."""
+    fp32_head: bool = False
+    """Whether the language-model head computes in fp32."""
     streams: int = 1
     """How many residual streams of `hidden` values pass from layer to layer."""
     window: int = 0

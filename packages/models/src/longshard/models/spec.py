@@ -130,6 +130,8 @@ class ModelSpec:
         default_factory=lambda: {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     )
     """For each fused parameter of the experts, the projections that its rows become in each expert's own keys."""
+    stores_experts_fused: bool = False
+    """Whether exports keep those parameters whole, because transformers reads no key of one expert for this type."""
     stored_name: Callable[[str], str] = lambda name: name
     """Turns a tensor's name in memory into its key on disk."""
 
@@ -162,6 +164,12 @@ class ModelSpec:
     def stays_fp32(self, module_name: str) -> bool:
         """Whether the module of this name is one of `fp32_modules`."""
         return module_name.endswith(self.fp32_modules)
+
+    def fp32_parts(self, model: nn.Module) -> set[nn.Module]:
+        """The model's `fp32_modules`. A tied head is none of them, since it has the embedding's dtype."""
+        found = {module for name, module in model.named_modules() if self.stays_fp32(name)}
+        head = self.head(model)
+        return found - {head} if head.weight is self.embedding(model).weight else found
 
     def is_fp32_parameter(self, name: str) -> bool:
         """Whether the parameter of this name is one of `fp32_parameters`, or belongs to one of `fp32_modules`."""

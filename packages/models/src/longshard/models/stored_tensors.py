@@ -54,7 +54,7 @@ def stored_tensors(model: PreTrainedModel, present: Container[str] = ()) -> Iter
             continue
         (experts, rows, columns), module = tensor.shape, name.rpartition(".")[0]
         for expert in range(experts):
-            if key in present:
+            if key in present or spec.stores_experts_fused:
                 yield StoredTensor(key, name, (rows, columns), tensor, expert, fused=True)
                 continue
             shape = (rows // len(parts), columns)

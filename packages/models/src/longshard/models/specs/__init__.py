@@ -1,11 +1,13 @@
 """The built-in model types, one file each."""
 
-from . import deepseek_v4, deepseek_v32, glm_moe_dsa, llama, mistral, qwen2, qwen3, qwen3_moe
+from . import axk2, deepseek_v4, deepseek_v32, glm_moe_dsa, hy_v4, llama, mistral, qwen2, qwen3, qwen3_moe
 
 BUILT_IN = (
     deepseek_v32.SPEC,
     deepseek_v4.SPEC,
     glm_moe_dsa.SPEC,
+    hy_v4.SPEC,
+    axk2.SPEC,
     llama.SPEC,
     mistral.SPEC,
     qwen2.SPEC,

@@ -29,9 +29,10 @@ class ParallelHead:
 
     def __call__(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits; or, in fp32 or wider, the log-probability of each target, with 0 where there is none."""
-        if targets is None:
-            return linear(hidden, self._module.weight)
         weight, device = self._module.weight, hidden.device.type
+        hidden = hidden.to(weight.dtype)  # a type may keep its head in fp32
+        if targets is None:
+            return linear(hidden, weight)
         if torch.is_autocast_enabled(device):
             hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))
         found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten())  # type: ignore[no-untyped-call]

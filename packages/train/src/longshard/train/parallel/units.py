@@ -41,10 +41,11 @@ def shard_parameters(
 ) -> None:
     """One unit a layer, and one each for the embedding and the head. Split experts and odd dtypes get their own."""
     embedding, head, adapted = spec.embedding(model), spec.head(model), adapter_of(model) is not None
-    policy = policy or default_precision(meshes.dense.device_type, head.weight.dtype)
-    if adapted and has_added_indexers(model.config) and policy.param_dtype is None and head.weight.itemsize < 4:
+    dtype, fp32_parts = embedding.weight.dtype, spec.fp32_parts(model)
+    policy = policy or default_precision(meshes.dense.device_type, dtype)
+    if adapted and has_added_indexers(model.config) and policy.param_dtype is None and dtype.itemsize < 4:
         # The indexers are fp32 masters beside narrower frozen weights, and must compute in the dtype of those.
-        policy = replace(policy, param_dtype=head.weight.dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
+        policy = replace(policy, param_dtype=dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
     uncast = replace(inner, param_dtype=None, reduce_dtype=None)
@@ -92,13 +93,14 @@ def shard_parameters(
             for name, parameter in (attention.named_parameters() if attention else ())
             if name.endswith(spec.fp32_parameters) and (policy.param_dtype or set(dtypes([parameter])) - usual)
         }
-        for name, module in reversed(list(unit.named_modules())):
+        for module in reversed(list(unit.modules())[1:]):
             unsharded = any(not isinstance(p, DTensor) for p in module.parameters())
-            if unsharded and spec.stays_fp32(name) and policy.param_dtype is not None:
+            if unsharded and module in fp32_parts and policy.param_dtype is not None:
                 shard(module, uncast)
             elif set(dtypes(set(module.parameters(recurse=False)) - loose)) - usual:
                 shard(module, inner)
-        shard(unit, replace(inner, output_dtype=policy.output_dtype) if unit is model else inner, ignored=loose)
+        own = replace(inner, output_dtype=policy.output_dtype) if unit is model else inner
+        shard(unit, uncast if unit in fp32_parts else own, ignored=loose)
         if attention and loose:  # after the layer, which would otherwise leave the projections out
             shard(attention, uncast, ignored=set(attention.parameters()) - loose)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ from longshard.models.exporting import (
     write_tokenizer,
 )
 from longshard.models.folders import export_folder, has_tokenizer
-from longshard.models.parallel_writer import ShardedItem, write_together
+from longshard.models.parallel_writer import ShardedItem, stacked, write_together
 from longshard.models.weight_files import WeightFiles
 from longshard.models.weight_writer import DTYPES
 
@@ -97,13 +98,15 @@ def own_items(model: PreTrainedModel, dtype: torch.dtype | None) -> tuple[list[S
         (up, down), first = adapters[piece.tensor], piece.own_rows.start
         return piece.local(rows).to(device) + up[rows.start - first : rows.stop - first].to(device) @ down.to(device)
 
-    items, indexers = list[ShardedItem](), list[ShardedItem]()
-    for piece in pieces_of(model):
+    def item_of(piece: Piece) -> ShardedItem:
         is_cast = isinstance(piece.tensor, DTensor) and not spec.is_fp32_parameter(piece.name)
         read = partial(merged, piece) if piece.tensor in adapters else piece.local
-        item = ShardedItem(
-            piece.key, piece.shape, dtype if dtype and is_cast else piece.tensor.dtype, piece.replicas, read
-        )
+        stored = dtype if dtype and is_cast else piece.tensor.dtype
+        return ShardedItem(piece.key, piece.shape, stored, piece.replicas, read)
+
+    items, indexers = list[ShardedItem](), list[ShardedItem]()
+    for _, (piece, *others) in groupby(pieces_of(model), lambda piece: piece.key):
+        item = stacked([item_of(each) for each in (piece, *others)]) if piece.fused else item_of(piece)
         (indexers if spec.stores_indexers_apart and is_indexer(piece.name) else items).append(item)
     return items, indexers
 
