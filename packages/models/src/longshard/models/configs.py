@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from longshard.dtensor import UserError
 
+from . import quantization
 from .indexer import add_indexers
 from .indexer_files import read_settings
 from .registry import spec_of
@@ -31,7 +32,8 @@ def read_config(name: str | Path) -> PreTrainedConfig:
         UserError: If it is missing or invalid, or `spec_of` refuses it.
     """
     config = read_config_as_saved(name)
-    vars(config).pop("quantization_config", None)
+    for key in quantization.SETTINGS:
+        vars(config).pop(key, None)
     return config
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from longshard.dtensor import UserError
 
 from .indexer_files import SETTINGS
+from .refusals import refuse_known_type
 from .spec import ModelSpec
 from .specs import BUILT_IN
 from .transformers_private import has_own_loss_function
@@ -38,6 +39,11 @@ def model_types() -> list[str]:
     return list(_SPECS)
 
 
+def find_spec(model_type: str) -> ModelSpec | None:
+    """The spec that is registered under this name, if there is one."""
+    return _SPECS.get(model_type)
+
+
 def spec_of(config: PreTrainedConfig) -> ModelSpec:
     """Look a model's type up, and check that it would train as transformers runs it.
 
@@ -53,6 +59,7 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
     if config.model_type in DENSE_LATENT_TYPES:
         raise UserError(f"A {config.model_type} model has no indexers, and trains only with them. {_advice(config)}")
     if (spec := _SPECS.get(config.model_type)) is None:
+        refuse_known_type(config, _SPECS)
         raise UserError(
             f"longshard trains the model types {', '.join(_SPECS)}, not {config.model_type!r}. "
             "longshard.models.register adds another."

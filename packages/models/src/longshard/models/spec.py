@@ -113,6 +113,8 @@ class ModelSpec:
     """If layers share a selection: the keyword under which attention gets it. Attention then also returns it."""
     routing_bias: str | None = None
     """The name of the routers' buffer that `update_routing_bias` moves. A router may lack it."""
+    routing_table: str | None = None
+    """The name of the hash routers' buffer, `[vocabulary, experts per token]`, which lists each token's experts."""
     fp32_modules: tuple[str, ...] = ("indexer.weights_proj",)
     """The modules that no precision policy downcasts, by the ends of their names. They must cast their own inputs."""
     fp32_parameters: tuple[str, ...] = ()
@@ -133,7 +135,9 @@ class ModelSpec:
     stores_experts_fused: bool = False
     """Whether exports keep those parameters whole, because transformers reads no key of one expert for this type."""
     stored_name: Callable[[str], str] = lambda name: name
-    """Turns a tensor's name in memory into its key on disk."""
+    """Turns a tensor's name in memory into its key on disk. Other keys that transformers reads as it are read too."""
+    prediction_prefixes: tuple[str, ...] = ()
+    """How the keys of the layers for multi-token prediction begin. By default, those are numbered after the last."""
 
     def decoder(self, model: nn.Module) -> nn.Module:
         """The module that turns token ids into the last hidden states."""

@@ -1,7 +1,7 @@
 """Which tensors a model's folder must hold, and whether it does."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from longshard.dtensor import UserError
 
 from .registry import spec_of
 from .spec import is_adapter, is_indexer
+from .transformers_private import key_renamings, renamed
 from .weight_files import WeightFiles, row_chunks
 
 
@@ -35,32 +36,49 @@ def named_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     return ((name.replace("_orig_mod.", ""), tensor) for name, tensor in model.state_dict(keep_vars=True).items())
 
 
-def stored_tensors(model: PreTrainedModel, present: Container[str] = ()) -> Iterator[StoredTensor]:
+def stored_tensors(model: PreTrainedModel, present: Collection[str] = ()) -> list[StoredTensor]:
     """List a model's tensors as a folder holds them. A tied weight comes once, and adapters are left out.
 
     Args:
         model: It may be on the meta device, sharded or adapted.
-        present: The keys of an existing folder. Some writers keep the experts fused, or a tied weight's second name.
+        present: The keys of an existing folder. Some writers keep the experts fused, or a tied weight's second name,
+            or spell the keys in another of the ways that transformers reads.
     """
+    listed = list(_under_keys(model, lambda key: key if key in present else None))
+    rules = key_renamings(model.config.model_type) if present else []
+    if not rules or all(stored.key in present for stored in listed):
+        return listed
+
+    def as_loaded(key: str) -> str:
+        # A key may lack the prefix. Some rules match only without it, and others only with it.
+        prefix = f"{model.base_model_prefix}."
+        return renamed(prefix + renamed(key.removeprefix(prefix), rules), rules)
+
+    spellings = {as_loaded(key): key for key in present}
+    return list(_under_keys(model, lambda key: key if key in present else spellings.get(as_loaded(key))))
+
+
+def _under_keys(model: PreTrainedModel, find: Callable[[str], str | None]) -> Iterator[StoredTensor]:
+    """`find` returns the folder's spelling of one of the spec's keys, if it has that tensor."""
     spec, aliases = spec_of(model.config), defaultdict(list)
     for name, tensor in named_tensors(model):
         if not is_adapter(name):
             aliases[tensor].append(name.replace(".base_layer.", "."))
     for tensor, names in aliases.items():
-        name, keys = names[0], [spec.stored_name(name) for name in names]
-        key = next((key for key in keys if key in present), keys[0])
+        name, found = names[0], next(filter(None, (find(spec.stored_name(name)) for name in names)), None)
+        key = found or spec.stored_name(name)
         if (parts := spec.expert_projections(name)) is None:
             yield StoredTensor(key, name, tuple(tensor.shape), tensor)
             continue
         (experts, rows, columns), module = tensor.shape, name.rpartition(".")[0]
         for expert in range(experts):
-            if key in present or spec.stores_experts_fused:
+            if found or spec.stores_experts_fused:
                 yield StoredTensor(key, name, (rows, columns), tensor, expert, fused=True)
                 continue
             shape = (rows // len(parts), columns)
             for part, first_row in zip(parts, range(0, rows, shape[0]), strict=True):
                 own_key = spec.stored_name(f"{module}.{expert}.{part}.weight")
-                yield StoredTensor(own_key, name, shape, tensor, expert, first_row)
+                yield StoredTensor(find(own_key) or own_key, name, shape, tensor, expert, first_row)
 
 
 def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: bool = True) -> None:
@@ -72,17 +90,16 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
         with_indexers: False for a dense folder that is about to get the model's indexers.
 
     Raises:
-        UserError: If a tensor is missing, unexpected or of another shape, or an adapter lies beside the weights.
+        UserError: If a tensor is missing, unexpected or of another shape, a hash router's table is invalid, or an
+            adapter lies beside the weights.
     """
     check_no_adapter(files)
-    wanted = {
-        stored.key: tuple(stored.tensor.shape) if stored.fused else stored.shape
-        for stored in stored_tensors(model, files.entries)
-        if with_indexers or not is_indexer(stored.name)
-    }
+    listed = [each for each in stored_tensors(model, files.entries) if with_indexers or not is_indexer(each.name)]
+    wanted = {stored.key: tuple(stored.tensor.shape) if stored.fused else stored.shape for stored in listed}
     found = {key: entry.shape for key, entry in files.entries.items() if not files.is_prediction_layer(key)}
     spec = spec_of(model.config)
-    head, embedding = (spec.stored_name(f"{path}.weight") for path in (spec.paths.head, spec.paths.embedding))
+    head = spec.stored_name(f"{spec.paths.head}.weight")
+    embedding = next(stored.key for stored in listed if stored.name == f"{spec.paths.embedding}.weight")
     lines = [f"The weights in {files.folder} do not match its config.json.", *files.contradictions()]
     if head in found and head not in wanted:  # some writers store a tied weight under both its names
         if _are_equal(files, head, embedding):
@@ -102,6 +119,9 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
         for fault, keys in faults.items():
             lines += [f"{fault} ({len(keys)}): {'; '.join(keys[:8])}{'; ...' * (len(keys) > 8)}"] if keys else []
         raise UserError("\n".join(lines))
+    for stored in listed:
+        if stored.name.rpartition(".")[2] == spec.routing_table:
+            _check_routing_table(files, stored.key, spec.sizes(model.config).experts)
 
 
 def check_no_adapter(files: WeightFiles) -> None:
@@ -110,6 +130,14 @@ def check_no_adapter(files: WeightFiles) -> None:
         raise UserError(
             f"{files.folder} holds an adapter beside the model. Merge it, or move it to a folder of its own."
         )
+
+
+def _check_routing_table(files: WeightFiles, key: str, experts: int) -> None:
+    table = files.read(key, slice(0, files.entries[key].shape[0]))
+    if table.is_floating_point():  # bf16 has no odd numbers above 256
+        raise UserError(f"{key} in {files.folder} lists experts, but is stored as {table.dtype}, not as integers.")
+    if len(wrong := table[(table < 0) | (table >= experts)]):
+        raise UserError(f"{key} in {files.folder} lists expert {int(wrong[0])}, and the model has {experts}.")
 
 
 def _are_equal(files: WeightFiles, key: str, other: str) -> bool:

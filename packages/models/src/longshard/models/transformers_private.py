@@ -8,6 +8,8 @@ from pathlib import Path
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.utils.hub import cached_file
 
 
@@ -44,6 +46,18 @@ def optional_hub_file(name: str, file: str) -> Path | None:
     """Fetch a file of a hub model into the cache, if the model has it."""
     found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     return Path(found) if found else None
+
+
+def key_renamings(model_type: str) -> list[WeightRenaming]:
+    """The rules by which transformers renames a type's stored keys when it loads them, in their order."""
+    return [rule for rule in get_checkpoint_conversion_mapping(model_type) or () if isinstance(rule, WeightRenaming)]
+
+
+def renamed(key: str, renamings: list[WeightRenaming]) -> str:
+    """Apply the result of `key_renamings` to a key."""
+    for rule in renamings:
+        key = rule.rename_source_key(key)[0]
+    return key
 
 
 def has_own_loss_function(model: nn.Module) -> bool:

@@ -20,14 +20,14 @@ from longshard.collectives.agreement import gather_on_first
 from longshard.dtensor import UserError
 
 from . import indexer_files
+from .quantization import find_scalings
+from .registry import find_spec
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-SCALE = "_scale_inv"
-"""Appended to an FP8 weight's key, it names the factors of its blocks."""
 
 _CHUNK = 2**21
 """Values that are in memory at once."""
-_SHARED = {"embed_tokens.weight": "model.embed_tokens.weight", "shared_head.head.weight": "lm_head.weight"}
+_COPY = re.compile(r"\.\d+\.(?:(embed_tokens|emb\.tok_emb)|(?:shared_head\.)?head)\.weight$")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -42,12 +42,9 @@ class Entry(NamedTuple):
 
     file: Path
     shape: tuple[int, ...]
+    """Of its values. FP4 stores two in a byte."""
     dtype: str
     """As safetensors names it."""
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.dtype.startswith("F8")
 
 
 class WeightFiles:
@@ -57,7 +54,7 @@ class WeightFiles:
         name: A folder or a hub name.
 
     Raises:
-        UserError: If a file is missing or damaged, or the weights are quantized other than as block-scaled FP8.
+        UserError: If a file is missing or damaged, or the weights are quantized other than in blocks of FP8 or FP4.
     """
 
     def __init__(self, name: str | Path) -> None:
@@ -68,9 +65,11 @@ class WeightFiles:
         config = json.loads((self.folder / "config.json").read_bytes())
         self._config = json.dumps(config, sort_keys=True)
         quantization = config.get("quantization_config") or {}
-        if quantization.get("quant_method", "fp8") != "fp8":
-            raise UserError(f"{name} is quantized with {quantization['quant_method']}. Only block-scaled FP8 is read.")
-        self._block = quantization.get("weight_block_size") or (128, 128)
+        if (method := quantization.get("quant_method", "fp8")) != "fp8":
+            raise UserError(f"{name} is quantized with {method}. Only DeepSeek's blocks of FP8 and FP4 are read.")
+        block = quantization.get("weight_block_size") or [128, 128]
+        if not isinstance(block, list) or len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
+            raise UserError(f"In {name}, weight_block_size must be two positive integers, not {block!r}.")
         self.files = self._list_files()
         if (indexers := self.folder / indexer_files.WEIGHTS).exists():
             self.files.append(indexers)
@@ -78,30 +77,36 @@ class WeightFiles:
         found = {key: entry for file in self.files for key, entry in _read_header(file)}
         # Older checkpoints store RoPE's frequencies, which transformers computes from the config.
         found = {key: entry for key, entry in found.items() if not key.endswith("rotary_emb.inv_freq")}
-        self._scales = {
-            key: found.pop(key + SCALE, None)
-            for key, entry in list(found.items())
-            if entry.is_fp8 and not key.endswith(SCALE)
-        }
+        try:
+            self._scalings = find_scalings({key: (entry.shape, entry.dtype) for key, entry in found.items()}, block)
+        except UserError as error:
+            raise UserError(f"The weights in {name} are damaged, or in an unknown format. {error}") from error
+        self._factor_files = {key: found.pop(each.factors).file for key, each in self._scalings.items()}
+        found |= {key: found[key]._replace(shape=each.shape) for key, each in self._scalings.items()}
+        spec = find_spec(str(config.get("model_type")))
+        self._prediction_prefixes = spec.prediction_prefixes if spec else ()
         layers = config.get("num_hidden_layers", math.inf)
         # DeepSeek's architectures have one prediction layer unless the config says otherwise.
         count = config.get("num_nextn_predict_layers", int("kv_lora_rank" in config)) or 0
         self._prediction_layers = {layers + extra for extra in range(count)}
         self._prediction_layers |= {n for key in found if ".eh_proj." in key and (n := _layer_of(key)) >= layers}
         self.entries = found
-        """Every tensor but the FP8 factors."""
-        for key, scale in self._scales.items():
-            blocks = tuple(-(-size // block) for size, block in zip(found[key].shape, self._block, strict=False))
-            if scale is None or scale.shape != blocks or len(found[key].shape) != 2:
-                raise UserError(f"The FP8 weight {key} needs {key}{SCALE} of shape {list(blocks)}, which {name} lacks.")
+        """Every tensor but the quantized weights' factors."""
+
+    def is_quantized(self, key: str) -> bool:
+        return key in self._scalings
 
     def is_prediction_layer(self, key: str) -> bool:
-        """The multi-token prediction layer follows the last one. transformers does not build it."""
+        """Whether a key belongs to a layer for multi-token prediction, which transformers does not build."""
+        if self._prediction_prefixes:
+            return key.startswith(self._prediction_prefixes)
         return _layer_of(key) in self._prediction_layers
 
     def original_of(self, key: str) -> str | None:
-        """For the prediction layer's copy of the embedding or of the head, the key of the model's own."""
-        return _SHARED.get(key.split(".", 3)[-1]) if self.is_prediction_layer(key) else None
+        """For the prediction layer's copy of the embedding or of the head, the name of the model's own in memory."""
+        if not (self.is_prediction_layer(key) and (copy := _COPY.search(key))):
+            return None
+        return "model.embed_tokens.weight" if copy[1] else "lm_head.weight"
 
     def contradictions(self) -> list[str]:
         """Sentences on settings that `config.json` gives under several names with different values."""
@@ -112,13 +117,15 @@ class WeightFiles:
         return [f"It has {given}. {advice}"] if len(set(counts.values())) > 1 else []
 
     def read(self, key: str, rows: slice, expert: int | None = None) -> Tensor:
-        """FP8 comes back in fp32, with its factors applied. `expert` picks one from a key that holds them all."""
+        """A quantized weight comes back in fp32. `expert` picks one from a key that holds them all."""
         values = _read_rows(self.entries[key].file, key, rows if expert is None else (expert, rows))
-        if (scale := self._scales.get(key)) is None:
+        if (scaling := self._scalings.get(key)) is None:
             return values
-        factors = _read_rows(scale.file, key + SCALE, slice(None)).float()
-        factors = factors[torch.arange(rows.start, rows.stop) // self._block[0]].repeat_interleave(self._block[1], 1)
-        return values.float().mul_(factors[:, : values.shape[1]])
+        factors = _read_rows(self._factor_files[key], scaling.factors, scaling.factor_rows(rows))
+        values = scaling.dequantize(values, factors, rows)
+        if not values.sum().isfinite():
+            raise UserError(f"{key} in {self.folder} is damaged: with {scaling.factors}, its values are not finite.")
+        return values
 
     def digest(self, group: dist.ProcessGroup | None = None) -> str:
         """Identify the model by its config and by every tensor's first row, without reading terabytes.

@@ -2,17 +2,19 @@
 
 import copy
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .. import quantization
 from ..indexer_files import move_settings
 from ..registry import spec_of
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
 
-_NOT_COMPARED = ("_name_or_path", "transformers_version", "architectures", "dtype", "quantization_config", "auto_map")
+_NOT_COMPARED = ("_name_or_path", "transformers_version", "architectures", "dtype", "auto_map", *quantization.SETTINGS)
 
 
 def write_config(
@@ -32,7 +34,8 @@ def write_config(
     if spec_of(config).stores_indexers_apart:
         move_settings(config, folder)
     settings = (source and _patched(read_json(source / "config.json"), config)) or _written_anew(config)
-    settings.pop("quantization_config", None)  # the weights are not quantized
+    for key in quantization.SETTINGS:  # the weights are not quantized
+        settings.pop(key, None)
     # Code for another type would build another model, and an entry without its code would fail to load.
     given = read_json(source / "config.json") if source else {}
     if source and given.get("model_type") == config.model_type and (kept := copy_code(given, source, folder)):
@@ -52,19 +55,28 @@ def _patched(settings: Settings, config: PreTrainedConfig) -> Settings | None:
     if settings.get("model_type") != config.model_type:
         return None
     changed = _differences(settings, config)
-    if rope := changed.get("rope_parameters"):  # transformers 4 has two keys for it, and a file may have either form
-        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-        older = {
-            "rope_theta": rope.get("rope_theta"),
-            "rope_scaling": None if rope["rope_type"] == "default" else scaling,
-        }
-        if "rope_parameters" not in settings:
-            del changed["rope_parameters"]
-        changed |= {key: value for key, value in older.items() if key in settings or "rope_parameters" not in settings}
+    rope = changed.pop("rope_parameters", None)
     # A key that transformers has renamed on reading is changed under the source's name for it.
     spelled = {config.attribute_map.get(key, key): key for key in settings}
     patched = settings | {spelled.get(key, key): value for key, value in changed.items()}
-    return None if _differences(patched, config) else patched
+    candidates = (patched | form for form in _rope_forms(settings, rope)) if rope else [patched]
+    return next((each for each in candidates if not _differences(each, config)), None)
+
+
+def _rope_forms(settings: Settings, rope: Settings) -> Iterator[Settings]:
+    """Ways to write `rope_parameters` into these settings. transformers 4 has two older keys in its place."""
+    newer = {"rope_parameters": rope} if "rope_parameters" in settings else {}
+    if "rope_type" in rope:
+        older = {"rope_theta": rope.get("rope_theta"), "rope_scaling": _rope_scaling(rope)}
+        yield newer | {key: value for key, value in older.items() if key in settings or not newer}
+        return
+    # Each kind of layer has its own, and `rope_scaling` is that of one kind.
+    yield from ({"rope_scaling": _rope_scaling(each)} for each in rope.values() if not newer)
+    yield {"rope_parameters": rope} | ({"rope_scaling": None} if "rope_scaling" in settings else {})
+
+
+def _rope_scaling(rope: Settings) -> Settings | None:
+    return None if rope["rope_type"] == "default" else {key: each for key, each in rope.items() if key != "rope_theta"}
 
 
 def _written_anew(config: PreTrainedConfig) -> Settings:

@@ -1,5 +1,8 @@
 """DeepSeek-V4. Hyper-connections and hash routers work on each token alone, and run as transformers has them."""
 
+import re
+from functools import lru_cache
+
 from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
@@ -9,6 +12,38 @@ from ..sizes import Sizes
 from ..spec import ModelSpec, ModulePaths
 
 _SPARSE = "compressed_sparse_attention"
+_RELEASED_NAMES = {
+    r"^model\.": "",
+    r"^embed_tokens\.": "embed.",
+    r"^lm_head\.": "head.",
+    r"^hc_head\.hc_": "hc_head_",
+    r"\.(attn|ffn)_hc\.": r".hc_\1_",
+    r"\.input_layernorm\.": ".attn_norm.",
+    r"\.post_attention_layernorm\.": ".ffn_norm.",
+    r"\.self_attn\.": ".attn.",
+    r"\.mlp\.": ".ffn.",
+    # The release has a compressor inside the indexer, where transformers has the indexer inside a compressor.
+    r"\.compressor\.indexer\.(?:scorer\.)?(q_b_proj|weights_proj)\.": r".indexer.\1.",
+    r"\.compressor\.indexer\.": ".indexer.compressor.",
+    r"\.compressor\.kv_norm\.": ".compressor.norm.",
+    r"\.compressor\.gate_proj\.": ".compressor.wgate.",
+    r"\.position_bias$": ".ape",
+    r"\.([qo]_[ab]|kv)_proj\.": r".w\1.",
+    r"\.q_a_norm\.": ".q_norm.",
+    r"\.sinks$": ".attn_sink",
+    r"\.e_score_correction_bias$": ".bias",
+    r"\.gate_proj\.": ".w1.",
+    r"\.down_proj\.": ".w2.",
+    r"\.up_proj\.": ".w3.",
+}
+"""From transformers' names to DeepSeek's, in this order."""
+
+
+@lru_cache(maxsize=2**17)  # a load asks several times for each of V4-Pro's 70,000 names
+def _stored_name(name: str) -> str:
+    for pattern, replacement in _RELEASED_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _sizes(config: PreTrainedConfig) -> Sizes:
@@ -67,7 +102,10 @@ SPEC = ModelSpec(
     paths=ModulePaths(indexer="compressor.indexer", branch_starts=("attn_hc", "ffn_hc")),
     unused_mask=dict,
     routing_bias="e_score_correction_bias",
+    routing_table="tid2eid",
     fp32_modules=("attn_hc", "ffn_hc", "hc_head", "scorer.weights_proj"),
     fp32_parameters=("sinks", "position_bias"),
     block_diagonal_modules=("o_a_proj",),
+    stored_name=_stored_name,
+    prediction_prefixes=("mtp.", "model.mtp."),
 )

@@ -72,4 +72,5 @@ SPEC = replace(
     rms_norm_class="HYV4RMSNorm",
     stores_experts_fused=True,
     stored_name=_stored_name,
+    prediction_prefixes=("model.mtp_layers.",),
 )

@@ -24,7 +24,7 @@ def base_fingerprints(model: nn.Module) -> dict[str, int]:
 
     Returns:
         A hash of the values rounded to `bfloat16`, which a model in bf16 shares with the same one in fp32. If no weight
-        is narrower than that, also a hash of the exact `float32` values. Under `BUFFERS`, one of the routing biases.
+        is narrower than that, also a hash of the exact `float32` values. Under `BUFFERS`, one of the routers' buffers.
     """
     group, pieces = parallel_state(model).group, list(pieces_of(cast(PreTrainedModel, model)))
     frozen = [p for p in pieces if isinstance(p.tensor, nn.Parameter) and not trains_under_lora(model, p.name)]
@@ -38,9 +38,10 @@ def base_fingerprints(model: nn.Module) -> dict[str, int]:
                 bits = values.to(getattr(torch, precision)).view(_BITS[precision])
                 sums[precision] += _weighted_sum(bits, rows.start + salt)
     parts = agree(group, {}, [int(part) % _PRIME for part in sums.values()])
-    biases = [piece.tensor.bfloat16().tolist() for piece in pieces if not isinstance(piece.tensor, nn.Parameter)]
+    buffers = [piece.tensor for piece in pieces if not isinstance(piece.tensor, nn.Parameter)]
+    listed = [(buffer.bfloat16() if buffer.is_floating_point() else buffer).tolist() for buffer in buffers]
     hashes = {precision: sum(of_ranks) % _PRIME for precision, of_ranks in zip(sums, parts, strict=True)}
-    return hashes | {BUFFERS: zlib.crc32(repr(biases).encode())}
+    return hashes | {BUFFERS: zlib.crc32(repr(listed).encode())}
 
 
 def _weighted_sum(bits: Tensor, first_row: int) -> Tensor:

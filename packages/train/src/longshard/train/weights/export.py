@@ -119,8 +119,8 @@ def _carried_over(
     embedding = trained[state.spec.stored_name(f"{state.spec.paths.embedding}.weight")]
     for key, entry in origin.entries.items():
         if original := origin.original_of(key):
-            yield replace(trained.get(original, embedding), key=key)  # a tied head is not among the items
+            yield replace(trained.get(state.spec.stored_name(original), embedding), key=key)  # a tied head has no item
         elif origin.is_prediction_layer(key):
-            stored = (dtype or model.dtype) if entry.is_fp8 else DTYPES[entry.dtype]
+            stored = (dtype or model.dtype) if origin.is_quantized(key) else DTYPES[entry.dtype]
             anywhere = [{rank: range(entry.shape[0])} for rank in range(state.group.size())]  # its writer reads it
             yield ShardedItem(key, entry.shape, stored, anywhere, partial(origin.read, key))

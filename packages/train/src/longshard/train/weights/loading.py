@@ -44,7 +44,7 @@ def load_pretrained(
     Args:
         name: A folder or a hub name. The indexers that `convert` has added to it are loaded too.
         mesh: The result of `longshard.dtensor.init_mesh`.
-        dtype: Of the parameters. Block-scaled FP8 weights are upcast to it.
+        dtype: Of the parameters. Block-scaled FP8 and FP4 weights are upcast to it.
         **options: The keywords of `parallelize`.
 
     Returns:

@@ -4,7 +4,7 @@ On disk every expert has three keys; in memory a layer's experts are two fused p
 experts and by rows. Either way, what a rank holds of a key is a range of its rows.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
         return held.narrow(0, self.first_row + rows.start - start, rows.stop - rows.start)
 
 
-def pieces_of(model: PreTrainedModel, present: Container[str] = ()) -> Iterator[Piece]:
+def pieces_of(model: PreTrainedModel, present: Collection[str] = ()) -> Iterator[Piece]:
     """Each of `stored_tensors(model, present)`, with the ranks that hold it."""
     replicas_of = cache(holders_of)  # every layer is sharded alike
     for _, parts in groupby(stored_tensors(model, present), lambda stored: stored.name):

@@ -1,0 +1,121 @@
+"""Block-scaled FP8 and FP4 weights: which factors belong to them, and what values they stand for."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longshard.dtensor import UserError
+
+SETTINGS = ("quantization_config", "expert_dtype")
+"""The keys of a `config.json` that describe quantized weights."""
+
+Shape = tuple[int, ...]
+
+_FP4, _FP4_BLOCK = "I8", (1, 32)
+_FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+_FACTORS = ("F32", "BF16", "F16", "F8_E8M0", "U8")
+_NOT_PLAIN = ("F4", "F6", "F8", "I8", "U8")
+_E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
+
+
+class Scaling(NamedTuple):
+    """How one weight is quantized."""
+
+    factors: str
+    """The key of the matrix that has a factor for each block."""
+    shape: Shape
+    """Of the weight's values. FP4 stores two in a byte."""
+    block: Shape
+
+    def factor_rows(self, rows: slice) -> slice:
+        """The rows of the factors that these rows of the weight need."""
+        return slice(rows.start // self.block[0], -(-rows.stop // self.block[0]))
+
+    def dequantize(self, stored: Tensor, factors: Tensor, rows: slice) -> Tensor:
+        """Turn the weight's stored `rows`, and its `factor_rows(rows)`, into fp32."""
+        values = _unpack_fp4(stored) if stored.dtype == torch.int8 else stored.float()
+        if factors.dtype == torch.uint8:  # E8M0, from a writer that lacked the dtype
+            factors = factors.view(torch.float8_e8m0fnu)
+        own = torch.arange(rows.start, rows.stop) // self.block[0] - self.factor_rows(rows).start
+        factors, (whole, rest) = factors.float()[own], divmod(self.shape[1], self.block[1])
+        values[:, : self.shape[1] - rest].unflatten(1, (whole, self.block[1])).mul_(factors[:, :whole, None])
+        if rest:
+            values[:, -rest:].mul_(factors[:, -1:])
+        return values
+
+
+def find_scalings(tensors: Mapping[str, tuple[Shape, str]], fp8_block: Sequence[int]) -> dict[str, Scaling]:
+    """Pair each quantized weight with its factors.
+
+    Args:
+        tensors: Every stored tensor's shape, and its dtype as safetensors names it.
+        fp8_block: The rows and columns that share a factor, according to the config.
+
+    Returns:
+        The scalings, by their weights' keys.
+
+    Raises:
+        UserError: If factors are missing or do not fit, or a tensor is quantized in another way.
+    """
+    scalings = dict[str, Scaling]()
+    for dtypes, block in ((_FP8, tuple(fp8_block)), ((_FP4,), _FP4_BLOCK)):
+        found = {key: _scaling(key, tensors, block) for key, (_, dtype) in tensors.items() if dtype in dtypes}
+        scalings |= _with_fitting_block(found, {key: tensors[each.factors][0] for key, each in found.items()})
+    factors = {scaling.factors for scaling in scalings.values()}
+    for key, (_, dtype) in tensors.items():
+        if dtype.startswith(_NOT_PLAIN) and key not in scalings and key not in factors:
+            raise UserError(
+                f"{key} is stored as {dtype}, and is neither a block-scaled FP8 or FP4 weight nor the factors of one."
+            )
+    return scalings
+
+
+def _scaling(key: str, tensors: Mapping[str, tuple[Shape, str]], block: Shape) -> Scaling:
+    shape, dtype = tensors[key]
+    names = (f"{key}_scale_inv", f"{key.removesuffix('.weight')}.scale")
+    found = [name for name in names if name in tensors]
+    if len(shape) != 2:
+        raise UserError(f"{key} is stored as {dtype} in the shape {list(shape)}. Only matrices may be quantized.")
+    if len(found) != 1:
+        raise UserError(
+            f"The {dtype} weight {key} needs {names[0]} or {names[1]}, and has {'both' if found else 'neither'}."
+        )
+    if tensors[found[0]][1] not in _FACTORS:
+        raise UserError(f"The factors {found[0]} are stored as {tensors[found[0]][1]}, not as floats or E8M0.")
+    return Scaling(found[0], (shape[0], shape[1] * (2 if dtype == _FP4 else 1)), block)
+
+
+def _with_fitting_block(scalings: dict[str, Scaling], grids: Mapping[str, Shape]) -> dict[str, Scaling]:
+    """transformers takes each block's size from the factors' shape. One size must fit all, or some are damaged."""
+    misfits = [key for key, each in scalings.items() if _ceil_div(each.shape, each.block) != grids[key]]
+    if not misfits:
+        return scalings
+    if all(len(grid) == 2 and all(grid) for grid in grids.values()):
+        sizes = {key: _ceil_div(each.shape, grids[key]) for key, each in scalings.items()}
+        block = tuple(map(max, zip(*sizes.values(), strict=True)))
+        # A block that a weight does not fill could have had several sizes.
+        exact = all(
+            (size == count * width) or (count == 1 and size <= width)
+            for key, each in scalings.items()
+            for size, count, width in zip(each.shape, grids[key], block, strict=True)
+        )
+        if exact:
+            return {key: each._replace(block=block) for key, each in scalings.items()}
+    first = scalings[misfits[0]]
+    raise UserError(
+        f"{first.factors} has the shape {list(grids[misfits[0]])}. For {list(first.shape)} values in blocks of "
+        f"{list(first.block)}, it must be {list(_ceil_div(first.shape, first.block))}."
+    )
+
+
+def _ceil_div(shape: Shape, parts: Shape) -> Shape:
+    return tuple(-(-size // part) for size, part in zip(shape, parts, strict=True))
+
+
+def _unpack_fp4(packed: Tensor) -> Tensor:
+    """Each byte holds two E2M1 values, the first in its low bits."""
+    table = torch.tensor(_E2M1)
+    pairs = torch.stack([table.repeat(16), table.repeat_interleave(16)], 1).view(torch.int64).flatten()
+    return pairs.index_select(0, packed.view(torch.uint8).flatten().int()).view(torch.float32).view(len(packed), -1)

@@ -1,0 +1,35 @@
+"""The types in transformers that have an indexer and that longshard cannot train, each with what it would need."""
+
+from collections.abc import Container
+
+from transformers import PreTrainedConfig
+
+from longshard.dtensor import UserError
+
+_QWEN4 = "linear attention (Gated DeltaNet) under context parallelism, and an indexer that selects blocks of keys"
+_QWEN4_EXPERTS = f"n-gram embeddings that reach into other ranks' tokens, {_QWEN4}"
+LACKING = {
+    "dots3_note": "latent attention in a sliding window, with heads and latents of another size than the other layers'",
+    "glm5_next": "linear attention (KDA) under context parallelism, and an indexer that selects pools of keys",
+    "hy_v4_vl": "a way to load and train a text model inside a multimodal one. It trains hy_v4",
+    "kolibri1_1": "a two-stage indexer whose candidates the layers share, and keys and values shared between layers",
+    "minimax_m3_vl": "an indexer that selects blocks of keys, and makes a selection for each of its heads",
+    "mistral_large4": "keys and values shared between layers, and queries that are scaled by their position",
+    "qwen4": _QWEN4,
+    "qwen4_exp": _QWEN4_EXPERTS,
+    "qwen4_moe": _QWEN4_EXPERTS,
+}
+"""By the whole model's type. That of its text model, if it has one, ends in `_text`."""
+
+
+def refuse_known_type(config: PreTrainedConfig, trained_types: Container[str]) -> None:
+    """For a config without a spec, raise `UserError` if there is more to say than that its type is unknown."""
+    outer, inner = config.model_type, getattr(getattr(config, "text_config", None), "model_type", "")
+    for model_type in (outer, inner):
+        if lacking := LACKING.get(model_type.removesuffix("_text")):
+            raise UserError(f"A {outer} model has indexers, but cannot be trained. longshard lacks {lacking}.")
+    if inner in trained_types:
+        raise UserError(
+            f"A {outer} model holds a {inner} text model beside other parts, which longshard cannot load or train. "
+            f"Save the text model and its head as a {inner} folder, and train that."
+        )
