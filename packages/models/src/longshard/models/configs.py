@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from longshard.dtensor import UserError
 
+from . import quantization
 from .indexer import add_indexers
 from .indexer_files import read_settings
 from .registry import spec_of
@@ -31,7 +32,8 @@ def read_config(name: str | Path) -> PreTrainedConfig:
         UserError: If it is missing or invalid, or `spec_of` refuses it.
     """
     config = read_config_as_saved(name)
-    vars(config).pop("quantization_config", None)
+    for key in quantization.SETTINGS:
+        vars(config).pop(key, None)
     return config
 
 
@@ -114,9 +116,8 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
         raise UserError(f"transformers cannot build a model from this config.json: {error!r}") from error
     if spec.stores_indexers_apart:
         add_indexers(model)
-    for name, module in model.named_modules():
-        if spec.stays_fp32(name):
-            module.to(torch.promote_types(dtype, torch.float32))
+    for module in spec.fp32_parts(model):
+        module.to(torch.promote_types(dtype, torch.float32))
     for name, parameter in model.named_parameters():
         if spec.is_fp32_parameter(name):
             parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32))
