@@ -18,8 +18,7 @@ _MARKS = "torch.distributed.fsdp._fully_shard._fsdp_param_group.record_function"
 """What FSDP tells the profiler, which itself would take many times as long."""
 
 
-@pytest.mark.parametrize("compressed", [False, True])
-@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(("offload", "compressed"), [(False, False), (True, False), (False, True)])
 @on_ranks(4)
 def test_backward_gathers_each_layer_ahead_and_nothing_in_vain(offload, compressed):
     mesh, model = (

@@ -46,6 +46,11 @@ def module_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def output_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    """The hooks that see a module's output: its own forward hooks, and those for all modules."""
+    return [*module._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+
+
 def run_backward(loss: Tensor) -> None:
     """`loss.backward()`, except that an active `TorchFunctionMode` also applies to what backward recomputes."""
     _engine_run_backward(
