@@ -48,4 +48,8 @@ class WindowedLayer(NamedTuple):
         """The output, the loss, and all gradients."""
         output, stats = self.attend(indices)
         loss = self.loss(indices, stats)
-        return output, loss, *torch.autograd.grad(output.float().sin().sum() + loss, [*self.queries[:2], self.table, *self.index])
+        return (
+            output,
+            loss,
+            *torch.autograd.grad(output.float().sin().sum() + loss, [*self.queries[:2], self.table, *self.index]),
+        )

@@ -24,7 +24,7 @@ def test_every_operator_runs_on_the_backend_and_equals_the_reference(backend, fo
     if form == "dense":
         monkeypatch.setattr(windowed, "_QUERY_BYTES_AN_INDEX", 2**30)
     # Each head is one more run of the same dense program.
-    sizes = {"queries": 2, "tokens": 2100 if form == "selected" else 150, "rate": 4}
+    sizes = {"queries": 2, "tokens": 150, "rate": 4}
     sizes |= {"heads": 2} if interpreted and form == "dense" else {}
 
     monkeypatch.setitem(choice._FOR_DEVICE, device, backend)

@@ -90,7 +90,9 @@ def windowed_operators() -> Iterator[Case]:
             attend, pairs, seen = partial(call, scale=SCALE, key_ranges=layer.ranges[:, :2]), QUERIES * keys, keys
             output = attend()[0]
         yield Case(f"{kind} forward, {name}", pairs * 2 * logit, attend, seen)
-        yield Case(f"{kind} backward, {name}", pairs * 5 * logit, _backward(output, layer.queries.query, layer.table), seen)
+        yield Case(
+            f"{kind} backward, {name}", pairs * 5 * logit, _backward(output, layer.queries.query, layer.table), seen
+        )
         if layer is csa:
             useful = QUERIES * keys * (3 * score + logit * (kind == "dense"))
             yield Case(f"{kind} loss, {name}", useful, partial(layer.loss, indices, stats), keys)

@@ -125,6 +125,8 @@ class ModelSpec:
     """The projections that `attention` calls on the identity rather than on tokens, so LoRA's dropout cannot apply."""
     rms_norm_class: str | None = None
     """The name of its RMS norm's class, if that computes just what Llama's does. Training then keeps less for it."""
+    forwards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """By the name of a module's class: a cheaper `forward` for training, which takes the module first."""
 
     stores_indexers_apart: bool = False
     """Whether `convert` adds the indexers, which are then stored in the subfolder `indexer/`."""

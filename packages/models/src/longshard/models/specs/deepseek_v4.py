@@ -1,4 +1,4 @@
-"""DeepSeek-V4. Hyper-connections and hash routers work on each token alone, and run as transformers has them."""
+"""DeepSeek-V4. Hyper-connections and hash routers work on each token alone."""
 
 import re
 from functools import lru_cache
@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from longshard.dtensor import UserError
 
 from ..compressed import CompressedAttention, key_pattern
+from ..hyper_connections import hyper_connection
 from ..sizes import Sizes
 from ..spec import ModelSpec, ModulePaths
 
@@ -105,6 +106,7 @@ SPEC = ModelSpec(
     routing_table="tid2eid",
     fp32_modules=("attn_hc", "ffn_hc", "hc_head", "scorer.weights_proj"),
     fp32_parameters=("sinks", "position_bias"),
+    forwards={"DeepseekV4HyperConnection": hyper_connection},
     block_diagonal_modules=("o_a_proj",),
     stored_name=_stored_name,
     prediction_prefixes=("mtp.", "model.mtp."),

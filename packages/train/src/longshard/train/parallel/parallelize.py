@@ -159,9 +159,10 @@ def _replace_forwards(model: nn.Module, state: ParallelState, splits_experts: bo
     vars(head)["forward"] = ParallelHead(head)
     if type(embedding).forward is nn.Embedding.forward:  # a subclass may scale its output
         vars(embedding)["forward"] = partial(fp32_sums.embedding, embedding)
+    cheaper = {spec.rms_norm_class: rms_norm, **spec.forwards}
     for module in model.modules():
-        if type(module).__name__ == spec.rms_norm_class:
-            vars(module).setdefault("forward", partial(rms_norm, module))  # another library may have put its own
+        if (function := cheaper.get(type(module).__name__)) is not None:
+            vars(module).setdefault("forward", partial(function, module))  # another library may have put its own
     for number, layer in enumerate(spec.layers(model)):
         layer.module.forward = LayerForward(number, layer, state, splits_experts and layer.moe is not None)
         layer.attention.forward = ParallelAttention(number, layer, state)

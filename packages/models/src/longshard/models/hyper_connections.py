@@ -1,0 +1,106 @@
+"""DeepSeek-V4's hyper-connection, with a backward that keeps only the residual streams.
+
+transformers' own keeps two more copies of them in fp32, and goes over them about three times as often.
+"""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from longshard.dsa.merging import token_pieces
+from longshard.kernels.backend import wide_dtype, without_autocast
+
+
+class _HyperConnection(nn.Module):
+    """The attributes of transformers' module that are used here."""
+
+    fn: nn.Parameter
+    base: nn.Parameter
+    scale: nn.Parameter
+    input_norm: nn.Module
+    hc_eps: float
+    hc_sinkhorn_iters: int
+
+
+def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `forward` of transformers' module.
+
+    Args:
+        module: transformers' hyper-connection.
+        hidden_streams: `[B, S, C, D]`: the `C` residual streams.
+
+    Returns:
+        How much of the branch's output each stream gets, `[B, S, C]`; the doubly stochastic matrix that mixes the
+        streams, `[B, S, C, C]`; and the branch's input, `[B, S, D]`.
+    """
+    own, count = cast(_HyperConnection, module), hidden_streams.shape[2]
+    weight, epsilon = own.fn.to(wide_dtype(hidden_streams)), own.hc_eps
+    logits = _NormedLinear.apply(hidden_streams, weight, own.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    sizes = [count, count, count * count]
+    parts = zip(logits.split(sizes, -1), own.scale.unbind(), own.base.split(sizes), strict=True)
+    pre, post, mixing = (part * scale + base for part, scale, base in parts)
+    # Tokens last, so that Sinkhorn's many small steps run along contiguous memory.
+    mixing = mixing.unflatten(2, (count, count)).permute(2, 3, 0, 1).contiguous().softmax(1) + epsilon
+    for dim in [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)]:
+        mixing = mixing / (mixing.sum(dim, keepdim=True) + epsilon)
+    collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
+    return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), collapsed
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+
+
+class _NormedLinear(torch.autograd.Function):
+    """A linear layer on all streams after an RMS norm without a weight, which therefore scales its few outputs."""
+
+    @staticmethod
+    def forward(ctx: _Context, streams: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, inverse_rms = (weight.new_empty(*streams.shape[:2], width) for width in (len(weight), 1))
+        with without_autocast(streams.device):
+            for rows in token_pieces(streams):
+                flat = streams[:, rows].flatten(2).to(weight.dtype)
+                norm = torch.linalg.vector_norm(flat, dim=2, keepdim=True)
+                inverse_rms[:, rows] = (norm.square() / flat.shape[2] + epsilon).rsqrt()
+                output[:, rows] = flat @ weight.T * inverse_rms[:, rows]
+        ctx.save_for_backward(streams, weight, output, inverse_rms)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        streams, weight, output, inverse_rms = ctx.saved_tensors
+        d_streams, d_weight = streams.new_empty(streams.shape), torch.zeros_like(weight)
+        d_products = d_output * inverse_rms
+        radial = (d_products * output).sum(2, keepdim=True) * inverse_rms / weight.shape[1]
+        with without_autocast(streams.device):
+            for rows in token_pieces(streams):
+                flat = streams[:, rows].flatten(2).to(weight.dtype)
+                d_weight.addmm_(d_products[:, rows].flatten(0, 1).T, flat.flatten(0, 1))
+                d_streams.flatten(2)[:, rows] = (d_products[:, rows] @ weight).addcmul_(flat, radial[:, rows], value=-1)
+        return d_streams, d_weight, None
+
+
+class _Collapse(torch.autograd.Function):
+    """The streams' weighted sum, in the weights' precision."""
+
+    @staticmethod
+    def forward(ctx: _Context, streams: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(streams, weights)
+        output = torch.empty_like(streams[:, :, 0])
+        for rows in token_pieces(streams):
+            output[:, rows] = (streams[:, rows] * weights[:, rows, :, None]).sum(2)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor]:
+        streams, weights = ctx.saved_tensors
+        d_streams, d_weights = torch.empty_like(streams), torch.empty_like(weights)
+        for rows in token_pieces(streams):
+            upcast = d_output[:, rows, None].to(weights.dtype)
+            d_weights[:, rows] = (streams[:, rows] * upcast).sum(3)
+            torch.mul(upcast, weights[:, rows, :, None], out=d_streams[:, rows])
+        return d_streams, d_weights
