@@ -11,6 +11,7 @@ from tests.support.stock_models import GATED_TYPES, GROUPED_TYPES, MODEL_TYPES, 
 PACKAGES = Path(__file__).parents[1] / "packages"
 # Plain words that longshard uses for things of its own, and the settings that every tokenizer has too.
 ORDINARY = {"model", "layers", "mlp", "norm", "gate", "experts", "indexer", "weight", "bias", "head_dim"}
+ORDINARY |= {"scale", "sinks", "base"}
 ORDINARY |= {"use_cache", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 
