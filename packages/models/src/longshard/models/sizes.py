@@ -62,6 +62,8 @@ class Sizes:
     expert_width: int = 0
     shared_width: int = 0
     """The inner width of a layer's shared experts together."""
+    clamped_experts: bool = False
+    """Whether the routed experts clamp both inputs of their activation."""
 
     def with_indexers(self, config: PreTrainedConfig) -> "Sizes":
         """These sizes, with the indexer settings that `config` has, if any."""
