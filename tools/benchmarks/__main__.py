@@ -2,6 +2,7 @@
 
 import typer
 
+from .cluster import cluster
 from .converting import convert
 from .gpu import gpu
 from .hosts import hosts
@@ -37,6 +38,7 @@ for command in (
     growth,
     v4,
     plans,
+    cluster,
     hosts,
     weights,
     export,

@@ -43,6 +43,10 @@ class ChunkKeys:
                 self._own += [each.requires_grad_() for each in own]
         return own
 
+    def parts(self) -> list[Tensor]:
+        """The chunks' tensors whose graphs `gradients` will hand out."""
+        return [part for kind in self._parts for part in kind]
+
     def seen(self, runs: Sequence[slice]) -> list[Tensor]:
         """These rows of the fetched tensors, each as a leaf."""
         cuts = ([fetched.detach()[:, run] for run in runs] for fetched in self.pending.wait())

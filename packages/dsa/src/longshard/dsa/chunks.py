@@ -94,15 +94,22 @@ def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
 
 
+def _steps_with_graph(layer: ChunkedLayer, hidden: Tensor, rows: slice) -> AttentionSteps:
+    normed = layer.before(hidden[:, rows], rows)
+    with own_graph():  # the steps' constructor may already use the indexer's weights
+        return layer.steps(normed, rows)
+
+
 def _forward(
     layer: ChunkedLayer, hidden: Tensor, indices: Tensor | None, sums: GradientSums, kept: Kept | None
 ) -> AttentionResult:
     """It runs without a graph, but for the indexer's, which is differentiated into `sums`."""
     chunks, has_loss = list(_chunks(layer)), layer.loss_factor is not None
-    steps = [layer.steps(layer.before(hidden[:, chunk.rows], chunk.rows), chunk.rows) for chunk in chunks]
+    steps = [_steps_with_graph(layer, hidden, chunk.rows) for chunk in chunks]
     topk = layer.topk if indices is None else None
     keys, index_keys = ChunkKeys(differentiable=False), ChunkKeys(differentiable=has_loss)
     start_keys(steps, visible_keys(layer.layout, layer.pattern), keys, index_keys if has_loss or topk else None)
+    sums.retain(index_keys.parts())
     if topk:
         indices = hidden.new_empty(*hidden.shape[:2], 1, topk, dtype=torch.int32)
 
@@ -153,6 +160,7 @@ def _backward(
     steps = [layer.steps(leaf, chunk.rows) for leaf, chunk in zip(leaves, chunks, strict=True)]
     keys = ChunkKeys(differentiable=True)
     start_keys(steps, visible_keys(layer.layout, layer.pattern), keys)
+    sums.retain(keys.parts())
 
     def differentiate(chunk: _Chunk, steps: AttentionSteps, given: Tensor, leaf: Tensor) -> Tensor | None:
         queries, seen = steps.queries(), keys.seen(chunk.keys)

@@ -1,10 +1,10 @@
-"""The bytes that a rank sends for one micro-batch, and how evenly a layout spreads the work."""
+"""The bytes that a rank sends for one micro-batch."""
 
 from typing import NamedTuple
 
-from longshard.dtensor import Assignment
-
+from .attention import attention_of
 from .job import Job
+from .mlp import dispatch_of
 
 
 class Traffic(NamedTuple):
@@ -14,52 +14,52 @@ class Traffic(NamedTuple):
     gradients: float
     keys: float
     experts: float
-    """The tokens sent to experts, if the routers spread them evenly."""
 
     @property
     def total(self) -> float:
         return sum(self)
 
 
-class Balance(NamedTuple):
-    """The fullest rank's share, over the mean."""
-
-    tokens: float
-    pairs: float
-    """Pairs of a query and a key that it sees."""
+def traffic(job: Job, *, between_machines: bool = False) -> Traffic:
+    """Estimate what a rank sends in forward and backward: all of it, or the part that leaves its machine."""
+    return Traffic(*_weights(job, between_machines), _keys(job, between_machines), _experts(job, between_machines))
 
 
-def traffic(job: Job) -> Traffic:
-    """Estimate what a rank sends in forward and backward."""
-    sizes, itemsize, stage, weights = job.sizes, job.itemsize, job.stage, job.weights
+def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
+    def ring(ranks: int, stride: int) -> float:
+        """A rank's share of a tensor's bytes. What leaves a machine is spread over its ranks in the group."""
+        share, together = (ranks - 1) / ranks, max(1, job.devices_per_machine // stride)
+        return share * (together < ranks) / together if between_machines else share
+
+    weights, shard_ranks = job.weights, job.devices // job.replicas
     parameters = gradients = 0.0
-    for block in (weights.embedding, *weights.layers, weights.head):
+    for block, count in weights.blocks:
         for number, unit in enumerate(job.units(block)):
-            others = (unit.ranks - 1) / unit.ranks
+            others = ring(unit.ranks, shard_ranks // unit.ranks)
             # Gathered for forward and again for backward, if that reaches the unit.
             # It always reaches the layers' own units, and the root's, which holds a tied embedding.
             skipped = number > 0 or (bool(weights.head) and block in (weights.embedding, weights.head))
-            in_backward = stage.trains_model or not skipped
-            parameters += (1 + in_backward) * others * itemsize * unit.values
+            in_backward = job.stage.trains_model or not skipped
+            parameters += count * (1 + in_backward) * others * job.itemsize * unit.values
             # gloo's reduce-scatter sends twice what is needed.
-            shares = others * (2 if job.on_cpu else 1) + 2 * (job.replicas - 1) / job.replicas / unit.ranks
-            gradients += shares * 4 * unit.trained
-
-    # While only the indexers train, backward needs no keys. A recomputed layer never needs the indexer's.
-    layers, owners = len(weights.layers), sum(weights.owns_indexer)
-    again = layers * (job.checkpointed or job.refetch_keys) * stage.trains_model
-    attended = sizes.keys * (layers * (1 + stage.trains_model) + again)
-    index = sizes.index_dim * owners * (2 if stage.trains_indexers else job.selects)
-    keys = (job.cp - 1) * job.tokens * itemsize * (attended + index)
-
-    moes = sum(any(weight.routed for weight in layer) for layer in weights.layers)
-    exchanges = 2 + 2 * stage.trains_model * (1 + job.checkpointed)
-    rows = job.tokens * sizes.experts_per_token * (job.ep - 1) / job.ep
-    return Traffic(parameters, gradients, keys, moes * exchanges * rows * itemsize * sizes.hidden)
+            shares = others * (2 if job.on_cpu else 1) + 2 * ring(job.replicas, shard_ranks) / unit.ranks
+            gradients += count * shares * 4 * unit.trained
+    return parameters, gradients
 
 
-def balance(job: Job) -> Balance:
-    """Lay one document out over the CP ranks, and compare the fullest rank with the mean."""
-    assignment = Assignment.balanced(job.length, job.cp)
-    pairs = [int(part.sum()) + len(part) for part in assignment.order.split(list(assignment.sizes))]
-    return Balance(max(assignment.sizes) * job.cp / job.length, max(pairs) * job.cp / sum(pairs))
+def _keys(job: Job, between_machines: bool) -> float:
+    layers = job.weights.distinct_layers.items()
+    return sum(count * attention_of(job, layer).sent(between_machines=between_machines) for layer, count in layers)
+
+
+def _experts(job: Job, between_machines: bool) -> float:
+    if job.ep == 1:
+        return 0
+    staying = min(job.ep, job.devices_per_machine) if between_machines else 1
+    rows = job.tokens * dispatch_of(job).rows_a_token * (job.ep - staying) / job.ep
+    # A row goes out with its experts' numbers and weights, and the weights' gradients return.
+    values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
+    out = values + 2 * per_token
+    backward = 2 * values + per_token + job.checkpointed * out
+    layers = sum(count for layer, count in job.weights.distinct_layers.items() if layer.has_experts)
+    return layers * rows * (out + values + job.stage.trains_model * backward)
