@@ -10,7 +10,7 @@ from tests.support.compressed_models import tiny_compressed_model
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
 def test_it_equals_stock_in_any_pieces_and_keeps_no_copy_of_the_streams(dtype, tolerance, monkeypatch):
     monkeypatch.setattr(merging, "_CPU_VALUES", 300)
-    module, kept = tiny_compressed_model(hc_mult=3).model.layers[0].attn_hc, []
+    module, kept = tiny_compressed_model(hc_mult=3, hc_sinkhorn_iters=20).model.layers[0].attn_hc, []
     streams = torch.randn(2, 5, 3, 24, dtype=dtype, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         found = hyper_connection(module, streams)

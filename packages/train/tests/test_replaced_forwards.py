@@ -9,10 +9,12 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.kernels import cpu_products
 from longshard.models import spec_of
+from longshard.models.rms_norm import rms_norm
 from longshard.train import parallelize, set_stage, shard_batch
-from longshard.train.parallel.rms_norm import rms_norm
-from longshard.train.parallel.upcast_matmuls import linear
+from longshard.train.parallel.upcast_matmuls import linear, upcast_slow_matmuls
 from tests.support.compare import assert_near, relative_error, whole
+from tests.support.compressed_models import tiny_compressed_model
+from tests.support.events import dispatched
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES
 from tests.support.stock_models import GROUPED_TYPES, MODEL_TYPES, packed, random_documents, tiny_model
@@ -23,16 +25,17 @@ def results(function, *tensors):
     return output, *torch.autograd.grad(output, tensors, torch.linspace(-1, 2, output.numel()).view_as(output))
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES + GROUPED_TYPES)
+@pytest.mark.parametrize("model_type", [*MODEL_TYPES, *GROUPED_TYPES, "deepseek_v4"])
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"), [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)], ids=str
 )
 def test_the_rms_norm_equals_each_types_own(model_type, dtype, weight_dtype):
-    model = tiny_model(model_type)
+    model = tiny_compressed_model() if model_type == "deepseek_v4" else tiny_model(model_type)
     norm, hidden = model.model.norm.to(weight_dtype), torch.randn(1, 9, 24).to(dtype).requires_grad_()
-    assert type(norm).__name__ == spec_of(model.config).rms_norm_class
+    spec = spec_of(model.config)
+    cheaper = {spec.rms_norm_class: rms_norm, **spec.forwards}[type(norm).__name__]
     found, expected = (
-        results(run, hidden, norm.weight) for run in (lambda: rms_norm(norm, hidden), lambda: norm(hidden))
+        results(run, hidden, norm.weight) for run in (lambda: cheaper(norm, hidden), lambda: norm(hidden))
     )
     torch.testing.assert_close(found[0], expected[0], rtol=0, atol=0)
     for ours, theirs in zip(found[1:], expected[1:], strict=True):
@@ -48,6 +51,19 @@ def test_an_upcast_linear_equals_torchs(autocast, monkeypatch):
         found, expected = (results(lambda f=f: f(*tensors), *tensors) for f in (linear, torch.nn.functional.linear))
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, 4e-3)
+
+
+def test_a_block_diagonal_linear_is_upcast_too(monkeypatch):
+    monkeypatch.setattr(cpu_products, "_native_dtypes", lambda: (False, False))
+    module = tiny_compressed_model().model.layers[0].self_attn.o_a_proj.bfloat16()
+    hidden = torch.randn(1, 9, 2, 32).bfloat16().requires_grad_()
+    expected = results(lambda: module(hidden), hidden, module.weight)
+    upcast_slow_matmuls(module)
+    with dispatched("aten") as calls:
+        found = results(lambda: module(hidden), hidden, module.weight)
+    assert {args[0].dtype for operator, args in calls if operator.name().endswith("mm")} == {torch.float32}
+    for ours, theirs in zip(found, expected, strict=True):
         assert_near(ours, theirs, 4e-3)
 
 

@@ -1,6 +1,6 @@
-"""DeepSeek-V4's hyper-connection, with a backward that keeps only the residual streams.
+"""DeepSeek-V4's hyper-connection, with a backward that keeps little but the residual streams.
 
-transformers' own keeps two more copies of them in fp32, and goes over them about three times as often.
+transformers' own keeps two more copies of them in fp32, and every step of Sinkhorn's iteration.
 """
 
 from typing import cast
@@ -43,14 +43,14 @@ def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor,
     pre, post, mixing = (part * scale + base for part, scale, base in parts)
     # Tokens last, so that Sinkhorn's many small steps run along contiguous memory.
     mixing = mixing.unflatten(2, (count, count)).permute(2, 3, 0, 1).contiguous().softmax(1) + epsilon
-    for dim in [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)]:
-        mixing = mixing / (mixing.sum(dim, keepdim=True) + epsilon)
+    mixing = _Sinkhorn.apply(mixing, [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)], epsilon)  # type: ignore[no-untyped-call]
     collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
     return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), collapsed
 
 
 class _Context(FunctionCtx):
     saved_tensors: tuple[Tensor, ...]
+    dims: list[int]
 
 
 class _NormedLinear(torch.autograd.Function):
@@ -81,6 +81,29 @@ class _NormedLinear(torch.autograd.Function):
                 d_weight.addmm_(d_products[:, rows].flatten(0, 1).T, flat.flatten(0, 1))
                 d_streams.flatten(2)[:, rows] = (d_products[:, rows] @ weight).addcmul_(flat, radial[:, rows], value=-1)
         return d_streams, d_weight, None
+
+
+class _Sinkhorn(torch.autograd.Function):
+    """Divides by the sums along each of `dims` in turn. Backward undoes the steps, so it needs only those sums."""
+
+    @staticmethod
+    def forward(ctx: _Context, matrices: Tensor, dims: list[int], epsilon: float) -> Tensor:
+        matrices, sums = matrices.clone(), []
+        for dim in dims:
+            sums.append(matrices.sum(dim).add_(epsilon))
+            matrices /= sums[-1].unsqueeze(dim)
+        ctx.dims = dims
+        ctx.save_for_backward(matrices, torch.stack(sums))
+        return matrices
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (matrices, sums), gradient = ctx.saved_tensors, gradient.contiguous()
+        for dim, total in reversed(list(zip(ctx.dims, sums, strict=True))):
+            gradient = (gradient - (gradient * matrices).sum(dim, keepdim=True)).div_(total.unsqueeze(dim))
+            matrices = matrices * total.unsqueeze(dim)
+        return gradient, None, None
 
 
 class _Collapse(torch.autograd.Function):

@@ -1,7 +1,7 @@
 """DeepSeek-V4. Hyper-connections and hash routers work on each token alone."""
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from transformers import PreTrainedConfig
 
@@ -9,6 +9,7 @@ from longshard.dtensor import UserError
 
 from ..compressed import CompressedAttention, key_pattern
 from ..hyper_connections import hyper_connection
+from ..rms_norm import rms_norm
 from ..sizes import Sizes
 from ..spec import ModelSpec, ModulePaths
 
@@ -106,7 +107,10 @@ SPEC = ModelSpec(
     routing_table="tid2eid",
     fp32_modules=("attn_hc", "ffn_hc", "hc_head", "scorer.weights_proj"),
     fp32_parameters=("sinks", "position_bias"),
-    forwards={"DeepseekV4HyperConnection": hyper_connection},
+    forwards={
+        "DeepseekV4HyperConnection": hyper_connection,
+        "DeepseekV4RMSNorm": partial(rms_norm, downcasts_last=True),
+    },
     block_diagonal_modules=("o_a_proj",),
     stored_name=_stored_name,
     prediction_prefixes=("mtp.", "model.mtp."),

@@ -12,6 +12,7 @@ from longshard.dtensor import UserError, join_dims
 from longshard.fully_shard import CommFusionPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies
 from longshard.models import model_types, require_indexers, spec_of
 from longshard.models.registry import check_modules
+from longshard.models.rms_norm import rms_norm
 from longshard.models.rope import keep_frequencies_exact
 
 from ..meshes import ParameterMeshes, check_ep, check_mesh
@@ -24,7 +25,6 @@ from .experts import replace_experts
 from .freezing import Freezer
 from .head import ParallelHead
 from .lora import add_lora, adopt_adapter, check_adapter, upcast_trained
-from .rms_norm import rms_norm
 from .state import ATTRIBUTE, ParallelState, parallel_state
 from .units import set_backward_prefetch, shard_parameters
 from .upcast_matmuls import upcast_slow_matmuls

@@ -20,10 +20,12 @@ from longshard.kernels.grouped_matmul import Groups, grouped_linear, has_ascend_
 
 
 def upcast_slow_matmuls(model: nn.Module) -> None:
-    """Replace the `forward` of the plain linear layers."""
+    """Replace the `forward` of the plain linear layers, and wrap that of their subclasses."""
     for module in model.modules():
         if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
             vars(module).setdefault("forward", partial(_linear_forward, module))
+        elif isinstance(module, nn.Linear):
+            vars(module).setdefault("forward", with_fast_matmuls(module.forward, "cpu"))
 
 
 def with_fast_matmuls(experts: Callable[..., Tensor], device_type: str) -> Callable[..., Tensor]:
@@ -67,6 +69,8 @@ class _ExpertMatmuls(TorchFunctionMode):
     ) -> Any:
         if func is functional.linear:
             return linear(*args, **(kwargs or {}))
+        if func is torch.bmm and _is_slow(args[0]):  # of a block-diagonal linear layer
+            return torch.stack([linear(rows, matrix.T) for rows, matrix in zip(*args, strict=True)])
         if getattr(func, "__name__", "") in ("_grouped_mm", "grouped_mm_fallback") and args[0].itemsize == 2:
             return grouped_linear(args[0], args[1].mT, Groups((kwargs or {})["offs"]))
         return func(*args, **(kwargs or {}))

@@ -5,9 +5,12 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 
-def rms_norm(module: nn.Module, hidden_states: Tensor) -> Tensor:
-    """The `forward` of a module with a `weight` and a `variance_epsilon`."""
-    output: Tensor = _RMSNorm.apply(hidden_states, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
+def rms_norm(module: nn.Module, hidden_states: Tensor, *, downcasts_last: bool = False) -> Tensor:
+    """The `forward` of a module with a `weight` and a `variance_epsilon`.
+
+    Llama's returns to the input's dtype before it applies the weight. `downcasts_last` does so afterwards.
+    """
+    output: Tensor = _RMSNorm.apply(hidden_states, module.weight, module.variance_epsilon, downcasts_last)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -18,20 +21,22 @@ class _Context(FunctionCtx):
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, epsilon: float, downcasts_last: bool) -> Tensor:
         upcast = hidden.float()
         inverse_rms = upcast.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, inverse_rms)
+        if downcasts_last:
+            return (upcast * inverse_rms * weight).to(hidden.dtype)
         normalised = (upcast * inverse_rms).to(hidden.dtype)
         return normalised.mul_(weight) if weight.dtype == hidden.dtype else normalised * weight
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, inverse_rms = ctx.saved_tensors
         dtype = torch.promote_types(d_output.dtype, torch.float32)
         hidden, weight, d_scaled = hidden.to(dtype), weight.to(dtype), d_output * inverse_rms
         products = d_scaled * hidden
         d_weight = products.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[1] else None
         along_input = products.mul_(weight).mean(-1, keepdim=True).mul_(inverse_rms.square())
-        return d_scaled.mul_(weight).addcmul_(hidden, along_input, value=-1), d_weight, None
+        return d_scaled.mul_(weight).addcmul_(hidden, along_input, value=-1), d_weight, None, None
