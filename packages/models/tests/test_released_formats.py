@@ -120,6 +120,16 @@ def test_a_change_of_rope_is_exported_in_the_releases_config(tmp_path, change, s
     assert ("rope_parameters" not in written) == stays_in_older_keys
 
 
+@pytest.mark.parametrize("key", ["rope_theta", "compress_rope_theta"])
+def test_an_edit_of_rope_that_transformers_would_ignore_is_refused(tmp_path, key):
+    (file := tmp_path / "config.json").write_text(json.dumps(TINY | {key: 5e5}))
+    read_config(tmp_path).save_pretrained(tmp_path)
+    assert 5e5 in [each["rope_theta"] for each in read_config(tmp_path).rope_parameters.values()]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {key: 7e5}))
+    with pytest.raises(UserError, match=f"{key}=700000.0, which transformers ignores"):
+        read_config(tmp_path)
+
+
 def test_convert_says_that_there_is_nothing_to_add(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FLASH))
     with pytest.raises(UserError, match=r"has indexers already\. Train it as it is"):

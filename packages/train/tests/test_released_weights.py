@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
 from longshard.models import weight_files
-from longshard.train import export_adapter, export_pretrained, load_pretrained, shard_batch, unshard
+from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, whole
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.released_models import TINY, save_release
@@ -78,6 +78,18 @@ def test_an_adapter_loads_in_peft_and_merges(tmp_path):
         assert_near(adapted(IDS).logits, logits, 1e-4)
     else:
         assert_near(stock_model(tmp_path / "merged")(IDS).logits, logits, 1e-4)
+
+
+@on_ranks(2)
+def test_a_release_that_transformers_has_loaded_in_bf16_runs_and_exports(tmp_path):
+    on_first_rank(save_release, tmp_path / "in")
+    model = parallelize(AutoModelForCausalLM.from_pretrained(tmp_path / "in"), mesh := init_mesh(cp=2))
+    assert model(**shard_batch({"input_ids": IDS, "labels": IDS}, mesh)).loss.isfinite()
+    state = {name: whole(each) for name, each in model.state_dict().items()}
+    export_pretrained(model, tmp_path / "out")
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(stock_model(tmp_path / "out").state_dict(), state, rtol=0, atol=0, check_dtype=False)
+        assert "mtp.0.e_proj.weight" in stored_weights(tmp_path / "out")
 
 
 @on_ranks(2)

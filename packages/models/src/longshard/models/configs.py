@@ -59,6 +59,8 @@ def parse_config(name: str | Path) -> PreTrainedConfig:
     except OSError as error:
         where = "" if is_local else f"There is no folder {name}, so it was taken for a name on the hub. "
         raise UserError(f"{where}{error}") from error
+    except KeyError as error:  # its message is only the key
+        raise UserError(f"The config.json of {name} is not valid. transformers cannot look up {error}.") from error
     except _INVALID as error:
         raise UserError(f"The config.json of {name} is not valid. {error}") from error
     _check_rope_keys(name, config)
@@ -92,6 +94,14 @@ def _check_rope_keys(name: str | Path, config: PreTrainedConfig) -> None:
                 f"The config.json of {name} has rope_parameters beside rope_scaling or rope_theta, and they disagree: "
                 f"transformers would use {key}={used[key]} and drop {value}. Put all of RoPE's settings into "
                 "rope_parameters, and delete the other two keys."
+            )
+    # With a set of parameters for each kind of layer, transformers also saves the older keys, but never reads them.
+    thetas = [each.get("rope_theta") for each in used.values() if isinstance(each, dict)]
+    for key, value in stated.items():
+        if thetas and key.endswith("rope_theta") and value not in (*thetas, getattr(type(config), key, None)):
+            raise UserError(
+                f"The config.json of {name} has {key}={value}, which transformers ignores beside rope_parameters. "
+                f"Set it there, and delete {key}."
             )
 
 
