@@ -65,9 +65,9 @@ def joined(gradients):
 
 @on_ranks(2)
 def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(tmp_path):
-    # Enough tokens that the few choices which rounding flips average out.
+    # All experts and nearly all entries are chosen. Otherwise the choices that rounding flips are most of the error.
     mesh, documents = init_mesh(cp=2), random_documents([90, 120, 70, 110, 100])
-    on_first_rank(tiny_compressed_model(**TWO_LAYERS).save_pretrained, tmp_path)
+    on_first_rank(tiny_compressed_model(**TWO_LAYERS, index_topk=29, num_experts_per_tok=4).save_pretrained, tmp_path)
     exact, mixed = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=t) for t in (torch.float32, torch.bfloat16))
     assert mixed.model.layers[0].self_attn.sinks.dtype == torch.float32, "beside projections in bf16"
     expected, theirs = (one_process(model, documents, "sparse").gradients for model in (exact, mixed))
