@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 
 from longshard.cli import app
 from longshard.dtensor import init_mesh
-from longshard.models import from_pretrained
-from longshard.train import indexer_recall, load_pretrained, shard_batch
+from longshard.models import from_pretrained, spec_of
+from longshard.train import export_pretrained, indexer_recall, load_pretrained, parallelize, shard_batch
 from tests.support.corpora import write_rows
 from tests.support.dense_models import save_converted
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import packed, random_documents
+from tests.support.stock_models import IndexerTap, packed, random_documents, tiny_model
 
 DOCUMENTS = random_documents([90, 17, 3, 33], unlabelled=0) + random_documents([25])
 SEQ_LEN = 40
@@ -82,6 +82,38 @@ def test_stage_base_and_a_model_without_indexers_attend_densely(inputs, tmp_path
     assert_losses_of(dense, evaluate(inputs, tmp_path, "sparse", "--stage", "base"))
     assert_losses_of(dense, results := evaluate(inputs, tmp_path, "dense"))
     assert (results["stage"], results["topk"], results["recall"]) == ("base", None, None)
+
+
+def recall_of_stock_attention(model):
+    """From each head's probabilities on the keys that its indexer scores, in a model that attends to all of them."""
+    spec, shares = spec_of(model.config), []
+    sizes, heads = spec.sizes(model.config), []
+    for layer in spec.layers(model):
+        if layer.indexer is not None:
+            layer.attention.register_forward_hook(lambda _module, _inputs, outputs: heads.append(outputs[1][0]))
+    with IndexerTap(model, dense=True) as tap, torch.no_grad():
+        for piece in PIECES:
+            model(piece["input_ids"][None], use_cache=False)
+    for (scores, best_first, _), probabilities in zip(tap.records, heads, strict=True):
+        for row, seen in enumerate(scores.isfinite().sum(1).tolist()):
+            if seen > sizes.topk:
+                mass = probabilities[:, row, -scores.shape[1] :]
+                mass = (mass / mass.sum(1, keepdim=True)).mean(0)
+                best, last = best_first[row, : sizes.topk], slice(seen - sizes.topk, seen)
+                shares.append((mass[best].sum(), sizes.topk / seen, mass[last].sum()))
+    return dict(zip(("indexer", "random", "last_k"), torch.tensor(shares).mean(0).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
+@on_ranks(2)
+def test_a_model_with_its_own_indexers_gives_the_results_of_transformers(inputs, tmp_path, model_type):
+    folder, changes = tmp_path / "model", {"indexer_types": ["full"] * 3} if model_type == "hy_v4" else {}
+    export_pretrained(parallelize(tiny_model(model_type, vocab_size=257, **changes), init_mesh(cp=2)), folder)
+    stock = from_pretrained(folder, attn_implementation="eager")
+    assert_losses_of(stock, evaluate(inputs, tmp_path, folder, "--ep", 2, "--no-recall"))
+    with IndexerTap(stock, dense=True):
+        assert_losses_of(stock, results := evaluate(inputs, tmp_path, folder, "--cp", 2, "--stage", "base"))
+    assert results["recall"] == pytest.approx(recall_of_stock_attention(stock), rel=1e-4)
 
 
 @on_ranks(1)

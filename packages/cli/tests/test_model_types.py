@@ -47,7 +47,7 @@ def case_of(folder):
 @on_ranks(2)
 def test_verify_raises_no_false_alarm(models):
     mesh = init_mesh(cp=2)
-    tap._PROBABILITIES = 2 * 41**2  # one key head at a time
+    tap._PROBABILITIES = 2 * 41**2  # a few queries at a time
     for name, stage, options in [
         ("llama/sparse", "sparse", {"lora": LoraConfig(r=2)}),
         ("mistral/sparse", "dense", {}),

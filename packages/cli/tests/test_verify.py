@@ -44,7 +44,7 @@ def test_no_false_alarm():
 @on_ranks(2)
 def test_no_false_alarm_under_the_memory_options():
     mesh, lora = init_mesh(cp=2), LoraConfig(r=3, lora_alpha=6)
-    tap._PROBABILITIES = 2 * 41**2  # two of the three heads at a time
+    tap._PROBABILITIES = 2 * 41**2  # 27 of the 41 queries at a time
     assert not failures(mesh, "glm_moe_dsa", activation_checkpointing=True, ep=2, lora=lora)
     assert not failures(mesh, bf16=True, refetch_keys=True, offload_policy=CPUOffloadPolicy(), lora=lora)
     with wrong_indexer_rope():
@@ -76,13 +76,16 @@ def test_planted_faults_are_found(bf16):
 
 
 @on_ranks(2)
-def test_no_false_alarm_with_windows_and_entries():
+def test_no_false_alarm_with_entries_sinks_and_gates():
     mesh = init_mesh(cp=2)
-    tap._PROBABILITIES = 3 * 41 * 52  # three of the four heads at a time, each with its own sink
+    tap._PROBABILITIES = 2 * 41**2  # blocks of queries, each with only the keys that it sees
+    use_chunks_of(8)
     assert not failures(mesh, "deepseek_v4", ep=2, activation_checkpointing=True)
     assert not failures(mesh, "deepseek_v4", "dense", bf16=True)
     assert not failures(mesh, "deepseek_v4", "base", lora=LoraConfig(r=3, lora_alpha=6))
     assert not failures(init_mesh(cp=1), "deepseek_v4", "frozen", bf16=True)
+    assert not failures(mesh, "hy_v4", bf16=True)
+    assert not failures(mesh, "axk2", ep=2)
 
 
 @on_ranks(2)
@@ -122,7 +125,9 @@ def test_a_folder_under_torchrun(tmp_path):
         assert done.stdout.count(words) == 1, done.stdout
 
 
-@pytest.mark.parametrize(("model_type", "more"), [("deepseek_v32", {}), ("glm_moe_dsa", {"index_topk_freq": 4})])
+@pytest.mark.parametrize(
+    ("model_type", "more"), [("deepseek_v32", {}), ("glm_moe_dsa", {"index_topk_freq": 4}), ("hy_v4", {}), ("axk2", {})]
+)
 def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, more):
     full = AutoConfig.for_model(model_type, pad_token_id=100_000, quantization_config={"quant_method": "fp8"}, **more)
     full.save_pretrained(tmp_path)
@@ -133,7 +138,7 @@ def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, mo
     }
     assert (case.folder, case.length > full.index_topk, cut["n_routed_experts"]) == (None, True, 8)
     assert cut["mlp_layer_types"][:2] == ["dense", "sparse"]
-    assert cut.get("indexer_types") == (["full", "full", "shared"] if more else None)
+    assert cut.get("indexer_types") == (["full", "full", "shared"] if more or model_type == "hy_v4" else None)
 
 
 def test_a_cut_deepseek_v4_keeps_each_kind_of_layer_and_more_entries_than_topk():

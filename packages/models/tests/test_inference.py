@@ -14,6 +14,7 @@ from longshard.models.reference import load_reference
 from longshard.models.weight_files import WeightFiles
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, TOPK, edit_json, save_converted
+from tests.support.stock_models import GATED_TYPES, one_process, tiny_model
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
 
@@ -78,6 +79,19 @@ def test_a_padded_batch_generates_as_each_prompt_does_alone(model, beams):
     together = model.generate(IDS * mask, attention_mask=mask.long(), num_beams=beams, **GREEDY)
     for row, ids, real in zip(together, IDS, mask, strict=True):
         assert torch.equal(row[-5:], model.generate(ids[None, real], num_beams=beams, **GREEDY)[0, -5:])
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", *GATED_TYPES])
+def test_a_model_with_its_own_indexers_generates_as_it_was_trained(tmp_path, model_type):
+    (trained := tiny_model(model_type)).save_pretrained(tmp_path)
+    model, mask = from_pretrained(tmp_path), torch.arange(30) >= torch.tensor([[0], [7]])
+    options = GREEDY | {"eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    generated = model.generate(IDS * mask, attention_mask=mask.long(), **options)
+    tokens = generated.sequences[1, 7:]
+    with torch.enable_grad():
+        (expected,) = one_process(trained, [{"input_ids": tokens, "labels": tokens}], "frozen").logits
+    assert_near(torch.stack(generated.logits)[:, 1], expected[-6:-1])
+    assert_near(from_pretrained(tmp_path, dtype=torch.float16)(tokens[None, :6]).logits[0], expected[:6], 0.05)
 
 
 def test_padding_is_never_selected_wherever_it_is(model):

@@ -4,6 +4,7 @@ from unittest import mock
 
 import torch
 
+from longshard.dsa import windowed
 from longshard.dsa.windowed import WINDOW, WindowedQueries
 from longshard.dtensor import init_mesh
 from longshard.train import parallelize, set_stage, shard_batch
@@ -29,7 +30,7 @@ def target_from(change):
     def planted(queries, keys, indices, key_ranges, _stats, index, **options):
         changed, changed_ranges = change(queries, key_ranges)
         with torch.no_grad():
-            stats = changed.attend(keys, indices, changed_ranges, indices is not None)[1]
+            stats = changed.attend(keys, indices, changed_ranges, with_target=True)[1]
         return loss(queries, keys, indices, key_ranges, stats, index, **options)
 
     return mock.patch.object(WindowedQueries, "indexer_loss", planted)
@@ -52,7 +53,8 @@ def test_the_indexers_gradients_follow_stock_attention_but_not_without_the_windo
 
     indexers = set(expected["dense"])
     assert len(indexers) == 12
-    for stage in expected:
+    # The warm-up lists few entries for the sparse kernels, and takes the dense ones for many.
+    for stage, windowed._QUERY_BYTES_AN_INDEX in [("sparse", 1), ("dense", 1), ("dense", 10**6)]:
         assert not wrong_gradients(stage, lambda *unchanged: unchanged, 1e-4), stage
         assert wrong_gradients(stage, without_the_window, 1e-2) == indexers, stage
         assert wrong_gradients(stage, without_the_sink, 1e-2) == indexers, stage

@@ -1,4 +1,7 @@
-"""Random models, stages, precisions, meshes and batches against one process. LONGSHARD_CASES sets how many."""
+"""Random models, stages, precisions, meshes and batches against one process.
+
+LONGSHARD_CASES sets how many, and LONGSHARD_TYPES, a list with commas, restricts the model types.
+"""
 
 import os
 import random
@@ -9,14 +12,18 @@ from unittest import mock
 import pytest
 import torch
 
+from longshard.dsa import windowed
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.models import spec_of
 from longshard.train import parallelize, shard_microbatches
 from tests.support.compare import assert_near, assert_same_gradients, whole
+from tests.support.compressed_models import HEAVY, SLIDING, SPARSE
 from tests.support.experts import limit_chunks
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, share_of, use_chunks_of
 from tests.support.stock_models import (
+    GATED_TYPES,
     GROUPED_TYPES,
     MODEL_TYPES,
     TOPK,
@@ -28,6 +35,9 @@ from tests.support.stock_models import (
 )
 
 CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "24")), 8
+FAMILIES = [MODEL_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES]
+if types := os.environ.get("LONGSHARD_TYPES"):
+    FAMILIES = [[model_type] for model_type in types.split(",")]
 COLLATORS = [
     packed,
     partial(packed, return_flash_attn_kwargs=True, return_position_ids=False),
@@ -54,11 +64,30 @@ def away_from_the_kink(model, documents, stage):
         embedding += 0.01 * torch.randn_like(embedding)
 
 
-def random_model(rng, ep):
-    """A model of any type, and `ep`, or 1 if the type has no experts."""
-    model_type, experts = rng.choice(rng.choice([MODEL_TYPES, GROUPED_TYPES])), ep * rng.choice([2, 3])
+def compressed_shape(rng):
+    """DeepSeek-V4's layers in any order, with groups that are shorter and longer than the window."""
+    kinds = rng.sample([SLIDING, SPARSE, HEAVY], 3)
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}
+    return {
+        "num_hidden_layers": 3,
+        "layer_types": [rng.choice([kind, kind, kind, SPARSE]) for kind in kinds],
+        "mlp_layer_types": rng.sample(["hash_moe", "moe", "moe"], 3),
+        "compress_rates": {SPARSE: rng.choice([2, 4, 4]), HEAVY: rng.choice([3, 9, 32])},
+        "sliding_window": rng.choice([1, 3, 6, 17]),
+        "index_topk": rng.choice([2, 3, 5]),
+        "hc_mult": rng.choice([2, 3]),
+        "max_position_embeddings": 128,
+        "rope_parameters": rng.choice([None, yarn]),
+    }
+
+
+def random_model(rng, family, ep):
+    """A model of one of these types, and `ep`, or 1 if the type has no experts."""
+    model_type, experts = rng.choice(family), ep * rng.choice([2, 3])
     shape = {"tie_word_embeddings": rng.random() < 0.2, "attention_bias": rng.random() < 0.3}
-    if model_type in MODEL_TYPES:
+    if model_type == "deepseek_v4":
+        return tiny_model(model_type, n_routed_experts=experts, **shape, **compressed_shape(rng)), ep
+    if model_type in MODEL_TYPES + GATED_TYPES:
         return tiny_model(model_type, n_routed_experts=experts, kv_lora_rank=rng.choice([14, 40]), **shape), ep
     shape |= {"num_key_value_heads": divisor(rng, 6), "index_head_dim": rng.choice([4, 8])}
     if model_type == "qwen3_moe":
@@ -77,9 +106,11 @@ def check_case(seed, ranks, mesh_of):
     rng = random.Random(seed)
     replicas = divisor(rng, ranks)
     mesh = mesh_of(dp_replicate=replicas, cp=divisor(rng, ranks // replicas))
-    model, ep = random_model(rng, divisor(rng, ranks // replicas))
-    # Half of the data ranks have no document longer than top-k.
-    limits = [rng.choice([TOPK, 90]) for _ in range(ranks // mesh["cp"].size())]
+    model, ep = random_model(rng, FAMILIES[seed % len(FAMILIES)], divisor(rng, ranks // replicas))
+    # Half of the data ranks have no document with more keys than top-k. Some of those have no entry at all.
+    sizes = spec_of(model.config).sizes(model.config)
+    short = [sizes.topk * sizes.index_rate, sizes.index_rate - 1 or sizes.topk]
+    limits = [rng.choice([*short, 90, 90]) for _ in range(ranks // mesh["cp"].size())]
     lengths = [rng.choice([1, 2, rng.randint(3, 9), rng.randint(7, 90)]) for _ in range(rng.randint(1, 6))]
     if rng.random() < 0.3:  # so many documents that ranks fetch few keys from each other, or none
         lengths = rng.choices(rng.choice([[TOPK + 2], range(1, 2 * TOPK)]), k=12)
@@ -98,6 +129,7 @@ def check_case(seed, ranks, mesh_of):
     policy = MixedPrecisionPolicy(dtype, dtype and model.dtype)
     long_sequences = random.Random(f"chunks {seed}")
     use_chunks_of(long_sequences.choice([3, 8, 4096]))
+    windowed._QUERY_BYTES_AN_INDEX = long_sequences.choice([8, 10**6])  # many entries take the dense kernels
     offloads = long_sequences.random() < 0.3
     parallelize(
         model, mesh, stage=stage, ep=ep, refetch_keys=rng.random() < 0.4, mp_policy=policy, offload_activations=offloads

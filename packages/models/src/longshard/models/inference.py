@@ -47,6 +47,8 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     spec, load = spec_of(config), partial(AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False)
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
         plain: PreTrainedModel = load(**options)
+        if plain.dtype == torch.float16:
+            _downcast_compressors(spec, plain)
         return plain
     if refused := options.keys() & _REFUSED_OPTIONS:
         raise UserError(f"from_pretrained does not take {', '.join(sorted(refused))} for a model with added indexers.")
@@ -73,6 +75,14 @@ def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
         if key not in files.entries or files.entries[key].shape != parameter.shape:
             raise UserError(f"{files.folder / indexer_files.WEIGHTS} lacks {key} of shape {list(parameter.shape)}.")
         parameter.copy_(files.read(key, slice(0, len(parameter))))
+
+
+def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
+    """In fp16, transformers loads the compressors' projections in fp32, and then fails on their fp16 inputs."""
+    for layer in spec.layers(model):
+        for module in layer.attention.modules() if layer.pattern else ():
+            if isinstance(module, nn.Linear) and module.weight.dtype == torch.float32:
+                module.half()
 
 
 def _attend(

@@ -31,9 +31,9 @@ def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
     add_indexers(model)
-    generator, sizes = torch.Generator().manual_seed(seed), spec_of(config).sizes(config)
+    generator, sizes = torch.Generator().manual_seed(seed), (spec := spec_of(config)).sizes(config)
     for name, tensor in model.state_dict().items():
-        if not tensor.is_floating_point():  # a hash router's table, with different experts for each token id
+        if name.rpartition(".")[2] == spec.routing_table:  # different experts for each token id
             tensor.copy_(torch.rand(len(tensor), sizes.experts, generator=generator).argsort(1)[:, : tensor.shape[1]])
         elif name.endswith(".sinks"):  # each weighs about as much as its head's keys together
             tensor.normal_(math.log(sizes.topk + sizes.window), 1, generator=generator)

@@ -1,6 +1,5 @@
 """Record what a Hugging Face model's indexers and routers do, and make their choices for them."""
 
-import copy
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -53,7 +52,7 @@ class IndexerTap:
     def __enter__(self) -> Self:
         layers = self._spec.layers(self._model)
         source = sys.modules[type(layers[0].attention).__module__]
-        self._replace(source, "eager_attention_forward", partial(_in_groups_of_heads, source.eager_attention_forward))
+        self._replace(source, "eager_attention_forward", partial(_in_blocks_of_queries, source.eager_attention_forward))
         if not self._spec.stores_indexers_apart:
             self._replace(source, "select_topk_indices", self._select)
         for number, layer in enumerate(layers):
@@ -167,7 +166,7 @@ def _detached(value: object) -> object:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def _in_groups_of_heads(
+def _in_blocks_of_queries(
     eager: Callable[..., tuple[Tensor, Tensor]],
     module: nn.Module,
     query: Tensor,
@@ -176,22 +175,21 @@ def _in_groups_of_heads(
     mask: Tensor,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Run transformers' attention on a few heads at a time. At full size, all at once would take 9 GiB a layer."""
-    heads, step = query.shape[1], max(1, _PROBABILITIES // (query.shape[2] * key.shape[2]))
-    if step >= heads:
+    """Run transformers' attention on a few queries at a time. At full size, all at once would take 9 GiB a layer.
+
+    A block leaves out the keys that the mask hides from all of its queries, which beside a window are most.
+    """
+    step = max(1, _PROBABILITIES // (query.shape[1] * key.shape[2]))
+    if step >= query.shape[2]:
         return eager(module, query, key, value, mask, **options)
 
-    def attend(some: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        # transformers reads the size of a group of query heads, and any sinks, from the module.
-        part, key_heads = copy.copy(module), numbers // (heads // key.shape[1])
-        vars(part)["num_key_value_groups"] = 1
-        if (sinks := options.get("s_aux")) is not None:
-            vars(part)["sinks"] = sinks[numbers]
-        return eager(part, some, key[:, key_heads], value[:, key_heads], mask, **options)
+    def attend(queries: Tensor, rows: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+        return eager(module, queries, key[:, :, seen], value[:, :, seen], rows[..., seen], **options)
 
-    outputs, mean = [], query.new_zeros((), dtype=torch.float32)
-    for some in zip(query.split(step, 1), torch.arange(heads, device=query.device).split(step), strict=True):
-        output, probabilities = checkpoint(attend, *some, use_reentrant=False)
+    outputs, mean = [], torch.zeros_like(mask, dtype=torch.float32)
+    for queries, rows, means in zip(query.split(step, 2), mask.split(step, 2), mean.split(step, 2), strict=True):
+        seen = (rows > torch.finfo(rows.dtype).min).flatten(0, 2).any(0)
+        output, probabilities = checkpoint(attend, queries, rows, seen, use_reentrant=False)
         outputs.append(output)
-        mean = mean + probabilities.detach().sum(1, keepdim=True, dtype=torch.float32) / heads
-    return torch.cat(outputs, 2), mean
+        means[..., seen] = probabilities.detach().mean(1, keepdim=True, dtype=torch.float32)
+    return torch.cat(outputs, 1), mean
