@@ -59,6 +59,21 @@ def test_at_128k_tokens_a_layer_gathers_little_more_than_its_entries_and_halos(r
             )
 
 
+@pytest.mark.parametrize(
+    ("documents", "most"), [([2**17], 1.01), ([50_001, 33, 70_000, 11_038], 1.01), ([2**16] + [512] * 128, 1.03)]
+)
+def test_the_balanced_layout_evens_out_the_operations_of_a_step_of_v4_flash(documents, most):
+    # Seven matmuls of 64 heads of 512 for each attended key, and 6 operations for each of 13 billion active weights.
+    attended, scored, each_token = 7 * 2 * 64 * 512, 2 * 64 * 128, 6 * 13e9
+    assignment, work = Assignment.balanced(2**17, 8, documents), []
+    sparse, heavy = PatternPlans(assignment, SPARSE), PatternPlans(assignment, HEAVY)
+    for rank in range(8):
+        window, entries = sparse.window_ranges(rank).diff().double(), sparse.entry_ranges(rank).diff().double()
+        keys = 43 * window + 21 * entries.clamp(max=512) + 20 * heavy.entry_ranges(rank).diff()
+        work.append(float((attended * keys + 21 * scored * entries + each_token).sum()))
+    assert max(work) <= most * sum(work) / 8
+
+
 def received(plan, rank):
     if plan.takes_all_gather(8):
         return (len(plan.sizes) - 1) * max(plan.held_sizes)

@@ -26,7 +26,8 @@ from .patterns import KeyPattern
 from .queries import IndexOperands
 from .recomputing import GradientSums, same_conditions, uncached_autocast
 from .refetch import own_graph
-from .schedule import AttentionResult, AttentionSteps
+from .schedule import AttentionResult
+from .steps import AttentionSteps
 from .visible import visible_keys
 
 

@@ -49,7 +49,7 @@ class WindowedQueries(NamedTuple):
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
         if topk_indices is not None and check_indices:
-            start, end = to_device(key_ranges, topk_indices.device)[None, :, None, ENTRIES].split(1, -1)
+            start, end = to_device(key_ranges, topk_indices.device)[None, :, None, ENTRIES].chunk(2, -1)
             is_seen = (topk_indices >= start) & (topk_indices < end)
             require(is_seen | (topk_indices < 0), "topk_indices names an entry that its query does not see.")
         if (chosen := self._chosen(topk_indices, key_ranges)) is None:
@@ -105,7 +105,7 @@ class WindowedQueries(NamedTuple):
 
     def _listed(self, ranges: Tensor) -> Tensor:
         """All rows of these ranges, as indices `[B, S, 1, slots]`."""
-        start, end = to_device(ranges, self.query.device)[None, :, None].split(1, -1)
+        start, end = to_device(ranges, self.query.device)[None, :, None].chunk(2, -1)
         rows = start + torch.arange(_slots(ranges), dtype=start.dtype, device=start.device)
         return rows.masked_fill_(rows >= end, -1).expand(len(self.query), -1, -1, -1)
 

@@ -51,7 +51,7 @@ class MoE(NamedTuple):
 
     def route(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
         """Call the router with those of the block's arguments that it takes. A hash router takes the token ids."""
-        taken = _parameter_names(type(self.router))
+        taken = _parameter_names(type(self.router).forward)
         results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in taken})
         return cast(tuple[Tensor, Tensor, Tensor], results)
 
@@ -71,8 +71,8 @@ class Layer(NamedTuple):
 
 
 @cache
-def _parameter_names(kind: type[nn.Module]) -> set[str]:
-    return set(inspect.signature(kind.forward).parameters)
+def _parameter_names(function: Callable[..., object]) -> set[str]:
+    return set(inspect.signature(function).parameters)
 
 
 def is_indexer(name: str) -> bool:

@@ -113,12 +113,12 @@ def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> No
     """
 
     def units(module: nn.Module) -> list[FSDPModule]:
-        return [
+        trained = [
             each
             for name, each in module.named_modules()
-            if isinstance(each, FSDPModule)
-            and (each is module or any(stage.trains(inner) for inner, _ in each.named_parameters(name)))
+            if each is module or any(stage.trains(inner) for inner, _ in each.named_parameters(name))
         ]
+        return [each for each in trained if isinstance(each, FSDPModule)]
 
     # The first layer may name itself, which gathers nothing. An empty list would mean the default.
     ahead = units(spec.embedding(model)) if stage.trains_model else []
