@@ -14,7 +14,7 @@ def stock(tokens: int = 4096, repeats: int = 2) -> None:
         cases = {"transformers": Setup(tokens, None, dtype, later_steps=2)}
         if dtype == torch.float32:
             cases["with oneDNN"] = Setup(tokens, None, later_steps=1, fast_products=True)
-        steps = compare(str(dtype), cases | {"longshard": Setup(tokens, "frozen", dtype, later_steps=4)}, repeats)
+        steps = _compare(str(dtype), cases | {"longshard": Setup(tokens, "frozen", dtype, later_steps=4)}, repeats)
         theirs, ours = (distance(steps[name].gradient, expected) for name in ("transformers", "longshard"))
         limit = 1e-3 if dtype == torch.float32 else 1.5 * theirs
         check("the gradients differ from stock's in fp32 by", ours, limit)
@@ -23,7 +23,7 @@ def stock(tokens: int = 4096, repeats: int = 2) -> None:
 def stages(tokens: int = 4096, repeats: int = 3) -> None:
     """A step in stage sparse, beside one in stage frozen."""
     cases = {stage: Setup(tokens, stage, later_steps=5) for stage in ("sparse", "frozen")}
-    steps = compare("torch.float32", cases, repeats)
+    steps = _compare("torch.float32", cases, repeats)
     # The indexers' loss trains nothing else, so the frozen stage's gradients are all among the sparse stage's.
     lost = 1 - np.isin(steps["frozen"].gradient, steps["sparse"].gradient).mean()
     check("the share of gradients that differ is", float(lost), 0)
@@ -32,7 +32,7 @@ def stages(tokens: int = 4096, repeats: int = 3) -> None:
 def dtypes(tokens: int = 4096, repeats: int = 2) -> None:
     """A step in stage sparse in bf16, beside one in fp32."""
     cases = {str(dtype): Setup(tokens, "sparse", dtype, later_steps=3) for dtype in (torch.bfloat16, torch.float32)}
-    half, full = compare("one thread", cases, repeats).values()
+    half, full = _compare("one thread", cases, repeats).values()
     check("the losses differ by", abs(half.loss / full.loss - 1), 1e-2)
 
 
@@ -40,11 +40,11 @@ def threads(tokens: int = 8192, count: int = 2) -> None:
     """A step on one thread beside one on several, in stages sparse and dense."""
     for stage in ("sparse", "dense"):
         cases = {f"{number} threads": Setup(tokens, stage, later_steps=2, threads=number) for number in (1, count)}
-        one, several = compare(stage, cases, 1).values()
+        one, several = _compare(stage, cases, 1).values()
         check("the gradients differ by", distance(several.gradient, one.gradient), 1e-3)
 
 
-def compare(title: str, cases: dict[str, Setup], repeats: int) -> dict[str, Step]:
+def _compare(title: str, cases: dict[str, Setup], repeats: int) -> dict[str, Step]:
     """Prints each case, and its ratios to the last one."""
     rounds = [[alone(run_step, setup) for setup in cases.values()] for _ in range(repeats)]
     summaries = [_summary(steps) for steps in zip(*rounds, strict=True)]

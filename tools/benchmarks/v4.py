@@ -11,10 +11,9 @@ from longshard.models import spec_of
 from tests.support.events import dispatched
 
 from .keys import random_lengths
-from .measure import check, distance, on_ranks
+from .measure import alone, check, distance, on_ranks
 from .scaling import memory_growth
-from .step import SHAPE, Setup
-from .stock import compare
+from .step import SHAPE, Setup, run_step
 
 _SHAPE = {
     "vocab_size": SHAPE["vocab_size"],
@@ -60,12 +59,15 @@ def _build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTr
 
 
 def _beside_stock(tokens: int) -> None:
-    stock = Setup(tokens, None, later_steps=1, build=_build_model)
-    cases = {"transformers": stock, "longshard": stock._replace(stage="frozen", later_steps=2)}
-    theirs, ours = compare("torch.float32", cases, 1).values()
+    """One step each, since stock's takes a minute. Both pay for the first touch of their memory."""
+    theirs, ours = (alone(run_step, Setup(tokens, stage, build=_build_model)) for stage in (None, "frozen"))
+    for name, cost in (("transformers", theirs.first), ("longshard", ours.first)):
+        print(f"{name:13}{tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
+    faster, smaller = np.divide(theirs.first, ours.first)
+    print(f"{faster:.1f}x faster, in {smaller:.1f}x less memory")
     check("the gradients differ by", distance(ours.gradient, theirs.gradient), 1e-3)
-    check("the share of stock's time is", min(ours.later_seconds) / min(theirs.later_seconds), 1 / 3)
-    check("the share of stock's memory is", ours.first.gib / theirs.first.gib, 1 / 5)
+    check("the share of stock's time is", 1 / faster, 1 / 3)
+    check("the share of stock's memory is", 1 / smaller, 1 / 5)
 
 
 def _gathered_bytes(tokens: int, ranks: int) -> None:

@@ -1,6 +1,6 @@
-"""DeepSeek-V4's hyper-connection, with a backward that keeps little but the residual streams.
+"""DeepSeek-V4's hyper-connections, with a backward that keeps little but the residual streams.
 
-transformers' own keeps two more copies of them in fp32, and every step of Sinkhorn's iteration.
+transformers' own keep two more copies of them in fp32, and every step of Sinkhorn's iteration.
 """
 
 from typing import cast
@@ -14,7 +14,7 @@ from longshard.kernels.backend import wide_dtype, without_autocast
 
 
 class _HyperConnection(nn.Module):
-    """The attributes of transformers' module that are used here."""
+    """The attributes of transformers' module that are used here, as in the next class."""
 
     fn: nn.Parameter
     base: nn.Parameter
@@ -22,6 +22,14 @@ class _HyperConnection(nn.Module):
     input_norm: nn.Module
     hc_eps: float
     hc_sinkhorn_iters: int
+
+
+class _HyperHead(nn.Module):
+    hc_fn: nn.Parameter
+    hc_base: nn.Parameter
+    hc_scale: nn.Parameter
+    input_norm: nn.Module
+    eps: float
 
 
 def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -46,6 +54,14 @@ def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor,
     mixing = _Sinkhorn.apply(mixing, [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)], epsilon)  # type: ignore[no-untyped-call]
     collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
     return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), collapsed
+
+
+def hyper_head(module: nn.Module, x: Tensor) -> Tensor:
+    """The `forward` of the module that joins the streams `[B, S, C, D]` after the last layer."""
+    own = cast(_HyperHead, module)
+    logits = _NormedLinear.apply(x, own.hc_fn.to(wide_dtype(x)), own.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    collapsed: Tensor = _Collapse.apply(x, (logits * own.hc_scale + own.hc_base).sigmoid() + own.eps)  # type: ignore[no-untyped-call]
+    return collapsed
 
 
 class _Context(FunctionCtx):

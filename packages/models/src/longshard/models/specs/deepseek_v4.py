@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from longshard.dtensor import UserError
 
 from ..compressed import CompressedAttention, key_pattern
-from ..hyper_connections import hyper_connection
+from ..hyper_connections import hyper_connection, hyper_head
 from ..rms_norm import rms_norm
 from ..sizes import Sizes
 from ..spec import ModelSpec, ModulePaths
@@ -109,6 +109,7 @@ SPEC = ModelSpec(
     fp32_parameters=("sinks", "position_bias"),
     forwards={
         "DeepseekV4HyperConnection": hyper_connection,
+        "DeepseekV4HyperHead": hyper_head,
         "DeepseekV4RMSNorm": partial(rms_norm, downcasts_last=True),
     },
     block_diagonal_modules=("o_a_proj",),
