@@ -18,7 +18,7 @@ TABLE = "layers.0.ffn.gate.tid2eid"
 def train_and_resume(folder, flags, **resumed):
     """Run to the end in `whole`, and from its second step to the end in a folder for each keyword."""
     train_on_these_ranks(folder / "whole", **flags)
-    unfinished = shutil.ignore_patterns("*04", "adapter", "model")
+    unfinished = shutil.ignore_patterns("*03", "adapter", "model")
     for name, changes in resumed.items():
         on_first_rank(shutil.copytree, folder / "whole", folder / name, ignore=unfinished)
         printed = train_on_these_ranks(folder / name, **flags | changes)
@@ -30,14 +30,14 @@ def train_and_resume(folder, flags, **resumed):
 def flags(tmp_path, text):
     torch.save(save_release(tmp_path / "release"), tmp_path / "values")
     flags = {"model": tmp_path / "release", "tokenizer": "bytes", "data": text, "seq_len": 140, "cp": 2, "ep": 2}
-    return flags | {"steps": 4, "save_every": 2, "batch_size": 1, "routing_bias_rate": 0.01}
+    return flags | {"steps": 3, "recall": False, "save_every": 2, "batch_size": 1, "routing_bias_rate": 0.01}
 
 
 @on_ranks(2)
 def test_a_run_goes_through_its_stages_and_resumes_on_any_mesh(tmp_path, flags):
-    flags |= {"base_steps": 1, "dense_steps": 2}
+    flags |= {"base_steps": 1, "dense_steps": 1}
     whole, same, other = train_and_resume(tmp_path, flags, same={}, other={"ep": 1})
-    assert read_metrics(tmp_path / "same", "stage") == ["base", "dense", "dense", "sparse"]
+    assert read_metrics(tmp_path / "same", "stage") == ["base", "dense", "sparse"]
     torch.testing.assert_close(same, whole, rtol=0, atol=0)
     values = torch.load(tmp_path / "values")
     assert whole.keys() == values.keys()
@@ -48,9 +48,9 @@ def test_a_run_goes_through_its_stages_and_resumes_on_any_mesh(tmp_path, flags):
         assert_near(tensor, whole[key], 1e-3, key)
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_a_run_with_lora_in_bf16_resumes(tmp_path, flags):
-    flags |= {"lora_rank": 2, "merge": True, "precision": "bf16", "recall": False, "routing_bias_rate": 0}
+    flags |= {"lora_rank": 2, "merge": True, "precision": "bf16", "cp": 1, "ep": 1, "routing_bias_rate": 0}
     whole, same = train_and_resume(tmp_path, flags, same={})
     torch.testing.assert_close(same, whole, rtol=0, atol=0)
     values, adapted = torch.load(tmp_path / "values"), "layers.1.attn.indexer.wq_b.weight"

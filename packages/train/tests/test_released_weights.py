@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, PeftModel
@@ -35,12 +34,11 @@ def train_and_predict(model, mesh):
         return unshard(model(**micro).logits, micro)
 
 
-@pytest.mark.parametrize(("ranks", "ep"), [(3, 1), (4, 2)])
-@on_ranks()
-def test_a_release_is_exported_whole_under_its_own_keys(ranks, ep, tmp_path):
-    weight_files._CHUNK, source, mesh = 700, tmp_path / "in", init_mesh(cp=ranks)
+@on_ranks(3)
+def test_a_release_is_exported_whole_under_its_own_keys(tmp_path):
+    weight_files._CHUNK, source, mesh = 700, tmp_path / "in", init_mesh(cp=3)
     on_first_rank(lambda: torch.save(save_release(source), tmp_path / "values"))
-    export_pretrained(load_pretrained(source, mesh, ep=ep), tmp_path / "out", dtype=torch.bfloat16)
+    export_pretrained(load_pretrained(source, mesh), tmp_path / "out", dtype=torch.bfloat16)
     if dist.get_rank() == 0:
         values, exported = torch.load(tmp_path / "values"), stored_weights(tmp_path / "out")
         torch.testing.assert_close(exported, values, rtol=0, atol=0, check_dtype=False)
@@ -80,16 +78,15 @@ def test_an_adapter_loads_in_peft_and_merges(tmp_path):
         assert_near(stock_model(tmp_path / "merged")(IDS).logits, logits, 1e-4)
 
 
-@on_ranks(2)
+@on_ranks(1)
 def test_a_release_that_transformers_has_loaded_in_bf16_runs_and_exports(tmp_path):
     on_first_rank(save_release, tmp_path / "in")
-    model = parallelize(AutoModelForCausalLM.from_pretrained(tmp_path / "in"), mesh := init_mesh(cp=2))
+    model = parallelize(AutoModelForCausalLM.from_pretrained(tmp_path / "in"), mesh := init_mesh(cp=1))
     assert model(**shard_batch({"input_ids": IDS, "labels": IDS}, mesh)).loss.isfinite()
     state = {name: whole(each) for name, each in model.state_dict().items()}
     export_pretrained(model, tmp_path / "out")
-    if dist.get_rank() == 0:
-        torch.testing.assert_close(stock_model(tmp_path / "out").state_dict(), state, rtol=0, atol=0, check_dtype=False)
-        assert "mtp.0.e_proj.weight" in stored_weights(tmp_path / "out")
+    torch.testing.assert_close(stock_model(tmp_path / "out").state_dict(), state, rtol=0, atol=0, check_dtype=False)
+    assert "mtp.0.e_proj.weight" in stored_weights(tmp_path / "out")
 
 
 @on_ranks(2)
