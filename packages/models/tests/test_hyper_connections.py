@@ -2,18 +2,20 @@ import pytest
 import torch
 
 from longshard.dsa import merging
-from longshard.models.hyper_connections import hyper_connection
+from longshard.models import spec_of
 from tests.support.compare import assert_near
-from tests.support.compressed_models import tiny_compressed_model
+from tests.support.stock_models import tiny_model
 
 
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
-def test_it_equals_stock_in_any_pieces_and_keeps_no_copy_of_the_streams(dtype, tolerance, monkeypatch):
+def test_it_equals_stock_in_any_pieces_and_keeps_no_copy_of_the_streams(model_type, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(merging, "_CPU_VALUES", 300)
-    module, kept = tiny_compressed_model(hc_mult=3, hc_sinkhorn_iters=20).model.layers[0].attn_hc, []
+    model, kept = tiny_model(model_type, hc_mult=3, hc_sinkhorn_iters=20), []
+    module = model.model.layers[0].attn_hc
     streams = torch.randn(2, 5, 3, 24, dtype=dtype, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
-        found = hyper_connection(module, streams)
+        found = spec_of(model.config).forwards[type(module).__name__](module, streams)
     assert {each.data_ptr() for each in kept if each.numel() == streams.numel()} == {streams.data_ptr()}
     expected = module(streams)
     probes, inputs = [torch.randn_like(each) for each in expected], [streams, *module.parameters()]

@@ -1,6 +1,6 @@
-"""DeepSeek-V4's hyper-connection, with a backward that keeps little but the residual streams.
+"""Hyper-connections, with a backward that keeps little but the residual streams.
 
-transformers' own keeps two more copies of them in fp32, and every step of Sinkhorn's iteration.
+transformers' own keep up to two more copies of them in fp32, and every step of Sinkhorn's iteration.
 """
 
 from typing import cast
@@ -22,10 +22,11 @@ class _HyperConnection(nn.Module):
     input_norm: nn.Module
     hc_eps: float
     hc_sinkhorn_iters: int
+    hc_post_magnitude: float
 
 
 def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The `forward` of transformers' module.
+    """The `forward` of DeepSeek-V4's module.
 
     Args:
         module: transformers' hyper-connection.
@@ -36,16 +37,28 @@ def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor,
         streams, `[B, S, C, C]`; and the branch's input, `[B, S, D]`.
     """
     own, count = cast(_HyperConnection, module), hidden_streams.shape[2]
-    weight, epsilon = own.fn.to(wide_dtype(hidden_streams)), own.hc_eps
-    logits = _NormedLinear.apply(hidden_streams, weight, own.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
-    sizes = [count, count, count * count]
-    parts = zip(logits.split(sizes, -1), own.scale.unbind(), own.base.split(sizes), strict=True)
-    pre, post, mixing = (part * scale + base for part, scale, base in parts)
+    (pre, post, mixing), epsilon = _logits(own, hidden_streams, [count, count, count * count]), own.hc_eps
     # Tokens last, so that Sinkhorn's many small steps run along contiguous memory.
     mixing = mixing.unflatten(2, (count, count)).permute(2, 3, 0, 1).contiguous().softmax(1) + epsilon
     mixing = _Sinkhorn.apply(mixing, [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)], epsilon)  # type: ignore[no-untyped-call]
     collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
     return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), collapsed
+
+
+def independent_hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor]:
+    """The `forward` of a hyper-connection whose streams do not mix. It is as `hyper_connection`, without the matrix."""
+    own = cast(_HyperConnection, module)
+    pre, post = _logits(own, hidden_streams, [hidden_streams.shape[2]] * 2)
+    collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + own.hc_eps)  # type: ignore[no-untyped-call]
+    return own.hc_post_magnitude * post.sigmoid() + own.hc_eps, collapsed
+
+
+def _logits(module: _HyperConnection, streams: Tensor, sizes: list[int]) -> list[Tensor]:
+    """In parts of these sizes, each with its own scale."""
+    weight = module.fn.to(wide_dtype(streams))
+    logits = _NormedLinear.apply(streams, weight, module.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    parts = zip(logits.split(sizes, -1), module.scale.unbind(), module.base.split(sizes), strict=True)
+    return [part * scale + base for part, scale, base in parts]
 
 
 class _Context(FunctionCtx):

@@ -1,4 +1,4 @@
-"""Hy4: GLM-5's attention with sinks and an output gate. Its hyper-connections run as transformers has them."""
+"""Hy4: GLM-5's attention with sinks and an output gate. Its hyper-connections work on each token alone."""
 
 from dataclasses import replace
 from typing import cast
@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from longshard.dsa import LatentQueries
 from longshard.dtensor import UserError
 
+from ..hyper_connections import independent_hyper_connection
 from ..latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
 from ..rope import Angles, rotate_pairs
 from ..sizes import Sizes
@@ -70,6 +71,7 @@ SPEC = replace(
     fp32_modules=(*_LATENT.fp32_modules, "indexer.k_norm", "attn_hc", "ffn_hc", "hc_head", "lm_head"),
     fp32_parameters=("sinks",),
     rms_norm_class="HYV4RMSNorm",
+    forwards={"HYV4HyperConnection": independent_hyper_connection},
     stores_experts_fused=True,
     stored_name=_stored_name,
     prediction_prefixes=("model.mtp_layers.",),
