@@ -8,6 +8,7 @@ from longshard.train.parallel.head import vocabulary_slice_size
 from .attention import attention_of
 from .job import Job, Layer
 from .mlp import dispatch_of, mlp_bytes
+from .residual import collapse_kept, gate_kept, hidden_bytes, mixing_kept, mixing_work, residual_bytes
 
 
 class Moment(NamedTuple):
@@ -42,14 +43,16 @@ def layer_activations(job: Job, layer: Layer) -> Activations:
 
 def head_activations(job: Job) -> Activations:
     """Estimate those of the last norm and the loss."""
-    stream, sizes = _stream(job), job.sizes
+    stream, sizes = hidden_bytes(job), job.sizes
     logits = job.tokens * min(vocabulary_slice_size(job.tokens, on_cpu=job.on_cpu), sizes.vocabulary)
     # The last layer's saved tensors never leave the device.
-    held = 2 * stream + 10 * logits + job.activations_on_host * sum(saved_tensors(job, job.weights.layers[-1]))
+    kept = 2 * stream + collapse_kept(job)
+    upcast = 4 * job.tokens * sizes.hidden * (job.head_itemsize > job.itemsize)
+    held = kept + upcast + 10 * logits + job.activations_on_host * sum(saved_tensors(job, job.weights.layers[-1]))
     if not job.stage.trains_model:
         return Activations(forward=(Moment(held + stream),))
-    gradient = job.itemsize * sum(math.prod(weight.shape) for weight in job.weights.head if weight.trains)
-    return Activations(2 * stream, backward=(Moment(held + 4 * job.tokens * sizes.hidden + stream, 0, gradient),))
+    gradient = job.head_itemsize * sum(math.prod(weight.shape) for weight in job.weights.head if weight.trains)
+    return Activations(kept, backward=(Moment(held + 4 * job.tokens * sizes.hidden + stream, 0, gradient),))
 
 
 def saved_tensors(job: Job, layer: Layer) -> list[int]:
@@ -59,7 +62,7 @@ def saved_tensors(job: Job, layer: Layer) -> list[int]:
     saved = [job.itemsize * math.prod(w.shape) for w in layer.weights if w.of_indexer and w.trains]
     if not job.stage.trains_model:
         return saved
-    saved += [_stream(job), attention.selection, _stream(job) * job.splits_experts(layer)]
+    saved += [residual_bytes(job), attention.selection, hidden_bytes(job) * job.splits_experts(layer)]
     if attention.spares_second_forward:
         for first in range(0, job.tokens, chunk):
             saved += [min(chunk, job.tokens - first) * size for size in attention.results_a_token()]
@@ -67,10 +70,10 @@ def saved_tensors(job: Job, layer: Layer) -> list[int]:
 
 
 def _whole(job: Job, layer: Layer) -> Activations:
-    attention, tokens, stream = attention_of(job, layer), job.tokens, _stream(job)
+    attention, tokens, stream = attention_of(job, layer), job.tokens, residual_bytes(job)
     keys: float = job.itemsize * attention.key_values
     own, own_keys = _indexer(job, layer)
-    own += 2 * stream + tokens * attention.kept_a_token()
+    own += 2 * hidden_bytes(job) + _before_attention(job, tokens) + tokens * attention.kept_a_token()
     mlp, work = mlp_bytes(job, layer, tokens), attention.backward_work(tokens)
     gradients, refetches = job.itemsize * _trained(job, layer), job.refetch_keys and job.cp > 1 and not job.checkpointed
     if refetches:
@@ -88,10 +91,10 @@ def _whole(job: Job, layer: Layer) -> Activations:
 
 def _in_chunks(job: Job, layer: Layer, chunk: int) -> Activations:
     attention = attention_of(job, layer)
-    stream, saved, splits = _stream(job), sum(saved_tensors(job, layer)), job.splits_experts(layer)
+    stream, saved, splits = residual_bytes(job), sum(saved_tensors(job, layer)), job.splits_experts(layer)
     held = saved * (2 if job.activations_on_host else 1)  # the previous layer's are fetched ahead
     # The gradients of the output and the input, the normed input, and that one's gradient for the earlier chunks.
-    outer = held + stream * (4 - chunk / job.tokens)
+    outer = held + 2 * stream + hidden_bytes(job) * (2 - chunk / job.tokens) + _before_attention(job, job.tokens)
     inner = outer + chunk * attention.kept_a_token()
     # The keys' and the weights' gradients are summed over the chunks in fp32.
     keys, sums = (job.itemsize + 4) * attention.key_values, 4 * _trained(job, layer)
@@ -99,7 +102,8 @@ def _in_chunks(job: Job, layer: Layer, chunk: int) -> Activations:
     mlp, work = mlp_bytes(job, layer, job.tokens if splits else chunk), attention.backward_work(chunk)
     in_mlp = Moment(inner + mlp.kept + mlp.backward_work, keys, gradients, in_mlp=True)
     if splits:  # the experts take all tokens at once, before attention's chunks begin
-        in_mlp = Moment(held + stream + mlp.kept + mlp.backward_work, 0, _mlp_gradients(job, layer), in_mlp=True)
+        around = held + stream + mixing_kept(job, job.tokens)
+        in_mlp = Moment(around + mlp.kept + mlp.backward_work, 0, _mlp_gradients(job, layer), in_mlp=True)
     moments = (
         in_mlp,
         Moment(inner + work.queries, keys + work.keys, gradients),
@@ -119,9 +123,14 @@ def _in_warm_up(job: Job, layer: Layer) -> Activations:
         kept, kept_keys = _indexer(job, layer)
         kept += layer.owns_indexer * job.tokens * job.itemsize * (job.sizes.hidden + job.sizes.query_latent)
     # The embedding's output, the layer's input, the normed input and the residual.
-    streams, work = 4 * _stream(job), attention_of(job, layer).warm_up_work(chunk or job.tokens)
-    mlp = mlp_bytes(job, layer, chunk if chunk and not job.splits_experts(layer) else job.tokens)
-    moments = Moment(streams + work.queries, work.keys), Moment(streams + mlp.forward_work, in_mlp=True)
+    streams = 2 * residual_bytes(job) + 2 * hidden_bytes(job)
+    work = attention_of(job, layer).warm_up_work(chunk or job.tokens)
+    at_once = chunk if chunk and not job.splits_experts(layer) else job.tokens
+    moments = (
+        Moment(streams + work.queries, work.keys),
+        Moment(streams + mlp_bytes(job, layer, at_once).forward_work, in_mlp=True),
+        Moment(streams + mixing_work(job, at_once)),
+    )
     return Activations(kept, kept_keys, forward=moments)
 
 
@@ -142,13 +151,13 @@ def _indexer(job: Job, layer: Layer) -> tuple[float, float]:
 def _checkpoint(job: Job, layer: Layer) -> float:
     """What a checkpointed layer that runs whole keeps, without the top-k indices."""
     if not (job.stage.trains_indexers and layer.owns_indexer):
-        return _stream(job)
+        return residual_bytes(job)
     # So that its loss runs once, it keeps the gradients of the index key, of the head weights, and of the index
     # query's projection. Under LoRA that is an adapter, unless the indexer was added and trains whole.
     sizes = job.sizes
     projection = sizes.index_heads * sizes.index_dim * (sizes.query_latent or sizes.hidden)
     by_token = job.tokens * (job.itemsize * sizes.index_dim + 4 * sizes.index_heads)
-    return _stream(job) + by_token + (0 if job.lora and sizes.query_latent else job.itemsize * projection)
+    return residual_bytes(job) + by_token + (0 if job.lora and sizes.query_latent else job.itemsize * projection)
 
 
 def _mlp_gradients(job: Job, layer: Layer) -> float:
@@ -163,6 +172,6 @@ def _trained(job: Job, layer: Layer) -> int:
     return job.units(layer.weights)[0].trained
 
 
-def _stream(job: Job) -> int:
-    """The bytes of the hidden states."""
-    return job.tokens * job.itemsize * job.sizes.hidden
+def _before_attention(job: Job, tokens: int) -> int:
+    """What is kept beside the input and the output of attention's norm."""
+    return mixing_kept(job, tokens) + gate_kept(job, tokens)

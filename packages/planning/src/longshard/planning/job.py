@@ -34,6 +34,8 @@ class Unit(NamedTuple):
     trained: int
     ranks: int
     """How many ranks they are sharded over."""
+    itemsize: int
+    """The bytes of a gathered value."""
     pinned: int
     """The bytes that a rank's shards and their gradients take in pinned host memory."""
 
@@ -162,6 +164,15 @@ class Job:
         """The bytes in which a value that does not train is stored."""
         return self.itemsize if self.lora else 4
 
+    @property
+    def head_itemsize(self) -> int:
+        return 4 if self.sizes.fp32_head else self.itemsize
+
+    @property
+    def recomputes_mlp_output(self) -> bool:
+        """A hyper-connection's gradient needs it, whereas a plain sum's does not."""
+        return self.checkpointed and self.sizes.streams > 1
+
     def splits_experts(self, layer: Layer) -> bool:
         return self.ep > 1 and layer.has_experts
 
@@ -173,7 +184,8 @@ class Job:
 
     def units(self, weights: tuple[Weight, ...]) -> tuple[Unit, ...]:
         """Return a module's own unit, and then its experts' if those are split."""
-        return _units(weights, self.devices // self.replicas, self.ep, self.frozen_itemsize)
+        itemsize = self.head_itemsize if weights is self.weights.head else self.itemsize
+        return _units(weights, self.devices // self.replicas, self.ep, itemsize, self.frozen_itemsize)
 
     def total(self, amount: Callable[[Unit], float]) -> float:
         """Sum an amount over all of the model's units."""
@@ -190,11 +202,12 @@ def pinned(size: int) -> int:
 
 
 @lru_cache(maxsize=1024)  # most layers are alike
-def _units(weights: tuple[Weight, ...], ranks: int, ep: int, frozen_itemsize: int) -> tuple[Unit, ...]:
+def _units(weights: tuple[Weight, ...], ranks: int, ep: int, itemsize: int, frozen_itemsize: int) -> tuple[Unit, ...]:
     def unit(members: list[Weight], ranks: int) -> Unit:
         shards = [(_shard_size(weight, ranks), weight.trains) for weight in members]
         held = sum(2 * pinned(4 * size) if trains else pinned(frozen_itemsize * size) for size, trains in shards)
-        return Unit(ranks * sum(size for size, _ in shards), ranks * sum(size * t for size, t in shards), ranks, held)
+        values, trained = sum(size for size, _ in shards), sum(size * trains for size, trains in shards)
+        return Unit(ranks * values, ranks * trained, ranks, itemsize, held)
 
     if ep == 1 or not (routed := [w for w in weights if w.routed]):
         return (unit(list(weights), ranks),)

@@ -38,7 +38,7 @@ class _Walk:
     """What a rank holds as a step goes on."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._on_device = job, not job.weights_on_host
+        self._on_device = not job.weights_on_host
         self.trained = job.total(lambda unit: unit.trained / unit.ranks)
         self._parameters = job.total(lambda unit: job.stored_bytes(unit) / unit.ranks)
         self.gradients, self.kept, self.keys = 4 * self.trained * job.accumulates, 0.0, 0.0
@@ -48,7 +48,7 @@ class _Walk:
         return Memory(*shards, buffers + moment.gradients, self.kept + moment.activations, self.keys + moment.keys)  # type: ignore[call-arg]
 
     def whole(self, unit: Unit) -> int:
-        return self._job.itemsize * unit.values
+        return unit.itemsize * unit.values
 
     def arriving(self, unit: Unit) -> int:
         """The buffer that a unit is gathered into, and then copied out of."""
@@ -120,7 +120,9 @@ def _backward(job: Job, blocks: list[_Block], walk: _Walk) -> Iterator[Memory]:
         # Each unit's gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
         for unit in [*experts, own]:
             walk.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
-            copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else itemsize
+            copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else unit.itemsize
             held = whole - walk.whole(own) * (unit is own)
             yield walk.at(held + ahead + (4 + copies) * unit.trained, Moment(0))
-        reducing = 4 * own.trained
+        # The module that joins the streams is a unit too, whose reduction frees the head's buffer.
+        joins = block is blocks[-1] and job.sizes.streams > 1 and itemsize < 4
+        reducing = 0 if joins else 4 * own.trained

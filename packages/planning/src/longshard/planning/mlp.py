@@ -6,6 +6,7 @@ from typing import NamedTuple
 from longshard.collectives.expert_counts import chunk_pairs
 
 from .job import Job, Layer
+from .residual import gate_kept, mixing_kept, mixing_work
 
 
 class Dispatch(NamedTuple):
@@ -35,7 +36,13 @@ def dispatch_of(job: Job) -> Dispatch:
 
 
 def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
-    """Estimate them for so many tokens at once."""
+    """Estimate them for so many tokens at once, with the hyper-connection around the MLP."""
+    kept, forward, backward = _branch_bytes(job, layer, tokens)
+    kept += mixing_kept(job, tokens) + layer.has_experts * gate_kept(job, tokens)
+    return MlpBytes(kept, forward, max(backward, mixing_work(job, tokens)))
+
+
+def _branch_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
     sizes, itemsize = job.sizes, job.itemsize
     hidden, value = tokens * itemsize * sizes.hidden, tokens * itemsize
     # The gate before and after its activation, the other branch, and for a weight that trains, their product.
@@ -44,6 +51,7 @@ def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
         return MlpBytes(2 * hidden + gated * value * sizes.mlp, 3 * value * sizes.mlp, (6 - gated) * value * sizes.mlp)
     router = tokens * (8 * sizes.experts + 4 * sizes.hidden * (layer.has_fp32_router and itemsize < 4))
     kept, per_token = 2 * hidden + router + gated * value * sizes.shared_width, sizes.experts_per_token
+    gated += 2 * sizes.clamped_experts
     if job.ep == 1:
         rows, inner = per_token * hidden, per_token * value * sizes.expert_width
         return MlpBytes(kept + gated * inner + rows * (1 if job.lora else 2), 3 * rows + 2 * inner, 3 * rows)
@@ -54,8 +62,8 @@ def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
     in_flight = rows * (4 if chunks > 1 else 0)
     forward = 2 * hidden + 2 * rows + in_flight + 2 * pair * sizes.hidden
     backward = hidden + rows + in_flight + pair * (2 * sizes.hidden + 2 * sizes.expert_width)
-    if job.checkpointed:
+    if job.checkpointed and not job.recomputes_mlp_output:
         # The tokens travel again, beside the output's gradient.
         return MlpBytes(kept, forward, backward + rows + in_flight / 2 + pair * (sizes.hidden + 2 * sizes.expert_width))
-    a_pair = (0 if job.lora else sizes.hidden) + (1 + gated) * sizes.expert_width
+    a_pair = (0 if job.lora and not job.checkpointed else sizes.hidden) + (1 + gated) * sizes.expert_width
     return MlpBytes(kept + per_token * value * a_pair, forward, backward)

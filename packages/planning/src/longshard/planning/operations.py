@@ -31,7 +31,8 @@ def operations(job: Job) -> Operations:
 
     matrices = [(w, n) for layer, n in weights.distinct_layers.items() for w in layer.weights if len(w.shape) > 1]
     # Split experts do not recompute the last of their three matrices. The head always recomputes its logits.
-    routed = sum(n * matmul(w, job.checkpointed * (2 / 3 if job.ep > 1 else 1)) for w, n in matrices if w.routed)
+    again = job.checkpointed * (2 / 3 if job.ep > 1 and not job.recomputes_mlp_output else 1)
+    routed = sum(n * matmul(w, again) for w, n in matrices if w.routed)
     others = sum(n * matmul(w, job.checkpointed) for w, n in matrices if not w.routed)
     others += sum(matmul(weight, 1) for weight in weights.head or weights.embedding)
     routed *= sizes.experts_per_token / max(1, sizes.experts)

@@ -40,7 +40,7 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
             # It always reaches the layers' own units, and the root's, which holds a tied embedding.
             skipped = number > 0 or (bool(weights.head) and block in (weights.embedding, weights.head))
             in_backward = job.stage.trains_model or not skipped
-            parameters += count * (1 + in_backward) * others * job.itemsize * unit.values
+            parameters += count * (1 + in_backward) * others * unit.itemsize * unit.values
             # gloo's reduce-scatter sends twice what is needed.
             shares = others * (2 if job.on_cpu else 1) + 2 * ring(job.replicas, shard_ranks) / unit.ranks
             gradients += count * shares * 4 * unit.trained
@@ -60,6 +60,6 @@ def _experts(job: Job, between_machines: bool) -> float:
     # A row goes out with its experts' numbers and weights, and the weights' gradients return.
     values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
     out = values + 2 * per_token
-    backward = 2 * values + per_token + job.checkpointed * out
+    backward = 2 * values + per_token + job.checkpointed * out + job.recomputes_mlp_output * values
     layers = sum(count for layer, count in job.weights.distinct_layers.items() if layer.has_experts)
     return layers * rows * (out + values + job.stage.trains_model * backward)

@@ -94,6 +94,8 @@ class Attention(ABC):
         selection = self.selects * score * (self.job.longest_document + 1) / 2
         # The loss needs the scores and two gradients. The dense one also needs their statistics, and the logits.
         loss = 3 * score + (0 if self.selects else score + 2 * self.sizes.query)
+        if self.selects and self.sizes.sinks:  # the kernel's target leaves the sinks out, so the loss makes its own
+            loss += 2 * self._multiplied_widths()[0]
         return self.owns_indexer * (selection + self.job.stage.trains_indexers * loss * self._attended_keys())
 
     def _dense_forward_work(self, queries: int) -> float:

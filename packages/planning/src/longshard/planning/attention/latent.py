@@ -17,6 +17,8 @@ class Latent(Attention):
     def kept_a_token(self) -> int:
         # A norm keeps its input, and the next projection its output.
         values = self.sizes.query + 2 * sum(self.sizes.norms) + self._absorbed * self._keeps_absorbed_output
+        # A gate keeps its sigmoid, and the projection the gated output. Sinks scale the output into a second one.
+        values += self.sizes.output * (2 * self.sizes.output_gate + self.sizes.sinks)
         return self.itemsize * values + sum(self.results_a_token())
 
     def backward_work(self, queries: int) -> Work:
