@@ -53,9 +53,10 @@ _GROUPED_SHAPE = {
     "initializer_range": 0.2,
 }
 _NO_TOKENS = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+_STREAMS = {"hc_mult": 2, "hc_magnitude": 1.7, "hc_eps": 0.01}
 _OF_TYPE = {
     "axk2": _NO_TOKENS | {"gated_norm_rank": 5, "n_group": None, "topk_group": None},
-    "hy_v4": _NO_TOKENS | {"hc_mult": 2, "hc_magnitude": 1.7, "hc_eps": 0.01, "swiglu_limit": 1.5, "learnable_sink_init": 1.0},
+    "hy_v4": _NO_TOKENS | _STREAMS | {"swiglu_limit": 1.5, "learnable_sink_init": 1.0},
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
 }
