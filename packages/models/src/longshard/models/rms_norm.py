@@ -1,8 +1,12 @@
 """transformers' RMS norm, with a backward that keeps only the input. Its own keeps an fp32 and a normalised copy."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
+
+from .token_blocks import in_token_blocks
 
 
 def rms_norm(module: nn.Module, hidden_states: Tensor, *, downcasts_last: bool = False) -> Tensor:
@@ -10,8 +14,12 @@ def rms_norm(module: nn.Module, hidden_states: Tensor, *, downcasts_last: bool =
 
     Llama's returns to the input's dtype before it applies the weight. `downcasts_last` does so afterwards.
     """
-    output: Tensor = _RMSNorm.apply(hidden_states, module.weight, module.variance_epsilon, downcasts_last)  # type: ignore[no-untyped-call]
-    return output
+
+    def normalise(weight: Tensor, hidden: Tensor) -> Tensor:
+        output: Tensor = _RMSNorm.apply(hidden, weight, module.variance_epsilon, downcasts_last)  # type: ignore[no-untyped-call]
+        return output
+
+    return in_token_blocks(normalise, cast(Tensor, module.weight), hidden_states)
 
 
 class _Context(FunctionCtx):
