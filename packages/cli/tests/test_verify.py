@@ -1,4 +1,5 @@
 import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,13 +8,14 @@ from peft import LoraConfig
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
+from longshard import kernels
 from longshard.cli import app
 from longshard.cli.verify.case import Case
 from longshard.collectives import Pending
 from longshard.dsa import chunks
-from longshard.dtensor import init_mesh
+from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import latent, registry, rope
+from longshard.models import MoE, build_on_meta, latent, registry, rope, spec_of
 from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
@@ -42,7 +44,7 @@ def test_no_false_alarm():
 @on_ranks(2)
 def test_no_false_alarm_under_the_memory_options():
     mesh, lora = init_mesh(cp=2), LoraConfig(r=3, lora_alpha=6)
-    tap._PROBABILITIES = 2 * 41**2  # two of the three heads at a time
+    tap._PROBABILITIES = 2 * 41**2  # 27 of the 41 queries at a time
     assert not failures(mesh, "glm_moe_dsa", activation_checkpointing=True, ep=2, lora=lora)
     assert not failures(mesh, bf16=True, refetch_keys=True, offload_policy=CPUOffloadPolicy(), lora=lora)
     with wrong_indexer_rope():
@@ -73,6 +75,33 @@ def test_planted_faults_are_found(bf16):
     assert not found & {"LM loss", "Indexer loss", "Top-k keys"}
 
 
+@on_ranks(2)
+def test_no_false_alarm_with_entries_sinks_and_gates():
+    mesh = init_mesh(cp=2)
+    tap._PROBABILITIES = 2 * 41**2  # blocks of queries, each with only the keys that it sees
+    use_chunks_of(8)
+    assert not failures(mesh, "deepseek_v4", ep=2, activation_checkpointing=True)
+    assert not failures(mesh, "deepseek_v4", "dense", bf16=True)
+    assert not failures(mesh, "deepseek_v4", "base", lora=LoraConfig(r=3, lora_alpha=6))
+    assert not failures(init_mesh(cp=1), "deepseek_v4", "frozen", bf16=True)
+    assert not failures(mesh, "hy_v4", bf16=True)
+    assert not failures(mesh, "axk2", ep=2)
+
+
+@on_ranks(2)
+def test_wrong_entries_and_a_wrong_hash_route_are_found():
+    mesh, select = init_mesh(cp=2), kernels.lightning_indexer
+    with mock.patch.object(kernels, "lightning_indexer", lambda q, k, w, **rest: select(q, k, -w, **rest)):
+        assert failures(mesh, "deepseek_v4", "frozen") == {"Top-k keys"}
+    route = MoE.route
+
+    def by_the_next_token(moe, hidden, input_ids):
+        return route(moe, hidden, input_ids=input_ids.roll(-1))
+
+    with mock.patch.object(MoE, "route", by_the_next_token):
+        assert {"Chosen experts", "Gradients: MLPs"} <= failures(mesh, "deepseek_v4", "frozen", ep=2)
+
+
 @on_ranks(1)
 def test_a_mismatch_is_shown_and_fails_the_command():
     with wrong_indexer_rope(), mock.patch.object(dist, "destroy_process_group"):
@@ -96,7 +125,9 @@ def test_a_folder_under_torchrun(tmp_path):
         assert done.stdout.count(words) == 1, done.stdout
 
 
-@pytest.mark.parametrize(("model_type", "more"), [("deepseek_v32", {}), ("glm_moe_dsa", {"index_topk_freq": 4})])
+@pytest.mark.parametrize(
+    ("model_type", "more"), [("deepseek_v32", {}), ("glm_moe_dsa", {"index_topk_freq": 4}), ("hy_v4", {}), ("axk2", {})]
+)
 def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, more):
     full = AutoConfig.for_model(model_type, pad_token_id=100_000, quantization_config={"quant_method": "fp8"}, **more)
     full.save_pretrained(tmp_path)
@@ -107,7 +138,18 @@ def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, mo
     }
     assert (case.folder, case.length > full.index_topk, cut["n_routed_experts"]) == (None, True, 8)
     assert cut["mlp_layer_types"][:2] == ["dense", "sparse"]
-    assert cut.get("indexer_types") == (["full", "full", "shared"] if more else None)
+    assert cut.get("indexer_types") == (["full", "full", "shared"] if more or model_type == "hy_v4" else None)
+
+
+def test_a_cut_deepseek_v4_keeps_each_kind_of_layer_and_more_entries_than_topk():
+    flash = AutoConfig.for_model("deepseek_v4", compress_ratios=[0, 0, *[4, 128] * 20, 4])
+    case, spec = Case.of(flash, None, seed=0), spec_of(flash)
+    cut = {"layers": 3, "compress_rates": (0, 4, 128), "vocabulary": 1024, "experts": 8, "experts_per_token": 2}
+    assert spec.sizes(case.config) == replace(spec.sizes(flash), **cut)
+    assert [moe.block.is_hash for moe in spec.moes(build_on_meta(case.config))] == [True, False, False]
+    assert case.length // 4 == 640
+    with pytest.raises(UserError, match="at least 2052"):
+        Case.of(flash, 2051, seed=0)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from longshard.dtensor import UserError
 
+from . import quantization
 from .indexer import add_indexers
 from .indexer_files import read_settings
 from .registry import spec_of
@@ -31,7 +32,8 @@ def read_config(name: str | Path) -> PreTrainedConfig:
         UserError: If it is missing or invalid, or `spec_of` refuses it.
     """
     config = read_config_as_saved(name)
-    vars(config).pop("quantization_config", None)
+    for key in quantization.SETTINGS:
+        vars(config).pop(key, None)
     return config
 
 
@@ -57,6 +59,8 @@ def parse_config(name: str | Path) -> PreTrainedConfig:
     except OSError as error:
         where = "" if is_local else f"There is no folder {name}, so it was taken for a name on the hub. "
         raise UserError(f"{where}{error}") from error
+    except KeyError as error:  # its message is only the key
+        raise UserError(f"The config.json of {name} is not valid. transformers cannot look up {error}.") from error
     except _INVALID as error:
         raise UserError(f"The config.json of {name} is not valid. {error}") from error
     _check_rope_keys(name, config)
@@ -91,6 +95,14 @@ def _check_rope_keys(name: str | Path, config: PreTrainedConfig) -> None:
                 f"transformers would use {key}={used[key]} and drop {value}. Put all of RoPE's settings into "
                 "rope_parameters, and delete the other two keys."
             )
+    # With a set of parameters for each kind of layer, transformers also saves the older keys, but never reads them.
+    thetas = [each.get("rope_theta") for each in used.values() if isinstance(each, dict)]
+    for key, value in stated.items():
+        if thetas and key.endswith("rope_theta") and value not in (*thetas, getattr(type(config), key, None)):
+            raise UserError(
+                f"The config.json of {name} has {key}={value}, which transformers ignores beside rope_parameters. "
+                f"Set it there, and delete {key}."
+            )
 
 
 def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -98,7 +110,7 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
 
     Args:
         config: As `read_config` returns it.
-        dtype: Of the parameters. The spec's `fp32_modules` get at least fp32.
+        dtype: Of the parameters. The spec's `fp32_modules` and `fp32_parameters` get at least fp32.
 
     Returns:
         The model, with its added indexers if the config has their settings.
@@ -114,7 +126,9 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
         raise UserError(f"transformers cannot build a model from this config.json: {error!r}") from error
     if spec.stores_indexers_apart:
         add_indexers(model)
-    for name, module in model.named_modules():
-        if spec.stays_fp32(name):
-            module.to(torch.promote_types(dtype, torch.float32))
+    for module in spec.fp32_parts(model):
+        module.to(torch.promote_types(dtype, torch.float32))
+    for name, parameter in model.named_parameters():
+        if spec.is_fp32_parameter(name):
+            parameter.data = parameter.data.to(torch.promote_types(dtype, torch.float32))
     return model

@@ -19,7 +19,7 @@ from longshard.context_parallel.torch_private import (
     in_selective_checkpoint,
     saved_tensors_pack_hook,
 )
-from longshard.dsa import Observer, Queries, Refetcher
+from longshard.dsa import KeyPattern, Observer, Queries, Refetcher
 from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
@@ -63,9 +63,10 @@ class ForwardPass:
         # By layer, so that a recomputed layer replaces its entry.
         self._losses: dict[int, Tensor] = {}
 
-    def attends_sparsely(self, topk: int) -> bool:
-        """Where no document is longer than top-k, every key would be selected, and dense attention is cheaper."""
-        return self.stage.attends_sparsely and self.longest_document > topk
+    def attends_sparsely(self, topk: int, pattern: KeyPattern | None) -> bool:
+        """Where no document has more keys than top-k, every key would be selected, and dense attention is cheaper."""
+        keys = pattern.entries(self.longest_document) if pattern else self.longest_document
+        return self.stage.attends_sparsely and keys > topk
 
     def keep_selection(self, layer: int, indices: Tensor) -> None:
         """Selection is the one quadratic step, so a layer that is computed again in backward does not repeat it."""
