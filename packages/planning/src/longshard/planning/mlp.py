@@ -45,8 +45,8 @@ def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
     router = tokens * (8 * sizes.experts + 4 * sizes.hidden * (layer.has_fp32_router and itemsize < 4))
     kept, per_token = 2 * hidden + router + gated * value * sizes.shared_width, sizes.experts_per_token
     if job.ep == 1:
-        rows, inner = per_token * hidden, per_token * value * sizes.expert_width
-        return MlpBytes(kept + gated * inner + rows * (1 if job.lora else 2), 3 * rows + 2 * inner, 3 * rows)
+        copies, inner = per_token * hidden, per_token * value * sizes.expert_width
+        return MlpBytes(kept + gated * inner + copies * (1 if job.lora else 2), 3 * copies + 2 * inner, 3 * copies)
 
     chunks, pairs, rows_a_token = dispatch_of(job)
     rows, pair = pairs * rows_a_token / per_token * itemsize * sizes.hidden, pairs * itemsize
