@@ -86,10 +86,8 @@ def _gathered_bytes(tokens: int, ranks: int) -> None:
 @torch.no_grad()
 def _layers_bytes(lengths: list[int]) -> list[tuple[int, int]]:
     """For each layer's forward: the size of what its collectives fill on this rank, and that of entries and halos."""
-    model, mesh = (
-        _build_model(torch.bfloat16, **_REAL_KEYS, **_FEW_QUERIES),
-        init_mesh(cp=dist.get_world_size(), device_type="cpu"),
-    )
+    model = _build_model(torch.bfloat16, **_REAL_KEYS, **_FEW_QUERIES)
+    mesh = init_mesh(cp=dist.get_world_size(), device_type="cpu")
     layout, spec = SequenceLayout.balanced(sum(lengths), mesh["cp"], lengths), spec_of(model.config)
     hidden, positions = torch.randn(1, len(layout.positions), 16).bfloat16(), layout.key_ranges.diff().T - 1
     angles = {kind: spec.rotary(model)(hidden, positions, kind) for kind in ("main", "compress")}
