@@ -27,11 +27,12 @@ multiprocessing.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "transformers.data.data_collator",
+        "transformers.models.deepseek_v4.modeling_deepseek_v4",
         "transformers.models.deepseek_v32.modeling_deepseek_v32",
         "transformers.models.glm_moe_dsa.modeling_glm_moe_dsa",
         *(
             f"transformers.models.{name}.modeling_{name}"
-            for name in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+            for name in ("axk2", "hy_v4", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
         ),
     ]
 )

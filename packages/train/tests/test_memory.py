@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from longshard.dsa import visible_keys
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
+from longshard.models import token_blocks
 from longshard.train import parallelize, set_stage, shard_batch, unshard
-from longshard.train.parallel import head, token_blocks
+from longshard.train.parallel import head
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
 from tests.support.ranks import on_ranks

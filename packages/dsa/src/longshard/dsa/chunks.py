@@ -8,10 +8,9 @@ the indexer, so forward takes its gradients on to the indexer's weights, and bac
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import reduce
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -19,15 +18,16 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from longshard import kernels
-from longshard.collectives import Pending
 from longshard.dtensor import SequenceLayout
-from longshard.kernels.backend import wide_dtype
 from longshard.kernels.custom_ops.replay import Kept, keeping
 
+from .chunk_keys import ChunkKeys, start_keys
+from .patterns import KeyPattern
 from .queries import IndexOperands
 from .recomputing import GradientSums, same_conditions, uncached_autocast
 from .refetch import own_graph
-from .schedule import AttentionResult, AttentionSteps
+from .schedule import AttentionResult
+from .steps import AttentionSteps
 from .visible import visible_keys
 
 
@@ -45,6 +45,7 @@ class ChunkedLayer:
     after: Callable[[Tensor, Tensor, slice], Tensor]
     """From the layer's input and attention's output to the result."""
     layout: SequenceLayout
+    pattern: KeyPattern | None = None
     chunk_tokens: int
     topk: int | None
     """How many keys the indexer selects, if it does."""
@@ -73,18 +74,17 @@ class ChunkedLayer:
 
 class _Chunk(NamedTuple):
     rows: slice
-    keys: slice
+    keys: tuple[slice, ...]
     """The fetched rows that its queries see. The kernels get only these, since some of their work grows with them."""
     ranges: Tensor
     """Counted from the first of these."""
 
 
 def _chunks(layer: ChunkedLayer) -> Iterator[_Chunk]:
-    first = 0
-    for ranges in visible_keys(layer.layout).key_ranges.split(layer.chunk_tokens):
-        start, stop = map(int, ranges.aminmax())
-        yield _Chunk(slice(first, first + len(ranges)), slice(start, stop), ranges - start)
-        first += len(ranges)
+    visible = visible_keys(layer.layout, layer.pattern)
+    for first in range(0, len(visible.key_ranges), layer.chunk_tokens):
+        rows = slice(first, min(first + layer.chunk_tokens, len(visible.key_ranges)))
+        yield _Chunk(rows, *visible.seen_by(rows))
 
 
 def _shifted(indices: Tensor, by: int) -> Tensor:
@@ -93,33 +93,6 @@ def _shifted(indices: Tensor, by: int) -> Tensor:
 
 def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
-
-
-class _Keys:
-    """Key-side tensors that each chunk has made for its own tokens: their fetch, and their gradients' way back."""
-
-    def __init__(self, parts: list[Sequence[Tensor]], layer: ChunkedLayer) -> None:
-        self.parts, self._chunk_tokens = parts, layer.chunk_tokens
-        with torch.enable_grad():
-            self._own = [_leaf(torch.cat([part.detach() for part in kind], 1)) for kind in zip(*parts, strict=True)]
-            self._pending: Pending = visible_keys(layer.layout).start(self._own)
-        self._sums: list[Tensor] = []
-
-    def seen_by(self, chunk: _Chunk) -> list[Tensor]:
-        return [_leaf(fetched[:, chunk.keys]) for fetched in self._pending.wait()]
-
-    def add_gradients(self, chunk: _Chunk, gradients: Sequence[Tensor | None]) -> None:
-        self._sums = self._sums or [torch.zeros_like(each, dtype=wide_dtype(each)) for each in self._pending.wait()]
-        for total, gradient in zip(self._sums, gradients, strict=True):
-            if gradient is not None:
-                total[:, chunk.keys] += gradient
-
-    def gradients(self) -> Iterator[tuple[Tensor, ...]]:
-        """For each chunk, the gradients of its `parts`, summed over the ranks."""
-        with torch.enable_grad():
-            summed = torch.autograd.grad(self._pending.wait(), self._own, self._sums)
-        del self._pending, self._own, self._sums
-        return zip(*(gradient.split(self._chunk_tokens, 1) for gradient in summed), strict=True)
 
 
 def _steps_with_graph(layer: ChunkedLayer, hidden: Tensor, rows: slice) -> AttentionSteps:
@@ -134,45 +107,41 @@ def _forward(
     """It runs without a graph, but for the indexer's, which is differentiated into `sums`."""
     chunks, has_loss = list(_chunks(layer)), layer.loss_factor is not None
     steps = [_steps_with_graph(layer, hidden, chunk.rows) for chunk in chunks]
-    indexer_graph = own_graph if has_loss else nullcontext
     topk = layer.topk if indices is None else None
-    if has_loss or topk:
-        with indexer_graph():
-            index_keys = _Keys([[each.index_key()] for each in steps], layer)
-        sums.retain(chain(*index_keys.parts))
-    keys = _Keys([each.keys() for each in steps], layer)
-    keys.parts.clear()
+    keys, index_keys = ChunkKeys(differentiable=False), ChunkKeys(differentiable=has_loss)
+    start_keys(steps, visible_keys(layer.layout, layer.pattern), keys, index_keys if has_loss or topk else None)
+    sums.retain(index_keys.parts())
     if topk:
         indices = hidden.new_empty(*hidden.shape[:2], 1, topk, dtype=torch.int32)
 
     def attend(chunk: _Chunk, steps: AttentionSteps) -> Tensor:
         queries = steps.queries()
         if has_loss or topk:
-            with indexer_graph():
+            with index_keys.graph():
                 index_query, weights = steps.index_query()
-            index = IndexOperands(index_query, *index_keys.seen_by(chunk), weights)  # type: ignore[call-arg]
+            index = IndexOperands(index_query, index_keys.seen(chunk.keys[:1])[0], weights)
         own = None
         if indices is not None and topk:
-            own = kernels.lightning_indexer(*index, topk=topk, key_ranges=chunk.ranges)
-            indices[:, chunk.rows] = _shifted(own, chunk.keys.start)
+            own = kernels.lightning_indexer(*index, topk=topk, key_ranges=chunk.ranges[:, :2])
+            indices[:, chunk.rows] = _shifted(own, chunk.keys[0].start)
         elif indices is not None:
-            own = _shifted(indices[:, chunk.rows], -chunk.keys.start)
-        seen = [key.detach() for key in keys.seen_by(chunk)]
+            own = _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
+        seen = [key.detach() for key in keys.seen(chunk.keys)]
         with keeping(kept):
-            heads, stats = queries.attend(seen, own, chunk.ranges, has_loss and own is not None, check_indices=False)
+            heads, stats = queries.attend(seen, own, chunk.ranges, has_loss, check_indices=False)
         if layer.loss_factor is not None:
             with own_graph():
                 loss = queries.indexer_loss(seen, own, chunk.ranges, stats, index, check_indices=False)
             losses.append(loss.detach())
             d_key = sums.backward([loss], [torch.full_like(loss, layer.loss_factor)], [index.key])
-            index_keys.add_gradients(chunk, d_key)
+            index_keys.add_gradients(chunk.keys[:1], d_key)
         return steps.output(heads)
 
     losses: list[Tensor] = []
     outputs = [layer.after(hidden[:, chunk.rows], attend(chunk, steps.pop(0)), chunk.rows) for chunk in chunks]
     if has_loss:
-        for part, gradient in zip(index_keys.parts, index_keys.gradients(), strict=True):
-            sums.backward(part, gradient)
+        for parts, gradients in index_keys.gradients(sums):
+            sums.backward(parts, gradients)
     return AttentionResult(torch.cat(outputs, 1), torch.stack(losses).sum() if has_loss else None, indices)
 
 
@@ -184,34 +153,35 @@ def _backward(
     sums: GradientSums,
     kept: Iterator[Tensor | None] | None,
 ) -> Tensor:
-    """It draws random numbers in forward's order. Only the graphs of `before` and of the keys span all chunks."""
+    """It draws random numbers in forward's order. Only the graph of the keys spans all chunks."""
     chunks, d_hidden = list(_chunks(layer)), torch.zeros_like(hidden)
     inputs = [_leaf(hidden[:, chunk.rows]) for chunk in chunks]
-    normed = [layer.before(each, chunk.rows) for each, chunk in zip(inputs, chunks, strict=True)]
-    leaves = [_leaf(each) for each in normed]
+    with torch.no_grad():  # with several residual streams, its graph would hold four times the layer's input
+        leaves = [_leaf(layer.before(each, chunk.rows)) for each, chunk in zip(inputs, chunks, strict=True)]
     steps = [layer.steps(leaf, chunk.rows) for leaf, chunk in zip(leaves, chunks, strict=True)]
-    keys = _Keys([each.keys() for each in steps], layer)
-    sums.retain(chain(*keys.parts))
+    keys = ChunkKeys(differentiable=True)
+    start_keys(steps, visible_keys(layer.layout, layer.pattern), keys)
+    sums.retain(keys.parts())
 
     def differentiate(chunk: _Chunk, steps: AttentionSteps, given: Tensor, leaf: Tensor) -> Tensor | None:
-        queries, seen = steps.queries(), keys.seen_by(chunk)
-        own = None if indices is None else _shifted(indices[:, chunk.rows], -chunk.keys.start)
+        queries, seen = steps.queries(), keys.seen(chunk.keys)
+        own = None if indices is None else _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
         with keeping(kept):
             heads = queries.attend(seen, own, chunk.ranges, check_indices=False)[0]
         output = layer.after(given, steps.output(heads), chunk.rows)
         del steps, queries, heads  # so that backward frees each after its last use
         d_given, d_leaf, *d_keys = sums.backward([output], [d_output[:, chunk.rows]], [given, leaf, *seen])
-        keys.add_gradients(chunk, d_keys)
+        keys.add_gradients(chunk.keys, d_keys)
         if d_given is not None:
             d_hidden[:, chunk.rows] = d_given
         return d_leaf
 
     d_leaves = [differentiate(chunk, steps.pop(0), *each) for chunk, *each in zip(chunks, inputs, leaves, strict=True)]
-    for number, d_keys in enumerate(keys.gradients()):
-        terms = [d_leaves.pop(0), *sums.backward(keys.parts[number], d_keys, [leaves[number]])]
+    for chunk, given, leaf, (parts, d_parts) in zip(chunks, inputs, leaves, keys.gradients(sums), strict=True):
+        terms = [d_leaves.pop(0), *sums.backward(parts, d_parts, [leaf])]
         d_normed = reduce(torch.add, (term for term in terms if term is not None))
-        if (d_given := sums.backward([normed[number]], [d_normed], [inputs[number]])[0]) is not None:
-            d_hidden[:, chunks[number].rows] += d_given
+        if (d_given := sums.backward([layer.before(given, chunk.rows)], [d_normed], [given])[0]) is not None:
+            d_hidden[:, chunk.rows] += d_given
     return d_hidden
 
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from longshard.dtensor import UserError
 
 from .indexer_files import SETTINGS
+from .refusals import refuse_known_type
 from .spec import ModelSpec
 from .specs import BUILT_IN
 from .transformers_private import has_own_loss_function
@@ -38,6 +39,11 @@ def model_types() -> list[str]:
     return list(_SPECS)
 
 
+def find_spec(model_type: str) -> ModelSpec | None:
+    """The spec that is registered under this name, if there is one."""
+    return _SPECS.get(model_type)
+
+
 def spec_of(config: PreTrainedConfig) -> ModelSpec:
     """Look a model's type up, and check that it would train as transformers runs it.
 
@@ -53,6 +59,7 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
     if config.model_type in DENSE_LATENT_TYPES:
         raise UserError(f"A {config.model_type} model has no indexers, and trains only with them. {_advice(config)}")
     if (spec := _SPECS.get(config.model_type)) is None:
+        refuse_known_type(config, _SPECS)
         raise UserError(
             f"longshard trains the model types {', '.join(_SPECS)}, not {config.model_type!r}. "
             "longshard.models.register adds another."
@@ -62,12 +69,13 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
             raise UserError(f"longshard does not implement {option}={getattr(config, option)}. Turn it off.")
     if not getattr(config, "is_causal", True):
         raise UserError("longshard does not implement is_causal=False. Its attention is causal.")
-    rope_type = str(dict(config.rope_parameters or {}).get("rope_type"))
-    if "dynamic" in rope_type or rope_type == "longrope":
-        raise UserError(
-            f"RoPE of type {rope_type!r} picks its frequencies by the longest position it sees, which differs between "
-            'ranks. Use a type with fixed frequencies, such as "yarn".'
-        )
+    rope = dict(config.rope_parameters or {})
+    for rope_type in (str(each.get("rope_type")) for each in (rope, *rope.values()) if isinstance(each, dict)):
+        if "dynamic" in rope_type or rope_type == "longrope":
+            raise UserError(
+                f"RoPE of type {rope_type!r} picks its frequencies by the longest position it sees, which differs "
+                'between ranks. Use a type with fixed frequencies, such as "yarn".'
+            )
     spec.check_config(config)
     return spec
 
@@ -100,9 +108,10 @@ def check_modules(model: nn.Module, config: PreTrainedConfig) -> None:
         raise UserError(
             f"{spec.paths.head} must be a plain linear layer without a bias. Leave it out of adapters and wrappers."
         )
-    if 2 * spec.rotary(model).get_buffer("inv_freq").numel() != sizes.rope:
+    frequencies = (buffer for name, buffer in spec.rotary(model).named_buffers() if name.endswith("inv_freq"))
+    if any(2 * buffer.numel() != sizes.rope for buffer in frequencies):
         raise UserError(f"RoPE must rotate {sizes.rope} channels, as the model needs. Drop partial_rotary_factor.")
-    if sizes.topk and spec.layers(model)[0].indexer is None:
+    if sizes.topk and not sizes.window and spec.layers(model)[0].indexer is None:
         raise UserError("The config has indexer settings, but the model has no indexers. Load it with load_pretrained.")
 
 

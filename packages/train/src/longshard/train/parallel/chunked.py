@@ -106,11 +106,13 @@ class LayerForward:
 
     def _takes_chunks(self, forward_pass: ForwardPass, hidden: Tensor, arguments: list[object]) -> bool:
         stage, kind = forward_pass.stage, hidden.device.type
-        records = isinstance(forward_pass.observer, SelectionRecorder) and forward_pass.attends_sparsely(self._topk)
-        if forward_pass.chunk_tokens is None or not (forward_pass.observer is None or records):
+        observed = forward_pass.observer is not None and (self._layer.indexer or self._spec.shared_topk_argument)
+        sparse = forward_pass.attends_sparsely(self._topk, self._layer.pattern)
+        records = sparse and isinstance(forward_pass.observer, SelectionRecorder)
+        if forward_pass.chunk_tokens is None or (observed and not records):
             return False
-        if self._splits_experts and stage.trains_model and forward_pass.host_store is None:
-            return False  # it would keep attention's output, which only the host has room for
+        if self._splits_experts and stage.trains_model and forward_pass.host_store is None and hidden.ndim == 3:
+            return False  # it would keep attention's output, which doubles what a layer with one residual stream keeps
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
         if dtype == torch.float16 and stage.trains_indexers and self._layer.indexer is not None:
             return False  # the indexer's gradients need the loss scale, which forward does not know
@@ -149,11 +151,13 @@ class LayerForward:
             ),
             after=(lambda _, attended, _rows: attended) if self._splits_experts else after,
             layout=forward_pass.layout,
+            pattern=layer.pattern,
             chunk_tokens=forward_pass.chunk_tokens,
-            topk=self._topk if has_indexer and forward_pass.attends_sparsely(self._topk) else None,
+            topk=self._topk if has_indexer and forward_pass.attends_sparsely(self._topk, layer.pattern) else None,
             loss_factor=forward_pass.token_share if has_indexer and stage.trains_indexers else None,
             recomputes=stage.trains_model,
-            keeps_output=forward_pass.host_store is not None,
+            # Attention over a window and entries is computed faster than its wide output is copied to the host.
+            keeps_output=forward_pass.host_store is not None and layer.pattern is None,
         )
 
         def whole(hidden: Tensor) -> tuple[Tensor, Tensor | None]:

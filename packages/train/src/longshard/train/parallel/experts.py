@@ -116,7 +116,7 @@ class ParallelMoE:
         recomputing, of_forward = in_backward(), self._routings.of_forward
         kept = self._routings.of_backward.pop(self, None) if recomputing else None
         with nullcontext() if kept is None else _SameChoice(kept.chosen, self._experts.count * self._group.size()):
-            _, weights, chosen = self._moe.router(hidden_states, *router_args, **router_kwargs)
+            _, weights, chosen = self._moe.route(hidden_states, *router_args, **router_kwargs)
 
         # Hooks decide what travels in backward. Often only one rank has them, so the ranks follow any that does.
         packs = saved_tensors_pack_hook() is not None  # as in a non-reentrant checkpoint

@@ -13,9 +13,9 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from longshard.kernels import fast_cpu_products
 from longshard.kernels.backend import without_autocast
 from longshard.kernels.cpu_products import matmul_dtype
+from longshard.models.token_blocks import in_token_blocks
 
 from ..batches.documents import IGNORED_LABEL
-from .token_blocks import in_token_blocks
 from .upcast_matmuls import linear
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
@@ -30,9 +30,10 @@ class ParallelHead:
 
     def __call__(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
         """The logits; or, in fp32 or wider, the log-probability of each target, with 0 where there is none."""
-        if targets is None:
-            return linear(hidden, self._module.weight)
         weight, device = self._module.weight, hidden.device.type
+        hidden = hidden.to(weight.dtype)  # a type may keep its head in fp32
+        if targets is None:
+            return linear(hidden, weight)
         if torch.is_autocast_enabled(device):
             hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))
         return in_token_blocks(_log_probabilities, weight, hidden, targets)

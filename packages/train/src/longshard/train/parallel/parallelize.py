@@ -12,6 +12,7 @@ from longshard.dtensor import UserError, join_dims
 from longshard.fully_shard import CommFusionPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies
 from longshard.models import model_types, require_indexers, spec_of
 from longshard.models.registry import check_modules
+from longshard.models.rms_norm import rms_norm
 from longshard.models.rope import keep_frequencies_exact
 
 from ..meshes import ParameterMeshes, check_ep, check_mesh
@@ -24,7 +25,6 @@ from .experts import replace_experts
 from .freezing import Freezer
 from .head import ParallelHead
 from .lora import add_lora, adopt_adapter, check_adapter, upcast_trained
-from .rms_norm import rms_norm
 from .state import ATTRIBUTE, ParallelState, parallel_state
 from .units import set_backward_prefetch, shard_parameters
 from .upcast_matmuls import upcast_slow_matmuls
@@ -107,7 +107,8 @@ def parallelize(
     replace_experts(model, spec, mesh.device_type, meshes.ep)
     if mesh.device_type == "cpu":
         upcast_slow_matmuls(model)
-    keep_frequencies_exact(spec.rotary(model), model.config)
+    for rotary in spec.rotaries(model):
+        keep_frequencies_exact(rotary, model.config)
     shard_parameters(model, spec, meshes, mp_policy, offload_policy)
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     spec.embedding(model).register_forward_hook(forward.detach_embedding)  # after FSDP's own
@@ -145,6 +146,8 @@ def _enter_stage(model: nn.Module, stage: Stage) -> None:
 def _checked_stage(model: PreTrainedModel, name: str) -> Stage:
     if (stage := Stage(name)) is not Stage.BASE:
         require_indexers(model.config, stage)
+    if not stage.trains_model and all(layer.indexer is None for layer in spec_of(model.config).layers(model)):
+        raise UserError(f"Stage {stage} trains only the indexers, and no layer of this model has one.")
     return stage
 
 
@@ -156,9 +159,10 @@ def _replace_forwards(model: nn.Module, state: ParallelState, splits_experts: bo
     vars(head)["forward"] = ParallelHead(head)
     if type(embedding).forward is nn.Embedding.forward:  # a subclass may scale its output
         vars(embedding)["forward"] = partial(fp32_sums.embedding, embedding)
+    cheaper = {spec.rms_norm_class: rms_norm, **spec.forwards}
     for module in model.modules():
-        if type(module).__name__ == spec.rms_norm_class:
-            vars(module).setdefault("forward", partial(rms_norm, module))  # another library may have put its own
+        if (function := cheaper.get(type(module).__name__)) is not None:
+            vars(module).setdefault("forward", partial(function, module))  # another library may have put its own
     for number, layer in enumerate(spec.layers(model)):
         layer.module.forward = LayerForward(number, layer, state, splits_experts and layer.moe is not None)
         layer.attention.forward = ParallelAttention(number, layer, state)

@@ -1,7 +1,7 @@
 """Which parameters FSDP gathers together, and in which dtype."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -41,16 +41,22 @@ def shard_parameters(
 ) -> None:
     """One unit a layer, and one each for the embedding and the head. Split experts and odd dtypes get their own."""
     embedding, head, adapted = spec.embedding(model), spec.head(model), adapter_of(model) is not None
-    policy = policy or default_precision(meshes.dense.device_type, head.weight.dtype)
-    if adapted and has_added_indexers(model.config) and policy.param_dtype is None and head.weight.itemsize < 4:
+    dtype, fp32_parts = embedding.weight.dtype, spec.fp32_parts(model)
+    policy = policy or default_precision(meshes.dense.device_type, dtype)
+    if adapted and has_added_indexers(model.config) and policy.param_dtype is None and dtype.itemsize < 4:
         # The indexers are fp32 masters beside narrower frozen weights, and must compute in the dtype of those.
-        policy = replace(policy, param_dtype=head.weight.dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
+        policy = replace(policy, param_dtype=dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
     uncast = replace(inner, param_dtype=None, reduce_dtype=None)
     routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
 
-    def shard(module: nn.Module, policy: MixedPrecisionPolicy, source: SourceShardMetaInfo | None = None) -> None:
+    def shard(
+        module: nn.Module,
+        policy: MixedPrecisionPolicy,
+        source: SourceShardMetaInfo | None = None,
+        ignored: Collection[nn.Parameter] = (),
+    ) -> None:
         mesh = meshes.experts if source else meshes.dense
         fully_shard(
             module,
@@ -58,6 +64,7 @@ def shard_parameters(
             shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.shape[-1]) if p in routed else 0),
             mp_policy=policy,
             offload_policy=offload,
+            ignored_params=ignored,
             source_shard_infos=dict.fromkeys(module.parameters(), source) if source else None,
             gradient_reduction="sum",
         )
@@ -66,19 +73,36 @@ def shard_parameters(
         """FSDP2 takes one dtype a unit, among what trains. An adapter's base weights never do."""
         return [p.dtype for p in parameters if not isinstance(p, DTensor) and (p.requires_grad or not adapted)]
 
+    def usual_dtype(unit: nn.Module) -> set[torch.dtype]:
+        sizes = Counter[torch.dtype]()
+        for parameter in unit.parameters():
+            sizes.update(dict.fromkeys(dtypes([parameter]), parameter.numel()))
+        return {dtype for dtype, _ in sizes.most_common(1)}
+
     if meshes.ep is not None:
         for moe in spec.moes(model):
             shard(moe.experts, inner, SourceShardMetaInfo(meshes.ep, [Shard(0)]))
     tied = head.weight is embedding.weight
-    for unit in [*(layer.module for layer in spec.layers(model)), *([] if tied else [embedding, head]), model]:
-        usual = {dtype for dtype, _ in Counter(dtypes(unit.parameters())).most_common(1)}
-        for name, module in reversed(list(unit.named_modules())):
+    attentions = {layer.module: layer.attention for layer in spec.layers(model)}
+    for unit in [*attentions, *([] if tied else [embedding, head]), model]:
+        usual = usual_dtype(unit)
+        # Attention holds these beside its projections, and is the only module around them that is called.
+        attention = attentions.get(unit)
+        loose = {
+            parameter
+            for name, parameter in (attention.named_parameters() if attention else ())
+            if name.endswith(spec.fp32_parameters) and (policy.param_dtype or set(dtypes([parameter])) - usual)
+        }
+        for module in reversed(list(unit.modules())[1:]):
             unsharded = any(not isinstance(p, DTensor) for p in module.parameters())
-            if unsharded and spec.stays_fp32(name) and policy.param_dtype is not None:
+            if unsharded and module in fp32_parts and policy.param_dtype is not None:
                 shard(module, uncast)
-            elif set(dtypes(module.parameters(recurse=False))) - usual:
+            elif set(dtypes(set(module.parameters(recurse=False)) - loose)) - usual:
                 shard(module, inner)
-        shard(unit, replace(inner, output_dtype=policy.output_dtype) if unit is model else inner)
+        own = replace(inner, output_dtype=policy.output_dtype) if unit is model else inner
+        shard(unit, uncast if unit in fp32_parts else own, ignored=loose)
+        if attention and loose:  # after the layer, which would otherwise leave the projections out
+            shard(attention, uncast, ignored=set(attention.parameters()) - loose)
 
 
 def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> None:
@@ -89,8 +113,12 @@ def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> No
     """
 
     def units(module: nn.Module) -> list[FSDPModule]:
-        inner = [each for name, each in module.named_modules() if each is module or stage.trains(name)]
-        return [each for each in inner if isinstance(each, FSDPModule)]
+        trained = [
+            each
+            for name, each in module.named_modules()
+            if each is module or any(stage.trains(inner) for inner, _ in each.named_parameters(name))
+        ]
+        return [each for each in trained if isinstance(each, FSDPModule)]
 
     # The first layer may name itself, which gathers nothing. An empty list would mean the default.
     ahead = units(spec.embedding(model)) if stage.trains_model else []

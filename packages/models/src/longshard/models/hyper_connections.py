@@ -1,0 +1,158 @@
+"""Hyper-connections, with a backward that keeps little but the residual streams.
+
+transformers' own keep up to two more copies of them in fp32, and every step of Sinkhorn's iteration.
+"""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx, once_differentiable
+
+from longshard.dsa.merging import token_pieces
+from longshard.kernels.backend import wide_dtype, without_autocast
+
+
+class _HyperConnection(nn.Module):
+    """The attributes of transformers' module that are used here, as in the next class."""
+
+    fn: nn.Parameter
+    base: nn.Parameter
+    scale: nn.Parameter
+    input_norm: nn.Module
+    hc_eps: float
+    hc_sinkhorn_iters: int
+    hc_post_magnitude: float
+
+
+class _HyperHead(nn.Module):
+    hc_fn: nn.Parameter
+    hc_base: nn.Parameter
+    hc_scale: nn.Parameter
+    input_norm: nn.Module
+    eps: float
+
+
+def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The `forward` of DeepSeek-V4's module.
+
+    Args:
+        module: transformers' hyper-connection.
+        hidden_streams: `[B, S, C, D]`: the `C` residual streams.
+
+    Returns:
+        How much of the branch's output each stream gets, `[B, S, C]`; the doubly stochastic matrix that mixes the
+        streams, `[B, S, C, C]`; and the branch's input, `[B, S, D]`.
+    """
+    own, count = cast(_HyperConnection, module), hidden_streams.shape[2]
+    (pre, post, mixing), epsilon = _logits(own, hidden_streams, [count, count, count * count]), own.hc_eps
+    # Tokens last, so that Sinkhorn's many small steps run along contiguous memory.
+    mixing = mixing.unflatten(2, (count, count)).permute(2, 3, 0, 1).contiguous().softmax(1) + epsilon
+    mixing = _Sinkhorn.apply(mixing, [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)], epsilon)  # type: ignore[no-untyped-call]
+    collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
+    return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), collapsed
+
+
+def independent_hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor]:
+    """The `forward` of a hyper-connection whose streams do not mix. It is as `hyper_connection`, without the matrix."""
+    own = cast(_HyperConnection, module)
+    pre, post = _logits(own, hidden_streams, [hidden_streams.shape[2]] * 2)
+    collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + own.hc_eps)  # type: ignore[no-untyped-call]
+    return own.hc_post_magnitude * post.sigmoid() + own.hc_eps, collapsed
+
+
+def hyper_head(module: nn.Module, x: Tensor) -> Tensor:
+    """The `forward` of the module that joins the streams `[B, S, C, D]` after the last layer."""
+    own = cast(_HyperHead, module)
+    logits = _NormedLinear.apply(x, own.hc_fn.to(wide_dtype(x)), own.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    collapsed: Tensor = _Collapse.apply(x, (logits * own.hc_scale + own.hc_base).sigmoid() + own.eps)  # type: ignore[no-untyped-call]
+    return collapsed
+
+
+def _logits(module: _HyperConnection, streams: Tensor, sizes: list[int]) -> list[Tensor]:
+    """In parts of these sizes, each with its own scale."""
+    weight = module.fn.to(wide_dtype(streams))
+    logits = _NormedLinear.apply(streams, weight, module.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    parts = zip(logits.split(sizes, -1), module.scale.unbind(), module.base.split(sizes), strict=True)
+    return [part * scale + base for part, scale, base in parts]
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    dims: list[int]
+
+
+class _NormedLinear(torch.autograd.Function):
+    """A linear layer on all streams after an RMS norm without a weight, which therefore scales its few outputs."""
+
+    @staticmethod
+    def forward(ctx: _Context, streams: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, inverse_rms = (weight.new_empty(*streams.shape[:2], width) for width in (len(weight), 1))
+        with without_autocast(streams.device):
+            for rows in token_pieces(streams):
+                flat = streams[:, rows].flatten(2).to(weight.dtype)
+                norm = torch.linalg.vector_norm(flat, dim=2, keepdim=True)
+                inverse_rms[:, rows] = (norm.square() / flat.shape[2] + epsilon).rsqrt()
+                output[:, rows] = flat @ weight.T * inverse_rms[:, rows]
+        ctx.save_for_backward(streams, weight, output, inverse_rms)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
+        streams, weight, output, inverse_rms = ctx.saved_tensors
+        d_streams, d_weight = streams.new_empty(streams.shape), torch.zeros_like(weight)
+        d_products = d_output * inverse_rms
+        radial = (d_products * output).sum(2, keepdim=True) * inverse_rms / weight.shape[1]
+        with without_autocast(streams.device):
+            for rows in token_pieces(streams):
+                flat = streams[:, rows].flatten(2).to(weight.dtype)
+                d_weight.addmm_(d_products[:, rows].flatten(0, 1).T, flat.flatten(0, 1))
+                d_streams.flatten(2)[:, rows] = (d_products[:, rows] @ weight).addcmul_(flat, radial[:, rows], value=-1)
+        return d_streams, d_weight, None
+
+
+class _Sinkhorn(torch.autograd.Function):
+    """Divides by the sums along each of `dims` in turn. Backward undoes the steps, so it needs only those sums."""
+
+    @staticmethod
+    def forward(ctx: _Context, matrices: Tensor, dims: list[int], epsilon: float) -> Tensor:
+        matrices, sums = matrices.clone(), []
+        for dim in dims:
+            sums.append(matrices.sum(dim).add_(epsilon))
+            matrices /= sums[-1].unsqueeze(dim)
+        ctx.dims = dims
+        ctx.save_for_backward(matrices, torch.stack(sums))
+        return matrices
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (matrices, sums), gradient = ctx.saved_tensors, gradient.contiguous()
+        for dim, total in reversed(list(zip(ctx.dims, sums, strict=True))):
+            gradient = (gradient - (gradient * matrices).sum(dim, keepdim=True)).div_(total.unsqueeze(dim))
+            matrices = matrices * total.unsqueeze(dim)
+        return gradient, None, None
+
+
+class _Collapse(torch.autograd.Function):
+    """The streams' weighted sum, in the weights' precision."""
+
+    @staticmethod
+    def forward(ctx: _Context, streams: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(streams, weights)
+        output = torch.empty_like(streams[:, :, 0])
+        for rows in token_pieces(streams):
+            output[:, rows] = (streams[:, rows] * weights[:, rows, :, None]).sum(2)
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor]:
+        streams, weights = ctx.saved_tensors
+        d_streams, d_weights = torch.empty_like(streams), torch.empty_like(weights)
+        for rows in token_pieces(streams):
+            upcast = d_output[:, rows, None].to(weights.dtype)
+            d_weights[:, rows] = (streams[:, rows] * upcast).sum(3)
+            torch.mul(upcast, weights[:, rows, :, None], out=d_streams[:, rows])
+        return d_streams, d_weights
