@@ -11,13 +11,18 @@ from longshard.train.stages import Stage
 _GIB = 2**30
 _TOLERANCE = 0.05
 _LONG = "32K tokens a rank, offloaded"
+_OFFLOADED: dict[str, Any] = {"tokens": 32768, "options": (("offload_activations", True),)}
+_V4: dict[str, Any] = {"model": "deepseek_v4", "ranks": 128, "ep": 32}
 CASES: dict[str, dict[str, Any]] = {
     **{f"{stage}, ep={ep}": {"stage": stage.value, "ep": ep} for ep in (256, 32, 8) for stage in Stage},
     "LoRA": {"lora": 16},
     "one expert at 4 times the mean": {"popular": 4},
     "documents of 8K": {"documents": 16},
-    _LONG: {"tokens": 32768, "options": (("offload_activations", True),)},
+    _LONG: _OFFLOADED,
     "GLM-5": {"model": "glm_moe_dsa"},
+    "DeepSeek-V4-Flash": _V4,
+    "DeepSeek-V4-Flash, dense": _V4 | {"stage": "dense"},
+    "DeepSeek-V4-Flash, 32K tokens a rank, offloaded": _V4 | _OFFLOADED,
     "Ascend": {"device_type": "npu"},
     "Ascend, GLM-5, dense, documents of 8K": {
         "device_type": "npu",

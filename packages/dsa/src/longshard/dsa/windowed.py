@@ -24,7 +24,7 @@ from .queries import IndexOperands, SoftmaxStats
 
 ENTRIES, WINDOW, ZERO_ROW = slice(0, 2), slice(2, 4), slice(4, 5)
 """The columns of `key_ranges`."""
-_SINK_CHANNELS = 16
+SINK_CHANNELS = 16
 """Two would do, but a GPU loads only rows that are so aligned at full speed."""
 _QUERY_BYTES_AN_INDEX = 8
 """So that the indices of all visible entries take at most half as much memory as the queries."""
@@ -101,12 +101,12 @@ class WindowedQueries(NamedTuple):
         if topk_indices is not None:
             return topk_indices
         ranges, query_bytes = key_ranges[:, ENTRIES], self.query.shape[2:].numel() * self.query.itemsize
-        return self._listed(ranges) if _slots(ranges) * _QUERY_BYTES_AN_INDEX <= query_bytes else None
+        return self._listed(ranges) if listed_entries(_longest(ranges), query_bytes) else None
 
     def _listed(self, ranges: Tensor) -> Tensor:
         """All rows of these ranges, as indices `[B, S, 1, slots]`."""
         start, end = to_device(ranges, self.query.device)[None, :, None].chunk(2, -1)
-        rows = start + torch.arange(_slots(ranges), dtype=start.dtype, device=start.device)
+        rows = start + torch.arange(_slots(_longest(ranges)), dtype=start.dtype, device=start.device)
         return rows.masked_fill_(rows >= end, -1).expand(len(self.query), -1, -1, -1)
 
     def _attend_densely(self, table: Tensor, key_ranges: Tensor) -> tuple[Tensor, SoftmaxStats]:
@@ -145,12 +145,20 @@ class WindowedQueries(NamedTuple):
         exact = (self.sinks.to(wide_dtype(table)) / self.scale).expand(self.query.shape[:3])
         rounded = exact.to(table.dtype)
         residual = (exact - rounded).detach().to(table.dtype)
-        key = table.new_zeros(*table.shape[:3], _SINK_CHANNELS)
+        key = table.new_zeros(*table.shape[:3], SINK_CHANNELS)
         key[:, zero_row].fill_(1)
-        return pad(torch.stack([rounded, residual], -1), (0, _SINK_CHANNELS - 2)), key
+        return pad(torch.stack([rounded, residual], -1), (0, SINK_CHANNELS - 2)), key
 
 
-def _slots(ranges: Tensor) -> int:
-    """Enough for the longest range. Each number makes a kind of call that is checked once, so it is a power of two."""
-    longest = int(ranges.diff().max()) if len(ranges) else 0
-    return 1 << max(0, longest - 1).bit_length()
+def listed_entries(entries: int, query_bytes: int) -> int:
+    """How many indices a query gets for so many visible entries, or 0 if they are too many to list."""
+    return _slots(entries) if _slots(entries) * _QUERY_BYTES_AN_INDEX <= query_bytes else 0
+
+
+def _longest(ranges: Tensor) -> int:
+    return int(ranges.diff().max()) if len(ranges) else 0
+
+
+def _slots(rows: int) -> int:
+    """Enough for so many rows. Each number makes a kind of call that is checked once, so it is a power of two."""
+    return 1 << max(0, rows - 1).bit_length()

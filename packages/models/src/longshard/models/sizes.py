@@ -44,6 +44,8 @@ class Sizes:
     """Whether the language-model head computes in fp32."""
     streams: int = 1
     """How many residual streams of `hidden` values pass from layer to layer."""
+    fp32_stream_sums: bool = False
+    """Whether a branch's output is added to several streams in fp32."""
     window: int = 0
     """If not 0, a query sees only so many tokens, and earlier ones as compressed entries."""
     compress_rates: tuple[int, ...] = ()

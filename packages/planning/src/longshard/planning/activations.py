@@ -71,7 +71,7 @@ def saved_tensors(job: Job, layer: Layer) -> list[int]:
 
 def _whole(job: Job, layer: Layer) -> Activations:
     attention, tokens, stream = attention_of(job, layer), job.tokens, residual_bytes(job)
-    keys: float = job.itemsize * attention.key_values
+    keys: float = attention.kept_for_keys
     own, own_keys = _indexer(job, layer)
     own += 2 * hidden_bytes(job) + _before_attention(job, tokens) + tokens * attention.kept_a_token()
     mlp, work = mlp_bytes(job, layer, tokens), attention.backward_work(tokens)
@@ -94,10 +94,10 @@ def _in_chunks(job: Job, layer: Layer, chunk: int) -> Activations:
     stream, saved, splits = residual_bytes(job), sum(saved_tensors(job, layer)), job.splits_experts(layer)
     held = saved * (2 if job.activations_on_host else 1)  # the previous layer's are fetched ahead
     # The gradients of the output and the input, the normed input, and that one's gradient for the earlier chunks.
-    outer = held + 2 * stream + hidden_bytes(job) * (2 - chunk / job.tokens) + _before_attention(job, job.tokens)
-    inner = outer + chunk * attention.kept_a_token()
+    outer = held + 2 * stream + hidden_bytes(job) * (2 - chunk / job.tokens)
+    inner = outer + _before_attention(job, chunk) + chunk * attention.kept_a_token()
     # The keys' and the weights' gradients are summed over the chunks in fp32.
-    keys, sums = (job.itemsize + 4) * attention.key_values, 4 * _trained(job, layer)
+    keys, sums = attention.kept_for_keys + 4 * attention.key_values, 4 * _trained(job, layer)
     gradients = sums * (chunk < job.tokens) + job.itemsize * _trained(job, layer)
     mlp, work = mlp_bytes(job, layer, job.tokens if splits else chunk), attention.backward_work(chunk)
     in_mlp = Moment(inner + mlp.kept + mlp.backward_work, keys, gradients, in_mlp=True)
@@ -144,7 +144,7 @@ def _indexer(job: Job, layer: Layer) -> tuple[float, float]:
     if job.checkpointed:  # a recomputed layer has no loss
         return job.tokens * own, 0
     # The loss keeps its gradients, in fp32.
-    keys = attention_of(job, layer).fetch.held
+    keys = attention_of(job, layer).index_keys
     return job.tokens * (own + 4 * sizes.index_heads * (sizes.index_dim + 1)), keys * 4 * sizes.index_dim
 
 

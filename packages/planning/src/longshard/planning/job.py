@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from longshard.dsa import KeyPattern
 from longshard.models import Sizes, is_indexer, spec_of
 from longshard.train.parallel.chunked import chunk_tokens
 from longshard.train.parallel.units import expert_shard_dim
@@ -46,6 +47,8 @@ class Layer(NamedTuple):
     weights: tuple[Weight, ...]
     owns_indexer: bool
     has_fp32_router: bool
+    pattern: KeyPattern | None
+    """Of a layer that sees a window and compressed entries."""
 
     @property
     def has_experts(self) -> bool:
@@ -81,7 +84,12 @@ class Weights:
             claim(spec.embedding(model)),
             claim(spec.head(model)),
             tuple(
-                Layer(claim(layer.module), layer.indexer is not None, bool(layer.moe and layer.moe.router in fp32))
+                Layer(
+                    claim(layer.module),
+                    layer.indexer is not None,
+                    bool(layer.moe and layer.moe.router in fp32),
+                    layer.pattern,
+                )
                 for layer in spec.layers(model)
             ),
         )
@@ -179,7 +187,8 @@ class Job:
     def chunk(self, layer: Layer) -> int | None:
         """The tokens in one of the layer's chunks, or `None` if it does not work in chunks."""
         size = chunk_tokens(self.tokens, self.longest_document, on_cpu=self.on_cpu)
-        pays = size < self.tokens and not (self.splits_experts(layer) and self.stage.trains_model)
+        keeps_too_much = self.splits_experts(layer) and self.stage.trains_model and self.sizes.streams == 1
+        pays = size < self.tokens and not keeps_too_much
         return size if self.checkpointed and (self.offloads_activations or pays) else None
 
     def units(self, weights: tuple[Weight, ...]) -> tuple[Unit, ...]:

@@ -14,20 +14,25 @@ def residual_bytes(job: Job) -> int:
 
 
 def mixing_kept(job: Job, tokens: int) -> int:
-    """What a hyper-connection keeps: the streams, and the branch's output in fp32."""
-    return 0 if job.sizes.streams == 1 else tokens * job.sizes.hidden * (job.sizes.streams * job.itemsize + 4)
+    """What a hyper-connection keeps: the streams, and the branch's output."""
+    sizes = job.sizes
+    return 0 if sizes.streams == 1 else tokens * sizes.hidden * (sizes.streams * job.itemsize + _sum_itemsize(job))
 
 
 def collapse_kept(job: Job) -> int:
-    """Joining the streams after the last layer keeps them, and an fp32 copy."""
-    return 0 if job.sizes.streams == 1 else residual_bytes(job) * (1 + (job.itemsize < 4) * 4 // job.itemsize)
+    """Joining the streams after the last layer keeps them."""
+    return 0 if job.sizes.streams == 1 else residual_bytes(job)
 
 
 def mixing_work(job: Job, tokens: int) -> int:
-    """Adding a branch's output to the streams takes three fp32 tensors of their size, in forward and in backward."""
-    return 0 if job.sizes.streams == 1 else 12 * tokens * job.sizes.streams * job.sizes.hidden
+    """Adding a branch's output to the streams takes three tensors of their size, in forward and in backward."""
+    return 0 if job.sizes.streams == 1 else 3 * _sum_itemsize(job) * tokens * job.sizes.streams * job.sizes.hidden
 
 
 def gate_kept(job: Job, tokens: int) -> int:
     """A gated norm also keeps the ungated values, and the gate in fp32."""
     return job.sizes.gated_norms * tokens * job.sizes.hidden * (job.itemsize + 4)
+
+
+def _sum_itemsize(job: Job) -> int:
+    return 4 if job.sizes.fp32_stream_sums else job.itemsize

@@ -73,6 +73,7 @@ def _sizes(config: PreTrainedConfig) -> Sizes:
         experts_per_token=config.num_experts_per_tok,
         expert_width=config.moe_intermediate_size,
         shared_width=config.moe_intermediate_size,
+        clamped_experts=True,
     ).with_indexers(config)
 
 

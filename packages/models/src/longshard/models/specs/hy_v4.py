@@ -40,7 +40,7 @@ def _rotate_indexer(tensor: Tensor, angles: Angles) -> Tensor:
 
 def _sizes(config: PreTrainedConfig) -> Sizes:
     sizes = replace(latent_sizes(config), output_gate=True, sinks=True, streams=config.hc_mult)
-    return replace(sizes, clamped_experts=True, fp32_head=not config.tie_word_embeddings)
+    return replace(sizes, fp32_stream_sums=True, clamped_experts=True, fp32_head=not config.tie_word_embeddings)
 
 
 def _check_config(config: PreTrainedConfig) -> None:

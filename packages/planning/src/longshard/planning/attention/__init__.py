@@ -2,6 +2,7 @@
 
 from ..job import Job, Layer
 from .base import Attention
+from .compressed import Compressed
 from .grouped import Grouped
 from .latent import Latent
 
@@ -9,5 +10,7 @@ __all__ = ["Attention", "attention_of"]
 
 
 def attention_of(job: Job, layer: Layer) -> Attention:
-    """Choose the kind by the model's sizes."""
+    """Choose the layer's kind."""
+    if layer.pattern is not None:
+        return Compressed(job, layer)
     return (Latent if job.sizes.latent else Grouped)(job, layer)

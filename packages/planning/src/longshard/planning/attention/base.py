@@ -38,6 +38,16 @@ class Attention(ABC):
         return self.fetch.held * self.sizes.keys
 
     @property
+    def index_keys(self) -> int:
+        """How many keys the indexer fetches."""
+        return self.fetch.held
+
+    @property
+    def kept_for_keys(self) -> int:
+        """The fetched keys, and what else their backward needs, whatever the number of queries at work."""
+        return self.itemsize * self.key_values
+
+    @property
     def selection(self) -> int:
         """The top-k indices that the layer makes."""
         return self.job.tokens * 4 * self.sizes.topk * (self.selects and self.owns_indexer)
@@ -74,12 +84,8 @@ class Attention(ABC):
 
     def sent(self, *, between_machines: bool) -> float:
         """The keys and their gradients that a rank sends in a micro-batch."""
-        job, stage, fetch = self.job, self.job.stage, self.fetch
-        forward, backward = (fetch.forward_between, fetch.backward_between) if between_machines else fetch[1:3]
-        # While only the indexers train, backward needs no keys. A recomputed layer never needs the indexer's.
-        attended = forward + stage.trains_model * (backward + forward * (job.checkpointed or job.refetch_keys))
-        index = forward + backward if stage.trains_indexers else forward * self.selects
-        return self.itemsize * (self.sizes.keys * attended + self.owns_indexer * self.sizes.index_dim * index)
+        rows = self.fetch.sent(between_machines=between_machines)
+        return self.itemsize * (self.sizes.keys * self._key_rows(*rows) + self.sizes.index_dim * self._index_rows(*rows))
 
     def operations(self) -> float:
         """The floating-point operations of a document's mean token."""
@@ -91,12 +97,12 @@ class Attention(ABC):
     def indexer_operations(self) -> float:
         """The same for selection and the indexer loss, without the projections."""
         score = 2 * self.sizes.index_heads * self.sizes.index_dim
-        selection = self.selects * score * (self.job.longest_document + 1) / 2
+        selection = self.selects * score * self._scored_keys()
         # The loss needs the scores and two gradients. The dense one also needs their statistics, and the logits.
         loss = 3 * score + (0 if self.selects else score + 2 * self.sizes.query)
         if self.selects and self.sizes.sinks:  # the kernel's target leaves the sinks out, so the loss makes its own
             loss += 2 * self._multiplied_widths()[0]
-        return self.owns_indexer * (selection + self.job.stage.trains_indexers * loss * self._attended_keys())
+        return self.owns_indexer * (selection + self.job.stage.trains_indexers * loss * self._loss_keys())
 
     def _dense_forward_work(self, queries: int) -> float:
         return queries * sum(self.results_a_token())
@@ -110,9 +116,31 @@ class Attention(ABC):
         """The widths of the key and the value that the kernels multiply a query with, over all heads."""
         return self.sizes.query, self.sizes.output
 
+    def _key_rows(self, forward: float, backward: float, *, refetched: bool = True) -> float:
+        """The rows that a fetch of attention's sends in all. While only the indexers train, backward needs none."""
+        again = self.job.checkpointed or (refetched and self.job.refetch_keys)
+        return forward + self.job.stage.trains_model * (backward + forward * again)
+
+    def _index_rows(self, forward: float, backward: float) -> float:
+        """The same for a fetch of the indexer's, which a recomputed layer never needs."""
+        return self.owns_indexer * (forward + backward if self.job.stage.trains_indexers else forward * self.selects)
+
     def _attended_keys(self) -> float:
-        most = self.sizes.topk if self.selects else self.job.longest_document
-        return most - most * (most - 1) / 2 / self.job.longest_document
+        """The keys of a document's mean query, as are the next two."""
+        document = self.job.longest_document
+        return self._mean_of_first(self.sizes.topk if self.selects else document, document)
+
+    def _scored_keys(self) -> float:
+        return (self.job.longest_document + 1) / 2
+
+    def _loss_keys(self) -> float:
+        return self._attended_keys()
+
+    @staticmethod
+    def _mean_of_first(most: int, keys: int) -> float:
+        """The mean of `min(most, n)`, over `n` from 1 to `keys`."""
+        most = min(most, keys)
+        return most - most * (most - 1) / 2 / max(1, keys)
 
     def _gradients(self, queries: int) -> int:
         """Of the queries and the output. Sparse kernels do not read the output, so its gradient takes its place."""
@@ -123,7 +151,7 @@ class Attention(ABC):
         values = queries * self.job.longest_document * self.sizes.heads
         return self.itemsize * min(DENSE_WEIGHTS, values) * self.job.on_gpu
 
-    def _sparse_scratch(self, queries: int) -> int:
+    def _sparse_scratch(self, queries: int, slots: int) -> int:
         """On a GPU, each selected key has a probability and a logit's gradient a head, and a row of gradient."""
-        values = queries * self.sizes.topk * (2 * self.sizes.heads + self.sizes.keys)
+        values = queries * slots * (2 * self.sizes.heads + self.sizes.keys)
         return self.itemsize * min(SPARSE_SCRATCH, values) * self.job.on_gpu

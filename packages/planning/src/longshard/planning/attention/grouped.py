@@ -26,4 +26,4 @@ class Grouped(Attention):
             return dense + queries * 4 * sizes.query
         # Under a mask they also compute the output and its residual again.
         masked = min(queries, MOST_QUERIES) * (4 * sizes.query + 2 * self.itemsize * sizes.output)
-        return max(dense + masked, self._sparse_scratch(queries))
+        return max(dense + masked, self._sparse_scratch(queries, sizes.topk))

@@ -32,7 +32,7 @@ class Latent(Attention):
                 # The vendor's kernels compute the output again, and take and return tensors of their own.
                 pieces += 4 * itemsize * self._absorbed * piece
                 keys += self.key_values * (3 * itemsize + 8)
-            return Work(gradients + pieces + self._sparse_scratch(piece), keys)
+            return Work(gradients + pieces + self._sparse_scratch(piece, self.sizes.topk), keys)
         # Over several blocks of keys, the expanded form sums the query's gradient in fp32.
         table, in_blocks = self._expanded_table(queries)
         sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks

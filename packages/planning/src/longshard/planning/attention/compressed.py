@@ -1,0 +1,90 @@
+"""Attention over a window, compressed entries and a sink, as `longshard.dsa.windowed` runs it."""
+
+from longshard.dsa.windowed import SINK_CHANNELS, listed_entries
+
+from ..job import Job, Layer
+from ..layouts import Fetch, pattern_fetches
+from .base import Attention, Work
+
+
+class Compressed(Attention):
+    """One table holds a rank's entries and its queries' windows. It is both the keys and the values."""
+
+    def __init__(self, job: Job, layer: Layer) -> None:
+        super().__init__(job, layer)
+        assert layer.pattern is not None
+        self._pattern, self._entries = layer.pattern, layer.pattern.entries(job.longest_document)
+        self._fetches = pattern_fetches(job.length, job.longest_document, job.cp, job.devices_per_machine, layer.pattern)
+
+    @property
+    def fetch(self) -> Fetch:
+        return Fetch(*map(sum, zip(self._fetches.window, self._fetches.entries, strict=True)))
+
+    @property
+    def index_keys(self) -> int:
+        return self._fetches.entries.held
+
+    @property
+    def selects(self) -> bool:
+        return self.owns_indexer and self.job.stage.attends_sparsely and self._entries > self.sizes.topk
+
+    @property
+    def kept_for_keys(self) -> int:
+        # The compressor keeps its groups of rows, and their gates' softmax in fp32.
+        pooled = self.job.tokens * self._row_width(self.sizes.keys)
+        return super().kept_for_keys + pooled * (self.itemsize + 2)
+
+    @property
+    def spares_second_forward(self) -> bool:
+        return False
+
+    def kept_a_token(self) -> int:
+        sizes = self.sizes
+        # The output is kept as its projection gets it, turned back by RoPE.
+        values = sizes.query + sizes.output + sizes.output_latent + 2 * sum(sizes.norms)
+        if not self._slots:  # the window and the entries each have results of their own
+            return self.itemsize * values + 2 * sum(self.results_a_token())
+        return self.itemsize * (values + sizes.heads * SINK_CHANNELS) + 12 * sizes.heads + 4 * self._slots
+
+    def backward_work(self, queries: int) -> Work:
+        heads, keys = queries * self.itemsize * self.sizes.query, self.key_values * (2 * self.itemsize + 4)
+        if self._slots:
+            return Work(heads + self._sparse_scratch(queries, self._slots), keys)
+        # Each of the two calls has a gradient for its output and for the query. A GPU sums the latter in fp32.
+        return Work(2 * heads + 4 * queries * self.sizes.query * self.job.on_gpu + self._dense_scratch(queries), keys)
+
+    def warm_up_work(self, queries: int) -> Work:
+        sizes, heads = self.sizes, queries * self.itemsize * self.sizes.query
+        index = queries * sizes.index_heads * sizes.index_dim * self.owns_indexer
+        # The query, the output, and the output turned back; before that, the results of two dense calls.
+        work = 3 * heads if self._slots else 2 * heads + 2 * queries * sum(self.results_a_token())
+        by_slot = queries * self._slots * (8 + 8 * self.owns_indexer)  # the indices, and the loss's target
+        keys = self.itemsize * self.key_values + self.index_keys * (self.itemsize + 12) * sizes.index_dim
+        return Work(work + by_slot + self.itemsize * index, keys)
+
+    def sent(self, *, between_machines: bool) -> float:
+        window, halo, entries = (fetch.sent(between_machines=between_machines) for fetch in self._fetches)
+        width, index = self.sizes.keys, self.sizes.index_dim
+        keys = width * (self._key_rows(*window) + self._key_rows(*entries))
+        # Refetching brings back the table, which needs no halo.
+        keys += self._row_width(width) * self._key_rows(*halo, refetched=False)
+        return self.itemsize * (keys + index * self._index_rows(*entries) + self._row_width(index) * self._index_rows(*halo))
+
+    def _attended_keys(self) -> float:
+        return self._mean_of_first(self._pattern.window, self.job.longest_document) + self._loss_keys()
+
+    def _scored_keys(self) -> float:
+        return self._entries / 2
+
+    def _loss_keys(self) -> float:
+        return self._mean_of_first(self.sizes.topk if self.selects else self._entries, self._entries)
+
+    @property
+    def _slots(self) -> int:
+        """The indices of a query in the one sparse call, or 0 if it sees too many entries for that."""
+        chosen = self.sizes.topk if self.selects else listed_entries(self._entries, self.itemsize * self.sizes.query)
+        return chosen and 1 + self._pattern.window + chosen
+
+    def _row_width(self, width: int) -> int:
+        """A token has values and gates for each entry that pools it."""
+        return 2 * (1 + self._pattern.overlap) * width * bool(self._pattern.rate)
