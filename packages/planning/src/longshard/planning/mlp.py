@@ -53,8 +53,8 @@ def _branch_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
     kept, per_token = 2 * hidden + router + gated * value * sizes.shared_width, sizes.experts_per_token
     gated += 2 * sizes.clamped_experts
     if job.ep == 1:
-        rows, inner = per_token * hidden, per_token * value * sizes.expert_width
-        return MlpBytes(kept + gated * inner + rows * (1 if job.lora else 2), 3 * rows + 2 * inner, 3 * rows)
+        copies, inner = per_token * hidden, per_token * value * sizes.expert_width
+        return MlpBytes(kept + gated * inner + copies * (1 if job.lora else 2), 3 * copies + 2 * inner, 3 * copies)
 
     chunks, pairs, rows_a_token = dispatch_of(job)
     rows, pair = pairs * rows_a_token / per_token * itemsize * sizes.hidden, pairs * itemsize
