@@ -11,9 +11,7 @@ from tests.support.stock_models import tiny_model
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
 @pytest.mark.parametrize("name", ["layers.0.attn_hc", "hc_head"])
-def test_it_equals_stock_in_pieces_and_keeps_no_copy_of_the_streams(
-    model_type, name, dtype, tolerance, monkeypatch
-):
+def test_it_equals_stock_in_pieces_and_keeps_no_copy_of_the_streams(model_type, name, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(merging, "_CPU_VALUES", 300)
     model, kept = tiny_model(model_type, hc_mult=3, hc_sinkhorn_iters=20), []
     module = model.model.get_submodule(name)

@@ -159,7 +159,7 @@ def _replace_forwards(model: nn.Module, state: ParallelState, splits_experts: bo
     vars(head)["forward"] = ParallelHead(head)
     if type(embedding).forward is nn.Embedding.forward:  # a subclass may scale its output
         vars(embedding)["forward"] = partial(fp32_sums.embedding, embedding)
-    cheaper = {spec.rms_norm_class: rms_norm, **spec.forwards}
+    cheaper = {spec.rms_norm_class or "": rms_norm, **spec.forwards}
     for module in model.modules():
         if (function := cheaper.get(type(module).__name__)) is not None:
             vars(module).setdefault("forward", partial(function, module))  # another library may have put its own
