@@ -57,8 +57,18 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
         Run("glm_moe_dsa", layers=2, stage="dense", documents=16, device_type="npu", changes=(("vocab_size", 256),)),
         Run("hy_v4", layers=3, tokens=8192, options=(("activation_checkpointing", False),)),
         Run("deepseek_v4", layers=4, tokens=8192, ranks=128, ep=32),
+        Run("deepseek_v4", layers=4, tokens=8192, ranks=128, ep=8, stage="dense"),
     ],
-    ids=["sparse", "warm-up", "lora and skew", "offloaded chunks", "ascend", "hyper-connections", "entries"],
+    ids=[
+        "sparse",
+        "warm-up",
+        "lora and skew",
+        "offloaded chunks",
+        "ascend",
+        "hyper-connections",
+        "entries",
+        "mixed streams in the warm-up",
+    ],
 )
 def test_a_few_full_size_layers_keep_to_the_plan_and_wait_once(run):
     log, job = simulate(run), run.job()

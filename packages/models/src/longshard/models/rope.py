@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from longshard.dtensor import to_device
+
 Angles = tuple[Tensor, Tensor]
 """The cosines and sines of transformers' rotary embedding: `[batch, tokens, rope width]`, each angle twice."""
 
@@ -17,7 +19,7 @@ def keep_frequencies_exact(rotary: nn.Module, config: PreTrainedConfig) -> None:
     def restore(device: torch.device) -> None:
         with torch.device("cpu"):
             for name, buffer in type(rotary)(config).named_buffers():
-                setattr(rotary, name, buffer.to(device))
+                setattr(rotary, name, to_device(buffer, device))
 
     # Restored now, and again at the first call: `to_empty` in between leaves whatever was in memory.
     if unset := any(buffer.is_meta for buffer in rotary.buffers()):

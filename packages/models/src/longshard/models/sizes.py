@@ -44,6 +44,8 @@ class Sizes:
     """Whether the language-model head computes in fp32."""
     streams: int = 1
     """How many residual streams of `hidden` values pass from layer to layer."""
+    mixes_streams: bool = False
+    """Whether a matrix mixes them after each branch."""
     fp32_stream_sums: bool = False
     """Whether a branch's output is added to several streams in fp32."""
     window: int = 0

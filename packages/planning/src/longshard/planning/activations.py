@@ -81,6 +81,7 @@ def _whole(job: Job, layer: Layer) -> Activations:
         own, own_keys, keys = own + (keys + own_keys) * tokens / attention.fetch.held, 0, 2 * keys
     moments = (
         Moment(own + mlp.kept + mlp.backward_work + stream, own_keys + keys, _mlp_gradients(job, layer), in_mlp=True),
+        Moment(own + mlp.kept + mixing_work(job, tokens) + stream, own_keys + keys, in_mlp=True),
         Moment(own + work.queries + stream, own_keys + keys + work.keys, gradients),
         Moment(own + stream, own_keys + keys + attention.return_work(), gradients),
     )
@@ -101,11 +102,14 @@ def _in_chunks(job: Job, layer: Layer, chunk: int) -> Activations:
     gradients = sums * (chunk < job.tokens) + job.itemsize * _trained(job, layer)
     mlp, work = mlp_bytes(job, layer, job.tokens if splits else chunk), attention.backward_work(chunk)
     in_mlp = Moment(inner + mlp.kept + mlp.backward_work, keys, gradients, in_mlp=True)
+    mixing = Moment(inner + mlp.kept + mixing_work(job, chunk), keys, sums, in_mlp=True)
     if splits:  # the experts take all tokens at once, before attention's chunks begin
-        around = held + stream + mixing_kept(job, job.tokens)
-        in_mlp = Moment(around + mlp.kept + mlp.backward_work, 0, _mlp_gradients(job, layer), in_mlp=True)
+        # What attention's hyper-connection keeps is among the saved tensors.
+        in_mlp = Moment(held + stream + mlp.kept + mlp.backward_work, 0, _mlp_gradients(job, layer), in_mlp=True)
+        mixing = Moment(held + stream + mlp.kept + mixing_work(job, job.tokens), in_mlp=True)
     moments = (
         in_mlp,
+        mixing,
         Moment(inner + work.queries, keys + work.keys, gradients),
         Moment(outer, keys + attention.return_work(), sums),
     )

@@ -189,7 +189,8 @@ class Job:
         size = chunk_tokens(self.tokens, self.longest_document, on_cpu=self.on_cpu)
         keeps_too_much = self.splits_experts(layer) and self.stage.trains_model and self.sizes.streams == 1
         pays = size < self.tokens and not keeps_too_much
-        return size if self.checkpointed and (self.offloads_activations or pays) else None
+        one_pays = self.offloads_activations or (self.sizes.mixes_streams and not self.stage.trains_model)
+        return size if self.checkpointed and (one_pays or pays) else None
 
     def units(self, weights: tuple[Weight, ...]) -> tuple[Unit, ...]:
         """Return a module's own unit, and then its experts' if those are split."""

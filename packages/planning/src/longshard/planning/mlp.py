@@ -6,7 +6,7 @@ from typing import NamedTuple
 from longshard.collectives.expert_counts import chunk_pairs
 
 from .job import Job, Layer
-from .residual import gate_kept, mixing_kept, mixing_work
+from .residual import gate_kept, mixing_kept
 
 
 class Dispatch(NamedTuple):
@@ -39,7 +39,7 @@ def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
     """Estimate them for so many tokens at once, with the hyper-connection around the MLP."""
     kept, forward, backward = _branch_bytes(job, layer, tokens)
     kept += mixing_kept(job, tokens) + layer.has_experts * gate_kept(job, tokens)
-    return MlpBytes(kept, forward, max(backward, mixing_work(job, tokens)))
+    return MlpBytes(kept, forward, backward)
 
 
 def _branch_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:

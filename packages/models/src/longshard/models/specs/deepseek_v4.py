@@ -66,6 +66,7 @@ def _sizes(config: PreTrainedConfig) -> Sizes:
         query_latent=config.q_lora_rank,
         output_latent=config.o_groups * config.o_lora_rank,
         streams=config.hc_mult,
+        mixes_streams=True,
         window=config.sliding_window,
         compress_rates=tuple(config.compress_rates.get(kind, 0) for kind in config.layer_types),
         index_rate=config.compress_rates.get(_SPARSE, 1),

@@ -85,7 +85,9 @@ class Attention(ABC):
     def sent(self, *, between_machines: bool) -> float:
         """The keys and their gradients that a rank sends in a micro-batch."""
         rows = self.fetch.sent(between_machines=between_machines)
-        return self.itemsize * (self.sizes.keys * self._key_rows(*rows) + self.sizes.index_dim * self._index_rows(*rows))
+        return self.itemsize * (
+            self.sizes.keys * self._key_rows(*rows) + self.sizes.index_dim * self._index_rows(*rows)
+        )
 
     def operations(self) -> float:
         """The floating-point operations of a document's mean token."""

@@ -14,7 +14,9 @@ class Compressed(Attention):
         super().__init__(job, layer)
         assert layer.pattern is not None
         self._pattern, self._entries = layer.pattern, layer.pattern.entries(job.longest_document)
-        self._fetches = pattern_fetches(job.length, job.longest_document, job.cp, job.devices_per_machine, layer.pattern)
+        self._fetches = pattern_fetches(
+            job.length, job.longest_document, job.cp, job.devices_per_machine, layer.pattern
+        )
 
     @property
     def fetch(self) -> Fetch:
@@ -40,8 +42,8 @@ class Compressed(Attention):
 
     def kept_a_token(self) -> int:
         sizes = self.sizes
-        # The output is kept as its projection gets it, turned back by RoPE.
-        values = sizes.query + sizes.output + sizes.output_latent + 2 * sum(sizes.norms)
+        # The output is kept as its projection gets it, turned back by RoPE. That projection never has an adapter.
+        values = sizes.query + sizes.output * (not self.job.lora) + sizes.output_latent + 2 * sum(sizes.norms)
         if not self._slots:  # the window and the entries each have results of their own
             return self.itemsize * values + 2 * sum(self.results_a_token())
         return self.itemsize * (values + sizes.heads * SINK_CHANNELS) + 12 * sizes.heads + 4 * self._slots
@@ -56,8 +58,8 @@ class Compressed(Attention):
     def warm_up_work(self, queries: int) -> Work:
         sizes, heads = self.sizes, queries * self.itemsize * self.sizes.query
         index = queries * sizes.index_heads * sizes.index_dim * self.owns_indexer
-        # The query, the output, and the output turned back; before that, the results of two dense calls.
-        work = 3 * heads if self._slots else 2 * heads + 2 * queries * sum(self.results_a_token())
+        # The query, the output, and the output turned back. Two dense calls have an output each, and merge in fp32.
+        work = 3 * heads if self._slots else 4.5 * heads
         by_slot = queries * self._slots * (8 + 8 * self.owns_indexer)  # the indices, and the loss's target
         keys = self.itemsize * self.key_values + self.index_keys * (self.itemsize + 12) * sizes.index_dim
         return Work(work + by_slot + self.itemsize * index, keys)
@@ -68,7 +70,9 @@ class Compressed(Attention):
         keys = width * (self._key_rows(*window) + self._key_rows(*entries))
         # Refetching brings back the table, which needs no halo.
         keys += self._row_width(width) * self._key_rows(*halo, refetched=False)
-        return self.itemsize * (keys + index * self._index_rows(*entries) + self._row_width(index) * self._index_rows(*halo))
+        return self.itemsize * (
+            keys + index * self._index_rows(*entries) + self._row_width(index) * self._index_rows(*halo)
+        )
 
     def _attended_keys(self) -> float:
         return self._mean_of_first(self._pattern.window, self.job.longest_document) + self._loss_keys()

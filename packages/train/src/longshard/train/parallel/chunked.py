@@ -42,7 +42,10 @@ def chunk_tokens(tokens: int, longest_document: int, *, on_cpu: bool) -> int:
 def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShard) -> int | None:
     """The tokens in a chunk of this forward pass, or `None` if all layers run whole. It is the same on all ranks."""
     size = chunk_tokens(shard.most_tokens, shard.longest_document, on_cpu=state.mesh.device_type == "cpu")
-    if not torch.is_grad_enabled() or (size == shard.most_tokens and not state.offload_activations):
+    # Where only the indexers train, torch's checkpoint would run the experts again to reach the streams' last mixing,
+    # and FSDP would hold them until backward ends. A chunked layer recomputes nothing there, so one chunk pays too.
+    one_pays = state.offload_activations or (state.sizes.mixes_streams and not state.stage.trains_model)
+    if not torch.is_grad_enabled() or (size == shard.most_tokens and not one_pays):
         return None
     if not (layers := [layer.module for layer in state.spec.layers(model) if is_checkpointed(layer.module)]):
         return None
