@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
@@ -137,6 +138,17 @@ def test_recall_is_the_selected_share_of_the_mass_on_entries():
     recall = indexer_recall(model, shard_batch(packed(documents), mesh))
     assert recall.indexer == pytest.approx(float(expected.mean()), 1e-4)
     assert recall.random == pytest.approx(float((3 / (torch.arange(16, 41) // 4)).mean()), 1e-4)
+
+
+@on_ranks(2)
+def test_a_masked_token_inside_a_document_is_refused_on_every_rank():
+    mesh, tokens = init_mesh(), torch.arange(6)[None]
+    model = parallelize(tiny_compressed_model(**TWO_LAYERS), mesh)
+    batch = {"input_ids": tokens, "attention_mask": (tokens != 3) | (dist.get_rank() == 0)}
+    with pytest.raises(UserError, match="in the middle of a document"):
+        model(**shard_batch(batch, mesh))
+    padded_between_documents = model(**shard_batch(batch | {"position_ids": tokens % 4}, mesh))
+    assert padded_between_documents.logits.isfinite().all()
 
 
 @on_ranks(1)

@@ -21,6 +21,8 @@ class Totals(NamedTuple):
     tokens: int
     labels: int
     largest_id: int
+    has_gaps: bool
+    """Whether a mask hides a token in the middle of a document."""
 
 
 class Extent(NamedTuple):
@@ -41,6 +43,7 @@ class _Report(NamedTuple):
     tokens: int
     labels: int
     largest_id: int
+    has_gaps: int
 
 
 def compare_batches(read: Sequence[Documents], error: str | None, mesh: DeviceMesh) -> tuple[Totals, list[Extent]]:
@@ -68,7 +71,12 @@ def compare_batches(read: Sequence[Documents], error: str | None, mesh: DeviceMe
     rest = agree(group, facts, extents[_FIRST:]) if extents[_FIRST:] else []
     largest = [max(column) for column in [*columns[:_FIRST], *rest][: len(extents)]]
     leaders = reports[::cp]
-    totals = Totals(sum(r.tokens for r in leaders), sum(r.labels for r in leaders), max(r.largest_id for r in leaders))
+    totals = Totals(
+        tokens=sum(r.tokens for r in leaders),
+        labels=sum(r.labels for r in leaders),
+        largest_id=max(r.largest_id for r in leaders),
+        has_gaps=any(r.has_gaps for r in leaders),
+    )
     return totals, list(map(Extent, largest[::2], largest[1::2]))
 
 
@@ -82,6 +90,7 @@ def _report(read: Sequence[Documents], error: str | None) -> _Report:
         tokens=sum(len(each.input_ids) for each in read),
         labels=sum(int((ids != IGNORED_LABEL).sum()) for ids in targets),
         largest_id=max((int(ids.max()) for ids in [each.input_ids for each in read] + targets if len(ids)), default=0),
+        has_gaps=any(each.has_gaps for each in read),
     )
 
 

@@ -28,6 +28,8 @@ class Documents:
     """Where each token lies in the flattened batch."""
     lengths: list[int]
     batch_shape: tuple[int, int]
+    has_gaps: bool
+    """Whether the mask hides a token between two others of one document."""
 
     def digest(self) -> str:
         """Equal for equal batches."""
@@ -71,7 +73,8 @@ def read_documents(batch: Mapping[str, object]) -> Documents:
         raise UserError(f"input_ids holds {int(real['input_ids'].min())}, which is no token id.")
     if targets is not None and ((targets < 0) & (targets != IGNORED_LABEL)).any():
         raise UserError(f"A label must be a token id, or {IGNORED_LABEL} to leave it out.")
-    return Documents(real["input_ids"], position_ids, targets, cells, lengths.tolist(), (rows, columns))
+    has_gaps = bool(((cells.diff() > 1) & ~begins[1:]).any())
+    return Documents(real["input_ids"], position_ids, targets, cells, lengths.tolist(), (rows, columns), has_gaps)
 
 
 def _changes(values: Tensor) -> Tensor:

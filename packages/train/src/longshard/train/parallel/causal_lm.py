@@ -72,6 +72,11 @@ class ParallelForward:
                 f"The batch holds token id {shard.totals.largest_id}, but the model has only {vocabulary}. "
                 "Use the model's own tokenizer."
             )
+        if shard.totals.has_gaps and self._state.sizes.window:
+            raise UserError(
+                "attention_mask hides a token in the middle of a document. transformers counts it in this model's "
+                "windows, and longshard drops it. Take such tokens out of the batch, and pad only around documents."
+            )
         given = [name for name, value in kwargs.items() if value is not None and value is not False]
         if refused := [name for name in given if name not in _ARGUMENTS]:
             raise UserError(f"A parallelized model does not take {', '.join(refused)}.")
