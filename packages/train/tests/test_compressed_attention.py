@@ -11,7 +11,7 @@ from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
 from longshard.train.parallel.lora import adapted_layers, add_lora
-from tests.support.compare import relative_error, whole
+from tests.support.compare import assert_same_gradients, relative_error, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE, TWO_LAYERS, tiny_compressed_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages, use_chunks_of
@@ -138,6 +138,17 @@ def test_recall_is_the_selected_share_of_the_mass_on_entries():
     recall = indexer_recall(model, shard_batch(packed(documents), mesh))
     assert recall.indexer == pytest.approx(float(expected.mean()), 1e-4)
     assert recall.random == pytest.approx(float((3 / (torch.arange(16, 41) // 4)).mean()), 1e-4)
+
+
+@on_ranks(2)
+def test_a_batch_trains_after_a_call_in_inference_mode():
+    mesh, model, documents = init_mesh(cp=2), tiny_compressed_model(**TWO_LAYERS), random_documents([21])
+    expected, micro = one_process(model, documents, "sparse"), shard_batch(packed(documents), mesh)
+    parallelize(model, mesh)
+    with torch.inference_mode():
+        model(**micro)
+    model(**micro).loss.backward()
+    assert_same_gradients(model, expected.gradients)
 
 
 @on_ranks(2)

@@ -115,7 +115,9 @@ class WindowedKeys(VisibleKeys):
             raise UserError(f"Rows to be pooled must be [B, S, {1 + self.pattern.overlap}, W], not {list(rows.shape)}.")
         pending, device = start_fetch([rows], self.plans.halo, self._mesh, dim=1), rows.device
         if device not in self._on_device:
-            self._on_device[device] = to_device(self._group_rows.flatten(), device), to_device(self._positions, device)
+            with torch.inference_mode(False):  # a later call with this layout may save them for backward
+                rows_there = to_device(self._group_rows.flatten().clone(), device)
+                self._on_device[device] = rows_there, to_device(self._positions.clone(), device)
         group_rows, positions = self._on_device[device]
 
         def pooled() -> Tensor:
