@@ -1,9 +1,12 @@
 """DeepSeek-V4 against stock transformers, which runs one document at a time."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import AutoModelForCausalLM
 
 from longshard.dsa import windowed
@@ -138,6 +141,14 @@ def test_recall_is_the_selected_share_of_the_mass_on_entries():
     recall = indexer_recall(model, shard_batch(packed(documents), mesh))
     assert recall.indexer == pytest.approx(float(expected.mean()), 1e-4)
     assert recall.random == pytest.approx(float((3 / (torch.arange(16, 41) // 4)).mean()), 1e-4)
+
+
+@on_ranks(2)
+def test_selective_checkpointing():
+    context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
+    options = {"checkpointing": {"use_reentrant": False, "context_fn": context}, "ep": 2}
+    model = tiny_compressed_model(**TWO_LAYERS)
+    check_stages(model, init_mesh(cp=2), random_documents([33, 3]), ["dense", "sparse"], **options)
 
 
 @on_ranks(2)

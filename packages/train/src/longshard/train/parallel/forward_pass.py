@@ -88,12 +88,13 @@ class ForwardPass:
     def is_recomputed_alone(self, cosines: Tensor) -> bool:
         """Whether backward recomputes the layer that got these rotary cosines, and no later layer with it.
 
-        A checkpoint around several layers runs the decoder again, and that makes new cosines.
+        A checkpoint around several layers runs the decoder again, and that makes new cosines. A selective checkpoint
+        does not count, since its recomputation may skip nothing.
         """
         if not in_backward():
             self._cosines = weakref.ref(cosines)
             return False
-        return self._cosines is not None and self._cosines() is cosines
+        return self._cosines is not None and self._cosines() is cosines and not in_selective_checkpoint()
 
     def begin_backward(self, loss_gradient: Tensor) -> None:
         self.loss_gradient = loss_gradient
