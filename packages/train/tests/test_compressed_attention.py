@@ -1,8 +1,12 @@
 """DeepSeek-V4 against stock transformers, which runs one document at a time."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.distributed as dist
 from peft import LoraConfig
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import AutoModelForCausalLM
 
 from longshard.dsa import windowed
@@ -10,7 +14,7 @@ from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
 from longshard.train.parallel.lora import adapted_layers, add_lora
-from tests.support.compare import relative_error, whole
+from tests.support.compare import assert_same_gradients, relative_error, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE, TWO_LAYERS, tiny_compressed_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages, use_chunks_of
@@ -137,6 +141,36 @@ def test_recall_is_the_selected_share_of_the_mass_on_entries():
     recall = indexer_recall(model, shard_batch(packed(documents), mesh))
     assert recall.indexer == pytest.approx(float(expected.mean()), 1e-4)
     assert recall.random == pytest.approx(float((3 / (torch.arange(16, 41) // 4)).mean()), 1e-4)
+
+
+@on_ranks(2)
+def test_selective_checkpointing():
+    context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
+    options = {"checkpointing": {"use_reentrant": False, "context_fn": context}, "ep": 2}
+    model = tiny_compressed_model(**TWO_LAYERS)
+    check_stages(model, init_mesh(cp=2), random_documents([33, 3]), ["dense", "sparse"], **options)
+
+
+@on_ranks(2)
+def test_a_batch_trains_after_a_call_in_inference_mode():
+    mesh, model, documents = init_mesh(cp=2), tiny_compressed_model(**TWO_LAYERS), random_documents([21])
+    expected, micro = one_process(model, documents, "sparse"), shard_batch(packed(documents), mesh)
+    parallelize(model, mesh)
+    with torch.inference_mode():
+        model(**micro)
+    model(**micro).loss.backward()
+    assert_same_gradients(model, expected.gradients)
+
+
+@on_ranks(2)
+def test_a_masked_token_inside_a_document_is_refused_on_every_rank():
+    mesh, tokens = init_mesh(), torch.arange(6)[None]
+    model = parallelize(tiny_compressed_model(**TWO_LAYERS), mesh)
+    batch = {"input_ids": tokens, "attention_mask": (tokens != 3) | (dist.get_rank() == 0)}
+    with pytest.raises(UserError, match="in the middle of a document"):
+        model(**shard_batch(batch, mesh))
+    padded_between_documents = model(**shard_batch(batch | {"position_ids": tokens % 4}, mesh))
+    assert padded_between_documents.logits.isfinite().all()
 
 
 @on_ranks(1)
