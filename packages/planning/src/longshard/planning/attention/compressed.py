@@ -20,7 +20,8 @@ class Compressed(Attention):
 
     @property
     def fetch(self) -> Fetch:
-        return Fetch(*map(sum, zip(self._fetches.window, self._fetches.entries, strict=True)))
+        window, _, entries = self._fetches
+        return Fetch._make(first + second for first, second in zip(window, entries, strict=True))
 
     @property
     def index_keys(self) -> int:
