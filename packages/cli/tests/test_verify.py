@@ -119,7 +119,7 @@ def test_a_folder_under_torchrun(tmp_path):
         "its own weights",
         "cp=2, ep=2, --activation-checkpointing, --lora-rank",
         "Gradients: indexers",
-        "lightning_indexer ran on torch",
+        "lightning_indexer ran on numba",
         "checks match",
     ):
         assert done.stdout.count(words) == 1, done.stdout

@@ -151,7 +151,7 @@ def test_the_first_use_check_reaches_the_masked_kernels(sizes, monkeypatch):
         "sparse_attention", torch.empty(0, device=DEVICE).device, torch.float16, heads=2, width=16, topk=8, **sizes
     )
     original, probes = dense.mask_arguments, self_check._probes
-    monkeypatch.setattr(self_check, "_probes", lambda kind: probes(kind)[:1])
+    monkeypatch.setattr(self_check, "_probes", lambda *arguments: probes(*arguments)[:1])
     monkeypatch.setattr(
         dense, "mask_arguments", lambda indices, *rest, **options: original(indices.flip(0), *rest, **options)
     )

@@ -46,10 +46,11 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     config = read_config_as_saved(name)
     spec, load = spec_of(config), partial(AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False)
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
-        plain: PreTrainedModel = load(**options)
+        loaded: PreTrainedModel = load(**options)
+        plain = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
         if plain.dtype == torch.float16:
             _downcast_compressors(spec, plain)
-        return plain
+        return loaded
     if refused := options.keys() & _REFUSED_OPTIONS:
         raise UserError(f"from_pretrained does not take {', '.join(sorted(refused))} for a model with added indexers.")
     check_no_adapter(files := WeightFiles(name))
