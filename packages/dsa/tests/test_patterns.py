@@ -36,8 +36,10 @@ def test_each_rank_fetches_just_what_it_needs_of_its_own_documents(pattern):
             own = [(start, tokens) for start, tokens in entries if tokens[-1] in held]
             assert [list(range(*each)) for each in plans.window_ranges(rank).tolist()] == windows
             assert [list(range(*each)) for each in plans.entry_ranges(rank).tolist()] == seen
-            for plan, wanted in [(plans.window, windows), (plans.entries, seen), (plans.halo, [t for _, t in own])]:
+            for plan, wanted in [(plans.window, windows), (plans.entries, seen)]:
                 assert plan.rows(rank).tolist() == sorted(set().union(*wanted))
+            # The halo's fetch may also copy a rank's own unfinished groups, which do not travel.
+            assert {*plans.halo.rows(rank).tolist(), *held} == set(held).union(*(tokens for _, tokens in own))
             rows, positions = plans.groups(rank)
             padded = [[start] * (pattern.span - len(tokens)) + list(tokens) for start, tokens in own]
             assert plans.halo.rows(rank)[rows].tolist() == padded

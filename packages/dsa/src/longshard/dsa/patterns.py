@@ -66,7 +66,7 @@ class PatternPlans:
     window: FetchPlan
     """Of tokens: those in the windows of a rank's queries."""
     halo: FetchPlan
-    """Of tokens: those that a rank's entries pool."""
+    """Of tokens: those that a rank's entries pool, and its own tokens between them."""
     entries: FetchPlan
     """Of entries: those that a rank's queries see."""
 
