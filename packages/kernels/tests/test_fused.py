@@ -242,7 +242,10 @@ def test_threads_work_after_a_fork(threads):
     assert child.exitcode == 0
 
 
-def test_ctrl_c_ends_a_long_call_and_its_threads(threads):
+def test_ctrl_c_ends_a_long_call_and_its_threads(threads, request):
+    # A job that a shell starts in the background ignores SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     threads(2)
     x = random_inputs(20, dtype=torch.float32)
     expected = run(x, topk=4)

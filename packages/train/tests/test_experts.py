@@ -117,8 +117,8 @@ def test_a_checkpoint_opens_under_another_ep(before, after, tmp_path):
         else:
             model(**micro).loss.backward()
             optimizer.step()
-            torch.distributed.checkpoint.save(state.collect(model, optimizer, "cpu"), checkpoint_id=tmp_path)
-        results.append({key: whole(tensor) for key, tensor in state.collect(model, optimizer, "cpu").items()})
+            torch.distributed.checkpoint.save(state.collect(model, optimizer), checkpoint_id=tmp_path)
+        results.append({key: whole(tensor) for key, tensor in state.collect(model, optimizer).items()})
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

@@ -55,7 +55,7 @@ def test_load_train_and_export(targets, tmp_path):
         optimizer.step()
     trained = unshard(model(**micro).logits, micro)
     assert (trained - untrained).abs().max() > 0.1
-    saved = {key.removeprefix("model/") for key in state.collect(model, optimizer, "cpu") if "random" not in key}
+    saved = {key.removeprefix("model/") for key in state.collect(model, optimizer)}
     biases = {name for name in model.state_dict() if name.endswith("e_score_correction_bias")}
     assert saved == biases | {name for name, parameter in model.named_parameters() if parameter.requires_grad}
 
