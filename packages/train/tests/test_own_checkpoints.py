@@ -1,3 +1,5 @@
+import operator
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +23,8 @@ def run(folder, steps, kind, wrapped=False, **options):
         model, options["mp_policy"] = model.bfloat16(), MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=True)
     parallelize(model, mesh, lora=LoraConfig(r=2) if kind == "lora" else None, **options)
     if wrapped:
-        model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+        # Only for its other parameter names. A recomputed layer would round its indexer's gradients in another order.
+        model.model.layers[0] = checkpoint_wrapper(model.model.layers[0], checkpoint_fn=operator.call)
     if kind == "sgd":
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     else:
