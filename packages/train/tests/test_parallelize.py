@@ -158,7 +158,7 @@ def test_what_parallelize_refuses():
     dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
     partial_yarn = dynamic | {"rope_type": "yarn", "partial_rotary_factor": 0.5}
     for message, model, options in [
-        ("deepseek_v32, glm_moe_dsa, .* not 'gemma'", AutoModelForCausalLM.from_config(gemma), {}),
+        ("deepseek_v32, deepseek_v4, .* not 'gemma'", AutoModelForCausalLM.from_config(gemma), {}),
         ("transformers model", torch.nn.Linear(2, 2), {}),
         ("AutoModelForCausalLM", tiny_model().model, {}),
         ("attention_dropout", tiny_model(attention_dropout=0.1), {}),
