@@ -49,7 +49,14 @@ def choose_stage(name: str | None, config: PreTrainedConfig, model: str) -> Stag
 
 
 def read_model(
-    model: str, tokenizer: str | None, chat_template: Path | None, seq_len: int, ep: int, stages: Sequence[Stage]
+    model: str,
+    tokenizer: str | None,
+    chat_template: Path | None,
+    seq_len: int,
+    ep: int,
+    stages: Sequence[Stage],
+    *,
+    context: int | None = None,
 ) -> ModelInputs:
     """Read what the flags of these names point to. Of the weights, only the headers are read.
 

@@ -35,7 +35,7 @@ from ..flags import (
 )
 from ..launch.rank import importing
 from ..options import LONGEST, PRESET, Precision, StageName
-from .options import EVAL_EVERY, TrainOptions
+from .options import DECAY, EVAL_EVERY, Schedule, TrainOptions
 
 EXAMPLE = "Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10"
 
@@ -70,6 +70,23 @@ def train(
         Option(
             help=DATA_HELP,
             show_default="the Python standard library's source",
+            rich_help_panel=INPUT_PANEL,
+        ),
+    ] = None,
+    data_weights: Annotated[
+        str | None,
+        Option(
+            help="Each --data's share of the training tokens, such as 3,1. A source that runs out is repeated.",
+            show_default="in proportion to their sizes",
+            rich_help_panel=INPUT_PANEL,
+        ),
+    ] = None,
+    extend_context: Annotated[
+        int | None,
+        Option(
+            min=2,
+            max=LONGEST,
+            help="Extend the model's context to this many positions with YaRN. The export keeps the setting.",
             rich_help_panel=INPUT_PANEL,
         ),
     ] = None,
@@ -119,10 +136,28 @@ def train(
         Option(
             min=0,
             max=1,
-            help="Share of each stage in which its rate rises. It then falls to a tenth along a cosine.",
+            help="The share of each stage, at its start, in which the learning rate rises.",
             rich_help_panel=_OPTIMIZER,
         ),
     ] = 0.1,
+    schedule: Annotated[
+        Schedule,
+        Option(
+            help="Each stage's learning rate after its warm-up. 'cosine' falls to a tenth, 'constant' stays, and "
+            "'wsd' (warmup-stable-decay) stays and then falls linearly toward zero.",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = Schedule.COSINE,
+    decay: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            help="With --schedule wsd, the share of each stage, at its end, in which the learning rate falls.",
+            show_default=str(DECAY),
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = None,
     weight_decay: Annotated[
         float, Option(min=0, help="AdamW's weight decay, on matrices only.", rich_help_panel=_OPTIMIZER)
     ] = 0.1,

@@ -1,6 +1,8 @@
 """The options of `longshard train`."""
 
+import math
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import ClassVar
 
@@ -8,6 +10,18 @@ from ..errors import fail
 from ..options import PRESET, Packing, Precision, StageName, StepOptions
 
 EVAL_EVERY = 100
+
+
+class Schedule(StrEnum):
+    """The names of `longshard.train.schedule.Shape`, which the flags cannot import without waiting for torch."""
+
+    COSINE = "cosine"
+    CONSTANT = "constant"
+    WSD = "wsd"
+
+
+DECAY = 0.2
+"""The default of `--decay`."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,10 @@ class TrainOptions(StepOptions):
     save_every: int
     keep: int
     export_dtype: Precision
+    data_weights: str | None
+    extend_context: int | None
+    schedule: Schedule
+    decay: float | None
 
     saves_on_sigterm: ClassVar[bool] = True
 
@@ -64,6 +82,35 @@ class TrainOptions(StepOptions):
                 f"--steps counts all steps, so it must be at least --base-steps plus --dense-steps "
                 f"({self.base_steps + self.dense_steps}), not {self.steps}."
             )
+        if self.data_weights is not None and len(self.source_weights) != len(self.data or ()):
+            fail(
+                f"--data-weights needs one weight for each --data, but it has {len(self.source_weights)} "
+                f"and there are {len(self.data or ())}."
+            )
+        if self.decay is not None and self.schedule != Schedule.WSD:
+            fail("--decay needs --schedule wsd.")
+        if self.schedule == Schedule.WSD and self.warmup + self.decay_share > 1:
+            fail(f"--warmup {self.warmup} and --decay {self.decay_share} are shares of a stage, and add up to over 1.")
+        if self.extend_context and self.seq_len > self.extend_context:
+            fail(f"--seq-len {self.seq_len} is past --extend-context {self.extend_context}. Raise --extend-context.")
+
+    @property
+    def decay_share(self) -> float:
+        """The share of each stage in which the rate of `--schedule wsd` falls."""
+        return DECAY if self.decay is None else self.decay
+
+    @property
+    def source_weights(self) -> list[float]:
+        """The numbers in `--data-weights`. The list is empty without that flag."""
+        if self.data_weights is None:
+            return []
+        try:
+            weights = [float(weight) for weight in self.data_weights.split(",")]
+        except ValueError:
+            fail(f"--data-weights takes numbers separated by commas, such as 3,1, not {self.data_weights!r}.")
+        if not all(0 < weight < math.inf for weight in weights):
+            fail(f"--data-weights must be positive and finite, not {self.data_weights}. Leave out a source to drop it.")
+        return weights
 
     def evaluates_after(self, step: int) -> bool:
         return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)

@@ -147,7 +147,9 @@ class Run:
             )
         self._begin(step)
         if output.grown and output.grown.step == step:
-            self._display.say("--steps has grown, so the learning rate warms up again, to a longer schedule.")
+            self._display.say(
+                "--steps has grown, so the learning rate goes on from where it was, on a longer schedule."
+            )
         if step and step == output.record["data_since"]:
             self._display.say("The data is new, and its order begins afresh.")
             notes["sequences"] = 0
