@@ -16,29 +16,51 @@ from longshard.models.registry import check_loss_function
 
 from ..batches.sharding import BatchShard
 from .chunked import agreed_chunk_tokens
+from .foreign_trainers import TRAINERS
 from .forward_pass import ForwardPass
+from .logit_statistics import STATISTICS
 from .routing import LoadCounter
-from .state import ParallelState
+from .state import ParallelState, parallel_state
 
-_ARGUMENTS = ("input_ids", "position_ids", "shard", "labels", "output_logits", "temperature", "observer", "return_dict")
+_ARGUMENTS = (
+    *("input_ids", "position_ids", "shard", "labels"),
+    *("output_logits", "output_statistics", "temperature", "observer", "return_dict"),
+)
 
 
 @dataclass
 class ParallelOutput(ModelOutput):
-    """The losses have the same value on every rank. A micro-batch reports its share of its step's."""
+    """What a parallelized model returns. `n` is the number of this rank's tokens.
+
+    The losses have the same value on every rank. Those of a micro-batch are its share of the step's losses.
+    The last four fields need labels and `output_statistics=True`. They have no gradient, and are 0 without a label.
+
+    Attributes:
+        loss: `lm_loss + indexer_loss_weight * indexer_loss`.
+        logits: `[1, n, vocabulary]`, if the batch has no labels or with `output_logits=True`.
+        lm_loss: The cross-entropy, averaged over the step's labelled tokens.
+        indexer_loss: The indexers' losses, summed over the layers and averaged over the step's tokens. It is 0 in a
+            stage that does not train the indexers.
+        log_probs: `[1, n]`, if the batch has labels: the log-probability of the label that each token predicts, and 0
+            where there is none.
+        expert_load: int64 `[MoE layers, experts]`: how many of this micro-batch's tokens chose each expert, on all
+            ranks together.
+        entropy: `[1, n]`: the entropy of each token's predicted distribution.
+        mean_logits: `[1, n]`: the mean of each token's logits.
+        log_sum_sq_probs: `[1, n]`: the logarithm of the sum of each token's squared probabilities.
+        is_top1: `[1, n]`: 1 where the label is the most likely token, and otherwise 0.
+    """
 
     loss: Tensor | None = None
-    """`lm_loss + indexer_loss_weight * indexer_loss`."""
     logits: Tensor | None = None
-    """This rank's `[1, n, vocabulary]`, if the batch has no labels or `output_logits=True`."""
     lm_loss: Tensor | None = None
-    """The mean over the step's labelled tokens."""
     indexer_loss: Tensor | None = None
-    """The mean over the step's tokens, summed over the indexers; 0 in a stage that does not train them."""
     log_probs: Tensor | None = None
-    """This rank's `[1, n]`, if the batch has labels: of the label that each token predicts, and 0 without one."""
     expert_load: Tensor | None = None
-    """int64 `[MoE layers, experts]`: how many of this micro-batch's tokens, on all ranks, chose each expert."""
+    entropy: Tensor | None = None
+    mean_logits: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+    is_top1: Tensor | None = None
 
 
 class ParallelForward:
@@ -50,19 +72,21 @@ class ParallelForward:
         self._load = LoadCounter(state.spec.moes(model), state.sizes.experts)
 
     def detach_if_frozen(self, _module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        """A branch's pre-hook. While only the indexers train, the residual stream alone carries backward."""
+        """Detach the input of attention or the MLP while only the indexers train, so that backward skips them."""
         return args if self._state.stage.trains_model else (args[0].detach(),)
 
     def detach_embedding(self, _module: nn.Module, _args: object, output: Tensor) -> Tensor:
-        """The embedding's hook. Checkpointing makes its output require a gradient, for which FSDP would gather it."""
+        """Detach a frozen embedding's output. Checkpointing makes it require a gradient, so FSDP would gather it."""
         return output if self._state.stage.trains_model else output.detach().requires_grad_(output.requires_grad)
 
     def check_call(self, _module: nn.Module, _args: object, kwargs: dict[str, object]) -> None:
-        """The model's first pre-hook. An error after FSDP's would leave the parameters gathered."""
+        """Check a call's arguments. This runs before FSDP's pre-hook, or an error would leave the weights gathered."""
+        parallel_state(self._model)  # raises if a trainer has replaced this model
         shard = kwargs.get("shard")
         if not isinstance(shard, BatchShard):
             raise UserError(
                 "A parallelized model takes model(**shard_batch(batch, mesh)). "
+                f"To train it with a trainer, use {TRAINERS}. "
                 "To generate text, load the exported model with longshard.models.from_pretrained."
             )
         if shard.mesh != self._state.mesh:
@@ -102,10 +126,12 @@ class ParallelForward:
         shard: BatchShard,
         labels: Tensor | None = None,
         output_logits: bool = False,
+        output_statistics: bool = False,
         temperature: float = 1.0,
         observer: Observer | None = None,
         **_turned_off: object,
     ) -> ParallelOutput:
+        """Run the model on this rank's tokens. `check_call` has already checked the arguments."""
         state, spec = self._state, self._state.spec
         forward_pass = ForwardPass(shard, state, observer, agreed_chunk_tokens(self._model, state, shard))
         decoder, head = spec.decoder(self._model), spec.head(self._model)
@@ -122,8 +148,10 @@ class ParallelForward:
             hidden = hidden if self._state.stage.trains_model else hidden.detach()
             hidden = hidden if temperature == 1 else hidden / temperature
             logits = head(hidden) if output_logits or labels is None else None
-            log_probs = None if labels is None else head(hidden, labels)
+            per_token = None if labels is None else head(hidden, labels, output_statistics)
 
+        log_probs = None if per_token is None else per_token[..., 0].clone()  # FSDP2 needs outputs that are no views
+        statistics = () if per_token is None else per_token.detach().unbind(-1)[1:]
         lm_sum = torch.zeros_like(indexer_sum) if log_probs is None else -log_probs.sum()
         lm_sum, indexer_sum = self._sum_over_ranks(torch.stack([lm_sum, indexer_sum]))
         lm_loss, indexer_loss = lm_sum / max(1, shard.totals.labels), indexer_sum / max(1, shard.totals.tokens)
@@ -131,10 +159,12 @@ class ParallelForward:
         if counts:
             dist.all_reduce(load, group=self._state.group)
         loss = lm_loss + self._state.indexer_loss_weight * indexer_loss
-        return ParallelOutput(loss, logits, lm_loss, indexer_loss, log_probs, load)
+        return ParallelOutput(
+            loss, logits, lm_loss, indexer_loss, log_probs, load, **dict(zip(STATISTICS, statistics, strict=False))
+        )
 
     def _sum_over_ranks(self, local: Tensor) -> Tensor:
-        """The total's value with the local part's gradient: FSDP adds the ranks' gradients up."""
+        """Return the sum over all ranks, with only this rank's gradient, because FSDP adds up the ranks' gradients."""
         total = local.detach().clone()
         dist.all_reduce(total, group=self._state.group)
         return total + (local - local.detach())

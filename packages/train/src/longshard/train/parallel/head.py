@@ -5,6 +5,7 @@ gradient is written once, and only the hidden states' gradient is a running sum.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from longshard.kernels.cpu_products import matmul_dtype
 from longshard.models.token_blocks import in_token_blocks
 
 from ..batches.documents import IGNORED_LABEL
+from .logit_statistics import LogitStatistics
 from .upcast_matmuls import linear
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
@@ -23,25 +25,35 @@ _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
 
 
 class ParallelHead:
-    """The head's `forward`. It stays a call of the module, for the sake of the hooks that gather its weight."""
+    """The `forward` of the head. The module itself is still called, because its hooks gather the weight."""
 
     def __init__(self, module: nn.Linear) -> None:
         self._module = module
 
-    def __call__(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The logits; or, in fp32 or wider, the log-probability of each target, with 0 where there is none."""
+    def __call__(self, hidden: Tensor, targets: Tensor | None = None, statistics: bool = False) -> Tensor:
+        """Compute the logits, or only what a loss needs of them.
+
+        Args:
+            hidden: The last hidden states, `[1, n, hidden]`.
+            targets: The token that each position predicts, `[1, n]`.
+            statistics: Whether to compute the `STATISTICS` of the logits too.
+
+        Returns:
+            Without targets, the logits, `[1, n, vocabulary]`. Otherwise `[1, n, 1]` in fp32 or wider: the
+            log-probability of each target, and 0 where there is none. The statistics are further columns.
+        """
         weight, device = self._module.weight, hidden.device.type
         hidden = hidden.to(weight.dtype)  # a type may keep its head in fp32
         if targets is None:
             return linear(hidden, weight)
         if torch.is_autocast_enabled(device):
             hidden, weight = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (hidden, weight))
-        return in_token_blocks(_log_probabilities, weight, hidden, targets)
+        return in_token_blocks(partial(_log_probabilities, statistics=statistics), weight, hidden, targets)
 
 
-def _log_probabilities(weight: Tensor, hidden: Tensor, targets: Tensor) -> Tensor:
-    found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten())  # type: ignore[no-untyped-call]
-    return found.view_as(targets).clone()  # FSDP2 loses its hook on a view that the caller writes to
+def _log_probabilities(weight: Tensor, hidden: Tensor, targets: Tensor, statistics: bool) -> Tensor:
+    found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten(), statistics)  # type: ignore[no-untyped-call]
+    return found.unflatten(0, targets.shape).clone()  # FSDP2 loses its hook on a view that the caller writes to
 
 
 class _Context(FunctionCtx):
@@ -51,22 +63,28 @@ class _Context(FunctionCtx):
 
 class _LogProbabilities(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: _Context, hidden: Tensor, weight: Tensor, targets: Tensor, statistics: bool) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), 1, dtype=_accumulation_dtype(hidden))
         lse = torch.full_like(chosen, -torch.inf)
+        sums = LogitStatistics(torch.zeros_like(chosen)) if statistics else None
         for _, logits, columns, inside in _slices(hidden, weight, targets):
             chosen += logits.gather(1, columns) * inside
-            lse = torch.logaddexp(lse, logits.logsumexp(1, keepdim=True))
+            if sums:
+                sums.add(logits)
+            else:
+                lse = torch.logaddexp(lse, logits.logsumexp(1, keepdim=True))
+        lse = sums.lse if sums else lse
         ctx.save_for_backward(hidden, weight, targets, lse)
-        return (chosen - lse)[:, 0].masked_fill(targets == IGNORED_LABEL, 0)
+        found = torch.cat([chosen - lse, sums.result(targets)], 1) if sums else chosen - lse
+        return found.masked_fill(targets[:, None] == IGNORED_LABEL, 0)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         hidden, weight, targets, lse = ctx.saved_tensors
         d_hidden = torch.zeros_like(hidden, dtype=_accumulation_dtype(hidden)) if ctx.needs_input_grad[0] else None
         d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        factor = gradient.masked_fill(targets == IGNORED_LABEL, 0)[:, None]
+        factor = gradient[:, 0].masked_fill(targets == IGNORED_LABEL, 0)[:, None]  # the statistics have no gradient
         hidden = hidden.to(matmul_dtype(hidden))
         with fast_cpu_products(hidden.device.type):
             for rows, logits, columns, inside in _slices(hidden, weight, targets):
@@ -78,7 +96,7 @@ class _LogProbabilities(torch.autograd.Function):
                     torch.mm(d_logits.T, hidden, out=d_weight[rows])
                 elif d_weight is not None:
                     d_weight[rows] = d_logits.T @ hidden
-        return d_hidden, d_weight, None
+        return d_hidden, d_weight, None, None
 
 
 def vocabulary_slice_size(tokens: int, *, on_cpu: bool) -> int:
@@ -87,7 +105,7 @@ def vocabulary_slice_size(tokens: int, *, on_cpu: bool) -> int:
 
 
 def _slices(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """The weight's rows, their logits, each target's column among them, and whether it really is among them."""
+    """Yield a slice's rows of the weight, its logits, each target's column, and whether the target is in the slice."""
     step = vocabulary_slice_size(len(hidden), on_cpu=hidden.is_cpu)
     hidden = hidden.to(matmul_dtype(hidden))
     for first in range(0, len(weight), step):

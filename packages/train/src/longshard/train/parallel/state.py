@@ -1,4 +1,4 @@
-"""What `parallelize` has made of a model. It is kept in an attribute, since other libraries replace `forward`."""
+"""The state of a parallelized model. It is kept in an attribute, since other libraries replace `forward`."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import UserError
+from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
 from longshard.models import ModelSpec, Sizes
 
 from ..stages import Stage
@@ -17,11 +18,29 @@ ATTRIBUTE = "longshard_state"
 
 @dataclass(eq=False)
 class ParallelState:
-    """The settings of a parallelized model. Change the stage with `set_stage`, and nothing else."""
+    """The settings of a parallelized model. Treat them as read-only, and change the stage with `set_stage`.
+
+    Attributes:
+        mesh: The mesh that the model is spread over.
+        group: The process group of all ranks of the mesh.
+        spec: What is particular to the model's type.
+        sizes: The model's sizes, as its spec reads them from the config.
+        stage: The present stage.
+        indexer_loss_weight: As given to `parallelize`.
+        refetch_keys: As given to `parallelize`.
+        freezer: Keeps track of which parameters may train.
+        first_stage: The stage that `parallelize` was given.
+        offload_activations: As given to `parallelize`.
+        mp_policy: As given to `parallelize`.
+        offload_policy: As given to `parallelize`.
+        ep: As given to `parallelize`.
+        stage_was_set: Whether `set_stage` has been called.
+        routing_bias_moved: Whether the routing bias differs from the one that the model was loaded with.
+        replaced: Whether a trainer has moved the weights to a new model that has an adapter.
+    """
 
     mesh: DeviceMesh
     group: dist.ProcessGroup
-    """All ranks of the mesh."""
     spec: ModelSpec
     sizes: Sizes
     stage: Stage
@@ -29,12 +48,13 @@ class ParallelState:
     refetch_keys: bool
     freezer: Freezer
     first_stage: Stage
-    """The stage that `parallelize` was given."""
     offload_activations: bool = False
+    mp_policy: MixedPrecisionPolicy | None = None
+    offload_policy: OffloadPolicy | None = None
+    ep: int = 1
     stage_was_set: bool = False
-    """Whether `set_stage` has been called since."""
     routing_bias_moved: bool = False
-    """Whether the routing bias is no longer the one that the model was loaded with."""
+    replaced: bool = False
 
 
 def parallel_state(model: nn.Module) -> ParallelState:
@@ -52,4 +72,6 @@ def parallel_state(model: nn.Module) -> ParallelState:
     state = getattr(model, ATTRIBUTE, None)
     if not isinstance(state, ParallelState):
         raise UserError("This takes a parallelized model: one that went through parallelize or load_pretrained.")
+    if state.replaced:
+        raise UserError("This model lacks the adapter that the trainer made from peft_config. Use trainer.model.")
     return state
