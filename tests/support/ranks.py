@@ -18,14 +18,17 @@ import torch.distributed as dist
 multiprocessing.set_forkserver_preload(
     [
         "pytest",
+        "accelerate",
         "longshard.dsa",
+        "longshard.integrations.trl",
         "longshard.kernels.fused",
         "longshard.train",
         "longshard.cli.train.run",
         "peft",
-        "pytest",
         "torch._dynamo",
         "torch.distributed.fsdp",
+        "trl",
+        "transformers.trainer",
         "transformers.data.data_collator",
         "transformers.models.deepseek_v4.modeling_deepseek_v4",
         "transformers.models.deepseek_v32.modeling_deepseek_v32",
