@@ -22,6 +22,7 @@ from .attention import ParallelAttention
 from .causal_lm import ParallelForward
 from .chunked import LayerForward
 from .experts import replace_experts
+from .foreign_trainers import refuse_foreign_trainers
 from .freezing import Freezer
 from .head import ParallelHead
 from .lora import add_lora, adopt_adapter, check_adapter, upcast_trained
@@ -103,6 +104,7 @@ def parallelize(
         mesh, group, spec, sizes, first_stage, indexer_loss_weight, refetch_keys, Freezer(model), first_stage
     )
     state.offload_activations = offload_activations
+    state.mp_policy, state.offload_policy, state.ep = mp_policy, offload_policy, ep
     forward = _replace_forwards(model, state, meshes.ep is not None)
     replace_experts(model, spec, mesh.device_type, meshes.ep)
     if mesh.device_type == "cpu":
@@ -113,6 +115,7 @@ def parallelize(
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     spec.embedding(model).register_forward_hook(forward.detach_embedding)  # after FSDP's own
     setattr(model, ATTRIBUTE, state)
+    refuse_foreign_trainers(model)
     vars(model).update(
         save_pretrained=partial(_save_pretrained, model), resize_token_embeddings=_resize_token_embeddings
     )
