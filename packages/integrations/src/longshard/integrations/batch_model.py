@@ -1,0 +1,173 @@
+"""A parallelized model as the trainers expect to call it: with a whole batch, and with results in the batch's shape."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+from warnings import warn
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+from transformers.utils.generic import ModelOutput
+from typing_extensions import override
+
+from longshard.dtensor import UserError
+from longshard.train import ParallelOutput, parallel_state, shard_batch, unshard
+from longshard.train.batches.documents import IGNORED_LABEL
+from longshard.train.batches.sharding import MicroBatch
+from longshard.train.parallel.logit_statistics import STATISTICS
+from longshard.train.parallel.units import default_precision
+
+from .router_loss import RouterLoss
+
+
+@dataclass
+class TokenOutput(ModelOutput):
+    """The fields that TRL reads from its fused head. All but the losses are `[rows, columns - 1]`."""
+
+    loss: Tensor | None = None
+    log_probs: Tensor | None = None
+    label_mask: Tensor | None = None
+    entropy: Tensor | None = None
+    mean_logits: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+    is_top1: Tensor | None = None
+    aux_loss: Tensor | None = None
+
+    @property
+    def logits(self) -> NoReturn:
+        """Raises `UserError`, which says how to get the logits."""
+        raise UserError(
+            "A call with labels does not hold the logits. Compute your loss from `log_probs`, which is "
+            "[rows, columns - 1], or call model(**inputs, output_logits=True) and give each rank all of them."
+        )
+
+    @override
+    def __getitem__(self, key: Any) -> Any:
+        return self.logits if key == "logits" else super().__getitem__(key)
+
+    @override
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self.logits if key == "logits" else super().get(key, default)
+
+
+class IndexerLoss(NamedTuple):
+    """The indexer loss of one call, which is a mean over the tokens of all data ranks."""
+
+    mean: Tensor
+    tokens: int
+
+
+class BatchModel(nn.Module):
+    """Wraps a parallelized model, as DDP wraps a plain one. Attributes that it lacks are the model's.
+
+    Args:
+        module: The parallelized model.
+
+    Attributes:
+        bf16: Whether the trainer asks for bf16. A model that would compute in fp32 then runs under autocast.
+        always_logits: Whether a call with labels returns the logits too, as `compute_metrics` needs.
+        indexer_losses: Those of the calls so far. The trainer takes them out.
+        router_loss: The auxiliary loss of the routers, once a call has asked for it.
+    """
+
+    module: PreTrainedModel
+    _gives_statistics = True
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        super().__init__()
+        self.module = module
+        self.bf16 = self.always_logits = False
+        self.indexer_losses: list[IndexerLoss] = []
+        self.router_loss: RouterLoss | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    # Not `forward`, which TRL replaces on a reference model.
+    def __call__(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        fused_lm_head: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+        output_logits: bool = False,
+        output_router_logits: bool = False,
+        **batch: Any,
+    ) -> TokenOutput | CausalLMOutput:
+        """Shard a batch, run the model, and gather its per-token results. Every rank makes the call.
+
+        Args:
+            input_ids: `[rows, columns]`, the same on all ranks of a CP group.
+            fused_lm_head: TRL's switch for the statistics of the logits, in place of the logits.
+            num_items_in_batch: What the summed cross-entropy is divided by. The default is this batch's labels.
+            output_logits: Whether to return the logits although there are labels.
+            output_router_logits: TRL's switch for the routers' auxiliary loss.
+            **batch: The batch's other keys, as for `shard_batch`.
+
+        Returns:
+            The loss of this CP group's batch, with the logits or with the per-token results.
+        """
+        state = parallel_state(self.module)
+        batch = {name: value for name, value in batch.items() if name not in ("use_cache", "return_dict")}
+        micro = shard_batch(unmask_last_label(batch | {"input_ids": input_ids}), state.mesh)
+        with_logits = "labels" not in micro or output_logits or (self.always_logits and not fused_lm_head)
+        with ExitStack() as stack:
+            if self.bf16 and self._compute_dtype() == torch.float32:
+                stack.enter_context(torch.autocast(state.mesh.device_type, torch.bfloat16))
+            if output_router_logits:
+                self.router_loss = self.router_loss or RouterLoss(self.module)
+                stack.enter_context(self.router_loss.measuring(micro))
+            statistics = fused_lm_head and self._gives_statistics
+            out: ParallelOutput = self.module(**micro, output_logits=with_logits, output_statistics=statistics)
+        if state.stage.trains_indexers and out.indexer_loss is not None:
+            self.indexer_losses.append(IndexerLoss(out.indexer_loss, micro["shard"].totals.tokens))
+
+        results = _per_token_results(out, micro) if "labels" in micro else {}
+        if results:
+            labels = results["label_mask"].sum() if num_items_in_batch is None else num_items_in_batch
+            results["loss"] = -results["log_probs"].sum() / torch.as_tensor(labels).clamp_min(1)
+        if out.logits is not None:
+            logits = unshard(out.logits.to(torch.promote_types(out.logits.dtype, torch.float32)), micro)
+            return CausalLMOutput(loss=results.get("loss"), logits=logits)  # type: ignore[arg-type]
+        if output_router_logits and self.router_loss:
+            results["aux_loss"] = self.router_loss.loss()
+        return TokenOutput(**results)
+
+    def _compute_dtype(self) -> torch.dtype:
+        state = parallel_state(self.module)
+        weights = state.spec.embedding(self.module).weight.dtype
+        return (state.mp_policy or default_precision(state.mesh.device_type, weights)).param_dtype or weights
+
+
+def unmask_last_label(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Keep the first padding token of a row if it has a label, which is how many scripts teach a model to stop.
+
+    Other labels on padding are predicted from padding, which a parallelized model does not compute.
+    """
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.ndim == 2 and mask.shape == labels.shape):
+        return batch  # `shard_batch` says what is wrong, if anything is
+    real = mask != 0
+    if not (labelled_padding := ~real & (labels != IGNORED_LABEL)).any():
+        return batch
+    follows_the_text = (real.cumsum(1) == real.sum(1, keepdim=True)) & real.roll(1, 1)
+    if (labelled_padding & ~follows_the_text).any():
+        warn(f"Labels on padding are left out of the loss. Set them to {IGNORED_LABEL}.", stacklevel=1)
+    return {**batch, "attention_mask": mask.masked_fill(labelled_padding & follows_the_text, 1)}
+
+
+def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:
+    """Gather the per-token fields in one collective. The last column predicts nothing, and TRL leaves it out."""
+    own = {name: out[name] for name in ("log_probs", *STATISTICS) if name in out}
+    own["label_mask"] = micro["labels"] != IGNORED_LABEL
+    dtype = torch.promote_types(own["log_probs"].dtype, torch.float32)
+    gathered = unshard(torch.stack([tensor.to(dtype) for tensor in own.values()], -1), micro)[:, :-1]
+    results = {name: column.detach() for name, column in zip(own, gathered.unbind(-1), strict=True)}
+    switches = {name: results[name].bool() for name in ("label_mask", "is_top1") if name in results}
+    return results | switches | {"log_probs": gathered[..., 0]}

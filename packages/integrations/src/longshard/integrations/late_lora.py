@@ -1,0 +1,57 @@
+"""Add LoRA to a model that is already sharded, for TRL's argument `peft_config`."""
+
+from typing import TYPE_CHECKING
+
+from transformers import PreTrainedModel
+
+from longshard.dtensor import UserError
+from longshard.fully_shard import load_into_param
+from longshard.models import build_on_meta
+from longshard.models.stored_tensors import named_tensors
+from longshard.train import parallel_state, parallelize
+from longshard.train.parallel.lora import adapter_of
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+
+def with_adapter(model: PreTrainedModel, config: "LoraConfig") -> PreTrainedModel:
+    """Return a new model with an adapter, which takes over the shards of `model` without copying them.
+
+    FSDP cannot add parameters to its units, so the model is built and parallelized again. Every rank calls this.
+
+    Args:
+        model: A parallelized model without an adapter. It refuses all use afterwards.
+        config: The adapter's settings.
+
+    Raises:
+        UserError: If the model has an adapter, or `parallelize` refuses this one.
+    """
+    state = parallel_state(model)
+    if adapter_of(model):
+        raise UserError("This model has an adapter already. Leave peft_config out to train that one.")
+    adapted = parallelize(
+        build_on_meta(model.config, state.spec.embedding(model).weight.dtype),
+        state.mesh,
+        stage=state.stage,
+        indexer_loss_weight=state.indexer_loss_weight,
+        mp_policy=state.mp_policy,
+        offload_policy=state.offload_policy,
+        activation_checkpointing=model.is_activation_checkpointing,
+        offload_activations=state.offload_activations,
+        refetch_keys=state.refetch_keys,
+        ep=state.ep,
+        lora=config,
+    )
+    tensors, buffers = dict(named_tensors(model)), dict(adapted.named_buffers())
+    for name, tensor in named_tensors(adapted):
+        if name in buffers:
+            path, _, attribute = name.rpartition(".")
+            setattr(adapted.get_submodule(path), attribute, tensors[name])
+        elif tensor.is_meta:  # an adapter is not
+            load_into_param(tensor, tensors[name.replace(".base_layer.", ".")])
+    adapted.generation_config = model.generation_config
+    new_state = parallel_state(adapted)
+    new_state.freezer.hold(state.stage)  # to watch the parameters that have just left the meta device
+    new_state.routing_bias_moved, state.replaced = state.routing_bias_moved, True
+    return adapted

@@ -1,0 +1,189 @@
+"""`ParallelTrainerMixin`, which lets a subclass of transformers' `Trainer` train a parallelized model."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+from transformers import TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
+from typing_extensions import override
+
+from longshard.collectives import agree
+from longshard.models.folders import check_shared
+from longshard.train import parallel_state
+from longshard.train.stages import Stage
+
+from .accelerator import MeshAccelerator, WholeStream
+from .batch_model import BatchModel, unmask_last_label
+from .saving import ShardedSaving
+from .settings import check_accelerator, check_arguments, checked_model
+
+
+class ParallelTrainerMixin(ShardedSaving):
+    """Adapts a subclass of `transformers.Trainer` to a parallelized model. Name it first among the base classes.
+
+    The trainer behaves as it does under DDP, with each CP group in the place of one process. So
+    `per_device_train_batch_size` counts the rows of a CP group. `compute_loss` gets a wrapper that takes whole batches,
+    and returns results in the batch's shape. The indexer loss is added to the trainer's loss before backward, and is
+    logged apart as `indexer_loss`. Every rank must call `train`, `evaluate`, `predict` and `save_model`.
+
+    Args:
+        model: What `load_pretrained` or `parallelize` returned.
+        *args: The parent trainer's further arguments.
+        **kwargs: The parent trainer's keyword arguments.
+
+    Raises:
+        UserError: If the model is not parallelized, or a setting cannot work with it. The message names the setting.
+    """
+
+    def __init__(self, model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
+        checked = checked_model(model)
+        self._parallel = parallel_state(checked)
+        for given in (*args, *kwargs.values()):  # their place differs between the trainers
+            if isinstance(given, TrainingArguments):
+                check_arguments(given, self._parallel)
+        self._batch_model = BatchModel(checked)
+        self._step_tokens, self._step_batches = 0, 1
+        self._indexer_loss_sum: Tensor | float = 0.0
+        self._indexer_steps: set[int] = set()
+        use_cache = checked.config.use_cache
+        super().__init__(checked, *args, **kwargs)
+        checked.config.use_cache = use_cache  # training ignores it, and an export should generate with a cache
+
+    # The parent copies this from the model, where it is the value that stops the plain trainers.
+    is_distributed_loading_by_transformers = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
+
+    @override
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        check_accelerator(self.accelerator, self._parallel)
+        MeshAccelerator.adopt(self.accelerator, self._parallel.mesh, self._add_own_losses)
+        self._batch_model.bf16 = self.accelerator.mixed_precision == "bf16"
+        self.args._n_gpu = min(1, self.args.n_gpu)  # or one process that sees several GPUs would use DataParallel
+
+    @override
+    def get_cp_size(self) -> int:
+        return self._parallel.mesh["cp"].size()
+
+    @override
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The shards are where the offload policy wants them."""
+
+    @override
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        return self._batch_model
+
+    @override
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.save_strategy != "no":  # now, and not at the first save
+            check_shared(self._parallel.group, Path(self.args.output_dir))
+        return super()._prepare_for_training(*args, **kwargs)
+
+    @override
+    def _set_signature_columns_if_needed(self) -> None:
+        """Keep the columns that transformers' own `forward` takes. Ours has no `attention_mask`, for one."""
+        super()._set_signature_columns_if_needed()
+        if "shard" in self._signature_columns:
+            taken = list(inspect.signature(type(self.model).forward).parameters)[1:]
+            self._signature_columns: list[str] = [*taken, "label", "label_ids", *self.label_names]
+
+    @override
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, IterableDataset) and hasattr(dataset, "n_shards"):
+            dataset = WholeStream(dataset)
+        return super()._get_dataloader(dataset, *args, **kwargs)
+
+    @override
+    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+        if self.optimizer is not None:
+            return self.optimizer
+        # The parent takes only what trains now, and a later stage may train more.
+        self._parallel.freezer.hold(Stage.SPARSE)
+        try:
+            optimizer = super().create_optimizer(model)
+        finally:
+            self._parallel.freezer.hold(self._parallel.stage)
+        # The parent gives split experts a group of their own. If they always have one, any `ep` can resume a run.
+        routed = {p for moe in self._parallel.spec.moes(self.model) for p in moe.experts.parameters()}
+        optimizer.param_groups = [
+            group | {"params": parameters}
+            for group in optimizer.param_groups
+            for are_routed in (False, True)
+            if (parameters := [p for p in group["params"] if (p in routed) == are_routed])
+        ]
+        return optimizer
+
+    @override
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        return False  # the accelerator clips gradients on any meshes together
+
+    @override
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The parent divides by the CP size, but our accelerator has counted each CP group only once."""
+        count = super()._get_num_items_in_batch(batch_samples, device)
+        return count if count is None else torch.as_tensor(count * self.get_cp_size()).round()
+
+    @override
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return super().floating_point_ops(inputs) // self.get_cp_size()  # the parent adds up all ranks
+
+    @override
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)
+        (tokens,) = agree(self._parallel.group, {"the step's batches": len(batches)}, [sum(map(_tokens, batches))])
+        self._step_tokens, self._step_batches = sum(tokens) // self.get_cp_size(), len(batches)
+        self._batch_model.indexer_losses.clear()  # those of a callback's own calls
+        return batches, labels
+
+    def _add_own_losses(self, loss: Tensor) -> Tensor:
+        """Add the indexer loss of the micro-batch, as its share of the mean over all the step's tokens."""
+        if self._batch_model.router_loss:
+            self._batch_model.router_loss.prepare_backward(loss)
+        for mean, tokens in self._batch_model.indexer_losses:
+            if mean.requires_grad:
+                share = mean * (tokens / self._step_tokens if self._step_tokens else 1 / self._step_batches)
+                loss = loss + self._parallel.indexer_loss_weight * share
+                self._indexer_loss_sum = self._indexer_loss_sum + share.detach()
+                self._indexer_steps.add(self.state.global_step)
+        self._batch_model.indexer_losses.clear()
+        return loss
+
+    @override
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._indexer_steps:
+            logs["indexer_loss"] = float(self._indexer_loss_sum) / len(self._indexer_steps)
+            self._indexer_loss_sum, self._indexer_steps = 0.0, set()
+        super().log(logs, start_time)
+
+    @override
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        model = self._batch_model
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        model.always_logits, model.indexer_losses = not loss_only, []
+        try:
+            output = super().evaluation_loop(dataloader, description, loss_only, ignore_keys, metric_key_prefix)
+        finally:
+            losses, model.always_logits, model.indexer_losses = model.indexer_losses, False, []
+        if (tokens := sum(each.tokens for each in losses)) and output.metrics is not None:
+            total = sum(each.mean * each.tokens for each in losses)
+            output.metrics[f"{metric_key_prefix}_indexer_loss"] = float(total) / tokens
+        return output
+
+
+def _tokens(batch: Any) -> int:
+    """Count a batch's tokens without padding. The result is 0 for a batch that `compute_loss` has yet to build."""
+    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), Tensor):
+        return 0
+    mask = unmask_last_label(batch).get("attention_mask")
+    return int(mask.count_nonzero()) if isinstance(mask, Tensor) else ids.numel()

@@ -1,0 +1,88 @@
+"""DPO's reference model: a parallelized model of its own, or the trained model with its first weights."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from typing_extensions import override
+
+from longshard.collectives import agree
+from longshard.dtensor import get_device_handle
+from longshard.fully_shard import local_part
+from longshard.train import parallel_state
+from longshard.train.stages import Stage
+
+from .batch_model import BatchModel
+
+
+class ReferenceModel(BatchModel):
+    """Runs a parallelized model without gradients or an indexer loss.
+
+    Args:
+        module: The parallelized model.
+        trained: Its parameters that training will change. They are copied now, and the copies take their place for
+            the length of each call. That needs no files, and gives the reference the model's mesh and precision.
+    """
+
+    _gives_statistics = False
+
+    def __init__(self, module: PreTrainedModel, trained: Sequence[nn.Parameter] = ()) -> None:
+        super().__init__(module)
+        self._copies = {parameter: parameter.detach().clone() for parameter in trained}
+
+    @override
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state, was_training = parallel_state(self.module), self.module.training
+        # The same attention, without the indexer loss. `set_stage` would also drop the gradients accumulated so far.
+        stage, state.stage = state.stage, Stage.FROZEN if state.stage.attends_sparsely else Stage.BASE
+        try:
+            with torch.no_grad(), self.own_weights():
+                self.module.eval()
+                return super().__call__(*args, **kwargs)
+        finally:
+            state.stage = stage
+            self.module.train(was_training)
+
+    @contextmanager
+    def own_weights(self) -> Iterator[PreTrainedModel]:
+        """Yield the model while it holds the reference's weights. What is written to them is kept."""
+        self._exchange_weights()
+        try:
+            yield self.module
+        finally:
+            self._exchange_weights()
+
+    @override
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        """Yield the reference's own weights, which `sync_ref_model` moves toward the trained ones."""
+        return iter(self._copies.values()) if self._copies else self.module.parameters(recurse)
+
+    @override
+    def state_dict(self, *_args: Any, **_kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """Return checksums in place of the sharded weights. TRL hashes this to name its cache of log-probabilities."""
+        state = parallel_state(self.module)
+        checksum = zlib.crc32(repr((state.stage.attends_sparsely, state.mp_policy, self.bf16)).encode())
+        with self.own_weights() as model:
+            for tensor in model.state_dict().values():
+                checksum = zlib.crc32(local_part(tensor).cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)
+        return {"checksums": torch.tensor(agree(state.group, {}, [checksum])[0])}
+
+    def _exchange_weights(self) -> None:
+        if not self._copies:
+            return
+        self._wait_for_device()
+        for parameter, copy in self._copies.items():
+            present, other = local_part(parameter).detach(), local_part(copy)
+            held = present.clone()
+            present.copy_(other)
+            other.copy_(held)
+        self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        """FSDP reads the shards on streams of its own, and expects only an optimizer step to change them."""
+        if (device_type := parallel_state(self.module).mesh.device_type) != "cpu":
+            get_device_handle(device_type).synchronize()

@@ -1,0 +1,159 @@
+"""A trainer's checkpoints and exports, for a model whose weights are sharded.
+
+checkpoint-500/
+    config.json, *.safetensors   an export of the model, or of its adapter
+    longshard/                   the weights and the optimizer, as `Checkpoints` writes them
+    scheduler.pt, rng_state*.pth, trainer_state.json   as the parent trainer writes them
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedTokenizerBase
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, rotate_checkpoints
+from typing_extensions import override
+
+from longshard.collectives import failing_together
+from longshard.dtensor import UserError
+from longshard.models import durable
+from longshard.models.weight_files import WeightFiles
+from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state
+from longshard.train.parallel.lora import adapter_of
+from longshard.train.weights.adapters import read_adapter
+from longshard.train.weights.loading import read_weights
+
+_STATE = "longshard"
+_STAGING = "_saving"
+"""Where a checkpoint is written until it is complete. `push_to_hub` leaves out names that begin with `_`."""
+
+
+class ShardedSaving(transformers.Trainer):
+    """The part of `ParallelTrainerMixin` that saves and resumes."""
+
+    model: Any
+    args: Any
+    _staging: Path | None = None
+
+    @override
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        folder, given = Path(output_dir or self.args.output_dir), self.processing_class
+        tokenizer = (
+            given if isinstance(given, PreTrainedTokenizerBase) else getattr(self.data_collator, "tokenizer", None)
+        )
+        if adapter_of(self.model):
+            export_adapter(self.model, folder, tokenizer=tokenizer, overwrite=True)
+        else:
+            export_pretrained(self.model, folder, tokenizer=tokenizer, source=self._source(), overwrite=True)
+        with self._together() as leads:
+            if leads:
+                _update_generation_config(self.model, folder)
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    @override
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """Let the parent write elsewhere, so that a kill leaves no partial checkpoint for the next run to find."""
+        run = Path(self.args.output_dir)
+        folder = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        staged = run / _STAGING / folder.name
+        with self._together() as leads:
+            if leads:
+                shutil.rmtree(staged.parent, ignore_errors=True)
+        self._staging = staged.parent
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self._staging = None
+        if self.state.best_model_checkpoint == str(staged):
+            self.state.best_model_checkpoint = str(folder)
+        with self._together():
+            pass  # until every rank has written its random state
+        with self._together() as leads:
+            if leads:
+                self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
+                shutil.rmtree(durable.partial_name(folder), ignore_errors=True)
+                staged.rename(durable.partial_name(folder))
+                durable.publish(folder)
+                staged.parent.rmdir()
+                rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, True)
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+
+    @override
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._staging or super()._get_output_dir(trial))
+
+    @override
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging is None:
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    @override
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._checkpoints(output_dir).save(self.state.global_step)
+        with self._together() as leads:
+            if leads and self.lr_scheduler is not None:
+                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    @override
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """Only check the folder. The weights are read later, together with the optimizer."""
+        folder = Path(resume_from_checkpoint)
+        with self._together():
+            if not folder.is_dir():
+                raise UserError(f"There is no checkpoint at {folder}.")
+            if not any(folder.glob(f"{_STATE}/step-*")):
+                raise UserError(
+                    f"{folder} has no optimizer state from longshard: save_only_model was set, or another trainer "
+                    "wrote it. To start a new run from its weights, pass it to load_pretrained."
+                )
+
+    @override
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self.lr_scheduler is not None:
+            self._checkpoints(checkpoint).resume()
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+
+    @override
+    def _load_best_model(self) -> None:
+        folder = Path(str(self.state.best_model_checkpoint))
+        if adapter_of(self.model):
+            read_adapter(self.model, folder)
+        else:
+            read_weights(self.model, WeightFiles(folder))
+
+    @contextmanager
+    def _together(self) -> Iterator[bool]:
+        """Yield whether this is the first rank. All ranks leave the block together, and with the same error."""
+        group = parallel_state(self.model).group
+        with failing_together(group):
+            yield group.rank() == 0
+
+    def _checkpoints(self, folder: str) -> Checkpoints:
+        optimizer: Any = self.optimizer
+        return Checkpoints(Path(folder, _STATE), self.model, getattr(optimizer, "optimizer", optimizer))
+
+    def _source(self) -> str:
+        """Return the model whose files an export carries over. Rotation may have deleted the one that was loaded."""
+        loaded = Path(self.model.name_or_path or "").expanduser()
+        if loaded.resolve().parent == Path(self.args.output_dir).resolve() and not loaded.exists():
+            return get_last_checkpoint(self.args.output_dir) or ""
+        return self.model.name_or_path or ""
+
+
+def _update_generation_config(model: Any, folder: Path) -> None:
+    """An export has the source's generation settings. Add what the trainer or the script has set on the model."""
+    file = folder / "generation_config.json"
+    written = json.loads(file.read_bytes()) if file.exists() else {}
+    settings = written | model.generation_config.to_diff_dict()
+    ends = [each.get("eos_token_id") for each in (written, settings)]
+    if stops := [token for end in ends for token in ([end] if isinstance(end, int) else end or ())]:
+        settings["eos_token_id"] = list(dict.fromkeys(stops))
+    settings.pop("_from_model_config", None)  # it lets transformers derive the settings from config.json again
+    durable.write_text(file, json.dumps(settings, indent=2) + "\n")

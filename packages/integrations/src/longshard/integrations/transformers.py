@@ -1,0 +1,15 @@
+"""transformers' `Trainer` for a parallelized model, and the mixin that adapts its subclasses."""
+
+import transformers
+
+from .mixin import ParallelTrainerMixin
+from .stage_callback import StageCallback
+
+__all__ = ["ParallelTrainerMixin", "StageCallback", "Trainer"]
+
+
+class Trainer(ParallelTrainerMixin, transformers.Trainer):
+    """`transformers.Trainer` for a parallelized model. It takes the same arguments.
+
+    `ParallelTrainerMixin` says what differs.
+    """

@@ -1,0 +1,151 @@
+"""TRL's trainers for a parallelized model. Their losses and metrics are TRL's own code, run on per-token results."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import datasets
+import torch
+import trl
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments, set_seed
+from typing_extensions import override
+
+from longshard.dtensor import UserError
+from longshard.train import Checkpoints, parallel_state
+from longshard.train.parallel.lora import adapter_of, trains_under_lora
+
+from .late_lora import with_adapter
+from .mixin import ParallelTrainerMixin
+from .reference_model import ReferenceModel
+from .settings import check_arguments, checked_model, refuse
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+__all__ = ["DPOTrainer", "SFTTrainer"]
+
+_REFERENCE = "longshard-reference"
+"""The subfolder of a checkpoint for a reference model that `sync_ref_model` changes."""
+
+
+class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):
+    """`trl.SFTTrainer` for a parallelized model. `ParallelTrainerMixin` says what differs.
+
+    Args:
+        model: What `load_pretrained` or `parallelize` returned.
+        args: The training arguments.
+        *more: TRL's further arguments.
+        peft_config: Train an adapter with these settings. `trainer.model` is then a new model, and `model` refuses all
+            further use. Passing `lora` to `load_pretrained` does the same without that.
+        **kwargs: TRL's further keyword arguments.
+
+    Raises:
+        UserError: If the model is not parallelized, or a setting cannot work with it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        args: TrainingArguments | None = None,
+        *more: Any,
+        peft_config: "LoraConfig | None" = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(_prepared(model, args, peft_config), args, *more, **kwargs)
+
+
+class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):
+    """`trl.DPOTrainer` for a parallelized model. `ParallelTrainerMixin` says what differs.
+
+    Args:
+        model: What `load_pretrained` or `parallelize` returned.
+        ref_model: Another parallelized model on the same mesh. By default the reference is `model` with the weights
+            that it has now, for which the trainer keeps a sharded copy of those that train.
+        args: The training arguments.
+        *more: TRL's further arguments.
+        peft_config: As for `SFTTrainer`.
+        **kwargs: TRL's further keyword arguments.
+
+    Raises:
+        UserError: If a model is not parallelized, or a setting cannot work with it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        ref_model: nn.Module | None = None,
+        args: trl.DPOConfig | None = None,
+        *more: Any,
+        peft_config: "LoraConfig | None" = None,
+        **kwargs: Any,
+    ) -> None:
+        if args and args.sync_ref_model and (peft_config or adapter_of(model)):
+            refuse("sync_ref_model with LoRA", "TRL does not implement it either.")
+        if ref_model is model:
+            raise UserError("ref_model is the model itself. Leave it out, and the model's first weights serve.")
+        given = None if ref_model is None else checked_model(ref_model, "ref_model")
+        if given is not None and parallel_state(given).mesh != parallel_state(checked_model(model)).mesh:
+            raise UserError("ref_model is on another mesh than model. Load both with the same one.")
+        policy = _prepared(model, args, peft_config)
+        # With the log-probabilities computed ahead, TRL keeps no reference for a full fine-tuning either.
+        keeps_none = bool(given is None and args and args.precompute_ref_log_probs and not adapter_of(policy))
+        if given is not None:
+            self._reference = ReferenceModel(given)
+        else:
+            self._reference = ReferenceModel(policy, () if keeps_none else _trained_parameters(policy))
+        super().__init__(policy, self._reference, args, *more, **kwargs)
+        if keeps_none:
+            self.ref_model = None
+
+    @override
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self._reference.bf16 = self._batch_model.bf16
+
+    @override
+    def compute_ref_log_probs(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
+        return super().compute_ref_log_probs(self._reference, inputs)
+
+    @override
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        # TRL's first rank writes the results beside the data set. For one in memory, that is a folder of its own.
+        on_disk = getattr(dataset, "cache_files", None) and datasets.is_caching_enabled()
+        self.accelerator.all_ranks_are_main = not on_disk
+        try:
+            return super()._precompute_ref_logps(dataset, name, batch_size)
+        finally:
+            self.accelerator.all_ranks_are_main = False
+
+    @override
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.sync_ref_model:
+            with self._reference.own_weights() as model:
+                _weights_only(model, output_dir).save(self.state.global_step)
+
+    @override
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self.args.sync_ref_model:
+            with self._reference.own_weights() as model:
+                _weights_only(model, checkpoint).resume()
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+
+def _prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfig | None") -> PreTrainedModel:
+    """Return the model to train. Everything that can be refused is, before the adapter makes `model` unusable."""
+    checked = checked_model(model)
+    if lora is None:
+        return checked
+    if args is not None:
+        check_arguments(args, parallel_state(checked))
+    set_seed(TrainingArguments.seed if args is None else args.seed)  # as TRL does before it draws an adapter
+    return with_adapter(checked, lora)
+
+
+def _trained_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
+    whole = adapter_of(model) is None
+    return [p for name, p in model.named_parameters() if whole or p.requires_grad or trains_under_lora(model, name)]
+
+
+def _weights_only(model: PreTrainedModel, checkpoint: str) -> Checkpoints:
+    return Checkpoints(Path(checkpoint, _REFERENCE), model, torch.optim.SGD(model.parameters()))  # SGD has no state

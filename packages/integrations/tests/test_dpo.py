@@ -1,0 +1,62 @@
+"""DPO's losses, and the ways to get a reference model."""
+
+import datasets
+import pytest
+import transformers
+
+from longshard.dtensor import init_mesh
+from longshard.train import load_pretrained
+from tests.support.ranks import on_first_rank, on_ranks
+from tests.support.trainers import assert_same_results, rows_for, run_ours, run_parent, save_model
+
+LOSSES = ["sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"]
+LOSSES += ["apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"]
+VARIANTS = [{"use_weighting": True}, {"ld_alpha": 0.5}, {"f_divergence_type": "js_divergence"}]
+SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "full"]}
+
+
+@on_ranks(4)
+def test_every_loss_with_context_data_and_expert_parallelism(tmp_path):
+    folder, mesh = save_model(tmp_path, **SMALL), init_mesh(cp=2)
+    # The second step is the first in which the model differs from its reference.
+    common = {"label_smoothing": 0.1, "activation_checkpointing": False}
+    keys = ["loss", "grad_norm", "rewards/chosen", "rewards/margins", "rewards/accuracies", "logps/rejected"]
+    for settings in [*({"loss_type": loss} for loss in LOSSES), *VARIANTS]:
+        print(settings)
+        found = run_ours("DPOTrainer", folder, mesh, {"ep": 2}, gradient_accumulation_steps=1, **common, **settings)
+        assert_same_results(found, run_parent("DPOTrainer", folder, **common, **settings), keys=keys)
+
+
+@on_ranks(2)
+def test_a_reference_model_of_its_own(tmp_path):
+    folder, other, mesh = save_model(tmp_path), save_model(tmp_path / "other", initializer_range=0.1), init_mesh(cp=2)
+    given = {"ref_model": transformers.AutoModelForCausalLM.from_pretrained(other)}
+    expected = run_parent("DPOTrainer", folder, given=given)
+    assert abs(expected.logs[0]["rewards/chosen"]) > 0.01
+    assert_same_results(
+        run_ours("DPOTrainer", folder, mesh, given={"ref_model": load_pretrained(other, mesh)}), expected
+    )
+
+
+@pytest.mark.parametrize("cp", [1, 2])
+@on_ranks(2)
+def test_log_probs_computed_ahead_for_data_in_memory(tmp_path, cp):
+    folder, settings = save_model(tmp_path), {"precompute_ref_log_probs": True}
+    expected = run_parent("DPOTrainer", folder, per_device_train_batch_size=4 // cp, **settings)
+    assert_same_results(run_ours("DPOTrainer", folder, init_mesh(cp=cp), **settings), expected)
+
+
+@on_ranks(2)
+def test_cached_log_probs_are_not_used_for_other_weights(tmp_path):
+    on_first_rank(datasets.Dataset.from_list(rows_for("DPOTrainer")).save_to_disk, tmp_path / "pairs")
+    for folder in (save_model(tmp_path), save_model(tmp_path / "other", initializer_range=0.1)):
+        given = {"train_dataset": datasets.load_from_disk(tmp_path / "pairs")}
+        found = run_ours("DPOTrainer", folder, init_mesh(cp=2), given=given, precompute_ref_log_probs=True, max_steps=1)
+        assert found.logs[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+
+
+@on_ranks(2)
+def test_a_reference_that_follows_the_model(tmp_path):
+    folder, settings = save_model(tmp_path), {"sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3}
+    found = run_ours("DPOTrainer", folder, init_mesh(cp=2), **settings)
+    assert_same_results(found, run_parent("DPOTrainer", folder, **settings))

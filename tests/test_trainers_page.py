@@ -1,0 +1,39 @@
+"""The code of the manual's page on trainers."""
+
+import os
+import subprocess
+
+import datasets
+from transformers import AutoTokenizer
+
+from longshard.data import byte_tokenizer
+from tests.support.command import torchrun
+from tests.support.dense_models import save_converted
+from tests.support.manual import DOCS, blocks
+from tests.support.ranks import on_ranks
+from tests.support.stock_models import stored_weights
+from tests.support.trainers import launched, make_trainer, rows_for, run, save_model
+
+
+@on_ranks(2)
+def test_the_pages_blocks_train_and_save(tmp_path):
+    os.chdir(tmp_path)
+    page = {"path": save_model(tmp_path), "chats": datasets.Dataset.from_list(rows_for("SFTTrainer"))}
+    with launched():
+        for block in blocks("python", "trainers"):
+            exec(block, page)
+        focal = run(make_trainer("Trainer", page["model"], tmp_path, classes={"Trainer": page["FocalTrainer"]}))
+    before, after = stored_weights(tmp_path / "model"), stored_weights(tmp_path / "runs/sft")
+    assert not before["lm_head.weight"].equal(after["lm_head.weight"])
+    assert focal.gradients["lm_head.weight"].any()
+
+
+def test_the_example_trains_and_generates(tmp_path):
+    folder, tokenizer = save_converted(tmp_path, changes={"vocab_size": 300}, topk=64), byte_tokenizer()
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    command = [*torchrun(2), DOCS / "examples/sft_chats.py", folder, tmp_path / "out", "--steps", "6"]
+    printed = subprocess.check_output(command, text=True, timeout=200)
+    assert "indexer_loss" in printed
+    assert "What does str.upper do?<|im_end|>\n<|im_start|>assistant\n" in printed
+    assert "<|im_end|>" in AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
