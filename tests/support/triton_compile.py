@@ -47,7 +47,7 @@ def recording(architecture: int) -> Iterator[list[Launched]]:
     gpu = (divmod(architecture, 10), SHARED_BYTES[architecture])
     with (
         mock.patch.multiple(launching, run=lambda *launch: launches.append(Launched(*launch)), gpu_of=lambda _: gpu),
-        mock.patch.object(backend, "objection", return_value=None),
+        mock.patch.object(backend, "unsupported_reason", return_value=None),
         mock.patch.multiple(choice, _FOR_DEVICE={"cpu": "triton", "meta": "triton"}, _failed_check=lambda *_: None),
         mock.patch("longshard.kernels.arguments.require"),  # nothing has filled the indices
     ):
@@ -81,9 +81,9 @@ def layer_with_keywords(size):
 
 
 def masked_layer(size):
-    forced = short_documents.FORCED.set(True)
+    forced = short_documents.FORCE_MASK.set(True)
     layer(size, size.topk, True, key_ranges=torch.tensor([[0, 16]] * 16))
-    short_documents.FORCED.reset(forced)
+    short_documents.FORCE_MASK.reset(forced)
 
 
 def cuobjdump(compiled: Any, option: str) -> str:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longshard import kernels
 from longshard.kernels import choice, npu, tiled
-from longshard.kernels.backend import Shape
+from longshard.kernels.backend import CallKind
 from longshard.kernels.custom_ops.attention import register_attention
 from longshard.kernels.self_check import mismatch
 from tests.support import npu_stand_in
@@ -66,8 +66,8 @@ def planted(monkeypatch, fault):
         return fault(*inputs)
 
     monkeypatch.setattr(npu, "OPERATORS", changed(_attend={**tiled.OPERATORS._attend, "sparse": sparse}))
-    monkeypatch.setattr(npu, "objection", lambda shape: "too wide" if shape.width > 32 else None)
-    monkeypatch.setattr(npu, "keys_objection", lambda *_: None)
+    monkeypatch.setattr(npu, "unsupported_reason", lambda shape: "too wide" if shape.width > 32 else None)
+    monkeypatch.setattr(npu, "unsupported_keys_reason", lambda *_: None)
     monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
     return calls
 
@@ -119,7 +119,7 @@ def test_a_faulty_backend_warns_once_and_torch_takes_over(message, monkeypatch):
 )
 def test_a_wrong_choice_of_keys_fails_the_check(spoil):
     faulty = changed(lightning_indexer=lambda *x: spoil(tiled.OPERATORS.lightning_indexer(*x)))
-    shape = Shape("lightning_indexer", torch.device("cpu"), index_heads=8, index_width=16, topk=2048)
+    shape = CallKind("lightning_indexer", torch.device("cpu"), index_heads=8, index_width=16, topk=2048)
     assert "choice of keys is off" in mismatch(faulty, tiled.OPERATORS, shape)
 
 
@@ -157,5 +157,5 @@ def test_a_backward_that_relies_on_the_rounded_output_fails_the_check():
 
     dense = register_attention("without_residual", forward, tiled.dense.backward, sparse=False)
     faulty = changed(_attend={**tiled.OPERATORS._attend, "dense": dense})
-    shape = Shape("dense_attention", torch.device("cpu"), torch.bfloat16, heads=4, key_heads=4, width=128, value=128)
+    shape = CallKind("dense_attention", torch.device("cpu"), torch.bfloat16, heads=4, key_heads=4, width=128, value=128)
     assert "gradient of the query is off" in mismatch(faulty, tiled.OPERATORS, shape)

@@ -40,8 +40,8 @@ def assert_as_reference(x, **options):
 @pytest.fixture
 def threads(monkeypatch):
     """Sets the number of threads, however small the work. Chunks are then a few queries long."""
-    monkeypatch.setattr(tasks, "_WORK_A_THREAD", 1)
-    monkeypatch.setattr(key_gradient, "_BYTES_A_THREAD", 1)
+    monkeypatch.setattr(tasks, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(key_gradient, "_BYTES_PER_THREAD", 1)
     return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
 
 

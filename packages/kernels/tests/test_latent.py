@@ -7,7 +7,7 @@ import torch
 
 from longshard import kernels
 from longshard.kernels.latent import absorbed, expanded
-from longshard.kernels.latent.problem import expansion_pays
+from longshard.kernels.latent.problem import expansion_is_faster
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, latent_inputs, latent_layer, leaves, with_gradients
 from tests.support.events import dispatched
@@ -78,7 +78,7 @@ def test_the_cheaper_form_runs_and_passes_opcheck(topk, rank):
 
 def test_real_models_expand_unless_a_rank_has_few_queries():
     def pays(size, queries):
-        return expansion_pays(queries, size.latent, size.rope, size.nope, size.value)
+        return expansion_is_faster(queries, size.latent, size.rope, size.nope, size.value)
 
     assert [(pays(size, 128), pays(size, 1024)) for size in FULL_SIZES.values()] == [(False, True)] * 2
     assert not pays(PRESET_SIZE, 4096)

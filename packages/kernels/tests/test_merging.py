@@ -5,7 +5,7 @@ import torch
 
 from longshard import kernels
 from longshard.kernels import choice, tiled
-from longshard.kernels.backend import Shape
+from longshard.kernels.backend import CallKind
 from longshard.kernels.custom_ops.attention import register_attention
 from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.self_check import mismatch
@@ -91,8 +91,8 @@ class Layer:
     def divergence(self, target):
         """From a target `[B, S, T]`."""
         x = self.exact
-        products = torch.einsum("bsid,btd->bsit", x["query_index"], x["key_index"][:, :, 0]).relu()
-        scores = (x["weights"][..., None] * products).sum(2).masked_fill(~self.visible()[:, :, 0], -1e9)
+        dots = torch.einsum("bsid,btd->bsit", x["query_index"], x["key_index"][:, :, 0]).relu()
+        scores = (x["weights"][..., None] * dots).sum(2).masked_fill(~self.visible()[:, :, 0], -1e9)
         return (target.xlogy(target) - target * scores.log_softmax(2)).sum()
 
     def assert_same(self, found, expected):
@@ -245,7 +245,7 @@ class Faulty:
     def dense_attention(self, attention, value, ranges):
         query, key, query_rope, key_rope, scale = attention
         output, *stats, _, _ = self.forward(query, query_rope, key, key_rope, None, ranges, scale, False, None)
-        return output, kernels.backend.Stats(*stats), None
+        return output, kernels.backend.SoftmaxStats(*stats), None
 
     def sparse_attention(self, *arguments):
         output, stats, target = tiled.OPERATORS.sparse_attention(*arguments)
@@ -264,6 +264,6 @@ class Faulty:
     ],
 )
 def test_the_first_use_check_covers(operator, sizes, option, message):
-    shape = Shape(operator, torch.device("cpu"), torch.float32, heads=64, key_heads=1, width=128, **sizes)
+    shape = CallKind(operator, torch.device("cpu"), torch.float32, heads=64, key_heads=1, width=128, **sizes)
     assert mismatch(Faulty(), tiled.OPERATORS, shape) is None
     assert message in mismatch(Faulty(), tiled.OPERATORS, shape._replace(**{option: True}))

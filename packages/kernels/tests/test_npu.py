@@ -7,7 +7,7 @@ import torch
 
 from longshard import kernels
 from longshard.kernels import choice, npu
-from longshard.kernels.backend import Shape
+from longshard.kernels.backend import CallKind
 from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.npu import segments
 from tests.support import npu_stand_in
@@ -247,4 +247,6 @@ def test_indices_that_the_vendor_would_misread_are_refused():
     ids=["a sparse window", "irregular", "too long"],
 )
 def test_ranges_that_the_vendor_cannot_take(operator, topk, ranges, message):
-    assert message in npu.keys_objection(Shape(operator, torch.device("cpu"), topk=topk), torch.tensor(ranges), None)
+    assert message in npu.unsupported_keys_reason(
+        CallKind(operator, torch.device("cpu"), topk=topk), torch.tensor(ranges), None
+    )

@@ -7,8 +7,8 @@ import torch
 
 from longshard import kernels
 from longshard.kernels import self_check, short_documents, tiled, triton
-from longshard.kernels.backend import Shape
-from longshard.kernels.latent import absorbed, expanded, mixed
+from longshard.kernels.backend import CallKind
+from longshard.kernels.latent import absorbed, expanded, hybrid
 from longshard.kernels.short_documents import Costs, gathered_cost, masked_cost, runs
 from longshard.kernels.triton import dense, dense_backward, sparse
 from tests.support.compare import assert_near
@@ -27,7 +27,7 @@ def packed(*lengths):
 def cut(ranges, model="deepseek"):
     """The masked runs, as their first and last query and key."""
     if size := FULL_SIZES.get(model):
-        costs = mixed.costs(size.heads, size.latent, size.rope, size.nope, size.value)
+        costs = hybrid.costs(size.heads, size.latent, size.rope, size.nope, size.value)
     else:
         costs = Costs(gathered_cost(32, 8, 128, 128), masked_cost(32, 128, 128, keeps_output=False))
     found = runs(ranges, 2048, costs)
@@ -46,7 +46,7 @@ def test_short_documents_beside_a_long_one_are_masked():
 
 
 def test_a_run_that_gathers_gets_only_the_keys_that_it_sees():
-    found = runs(packed(20480, 20480), 2048, mixed.costs(128, 512, 64, 128, 128))
+    found = runs(packed(20480, 20480), 2048, hybrid.costs(128, 512, 64, 128, 128))
     assert [run.keys for run in found if run.ranges is None] == [slice(0, 20480), slice(20480, 40960)]
 
 
@@ -79,9 +79,9 @@ def attend(tensors, indices, ranges, backend, dtype=None):
 
 
 @pytest.mark.parametrize("form", ["latent", "grouped", "value is key"])
-@pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "mixed"])
+@pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "hybrid"])
 def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypatch):
-    monkeypatch.setattr(short_documents, "LEAST_SAVING", 0)
+    monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     monkeypatch.setattr(short_documents, "MOST_QUERIES", 256)
     monkeypatch.setattr(dense_backward, "DENSE_WEIGHTS", 1)
     monkeypatch.setattr(dense, "SCORES", 2**14)
@@ -111,7 +111,7 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
 
 @pytest.mark.parametrize("form", ["latent", "grouped"])
 def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
-    monkeypatch.setattr(short_documents, "LEAST_SAVING", 0)
+    monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     monkeypatch.setattr(short_documents, "MOST_QUERIES", 128)
     ranges = torch.cat([packed(128), torch.tensor([[9, 9]] * 2)])
     x = (latent_inputs if form == "latent" else random_inputs)(130, 128, batch=(), heads=2, dtype=torch.float16)
@@ -126,7 +126,7 @@ def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
 
 
 def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(monkeypatch):
-    monkeypatch.setattr(short_documents, "LEAST_SAVING", 0)
+    monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     ranges, keys = torch.cat([packed(128), torch.tensor([[0, 2999]])]), 2999
     x = latent_inputs(len(ranges), keys, batch=(), heads=2, dtype=torch.float16)
     held, original = [], absorbed.backward
@@ -147,7 +147,7 @@ def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(
     ids=["grouped", "latent"],
 )
 def test_the_first_use_check_reaches_the_masked_kernels(sizes, monkeypatch):
-    shape = Shape(
+    shape = CallKind(
         "sparse_attention", torch.empty(0, device=DEVICE).device, torch.float16, heads=2, width=16, topk=8, **sizes
     )
     original, probes = dense.mask_arguments, self_check._probes

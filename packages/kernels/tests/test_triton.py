@@ -137,7 +137,7 @@ def test_ties_go_to_the_earlier_key():
 @pytest.mark.parametrize("topk", [1, 40, 64, 100, 130])
 @pytest.mark.parametrize("kind", ["random", "tied", "constant", "rising", "one lane", "special"])
 def test_top_k_is_exact_for_any_row(kind, topk, monkeypatch):
-    monkeypatch.setattr(indexer, "MOST_LANES", 128)
+    monkeypatch.setattr(indexer, "MAX_LANES", 128)
     keys, position = 2500, torch.arange(2500.0)
     scores = {
         "random": torch.randn(keys),
@@ -233,9 +233,9 @@ def test_dense_gradients_add_up_over_chunks(width, groups, monkeypatch):
 
 
 def test_the_dense_loss_takes_long_ranges_in_blocks(monkeypatch):
-    monkeypatch.setattr(indexer, "_BLOCK_KEYS_A_HEAD", 16)
+    monkeypatch.setattr(indexer, "_BLOCK_KEYS_PER_HEAD", 16)
     keys, original = [], dense.target
-    monkeypatch.setattr(dense, "target", lambda part, slots: keys.append(len(part.table)) or original(part, slots))
+    monkeypatch.setattr(dense, "target", lambda part, slots: keys.append(len(part.kv)) or original(part, slots))
     tensors = sized_inputs(PRESET_SIZE._replace(heads=2, index_heads=8), 4, 300, HALF)
     check(tensors, HALF, key_ranges=torch.tensor([[0, 50], [7, 7], [3, 300], [200, 290]]))
     assert keys == [128, 128, 44]

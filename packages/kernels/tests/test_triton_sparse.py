@@ -53,7 +53,7 @@ def test_a_key_that_every_query_of_several_chunks_selects(monkeypatch):
 
 
 def test_more_heads_to_a_key_head_than_a_program_takes(monkeypatch):
-    monkeypatch.setattr(sparse, "_MOST_HEADS", 16)
+    monkeypatch.setattr(sparse, "_MAX_HEADS", 16)
     check(inputs(2, 9, heads=40, key_heads=2, value=3), torch.rand(2, 9).argsort()[:, :6])
 
 

@@ -16,7 +16,7 @@ def install(device_type):
     from longshard.kernels import triton
 
     choice._FOR_DEVICE["pretend"] = "triton"
-    triton.objection, triton.launching.run = lambda *_: None, _launch
+    triton.unsupported_reason, triton.launching.run = lambda *_: None, _launch
 
 
 def _launch(_name, kernel, _grid, arguments):

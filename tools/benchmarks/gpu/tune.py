@@ -41,7 +41,7 @@ _CANDIDATES = {
     "32,32,4,3 64,32,1,3",
     "dense_backward": "128,32,8,3 128,32,8,2 128,64,8,2 128,64,8,3 64,32,4,3 64,32,4,2 64,64,4,2 64,64,4,3 "
     "128,32,8,4 128,16,8,4 64,64,8,2 64,32,4,4",
-    "dense_product": "128,64,8,4 128,64,8,3 128,64,8,5 128,128,8,2 128,128,8,3 128,32,8,6 128,64,4,2 128,64,4,3 "
+    "dense_matmul": "128,64,8,4 128,64,8,3 128,64,8,5 128,128,8,2 128,128,8,3 128,32,8,6 128,64,4,2 128,64,4,3 "
     "64,64,4,2 64,64,4,3 64,128,4,2 128,64,8,2",
     "dense": "128,64,8,3 128,64,8,2 128,128,8,2 128,128,8,3 128,32,8,3 128,32,8,2 64,64,4,2 64,64,4,3 64,32,4,3 "
     "64,128,4,2 128,64,4,3 128,32,8,4",
@@ -134,7 +134,7 @@ def _check(trial: _Trial, sizes: list[Size]) -> None:
             x = sized_inputs(size, len(ends), 2720, torch.bfloat16, expanded=masked or not topk, device="cuda")
             x, ranges = leaves(x | {"weights": x["weights"].float()}), torch.stack([ends % 2, ends], 1)
             layer = partial(_results, x, topk, ranges)
-            with trial.active(), mock.patch.object(short_documents, "LEAST_SAVING", 0 if masked else math.inf):
+            with trial.active(), mock.patch.object(short_documents, "MIN_SAVING", 0 if masked else math.inf):
                 found = _until_it_fits(lambda: layer("triton"))  # noqa: B023
             for name, expected in layer("torch").items():
                 if not (error := relative_error(found[name], expected)) < 0.03:

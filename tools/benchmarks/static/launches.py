@@ -20,7 +20,7 @@ TRIPS: dict[str, Callable[[SimpleNamespace], float]] = {
     "index_gradients": lambda a: a.programs * a.width / a.KEYS,
     "dense_forward": lambda a: a.programs * a.keys_seen / a.KEYS,
     "dense_backward": lambda a: a.programs * a.GROUP * (a.last_query - a.first_query) / a.QUERIES,
-    "dense_product": lambda a: (
+    "dense_matmul": lambda a: (
         a.programs * (a.GROUP * (a.last_query - a.first_query) if a.OF_KEY else a.last_key - a.first_key) / a.INNER
     ),
     "dense_target": lambda a: a.queries / a.QUERIES * a.width / a.KEYS * a.heads,

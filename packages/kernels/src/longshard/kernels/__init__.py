@@ -1,6 +1,11 @@
-"""The DeepSeek Sparse Attention operators on one device."""
+"""The DeepSeek Sparse Attention operators on one device.
 
-from .choice import Choice, backend_choices
+Shapes have the batch dimension `B` (the BSND layout). Leave it out of every tensor for the TND layout. `S` counts
+queries, `T` keys, `N` heads, `G` key heads and `I` indexer heads. `D`, `R`, `V`, `E` and `C` are the widths of a key,
+its rope part, a value, an index key and a latent.
+"""
+
+from .choice import Choice, backend_choices, register_backend
 from .cpu_products import fast_cpu_products
 from .latent_operators import latent_attention, latent_indexer_loss
 from .operators import (
@@ -22,6 +27,7 @@ __all__ = [
     "latent_attention",
     "latent_indexer_loss",
     "lightning_indexer",
+    "register_backend",
     "sparse_attention",
     "sparse_indexer_loss",
 ]

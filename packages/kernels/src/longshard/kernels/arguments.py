@@ -1,16 +1,16 @@
-"""Check an operator's arguments, bring them to the backends' form, and bring the results back."""
+"""Check an operator's arguments, convert them to the form that backends take, and convert the results back."""
 
 import torch
 from torch import Tensor
 
-from .backend import Attention, AttentionOutputs, Indexer, Stats, Teacher, wide_dtype
+from .backend import AttentionInputs, AttentionOutputs, IndexerInputs, SoftmaxStats, Teacher, wide_dtype
 from .ranges import to_device
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
 
 
-class Call:
+class CallContext:
     """The sizes of one call, read from its query and key, against which every other argument is checked."""
 
     def __init__(self, query: Tensor, key: Tensor) -> None:
@@ -37,7 +37,8 @@ class Call:
         key_rope: Tensor | None,
         scale: float,
         latent: bool = False,
-    ) -> Attention:
+    ) -> AttentionInputs:
+        """Check attention's inputs. With `latent`, the key has one head and may have any width."""
         if isinstance(scale, Tensor) and scale.requires_grad and torch.is_grad_enabled():
             raise ValueError("scale gets no gradient. To learn it, multiply the query by it.")
         if latent and self._key_heads != 1:
@@ -49,35 +50,43 @@ class Call:
         elif query_rope is None or key_rope is None:
             raise ValueError("Pass both query_rope and key_rope, or neither.")
         queries, keys = (self._queries, self._heads), (self._keys, self._key_heads)
-        return Attention(
-            self._flat("query", query, (*queries, None), _FLOATS),
-            self._flat("key", key, (*keys, None if latent else query.shape[-1]), (query.dtype,)),
-            self._flat("query_rope", query_rope, (*queries, None), (query.dtype,)),
-            self._flat("key_rope", key_rope, (*keys, query_rope.shape[-1]), (query.dtype,)),
+        return AttentionInputs(
+            self._flatten("query", query, (*queries, None), _FLOATS),
+            self._flatten("key", key, (*keys, None if latent else query.shape[-1]), (query.dtype,)),
+            self._flatten("query_rope", query_rope, (*queries, None), (query.dtype,)),
+            self._flatten("key_rope", key_rope, (*keys, query_rope.shape[-1]), (query.dtype,)),
             float(scale),
         )
 
-    def value(self, value: Tensor, key: Tensor, attention: Attention) -> Tensor:
+    def value(self, value: Tensor, key: Tensor, attention: AttentionInputs) -> Tensor:
+        """Check the value. If it is the key itself, the result is `attention.key` itself."""
         if value is key:
             return attention.key
-        return self._flat("value", value, (self._keys, self._key_heads, None), (key.dtype,))
+        return self._flatten("value", value, (self._keys, self._key_heads, None), (key.dtype,))
 
-    def expansion(self, name: str, matrices: Tensor, attention: Attention, width: int | None) -> Tensor:
-        self._check_whole(name, matrices, (attention.key.shape[2], self._heads, width), (attention.key.dtype,))
+    def expansion(self, name: str, matrices: Tensor, attention: AttentionInputs, width: int | None) -> Tensor:
+        """Check an expansion `[C, N, width]`. A `width` of `None` allows any."""
+        self._check_exact(name, matrices, (attention.key.shape[2], self._heads, width), (attention.key.dtype,))
         return matrices
 
-    def keys(
+    def visible_keys(
         self, topk_indices: Tensor | None, key_ranges: Tensor | None, check: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The indices and the ranges of a call that is dense without the former."""
-        return (None, self.ranges(key_ranges)) if topk_indices is None else self.chosen(topk_indices, key_ranges, check)
+        """Check the indices and the ranges of a latent call, which is dense if it has no indices."""
+        return (
+            (None, self.ranges(key_ranges)) if topk_indices is None else self.selection(topk_indices, key_ranges, check)
+        )
 
-    def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> Indexer:
-        query = self._flat("The index query", query, (self._queries, None, None), _FLOATS)
-        key = self._flat("The index key", key, (self._keys, 1, query.shape[2]), (query.dtype,))
-        return Indexer(query, key[:, 0], self._flat("weights", weights, (self._queries, query.shape[1]), _FLOATS))
+    def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> IndexerInputs:
+        """Check the indexer's inputs, and drop the head dimension of its key."""
+        query = self._flatten("The index query", query, (self._queries, None, None), _FLOATS)
+        key = self._flatten("The index key", key, (self._keys, 1, query.shape[2]), (query.dtype,))
+        return IndexerInputs(
+            query, key[:, 0], self._flatten("weights", weights, (self._queries, query.shape[1]), _FLOATS)
+        )
 
     def ranges(self, key_ranges: Tensor | None) -> Tensor:
+        """Check the key ranges, or make causal ones, and offset them to the flattened batch."""
         if key_ranges is None:
             if self._queries != self._keys:
                 raise ValueError(
@@ -95,11 +104,11 @@ class Call:
             )
         start, end = key_ranges.unbind(-1)
         require((start >= 0) & (start <= end) & (end <= self._keys), "key_ranges needs 0 <= start <= end <= keys.")
-        return (key_ranges + self._first_keys(key_ranges)).flatten(0, 1)
+        return (key_ranges + self._key_offsets(key_ranges)).flatten(0, 1)
 
-    def chosen(self, topk_indices: Tensor, key_ranges: Tensor | None, check: bool) -> tuple[Tensor, Tensor | None]:
-        """The indices of a sparse call, and its ranges if it has any. Without `check`, no index is read."""
-        indices = self._flat("topk_indices", topk_indices, (self._queries, 1, None), _INTEGERS)[:, 0]
+    def selection(self, topk_indices: Tensor, key_ranges: Tensor | None, check: bool) -> tuple[Tensor, Tensor | None]:
+        """Return a sparse call's indices, and its ranges if it has any. Only `check` reads the indices' values."""
+        indices = self._flatten("topk_indices", topk_indices, (self._queries, 1, None), _INTEGERS)[:, 0]
         if indices.shape[1] == 0:
             raise ValueError("topk_indices needs at least one slot a query; mark unused ones with -1.")
         ranges = None if key_ranges is None else self.ranges(key_ranges)
@@ -115,13 +124,14 @@ class Call:
 
     def teacher(
         self,
-        attention: Attention,
+        attention: AttentionInputs,
         stats: tuple[Tensor, Tensor],
         head_weights: Tensor | None,
         target: Tensor | None = None,
         indices: Tensor | None = None,
         check_target: bool = True,
     ) -> Teacher:
+        """Check what a loss is given about attention, and normalize the head weights."""
         flat_stats, dtype = self._stats(*stats), wide_dtype(attention.query)
         if target is not None:
             if indices is None:
@@ -129,35 +139,42 @@ class Call:
             if head_weights is not None:
                 raise ValueError("A target is already averaged over the heads. Pass head_weights or target, not both.")
             target = (
-                self._flat("target", target, (self._queries, 1, indices.shape[1]), _FLOATS)[:, 0].detach().to(dtype)
+                self._flatten("target", target, (self._queries, 1, indices.shape[1]), _FLOATS)[:, 0].detach().to(dtype)
             )
             if check_target:
                 require(~(target < 0) | (indices < 0), "target must not be negative in a slot that is used.")
         if head_weights is not None:
-            weights = self._flat("head_weights", head_weights, (self._queries, self._heads), _FLOATS).detach().to(dtype)
+            weights = (
+                self._flatten("head_weights", head_weights, (self._queries, self._heads), _FLOATS).detach().to(dtype)
+            )
             # For a query without keys, weights that come from its log-sum-exp are 0 or NaN.
             weights = weights.masked_fill(flat_stats.sum == 0, 1)
-            total = weights.sum(1, keepdim=True)
-            require(~((weights < 0) | (total == 0)), "head_weights must not be negative, nor all zero for a query.")
-            head_weights = (weights / total).contiguous()
+            weight_sum = weights.sum(1, keepdim=True)
+            require(
+                ~((weights < 0) | (weight_sum == 0)), "head_weights must not be negative, nor all zero for a query."
+            )
+            head_weights = (weights / weight_sum).contiguous()
         return Teacher(flat_stats, head_weights, target)
 
-    def _stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
+    def _stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> SoftmaxStats:
         def flat(name: str, tensor: Tensor) -> Tensor:
             self._check(name, tensor, (self._key_heads, self._queries, self._heads // self._key_heads), _FLOATS)
             return tensor.detach().transpose(-3, -2).reshape(self._rows * self._queries, self._heads)
 
-        return Stats(flat("softmax_max", softmax_max), flat("softmax_sum", softmax_sum))
+        return SoftmaxStats(flat("softmax_max", softmax_max), flat("softmax_sum", softmax_sum))
 
-    def index_stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> Stats:
+    def index_stats(self, softmax_max: Tensor, softmax_sum: Tensor) -> SoftmaxStats:
+        """Check and flatten the indexer's softmax statistics."""
         self._check("softmax_max_index", softmax_max, (1, self._queries), _FLOATS)
         self._check("softmax_sum_index", softmax_sum, (1, self._queries), _FLOATS)
-        return Stats(softmax_max.detach().flatten(), softmax_sum.detach().flatten())
+        return SoftmaxStats(softmax_max.detach().flatten(), softmax_sum.detach().flatten())
 
     def indices_result(self, indices: Tensor) -> Tensor:
+        """Convert a backend's indices to `[B, S, 1, topk]`, counted from each batch row's first key."""
         return self._shift(indices, -1).reshape(*self._batch, self._queries, 1, indices.shape[1])
 
     def attention_result(self, outputs: AttentionOutputs, with_lse: bool) -> tuple[Tensor, ...]:
+        """Convert a backend's results to the tuple that the attention operators return."""
         output, stats, target = outputs
         grouped = (*self._batch, self._queries, self._key_heads, self._heads // self._key_heads)
         row_max, row_sum = (s.detach().reshape(grouped).transpose(-3, -2).contiguous() for s in stats)
@@ -169,28 +186,31 @@ class Call:
         output, *others = (tensor.reshape(*self._batch, self._queries, *tensor.shape[1:]) for tensor in by_query)
         return output, row_max, row_sum, *others
 
-    def index_stats_result(self, stats: Stats) -> tuple[Tensor, Tensor]:
+    def index_stats_result(self, stats: SoftmaxStats) -> tuple[Tensor, Tensor]:
+        """Convert the indexer's statistics to `[B, 1, S]`."""
         row_max, row_sum = (s.detach().reshape(*self._batch, 1, self._queries) for s in stats)
         return row_max, row_sum
 
-    def _first_keys(self, like: Tensor) -> Tensor:
-        """`[rows, 1, 1]`: where each batch row's keys begin, once the rows are laid end to end."""
+    def _key_offsets(self, like: Tensor) -> Tensor:
+        """Return `[rows, 1, 1]`: where each batch row's keys begin once the rows are laid end to end."""
         return torch.arange(self._rows, dtype=like.dtype, device=like.device)[:, None, None] * self._keys
 
     def _shift(self, indices: Tensor, sign: int) -> Tensor:
         if self._rows == 1:
             return indices
         rows = indices.unflatten(0, (self._rows, self._queries))
-        return torch.where(rows < 0, rows, rows + sign * self._first_keys(rows)).flatten(0, 1)
+        return torch.where(rows < 0, rows, rows + sign * self._key_offsets(rows)).flatten(0, 1)
 
-    def _flat(self, name: str, tensor: Tensor, shape: tuple[int | None, ...], types: tuple[torch.dtype, ...]) -> Tensor:
+    def _flatten(
+        self, name: str, tensor: Tensor, shape: tuple[int | None, ...], types: tuple[torch.dtype, ...]
+    ) -> Tensor:
         self._check(name, tensor, shape, types)
         return tensor.flatten(0, len(self._batch))
 
     def _check(self, name: str, tensor: Tensor, shape: tuple[int | None, ...], types: tuple[torch.dtype, ...]) -> None:
-        self._check_whole(name, tensor, (*self._batch, *shape), types)
+        self._check_exact(name, tensor, (*self._batch, *shape), types)
 
-    def _check_whole(
+    def _check_exact(
         self, name: str, tensor: Tensor, wanted: tuple[int | None, ...], types: tuple[torch.dtype, ...]
     ) -> None:
         _require_tensor(name, tensor)
@@ -204,14 +224,18 @@ class Call:
             raise ValueError(f"{name} is on {tensor.device}, but the query is on {self._device}.")
 
 
-def _log_sum_exp(stats: Stats) -> Tensor:
+def _log_sum_exp(stats: SoftmaxStats) -> Tensor:
     # Masked on both sides of the logarithm, so that a query without keys passes on no gradient, not even a NaN.
     empty = stats.sum == 0
     return (stats.max + stats.sum.masked_fill(empty, 1).log()).masked_fill(empty, -torch.inf)
 
 
 def _distinct(indices: Tensor, unused: Tensor) -> Tensor:
-    """Sorting them would cost as much as their selection, so only a host that finds them out of order does."""
+    """Return a tensor that is all true if no query names a key twice.
+
+    Sorting the indices would cost as much as selecting them. So they are sorted only if the host can see that they are
+    out of order, and otherwise only neighbours are compared.
+    """
     before, after = indices[:, :-1], indices[:, 1:]
     if _host_may_read(indices) and not (((before < after) & ~unused[:, :-1]) | unused[:, 1:]).all():
         ordered = indices.sort().values
@@ -230,7 +254,10 @@ def _require_tensor(name: str, value: object) -> None:
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Check values without making the host wait for a GPU, or breaking a compiled graph."""
+    """Check a condition without making the host wait for a GPU, and without breaking a compiled graph.
+
+    On a GPU or in a compiled graph, it becomes an asynchronous assertion. Elsewhere it raises `ValueError`.
+    """
     if _host_may_read(condition):
         if not condition.all():
             raise ValueError(message)

@@ -1,12 +1,13 @@
-"""What a backend is given, and what it must provide.
+"""The interface between the operators and a backend.
 
-Backends see one checked form only: no batch dimension (rows are laid end to end), and no missing rope (it has width
-0). `S` counts queries, `T` keys, `N` heads, `G` key heads and `I` indexer heads.
+The operators check their arguments and bring them into one form, so a backend sees no batch dimension (the batch's rows
+are laid end to end) and no missing rope part (it has width 0). `S` counts queries, `T` keys, `N` heads, `G` key heads
+and `I` indexer heads. Two arguments say which keys a query sees:
 
-    ranges    int `[S, 2]`: the keys `[start, end)` of each query, on the host or the device
-    indices   int `[S, topk]`: key rows, negative for an unused slot
+- `ranges` is an integer tensor `[S, 2]`, on the host or on the device, with the keys `[start, end)` of each query.
+- `indices` is an integer tensor `[S, topk]` of key rows, in which a negative number marks an unused slot.
 
-The sparse operators get the ranges that their indices were chosen from, if the caller gave them.
+A sparse operator also gets the ranges that its indices were chosen from, if the caller passed them.
 """
 
 import math
@@ -16,6 +17,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+__all__ = [
+    "AttentionInputs",
+    "AttentionOutputs",
+    "Backend",
+    "CallKind",
+    "Expansions",
+    "IndexerInputs",
+    "SoftmaxStats",
+    "Teacher",
+]
+
 SPARSE_SCRATCH = 2**30
 """The most half-precision values, such as probabilities, that sparse attention on a GPU holds between its kernels."""
 DENSE_WEIGHTS = 2**30
@@ -24,42 +36,78 @@ SCORES = 2**27
 """The most index scores and target probabilities that a GPU holds at once."""
 
 
-class Attention(NamedTuple):
-    """The inputs of the logits `scale * (query . key + query_rope . key_rope)`."""
+class AttentionInputs(NamedTuple):
+    """The inputs of the logits `scale * (query . key + query_rope . key_rope)`.
 
-    query: Tensor  # [S, N, D]
-    key: Tensor  # [T, G, D]
-    query_rope: Tensor  # [S, N, R]
-    key_rope: Tensor  # [T, G, R]
+    Attributes:
+        query: `[S, N, D]`.
+        key: `[T, G, D]`. Head `n` reads the key head `n // (N // G)`.
+        query_rope: `[S, N, R]`. `R` may be 0.
+        key_rope: `[T, G, R]`.
+        scale: The factor of the logits.
+    """
+
+    query: Tensor
+    key: Tensor
+    query_rope: Tensor
+    key_rope: Tensor
     scale: float
 
-    def detach(self) -> "Attention":
-        return Attention(
+    def detach(self) -> "AttentionInputs":
+        """Return the same inputs, detached from the autograd graph."""
+        return AttentionInputs(
             self.query.detach(), self.key.detach(), self.query_rope.detach(), self.key_rope.detach(), self.scale
         )
 
 
-class Indexer(NamedTuple):
-    """The inputs of the scores `sum over heads of weight * relu(query . key)`."""
+class IndexerInputs(NamedTuple):
+    """The inputs of the index scores `sum over heads of weight * relu(query . key)`.
 
-    query: Tensor  # [S, I, D]
-    key: Tensor  # [T, D]
-    weights: Tensor  # [S, I]
+    Attributes:
+        query: `[S, I, E]`.
+        key: `[T, E]`.
+        weights: `[S, I]`. Its dtype may differ from the query's.
+    """
+
+    query: Tensor
+    key: Tensor
+    weights: Tensor
 
 
 class Expansions(NamedTuple):
-    """From a latent, which then stands in `Attention.key`, to every head's key and value."""
+    """The matrices that turn a latent `[T, 1, C]` into every head's key and value.
 
-    key: Tensor  # [C, N, D]
-    value: Tensor  # [C, N, V]
-    applied: bool
-    """Whether it is cheaper to apply them to the latent than to the queries and the output."""
+    A latent operator gets the latent as `AttentionInputs.key`.
+
+    Attributes:
+        key: `[C, N, D]`.
+        value: `[C, N, V]`.
+        should_expand: Whether it is cheaper to apply the matrices to the latent than to the queries and the output.
+    """
+
+    key: Tensor
+    value: Tensor
+    should_expand: bool
+
+    def expand_keys(self, attention: AttentionInputs) -> AttentionInputs:
+        """Return the inputs with a key `[T, N, D]` and a rope key `[T, N, R]` in place of the latent's."""
+        key = torch.tensordot(attention.key[:, 0], self.key, 1)
+        return attention._replace(key=key, key_rope=attention.key_rope.expand(-1, key.shape[1], -1))
+
+    def expand_values(self, latent: Tensor) -> Tensor:
+        """Return the values `[T, N, V]` of a latent `[T, 1, C]`."""
+        return torch.tensordot(latent[:, 0], self.value, 1)
 
 
-class Stats(NamedTuple):
-    """A softmax's statistics: `[S, N]` for attention, `[S]` for the indexer. Zero for a query without keys.
+class SoftmaxStats(NamedTuple):
+    """A softmax's statistics, `[S, N]` for attention and `[S]` for the indexer.
 
-    Attention's `sum` is differentiable with `max` held constant, so that `max + log(sum)` has the right gradient.
+    They are fp32, or fp64 for fp64 inputs. Both are 0 for a query without keys.
+
+    Attributes:
+        max: Each row's largest logit. It has no gradient.
+        sum: Each row's sum of `exp(logit - max)`. If `CallKind.lse` is set, it must be differentiable with `max` held
+            constant, so that `max + log(sum)` has the right gradient.
     """
 
     max: Tensor
@@ -67,24 +115,61 @@ class Stats(NamedTuple):
 
 
 class AttentionOutputs(NamedTuple):
-    output: Tensor  # [S, N, V]
-    stats: Stats
+    """What a backend's attention returns.
+
+    Attributes:
+        output: `[S, N, V]`, in the query's dtype. It is 0 for a query without keys.
+        stats: The softmax's statistics.
+        target: `[S, topk]`, only if it was asked for: each slot's probability, averaged over the heads. It is 0 for an
+            unused slot, and has no gradient.
+    """
+
+    output: Tensor
+    stats: SoftmaxStats
     target: Tensor | None = None
-    """`[S, topk]`, if it was asked for: each slot's probability, averaged over the heads."""
 
 
 class Teacher(NamedTuple):
-    """What an indexer loss is told about the attention that it imitates."""
+    """What an indexer loss is given about the attention that the indexer imitates.
 
-    stats: Stats
+    Attributes:
+        stats: Attention's softmax statistics.
+        head_weights: `[S, N]`: each head's weight in the target, in place of `1 / N`. Each row sums to 1.
+        target: `[S, topk]`, from sparse attention. With it, the loss need not compute attention's logits.
+    """
+
+    stats: SoftmaxStats
     head_weights: Tensor | None = None
-    """`[S, N]`, in place of 1 / N. Each row sums to 1."""
     target: Tensor | None = None
-    """Sparse attention's own, which spares the loss the logits."""
 
 
-class Shape(NamedTuple):
-    """What decides which code a call runs: everything but the numbers of tokens. 0 means that the call has none."""
+class CallKind(NamedTuple):
+    """Everything about a call that decides which code runs, which is all but the numbers of tokens.
+
+    A size is 0, and a dtype `None`, if the operator has no such input. A latent operator is described by the sparse or
+    dense operator that it runs.
+
+    Attributes:
+        operator: The name of one of the six operators.
+        device: The device of the inputs.
+        dtype: The dtype of attention's inputs.
+        heads: `N`.
+        key_heads: `G`.
+        width: `D`, the width of a key without its rope part.
+        rope: `R`, the width of the rope part.
+        value: `V`, or `None` if the value is the key itself.
+        index_dtype: The dtype of the indexer's query and key.
+        weights_dtype: The dtype of the indexer's weights.
+        index_heads: `I`.
+        index_width: `E`.
+        topk: The number of slots of each query.
+        in_blocks: Whether this is the expanded form of a latent call, whose keys may come one block at a time.
+        lse: Whether attention's log-sum-exp must be differentiable.
+        target: Whether sparse attention returns the target, or its loss is given the target.
+        head_weights: Whether the loss is given head weights.
+        head_width: In sparse latent attention, the width of a head's expanded key.
+        head_value: In sparse latent attention, the width of a head's expanded value.
+    """
 
     operator: str
     device: torch.device
@@ -94,52 +179,50 @@ class Shape(NamedTuple):
     width: int = 0
     rope: int = 0
     value: int | None = None
-    """`None` if the value is the key."""
     index_dtype: torch.dtype | None = None
     weights_dtype: torch.dtype | None = None
     index_heads: int = 0
     index_width: int = 0
     topk: int = 0
     in_blocks: bool = False
-    """Whether each query's keys come a block at a time."""
     lse: bool = False
-    """Whether attention's log-sum-exp must be differentiable."""
     target: bool = False
-    """Whether sparse attention returns the target, or its loss is given it."""
     head_weights: bool = False
     head_width: int = 0
-    """Of a head's own key in sparse latent attention, which expands short documents. The next is of its value."""
     head_value: int = 0
 
     @classmethod
     def of(
         cls,
         operator: str,
-        attention: Attention | None = None,
+        attention: AttentionInputs | None = None,
         value: Tensor | None = None,
-        indexer: Indexer | None = None,
+        indexer: IndexerInputs | None = None,
         topk: int = 0,
-    ) -> "Shape":
+    ) -> "CallKind":
+        """Read the kind of a call from those of its inputs that the operator has."""
         first = attention or indexer
         assert first is not None
-        shape = cls(operator, first.query.device, topk=topk)
+        kind = cls(operator, first.query.device, topk=topk)
         if attention:
             query, key, query_rope = attention[:3]
-            shape = shape._replace(dtype=query.dtype, heads=query.shape[1], key_heads=key.shape[1], width=key.shape[2])
-            shape = shape._replace(
+            kind = kind._replace(dtype=query.dtype, heads=query.shape[1], key_heads=key.shape[1], width=key.shape[2])
+            kind = kind._replace(
                 rope=query_rope.shape[2], value=None if value is None or value is key else value.shape[2]
             )
         if indexer:
             _, heads, width = indexer.query.shape
-            shape = shape._replace(index_dtype=indexer.query.dtype, index_heads=heads, index_width=width)
-            shape = shape._replace(weights_dtype=indexer.weights.dtype)
-        return shape
+            kind = kind._replace(index_dtype=indexer.query.dtype, index_heads=heads, index_width=width)
+            kind = kind._replace(weights_dtype=indexer.weights.dtype)
+        return kind
 
-    def taught_by(self, teacher: Teacher) -> "Shape":
+    def with_teacher(self, teacher: Teacher) -> "CallKind":
+        """Return the kind of a loss that is given this teacher."""
         return self._replace(target=teacher.target is not None, head_weights=teacher.head_weights is not None)
 
     @property
     def dtypes(self) -> set[torch.dtype]:
+        """The dtypes of attention's inputs and of the indexer's, without that of the indexer's weights."""
         return {dtype for dtype in (self.dtype, self.index_dtype) if dtype is not None}
 
     def __str__(self) -> str:
@@ -147,56 +230,86 @@ class Shape(NamedTuple):
 
 
 class Backend(Protocol):
-    """The operators, differentiable. `value` is `attention.key` itself where the caller passed one tensor."""
+    """The operators that a backend provides. `register_backend` takes an object with any of the first six.
 
-    def lightning_indexer(self, indexer: Indexer, ranges: Tensor, topk: int) -> Tensor: ...
+    Autocast is off while they run. Attention must be differentiable in its five tensors, and a loss in the indexer's
+    three. `value` is `attention.key` itself if the caller passed one tensor as both.
+    """
+
+    def lightning_indexer(self, indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
+        """Select each query's `topk` best keys in its range. Ties go to the earlier key.
+
+        Returns:
+            int32 `[S, topk]`: key rows in ascending order, then -1 for each unused slot.
+        """
 
     def sparse_attention(
-        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
-    ) -> AttentionOutputs: ...
+        self, attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+    ) -> AttentionOutputs:
+        """Compute `softmax(logits) @ value` over each query's selected keys.
+
+        `value` is `[T, G, V]`. The result holds the target if, and only if, `with_target` is set.
+        """
 
     def sparse_indexer_loss(
-        self, attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
-    ) -> Tensor: ...
+        self,
+        attention: AttentionInputs,
+        teacher: Teacher,
+        indexer: IndexerInputs,
+        indices: Tensor,
+        ranges: Tensor | None,
+    ) -> Tensor:
+        """Compute the scalar `KL(target || softmax(index scores))` over the selected keys, summed over the queries."""
 
-    def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs: ...
+    def dense_attention(self, attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+        """Compute `softmax(logits) @ value` over each query's key range. `value` is `[T, G, V]`."""
 
-    def indexer_softmax_stats(self, indexer: Indexer, ranges: Tensor) -> Stats: ...
+    def indexer_softmax_stats(self, indexer: IndexerInputs, ranges: Tensor) -> SoftmaxStats:
+        """Compute the statistics `[S]` of the index scores' softmax over each query's key range."""
 
     def dense_indexer_loss(
-        self, attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
-    ) -> Tensor: ...
+        self,
+        attention: AttentionInputs,
+        teacher: Teacher,
+        indexer: IndexerInputs,
+        index_stats: SoftmaxStats,
+        ranges: Tensor,
+    ) -> Tensor:
+        """Compute the scalar `KL(target || softmax(index scores))` over the key ranges, summed over the queries."""
 
     def latent_attention(
         self,
-        attention: Attention,
+        attention: AttentionInputs,
         expansions: Expansions,
         indices: Tensor | None,
         ranges: Tensor | None,
         with_target: bool,
-    ) -> AttentionOutputs: ...
+    ) -> AttentionOutputs:
+        """Compute attention on a latent and its expansions. The call is dense if `indices` is `None`."""
 
     def latent_indexer_loss(
         self,
-        attention: Attention,
+        attention: AttentionInputs,
         expansions: Expansions,
         teacher: Teacher,
-        indexer: Indexer,
+        indexer: IndexerInputs,
         indices: Tensor | None,
         ranges: Tensor | None,
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Compute the indexer loss on a latent and its key expansion. The call is dense if `indices` is `None`."""
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype of statistics, losses and sums: fp32, or fp64 for fp64 inputs."""
+    """Return the dtype of statistics, losses and accumulators: fp32, or fp64 for fp64 inputs."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """It would round the sums that the operators promise to keep in fp32."""
+    """Turn autocast off, since it would downcast the sums that the operators keep in fp32."""
     return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 
 
 def exp_(tensor: Tensor) -> Tensor:
+    """Compute `exp` in place."""
     # On a CPU `exp2` is 3 times faster than `exp`, and 40 times where the result underflows.
     return tensor.mul_(math.log2(math.e)).exp2_()

@@ -1,4 +1,4 @@
-"""Which backend runs a call, and why."""
+"""Choose the backend that runs a call, and record why."""
 
 import logging
 import warnings
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from . import reference, tiled
-from .backend import Backend, Shape, without_autocast
+from .backend import Backend, CallKind, without_autocast
+from .registered import RegisteredBackend
 from .self_check import mismatch
 
 _LOG = logging.getLogger("longshard.kernels")
@@ -22,79 +23,169 @@ _FOR_DEVICE = {"cpu": "numba", "cuda": "triton", "npu": "npu"}
 
 
 class DeviceBackend(Protocol):
-    """The package of a backend that takes only some calls."""
+    """A backend that supports only some calls: one of the built-in packages, or a `RegisteredBackend`."""
 
     OPERATORS: Backend
 
-    def objection(self, shape: Shape) -> str | None:
-        """Why it cannot take a kind of call, if it cannot."""
+    def unsupported_reason(self, kind: CallKind) -> str | None:
+        """Return why the backend cannot run this kind of call, or `None` if it can."""
 
-    def keys_objection(self, shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> str | None:
-        """Likewise, for one call's key ranges, and for its indices unless they are known to be the indexer's."""
+    def unsupported_keys_reason(self, kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> str | None:
+        """Return why the backend cannot run one call's key ranges or indices, or `None` if it can.
+
+        `indices` is `None` if they are known to come from `lightning_indexer`.
+        """
 
 
 class Choice(NamedTuple):
+    """The record of which backend ran one kind of call.
+
+    Attributes:
+        operator: The operator's name, such as `"sparse_attention"`.
+        shape: The call's device, dtypes, head counts, widths and options, as text.
+        backend: The name of the backend that ran it.
+        reason: Why that backend was chosen.
+    """
+
     operator: str
     shape: str
     backend: str
     reason: str
 
 
-_CHOICES: dict[tuple[Shape, str, str], Choice] = {}
+_CHOICES: dict[tuple[CallKind, str, str], Choice] = {}
 _LOADED: dict[str, DeviceBackend] = {}
+_REGISTERED: dict[str, DeviceBackend] = {}
+_REGISTERED_FOR_DEVICE: dict[str, str] = {}
 
 
 def backend_choices() -> list[Choice]:
-    """Each kind of call that this process has made, with the backend that ran it and why. They are logged too."""
+    """List each kind of call that this process has made, with the backend that ran it and the reason.
+
+    The logger `longshard.kernels` reports the same at level `INFO`.
+
+    Returns:
+        The choices, in the order in which they were first made.
+    """
     return list(_CHOICES.values())
 
 
+def register_backend(name: str, backend: object, *, default_for: str | None = None) -> None:
+    """Add a backend of your own to this process.
+
+    The latent operators are derived from the backend's sparse and dense ones. They then hold all the absorbed queries
+    or expanded keys of a call at once.
+
+    Args:
+        name: What to pass as an operator's `backend`. Registering a name again replaces the earlier backend.
+        backend: An object or a module with any of the six operators of `longshard.kernels.backend.Backend`. It may
+            also have `unsupported_reason(kind)`, which takes a `CallKind` and returns why the backend cannot run that
+            kind of call, or `None` if it can.
+        default_for: A device type, such as `"cuda"`, on which `backend=None` tries this backend first. Each kind of
+            call is then compared with the `"torch"` backend at its first use. A call that the backend does not support,
+            or gets wrong, goes to the device's built-in backend.
+
+    Raises:
+        ValueError: If `name` is empty or a built-in backend's, `backend` is a class or has none of the operators, or
+            `default_for` is not a device type.
+    """
+    if not name or name in _PORTABLE or name in _DEVICE_BACKENDS:
+        raise ValueError(f"A backend needs a name of its own, not {name!r}.")
+    try:
+        device_type = None if default_for is None else torch.device(default_for).type
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"default_for must be a device type, such as 'cuda', not {default_for!r}.") from error
+    _REGISTERED[name] = RegisteredBackend(backend)
+    for earlier in [device for device, default in _REGISTERED_FOR_DEVICE.items() if default == name]:
+        del _REGISTERED_FOR_DEVICE[earlier]
+    if device_type:
+        _REGISTERED_FOR_DEVICE[device_type] = name
+    _failed_check.cache_clear()  # it may hold the results of an earlier backend of this name
+
+
 @contextmanager
-def running(name: str | None, shape: Shape, ranges: Tensor | None, indices: Tensor | None = None) -> Iterator[Backend]:
-    with without_autocast(shape.device):
-        yield choose(name, shape, ranges, indices)
+def dispatch(
+    name: str | None, kind: CallKind, ranges: Tensor | None, indices: Tensor | None = None
+) -> Iterator[Backend]:
+    """Yield the backend that runs a call, with autocast turned off."""
+    with without_autocast(kind.device):
+        yield _choose(name, kind, ranges, indices)
 
 
-def choose(name: str | None, shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> Backend:
-    if name is not None and name not in (names := [*_PORTABLE, *_DEVICE_BACKENDS]):
-        raise ValueError(f"backend must be None or one of {', '.join(names)}, not {name!r}.")
-    chosen = preferred(name, shape.device)
-    reason = "asked for" if name else f"the fastest on {shape.device.type}"
-    if chosen in _DEVICE_BACKENDS:
-        objection = _objection(chosen, name is None, *shape) or _LOADED[chosen].keys_objection(shape, ranges, indices)
-        if objection and name:
-            raise ValueError(f"backend={name!r} cannot run this {shape.operator}: {objection}. Pass backend=None.")
-        if objection:
-            chosen, reason = "torch", f"not {chosen}: {objection}"
-    if not torch.compiler.is_compiling() and (shape, chosen, reason) not in _CHOICES:
-        choice = _CHOICES[shape, chosen, reason] = Choice(shape.operator, str(shape), chosen, reason)
-        _LOG.info("%s (%s) runs on %s: %s", *choice)
-    return _PORTABLE[chosen] if chosen in _PORTABLE else _LOADED[chosen].OPERATORS
+def returns_target(name: str | None, kind: CallKind, wanted: bool | Literal["auto"]) -> bool:
+    """Decide whether a sparse attention call returns the target.
 
-
-def returns_target(name: str | None, shape: Shape, wanted: bool | Literal["auto"]) -> bool:
-    """Whether a sparse attention call returns the target. "auto" leaves it out where Ascend's kernels then run."""
+    `"auto"` leaves the target out if the preferred backend can run the call only without it.
+    """
     if wanted != "auto":
         return bool(wanted)
-    return preferred(name, shape.device) != "npu" or _objection("npu", name is None, *shape) is not None
+    for candidate in _candidates(name, kind.device):
+        if candidate == "npu" or candidate in _REGISTERED:  # all the others support the target
+            for with_target in (True, False):
+                if _refusal(candidate, name is None, *kind._replace(target=with_target)) is None:
+                    return with_target
+    return True
 
 
 def preferred(name: str | None, device: torch.device) -> str:
-    """The backend that runs a call unless it objects."""
+    """Return the backend that was asked for, or else the device's built-in one."""
     return name or _FOR_DEVICE.get(device.type, "torch")
 
 
+def _candidates(name: str | None, device: torch.device) -> list[str]:
+    """List the backends to try, in order."""
+    if name:
+        return [name]
+    registered = [_REGISTERED_FOR_DEVICE[device.type]] if device.type in _REGISTERED_FOR_DEVICE else []
+    return [*registered, preferred(None, device), "torch"]
+
+
+def _choose(name: str | None, kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> Backend:
+    if name is not None and name not in (names := [*_PORTABLE, *_DEVICE_BACKENDS, *_REGISTERED]):
+        raise ValueError(f"backend must be None or one of {', '.join(names)}, not {name!r}.")
+    refusals = []
+    for chosen in _candidates(name, kind.device):
+        if chosen in _PORTABLE:
+            break
+        refusal = _refusal(chosen, name is None, *kind) or _named(chosen).unsupported_keys_reason(kind, ranges, indices)
+        if not refusal:
+            break
+        if name:
+            raise ValueError(f"backend={name!r} cannot run this {kind.operator}: {refusal}. Pass backend=None.")
+        refusals.append(f"not {chosen}: {refusal}")
+    if not torch.compiler.is_compiling():
+        default = (
+            f"registered for {kind.device.type}" if chosen in _REGISTERED else f"the fastest on {kind.device.type}"
+        )
+        _record(kind, chosen, "asked for" if name else "; ".join(refusals) or default)
+    return _PORTABLE[chosen] if chosen in _PORTABLE else _named(chosen).OPERATORS
+
+
+def _record(kind: CallKind, backend: str, reason: str) -> None:
+    if (kind, backend, reason) not in _CHOICES:
+        choice = _CHOICES[kind, backend, reason] = Choice(kind.operator, str(kind), backend, reason)
+        _LOG.info("%s (%s) runs on %s: %s", *choice)
+
+
+def _named(name: str) -> DeviceBackend:
+    return _REGISTERED[name] if name in _REGISTERED else _LOADED[name]
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _objection(name: str, checked: bool, *fields: Any) -> str | None:
-    """`torch.compile` runs this while it traces, and can pass it nothing but constants."""
-    shape = Shape(*fields)
-    if objection := _load(name) or _LOADED[name].objection(shape):
-        return objection
-    return _failed_check(name, shape, torch.are_deterministic_algorithms_enabled()) if checked else None
+def _refusal(name: str, checked: bool, *fields: Any) -> str | None:
+    """Return why a backend cannot run a kind of call. With `checked`, it must also pass the first-use check.
+
+    `fields` are those of a `CallKind`: `torch.compile` runs this while it traces, and can pass only constants.
+    """
+    kind = CallKind(*fields)
+    if reason := (None if name in _REGISTERED else _load(name)) or _named(name).unsupported_reason(kind):
+        return reason
+    return _failed_check(name, kind, torch.are_deterministic_algorithms_enabled()) if checked else None
 
 
 @cache
 def _load(name: str) -> str | None:
+    """Import a built-in backend, or return why that failed."""
     try:
         _LOADED[name] = cast(DeviceBackend, import_module(_DEVICE_BACKENDS[name], __package__))
     except ImportError as error:
@@ -103,12 +194,11 @@ def _load(name: str) -> str | None:
 
 
 @cache
-def _failed_check(name: str, shape: Shape, _deterministic: bool) -> str | None:
-    """Once for each kind of call. Deterministic mode runs other code, so it is a kind of its own."""
-    # Ascend's backward has no way not to rely on the rounded output.
-    if fault := mismatch(_LOADED[name].OPERATORS, tiled.OPERATORS, shape, shared_mean=name != "npu"):
-        message = (
-            f"The {name} backend failed its check of {shape.operator} ({shape}): {fault}. The torch backend takes over."
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _failed_check(name: str, kind: CallKind, _deterministic: bool) -> str | None:
+    """Run the first-use check once for each kind of call, and again in deterministic mode, which runs other code."""
+    # Ascend's backward always reads the rounded output, so keys that share a mean would always fail there.
+    if fault := mismatch(_named(name).OPERATORS, tiled.OPERATORS, kind, shared_mean=name != "npu"):
+        successor = preferred(None, kind.device) if name in _REGISTERED else "torch"
+        message = f"The {name} backend failed its check of {kind.operator} ({kind}): {fault}."
+        warnings.warn(f"{message} The {successor} backend takes over.", RuntimeWarning, stacklevel=2)
     return fault

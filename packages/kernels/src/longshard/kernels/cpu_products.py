@@ -1,10 +1,11 @@
-"""Avoid torch's slow matrix products on a CPU.
+"""Avoid torch's slow matmuls on a CPU.
 
-Without instructions for a half-precision dtype, its products are tens of times slower than in fp32.
+If the processor has no instructions for a half-precision dtype, matmuls in that dtype are tens of times slower than in
+fp32.
 
-On AMD processors, torch's default library runs fp32 products at half of oneDNN's rate. torch hands an fp32 product to
-oneDNN only if that is allowed to round to bf16. On x86, oneDNN does so only with AMX. Without AMX, the permission
-changes nothing but the library, and the products stay in fp32.
+On AMD processors, torch's default library runs fp32 matmuls at half of oneDNN's rate. torch hands an fp32 matmul to
+oneDNN only if oneDNN is allowed to downcast to bf16. On x86, oneDNN downcasts only with AMX. Without AMX, the
+permission changes nothing but the library, and the matmuls stay in fp32.
 """
 
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ _BEFORE: list[str] = []
 
 
 def matmul_dtype(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
-    """The dtype to multiply in: `dtype`, by default the tensor's, or fp32 where its device is slow at that."""
+    """Return the dtype to run a matmul in: `dtype` (by default the tensor's), or fp32 if the device is slow at that."""
     dtype = dtype or tensor.dtype
     return (
         torch.float32
@@ -37,7 +38,7 @@ def _has_instructions(bf16: bool) -> bool:
 
 @cache
 def _native_dtypes() -> tuple[bool, bool]:
-    """Whether this CPU multiplies fp16, and bf16."""
+    """Return whether this CPU has matmul instructions for fp16, and for bf16."""
     if not torch.backends.mkldnn.is_available():
         return False, False
     # With AVX-512 but without its bf16 instructions, oneDNN emulates them.
@@ -47,7 +48,15 @@ def _native_dtypes() -> tuple[bool, bool]:
 
 @contextmanager
 def fast_cpu_products(device_type: str = "cpu") -> Iterator[None]:
-    """Run fp32 products on oneDNN, where that is faster and as exact. The setting is the whole process's."""
+    """Run fp32 matmuls on oneDNN inside this block, on processors where that is faster and just as exact.
+
+    Those processors have AVX-512 BF16 and no AMX, as AMD's do. The block sets
+    `torch.backends.mkldnn.matmul.fp32_precision`, which holds for the whole process. Inside it, torch's older
+    `get_float32_matmul_precision()` raises an error.
+
+    Args:
+        device_type: The type of the device that the block computes on. For any but `"cpu"`, nothing changes.
+    """
     with _on_onednn() if device_type == "cpu" and _stays_exact() else nullcontext():
         yield
 
@@ -69,7 +78,7 @@ def _on_onednn() -> Iterator[None]:
 def _stays_exact() -> bool:
     if not _native_dtypes()[1] or not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
         return False
-    # Tried too, in case a later oneDNN learns to round here.
+    # The result is also tested, in case a later oneDNN does downcast on such a processor.
     with _on_onednn(), torch.autocast("cpu", enabled=False):
         fine = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
         return torch.equal(fine @ torch.eye(256, dtype=torch.float32, device="cpu"), fine)

@@ -1,4 +1,4 @@
-"""Multiply each run of rows by a matrix of its own, as experts do, without making the host wait for the device."""
+"""The grouped matmul of experts, which multiplies each run of rows by its own matrix without making the host wait."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,17 +13,17 @@ from .cpu_products import matmul_dtype
 
 
 class Groups(NamedTuple):
-    """The runs of rows."""
+    """The runs of consecutive rows that share a matrix."""
 
     ends: Tensor
-    """int32 `[groups]` on the rows' device: where each run ends. The last ends with the rows."""
+    """int32 `[groups]`, on the rows' device: where each run ends. The last entry is the number of rows."""
     sizes: Sequence[int] | None = None
-    """Their lengths, if the host knows them. Otherwise it reads `ends` where the device has no grouped kernel."""
+    """The runs' lengths, if the host knows them. Without them, a device with no grouped kernel must read `ends`."""
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups, *, unread: bool = False) -> Tensor:
-    """`torch.nn.functional.linear`, with `weight[g]` for the rows of group `g`.
+    """Compute `rows @ weight[g].T` for the rows of each group `g`.
 
     Args:
         rows: `[rows, in]`, in the order of their groups.
@@ -39,26 +39,26 @@ def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups, *, unread: bool
 
 
 def has_ascend_kernel(tensor: Tensor) -> bool:
-    """Whether `npu_grouped_matmul` takes this tensor. torch's own grouped matmul is a loop there, which waits."""
+    """Return whether `npu_grouped_matmul` takes this tensor. On Ascend, torch's own version makes the host wait."""
     return tensor.device.type == "npu" and tensor.itemsize == 2 and hasattr(torch.ops.npu, "npu_grouped_matmul")
 
 
 def _has_cuda_kernel(left: Tensor, right: Tensor) -> bool:
     if left.device.type != "cuda" or left.dtype != torch.bfloat16:
         return False
-    # Its matrices' rows must be multiples of 16 bytes.
+    # The kernel needs rows that are multiples of 16 bytes.
     aligned = all(stride == 1 or stride % 8 == 0 for stride in (*left.stride(), *right.stride()))
     return aligned and right.shape[-1] % 8 == 0 and torch.cuda.get_device_capability(left.device)[0] in (9, 10)
 
 
 def _matmul(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
-    """`[rows, k] x [groups, k, n] -> [rows, n]`, or `[m, rows] x [rows, n] -> [groups, m, n]`."""
+    """Compute `[rows, k] @ [groups, k, n] -> [rows, n]`, or `[m, rows] @ [rows, n] -> [groups, m, n]`."""
     sums_rows, count = right.ndim == 2, len(groups.ends)
     if count > 1 and has_ascend_kernel(left):
-        products: list[Tensor] = torch.ops.npu.npu_grouped_matmul(
+        outputs: list[Tensor] = torch.ops.npu.npu_grouped_matmul(
             [left], [right], group_list=groups.ends.long(), split_item=3, group_type=2 * sums_rows, group_list_type=0
         )
-        return products[0]
+        return outputs[0]
     if count > 1 and _has_cuda_kernel(left, right):
         return functional.grouped_mm(left, right, offs=groups.ends)
 
@@ -73,13 +73,13 @@ def _matmul(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         output = left.new_empty(len(left), right.shape[2])
         parts = zip(left.split(sizes), right, output.split(sizes), strict=True)
     dtype = matmul_dtype(left)
-    for first, second, product in parts:
+    for first, second, out in parts:
         if not first.numel():
-            product.zero_()
+            out.zero_()
         elif dtype == left.dtype:
-            torch.mm(first, second, out=product)
+            torch.mm(first, second, out=out)
         else:
-            product.copy_(first.to(dtype) @ second.to(dtype))
+            out.copy_(first.to(dtype) @ second.to(dtype))
     return output
 
 

@@ -1,17 +1,17 @@
-"""The operators as a model needs them: on the compressed keys and the matrices that expand them.
+"""The operators for multi-head latent attention, which take the compressed keys and the matrices that expand them.
 
-They equal the others on expanded keys, or on absorbed queries, and hold neither in memory whole. Shapes are named
-as in `operators.py`, and `C` is the latent's width.
+They give the same results as the other operators on expanded keys or absorbed queries, but never hold all of either in
+memory. The package's docstring explains the letters in the shapes.
 """
 
 from typing import Literal
 
 from torch import Tensor
 
-from .arguments import Call
-from .backend import Attention, Expansions, Indexer, Shape
-from .choice import preferred, returns_target, running
-from .latent.problem import expansion_pays
+from .arguments import CallContext
+from .backend import AttentionInputs, CallKind, Expansions, IndexerInputs
+from .choice import dispatch, preferred, returns_target
+from .latent.problem import expansion_is_faster
 
 
 def latent_attention(
@@ -30,13 +30,16 @@ def latent_attention(
     check_indices: bool = True,
     backend: str | None = None,
 ) -> tuple[Tensor, ...]:
-    """Attend with the keys `latent @ key_expansion[:, n]` for head `n`, and its values likewise.
+    """Compute sparse or dense attention on a latent, without expanding all its keys and values.
+
+    Head `n` has the keys `latent @ key_expansion[:, n]` and the values `latent @ value_expansion[:, n]`. The logits are
+    `scale * (query . key + query_rope . key_rope)`.
 
     Args:
-        query: `[B, S, N, D]`.
+        query: `[B, S, N, D]`, attention's query.
         latent: `[B, T, 1, C]`, the compressed keys and values.
-        key_expansion: `[C, N, D]`.
-        value_expansion: `[C, N, V]`.
+        key_expansion: `[C, N, D]`, the matrices that make each head's key from the latent.
+        value_expansion: `[C, N, V]`, the matrices that make each head's value from the latent.
         query_rope: `[B, S, N, R]`, an optional second part of the query.
         key_rope: `[B, T, 1, R]`, given if `query_rope` is.
         scale: The factor of the logits.
@@ -49,7 +52,7 @@ def latent_attention(
             the device's own kernels, as on Ascend.
         check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
             only for what `lightning_indexer` returned for these `key_ranges`.
-        backend: A backend's name. `None` picks the fastest that takes the call.
+        backend: A backend's name. `None` picks the fastest one that supports the call.
 
     Returns:
         The output `[B, S, N, V]`, then `softmax_max` and `softmax_sum` `[B, 1, S, N]`, which carry no gradient. A query
@@ -58,18 +61,18 @@ def latent_attention(
         probability, averaged over the heads, without a gradient.
 
     Raises:
-        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot run the call.
     """
-    call = Call(query, latent)
+    call = CallContext(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True)
-    indices, ranges = call.keys(topk_indices, key_ranges, check_indices)
+    indices, ranges = call.visible_keys(topk_indices, key_ranges, check_indices)
     expansions = _expansions(call, attention, key_expansion, value_expansion, indices)
     if return_target and indices is None:
         raise ValueError("Only sparse attention returns a target. Pass topk_indices too, or no return_target.")
-    shape = _shape("attention", attention, expansions, None, indices)._replace(lse=return_lse)
-    shape = shape._replace(target=returns_target(backend, shape, return_target))
-    with running(backend, shape, ranges, indices if check_indices else None) as kernels:
-        outputs = kernels.latent_attention(attention, expansions, indices, ranges, shape.target)
+    kind = _call_kind("attention", attention, expansions, None, indices)._replace(lse=return_lse)
+    kind = kind._replace(target=returns_target(backend, kind, return_target))
+    with dispatch(backend, kind, ranges, indices if check_indices else None) as kernels:
+        outputs = kernels.latent_attention(attention, expansions, indices, ranges, kind.target)
         return call.attention_result(outputs, return_lse)
 
 
@@ -96,14 +99,14 @@ def latent_indexer_loss(
     """Compute the sparse or the dense indexer loss for `latent_attention`.
 
     Args:
-        query: `[B, S, N, D]`.
+        query: `[B, S, N, D]`, attention's query.
         latent: `[B, T, 1, C]`, the compressed keys and values.
-        key_expansion: `[C, N, D]`.
+        key_expansion: `[C, N, D]`, the matrices that make each head's key from the latent.
         query_index: `[B, S, I, E]`, the indexer's query.
         key_index: `[B, T, 1, E]`, the indexer's key.
         weights: `[B, S, I]`, the weights of the indexer's heads.
         softmax_max: `[B, 1, S, N]`, from `latent_attention` on the same arguments.
-        softmax_sum: `[B, 1, S, N]`, likewise.
+        softmax_sum: `[B, 1, S, N]`, from the same call.
         query_rope: `[B, S, N, R]`, an optional second part of the query.
         key_rope: `[B, T, 1, R]`, given if `query_rope` is.
         scale: The factor of the logits.
@@ -117,50 +120,54 @@ def latent_indexer_loss(
             only.
         check_indices: Whether to check the values of `topk_indices` and `target`, for which an NPU's host must wait.
             Turn it off only for what `lightning_indexer` returned for these `key_ranges`.
-        backend: A backend's name. `None` picks the fastest that takes the call.
+        backend: A backend's name. `None` picks the fastest one that supports the call.
 
     Returns:
         The scalar loss, summed over the queries. Only `query_index`, `key_index` and `weights` get its gradient.
 
     Raises:
-        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot take the call.
+        ValueError: If an argument has a wrong shape, dtype or value, or the named backend cannot run the call.
     """
-    call = Call(query, latent)
+    call = CallContext(query, latent)
     attention = call.attention(query, latent, query_rope, key_rope, scale, latent=True).detach()
     indexer = call.indexer(query_index, key_index, weights)
-    indices, ranges = call.keys(topk_indices, key_ranges, check_indices)
+    indices, ranges = call.visible_keys(topk_indices, key_ranges, check_indices)
     teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices, check_indices)
     expansions = _expansions(call, attention, key_expansion.detach(), None, indices)
     if indices is None and ranges is not None and preferred(backend, query.device) == "npu":
-        from .npu import all_keys  # here, because no other device needs that package
+        from .npu import all_keys  # imported late, because no other device needs that package
 
         # Ascend's dense loss takes only expanded keys. Where those are too wide, its sparse loss may take its place.
-        expansions, check_indices = expansions._replace(applied=True), False
-        absorbed = Shape.of("sparse_indexer_loss", attention, indexer=indexer).taught_by(teacher)
+        expansions, check_indices = expansions._replace(should_expand=True), False
+        absorbed = CallKind.of("sparse_indexer_loss", attention, indexer=indexer).with_teacher(teacher)
         indices = all_keys(absorbed, attention.query.shape[2], ranges)
-    shape = _shape("indexer_loss", attention, expansions, indexer, indices).taught_by(teacher)
-    with running(backend, shape, ranges, indices if check_indices else None) as kernels:
+    kind = _call_kind("indexer_loss", attention, expansions, indexer, indices).with_teacher(teacher)
+    with dispatch(backend, kind, ranges, indices if check_indices else None) as kernels:
         return kernels.latent_indexer_loss(attention, expansions, teacher, indexer, indices, ranges)
 
 
 def _expansions(
-    call: Call, attention: Attention, key: Tensor, value: Tensor | None, indices: Tensor | None
+    call: CallContext, attention: AttentionInputs, key: Tensor, value: Tensor | None, indices: Tensor | None
 ) -> Expansions:
     (queries, _, width), rank, rope = attention.query.shape, attention.key.shape[2], attention.key_rope.shape[2]
     key = call.expansion("key_expansion", key, attention, width)
     value = key[..., :0] if value is None else call.expansion("value_expansion", value, attention, None)
-    return Expansions(key, value, indices is None and expansion_pays(queries, rank, rope, width, value.shape[2]))
+    return Expansions(key, value, indices is None and expansion_is_faster(queries, rank, rope, width, value.shape[2]))
 
 
-def _shape(
-    operator: str, attention: Attention, expansions: Expansions, indexer: Indexer | None, indices: Tensor | None
-) -> Shape:
-    """Of the kernel that runs on each piece."""
-    kind, topk = ("dense", 0) if indices is None else ("sparse", indices.shape[1])
-    shape = Shape.of(f"{kind}_{operator}", attention, indexer=indexer, topk=topk)
+def _call_kind(
+    operator: str,
+    attention: AttentionInputs,
+    expansions: Expansions,
+    indexer: IndexerInputs | None,
+    indices: Tensor | None,
+) -> CallKind:
+    """Describe the sparse or dense call that runs on each piece of a latent call."""
+    prefix, topk = ("dense", 0) if indices is None else ("sparse", indices.shape[1])
+    kind = CallKind.of(f"{prefix}_{operator}", attention, indexer=indexer, topk=topk)
     _, heads, width = expansions.key.shape
     if indices is not None and indexer is None:
-        return shape._replace(head_width=width, head_value=expansions.value.shape[2])
-    if indices is not None or not expansions.applied:
-        return shape
-    return shape._replace(key_heads=heads, width=width, value=expansions.value.shape[2] or None, in_blocks=True)
+        return kind._replace(head_width=width, head_value=expansions.value.shape[2])
+    if indices is not None or not expansions.should_expand:
+        return kind
+    return kind._replace(key_heads=heads, width=width, value=expansions.value.shape[2] or None, in_blocks=True)

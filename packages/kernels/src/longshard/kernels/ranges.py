@@ -1,4 +1,4 @@
-"""Cut queries into tiles with the keys that they see, or keys into blocks with their queries, on the host."""
+"""Plan tiles on the host: tiles of queries with the keys that they see, or blocks of keys with their queries."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +15,8 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class RangeTile(NamedTuple):
+    """Consecutive queries, and the keys that they see."""
+
     rows: slice
     span: range
     """The keys that any of its queries sees."""
@@ -25,7 +27,7 @@ class RangeTile(NamedTuple):
 
 
 def range_tiles(ranges: Tensor, queries: int, device: torch.device) -> Iterator[RangeTile]:
-    """Tiles of so many queries. Those that see nothing are left out."""
+    """Yield tiles of `queries` queries each. Tiles that see no key are left out."""
     host = ranges.cpu()
     moved = host if device.type == "cpu" else to_device(ranges, device)
     for first in range(0, len(ranges), queries):
@@ -37,20 +39,22 @@ def range_tiles(ranges: Tensor, queries: int, device: torch.device) -> Iterator[
 
 
 def longest_range(ranges: Tensor) -> int:
-    """The most keys that a query sees."""
+    """Return the largest number of keys that a query sees."""
     return int(ranges.diff().max()) if len(ranges) else 0
 
 
 class KeyBlock(NamedTuple):
+    """Consecutive keys, and the queries that see them."""
+
     keys: slice
     rows: slice
-    """From the first to the last query that sees any of them."""
+    """The queries from the first to the last that sees any of these keys."""
     ranges: Tensor
-    """What those queries see of the block, counted from its first key. On the host."""
+    """Those queries' ranges within the block, counted from its first key. They are on the host."""
 
 
 def key_blocks(ranges: Tensor, keys: int) -> Iterator[KeyBlock]:
-    """Blocks of at most so many keys. Those that no query sees are left out."""
+    """Yield blocks of at most `keys` keys. Blocks that no query sees are left out."""
     host = ranges.cpu()
     for first in range(0, int(host.max()) if len(host) else 0, keys):
         inside = host.clamp(first, first + keys)
@@ -69,7 +73,7 @@ def whole_tiles(tokens: int) -> int:
 
 
 def tile_ranges(ranges: Tensor) -> Tensor:
-    """For each tile of queries, `[first, last)` of the keys that any of them sees, then of those that all see."""
+    """Return `[tiles, 4]`: the keys `[first, last)` that any query of a tile sees, then those that all of them see."""
     host = ranges.cpu().long()
     start, end = torch.cat([host, host[-1:].expand(-len(host) % TILE, 2)]).view(-1, TILE, 2).unbind(2)
     last = end.where(start < end, 0).amax(1)
@@ -77,21 +81,21 @@ def tile_ranges(ranges: Tensor) -> Tensor:
 
 
 def tile_spans(ranges: Tensor, keys: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Find which tiles of queries meet which tiles of keys.
+    """Find which tiles of queries overlap which tiles of keys.
 
     Returns:
-        A bool `[key tiles, query tiles]` of those that meet; then four numbers for each tile of queries, and for each
-        tile of keys. They are the tokens `[first, last)` of the other side's tiles that it meets, and of a run of
-        tiles in which every query sees every key.
+        A bool `[key tiles, query tiles]` of the overlaps, then spans `[query tiles, 4]` and `[key tiles, 4]`. A tile's
+        first two numbers are the tokens `[first, last)` of the other side's tiles that it overlaps. The last two bound
+        a run of those tiles that needs no mask.
     """
     first, last, common_first, common_last = tile_ranges(ranges).T
     low = torch.arange(0, keys, TILE, device="cpu")[:, None]
-    meets, covers = (first < low + TILE) & (last > low), (common_first <= low) & (common_last >= low + TILE)
-    return meets, _spans(meets.T, covers.T), _spans(meets, covers)
+    overlaps, covers = (first < low + TILE) & (last > low), (common_first <= low) & (common_last >= low + TILE)
+    return overlaps, _spans(overlaps.T, covers.T), _spans(overlaps, covers)
 
 
-def _spans(meets: Tensor, covers: Tensor) -> Tensor:
-    flags = torch.stack([meets, covers], 1).byte()
+def _spans(overlaps: Tensor, covers: Tensor) -> Tensor:
+    flags = torch.stack([overlaps, covers], 1).byte()
     first, last = flags.argmax(2), (flags.shape[2] - flags.flip(2).argmax(2)) * flags.amax(2)
     last[:, 1] *= covers.sum(1) == last[:, 1] - first[:, 1]  # not a run, if it has gaps
     return TILE * torch.stack([first, last], 2).flatten(1)

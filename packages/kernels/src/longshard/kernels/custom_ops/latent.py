@@ -1,4 +1,4 @@
-"""Latent attention as a custom operator."""
+"""Register latent attention as a custom operator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..latent import absorbed, expanded, mixed
-from ..latent.problem import Form, Gradients, Kernels, LatentProblem
-from .attention import Attended, PassesFor, incoming_gradients, kept_for_backward
+from ..latent import absorbed, expanded, hybrid
+from ..latent.problem import Form, Kernels, LatentGradients, LatentProblem
+from .attention import ForwardResults, PassesFor, incoming_gradients, saved_for_backward
 from .registration import register
 from .replay import replayable
 
 _INPUTS = (
     "Tensor query, Tensor query_rope, Tensor latent, Tensor key_rope, Tensor key_expansion, Tensor value_expansion, "
-    "Tensor keys, float scale"
+    "Tensor indices_or_ranges, float scale"
 )
 
 
@@ -26,62 +26,62 @@ class _Context(FunctionCtx):
 def register_latent(
     name: str, kernels: Kernels, form: Form, masked: PassesFor | None = None
 ) -> Callable[..., tuple[Tensor, ...]]:
-    """The operator returns the output, and then the fields of the `Attended` that backward needs.
+    """Make a differentiable operator that returns the output, then the `ForwardResults` that backward needs.
 
     A call that has key ranges beside its indices runs `masked` for its short documents.
     """
     module = expanded if form == "expanded" else absorbed
 
-    def blank(*inputs: Any) -> tuple[Tensor, ...]:
-        output, kept = LatentProblem(*inputs[:-1]).blank_results(form, kernels.keeps_output)
-        return output, *kept
+    def allocate(*inputs: Any) -> tuple[Tensor, ...]:
+        output, saved = LatentProblem(*inputs[:-1]).allocate_results(form, kernels.keeps_output)
+        return output, *saved
 
     @replayable
     def compute(*inputs: Any) -> tuple[Tensor, ...]:
-        output, *kept = blank(*inputs)
-        arguments = (kernels, LatentProblem(*inputs), output, Attended(*kept))
+        output, *saved = allocate(*inputs)
+        arguments = (kernels, LatentProblem(*inputs), output, ForwardResults(*saved))
         if masked is None or (ranges := inputs[-1]) is None:
             module.forward(*arguments)
         else:
-            mixed.forward(masked, ranges, *arguments)
-        return output, *kept
+            hybrid.forward(masked, ranges, *arguments)
+        return output, *saved
 
-    def gradients(*inputs: Any) -> Gradients:
-        *fields, ranges, d_output, d_lse, kept = inputs
-        arguments = (kernels, LatentProblem(*fields)._replace(ranges=ranges), d_output, d_lse, Attended(*kept))
-        found: Gradients = (
+    def gradients(*inputs: Any) -> LatentGradients:
+        *fields, ranges, d_output, d_lse, saved = inputs
+        arguments = (kernels, LatentProblem(*fields)._replace(ranges=ranges), d_output, d_lse, ForwardResults(*saved))
+        found: LatentGradients = (
             module.backward(*arguments)
             if masked is None or ranges is None
-            else mixed.backward(masked, ranges, *arguments)
+            else hybrid.backward(masked, ranges, *arguments)
         )
         return found
 
     forward_op = register(
-        name, f"({_INPUTS}, bool with_target, Tensor? ranges) -> ({', '.join(['Tensor'] * 6)})", compute, blank
+        name, f"({_INPUTS}, bool with_target, Tensor? ranges) -> ({', '.join(['Tensor'] * 6)})", compute, allocate
     )
     backward_op = register(
         f"{name}_backward",
-        f"({_INPUTS}, Tensor? ranges, Tensor d_output, Tensor? d_lse, Tensor[] kept) -> ({', '.join(['Tensor'] * 6)})",
+        f"({_INPUTS}, Tensor? ranges, Tensor d_output, Tensor? d_lse, Tensor[] saved) -> ({', '.join(['Tensor'] * 6)})",
         gradients,
-        lambda *inputs: LatentProblem(*inputs[:-4]).blank_gradients(),
+        lambda *inputs: LatentProblem(*inputs[:-4]).allocate_gradients(),
     )
 
     def save(ctx: _Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         *tensors, ctx.scale, _, ranges = inputs
-        kept = Attended(*output[1:])
+        saved = ForwardResults(*output[1:])
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(kept.output, kept.row_max, kept.residual, kept.target)
-        kept = kept._replace(output=output[0]) if form == "expanded" else kept
-        kept = kept_for_backward(kept, sparse=form == "sparse")._replace(output=kept.output)
-        ctx.save_for_backward(*tensors, ranges, *kept)
+        ctx.mark_non_differentiable(saved.output, saved.row_max, saved.residual, saved.target)
+        saved = saved._replace(output=output[0]) if form == "expanded" else saved
+        saved = saved_for_backward(saved, sparse=form == "sparse")._replace(output=saved.output)
+        ctx.save_for_backward(*tensors, ranges, *saved)
 
-    def differentiate(ctx: _Context, d_output: Tensor | None, *d_kept: Tensor | None) -> tuple[Tensor | None, ...]:
-        if (d_sum := d_kept[2]) is None and d_output is None:
+    def differentiate(ctx: _Context, d_output: Tensor | None, *d_saved: Tensor | None) -> tuple[Tensor | None, ...]:
+        if (d_sum := d_saved[2]) is None and d_output is None:
             return (None,) * 10
-        saved = ctx.saved_tensors
-        tensors, ranges, kept = saved[:7], saved[7], Attended(*saved[8:])
-        incoming = incoming_gradients(d_output, d_sum, tensors[0], tensors[5].shape[2], kept.row_sum)
-        return *backward_op(*tensors, ctx.scale, ranges, *incoming, list(kept)), *[None] * 4
+        stored = ctx.saved_tensors
+        tensors, ranges, saved = stored[:7], stored[7], ForwardResults(*stored[8:])
+        incoming = incoming_gradients(d_output, d_sum, tensors[0], tensors[5].shape[2], saved.row_sum)
+        return *backward_op(*tensors, ctx.scale, ranges, *incoming, list(saved)), *[None] * 4
 
     forward_op.register_autograd(differentiate, setup_context=save)
     return forward_op

@@ -1,40 +1,54 @@
-"""A `Backend` from plain functions."""
+"""Assemble a `Backend` from a backend's plain kernel functions."""
 
 from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
-from ..backend import Attention, AttentionOutputs, Expansions, Indexer, Stats, Teacher
+from ..backend import AttentionInputs, AttentionOutputs, Expansions, IndexerInputs, SoftmaxStats, Teacher
 from ..latent import absorbed, expanded
 from ..latent.problem import Form, Kernels
 from ..short_documents import routed
-from .attention import Attended, Passes, PassesFor, register_attention
+from .attention import ForwardResults, Passes, PassesFor, register_attention
 from .latent import register_latent
 from .losses import call_loss, register_loss
-from .selection import Select, SoftmaxStats, register_selection, register_stats
+from .selection import ComputeStats, Select, register_selection, register_stats
 
 
 class CustomOperators:
+    """A `Backend` whose operators are `torch.library` custom operators.
+
+    Args:
+        prefix: The start of the operators' names, which must differ between backends.
+        select: The indexer's top-k kernel.
+        softmax_stats: The kernel of the indexer's softmax statistics.
+        sparse: The kernels of sparse attention and its loss.
+        dense: The kernels of dense attention and its loss.
+        masked: Sparse attention on the dense kernels, if the backend has that. See `short_documents.py`.
+    """
+
     def __init__(
         self,
         prefix: str,
         select: Select,
-        softmax_stats: SoftmaxStats,
+        softmax_stats: ComputeStats,
         sparse: Kernels,
         dense: Kernels,
         masked: PassesFor | None = None,
     ) -> None:
-        """`masked` is sparse attention on dense kernels, if the backend has it: see `short_documents.py`."""
         self.masks = masked is not None
         self._needs_ranges = sparse.needs_ranges
-        either = masked and partial(routed, Passes(sparse.forward, sparse.backward), masked)
+        routed_passes = masked and partial(routed, Passes(sparse.forward, sparse.backward), masked)
         self._select = register_selection(f"{prefix}lightning_indexer", select)
         self._index_stats = register_stats(f"{prefix}indexer_softmax_stats", softmax_stats)
         self._attend, self._loss, self._latent, self._latent_loss = {}, {}, {}, {}
         for name, kernels in (("sparse", sparse), ("dense", dense)):
             self._attend[name] = register_attention(
-                f"{prefix}{name}_attention", kernels.forward, kernels.backward, sparse=name == "sparse", routed=either
+                f"{prefix}{name}_attention",
+                kernels.forward,
+                kernels.backward,
+                sparse=name == "sparse",
+                routed=routed_passes,
             )
             self._loss[name] = register_loss(f"{prefix}{name}_indexer_loss", kernels.loss)
         forms: dict[Form, Kernels] = {"sparse": sparse, "dense": dense, "expanded": dense}
@@ -43,75 +57,93 @@ class CustomOperators:
             loss = partial(expanded.loss if form == "expanded" else absorbed.loss, kernels)
             self._latent_loss[form] = register_loss(f"{prefix}{form}_latent_indexer_loss", loss)
 
-    def lightning_indexer(self, indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
+    def lightning_indexer(self, indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
+        """Select the top-k keys with the `select` kernel."""
         return self._select(*indexer, ranges, topk)
 
     def sparse_attention(
-        self, attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+        self, attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
     ) -> AttentionOutputs:
-        beside = ranges if self.masks or self._needs_ranges else None
-        return _attend(self._attend["sparse"], attention, value, indices, with_target, beside)
+        """Attend with the sparse kernels, or with the masked ones where those are cheaper."""
+        kernel_ranges = ranges if self.masks or self._needs_ranges else None
+        return _attend(self._attend["sparse"], attention, value, indices, with_target, kernel_ranges)
 
     def sparse_indexer_loss(
-        self, attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+        self,
+        attention: AttentionInputs,
+        teacher: Teacher,
+        indexer: IndexerInputs,
+        indices: Tensor,
+        ranges: Tensor | None,
     ) -> Tensor:
-        beside = ranges if self._needs_ranges else None
-        return call_loss(self._loss["sparse"], attention, indexer, teacher, beside, indices)
+        """Compute the sparse loss, and its gradients in the same pass."""
+        kernel_ranges = ranges if self._needs_ranges else None
+        return call_loss(self._loss["sparse"], attention, indexer, teacher, kernel_ranges, indices)
 
-    def dense_attention(self, attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+    def dense_attention(self, attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+        """Attend with the dense kernels."""
         return _attend(self._attend["dense"], attention, value, ranges, False, None)
 
-    def indexer_softmax_stats(self, indexer: Indexer, ranges: Tensor) -> Stats:
-        return Stats(*self._index_stats(*indexer, ranges))
+    def indexer_softmax_stats(self, indexer: IndexerInputs, ranges: Tensor) -> SoftmaxStats:
+        """Compute the indexer's statistics with the `softmax_stats` kernel."""
+        return SoftmaxStats(*self._index_stats(*indexer, ranges))
 
     def dense_indexer_loss(
-        self, attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
+        self,
+        attention: AttentionInputs,
+        teacher: Teacher,
+        indexer: IndexerInputs,
+        index_stats: SoftmaxStats,
+        ranges: Tensor,
     ) -> Tensor:
+        """Compute the dense loss, and its gradients in the same pass."""
         return call_loss(self._loss["dense"], attention, indexer, teacher, ranges, None, index_stats)
 
     def latent_attention(
         self,
-        attention: Attention,
+        attention: AttentionInputs,
         expansions: Expansions,
         indices: Tensor | None,
         ranges: Tensor | None,
         with_target: bool,
     ) -> AttentionOutputs:
+        """Attend in the absorbed or the expanded form, one piece at a time."""
         query, latent, query_rope, key_rope, scale = attention
         tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
         operator = self._latent[_form(expansions, indices)]
-        keys, beside = (
+        keys, kernel_ranges = (
             (ranges, None) if indices is None else (indices, ranges if self.masks or self._needs_ranges else None)
         )
-        output, *kept = operator(*tensors, keys, scale, with_target, beside)
-        return _outputs(Attended(*kept)._replace(output=output), with_target)
+        output, *saved = operator(*tensors, keys, scale, with_target, kernel_ranges)
+        return _outputs(ForwardResults(*saved)._replace(output=output), with_target)
 
     def latent_indexer_loss(
         self,
-        attention: Attention,
+        attention: AttentionInputs,
         expansions: Expansions,
         teacher: Teacher,
-        indexer: Indexer,
+        indexer: IndexerInputs,
         indices: Tensor | None,
         ranges: Tensor | None,
     ) -> Tensor:
+        """Compute the loss in the absorbed or the expanded form, one piece at a time."""
         if teacher.target is not None:  # nothing has to be absorbed
             return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
         operator = self._latent_loss[_form(expansions, indices)]
         if indices is not None:
-            beside = ranges if self._needs_ranges else None
-            return call_loss(operator, attention, indexer, teacher, beside, indices, expansion=expansions.key)
-        index_stats = Stats(*self._index_stats(*(tensor.detach() for tensor in indexer), ranges))
+            kernel_ranges = ranges if self._needs_ranges else None
+            return call_loss(operator, attention, indexer, teacher, kernel_ranges, indices, expansion=expansions.key)
+        index_stats = SoftmaxStats(*self._index_stats(*(tensor.detach() for tensor in indexer), ranges))
         return call_loss(operator, attention, indexer, teacher, ranges, None, index_stats, expansions.key)
 
 
 def _form(expansions: Expansions, indices: Tensor | None) -> Form:
-    return "sparse" if indices is not None else "expanded" if expansions.applied else "dense"
+    return "sparse" if indices is not None else "expanded" if expansions.should_expand else "dense"
 
 
 def _attend(
     operator: Callable[..., tuple[Tensor, ...]],
-    attention: Attention,
+    attention: AttentionInputs,
     value: Tensor,
     keys: Tensor,
     with_target: bool,
@@ -120,10 +152,10 @@ def _attend(
     query, key, query_rope, key_rope, scale = attention
     tensors = (query, query_rope, key, key_rope, None if value is key else value)
     results = operator(*tensors, keys, scale, with_target, ranges)
-    return _outputs(Attended(*results), with_target)
+    return _outputs(ForwardResults(*results), with_target)
 
 
-def _outputs(results: Attended, with_target: bool) -> AttentionOutputs:
+def _outputs(results: ForwardResults, with_target: bool) -> AttentionOutputs:
     return AttentionOutputs(
-        results.output, Stats(results.row_max, results.row_sum), results.target if with_target else None
+        results.output, SoftmaxStats(results.row_max, results.row_sum), results.target if with_target else None
     )

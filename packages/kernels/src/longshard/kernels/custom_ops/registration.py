@@ -1,4 +1,4 @@
-"""One custom operator."""
+"""Register one function as a custom operator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +11,11 @@ from ..backend import without_autocast
 from ..cpu_products import fast_cpu_products
 
 
-def register(name: str, schema: str, compute: Callable[..., object], blank: Callable[..., object]) -> CustomOpDef:
-    """`blank` makes results of the right shapes, for tracing. The first argument is a tensor on the device."""
+def register(name: str, schema: str, compute: Callable[..., object], fake: Callable[..., object]) -> CustomOpDef:
+    """Register `compute`, whose first argument must be a tensor on the device, as `longshard::<name>`.
+
+    `fake` takes the same arguments, and returns results of the right shapes for tracing.
+    """
 
     def run(first: Tensor, *rest: Any) -> object:
         # Backward, too, may be called inside an autocast block.
@@ -20,5 +23,5 @@ def register(name: str, schema: str, compute: Callable[..., object], blank: Call
             return compute(first, *rest)
 
     operator = custom_op(f"longshard::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(blank)
+    operator.register_fake(fake)
     return operator

@@ -9,16 +9,19 @@ from typing import Any, cast
 from torch import Tensor
 
 Kept = list[Tensor | None]
-"""The results of some calls. Each call's end with `None`, which stands alone for a call that kept nothing."""
+"""The results of several calls. `None` ends each call's results, and stands alone for a call that kept nothing."""
 
 _MODE: ContextVar[Kept | Iterator[Tensor | None] | None] = ContextVar("_MODE", default=None)
-_MOST_OUTPUTS = 3
-"""What is kept may be so many times the output's size. An absorbed output, at four times, is computed again."""
+_MAX_OUTPUT_SIZES = 3
+"""What is kept may be this many times the output's size. An absorbed output is four times that, and is recomputed."""
 
 
 @contextmanager
 def keeping(results: Kept | Iterator[Tensor | None] | None) -> Iterator[None]:
-    """Attention appends its results to a list, or takes them from an iterator over that list. They hold no target."""
+    """Make attention append its results to a list, or replay them from an iterator over that list.
+
+    The target is never kept. With `None`, attention runs as usual.
+    """
     token = _MODE.set(results)
     try:
         yield
@@ -27,7 +30,7 @@ def keeping(results: Kept | Iterator[Tensor | None] | None) -> Iterator[None]:
 
 
 def replayable(compute: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
-    """Wrap an operator's forward, whose first result is the output and whose last is the target."""
+    """Make an operator's forward obey `keeping`. Its first result must be the output, and its last the target."""
 
     def run(*inputs: Any) -> tuple[Tensor, ...]:
         mode = _MODE.get()
@@ -36,8 +39,8 @@ def replayable(compute: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tupl
         results = compute(*inputs)
         if isinstance(mode, list):
             kept = [*(tensor.detach() for tensor in results[:-1]), results[-1].new_empty(len(results[-1]), 0)]
-            is_narrow = sum(tensor.nbytes for tensor in kept) <= _MOST_OUTPUTS * results[0].nbytes
-            mode.extend([*kept, None] if is_narrow else [None])
+            is_small = sum(tensor.nbytes for tensor in kept) <= _MAX_OUTPUT_SIZES * results[0].nbytes
+            mode.extend([*kept, None] if is_small else [None])
         return results
 
     return run

@@ -5,7 +5,7 @@ import os
 import numba
 from torch import Tensor
 
-from ..backend import Shape
+from ..backend import CallKind
 from ..custom_ops.operators import CustomOperators
 from ..latent.problem import Kernels
 from . import dense, selection, sparse
@@ -21,19 +21,20 @@ OPERATORS = CustomOperators(
 )
 
 
-def keys_objection(shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> None:
-    """This backend takes any key ranges and indices."""
+def unsupported_keys_reason(kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> None:
+    """Accept any key ranges and indices."""
 
 
-def objection(shape: Shape) -> str | None:
+def unsupported_reason(kind: CallKind) -> str | None:
+    """Check Numba, the processor and the call's dtypes. Any shape is supported."""
     if numba.version_info.short < (0, 62):
         return f"it needs Numba 0.62 or newer, not {numba.__version__}"
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    if shape.device.type != "cpu" or os.name != "posix":
+    if kind.device.type != "cpu" or os.name != "posix":
         return "it runs on a CPU, under Linux or macOS"
     if not ({"+avx2", "+fma", "+f16c"} <= FEATURES or "+neon" in FEATURES):
         return "it needs a processor with AVX2 or NEON"
-    if not shape.dtypes <= set(DTYPES):
+    if not kind.dtypes <= set(DTYPES):
         return "it takes fp32, bf16 and fp16"
     return None

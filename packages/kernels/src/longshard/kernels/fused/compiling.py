@@ -1,4 +1,4 @@
-"""What processor the kernels are compiled for, and how they are compiled and cached."""
+"""Detect the processor that the kernels are compiled for, and compile and cache them."""
 
 import hashlib
 from collections.abc import Callable
@@ -17,9 +17,9 @@ FEATURES = frozenset(
     (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 )
 LANES = 16 if "+avx512f" in FEATURES else 8
-"""fp32 values in a vector. On Arm, a vector is a pair of registers."""
+"""The number of fp32 values in a vector. On Arm, a vector is a pair of registers."""
 TILE_ROWS = 4
-"""Rows of a matmul's result that stay in registers together."""
+"""The number of rows of a matmul's result that stay in registers together."""
 TILE_VECTORS = 5 if LANES == 16 else 3
 """The most vectors in each of those rows."""
 
@@ -35,7 +35,7 @@ def compiled(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """As `compiled`, for a function whose call would cost as much as its work."""
+    """Mark a function that only kernels call, and whose call would cost as much as its work."""
     return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 

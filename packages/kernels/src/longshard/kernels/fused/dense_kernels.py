@@ -1,4 +1,4 @@
-"""Dense attention with a running softmax. A task is a tile of the pairs of queries and heads of one key head."""
+"""Dense attention with an online softmax. A task is one tile of the (query, head) pairs of one key head."""
 
 import math
 from typing import NamedTuple
@@ -9,16 +9,16 @@ from .dense_tiles import (
     TILE,
     KeySums,
     Tile,
+    accumulate_block,
     add_to_keys,
     begin_tile,
     dot_block,
-    from_sheet,
-    hide,
     lanes_seeing,
-    mix_block,
+    mask_out,
     read_block,
     sums_at,
-    to_sheet,
+    transpose_in,
+    transpose_out,
 )
 from .layout import Layout
 from .pointers import Floats, fill
@@ -30,13 +30,13 @@ _LOWEST = -3.4e38
 """The running maximum starts finite, because -inf minus -inf is NaN for a query that has seen no key yet."""
 
 
-class Attention(NamedTuple):
-    """The inputs, and forward's results."""
+class AttentionArguments(NamedTuple):
+    """Attention's inputs, and forward's results."""
 
     queries: Queries
-    table: Rows
+    kv: Rows
     pairs: int
-    """The pairs of a query and a head that each key head has."""
+    """The number of (query, head) pairs of each key head."""
     key_heads: int
     value_column: int
     output: Rows
@@ -45,8 +45,8 @@ class Attention(NamedTuple):
     row_sum: Scalars
 
 
-class Sheets(NamedTuple):
-    """One thread's buffers, laid out as `dense_tiles.py` describes. Forward uses the first five."""
+class Scratch(NamedTuple):
+    """One thread's lane buffers, as `dense_tiles.py` describes them. Forward uses the first five."""
 
     query: Floats
     logits: Floats
@@ -59,11 +59,12 @@ class Sheets(NamedTuple):
     d_logits: Floats
     query_rows: Floats
     d_output_rows: Floats
-    """These two are not transposed. Their columns past the width stay zero."""
+    """The last two are not transposed: they have a row for each lane. Their columns past the width stay zero."""
 
 
 @kernel
-def forward(tasks: Tasks, layout: Layout, tile: Tile, sheets: Sheets, attention: Attention) -> bool:
+def forward(tasks: Tasks, layout: Layout, tile: Tile, scratch: Scratch, attention: AttentionArguments) -> bool:
+    """Compute the output and the statistics of up to `tasks.quota` tiles. Return whether no task is left."""
     queries, value_width = attention.queries, attention.output.width
     width = queries.query.width + queries.rope.width
     for _ in range(tasks.quota):
@@ -77,19 +78,21 @@ def forward(tasks: Tasks, layout: Layout, tile: Tile, sheets: Sheets, attention:
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
             read_query(queries, query, head, tile.block + layout.by_row[position])
-        to_sheet(layout, sheets.query, tile.block, lanes, width)
-        fill(sheets.acc, value_width * TILE, 0.0)
-        fill(sheets.row_max, TILE, _LOWEST)
-        fill(sheets.row_sum, TILE, 0.0)
+        transpose_in(layout, scratch.query, tile.block, lanes, width)
+        fill(scratch.acc, value_width * TILE, 0.0)
+        fill(scratch.row_max, TILE, _LOWEST)
+        fill(scratch.row_sum, TILE, 0.0)
         for key in range(span_start, span_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, span_end - key)
-            if _block_logits(layout, tile, sheets, attention, key_head, lanes, key, keys):
-                _update_softmax(sheets, value_width, lanes, keys)
-                mix_block(layout, tile, sheets.logits, sheets.acc, attention.value_column, value_width, lanes, keys)
-        from_sheet(layout, sheets.acc, tile.block, lanes, value_width)
+            if _block_logits(layout, tile, scratch, attention, key_head, lanes, key, keys):
+                _update_softmax(scratch, value_width, lanes, keys)
+                accumulate_block(
+                    layout, tile, scratch.logits, scratch.acc, attention.value_column, value_width, lanes, keys
+                )
+        transpose_out(layout, scratch.acc, tile.block, lanes, value_width)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
-            _write_results(layout, tile, sheets, attention, position, query, head)
+            _write_results(layout, tile, scratch, attention, position, query, head)
     return False
 
 
@@ -98,13 +101,18 @@ def backward(
     tasks: Tasks,
     layout: Layout,
     tile: Tile,
-    sheets: Sheets,
-    attention: Attention,
+    scratch: Scratch,
+    attention: AttentionArguments,
     d_output: Rows,
     d_lse: Scalars,
     d_queries: Queries,
     sums: KeySums,
 ) -> bool:
+    """Compute the gradients of up to `tasks.quota` tiles. Return whether no task is left.
+
+    With `P` the probabilities and `delta = d_output . output - d_lse`, it computes `d_logits = P * (dP - delta)`. A
+    tile adds to a block of the keys' gradient only after the tile before it has passed that block.
+    """
     width = d_queries.query.width + d_queries.rope.width
     for _ in range(tasks.quota):
         task = claim(tasks)
@@ -116,28 +124,35 @@ def backward(
         before = sums.progress + (task - 1)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
-            _read_for_backward(layout, tile, sheets, attention, d_output, position, query, head)
-            sheets.delta[position] -= scalars_at(d_lse, query)[head]
-        to_sheet(layout, sheets.query, sheets.query_rows, lanes, width)
-        to_sheet(layout, sheets.d_output, sheets.d_output_rows, lanes, d_output.width)
-        fill(sheets.acc, width * TILE, 0.0)
+            _read_for_backward(layout, tile, scratch, attention, d_output, position, query, head)
+            scratch.delta[position] -= scalars_at(d_lse, query)[head]
+        transpose_in(layout, scratch.query, scratch.query_rows, lanes, width)
+        transpose_in(layout, scratch.d_output, scratch.d_output_rows, lanes, d_output.width)
+        fill(scratch.acc, width * TILE, 0.0)
         for key in range(span_start, span_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, span_end - key)
-            if _block_logits(layout, tile, sheets, attention, key_head, lanes, key, keys):
+            if _block_logits(layout, tile, scratch, attention, key_head, lanes, key, keys):
                 dot_block(
-                    layout, tile, sheets.d_logits, sheets.d_output, attention.value_column, d_output.width, lanes, keys
+                    layout,
+                    tile,
+                    scratch.d_logits,
+                    scratch.d_output,
+                    attention.value_column,
+                    d_output.width,
+                    lanes,
+                    keys,
                 )
-                _softmax_backward(sheets, lanes, keys)
-                mix_block(layout, tile, sheets.d_logits, sheets.acc, 0, width, lanes, keys)
+                _softmax_backward(scratch, lanes, keys)
+                accumulate_block(layout, tile, scratch.d_logits, scratch.acc, 0, width, lanes, keys)
                 if number:
                     wait_for(before, key + keys)
                 d_keys, d_values = sums_at(sums, key_head, key, 0), sums_at(sums, key_head, key, layout.value_start)
-                add_to_keys(layout, tile, d_keys, sheets.d_logits, sheets.query_rows, layout.key_width, lanes, keys)
+                add_to_keys(layout, tile, d_keys, scratch.d_logits, scratch.query_rows, layout.key_width, lanes, keys)
                 add_to_keys(
-                    layout, tile, d_values, sheets.logits, sheets.d_output_rows, layout.value_width, lanes, keys
+                    layout, tile, d_values, scratch.logits, scratch.d_output_rows, layout.value_width, lanes, keys
                 )
                 report_progress(sums.progress + task, key + keys)
-        from_sheet(layout, sheets.acc, tile.block, lanes, width)
+        transpose_out(layout, scratch.acc, tile.block, lanes, width)
         for position in range(lanes):
             query, head = _pair(layout, key_head, first + position)
             write_query(d_queries, query, head, tile.block + layout.by_row[position])
@@ -155,44 +170,51 @@ def _pair(layout: Layout, key_head: int, number: int) -> tuple[int, int]:
 
 @compiled
 def _block_logits(
-    layout: Layout, tile: Tile, sheets: Sheets, attention: Attention, key_head: int, lanes: int, key: int, keys: int
+    layout: Layout,
+    tile: Tile,
+    scratch: Scratch,
+    attention: AttentionArguments,
+    key_head: int,
+    lanes: int,
+    key: int,
+    keys: int,
 ) -> bool:
-    """Read a block and compute its logits, unless no lane sees it. Returns whether one does."""
+    """Read a block of keys and compute its logits, unless no lane sees it. Return whether a lane does."""
     some, whole = lanes_seeing(tile, lanes, key, keys)
     if some:
         width = attention.queries.query.width + attention.queries.rope.width
-        read_block(layout, tile, attention.table, key_head, key, keys)
-        dot_block(layout, tile, sheets.logits, sheets.query, 0, width, lanes, keys)
+        read_block(layout, tile, attention.kv, key_head, key, keys)
+        dot_block(layout, tile, scratch.logits, scratch.query, 0, width, lanes, keys)
         if whole < lanes:
-            hide(tile, sheets.logits, lanes, key, keys, -math.inf)
+            mask_out(tile, scratch.logits, lanes, key, keys, -math.inf)
     return some > 0
 
 
 @compiled
-def _update_softmax(sheets: Sheets, value_width: int, lanes: int, keys: int) -> None:
-    """Turn the logits into weights, and rescale what earlier blocks have summed."""
+def _update_softmax(scratch: Scratch, value_width: int, lanes: int, keys: int) -> None:
+    """Replace the logits by `exp(logit - row_max)`, and rescale what earlier blocks have accumulated."""
     for column in range(0, lanes, LANES):
-        logits, acc = sheets.logits + column, sheets.acc + column
-        previous = row_max = load(sheets.row_max + column)
+        logits, acc = scratch.logits + column, scratch.acc + column
+        old_max = row_max = load(scratch.row_max + column)
         for row in range(0, keys * TILE, TILE):
             row_max = maximum(load(logits + row), row_max)
-        rescale, row_sum = exp(previous - row_max), broadcast(0.0)
+        rescale, row_sum = exp(old_max - row_max), broadcast(0.0)
         for row in range(0, keys * TILE, TILE):
-            weights = exp(load(logits + row) - row_max)
-            store(logits + row, weights)
-            row_sum = row_sum + weights
-        store(sheets.row_max + column, row_max)
-        store(sheets.row_sum + column, row_sum + rescale * load(sheets.row_sum + column))
+            probs = exp(load(logits + row) - row_max)
+            store(logits + row, probs)
+            row_sum = row_sum + probs
+        store(scratch.row_max + column, row_max)
+        store(scratch.row_sum + column, row_sum + rescale * load(scratch.row_sum + column))
         for row in range(0, value_width * TILE, TILE):
             store(acc + row, rescale * load(acc + row))
 
 
 @compiled
 def _write_results(
-    layout: Layout, tile: Tile, sheets: Sheets, attention: Attention, position: int, query: int, head: int
+    layout: Layout, tile: Tile, scratch: Scratch, attention: AttentionArguments, position: int, query: int, head: int
 ) -> None:
-    row_sum, exact, rounded = sheets.row_sum[position], tile.block + layout.by_row[position], tile.row
-    scalars_at(attention.row_max, query)[head] = sheets.row_max[position] if row_sum else 0.0
+    row_sum, exact, rounded = scratch.row_sum[position], tile.block + layout.by_row[position], tile.row
+    scalars_at(attention.row_max, query)[head] = scratch.row_max[position] if row_sum else 0.0
     scalars_at(attention.row_sum, query)[head] = row_sum
     for start in range(0, attention.output.width, LANES):
         store(exact + start, load(exact + start) / broadcast(row_sum if row_sum else 1.0))
@@ -208,16 +230,16 @@ def _write_results(
 def _read_for_backward(
     layout: Layout,
     tile: Tile,
-    sheets: Sheets,
-    attention: Attention,
+    scratch: Scratch,
+    attention: AttentionArguments,
     d_output: Rows,
     position: int,
     query: int,
     head: int,
 ) -> None:
-    """Read one lane's inputs. Its `row_sum` gets the sum's reciprocal."""
+    """Read one lane's inputs, and compute its delta. Its `row_sum` gets the reciprocal of the softmax's sum."""
     queries, start = attention.queries, position * layout.row_stride
-    query_row, d_output_row, delta = sheets.query_rows + start, sheets.d_output_rows + start, broadcast(0.0)
+    query_row, d_output_row, delta = scratch.query_rows + start, scratch.d_output_rows + start, broadcast(0.0)
     read_query(queries, query, head, query_row)
     read_row(d_output, query, head, d_output_row, 1.0)
     for part in (attention.output, attention.residual):
@@ -225,18 +247,18 @@ def _read_for_backward(
         read_row(part, query, head, tile.row, 1.0)
         for column in range(0, part.width, LANES):
             delta = delta + load(d_output_row + column) * load(tile.row + column)
-    sheets.delta[position] = lane(sum_of_lanes(delta), 0)
-    sheets.row_max[position] = scalars_at(attention.row_max, query)[head]
-    sheets.row_sum[position] = 1 / max(scalars_at(attention.row_sum, query)[head], 1.0)
+    scratch.delta[position] = lane(sum_of_lanes(delta), 0)
+    scratch.row_max[position] = scalars_at(attention.row_max, query)[head]
+    scratch.row_sum[position] = 1 / max(scalars_at(attention.row_sum, query)[head], 1.0)
 
 
 @compiled
-def _softmax_backward(sheets: Sheets, lanes: int, keys: int) -> None:
-    """From the logits and the probabilities' gradient, to the probabilities and the logits' gradient."""
+def _softmax_backward(scratch: Scratch, lanes: int, keys: int) -> None:
+    """Replace the logits by the probabilities, and the probabilities' gradient by the logits' gradient."""
     for column in range(0, lanes, LANES):
-        row_max, reciprocal = load(sheets.row_max + column), load(sheets.row_sum + column)
-        delta = load(sheets.delta + column)
+        row_max, reciprocal = load(scratch.row_max + column), load(scratch.row_sum + column)
+        delta = load(scratch.delta + column)
         for place in range(column, keys * TILE, TILE):
-            probabilities = exp(load(sheets.logits + place) - row_max) * reciprocal
-            store(sheets.logits + place, probabilities)
-            store(sheets.d_logits + place, probabilities * (load(sheets.d_logits + place) - delta))
+            probabilities = exp(load(scratch.logits + place) - row_max) * reciprocal
+            store(scratch.logits + place, probabilities)
+            store(scratch.d_logits + place, probabilities * (load(scratch.d_logits + place) - delta))

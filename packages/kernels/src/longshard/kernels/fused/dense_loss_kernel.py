@@ -9,16 +9,16 @@ from .dense_tiles import (
     TILE,
     KeySums,
     Tile,
+    accumulate_block,
     add_to_keys,
     begin_tile,
     dot_block,
-    from_sheet,
-    hide,
     lanes_seeing,
-    mix_block,
+    mask_out,
     read_block,
     sums_at,
-    to_sheet,
+    transpose_in,
+    transpose_out,
 )
 from .layout import Layout
 from .pointers import Floats, fill
@@ -26,26 +26,29 @@ from .rows import Queries, Rows, Scalars, read_query, read_row, scalars_at, writ
 from .tasks import Tasks, claim, report_progress, wait_for
 from .vectors import broadcast, exp, load, log, store, where_positive
 
-_SHEET = KEY_BLOCK * TILE
+_BUFFER_SIZE = KEY_BLOCK * TILE
 
 
-class Teacher(NamedTuple):
-    """The attention that the indexer imitates, and one thread's sheets for it. All but `logits` are for each head."""
+class TeacherArguments(NamedTuple):
+    """The attention that the indexer imitates, and one thread's lane buffers for it.
+
+    Each field whose name ends in `buffers` holds a lane buffer for each head.
+    """
 
     queries: Queries
-    table: Rows
+    kv: Rows
     key_heads: int
     row_max: Scalars
     row_sum: Scalars
     head_weights: Scalars
-    query_sheets: Floats
-    max_sheets: Floats
-    share_sheets: Floats
-    """A head's weight over its softmax's sum."""
+    query_buffers: Floats
+    max_buffers: Floats
+    factor_buffers: Floats
+    """Each head's weight in the target, divided by its `row_sum`."""
     logits: Floats
 
 
-class Indexer(NamedTuple):
+class IndexerArguments(NamedTuple):
     """The indexer's inputs and results."""
 
     query: Rows
@@ -60,14 +63,14 @@ class Indexer(NamedTuple):
     d_weights: Scalars
 
 
-class Sheets(NamedTuple):
-    """One thread's buffers for the indexer. The first six hold a sheet for each head."""
+class Scratch(NamedTuple):
+    """One thread's lane buffers for the indexer. Each of the first six holds a buffer for each head."""
 
     query: Floats
     query_rows: Floats
     """These are not transposed. Their columns past the width stay zero."""
     weights: Floats
-    products: Floats
+    dots: Floats
     d_query: Floats
     d_weights: Floats
     target: Floats
@@ -81,13 +84,17 @@ class Sheets(NamedTuple):
 def dense_loss(
     tasks: Tasks,
     teacher_layout: Layout,
-    teacher: Teacher,
+    teacher: TeacherArguments,
     layout: Layout,
-    indexer: Indexer,
+    indexer: IndexerArguments,
     tile: Tile,
-    sheets: Sheets,
+    scratch: Scratch,
     sums: KeySums,
 ) -> bool:
+    """Compute the losses and the gradients of up to `tasks.quota` tiles. Return whether no task is left.
+
+    The loss is `sum of target * (log(target) - log(predicted))`, and the scores' gradient is `predicted - target`.
+    """
     heads, width = layout.heads, indexer.query.width
     for _ in range(tasks.quota):
         task = claim(tasks)
@@ -96,27 +103,27 @@ def dense_loss(
         first, lanes = task * TILE, min(TILE, indexer.queries - task * TILE)
         span_start, span_end = begin_tile(tile, first, lanes, 1)
         _read_teacher(teacher_layout, teacher, tile, first, lanes)
-        _read_indexer(layout, indexer, sheets, first, lanes)
+        _read_indexer(layout, indexer, scratch, first, lanes)
         waits = indexer.with_gradients and task > 0
         for key in range(span_start, span_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, span_end - key)
             if lanes_seeing(tile, lanes, key, keys)[0]:
-                _sum_target(teacher_layout, teacher, tile, sheets.target, lanes, key, keys)
+                _sum_target(teacher_layout, teacher, tile, scratch.target, lanes, key, keys)
                 read_block(layout, tile, indexer.key, 0, key, keys)
-                _score(layout, tile, sheets, width, lanes, keys)
-                hide(tile, sheets.target, lanes, key, keys, 0.0)
-                hide(tile, sheets.scores, lanes, key, keys, -math.inf)
-                _add_divergence(sheets, lanes, keys)
+                _score(layout, tile, scratch, width, lanes, keys)
+                mask_out(tile, scratch.target, lanes, key, keys, 0.0)
+                mask_out(tile, scratch.scores, lanes, key, keys, -math.inf)
+                _add_divergence(scratch, lanes, keys)
                 if indexer.with_gradients:
-                    _through_relu(layout, tile, sheets, width, lanes, keys)
+                    _through_relu(layout, tile, scratch, width, lanes, keys)
                     if waits:
                         wait_for(sums.progress + (task - 1), key + keys)
                     for head in range(heads):
-                        d_products = sheets.products + head * _SHEET
-                        rows = sheets.query_rows + head * TILE * layout.row_stride
-                        add_to_keys(layout, tile, sums_at(sums, 0, key, 0), d_products, rows, sums.width, lanes, keys)
+                        d_dots = scratch.dots + head * _BUFFER_SIZE
+                        rows = scratch.query_rows + head * TILE * layout.row_stride
+                        add_to_keys(layout, tile, sums_at(sums, 0, key, 0), d_dots, rows, sums.width, lanes, keys)
                     report_progress(sums.progress + task, key + keys)
-        _write_results(layout, indexer, tile, sheets, first, lanes)
+        _write_results(layout, indexer, tile, scratch, first, lanes)
         if waits:
             wait_for(sums.progress + (task - 1), sums.tokens)
         report_progress(sums.progress + task, sums.tokens)
@@ -124,103 +131,107 @@ def dense_loss(
 
 
 @compiled
-def _read_teacher(layout: Layout, teacher: Teacher, tile: Tile, first: int, lanes: int) -> None:
+def _read_teacher(layout: Layout, teacher: TeacherArguments, tile: Tile, first: int, lanes: int) -> None:
     width = teacher.queries.query.width + teacher.queries.rope.width
     for head in range(teacher.key_heads * layout.heads):
         for position in range(lanes):
             query, place = first + position, head * TILE + position
             read_query(teacher.queries, query, head, tile.block + layout.by_row[position])
-            teacher.max_sheets[place] = scalars_at(teacher.row_max, query)[head]
+            teacher.max_buffers[place] = scalars_at(teacher.row_max, query)[head]
             row_sum = max(scalars_at(teacher.row_sum, query)[head], 1.0)
-            teacher.share_sheets[place] = scalars_at(teacher.head_weights, query)[head] / row_sum
-        to_sheet(layout, teacher.query_sheets + head * layout.key_width * TILE, tile.block, lanes, width)
+            teacher.factor_buffers[place] = scalars_at(teacher.head_weights, query)[head] / row_sum
+        transpose_in(layout, teacher.query_buffers + head * layout.key_width * TILE, tile.block, lanes, width)
 
 
 @compiled
-def _read_indexer(layout: Layout, indexer: Indexer, sheets: Sheets, first: int, lanes: int) -> None:
+def _read_indexer(layout: Layout, indexer: IndexerArguments, scratch: Scratch, first: int, lanes: int) -> None:
     heads, width = layout.heads, indexer.query.width
-    fill(sheets.d_query, heads * layout.key_width * TILE, 0.0)
-    fill(sheets.d_weights, heads * TILE, 0.0)
+    fill(scratch.d_query, heads * layout.key_width * TILE, 0.0)
+    fill(scratch.d_weights, heads * TILE, 0.0)
     for position in range(lanes):
         query = first + position
-        sheets.index_max[position], sheets.losses[position] = indexer.index_max[query], 0.0
-        sheets.log_sum[position] = math.log(max(indexer.index_sum[query], 1.0))
+        scratch.index_max[position], scratch.losses[position] = indexer.index_max[query], 0.0
+        scratch.log_sum[position] = math.log(max(indexer.index_sum[query], 1.0))
     for head in range(heads):
-        rows = sheets.query_rows + head * TILE * layout.row_stride
+        rows = scratch.query_rows + head * TILE * layout.row_stride
         for position in range(lanes):
             read_row(indexer.query, first + position, head, rows + layout.by_row[position], 1.0)
-            sheets.weights[head * TILE + position] = scalars_at(indexer.weights, first + position)[head]
-        to_sheet(layout, sheets.query + head * layout.key_width * TILE, rows, lanes, width)
+            scratch.weights[head * TILE + position] = scalars_at(indexer.weights, first + position)[head]
+        transpose_in(layout, scratch.query + head * layout.key_width * TILE, rows, lanes, width)
 
 
 @compiled
-def _sum_target(layout: Layout, teacher: Teacher, tile: Tile, target: Floats, lanes: int, key: int, keys: int) -> None:
+def _sum_target(
+    layout: Layout, teacher: TeacherArguments, tile: Tile, target: Floats, lanes: int, key: int, keys: int
+) -> None:
     """Sum the heads' weighted probabilities for one block. The caller must zero the keys that a lane does not see."""
     width = teacher.queries.query.width + teacher.queries.rope.width
     fill(target, keys * TILE, 0.0)
     for head in range(teacher.key_heads * layout.heads):
         if head % layout.heads == 0:
-            read_block(layout, tile, teacher.table, head // layout.heads, key, keys)
+            read_block(layout, tile, teacher.kv, head // layout.heads, key, keys)
         dot_block(
-            layout, tile, teacher.logits, teacher.query_sheets + head * layout.key_width * TILE, 0, width, lanes, keys
+            layout, tile, teacher.logits, teacher.query_buffers + head * layout.key_width * TILE, 0, width, lanes, keys
         )
         for column in range(0, lanes, LANES):
-            row_max = load(teacher.max_sheets + (head * TILE + column))
-            share = load(teacher.share_sheets + (head * TILE + column))
+            row_max = load(teacher.max_buffers + (head * TILE + column))
+            factor = load(teacher.factor_buffers + (head * TILE + column))
             for place in range(column, keys * TILE, TILE):
-                store(target + place, load(target + place) + share * exp(load(teacher.logits + place) - row_max))
+                store(target + place, load(target + place) + factor * exp(load(teacher.logits + place) - row_max))
 
 
 @compiled
-def _score(layout: Layout, tile: Tile, sheets: Sheets, width: int, lanes: int, keys: int) -> None:
-    """Write the scores, and keep each head's products after the ReLU."""
-    fill(sheets.scores, keys * TILE, 0.0)
+def _score(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int, keys: int) -> None:
+    """Write the scores, and keep each head's `relu(query . key)` in `scratch.dots`."""
+    fill(scratch.scores, keys * TILE, 0.0)
     for head in range(layout.heads):
-        products = sheets.products + head * _SHEET
-        dot_block(layout, tile, products, sheets.query + head * layout.key_width * TILE, 0, width, lanes, keys)
+        dots = scratch.dots + head * _BUFFER_SIZE
+        dot_block(layout, tile, dots, scratch.query + head * layout.key_width * TILE, 0, width, lanes, keys)
         for column in range(0, lanes, LANES):
-            weights = load(sheets.weights + (head * TILE + column))
+            weights = load(scratch.weights + (head * TILE + column))
             for place in range(column, keys * TILE, TILE):
-                positive = where_positive(load(products + place), load(products + place))
-                store(products + place, positive)
-                store(sheets.scores + place, load(sheets.scores + place) + weights * positive)
+                positive = where_positive(load(dots + place), load(dots + place))
+                store(dots + place, positive)
+                store(scratch.scores + place, load(scratch.scores + place) + weights * positive)
 
 
 @compiled
-def _add_divergence(sheets: Sheets, lanes: int, keys: int) -> None:
+def _add_divergence(scratch: Scratch, lanes: int, keys: int) -> None:
     """Add the block's part of each lane's loss, and replace the scores by their gradient."""
     for column in range(0, lanes, LANES):
-        index_max, log_sum, total = load(sheets.index_max + column), load(sheets.log_sum + column), broadcast(0.0)
+        index_max, log_sum, acc = load(scratch.index_max + column), load(scratch.log_sum + column), broadcast(0.0)
         for place in range(column, keys * TILE, TILE):
-            target, log_predicted = load(sheets.target + place), load(sheets.scores + place) - index_max - log_sum
-            total = total + where_positive(target, target * (log(target) - log_predicted))
-            store(sheets.scores + place, exp(log_predicted) - target)
-        store(sheets.losses + column, load(sheets.losses + column) + total)
+            target, log_predicted = load(scratch.target + place), load(scratch.scores + place) - index_max - log_sum
+            acc = acc + where_positive(target, target * (log(target) - log_predicted))
+            store(scratch.scores + place, exp(log_predicted) - target)
+        store(scratch.losses + column, load(scratch.losses + column) + acc)
 
 
 @compiled
-def _through_relu(layout: Layout, tile: Tile, sheets: Sheets, width: int, lanes: int, keys: int) -> None:
-    """Add to the gradients of the weights and the query, and replace the products by their gradient."""
+def _through_relu(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int, keys: int) -> None:
+    """Add to the gradients of the weights and the query, and replace the dot products by their gradient."""
     for head in range(layout.heads):
-        products = sheets.products + head * _SHEET
+        dots = scratch.dots + head * _BUFFER_SIZE
         for column in range(0, lanes, LANES):
-            weights = load(sheets.weights + (head * TILE + column))
-            d_weights, total = sheets.d_weights + (head * TILE + column), broadcast(0.0)
+            weights = load(scratch.weights + (head * TILE + column))
+            d_weights, acc = scratch.d_weights + (head * TILE + column), broadcast(0.0)
             for place in range(column, keys * TILE, TILE):
-                positive, d_scores = load(products + place), load(sheets.scores + place)
-                total = total + positive * d_scores
-                store(products + place, where_positive(positive, weights * d_scores))
-            store(d_weights, load(d_weights) + total)
-        mix_block(layout, tile, products, sheets.d_query + head * layout.key_width * TILE, 0, width, lanes, keys)
+                positive, d_scores = load(dots + place), load(scratch.scores + place)
+                acc = acc + positive * d_scores
+                store(dots + place, where_positive(positive, weights * d_scores))
+            store(d_weights, load(d_weights) + acc)
+        accumulate_block(layout, tile, dots, scratch.d_query + head * layout.key_width * TILE, 0, width, lanes, keys)
 
 
 @compiled
-def _write_results(layout: Layout, indexer: Indexer, tile: Tile, sheets: Sheets, first: int, lanes: int) -> None:
+def _write_results(
+    layout: Layout, indexer: IndexerArguments, tile: Tile, scratch: Scratch, first: int, lanes: int
+) -> None:
     width = indexer.query.width
     for position in range(lanes):
-        indexer.losses[first + position] = sheets.losses[position]
+        indexer.losses[first + position] = scratch.losses[position]
     for head in range(layout.heads if indexer.with_gradients else 0):
-        from_sheet(layout, sheets.d_query + head * layout.key_width * TILE, tile.block, lanes, width)
+        transpose_out(layout, scratch.d_query + head * layout.key_width * TILE, tile.block, lanes, width)
         for position in range(lanes):
             write_row(indexer.d_query, first + position, head, tile.block + layout.by_row[position], 1.0)
-            scalars_at(indexer.d_weights, first + position)[head] = sheets.d_weights[head * TILE + position]
+            scalars_at(indexer.d_weights, first + position)[head] = scratch.d_weights[head * TILE + position]

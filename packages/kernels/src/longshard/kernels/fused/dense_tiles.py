@@ -1,7 +1,8 @@
-"""A tile of queries, and a block of keys: what dense attention and the dense loss both work on.
+"""A tile of queries and a block of keys, which dense attention and the dense loss both work on.
 
-Each query, or pair of a query and a head, has a lane. A *sheet* is `[rows, TILE]`, with a row for each key of the block
-or for each channel. So a softmax runs down the sheet's columns, and only the queries are transposed, once a tile.
+Each query, or each (query, head) pair, has one vector lane. A *lane buffer* is `[rows, TILE]`: it has a column for each
+lane, and a row for each key of the block or for each channel. So a softmax runs down the columns, and only the queries
+are transposed, once for each tile.
 """
 
 from typing import NamedTuple
@@ -20,22 +21,22 @@ KEY_BLOCK = 64
 
 
 class Tile(NamedTuple):
-    """One thread's memory, and the tables that `matmul` reads."""
+    """One thread's memory, and the tables of row offsets that `matmul` reads."""
 
     ranges: Longs
     starts: Longs
     ends: Longs
     """The key range of each lane."""
     block: Floats
-    """The block's rows of one key head, in fp32. Before and after the blocks, it has a row for each lane."""
+    """The block's rows of one key head, in fp32. Outside the loop over the blocks, it has a row for each lane."""
     row: Floats
     steps: Longs
-    by_sheet_row: Longs
-    """Multiples of 1, and of `TILE`."""
+    by_buffer_row: Longs
+    """The multiples of 1, and the multiples of `TILE`."""
 
 
 def tile_of(layout: Layout, ranges: Tensor) -> Tile:
-    """`ranges` is contiguous int64."""
+    """Allocate one thread's `Tile`. `ranges` is contiguous int64."""
     starts, ends = (allocate(TILE, torch.int64) for _ in range(2))
     steps = torch.arange(max(KEY_BLOCK, layout.row_stride), device="cpu")
     buffers = zeros(KEY_BLOCK * layout.row_stride), zeros(layout.row_stride)
@@ -44,7 +45,7 @@ def tile_of(layout: Layout, ranges: Tensor) -> Tile:
 
 @compiled
 def begin_tile(tile: Tile, first: int, lanes: int, heads: int) -> tuple[int, int]:
-    """Lane `i` is for query `(first + i) // heads`. Returns the span of the keys that any lane sees."""
+    """Give lane `i` the range of query `(first + i) // heads`. Return the span of the keys that any lane sees."""
     span_start, span_end = 2**31, 0
     for lane in range(lanes):
         query = (first + lane) // heads
@@ -57,7 +58,7 @@ def begin_tile(tile: Tile, first: int, lanes: int, heads: int) -> tuple[int, int
 
 @compiled
 def lanes_seeing(tile: Tile, lanes: int, key: int, keys: int) -> tuple[int, int]:
-    """How many lanes see some of the block that begins at `key`, and how many see all of it."""
+    """Count the lanes that see some of the block that begins at `key`, and those that see all of it."""
     some = whole = 0
     for lane in range(lanes):
         some += max(tile.starts[lane], key) < min(tile.ends[lane], key + keys)
@@ -66,49 +67,51 @@ def lanes_seeing(tile: Tile, lanes: int, key: int, keys: int) -> tuple[int, int]
 
 
 @compiled
-def hide(tile: Tile, sheet: Floats, lanes: int, key: int, keys: int, value: float) -> None:
+def mask_out(tile: Tile, buffer: Floats, lanes: int, key: int, keys: int, value: float) -> None:
     """Write `value` wherever a lane does not see a key of the block."""
     for lane in range(lanes):
         for row in range(min(keys, tile.starts[lane] - key)):
-            sheet[row * TILE + lane] = value
+            buffer[row * TILE + lane] = value
         for row in range(max(0, tile.ends[lane] - key), keys):
-            sheet[row * TILE + lane] = value
+            buffer[row * TILE + lane] = value
 
 
 @compiled
-def read_block(layout: Layout, tile: Tile, table: Rows, key_head: int, key: int, keys: int) -> None:
+def read_block(layout: Layout, tile: Tile, kv: Rows, key_head: int, key: int, keys: int) -> None:
+    """Upcast `keys` rows of one key head, from `key` on, into `tile.block`."""
     for row in range(keys):
-        read_row(table, key + row, key_head, tile.block + row * layout.row_stride, 1.0)
-        prefetch_row(table, key + row + 8, key_head)
+        read_row(kv, key + row, key_head, tile.block + row * layout.row_stride, 1.0)
+        prefetch_row(kv, key + row + 8, key_head)
 
 
 @inlined
-def to_sheet(layout: Layout, sheet: Floats, rows: Floats, lanes: int, width: int) -> None:
-    """Transpose a buffer that has a row for each lane into a sheet."""
-    transpose(sheet, TILE, rows, layout.row_stride, lanes, width)
+def transpose_in(layout: Layout, buffer: Floats, rows: Floats, lanes: int, width: int) -> None:
+    """Transpose `rows`, which has a row for each lane, into a lane buffer."""
+    transpose(buffer, TILE, rows, layout.row_stride, lanes, width)
 
 
 @inlined
-def from_sheet(layout: Layout, sheet: Floats, rows: Floats, lanes: int, width: int) -> None:
-    transpose(rows, layout.row_stride, sheet, TILE, width, lanes)
+def transpose_out(layout: Layout, buffer: Floats, rows: Floats, lanes: int, width: int) -> None:
+    """Transpose a lane buffer into `rows`, which has a row for each lane."""
+    transpose(rows, layout.row_stride, buffer, TILE, width, lanes)
 
 
 @compiled
 def dot_block(
     layout: Layout, tile: Tile, by_key: Floats, by_channel: Floats, column: int, width: int, lanes: int, keys: int
 ) -> None:
-    """`by_key = block[:, column : column + width] @ by_channel`."""
-    result, right = Matrix(by_key, tile.by_sheet_row), Matrix(by_channel, tile.by_sheet_row)
+    """Compute `by_key = block[:, column : column + width] @ by_channel`, for two lane buffers."""
+    result, right = Matrix(by_key, tile.by_buffer_row), Matrix(by_channel, tile.by_buffer_row)
     left = Matrix(tile.block + column, layout.by_row)
     matmul(result, left, tile.steps, right, keys, whole_vectors(lanes), width, False)
 
 
 @compiled
-def mix_block(
+def accumulate_block(
     layout: Layout, tile: Tile, by_key: Floats, by_channel: Floats, column: int, width: int, lanes: int, keys: int
 ) -> None:
-    """`by_channel += block[:, column : column + width].T @ by_key`."""
-    result, right = Matrix(by_channel, tile.by_sheet_row), Matrix(by_key, tile.by_sheet_row)
+    """Compute `by_channel += block[:, column : column + width].T @ by_key`, for two lane buffers."""
+    result, right = Matrix(by_channel, tile.by_buffer_row), Matrix(by_key, tile.by_buffer_row)
     left = Matrix(tile.block + column, tile.steps)
     matmul(result, left, layout.by_row, right, width, whole_vectors(lanes), keys, True)
 
@@ -117,8 +120,8 @@ def mix_block(
 def add_to_keys(
     layout: Layout, tile: Tile, sums: Matrix, by_key: Floats, rows: Floats, columns: int, lanes: int, keys: int
 ) -> None:
-    """`sums += by_key @ rows`, where `rows` has a row for each lane."""
-    left, right = Matrix(by_key, tile.by_sheet_row), Matrix(rows, layout.by_row)
+    """Compute `sums += by_key @ rows`, where `rows` has a row for each lane."""
+    left, right = Matrix(by_key, tile.by_buffer_row), Matrix(rows, layout.by_row)
     matmul(sums, left, tile.steps, right, keys, columns, lanes, True)
 
 
@@ -134,6 +137,7 @@ class KeySums(NamedTuple):
 
 
 def key_sums_of(sums: Tensor, tasks: int) -> KeySums:
+    """Wrap contiguous fp32 sums `[G, T, width]`, and allocate a progress counter for each task."""
     _, tokens, width = sums.shape
     by_row = torch.arange(KEY_BLOCK, device="cpu") * width
     return KeySums(address(sums), tokens, width, address(by_row), zeros(tasks, torch.int64))
@@ -141,4 +145,5 @@ def key_sums_of(sums: Tensor, tasks: int) -> KeySums:
 
 @inlined
 def sums_at(sums: KeySums, key_head: int, key: int, column: int) -> Matrix:
+    """Return the part of the sums that begins at this key and column."""
     return Matrix(sums.data + ((key_head * sums.tokens + key) * sums.width + column), sums.by_row)

@@ -1,6 +1,6 @@
-"""The two fp32 matmuls that all kernels are made of. Both reach their rows through tables, so nothing is gathered.
+"""The two fp32 matmuls that all kernels are made of. Both find their rows by offsets, so nothing is gathered.
 
-Each keeps a tile of its result in registers. A tile that passes the last row computes that row more than once.
+Each keeps a tile of its result in registers. A tile that reaches past the last row computes that row more than once.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled
 from .pointers import Floats, Longs, Typed, emit_prefetch
 from .vectors import FLOATS, emit_broadcast, emit_fma, emit_load, emit_shuffle, emit_store
 
-KEYS_A_VECTOR = LANES // 4
+KEYS_PER_VECTOR = LANES // 4
 
 _ROW_BLOCK, _DEPTH_BLOCK = 128, 64
 """The rows of the result that stay in the L2 cache, and the rows of the right operand that stay in L1."""
@@ -22,7 +22,7 @@ _long = cgutils.intp_t
 
 
 class Matrix(NamedTuple):
-    """Row `i` begins at `data + rows[i]`."""
+    """A matrix whose row `i` begins at `data + rows[i]`."""
 
     data: Floats
     rows: Longs
@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 def matmul(
     result: Matrix, left: Matrix, steps: Longs, right: Matrix, rows: int, columns: int, depth: int, add: bool
 ) -> None:
-    """`result[i, j] = sum over d of left[i, steps[d]] * right[d, j]`, added to what is there if `add`.
+    """Compute `result[i, j] = sum over d of left[i, steps[d]] * right[d, j]`, or with `add`, add that to `result`.
 
     `columns` is a multiple of `LANES`.
     """
@@ -54,7 +54,7 @@ def matmul(
 def matmul_tile(
     _typing: Any, result: Any, left: Any, steps: Any, right: Any, _rows: Any, _vectors: Any, _depth: Any, _add: Any
 ) -> Typed:
-    """`matmul` for the first `TILE_ROWS` rows, and up to `TILE_VECTORS` vectors of each."""
+    """Run `matmul` for the first `TILE_ROWS` rows, and for up to `TILE_VECTORS` vectors of each."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         result, left, steps, right, rows, actual_vectors, depth, add = args
@@ -64,31 +64,31 @@ def matmul_tile(
                 places = [place for target in targets for place in _vectors_of(builder, target, vectors)]
                 for place in places:
                     emit_prefetch(builder, place)
-                sums = _Sums(builder, len(places))
+                acc = _Accumulators(builder, len(places))
                 with cgutils.for_range(builder, depth) as loop:
                     step, row = builder.load(builder.gep(steps, [loop.index])), _row(builder, right, loop.index)
                     rights = [emit_load(builder, place) for place in _vectors_of(builder, row, vectors)]
                     lefts = [emit_broadcast(builder, builder.load(builder.gep(source, [step]))) for source in sources]
-                    sums.add_products(lefts, rights)
-                _store_tile(builder, places, sums.values(), add)
+                    acc.add_products(lefts, rights)
+                _store_tile(builder, places, acc.values(), add)
 
     return types.void(result, left, steps, right, types.intp, types.intp, types.intp, types.boolean), emit
 
 
 @intrinsic
 def dot_tile(_typing: Any, result: Any, keys: Any, heads: Any, _key_count: Any, _head_count: Any, _width: Any) -> Typed:
-    """Write one vector: the dot products of the first `KEYS_A_VECTOR` keys with the first four heads, key by key.
+    """Write one vector: the dot products of the first `KEYS_PER_VECTOR` keys with the first four heads, key by key.
 
     The lanes run along the rows, so this stays fast with few heads. `width` is a multiple of `LANES`.
     """
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         result, keys, heads, key_count, head_count, width = args
-        sides = _first_rows(builder, keys, KEYS_A_VECTOR, key_count), _first_rows(builder, heads, 4, head_count)
-        sums = _Sums(builder, LANES)
+        sides = _first_rows(builder, keys, KEYS_PER_VECTOR, key_count), _first_rows(builder, heads, 4, head_count)
+        acc = _Accumulators(builder, LANES)
         with cgutils.for_range_slice(builder, _long(0), width, _long(LANES)) as (column, _):
-            sums.add_products(*([emit_load(builder, builder.gep(row, [column])) for row in rows] for rows in sides))
-        emit_store(builder, result, _sum_each(builder, sums.values()))
+            acc.add_products(*([emit_load(builder, builder.gep(row, [column])) for row in rows] for rows in sides))
+        emit_store(builder, result, _sum_each(builder, acc.values()))
 
     return types.void(result, keys, heads, types.intp, types.intp, types.intp), emit
 
@@ -110,7 +110,7 @@ def _transpose_square(_typing: Any, target: Any, _target_stride: Any, source: An
             for data, stride in (args[:2], args[2:])
         )
         vectors, half = [emit_load(builder, row) for row in sources], LANES // 2
-        # Interleaving the first half of the vectors with the second, once for each bit of a lane's number.
+        # Interleave the first half of the vectors with the second, once for each bit of a lane's number.
         zips = [[start + number // 2 + number % 2 * LANES for number in range(LANES)] for start in (0, half)]
         for _ in range(LANES.bit_length() - 1):
             pairs = zip(vectors[:half], vectors[half:], strict=True)
@@ -121,8 +121,8 @@ def _transpose_square(_typing: Any, target: Any, _target_stride: Any, source: An
     return types.void(target, types.intp, source, types.intp), emit
 
 
-class _Sums:
-    """Accumulators, which LLVM keeps in registers."""
+class _Accumulators:
+    """Vectors of partial sums, which LLVM keeps in registers."""
 
     def __init__(self, builder: Any, count: int) -> None:
         self._builder = builder
@@ -156,16 +156,16 @@ def _store_tile(builder: Any, places: list[Any], values: list[Any], add: Any) ->
     with builder.if_else(add) as (adding, replacing):
         with adding:
             # All loads come before all stores, so that a repeated row is added once.
-            totals = [builder.fadd(emit_load(builder, at), value) for at, value in zip(places, values, strict=True)]
-            for place, total in zip(places, totals, strict=True):
-                emit_store(builder, place, total)
+            sums = [builder.fadd(emit_load(builder, at), value) for at, value in zip(places, values, strict=True)]
+            for place, vector in zip(places, sums, strict=True):
+                emit_store(builder, place, vector)
         with replacing:
             for place, value in zip(places, values, strict=True):
                 emit_store(builder, place, value)
 
 
 def _sum_each(builder: Any, vectors: list[Any]) -> Any:
-    """A vector whose lane `i` is the sum of vector `i`'s lanes. Each round adds halves, and merges pairs of vectors."""
+    """Return a vector whose lane `i` is the sum of vector `i`'s lanes. Each round adds halves, and merges pairs."""
     for bit in (1 << power for power in range(LANES.bit_length() - 1)):
         own = [number + LANES * bool(number & bit) for number in range(LANES)]
         halves = own, [number ^ bit for number in own]

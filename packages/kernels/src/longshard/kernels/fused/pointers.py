@@ -1,6 +1,6 @@
-"""Pointers into tensors. A kernel indexes them and adds to them as C does.
+"""Pointers into tensors, which a kernel indexes and adds to as in C.
 
-Numba's arrays would count references at every call, and have no bf16.
+Numba's own arrays would count references at every call, and have no bf16.
 """
 
 import operator
@@ -29,36 +29,38 @@ _ELEMENTS = {torch.float32: types.float32, torch.int32: types.int32, torch.int64
 
 
 class Address(int):
-    """Where a tensor begins. It keeps the tensor alive."""
+    """The address at which a tensor begins. It keeps the tensor alive."""
 
     tensor: Tensor
     dtype: torch.dtype
 
 
 def address(tensor: Tensor, dtype: torch.dtype | None = None) -> Any:
-    """A pointer to the tensor's first element, read as `dtype` if that is given."""
+    """Return a pointer to the tensor's first element, which is read as `dtype` if that is given."""
     result = Address(tensor.data_ptr())
     result.tensor, result.dtype = tensor, dtype or tensor.dtype
     return result
 
 
 def allocate(count: int, dtype: torch.dtype = torch.float32) -> Any:
-    """A pointer to uninitialised memory, which torch aligns to a cache line."""
+    """Return a pointer to uninitialised memory, which torch aligns to a cache line."""
     return address(torch.empty(count, dtype=dtype, device="cpu"))
 
 
 def zeros(count: int, dtype: torch.dtype = torch.float32) -> Any:
+    """Return a pointer to `count` zeros."""
     return address(torch.zeros(count, dtype=dtype, device="cpu"))
 
 
 @inlined
 def fill(target: Floats, count: int, value: float) -> None:
+    """Write `value` into the first `count` elements."""
     for position in range(count):
         target[position] = value
 
 
 class Pointer(types.CPointer):
-    """A type of our own, so that other users of Numba see no new operators."""
+    """Numba's type for an `Address`. It is a subclass, so that other users of Numba see no new operators."""
 
     def __init__(self, dtype: Any) -> None:
         super().__init__(dtype)
@@ -90,7 +92,7 @@ def _add(pointer: Any, _count: Any) -> Any:
 
 @intrinsic
 def as_floats(_typing: Any, pointer: Any) -> Typed:
-    """The same address, as a pointer to fp32."""
+    """Return the same address as a pointer to fp32."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(signature.return_type))
@@ -99,13 +101,14 @@ def as_floats(_typing: Any, pointer: Any) -> Typed:
 
 
 def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    """Write a call of one of LLVM's own functions, or of the C library's."""
+    """Emit a call of one of LLVM's own functions, or of the C library's."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
-    # A read, of data, to be kept in every level of the cache.
+    """Emit a prefetch of one cache line."""
+    # The options ask for a read, into every level of the cache, of data and not of instructions.
     options = map(cgutils.int32_t, (0, 3, 1))
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, cgutils.voidptr_t), *options)
 

@@ -1,4 +1,4 @@
-"""Read and write the rows of a tensor where they lie, in its own dtype."""
+"""Read and write the rows of a tensor in place, in the tensor's own dtype."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -44,22 +44,23 @@ class Queries(NamedTuple):
 
 
 def queries_of(query: Tensor, rope: Tensor, scale: float) -> Queries:
+    """Describe a query `[S, N, D]` and its rope part `[S, N, R]` to a kernel."""
     return Queries(rows_of(query), rows_of(rope), float(scale))
 
 
 def or_constant(tensor: Tensor | None, value: float, like: Tensor) -> Tensor:
-    """`tensor`, or in its absence `value` in the shape of `like`."""
+    """Return `tensor`, or if that is `None`, `value` in the shape of `like`."""
     return like.new_full(like.shape[1:], value).expand_as(like) if tensor is None else tensor
 
 
 def scalars_of(tensor: Tensor) -> Scalars:
-    """A tensor that a kernel writes must be fp32 with contiguous rows. Any other is copied."""
+    """Describe a 2-D tensor to a kernel. It is copied unless it is fp32 with contiguous rows, as a result must be."""
     tensor = tensor if tensor.stride(1) == 1 and tensor.dtype == torch.float32 else tensor.float().contiguous()
     return Scalars(address(tensor), tensor.stride(0))
 
 
 def rows_of(tensor: Tensor) -> Rows:
-    """A tensor whose rows are not contiguous is copied, so one that a kernel writes must have contiguous rows."""
+    """Describe a 3-D tensor to a kernel. It is copied unless its rows are contiguous, as a result's must be."""
     tensor = tensor if tensor.stride(2) == 1 else tensor.contiguous()
     token_stride, head_stride, _ = (stride * tensor.itemsize for stride in tensor.stride())
     return Rows(address(tensor, torch.uint8), token_stride, head_stride, tensor.shape[2], DTYPES.index(tensor.dtype))
@@ -67,6 +68,7 @@ def rows_of(tensor: Tensor) -> Rows:
 
 @inlined
 def scalars_at(scalars: Scalars, token: int) -> Floats:
+    """Return a pointer to one token's scalars."""
     return scalars.data + token * scalars.token_stride
 
 
@@ -78,6 +80,7 @@ def read_row(rows: Rows, token: int, head: int, target: Floats, scale: float) ->
 
 @inlined
 def prefetch_row(rows: Rows, token: int, head: int) -> None:
+    """Begin to load one row into the cache."""
     row = rows.data + (token * rows.token_stride + head * rows.head_stride)
     for start in range(0, rows.width * (4 if rows.dtype == FLOAT32 else 2), CACHE_LINE):
         prefetch(row + start)
@@ -85,18 +88,20 @@ def prefetch_row(rows: Rows, token: int, head: int) -> None:
 
 @inlined
 def write_row(rows: Rows, token: int, head: int, source: Floats, scale: float) -> None:
-    """Multiply one row by `scale`, and round it to the tensor's dtype."""
+    """Multiply one row by `scale`, and downcast it to the tensor's dtype."""
     _write(rows.data + (token * rows.token_stride + head * rows.head_stride), source, rows.width, rows.dtype, scale)
 
 
 @inlined
 def read_query(queries: Queries, token: int, head: int, target: Floats) -> None:
+    """Upcast and scale one head of a query, with its rope part after it."""
     read_row(queries.query, token, head, target, queries.scale)
     read_row(queries.rope, token, head, target + queries.query.width, queries.scale)
 
 
 @inlined
 def write_query(queries: Queries, token: int, head: int, source: Floats) -> None:
+    """Scale and downcast one head of a query's gradient, with its rope part after it."""
     write_row(queries.query, token, head, source, queries.scale)
     write_row(queries.rope, token, head, source + queries.query.width, queries.scale)
 
@@ -118,7 +123,7 @@ def _downcast(builder: Any, values: Any, dtype: int, lanes: int) -> Any:
         return builder.fptrunc(values, ir.VectorType(ir.HalfType(), lanes))
     ints = ir.VectorType(cgutils.int32_t, lanes)
     bits, sixteen = builder.bitcast(values, ints), ints([16] * lanes)
-    # To the nearest, and a tie to the even one. The carry could turn a NaN into another number.
+    # Round to nearest, with ties to even. The carry could turn a NaN into another number.
     odd = builder.and_(builder.lshr(bits, sixteen), ints([1] * lanes))
     rounded = builder.lshr(builder.add(builder.add(bits, odd), ints([0x7FFF] * lanes)), sixteen)
     rounded = builder.select(builder.fcmp_unordered("uno", values, values), ints([0x7FC0] * lanes), rounded)
@@ -134,8 +139,8 @@ def _write_some(builder: Any, stored: Any, floats: Any, scale: Any, dtype: int) 
     emit_store(builder, stored, _downcast(builder, values, dtype, scale.type.count))
 
 
-def _for_a_row(convert: Callable[..., None]) -> Any:
-    """An intrinsic that calls `convert` on a row's whole vectors, and then on each of the values that remain."""
+def _row_intrinsic(convert: Callable[..., None]) -> Any:
+    """Make an intrinsic that calls `convert` on a row's whole vectors, and then on each remaining value."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         stored, floats, width, actual_dtype, scale = args
@@ -156,4 +161,4 @@ def _for_a_row(convert: Callable[..., None]) -> Any:
     return intrinsic(typed)
 
 
-_read, _write = _for_a_row(_read_some), _for_a_row(_write_some)
+_read, _write = _row_intrinsic(_read_some), _row_intrinsic(_write_some)

@@ -1,9 +1,9 @@
-"""The indexer's top-k, and its softmax statistics."""
+"""Launch the kernel of the indexer's top-k and its softmax statistics."""
 
 import torch
 from torch import Tensor
 
-from ..backend import Indexer
+from ..backend import IndexerInputs
 from .compiling import TILE_ROWS
 from .layout import whole_vectors
 from .pointers import address, allocate
@@ -15,16 +15,18 @@ _TILE_HEADS, _TILE_QUERIES = 2048, 128
 """The most query heads, and the most queries, in a tile. A large tile repays the cost of transposing each panel."""
 
 
-def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
+def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
+    """Fill `indices` `[S, topk]` with each query's best keys."""
     unused = indices.new_empty(0, dtype=torch.float32)
     _score(indexer, ranges, indices, unused, unused)
 
 
-def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    """Fill `row_max` and `row_sum` `[S]`."""
     _score(indexer, ranges, row_max.new_empty(0, 0, dtype=torch.int32), row_max, row_sum)
 
 
-def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+def _score(indexer: IndexerInputs, ranges: Tensor, indices: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
     (queries, heads, width), topk = indexer.query.shape, indices.shape[1]
     (ranges, pairs), weights = visible_pairs(ranges, len(indexer.key)), indexer.weights.float().contiguous()
     threads = thread_count(pairs * heads * width)
@@ -42,7 +44,7 @@ def _score(indexer: Indexer, ranges: Tensor, indices: Tensor, row_max: Tensor, r
             rows=allocate(whole_vectors(width) * PANEL),
             panel=allocate(whole_vectors(width) * PANEL),
             panel_keys=allocate(PANEL, torch.int32),
-            products=allocate(TILE_ROWS * PANEL),
+            dots=allocate(TILE_ROWS * PANEL),
             scores=allocate(PANEL),
             candidates=allocate(tile * capacity),
             candidate_keys=allocate(tile * capacity, torch.int32),

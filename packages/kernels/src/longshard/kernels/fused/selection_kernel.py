@@ -25,10 +25,12 @@ from .vectors import (
 
 _PANEL_VECTORS = min(4, TILE_VECTORS)
 PANEL = _PANEL_VECTORS * LANES
-"""Keys in a panel. Transposed, they stay in the L1 cache while all the tile's queries pass."""
+"""The number of keys in a panel. They stay in the L1 cache, transposed, during the loop over the tile's queries."""
 
 
 class Scoring(NamedTuple):
+    """The inputs and the results that all threads share."""
+
     query: Rows
     key: Rows
     weights: Floats
@@ -36,15 +38,15 @@ class Scoring(NamedTuple):
     queries: int
     heads: int
     tile: int
-    """Queries in a task."""
+    """The number of queries in a task."""
     steps: Longs
     by_head: Longs
     by_panel_row: Longs
-    """Multiples of 1, of the width and of `PANEL`, for `matmul_tile`."""
+    """The multiples of 1, of the width and of `PANEL`, for `matmul_tile`."""
     topk: int
     """0 asks for the softmax's statistics instead of the top-k."""
     capacity: int
-    """Candidates that a query's buffers hold."""
+    """The number of candidates that a query's buffers hold."""
     indices: Ints
     row_max: Floats
     row_sum: Floats
@@ -59,7 +61,7 @@ class Workspace(NamedTuple):
     panel: Floats
     """The panel's keys, and their transpose."""
     panel_keys: Ints
-    products: Floats
+    dots: Floats
     scores: Floats
     candidates: Floats
     candidate_keys: Ints
@@ -69,6 +71,7 @@ class Workspace(NamedTuple):
 
 @kernel
 def score(tasks: Tasks, scoring: Scoring, work: Workspace) -> bool:
+    """Compute the top-k or the statistics of up to `tasks.quota` tiles. Return whether no task is left."""
     heads, width, ranges = scoring.heads, scoring.query.width, scoring.ranges
     for _ in range(tasks.quota):
         task = claim(tasks)
@@ -104,7 +107,7 @@ def score(tasks: Tasks, scoring: Scoring, work: Workspace) -> bool:
 
 @compiled
 def _is_scored(scoring: Scoring, query: int) -> bool:
-    """A query with no more keys than `topk` selects them all."""
+    """Return whether the query needs scores. One with no more keys than `topk` selects them all."""
     return bool(scoring.ranges[2 * query + 1] - scoring.ranges[2 * query] > scoring.topk)
 
 
@@ -120,17 +123,17 @@ def _transpose_panel(scoring: Scoring, work: Workspace, first: int, count: int) 
 def _score_panel(scoring: Scoring, work: Workspace, query: int, number: int, start: int, end: int) -> None:
     """Write the scores of the tile's query `number`. They are -inf outside the panel's keys `[start, end)`."""
     heads, width, scores = scoring.heads, scoring.query.width, work.scores
-    products, panel = Matrix(work.products, scoring.by_panel_row), Matrix(work.panel, scoring.by_panel_row)
+    dots, panel = Matrix(work.dots, scoring.by_panel_row), Matrix(work.panel, scoring.by_panel_row)
     for column in range(0, PANEL, LANES):
         store(scores + column, broadcast(0.0))
     for first in range(0, heads, TILE_ROWS):
         some = Matrix(work.heads + number * heads * width, scoring.by_head + first)
-        matmul_tile(products, some, scoring.steps, panel, heads - first, _PANEL_VECTORS, width, False)
+        matmul_tile(dots, some, scoring.steps, panel, heads - first, _PANEL_VECTORS, width, False)
         for head in range(min(TILE_ROWS, heads - first)):
             weight = broadcast(scoring.weights[query * heads + first + head])
             for column in range(0, PANEL, LANES):
-                product = load(work.products + (head * PANEL + column))
-                store(scores + column, load(scores + column) + weight * where_positive(product, product))
+                dot = load(work.dots + (head * PANEL + column))
+                store(scores + column, load(scores + column) + weight * where_positive(dot, dot))
     fill(scores, start, -math.inf)
     fill(scores + min(end, PANEL), PANEL - end, -math.inf)
 
@@ -168,12 +171,12 @@ def _write_indices(scoring: Scoring, work: Workspace, query: int, number: int) -
 
 @compiled
 def _add_to_softmax(scoring: Scoring, work: Workspace, query: int, is_first: bool) -> None:
-    previous = broadcast(-math.inf if is_first else scoring.row_max[query])
-    largest, total = previous, broadcast(0.0)
+    old_max = broadcast(-math.inf if is_first else scoring.row_max[query])
+    row_max, row_sum = old_max, broadcast(0.0)
     for column in range(0, PANEL, LANES):
-        largest = maximum(load(work.scores + column), largest)
-    largest = max_of_lanes(largest)
+        row_max = maximum(load(work.scores + column), row_max)
+    row_max = max_of_lanes(row_max)
     for column in range(0, PANEL, LANES):
-        total = total + exp(load(work.scores + column) - largest)
-    total = sum_of_lanes(total) + exp(previous - largest) * broadcast(scoring.row_sum[query])
-    scoring.row_max[query], scoring.row_sum[query] = lane(largest, 0), lane(total, 0)
+        row_sum = row_sum + exp(load(work.scores + column) - row_max)
+    row_sum = sum_of_lanes(row_sum) + exp(old_max - row_max) * broadcast(scoring.row_sum[query])
+    scoring.row_max[query], scoring.row_sum[query] = lane(row_max, 0), lane(row_sum, 0)

@@ -23,29 +23,32 @@ from .compiling import compiled, entry_point
 from .pointers import Longs, Typed, address, call_llvm
 
 _CLAIMED, _FINISHED = 0, 8
-"""Positions of the two counters, a cache line apart."""
-_WORK_A_THREAD = 2**22
+"""The positions of the two counters, which are a cache line apart."""
+_WORK_PER_THREAD = 2**22
 """The fewest multiplications that are worth waking a thread for."""
-_SECONDS_A_CALL = 0.1
+_SECONDS_PER_CALL = 0.1
 """The quota follows the tasks' cost, so that one call of the kernel takes about this long."""
 _ENTRY_POINTS: dict[object, Callable[..., bool]] = {}
 
 
 class Tasks(NamedTuple):
+    """The tasks of one kernel call, and the counters that its threads share."""
+
     counters: Longs
     total: int
     quota: int
-    """The most that one call of the kernel runs. Between calls, Python can see a Ctrl-C."""
+    """The most tasks that one call of the kernel runs. Between calls, Python can see a Ctrl-C."""
 
 
 def visible_pairs(ranges: Tensor, keys: int) -> tuple[Tensor, int]:
-    """Key ranges as the kernels read them, and the pairs of a query and a key that they hold."""
+    """Return key ranges as the kernels read them, and the number of (query, key) pairs that they hold."""
     ranges = ranges.long().clamp(0, keys).contiguous()  # a wrong range must not reach memory
     return ranges, int(ranges.diff().sum())
 
 
 def thread_count(multiplications: int) -> int:
-    return max(1, min(torch.get_num_threads(), multiplications // _WORK_A_THREAD))
+    """Return the number of threads that so much work is worth."""
+    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
 
 
 def run_tasks(kernel: Any, total: int, threads: int, arguments: Callable[[], tuple[object, ...]]) -> None:
@@ -55,10 +58,10 @@ def run_tasks(kernel: Any, total: int, threads: int, arguments: Callable[[], tup
     if kernel not in _ENTRY_POINTS:  # the types never change, and Numba is slow to work them out
         _ENTRY_POINTS[kernel] = entry_point(kernel, tasks, *own)
     entry, everything = _ENTRY_POINTS[kernel], tasks._replace(quota=total)
-    helpers: list[Future[bool]] = []
+    workers: list[Future[bool]] = []
     try:
         try:
-            helpers += (_pool().submit(entry, everything, *arguments()) for _ in range(1, min(threads, total)))
+            workers += (_pool().submit(entry, everything, *arguments()) for _ in range(1, min(threads, total)))
         except RuntimeError as error:
             # Once the main thread has ended, Python's pools take no more work. This thread then runs every task.
             if "shutdown" not in str(error):
@@ -66,12 +69,12 @@ def run_tasks(kernel: Any, total: int, threads: int, arguments: Callable[[], tup
         began = time.perf_counter()
         while not entry(tasks, *own):
             now = time.perf_counter()
-            growth = _SECONDS_A_CALL / max(now - began, _SECONDS_A_CALL / 8)
+            growth = _SECONDS_PER_CALL / max(now - began, _SECONDS_PER_CALL / 8)
             tasks, began = tasks._replace(quota=math.ceil(growth * tasks.quota)), now
     finally:
         counters[_CLAIMED] = total  # after an error or a Ctrl-C, the other threads stop at their next task
-        for helper in [helper for helper in helpers if not helper.cancel()]:
-            helper.result()
+        for worker in [worker for worker in workers if not worker.cancel()]:
+            worker.result()
 
 
 @cache
@@ -84,7 +87,7 @@ os.register_at_fork(after_in_child=_pool.cache_clear)
 
 @compiled
 def claim(tasks: Tasks) -> int:
-    """The number of a task for this thread. From `tasks.total` on, none is left."""
+    """Return the number of a task for this thread. From `tasks.total` on, none is left."""
     return int(_atomic_add(tasks.counters + _CLAIMED, 1))
 
 
@@ -96,7 +99,7 @@ def finish(tasks: Tasks) -> None:
 
 @compiled
 def finished(tasks: Tasks) -> Longs:
-    """The counter of the tasks that are done."""
+    """Return a pointer to the count of finished tasks."""
     return tasks.counters + _FINISHED
 
 
@@ -108,6 +111,7 @@ def report_progress(counter: Longs, value: int) -> None:
 
 @compiled
 def wait_for(counter: Longs, value: int) -> None:
+    """Spin until the counter has reached `value`, yielding the processor meanwhile."""
     while _atomic_load(counter) < value:
         _yield_processor()
 

@@ -20,7 +20,7 @@ Vector: TypeAlias = Any
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(cgutils.int32_t, LANES)
 
 _UNDERFLOW = -69.0
-"""Below this, `exp` gives 0 and not 1e-30 or less. Smaller probabilities would make slow, subnormal products."""
+"""Below this, `exp` gives 0 and not 1e-30 or less. Smaller probabilities would give slow, subnormal results."""
 
 
 class _VectorType(types.Type):
@@ -38,24 +38,28 @@ _VECTOR = _VectorType()
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
+    """Emit a load of one vector, which need not be aligned."""
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    """Emit a store of one vector, which need not be aligned."""
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
 def emit_shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
-    """Lanes from `LANES` on are the second vector's."""
+    """Emit a vector of the listed lanes. Numbers from `LANES` on mean the second vector's."""
     return builder.shuffle_vector(first, second, INTS(list(lanes)))
 
 
 def emit_broadcast(builder: Any, scalar: Any) -> Any:
+    """Emit a vector with the scalar in every lane."""
     vector = builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, cgutils.int32_t(0))
     return emit_shuffle(builder, vector, vector, [0] * LANES)
 
 
 def emit_fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Emit `left * right + addend`, rounded once."""
     return call_llvm(builder, f"llvm.fma.v{LANES}f32", FLOATS, left, right, addend)
 
 
@@ -64,7 +68,7 @@ def _constant(value: float) -> Any:
 
 
 def _lanewise(emit: Callable[..., Any], arguments: int) -> Any:
-    """An intrinsic from one or two vectors to a vector."""
+    """Make an intrinsic that takes one or two vectors, and returns a vector."""
     typed = _VECTOR(*[_VECTOR] * arguments), lambda _context, builder, _signature, args: emit(builder, *args)
     return intrinsic((lambda _typing, x: typed) if arguments == 1 else (lambda _typing, x, y: typed))
 
@@ -82,21 +86,25 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def load(_typing: Any, pointer: Any) -> Typed:
+    """Read `LANES` values from a pointer."""
     return _VECTOR(pointer), lambda _context, builder, _signature, args: emit_load(builder, *args)
 
 
 @intrinsic
 def store(_typing: Any, pointer: Any, _value: Any) -> Typed:
+    """Write a vector to a pointer."""
     return types.void(pointer, _VECTOR), lambda _context, builder, _signature, args: emit_store(builder, *args)
 
 
 @intrinsic
 def broadcast(_typing: Any, _scalar: Any) -> Typed:
+    """Return a vector with the scalar in every lane."""
     return _VECTOR(types.float32), lambda _context, builder, _signature, args: emit_broadcast(builder, *args)
 
 
 @intrinsic
 def lane(_typing: Any, _vector: Any, _number: Any) -> Typed:
+    """Return one lane of a vector."""
     signature = types.float32(_VECTOR, types.intp)
     return signature, lambda _context, builder, _signature, args: builder.extract_element(*args)
 
@@ -144,7 +152,7 @@ def _log(builder: Any, x: Any) -> Any:
 
 
 def _across(combine: Callable[..., Any], first: int, last: int) -> Any:
-    """An intrinsic that combines the lanes whose numbers differ only in the bits from `first` to below `last`."""
+    """Make an intrinsic that combines the lanes whose numbers differ only in the bits from `first` to below `last`."""
 
     def emit(builder: Any, x: Any) -> Any:
         for bit in range(first.bit_length() - 1, last.bit_length() - 1):
@@ -155,13 +163,13 @@ def _across(combine: Callable[..., Any], first: int, last: int) -> Any:
 
 
 maximum, minimum = _lanewise(_maximum, 2), _lanewise(_minimum, 2)
-"""They give their second argument if either is NaN."""
+"""Both return their second argument if either argument is NaN."""
 where_positive = _lanewise(_where_positive, 2)
-"""The second argument where the first is positive or NaN, and 0 elsewhere."""
+"""It returns its second argument where the first is positive or NaN, and 0 elsewhere."""
 exp = _lanewise(_exp, 1)
-"""For arguments below 88."""
+"""It is valid for arguments below 88."""
 log = _lanewise(_log, 1)
-"""For positive arguments."""
+"""It is valid for positive arguments."""
 
 # Each of these leaves its result in all the lanes that it combines. Where a vector holds keys and heads, its lane
 # `4 * key + head` belongs to that key and that one of four heads.
@@ -174,7 +182,7 @@ sum_over_heads = _across(ir.IRBuilder.fadd, 1, 4)
 
 @intrinsic
 def four_heads(_typing: Any, pointer: Any, _count: Any) -> Typed:
-    """Up to four heads' numbers, repeated for each key of a vector. Heads from `count` on are not read, and are 0."""
+    """Read up to four heads' numbers, repeated for each key of a vector. Heads from `count` on are 0, and not read."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         pointer, count = args
@@ -189,19 +197,23 @@ def four_heads(_typing: Any, pointer: Any, _count: Any) -> Typed:
 
 
 def _above(builder: Any, scores: Any, threshold: Any) -> tuple[Any, Any]:
-    """The mask of the scores that are above the threshold or NaN, and how many they are."""
+    """Return the mask of the scores that are above the threshold or NaN, and their number."""
     mask, bits = builder.fcmp_unordered(">", scores, emit_broadcast(builder, threshold)), ir.IntType(LANES)
     return mask, builder.ctpop(builder.zext(builder.bitcast(mask, bits), cgutils.intp_t))
 
 
 @intrinsic
 def count_above(_typing: Any, _scores: Any, _threshold: Any) -> Typed:
+    """Count the scores that are above the threshold or NaN."""
     return types.intp(_VECTOR, types.float32), lambda _context, builder, _signature, args: _above(builder, *args)[1]
 
 
 @intrinsic
 def copy_above(_typing: Any, to_scores: Any, to_keys: Any, _scores: Any, keys: Any, _threshold: Any) -> Typed:
-    """Write the scores that `count_above` counts, and their keys, in order. Writes whole vectors; returns the count."""
+    """Write the scores that `count_above` counts, and their keys, in order, and return their number.
+
+    It always writes whole vectors, so both targets need room for `LANES` values.
+    """
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         to_scores, to_keys, scores, keys, threshold = args

@@ -1,5 +1,5 @@
-"""Latent attention on a backend's plain kernels, cut into pieces so that neither of its wide forms ever exists whole.
+"""Latent attention on a backend's plain kernels, in pieces, so that neither of its large forms is ever held whole.
 
-absorbed    the key expansion is folded into the queries, a piece of the queries at a time
-expanded    every head gets its own keys and values, a block of the keys at a time
+- In the absorbed form, the key expansion is folded into the queries, one piece of the queries at a time.
+- In the expanded form, every head gets its own keys and values, one block of the keys at a time.
 """

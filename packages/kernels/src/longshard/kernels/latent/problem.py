@@ -1,17 +1,17 @@
-"""What both forms take, and which of them is cheaper."""
+"""The inputs that both forms take, and the rule for which form is faster."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from ..custom_ops.attention import Attended, Backward, Forward, blank_attended
-from ..custom_ops.losses import LossProblem, Results
+from ..custom_ops.attention import Backward, Forward, ForwardResults, allocate_forward_results
+from ..custom_ops.losses import LossProblem, LossResults
 
 Form = Literal["sparse", "dense", "expanded"]
-"""The first two are absorbed."""
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
-"""For the first six fields of a `LatentProblem`."""
+"""`"sparse"` and `"dense"` are absorbed. `"expanded"` is dense too."""
+LatentGradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+"""The gradients of the first six fields of a `LatentProblem`."""
 
 
 class Kernels(NamedTuple):
@@ -19,54 +19,57 @@ class Kernels(NamedTuple):
 
     forward: Forward
     backward: Backward
-    loss: Callable[[LossProblem], Results]
+    loss: Callable[[LossProblem], LossResults]
     keeps_output: bool = False
-    """Whether the sparse latent form keeps forward's output, because this backward does not compute it again."""
+    """Whether the sparse latent form must save forward's output, because this backward does not recompute it."""
     needs_ranges: bool = False
     """Whether the sparse kernels must be given the key ranges beside the indices."""
 
 
 class LatentProblem(NamedTuple):
+    """The inputs of one call of latent attention. The last four fields are those of a `Problem`."""
+
     query: Tensor  # [S, N, D]
     query_rope: Tensor  # [S, N, R]
     latent: Tensor  # [T, 1, C]
     key_rope: Tensor  # [T, 1, R]
     key_expansion: Tensor  # [C, N, D]
     value_expansion: Tensor  # [C, N, V]
-    keys: Tensor
-    """The indices, or the ranges."""
+    indices_or_ranges: Tensor
     scale: float
     with_target: bool = False
     ranges: Tensor | None = None
-    """Beside the indices, if the backend asked for them."""
 
-    def blank_results(self, form: Form, keeps_output: bool) -> tuple[Tensor, Attended]:
-        """The output, and what backward needs: the statistics and, if it is dense or `keeps_output`, the kernel's own.
+    def allocate_results(self, form: Form, keeps_output: bool) -> tuple[Tensor, ForwardResults]:
+        """Allocate the output, and the results that backward needs.
 
-        In the expanded form that is the output itself, and it is not returned twice.
+        Those are the statistics and, if the form is dense or `keeps_output` is set, the kernel's own output. In the
+        expanded form, the kernel's output is the operator's, and it is not returned twice.
         """
         rank = self.latent.shape[2]
         width = {"sparse": rank * keeps_output, "dense": rank, "expanded": self.value_expansion.shape[2]}[form]
-        target_width = self.keys.shape[1] if self.with_target else 0
-        kept = blank_attended(self.query, width, sparse=form == "sparse", target_width=target_width)
+        target_width = self.indices_or_ranges.shape[1] if self.with_target else 0
+        saved = allocate_forward_results(self.query, width, sparse=form == "sparse", target_width=target_width)
         if form == "expanded":
-            return kept.output, kept._replace(output=self.query.new_empty(0))
-        return self.query.new_empty(*self.query.shape[:2], self.value_expansion.shape[2]), kept
+            return saved.output, saved._replace(output=self.query.new_empty(0))
+        return self.query.new_empty(*self.query.shape[:2], self.value_expansion.shape[2]), saved
 
-    def blank_gradients(self) -> Gradients:
+    def allocate_gradients(self) -> LatentGradients:
+        """Allocate backward's results, uninitialised."""
         query, query_rope, latent, key_rope, key, value = (tensor.new_empty(tensor.shape) for tensor in self[:6])
         return query, query_rope, latent, key_rope, key, value
 
-    def rounded(self, *gradients: Tensor) -> Gradients:
+    def downcast(self, *gradients: Tensor) -> LatentGradients:
+        """Return the six gradients contiguous, and in the inputs' dtype."""
         query, query_rope, latent, key_rope, key, value = (
             gradient.to(self.query.dtype).contiguous() for gradient in gradients
         )
         return query, query_rope, latent, key_rope, key, value
 
 
-def expansion_pays(queries: int, rank: int, rope: int, key: int, value: int) -> bool:
-    """Whether dense attention is faster expanded. The sizes are the latent's, and those of one head."""
+def expansion_is_faster(queries: int, rank: int, rope: int, key: int, value: int) -> bool:
+    """Return whether dense attention is faster expanded, given the latent's width `rank` and one head's widths."""
     absorbed, expanded = rank * (2 if value else 1) + rope, key + rope + value
-    # A key costs `rank * (key + value)` to expand, and about half of the queries see it. Its products are narrower,
-    # and so slower, which a small saving does not make up for.
+    # A key costs `rank * (key + value)` to expand, and about half of the queries see it. The expanded matmuls are
+    # narrower and less efficient, so the saving must be at least a third.
     return 3 * expanded <= 2 * absorbed and queries * (absorbed - expanded) >= 2 * rank * (key + value)

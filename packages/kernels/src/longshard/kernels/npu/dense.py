@@ -9,25 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..custom_ops.attention import Attended, Problem, Triple
-from ..custom_ops.losses import LossProblem, Results
+from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
+from ..custom_ops.losses import LossProblem, LossResults
 from ..latent.expanded import merge
 from .indexer import add_loss, padded
 from .segments import LOWER_RIGHT, VendorCall, add_rows, dense_calls
 
 LOSS_HEADS, LOSS_WIDTH = (32, 64, 128), 128 + 64
-"""The loss takes a key for each head, of just this width with its rope part."""
+"""The vendor's loss takes only these head counts, and a key of exactly this width, with rope, for each head."""
 
 _CALL_VALUES = 2**28
 """The most values in a call's copy of the keys."""
 _NEGLIGIBLE = 1e30
-"""A softmax's sum that keeps a head out of the loss's target."""
+"""A `row_sum` so large that its head adds nothing to the loss's target."""
 
 
-def forward(problem: Problem) -> Attended:
-    results, calls, options = problem.blank_results(sparse=False), _calls(problem), _options(problem)
+def forward(problem: Problem) -> ForwardResults:
+    """Attend in one or more calls, and merge the results if a query's keys are spread over several."""
+    results, calls, options = problem.allocate_results(sparse=False), _calls(problem), _options(problem)
 
-    def attend(call: VendorCall) -> Attended:
+    def attend(call: VendorCall) -> ForwardResults:
         output, row_max, row_sum, *_ = torch.ops.npu.npu_fusion_attention(
             *_operands(problem, call),
             scale=problem.scale,
@@ -36,9 +37,9 @@ def forward(problem: Problem) -> Attended:
             **options,
         )
         output = output[..., : results.output.shape[2]]
-        return Attended(output, row_max[..., 0], row_sum[..., 0], output[..., :0], results.target)
+        return ForwardResults(output, row_max[..., 0], row_sum[..., 0], output[..., :0], results.target)
 
-    if _share_queries(calls, problem.keys):
+    if _share_queries(calls, problem.indices_or_ranges):
         merge(((call.queries, attend(call)) for call in calls), results)
         return results
     for tensor in results:
@@ -49,14 +50,15 @@ def forward(problem: Problem) -> Attended:
     return results
 
 
-def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results: Attended) -> Triple:
-    query, query_rope, table, values, ranges, *_ = problem
+def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results: ForwardResults) -> AttentionGradients:
+    """Add up the gradients of the same calls as in `forward`."""
+    query, query_rope, kv, value_columns, ranges, *_ = problem
     calls, options, width, rope = _calls(problem), _options(problem), query.shape[2], query_rope.shape[2]
     query_dtype = torch.float32 if _share_queries(calls, ranges) else None
     d_query, d_query_rope = (tensor.new_zeros(tensor.shape, dtype=query_dtype) for tensor in (query, query_rope))
-    # In half precision only if no row gets a second term.
-    once = len(calls) == 1 and isinstance(calls[0].keys, slice) and values.start > 0
-    d_table = table.new_zeros(table.shape, dtype=None if once else torch.float32)
+    # The sums stay in half precision only if no row gets a second term.
+    once = len(calls) == 1 and isinstance(calls[0].keys, slice) and value_columns.start > 0
+    d_kv = kv.new_zeros(kv.shape, dtype=None if once else torch.float32)
     for call in calls if d_output.shape[2] else []:
         # The vendor keeps eight copies of each statistic.
         row_max, row_sum = (tensor[call.queries][..., None].repeat(1, 1, 8) for tensor in results[1:3])
@@ -73,16 +75,16 @@ def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results:
         )
         add_rows(d_query, call.queries, d_part[..., :width])
         add_rows(d_query_rope, call.queries, d_part[..., width : width + rope])
-        add_rows(d_table[..., : width + rope], call.keys, d_key[..., : width + rope])
-        add_rows(d_table[..., values], call.keys, d_value)
-    return d_query.to(query.dtype), d_query_rope.to(query.dtype), d_table.to(query.dtype)
+        add_rows(d_kv[..., : width + rope], call.keys, d_key[..., : width + rope])
+        add_rows(d_kv[..., value_columns], call.keys, d_value)
+    return d_query.to(query.dtype), d_query_rope.to(query.dtype), d_kv.to(query.dtype)
 
 
-def loss(problem: LossProblem) -> Results:
-    """Other shapes are brought to the vendor's: grouped keys are repeated, and widths and heads padded with zeros."""
+def loss(problem: LossProblem) -> LossResults:
+    """Compute the loss and its gradients. Keys are repeated, and heads and widths padded, to the vendor's shapes."""
     assert problem.ranges is not None and problem.index_max is not None and problem.index_sum is not None  # noqa: PT018
-    results, kernel = problem.blank_results(), torch.ops.npu.npu_dense_lightning_indexer_grad_kl_loss
-    own_heads, groups = problem.query.shape[1], problem.table.shape[1]
+    results, kernel = problem.allocate_results(), torch.ops.npu.npu_dense_lightning_indexer_grad_kl_loss
+    own_heads, groups = problem.query.shape[1], problem.kv.shape[1]
     heads = next(count for count in LOSS_HEADS if count >= own_heads)
     # The vendor's target is the mean over all of its heads, so the real ones must count for more.
     row_max = padded(problem.row_max.float(), heads)
@@ -90,7 +92,7 @@ def loss(problem: LossProblem) -> Results:
     for planned in dense_calls(problem.ranges.cpu(), _CALL_VALUES // (heads * LOSS_WIDTH)):
         call = planned.to(row_max.device)
         joined = torch.cat([problem.query[call.queries], problem.query_rope[call.queries]], 2)
-        repeated = problem.table[call.keys][:, :, None].expand(-1, groups, own_heads // groups, -1).flatten(1, 2)
+        repeated = problem.kv[call.keys][:, :, None].expand(-1, groups, own_heads // groups, -1).flatten(1, 2)
         (query, query_rope), (key, key_rope) = (
             padded(tensor, heads, LOSS_WIDTH).tensor_split([128], 2) for tensor in (joined, repeated)
         )
@@ -101,30 +103,33 @@ def loss(problem: LossProblem) -> Results:
 
 
 def _calls(problem: Problem) -> list[VendorCall]:
-    _, groups, width = problem.table.shape
-    return [call.to(problem.table.device) for call in dense_calls(problem.keys.cpu(), _CALL_VALUES // (groups * width))]
+    _, groups, width = problem.kv.shape
+    return [
+        call.to(problem.kv.device)
+        for call in dense_calls(problem.indices_or_ranges.cpu(), _CALL_VALUES // (groups * width))
+    ]
 
 
 def _share_queries(calls: list[VendorCall], ranges: Tensor) -> bool:
     return sum(call.query_ends[-1] for call in calls) > int(ranges.diff().count_nonzero())
 
 
-def _operands(problem: Problem, call: VendorCall) -> Triple:
-    """The query, the key and the value. The vendor needs a value, and one that is no wider than the key."""
+def _operands(problem: Problem, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the query, the key and the value. The vendor needs a value, which must be no wider than the key."""
     query = torch.cat([problem.query[call.queries], problem.query_rope[call.queries]], 2)
-    table = problem.table[call.keys]
-    key, value = table[..., : query.shape[2]], table[..., problem.values]
+    kv = problem.kv[call.keys]
+    key, value = kv[..., : query.shape[2]], kv[..., problem.value_columns]
     query, key = (padded(tensor, max(key.shape[2], value.shape[2])) for tensor in (query, key))
     return query, key, value.contiguous() if value.shape[2] else key
 
 
 def _options(problem: Problem) -> dict[str, Any]:
-    """What forward and backward are both told."""
+    """Return the keyword arguments that forward and backward share."""
     return {
         "head_num": problem.query.shape[1],
         "input_layout": "TND",
         "softmax_layout": "TND",
         "sparse_mode": LOWER_RIGHT,
-        # The vendor's size, for any length.
+        # The vendor wants this size for any length.
         "atten_mask": torch.ones(2048, 2048, dtype=torch.bool, device=problem.query.device).triu_(1),
     }

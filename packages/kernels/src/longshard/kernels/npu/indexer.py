@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backend import Indexer
-from ..custom_ops.attention import Attended
-from ..custom_ops.losses import LossProblem, Results
+from ..backend import IndexerInputs
+from ..custom_ops.attention import ForwardResults
+from ..custom_ops.losses import LossProblem, LossResults
 from ..latent.expanded import merge
 from ..ranges import to_device
 from . import segments
@@ -17,8 +17,9 @@ from .segments import LOWER_RIGHT, VendorCall, add_rows
 HEADS, WIDTH = (8, 16, 32, 64), 128
 
 
-def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
-    device, beyond = indices.device, segments.MAX_INDEXER_KEYS
+def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
+    """Fill `indices` `[S, topk]` with each query's best keys, in ascending order."""
+    device, past_all_keys = indices.device, segments.MAX_INDEXER_KEYS
     starts = to_device(ranges[:, :1].int(), device)
     for planned in segments.causal_calls(ranges.cpu()):
         call, (query_ends, key_ends) = planned.to(device), planned.ends_on(device)
@@ -32,17 +33,19 @@ def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
             sparse_mode=LOWER_RIGHT,
         )
         # The vendor orders them by score. fp32 holds them exactly, and an NPU sorts integers only on its slow cores.
-        rows = local[:, 0].float().masked_fill(local[:, 0] < 0, beyond).sort(1).values.int()
-        indices[call.queries] = (rows + starts[call.queries]).masked_fill(rows == beyond, -1)
+        rows = local[:, 0].float().masked_fill(local[:, 0] < 0, past_all_keys).sort(1).values.int()
+        indices[call.queries] = (rows + starts[call.queries]).masked_fill(rows == past_all_keys, -1)
 
 
-def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
-    def as_attention(maxima: Tensor, sums: Tensor) -> Attended:
-        """One head without values, which is how `merge` takes a softmax."""
+def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    """Fill `row_max` and `row_sum` `[S]`, merging the calls that a query's keys are spread over."""
+
+    def as_attention(maxima: Tensor, sums: Tensor) -> ForwardResults:
+        """Present the statistics as one head without values, which is the form that `merge` takes."""
         nothing = maxima.new_empty(len(maxima), 1, 0)
-        return Attended(nothing, maxima[:, None], sums[:, None], nothing, nothing[:, 0])
+        return ForwardResults(nothing, maxima[:, None], sums[:, None], nothing, nothing[:, 0])
 
-    def stats(call: VendorCall) -> Attended:
+    def stats(call: VendorCall) -> ForwardResults:
         maxima, sums = torch.ops.npu.npu_dense_lightning_indexer_softmax_lse(
             *_operands(indexer, call),
             actual_seq_qlen=call.query_ends,
@@ -57,12 +60,12 @@ def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Te
 
 
 def add_loss(
-    kernel: Callable[..., Results],
+    kernel: Callable[..., LossResults],
     problem: LossProblem,
     call: VendorCall,
     attention: Sequence[Tensor],
     others: Sequence[Tensor],
-    results: Results,
+    results: LossResults,
 ) -> None:
     """Add one call's loss and gradients to `results`.
 
@@ -72,7 +75,7 @@ def add_loss(
     *gradients, part = kernel(
         query,
         key,
-        *_operands(Indexer(*problem[:3]), call),
+        *_operands(IndexerInputs(*problem[:3]), call),
         *(tensor.contiguous() for tensor in others),
         problem.scale,
         query_rope=query_rope,
@@ -92,14 +95,14 @@ def add_loss(
 
 
 def padded(tensor: Tensor, *sizes: int) -> Tensor:
-    """Contiguous, with zeros that bring the last dimensions to these sizes."""
+    """Return the tensor contiguous, with its last dimensions padded with zeros to these sizes."""
     missing = [size - has for size, has in zip(sizes, tensor.shape[-len(sizes) :], strict=True)]
     amounts = [amount for after in reversed(missing) for amount in (0, after)]
     return (pad(tensor, amounts) if any(missing) else tensor).contiguous()
 
 
-def _operands(indexer: Indexer, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
-    """Heads and channels of zeros change no score, and bring a small indexer to a size that the vendor takes."""
+def _operands(indexer: IndexerInputs, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
+    """Pad a small indexer to a size that the vendor takes. Heads and channels of zeros change no score."""
     query, key, weights = indexer
     heads = next(count for count in HEADS if count >= query.shape[1])
     return (

@@ -1,4 +1,4 @@
-"""From key ranges to the vendor's segments, in calls that stay within its limits.
+"""Turn key ranges into the vendor's segments, in calls that stay within its limits.
 
 The one mask that all of the vendor's kernels take is causal from the lower right: in a segment of `S` queries and `T`
 keys, query `i` sees the first `T - S + i + 1` keys. So a run of consecutive queries of one document is a segment, with
@@ -24,11 +24,11 @@ LOWER_RIGHT = 3
 """The vendor's `sparse_mode` for its causal mask."""
 
 Rows = slice | Tensor
-"""A slice where that will do, because it needs no gather."""
+"""Rows of a tensor. A slice is used where possible, because it needs no gather."""
 
 
 class VendorCall(NamedTuple):
-    """Segments, laid end to end. A query occurs once in a call; a key may have copies."""
+    """The segments of one call, laid end to end. A query occurs once in a call, but a key may occur several times."""
 
     queries: Rows
     keys: Rows
@@ -36,25 +36,26 @@ class VendorCall(NamedTuple):
     key_ends: list[int]
 
     def to(self, device: torch.device) -> "VendorCall":
+        """Move the rows that are tensors to the device."""
         queries, keys = (rows if isinstance(rows, slice) else to_device(rows, device) for rows in self[:2])
         return self._replace(queries=queries, keys=keys)
 
     def ends_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The queries' and the keys' ends, for the kernels that take them as tensors."""
+        """Return the queries' and the keys' ends as tensors, for the kernels that take them so."""
         queries, keys = (to_device(torch.tensor(ends, dtype=torch.int32, device="cpu"), device) for ends in self[2:])
         return queries, keys
 
 
-def add_rows(total: Tensor, rows: Rows, part: Tensor) -> None:
-    """Add `part` to these rows of `total`, which may repeat."""
+def add_rows(acc: Tensor, rows: Rows, part: Tensor) -> None:
+    """Add `part` to these rows of `acc`, which may repeat."""
     if isinstance(rows, slice):
-        total[rows].add_(part)
+        acc[rows].add_(part)
     else:
-        total.index_add_(0, rows, part.to(total.dtype))
+        acc.index_add_(0, rows, part.to(acc.dtype))
 
 
 def causal_calls(ranges: Tensor, max_queries: int | None = None) -> list[VendorCall]:
-    """Calls in which each query meets all of its keys at once. Queries without keys are left out.
+    """Plan calls in which each query meets all of its keys at once. Queries without keys are left out.
 
     A segment with over `MAX_KEYS` keys gets a call of its own. `ranges` and the results are on the host.
     """
@@ -62,7 +63,7 @@ def causal_calls(ranges: Tensor, max_queries: int | None = None) -> list[VendorC
 
 
 def dense_calls(ranges: Tensor, max_keys: int) -> list[VendorCall]:
-    """Calls of at most `max_keys` keys, over which a query's keys may be spread."""
+    """Plan calls of at most `max_keys` keys each. A query's keys may be spread over several."""
     max_keys = min(max_keys, MAX_KEYS)
     if (ranges.diff() <= max_keys).all():
         runs = _runs(ranges, causal=False)
@@ -72,7 +73,11 @@ def dense_calls(ranges: Tensor, max_keys: int) -> list[VendorCall]:
 
 
 def copies_too_much(ranges: Tensor, *, causal: bool) -> bool:
-    """A layout has a few runs a document. Irregular ranges have one for each query, with its own copy of the keys."""
+    """Return whether the segments would hold over 32 copies of the keys.
+
+    A context-parallel layout has a few runs for each document. Irregular ranges have one for each query, and each run
+    needs its own copy of its keys.
+    """
     copied = sum(run.end + run.end_step * (run.queries - 1) - run.start for run in _runs(ranges, causal=causal))
     return copied > 0 and copied > 32 * int(ranges.max())
 
@@ -94,7 +99,7 @@ class _Segment(NamedTuple):
 
 
 def _runs(ranges: Tensor, *, causal: bool) -> tuple[_Run, ...]:
-    """The runs of the queries that have keys. In a `causal` one, only the end grows."""
+    """Find the runs of the queries that have keys. In a `causal` run, only the end of the range grows."""
     if not len(ranges):
         return ()
     steps, seeing, grows = ranges.diff(dim=0), ranges[:, 0] < ranges[:, 1], ranges.new_tensor([[0, 1]])
@@ -104,8 +109,8 @@ def _runs(ranges: Tensor, *, causal: bool) -> tuple[_Run, ...]:
     edges = torch.cat([ranges.new_zeros(1), breaks.nonzero()[:, 0] + 1, ranges.new_tensor([len(ranges)])])
     firsts, sizes = edges[:-1], edges.diff()
     own_steps = torch.cat([steps, grows])[firsts].where(sizes[:, None] > 1, grows)
-    table = torch.cat([firsts[:, None], sizes[:, None], ranges[firsts], own_steps], 1)
-    return tuple(map(_Run._make, table[seeing[firsts]].tolist()))
+    fields = torch.cat([firsts[:, None], sizes[:, None], ranges[firsts], own_steps], 1)
+    return tuple(map(_Run._make, fields[seeing[firsts]].tolist()))
 
 
 def _segments(run: _Run, max_queries: int) -> Iterator[_Segment]:
@@ -126,11 +131,11 @@ def _segments(run: _Run, max_queries: int) -> Iterator[_Segment]:
                 yield _Segment(queries[:-1][::-1], keys[:extra][::-1] if run.start_step else keys[::-1][:extra])
 
 
-@lru_cache(maxsize=256)  # so that the loop over documents runs once for all layers, for each of their pieces
+@lru_cache(maxsize=256)  # all layers make the same calls, so the loop over the documents runs only once
 def _planned(runs: tuple[_Run, ...], max_queries: int, max_segments: int, max_keys: int) -> list[VendorCall]:
     segments = [segment for run in runs for segment in _segments(run, max_queries)]
     calls = []
-    for direction in (1, -1):  # apart, so that no call has a query twice
+    for direction in (1, -1):  # the directions get separate calls, so that no call has a query twice
         taken, queries, keys = list[_Segment](), 0, 0
         for segment in (each for each in segments if each.queries.step == direction):
             queries, keys = queries + len(segment.queries), keys + len(segment.keys)

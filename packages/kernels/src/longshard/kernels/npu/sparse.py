@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..custom_ops.attention import Attended, Problem, Triple
-from ..custom_ops.losses import LossProblem, Results
+from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
+from ..custom_ops.losses import LossProblem, LossResults
 from ..ranges import to_device
 from . import segments
 from .indexer import add_loss
@@ -24,9 +24,10 @@ class _Operands(NamedTuple):
     key_rope: Tensor
 
 
-def forward(problem: Problem) -> Attended:
-    results = Attended(*(tensor.zero_() for tensor in problem.blank_results(sparse=True)))
-    for call, indices in _calls(problem.ranges, problem.keys):
+def forward(problem: Problem) -> ForwardResults:
+    """Attend in one or more calls, each of which holds all the keys of its queries."""
+    results = ForwardResults(*(tensor.zero_() for tensor in problem.allocate_results(sparse=True)))
+    for call, indices in _calls(problem.ranges, problem.indices_or_ranges):
         output, row_max, row_sum = _attend(
             _operands(problem, call), indices, call.ends_on(indices.device), problem.scale
         )
@@ -35,12 +36,12 @@ def forward(problem: Problem) -> Attended:
     return results
 
 
-def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results: Attended) -> Triple:
-    """The vendor's backward reads the output. It is computed again, because keeping it takes 128 KiB a token."""
+def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results: ForwardResults) -> AttentionGradients:
+    """Compute the gradients. The vendor needs the output, which is recomputed since saving it takes 128 KiB a token."""
     d_query, d_query_rope = (tensor.new_zeros(tensor.shape) for tensor in problem[:2])
-    d_table = problem.table.new_zeros(problem.table.shape, dtype=torch.float32)
+    d_kv = problem.kv.new_zeros(problem.kv.shape, dtype=torch.float32)
     results.output.zero_()
-    for call, indices in _calls(problem.ranges, problem.keys):
+    for call, indices in _calls(problem.ranges, problem.indices_or_ranges):
         operands, ends = _operands(problem, call), call.ends_on(indices.device)
         attended = _attend(operands, indices, ends, problem.scale)
         d_part, d_key, d_value, d_part_rope, d_key_rope = torch.ops.npu.npu_sparse_flash_attention_grad(
@@ -61,15 +62,16 @@ def backward(problem: Problem, d_output: Tensor, _d_lse: Tensor | None, results:
             attention_mode=_ABSORBED,
         )
         d_query[call.queries], d_query_rope[call.queries] = d_part, d_part_rope
-        add_rows(d_table, call.keys, torch.cat([d_key.float().add_(d_value), d_key_rope.float()], 2))
+        add_rows(d_kv, call.keys, torch.cat([d_key.float().add_(d_value), d_key_rope.float()], 2))
         if results.output.shape[2]:
             results.output[call.queries] = attended[0]
-    return d_query, d_query_rope, d_table.to(d_query.dtype)
+    return d_query, d_query_rope, d_kv.to(d_query.dtype)
 
 
-def loss(problem: LossProblem) -> Results:
+def loss(problem: LossProblem) -> LossResults:
+    """Compute the loss and its gradients, in calls of at most `MAX_LOSS_QUERIES` queries."""
     assert problem.indices is not None
-    results, kernel = problem.blank_results(), torch.ops.npu.npu_sparse_lightning_indexer_grad_kl_loss
+    results, kernel = problem.allocate_results(), torch.ops.npu.npu_sparse_lightning_indexer_grad_kl_loss
     for call, indices in _calls(problem.ranges, problem.indices, segments.MAX_LOSS_QUERIES):
         stats = [tensor[call.queries][None].float() for tensor in (problem.row_max, problem.row_sum)]
         add_loss(kernel, problem, call, _operands(problem, call), [indices, *stats], results)
@@ -79,9 +81,9 @@ def loss(problem: LossProblem) -> Results:
 def _calls(
     ranges: Tensor | None, indices: Tensor, max_queries: int | None = None
 ) -> Iterator[tuple[VendorCall, Tensor]]:
-    """Each call, with its indices `[queries, 1, topk]`, which count from their segment's first key.
+    """Yield each call with its indices `[queries, 1, topk]`, which count from their segment's first key.
 
-    A query that sees more keys than a call takes is a segment of its own, of just the keys that it selected.
+    A query that sees more keys than a call takes becomes a segment of its own, with just the keys that it selected.
     """
     assert ranges is not None
     host, device, topk = ranges.cpu(), indices.device, indices.shape[1]
@@ -97,14 +99,14 @@ def _calls(
 
 
 def _operands(problem: Problem | LossProblem, call: VendorCall) -> _Operands:
-    key, key_rope = problem.table[call.keys].tensor_split([problem.query.shape[2]], 2)
+    key, key_rope = problem.kv[call.keys].tensor_split([problem.query.shape[2]], 2)
     tensors = (problem.query[call.queries], key, problem.query_rope[call.queries], key_rope)
     return _Operands(*(tensor.contiguous() for tensor in tensors))
 
 
-def _attend(operands: _Operands, indices: Tensor, ends: tuple[Tensor, Tensor], scale: float) -> Triple:
-    """The output, and the statistics `[1, queries, N]`."""
-    results: Triple = torch.ops.npu.npu_sparse_flash_attention(
+def _attend(operands: _Operands, indices: Tensor, ends: tuple[Tensor, Tensor], scale: float) -> tuple[Tensor, ...]:
+    """Return the output, and the two statistics `[1, queries, N]`."""
+    results: tuple[Tensor, ...] = torch.ops.npu.npu_sparse_flash_attention(
         operands.query,
         operands.key,
         operands.key,

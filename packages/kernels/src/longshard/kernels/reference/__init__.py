@@ -1,12 +1,16 @@
-"""The definition of each operator, with whole score matrices and masks. Memory is quadratic; autograd does the rest."""
+"""The `reference` backend: each operator's definition, with whole score matrices and masks.
+
+Its memory is quadratic in the length, and autograd derives its gradients. `backend.Backend` describes the arguments.
+"""
 
 import torch
 from torch import Tensor
 
-from ..backend import Attention, AttentionOutputs, Expansions, Indexer, Stats, Teacher, wide_dtype
+from ..backend import AttentionInputs, AttentionOutputs, Expansions, IndexerInputs, SoftmaxStats, Teacher, wide_dtype
 
 
-def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
+def lightning_indexer(indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
+    """Sort all index scores, and keep each query's first `topk` keys."""
     keys = len(indexer.key)
     scores = _index_scores(indexer).masked_fill(~_in_range(ranges, indexer.key), -torch.inf)
     scores = torch.nn.functional.pad(scores, (0, topk), value=-torch.inf)
@@ -16,53 +20,55 @@ def lightning_indexer(indexer: Indexer, ranges: Tensor, topk: int) -> Tensor:
 
 
 def sparse_attention(
-    attention: Attention, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
+    attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
 ) -> AttentionOutputs:
+    """Attend under the mask of the selected keys."""
     return _attend(attention, value, _selected(indices, attention.key), indices if with_target else None)
 
 
 def sparse_indexer_loss(
-    attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor, ranges: Tensor | None
+    attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, indices: Tensor, ranges: Tensor | None
 ) -> Tensor:
+    """Compute the KL divergence under the mask of the selected keys."""
     return _divergence(attention, teacher, indexer, indices, ranges)
 
 
-def dense_attention(attention: Attention, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+def dense_attention(attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+    """Attend under the mask of the key ranges."""
     return _attend(attention, value, _in_range(ranges, attention.key))
 
 
-def indexer_softmax_stats(indexer: Indexer, ranges: Tensor) -> Stats:
+def indexer_softmax_stats(indexer: IndexerInputs, ranges: Tensor) -> SoftmaxStats:
+    """Compute the statistics of the index scores' softmax under the mask of the key ranges."""
     return _softmax(_index_scores(indexer), _in_range(ranges, indexer.key))[1]
 
 
 def dense_indexer_loss(
-    attention: Attention, teacher: Teacher, indexer: Indexer, index_stats: Stats, ranges: Tensor
+    attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, index_stats: SoftmaxStats, ranges: Tensor
 ) -> Tensor:
+    """Compute the KL divergence under the mask of the key ranges. The given statistics are not needed."""
     return _divergence(attention, teacher, indexer, None, ranges)
 
 
 def latent_attention(
-    attention: Attention, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None, with_target: bool
+    attention: AttentionInputs, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None, with_target: bool
 ) -> AttentionOutputs:
-    value = torch.tensordot(attention.key[:, 0], expansions.value, 1)
+    """Expand all keys and values, and attend to them."""
+    value = expansions.expand_values(attention.key)
     visible = _visible(indices, ranges, value)
-    return _attend(_expanded(attention, expansions), value, visible, indices if with_target else None)
+    return _attend(expansions.expand_keys(attention), value, visible, indices if with_target else None)
 
 
 def latent_indexer_loss(
-    attention: Attention,
+    attention: AttentionInputs,
     expansions: Expansions,
     teacher: Teacher,
-    indexer: Indexer,
+    indexer: IndexerInputs,
     indices: Tensor | None,
     ranges: Tensor | None,
 ) -> Tensor:
-    return _divergence(_expanded(attention, expansions), teacher, indexer, indices, ranges)
-
-
-def _expanded(attention: Attention, expansions: Expansions) -> Attention:
-    key = torch.tensordot(attention.key[:, 0], expansions.key, 1)
-    return attention._replace(key=key, key_rope=attention.key_rope.expand(-1, key.shape[1], -1))
+    """Expand all keys, and compute the KL divergence on them."""
+    return _divergence(expansions.expand_keys(attention), teacher, indexer, indices, ranges)
 
 
 def _visible(indices: Tensor | None, ranges: Tensor | None, key: Tensor) -> Tensor:
@@ -83,8 +89,8 @@ def _selected(indices: Tensor, key: Tensor) -> Tensor:
     return visible.scatter(1, indices.long() + 1, True)[:, 1:]
 
 
-def _index_scores(indexer: Indexer) -> Tensor:
-    # Rounded once, at the end, so that equal keys tie wherever they lie in the product.
+def _index_scores(indexer: IndexerInputs) -> Tensor:
+    # The scores are rounded only at the end, so that equal keys tie wherever they lie in the matmul.
     query, key, weights = (t.double() for t in indexer)
     return (weights[..., None] * (query @ key.T).relu()).sum(1).to(wide_dtype(indexer.query))
 
@@ -93,23 +99,25 @@ def _for_each_head(key_side: Tensor, heads: int) -> Tensor:
     return key_side.to(wide_dtype(key_side)).repeat_interleave(heads // key_side.shape[1], 1)
 
 
-def _logits(attention: Attention) -> Tensor:
+def _logits(attention: AttentionInputs) -> Tensor:
     query = torch.cat([attention.query, attention.query_rope], 2)
     key = _for_each_head(torch.cat([attention.key, attention.key_rope], 2), query.shape[1])
     return attention.scale * torch.einsum("snd,tnd->snt", query.to(key.dtype), key)
 
 
-def _softmax(logits: Tensor, visible: Tensor) -> tuple[Tensor, Stats]:
-    """Probabilities over the visible keys, and their statistics; all zero where none is visible."""
+def _softmax(logits: Tensor, visible: Tensor) -> tuple[Tensor, SoftmaxStats]:
+    """Return the probabilities over the visible keys, and their statistics. All are 0 if no key is visible."""
     logits = logits.masked_fill(~visible, -torch.inf)
     row_max = torch.nn.functional.pad(logits.detach(), (0, 1), value=-torch.inf).amax(-1)
     row_max = row_max.masked_fill(~visible.any(-1), 0)
-    weights = (logits - row_max[..., None]).exp()
-    row_sum = weights.sum(-1)
-    return weights / row_sum.masked_fill(row_sum == 0, 1)[..., None], Stats(row_max, row_sum)
+    exponentials = (logits - row_max[..., None]).exp()
+    row_sum = exponentials.sum(-1)
+    return exponentials / row_sum.masked_fill(row_sum == 0, 1)[..., None], SoftmaxStats(row_max, row_sum)
 
 
-def _attend(attention: Attention, value: Tensor, visible: Tensor, slots: Tensor | None = None) -> AttentionOutputs:
+def _attend(
+    attention: AttentionInputs, value: Tensor, visible: Tensor, slots: Tensor | None = None
+) -> AttentionOutputs:
     probabilities, stats = _softmax(_logits(attention), visible[:, None])
     output = torch.einsum("snt,tnd->snd", probabilities, _for_each_head(value, attention.query.shape[1]))
     by_key = torch.nn.functional.pad(probabilities.detach().mean(1), (1, 0))
@@ -118,8 +126,8 @@ def _attend(attention: Attention, value: Tensor, visible: Tensor, slots: Tensor 
     )
 
 
-def _target(attention: Attention, teacher: Teacher, indices: Tensor | None, visible: Tensor) -> Tensor:
-    """`[S, T]`."""
+def _target(attention: AttentionInputs, teacher: Teacher, indices: Tensor | None, visible: Tensor) -> Tensor:
+    """Return the distribution `[S, T]` that the indexer should predict."""
     if teacher.target is not None:
         assert indices is not None
         by_key = teacher.target.new_zeros(len(visible), 1 + visible.shape[1])
@@ -133,7 +141,7 @@ def _target(attention: Attention, teacher: Teacher, indices: Tensor | None, visi
 
 
 def _divergence(
-    attention: Attention, teacher: Teacher, indexer: Indexer, indices: Tensor | None, ranges: Tensor | None
+    attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, indices: Tensor | None, ranges: Tensor | None
 ) -> Tensor:
     visible = _visible(indices, ranges, attention.key)
     target = _target(attention, teacher, indices, visible)

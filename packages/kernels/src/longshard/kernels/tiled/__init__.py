@@ -1,4 +1,4 @@
-"""The `torch` backend: plain torch calls on one tile at a time, on any device.
+"""The `torch` backend, which runs plain torch calls on one tile at a time, on any device.
 
 Half-precision inputs are upcast a tile at a time, so every matmul and sum is in fp32 or wider.
 """

@@ -1,33 +1,35 @@
-"""From index scores, a tile of queries at a time, to their top-k and their softmax statistics."""
+"""The indexer's top-k and its softmax statistics, one tile of queries at a time."""
 
 import torch
 from torch import Tensor
 
-from ..backend import Indexer, exp_
+from ..backend import IndexerInputs, exp_
 from .scores import scored_tiles
 
 _GROUP = 8
-"""Keys that one maximum stands for, when a long row is thinned before selection."""
+"""A long row is first thinned out to the best groups of this many keys."""
 
 
-def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
+def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
+    """Fill `indices` `[S, topk]` with each query's best keys."""
     for tile, scores in scored_tiles(indexer, ranges):
         columns = _best_columns(scores, indices.shape[1])
-        chosen, hidden = columns + tile.span.start, scores.gather(1, columns) == -torch.inf
+        chosen, masked = columns + tile.span.start, scores.gather(1, columns) == -torch.inf
         # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
-        chosen = chosen.masked_fill_(hidden, -1).gather(1, hidden.byte().argsort(dim=1, stable=True))
+        chosen = chosen.masked_fill_(masked, -1).gather(1, masked.byte().argsort(dim=1, stable=True))
         indices[tile.rows, : columns.shape[1]] = chosen
 
 
-def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    """Fill `row_max` and `row_sum` `[S]`."""
     for tile, scores in scored_tiles(indexer, ranges):
-        best = scores.amax(1)
-        row_max[tile.rows] = best.masked_fill_(best == -torch.inf, 0)
-        row_sum[tile.rows] = exp_(scores.sub_(best[:, None])).sum(1)
+        tile_max = scores.amax(1)
+        row_max[tile.rows] = tile_max.masked_fill_(tile_max == -torch.inf, 0)
+        row_sum[tile.rows] = exp_(scores.sub_(tile_max[:, None])).sum(1)
 
 
 def _best_columns(scores: Tensor, count: int) -> Tensor:
-    """The columns of each row's `count` highest scores, ascending; of equal scores, the earliest."""
+    """Return the columns of each row's `count` highest scores, in ascending order. Ties go to the earlier column."""
     queries, width = scores.shape
     if width <= count:
         return torch.arange(width, device=scores.device).expand(queries, width)

@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import Shape
+from ..backend import CallKind
 from ..custom_ops.operators import CustomOperators
 from ..latent.problem import Kernels
 from . import dense, dense_backward, indexer, masked, sparse
@@ -19,23 +19,24 @@ OPERATORS = CustomOperators(
 )
 
 
-def keys_objection(shape: Shape, ranges: Tensor | None, indices: Tensor | None) -> None:
-    """Any will do."""
+def unsupported_keys_reason(kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> None:
+    """Accept any key ranges and indices."""
 
 
-def objection(shape: Shape) -> str | None:
+def unsupported_reason(kind: CallKind) -> str | None:
+    """Check Triton's version, the device, and the call's dtypes and widths."""
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
         return f"it needs Triton 3.6 or newer, not {triton.__version__}"
     if triton.knobs.runtime.interpret:
-        dtypes = {torch.float16, torch.float32}  # the interpreter's bf16 products are wrong
-    elif shape.device.type == "cuda" and torch.cuda.get_device_capability(shape.device) >= (8, 0):
+        dtypes = {torch.float16, torch.float32}  # the interpreter's bf16 matmuls are wrong
+    elif kind.device.type == "cuda" and torch.cuda.get_device_capability(kind.device) >= (8, 0):
         dtypes = {torch.float16, torch.bfloat16}
     else:
         return "it needs a CUDA device of compute capability 8.0 or more"
-    if not shape.dtypes <= dtypes:
+    if not kind.dtypes <= dtypes:
         return f"it takes {' and '.join(sorted(map(str, dtypes)))}"
-    if max(shape.width, shape.value or 0) > 512 or shape.rope > 128 or (shape.heads and not shape.width):
+    if max(kind.width, kind.value or 0) > 512 or kind.rope > 128 or (kind.heads and not kind.width):
         return "it takes keys of width 1 to 512, values up to 512 and rope up to 128"
-    if shape.index_heads > 128 or shape.index_width > 128:
+    if kind.index_heads > 128 or kind.index_width > 128:
         return "it takes up to 128 indexer heads of width up to 128"
     return None

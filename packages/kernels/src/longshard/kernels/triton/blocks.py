@@ -1,9 +1,9 @@
-"""The pieces that the kernels share.
+"""The device functions that the kernels share.
 
 Upper-case arguments are compile-time constants. `N` counts heads and `G` key heads. `D`, `R` and `V` are the widths of
-a key, its rope part and a value, and `DP`, `RP` and `VP` the same padded to powers of two. A row of the table is `ROW`
+a key, its rope part and a value, and `DP`, `RP` and `VP` are the same padded to powers of two. A row of `kv` is `ROW`
 wide, with the value at column `VALUE`, which is 0 if the value is the key. Offsets are 64-bit wherever they count
-tokens: a full-size query passes 2**31 values at 29,128 tokens.
+tokens, because a full-size query passes 2**31 values at 29,128 tokens.
 """
 
 import triton
@@ -16,7 +16,7 @@ LOWEST = tl.constexpr(-1e38)
 
 @triton.jit
 def own_ranges(ranges: tl.tensor, query: tl.tensor, exists: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The range `[start, end)` of each query, and the span `[first, last)` of them all."""
+    """Return the range `[start, end)` of each query, and the span `[first, last)` of them all."""
     start = tl.load(ranges + 2 * query, exists, 0)
     end = tl.load(ranges + 2 * query + 1, exists, 0)
     last = tl.max(tl.where(start < end, end, 0))
@@ -25,7 +25,7 @@ def own_ranges(ranges: tl.tensor, query: tl.tensor, exists: tl.tensor) -> tuple[
 
 @triton.jit
 def own_row(ranges: tl.tensor) -> tuple[tl.tensor, ...]:
-    """In a kernel with a program for each query: the query, its first slot, and the number of its slots."""
+    """In a kernel with a program for each query, return the query, its first slot, and the number of its slots."""
     token = tl.program_id(0).to(tl.int64)
     start = tl.load(ranges + 2 * token)
     return token, start, tl.load(ranges + 2 * token + 1) - start
@@ -33,7 +33,7 @@ def own_row(ranges: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def at_least_one_step(first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """A loop's end. If the loop might not run at all, the assembler stops overlapping its matmuls."""
+    """Return a loop's end, so that it runs at least once. Otherwise the assembler stops overlapping its matmuls."""
     last = tl.maximum(last, first + 1)
     tl.assume(first < last)
     return last
@@ -47,13 +47,14 @@ def _tile(rows: tl.tensor, exists: tl.tensor, width: tl.tensor, PADDED: tl.const
 
 @triton.jit
 def load(rows: tl.tensor, exists: tl.tensor, width: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
-    """A tile, from a pointer to each of its rows. It is zero where there is no row or no column."""
+    """Load a tile, given a pointer to each of its rows. Missing rows, and columns from `width` on, are zero."""
     pointers, inside = _tile(rows, exists, width, PADDED)
     return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
 def store(rows: tl.tensor, exists: tl.tensor, values: tl.tensor, width: tl.tensor) -> None:
+    """Store the first `width` columns of a tile's existing rows, given a pointer to each row."""
     pointers, inside = _tile(rows, exists, width, values.shape[1])
     tl.store(pointers, values, inside)
 
@@ -71,13 +72,14 @@ def accumulate(rows: tl.tensor, exists: tl.tensor, values: tl.tensor, unit: tl.t
 def softmax_step(
     logits: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, DTYPE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """One tile of an online softmax in base 2: its weights, the factor for earlier sums, and the new statistics.
+    """Run one step of an online softmax in base 2.
 
-    The weights are rounded to `DTYPE` before they are summed.
+    It returns `exp2(logits - new_max)`, the factor that rescales earlier sums, and the new `row_max` and `row_sum`. The
+    exponentials are downcast to `DTYPE` before they are summed.
     """
     new_max = tl.maximum(row_max, tl.max(logits, 1))
-    weights, rescale = tl.exp2(logits - new_max[:, None]).to(DTYPE), tl.exp2(row_max - new_max)
-    return weights, rescale, new_max, row_sum * rescale + tl.sum(weights.to(tl.float32), 1)
+    probs, rescale = tl.exp2(logits - new_max[:, None]).to(DTYPE), tl.exp2(row_max - new_max)
+    return probs, rescale, new_max, row_sum * rescale + tl.sum(probs.to(tl.float32), 1)
 
 
 @triton.jit
@@ -91,5 +93,5 @@ def store_stats(
 
 @triton.jit
 def load_lse(row_maxes: tl.tensor, row_sums: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    """The log-sum-exp in base 2, from the statistics."""
+    """Load the statistics, and return the log-sum-exp in base 2."""
     return tl.load(row_maxes, exists, 0.0) * LOG2E + tl.log2(tl.maximum(tl.load(row_sums, exists, 1.0), 1.0))

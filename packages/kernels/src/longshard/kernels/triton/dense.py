@@ -1,10 +1,10 @@
-"""Dense attention's forward, and the probabilities that the indexer imitates."""
+"""Launch dense attention's forward, and the kernels that compute the indexer's target."""
 
 import torch
 from torch import Tensor
 
 from ..backend import SCORES
-from ..custom_ops.attention import Attended, Problem
+from ..custom_ops.attention import ForwardResults, Problem
 from ..custom_ops.losses import LossProblem
 from ..ranges import TILE
 from . import dense_kernels as kernels
@@ -14,14 +14,15 @@ from .launching import Budget, Launch, blocks_of, padded
 from .slots import Slots, device_ranges
 
 
-def forward(problem: Problem) -> Attended:
-    return attend(problem, problem.blank_results(sparse=False), problem.keys, None)
+def forward(problem: Problem) -> ForwardResults:
+    """Compute `softmax(logits) @ value` and the softmax's statistics."""
+    return attend(problem, problem.allocate_results(sparse=False), problem.indices_or_ranges, None)
 
 
-def attend(problem: Problem, results: Attended, ranges: Tensor, indices: Tensor | None) -> Attended:
-    """Fill `results`. With `indices`, the other keys in range are masked."""
-    if not len(problem.query) or not len(problem.table):
-        return Attended(*(tensor.zero_() for tensor in results))
+def attend(problem: Problem, results: ForwardResults, ranges: Tensor, indices: Tensor | None) -> ForwardResults:
+    """Fill `results`. If `indices` are given, the keys in range that they do not name are masked."""
+    if not len(problem.query) or not len(problem.kv):
+        return ForwardResults(*(tensor.zero_() for tensor in results))
     operands, device = Operands(problem), problem.query.device
     (queries, heads, value), key = results.output.shape, operands.padded_key
     budget = Budget(key, key + padded(value), padded(value))
@@ -29,7 +30,7 @@ def attend(problem: Problem, results: Attended, ranges: Tensor, indices: Tensor 
     launch(
         (blocks_of(queries, launch.blocks.outer), heads),
         **operands.arguments(*launch.blocks[:2]),
-        **mask_arguments(indices, len(problem.table), by_key=False),
+        **mask_arguments(indices, len(problem.kv), by_key=False),
         **result_arguments(results),
         ranges=device_ranges(ranges, device),
         heads=heads,
@@ -41,25 +42,25 @@ def attend(problem: Problem, results: Attended, ranges: Tensor, indices: Tensor 
 
 
 def target(problem: LossProblem, slots: Slots) -> Tensor:
-    """`[queries, width]`: each slot's probability, averaged over the heads. Unused slots hold anything."""
+    """Return `[queries, width]`: each slot's probability, averaged over the heads. Unused slots hold anything."""
     return _target(Operands(problem), slots, problem.row_max, problem.row_sum, problem.head_weights)
 
 
-def _fill_target(problem: Problem, all_slots: Slots, results: Attended) -> None:
-    """The selected keys' target is picked from that of all keys in range, which needs no mask."""
+def _fill_target(problem: Problem, all_slots: Slots, results: ForwardResults) -> None:
+    """Compute the target of all keys in range, which needs no mask, and gather that of the selected keys."""
     for rows, slots in all_slots.chunks(all_slots.width, SCORES):
         operands = Operands(problem._replace(query=problem.query[rows], query_rope=problem.query_rope[rows]))
         in_range = _target(operands, slots, results.row_max[rows], results.row_sum[rows])
-        columns = (problem.keys[rows] - slots.ranges[:, :1]).clamp_min_(0).long()
+        columns = (problem.indices_or_ranges[rows] - slots.ranges[:, :1]).clamp_min_(0).long()
         torch.gather(in_range, 1, columns, out=results.target[rows])
-    results.target.masked_fill_(problem.keys < 0, 0)
+    results.target.masked_fill_(problem.indices_or_ranges < 0, 0)
 
 
 def _target(
     operands: Operands, slots: Slots, row_max: Tensor, row_sum: Tensor, head_weights: Tensor | None = None
 ) -> Tensor:
     (queries, heads), result = row_max.shape, row_max.new_empty(len(row_max), slots.width, dtype=torch.float32)
-    # The queries are read anew in each step too, so they count once for every stage.
+    # The queries are read again in each step too, so they count once for every stage.
     budget = Budget(3 * operands.padded_key, operands.padded_key, 64)
     launch = Launch(kernels.dense_target, budget, result.device, **operands.widths)
     tiles = blocks_of(queries, launch.blocks.outer)

@@ -1,7 +1,7 @@
 """The kernels of dense attention's backward, which has no atomics and computes each of its five matmuls once.
 
 They work on a chunk: the keys from `first_key` on, and the queries `[first_query, last_query)`. `dense_backward` owns
-keys, and writes the chunk's `d_logits` as `[head, tile of queries, key, query in the tile]`, for `dense_product`.
+keys, and writes the chunk's `d_logits` as `[head, tile of queries, key, query in the tile]`, for `dense_matmul`.
 
 `spans` are those of `ranges.tile_spans`. Where a tile's span reaches beyond the chunk, its gradient passes from one
 chunk to the next in fp32 sums. `dense_kernels.py` explains the other arguments.
@@ -25,7 +25,7 @@ def dense_deltas(
     d_lse: tl.tensor, queries: tl.tensor, heads: tl.tensor, lses: tl.tensor, deltas: tl.tensor, stride: tl.tensor,
     V: tl.constexpr, QUERIES: tl.constexpr,
 ) -> None:
-    """`lses` in base 2, and `deltas = d_output . output - d_lse`, both as `[head, query]`."""
+    """Write `lses` in base 2 and `deltas = d_output . output - d_lse`, both as `[head, query]`."""
     first_query, head = tl.program_id(0) * QUERIES, tl.program_id(1)
     token = first_query.to(tl.int64) + tl.arange(0, QUERIES)
     row, exists, d_out = token * heads + head, token < queries, read(d_output, first_query, head)
@@ -41,7 +41,7 @@ def dense_deltas(
 
 @triton.jit
 def _place(head: tl.tensor, query: tl.tensor, key: tl.tensor, chunk: tl.tuple) -> tuple[tl.tensor, ...]:
-    """The row and the column of `d_logits`."""
+    """Return the row and the column of `d_logits` for this head, query and key."""
     first_query, last_query, first_key, last_key = chunk
     tile = head * ((last_query - first_query) // _TILE) + (query - first_query) // _TILE
     return tile * (last_key - first_key) + key - first_key, query % _TILE
@@ -58,14 +58,14 @@ def _write(d_logits: tl.tensor, row: tl.tensor, column: tl.tensor, tile: tl.tens
 
 @triton.jit
 def _own_sums(sums: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    """This program's part of `sums` `[tiles, heads, TOKENS, W]`. Its offsets are constants, which take no registers."""
+    """Point to this program's part of `sums` `[tiles, heads, TOKENS, W]`. Its constant offsets take no registers."""
     sums += (tile.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * (TOKENS * W)
     return sums + (tl.arange(0, TOKENS)[:, None] * W + tl.arange(0, W)[None, :])
 
 
 @triton.jit
 def _begin(sums: tl.tensor, earlier: tl.tensor) -> tl.tensor:
-    """An accumulator that holds what the `earlier` tokens, of other chunks, have added."""
+    """Start an accumulator: from the sums of other chunks if `earlier` counts any tokens, and else from zero."""
     return tl.load(sums, tl.zeros(sums.shape, tl.int32) < earlier, 0.0)
 
 
@@ -90,11 +90,14 @@ def dense_backward(
     ranges: tl.tensor, mask: tl.tensor, mask_stride: tl.tensor, queries: tl.tensor, keys: tl.tensor,
     d_output: tl.tensor, lses: tl.tensor, deltas: tl.tensor, stride: tl.tensor, spans: tl.tensor,
     first_query: tl.tensor, last_query: tl.tensor, first_key: tl.tensor, last_key: tl.tensor,
-    d_logits: tl.tensor, d_table: tl.tensor, key_sums: tl.tensor, rope_sums: tl.tensor, value_sums: tl.tensor,
+    d_logits: tl.tensor, d_kv: tl.tensor, key_sums: tl.tensor, rope_sums: tl.tensor, value_sums: tl.tensor,
     GROUP: tl.constexpr, STEP: tl.constexpr, D: tl.constexpr, R: tl.constexpr, V: tl.constexpr,
     WITH_KEY: tl.constexpr, MASKED: tl.constexpr, KEYS: tl.constexpr, QUERIES: tl.constexpr,
 ) -> None:
-    """The logits' gradients, and the values' in `d_table` `[T, G, D + R + V]`; `WITH_KEY`, the keys' too."""
+    """Write `d_logits = P * (dP - delta)`, and the values' gradient `P^T @ d_output` in `d_kv` `[T, G, D + R + V]`.
+
+    With `WITH_KEY`, also write the keys' gradient `scale * d_logits^T @ query`.
+    """
     own_first, key_head = first_key + tl.program_id(0) * KEYS, tl.program_id(1)
     spans += 4 * (own_first // _TILE)
     first, last = tl.maximum(tl.load(spans), first_query), tl.minimum(tl.load(spans + 1), last_query)
@@ -123,7 +126,7 @@ def dense_backward(
         if R:
             q_rope = read(query_rope, position, head)
             logits = tl.dot(k_rope, tl.trans(q_rope), logits)
-        d_weights = tl.dot(v, tl.trans(d_out))
+        d_probs = tl.dot(v, tl.trans(d_out))
         logits = logits * (scale * LOG2E) - tl.load(lses + head.to(tl.int64) * stride + token)[None, :]
         if MASKED:
             logits = apply_mask(logits, mask, mask_stride, own_first, position)
@@ -132,26 +135,26 @@ def dense_backward(
             end = tl.load(ranges + 2 * token.to(tl.int64) + 1, token < queries, 0)
             own = own_first + tl.arange(0, KEYS)[:, None]
             logits = tl.where((own >= start[None, :]) & (own < end[None, :]), logits, -float("inf"))
-        weights, delta = tl.exp2(logits), tl.load(deltas + head.to(tl.int64) * stride + token)
-        gradients = (weights * (d_weights - delta[None, :])).to(k.dtype)
+        probs, delta = tl.exp2(logits), tl.load(deltas + head.to(tl.int64) * stride + token)
+        d_tile = (probs * (d_probs - delta[None, :])).to(k.dtype)
         row, column = _place(head, position, own_first, (first_query, last_query, first_key, last_key))
-        _write(d_logits, row, column, gradients)
-        d_v = tl.dot(weights.to(k.dtype), d_out, d_v)
+        _write(d_logits, row, column, d_tile)
+        d_v = tl.dot(probs.to(k.dtype), d_out, d_v)
         if WITH_KEY:
-            d_k = tl.dot(gradients, q, d_k)
+            d_k = tl.dot(d_tile, q, d_k)
             if R:
-                d_k_rope = tl.dot(gradients, q_rope, d_k_rope)
+                d_k_rope = tl.dot(d_tile, q_rope, d_k_rope)
 
     tile = (own_first, keys, tl.load(spans + 1) > last)
-    _finish(d_table + D + R, value_sums, tile, d_v, 1.0, D + R + V, V)
+    _finish(d_kv + D + R, value_sums, tile, d_v, 1.0, D + R + V, V)
     if WITH_KEY:
-        _finish(d_table, key_sums, tile, d_k, scale, D + R + V, D)
+        _finish(d_kv, key_sums, tile, d_k, scale, D + R + V, D)
         if R:
-            _finish(d_table + D, rope_sums, tile, d_k_rope, scale, D + R + V, R)
+            _finish(d_kv + D, rope_sums, tile, d_k_rope, scale, D + R + V, R)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def dense_product(
+def dense_matmul(
     d_logits: tl.tensor, vectors: tl.tensor, vectors_rope: tl.tensor, scale: tl.tensor, spans: tl.tensor,
     first_query: tl.tensor, last_query: tl.tensor, first_key: tl.tensor, last_key: tl.tensor, tokens: tl.tensor,
     results: tl.tensor, results_rope: tl.tensor, key_sums: tl.tensor, rope_sums: tl.tensor,
@@ -159,9 +162,10 @@ def dense_product(
     ROW: tl.constexpr, ROPE_ROW: tl.constexpr,
     OF_KEY: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr,
 ) -> None:
-    """The queries' gradient, with the keys as `vectors`; or with `OF_KEY` the keys', with the queries as `vectors`.
+    """Compute the queries' gradient `scale * d_logits @ key`, or with `OF_KEY` the keys' `scale * d_logits^T @ query`.
 
-    `ROW` and `ROPE_ROW` are the distances between two heads in `results` and `results_rope`.
+    `vectors` is the second operand. `ROW` and `ROPE_ROW` are the distances between two heads in `results` and
+    `results_rope`.
     """
     own_first, own_head = (first_key if OF_KEY else first_query) + tl.program_id(0) * OUTER, tl.program_id(1)
     chunk, spans = (first_query, last_query, first_key, last_key), spans + 4 * (own_first // _TILE)
@@ -180,14 +184,14 @@ def dense_product(
         if OF_KEY:
             head = own_head * GROUP + step % GROUP
             row, column = _place(head, position, own_first, chunk)
-            gradients = read(d_logits, row, column // INNER)
+            d_tile = read(d_logits, row, column // INNER)
         else:
             head = own_head // GROUP
             row, column = _place(own_head, own_first, position, chunk)
-            gradients = tl.trans(read(d_logits, row, column // OUTER))
-        acc = tl.dot(gradients, read(vectors, position, head, STEP), acc)
+            d_tile = tl.trans(read(d_logits, row, column // OUTER))
+        acc = tl.dot(d_tile, read(vectors, position, head, STEP), acc)
         if R:
-            acc_rope = tl.dot(gradients, read(vectors_rope, position, head, STEP), acc_rope)
+            acc_rope = tl.dot(d_tile, read(vectors_rope, position, head, STEP), acc_rope)
 
     tile = (own_first, tokens, tl.load(spans + 1) > last)
     _finish(results, key_sums, tile, acc, scale, ROW, D)

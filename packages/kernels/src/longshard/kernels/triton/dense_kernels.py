@@ -13,14 +13,17 @@ import triton.language as tl
 from .blocks import LOG2E, LOWEST, at_least_one_step, load, load_lse, own_ranges, softmax_step, store, store_stats
 
 LENGTHS = ["queries", "keys", "heads", "topk"]
-"""Not compiled into a kernel, so that the small input of its first check runs the same code as every later call."""
+"""Kernels are not specialised on these, so that the small input of the first-use check runs the same code as any."""
 
 # fmt: off
 
 
 @triton.jit
 def read(source: tl.tensor, first: tl.tensor, head: tl.tensor, STEP: tl.constexpr = 0) -> tl.tensor:
-    """A tile of one head, from token `first` on, with zeros beyond the last. By default the heads lie side by side."""
+    """Load a tile of one head, from token `first` on, with zeros beyond the last token.
+
+    The heads lie `STEP` columns apart, or by default side by side.
+    """
     if isinstance(source, tl.tensor_descriptor):
         tile = source.load([first, head * (STEP if STEP else source.block_shape[1])])
     else:
@@ -47,7 +50,7 @@ def mask_bits(
 def apply_mask(
     logits: tl.tensor, mask: tl.tensor, mask_stride: tl.tensor, first_row: tl.tensor, first: tl.tensor
 ) -> tl.tensor:
-    """The tile's columns start at `first`, which is a multiple of their number."""
+    """Set the logits whose mask bit is 0 to -inf. `first`, the tile's first column, is a multiple of its width."""
     words = mask + (tl.cast(first // 32, tl.int64) * mask_stride + first_row) + tl.arange(0, logits.shape[0])
     columns, bits = tl.arange(0, logits.shape[1])[None, :], tl.load(words)[:, None]
     if logits.shape[1] < 32:
@@ -65,7 +68,7 @@ def dense_forward(
     GROUP: tl.constexpr, STEP: tl.constexpr, D: tl.constexpr, R: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
     MASKED: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """A program owns one head of some queries. Late queries cost most, and go first."""
+    """Compute `softmax(logits) @ value` for one head of a tile of queries. Late queries cost most, and go first."""
     first_query = (tl.num_programs(0) - 1 - tl.program_id(0)) * QUERIES
     token, head, key_head = first_query + tl.arange(0, QUERIES), tl.program_id(1), tl.program_id(1) // GROUP
     start, end, first, last = own_ranges(ranges, token.to(tl.int64), token < queries)
@@ -88,10 +91,10 @@ def dense_forward(
         elif (position < common_start) | (position + KEYS > common_end):
             keys = position + tl.arange(0, KEYS)[None, :]
             logits = tl.where((keys >= start[:, None]) & (keys < end[:, None]), logits, -float("inf"))
-        # Summing the weights as the matmul sees them keeps their rounding from scaling a mean that all values share.
-        weights, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, q.dtype)
+        # `row_sum` adds the downcast `probs`, so that their rounding does not scale a mean that all values share.
+        probs, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, q.dtype)
         if V:
-            acc = tl.dot(weights, read(value, position, key_head, STEP), acc * rescale[:, None])
+            acc = tl.dot(probs, read(value, position, key_head, STEP), acc * rescale[:, None])
 
     row, exists = token.to(tl.int64) * heads + head, token < queries
     acc *= 1 / tl.maximum(row_sum, 1.0)[:, None]
@@ -106,7 +109,7 @@ def target_shifts(
     row_maxes: tl.tensor, row_sums: tl.tensor, head_weights: tl.tensor, queries: tl.tensor, heads: tl.tensor,
     shifts: tl.tensor, stride: tl.tensor, QUERIES: tl.constexpr,
 ) -> None:
-    """`shifts[head, query]`: what to take from a logit in base 2, to get its probability times the head's weight."""
+    """Write `shifts[head, query]`, such that `exp2(logit - shift)` is the probability times the head's weight."""
     token, head = tl.program_id(0).to(tl.int64) * QUERIES + tl.arange(0, QUERIES), tl.program_id(1)
     row, exists = token * heads + head, token < queries
     weight = 1.0 / heads if head_weights is None else tl.load(head_weights + row, exists, 1.0)
@@ -122,7 +125,7 @@ def dense_target(
     GROUP: tl.constexpr, STEP: tl.constexpr, D: tl.constexpr, R: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """`target[query, key - start]`: the probabilities' weighted mean over all heads.
+    """Write `target[query, key - start]`, the probabilities' weighted mean over all heads.
 
     The grid is a few tiles of queries, by the tiles of keys, by the other queries. So the programs that run together
     share both sides in the L2 cache.

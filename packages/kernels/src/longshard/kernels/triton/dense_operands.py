@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..custom_ops.attention import Attended, Problem
+from ..custom_ops.attention import ForwardResults, Problem
 from ..custom_ops.losses import LossProblem
 from ..ranges import whole_tiles
 from . import launching
@@ -20,7 +20,7 @@ class Operands:
     """A problem's tensors, with each width padded to a power of two, as tensor descriptors need."""
 
     def __init__(self, problem: Problem | LossProblem) -> None:
-        query, query_rope, table = problem.query, problem.query_rope, problem.table
+        query, query_rope, kv = problem.query, problem.query_rope, problem.kv
         # Widths such as 192 + 64 need less padding as one.
         if query_rope.shape[2] and padded(query.shape[2] + query_rope.shape[2]) == padded(query.shape[2]):
             query, query_rope = torch.cat([query, query_rope], 2), query_rope[..., :0]
@@ -30,24 +30,24 @@ class Operands:
         self.padded_key = self.query.shape[2] + self.query_rope.shape[2]
         self.columns = {"key": slice(0, width), "key_rope": slice(width, width + rope)}
         if isinstance(problem, Problem):
-            self.columns["value"] = problem.values
-        parts = {name: table[..., columns] for name, columns in self.columns.items()}
+            self.columns["value"] = problem.value_columns
+        parts = {name: kv[..., columns] for name, columns in self.columns.items()}
         if any(part.shape[2] not in (0, padded(part.shape[2])) for part in parts.values()):
             copies = [padded_heads(part) for part in parts.values()]
-            table, edges = torch.cat(copies, 2), pairwise(accumulate((copy.shape[2] for copy in copies), initial=0))
+            kv, edges = torch.cat(copies, 2), pairwise(accumulate((copy.shape[2] for copy in copies), initial=0))
             self.columns = {name: slice(*edge) for name, edge in zip(parts, edges, strict=True)}
-        self.table, self.group = table.contiguous(), query.shape[1] // table.shape[1]
+        self.kv, self.group = kv.contiguous(), query.shape[1] // kv.shape[1]
 
     def arguments(self, queries: int, keys: int) -> dict[str, object]:
-        """For a kernel that reads tiles of so many queries and keys."""
-        key_side = {name: tiles(self.table, keys, columns) for name, columns in self.columns.items()}
+        """Return the arguments of a kernel that reads tiles of so many queries and keys."""
+        key_side = {name: tiles(self.kv, keys, columns) for name, columns in self.columns.items()}
         query_side = {"query": tiles(self.query, queries), "query_rope": tiles(self.query_rope, queries)}
-        sizes = {"queries": len(self.query), "STEP": self.table.shape[2], "QUERIES": queries, "KEYS": keys}
+        sizes = {"queries": len(self.query), "STEP": self.kv.shape[2], "QUERIES": queries, "KEYS": keys}
         return {**query_side, **key_side, **sizes, "GROUP": self.group, "scale": self.scale}
 
 
 def padded_heads(tensor: Tensor) -> Tensor:
-    """`[tokens, heads, width]` with a power of two as its width, and each token's values dense and aligned."""
+    """Pad `[tokens, heads, width]` to a power of two in width, and make each token's values contiguous and aligned."""
     if (width := tensor.shape[2]) not in (0, padded(width)):
         tensor = pad(tensor, (0, padded(width) - width))
     if tensor[0].is_contiguous() and tensor.stride(0) > 0 == tensor.stride(0) % 8 == tensor.data_ptr() % 16:
@@ -56,18 +56,18 @@ def padded_heads(tensor: Tensor) -> Tensor:
 
 
 def tiles(tensor: Tensor, tokens: int, columns: slice = slice(None)) -> object:
-    """What a kernel needs to read these columns of one head, for so many tokens at a time."""
+    """Return what a kernel needs to read these columns of one head, for `tokens` tokens at a time."""
     part = tensor[..., columns]
     if not (width := part.shape[2]):
         return None
-    if launching.gpu_of(tensor.device)[0] < (9, 0):  # without a copy engine, a descriptor reads value by value
+    if launching.gpu_of(tensor.device)[0] < (9, 0):  # without TMA, a descriptor would read value by value
         return part, len(part), part.stride(0), constexpr(tokens), constexpr(width)
     row = (tensor.shape[1] - 1) * tensor.shape[2] + width
     return TensorDescriptor(part, [len(part), row], [part.stride(0), 1], [tokens, width])
 
 
 def mask_arguments(indices: Tensor | None, keys: int, *, by_key: bool) -> dict[str, object]:
-    """The mask of the selected keys, if there are indices, for a kernel that owns queries or one that owns keys."""
+    """Build the bit mask of the selected keys, if there are indices. `by_key` is for a kernel that owns keys."""
     if indices is None:
         return {"mask": None, "mask_stride": 0}
     queries, keys = whole_tiles(len(indices)), whole_tiles(keys)
@@ -78,8 +78,8 @@ def mask_arguments(indices: Tensor | None, keys: int, *, by_key: bool) -> dict[s
     return arguments
 
 
-def result_arguments(results: Attended) -> dict[str, Tensor | None]:
-    """Forward's results, under the kernels' names for them."""
+def result_arguments(results: ForwardResults) -> dict[str, Tensor | None]:
+    """Return forward's results under the kernels' names for them."""
     output, row_max, row_sum, residual = (tensor.contiguous() for tensor in results[:4])
-    kept = {"output": output, "residual": residual if residual.shape[2] else None}
-    return kept | {"row_maxes": row_max, "row_sums": row_sum}
+    outputs = {"output": output, "residual": residual if residual.shape[2] else None}
+    return outputs | {"row_maxes": row_max, "row_sums": row_sum}

@@ -1,4 +1,4 @@
-"""The indexer's selection, statistics and losses, for one chunk of queries at a time."""
+"""Launch the indexer's selection, statistics and losses, for one chunk of queries at a time."""
 
 from collections.abc import Callable
 from typing import cast
@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import SCORES, Indexer
-from ..custom_ops.losses import LossProblem, Results, sum_over_blocks
+from ..backend import SCORES, IndexerInputs
+from ..custom_ops.losses import LossProblem, LossResults, sum_over_blocks
 from ..ranges import key_blocks, longest_range
 from . import dense, launching, row_kernels, sparse
 from . import indexer_kernels as kernels
@@ -17,17 +17,18 @@ from .launching import Budget, Launch, blocks_of, padded
 from .slots import Slots, packed
 from .top_k_kernel import top_k
 
-MOST_LANES = 2**13
+MAX_LANES = 2**13
 _PROGRAMS = 2048
-"""Enough to fill a GPU several times over, so that its last, partly filled wave counts for little."""
+"""So many programs fill a GPU several times over, so that the last, partly filled wave counts for little."""
 _STEP = 1024
-_BLOCK_KEYS_A_HEAD = 512
+_BLOCK_KEYS_PER_HEAD = 512
 """With so many keys in a block for each indexer head, a chunk of the dense loss has hundreds of programs."""
 
 
-def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
+def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
+    """Fill `indices` `[S, topk]` with each query's best keys."""
     all_slots, topk = Slots.of_ranges(ranges, indices.device), indices.shape[1]
-    indexer, lanes = _with_dense_key(indexer), min(max(2 * padded(topk), 128), MOST_LANES)
+    indexer, lanes = _with_contiguous_key(indexer), min(max(2 * padded(topk), 128), MAX_LANES)
     launch = Launch(top_k, Budget(0, 0, 0), indices.device, LANES=lanes)
     # A query with no more than top-k keys takes them all, whatever their scores.
     scored = all_slots.ranges * (all_slots.ranges.diff() > topk)
@@ -41,48 +42,58 @@ def select(indexer: Indexer, ranges: Tensor, indices: Tensor) -> None:
         del scores, scratch  # before the next chunk's are allocated
 
 
-def softmax_stats(indexer: Indexer, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
-    indexer, all_slots = _with_dense_key(indexer), Slots.of_ranges(ranges, row_max.device)
+def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+    """Fill `row_max` and `row_sum` `[S]`."""
+    indexer, all_slots = _with_contiguous_key(indexer), Slots.of_ranges(ranges, row_max.device)
     for rows, slots in all_slots.chunks(all_slots.width, SCORES):
         stats = {"row_maxes": row_max[rows], "row_sums": row_sum[rows]}
         _each_row(row_kernels.softmax_stats, _scores(indexer, rows, slots), slots, **stats)
 
 
-def dense_loss(problem: LossProblem) -> Results:
-    """Long rows are cut into blocks of keys. Whole, they would leave a chunk too few queries to fill a GPU."""
+def dense_loss(problem: LossProblem) -> LossResults:
+    """Compute the KL divergence over the key ranges, and its gradients.
+
+    Long rows are cut into blocks of keys, because whole rows would leave a chunk too few queries to fill a GPU.
+    """
     assert problem.ranges is not None
-    keys = _BLOCK_KEYS_A_HEAD * max(8, problem.index_query.shape[1])
+    keys = _BLOCK_KEYS_PER_HEAD * max(8, problem.index_query.shape[1])
     if longest_range(problem.ranges) > keys:
         return sum_over_blocks(problem, key_blocks(problem.ranges, keys), dense_loss)
     return _loss(problem, Slots.of_ranges(problem.ranges, problem.query.device), dense.target)
 
 
-def sparse_loss(problem: LossProblem) -> Results:
+def sparse_loss(problem: LossProblem) -> LossResults:
+    """Compute the KL divergence over the selected keys, and its gradients."""
     assert problem.indices is not None
     slots = Slots.of_indices(problem.indices)
     if problem.target is None:
         return _loss(problem, slots, sparse.target)
     # The kernels need rows that sum to 1, which keeps the scores' gradients within fp16's range.
     target = packed(problem.indices, problem.target.float(), padding=0)[0]
-    masses = target.sum(1)
-    target /= masses.clamp_min(1e-30)[:, None]
-    return _loss(problem._replace(target=target), slots, lambda part, _: cast(Tensor, part.target), masses)
+    target_sums = target.sum(1)
+    target /= target_sums.clamp_min(1e-30)[:, None]
+    return _loss(problem._replace(target=target), slots, lambda part, _: cast(Tensor, part.target), target_sums)
 
 
 def _loss(
-    problem: LossProblem, all_slots: Slots, target: Callable[[LossProblem, Slots], Tensor], masses: Tensor | None = None
-) -> Results:
-    """With `masses` `[S]`, the results are those for each row of the target times its mass."""
-    nothing, d_query, d_key, d_weights = problem.blank_results()
-    if not len(problem.table):
-        return nothing, d_query, d_key, d_weights
-    indexer = _with_dense_key(Indexer(*problem[:3]))
-    scaled = indexer if masses is None else indexer._replace(weights=indexer.weights.float() * masses[:, None])
+    problem: LossProblem,
+    all_slots: Slots,
+    target: Callable[[LossProblem, Slots], Tensor],
+    target_sums: Tensor | None = None,
+) -> LossResults:
+    """Compute a loss and its gradients. With `target_sums` `[S]`, each row of the target is scaled by its entry."""
+    zero, d_query, d_key, d_weights = problem.allocate_results()
+    if not len(problem.kv):
+        return zero, d_query, d_key, d_weights
+    indexer = _with_contiguous_key(IndexerInputs(*problem[:3]))
+    scaled = (
+        indexer if target_sums is None else indexer._replace(weights=indexer.weights.float() * target_sums[:, None])
+    )
     # A query's scores have gradients whose magnitudes add up to 2 at most.
     sums = Accumulator(d_key, lambda: 2 * (scaled.weights.abs() * norms(indexer.query)).sum())
-    losses = nothing.new_empty(len(problem.query))
+    losses = zero.new_empty(len(problem.query))
     # A sparse target comes in a part for each key head, and for each block of its heads.
-    buffers = 2 if problem.indices is None else 4 + problem.table.shape[1]
+    buffers = 2 if problem.indices is None else 4 + problem.kv.shape[1]
     words = blocks_of(padded(indexer.query.shape[1]), 32) * problem.with_gradients
     for rows, slots in all_slots.chunks((buffers + words) * all_slots.width, SCORES):
         part, signs = problem.of_queries(rows), slots.ranges.new_empty(len(slots.ranges), words, slots.width)
@@ -99,9 +110,9 @@ def _loss(
             results = {"d_query": d_query[rows], "d_key": sums.sums, "unit": sums.unit, "d_weights": d_weights[rows]}
             launch.over(rows, 1, d_scores=scores, signs=signs, **results)
         del scores, signs
-    if masses is not None:
-        losses = losses * masses + masses.xlogy(masses)
-        d_weights *= masses[: len(d_weights), None]
+    if target_sums is not None:
+        losses = losses * target_sums + target_sums.xlogy(target_sums)
+        d_weights *= target_sums[: len(d_weights), None]
     return losses.sum(), d_query, sums.result(), d_weights
 
 
@@ -109,7 +120,7 @@ class _ByQueries(Launch):
     """The launch of a kernel whose programs each own all heads of some queries."""
 
     def __init__(
-        self, kernel: triton.JITFunction, indexer: Indexer, slots: Slots, budget: Budget, **flags: int
+        self, kernel: triton.JITFunction, indexer: IndexerInputs, slots: Slots, budget: Budget, **flags: int
     ) -> None:
         (_, heads, width), is_sparse = indexer.query.shape, slots.indices is not None
         heads = padded(heads) if is_sparse else triton.next_power_of_2(max(1, heads))
@@ -133,12 +144,12 @@ class _ByQueries(Launch):
         )
 
 
-def _with_dense_key(indexer: Indexer) -> Indexer:
+def _with_contiguous_key(indexer: IndexerInputs) -> IndexerInputs:
     return indexer._replace(key=indexer.key.contiguous())
 
 
-def _scores(indexer: Indexer, rows: slice, slots: Slots, signs: Tensor | None = None) -> Tensor:
-    """`[queries, width]`. Unused slots hold anything."""
+def _scores(indexer: IndexerInputs, rows: slice, slots: Slots, signs: Tensor | None = None) -> Tensor:
+    """Return the scores `[queries, width]`, and fill `signs` if that is given. Unused slots hold anything."""
     scores = indexer.key.new_empty(len(slots.ranges), slots.width, dtype=torch.float32)
     width = padded(indexer.key.shape[1])
     launch = _ByQueries(kernels.index_scores, indexer, slots, Budget(width, width, 0), SIGNS=signs is not None)

@@ -4,8 +4,8 @@ A program owns all heads of `QUERIES` queries, which is 1 in a sparse call. Scor
 `[query, slot - start]`, in rows of `width`. Keys come first in the scores' matmul, so that a sum over heads runs along
 a thread's own registers.
 
-`signs` `[query, word, slot - start]` has a bit for each head whose product is positive, in words of up to 32 heads.
-With them the gradients need no product of their own.
+`signs` `[query, word, slot - start]` has a bit for each head whose dot product is positive, in words of up to 32 heads.
+With them, the gradients need not recompute the dot products.
 """
 
 import triton
@@ -13,15 +13,15 @@ import triton.language as tl
 
 from .blocks import accumulate, load, own_ranges, store
 
-_LIFT = tl.constexpr(16384.0)
-"""A score's gradient is a difference of probabilities. This keeps the small ones within fp16's range."""
+_GRADIENT_SCALE = tl.constexpr(16384.0)
+"""A score's gradient is a difference of probabilities. This factor keeps the small ones within fp16's range."""
 
 # fmt: off
 
 
 @triton.jit
 def _own_rows(queries: tl.tensor, N: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's queries, their rows among all `S * N`, and which of those exist."""
+    """Return this program's queries, their rows among all `S * N`, and which of those rows exist."""
     first, member = tl.program_id(0).to(tl.int64) * QUERIES, tl.arange(0, QUERIES * HEADS)
     owner, head = first + member // HEADS, member % HEADS
     return first + tl.arange(0, QUERIES), owner * N + head, (owner < queries) & (head < N)
@@ -32,7 +32,7 @@ def _own_words(
     signs: tl.tensor, ranges: tl.tensor, width: tl.tensor, queries: tl.tensor,
     QUERIES: tl.constexpr, HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """For each of this program's rows of `signs`: its query, that query's range, and where its slot 0 would be."""
+    """For each of this program's rows of `signs`, return its query, that query's range, and a pointer to its slot 0."""
     WORDS: tl.constexpr = (HEADS + 31) // 32
     row = tl.program_id(0).to(tl.int64) * (QUERIES * WORDS) + tl.arange(0, QUERIES * WORDS)
     start, end, _, _ = own_ranges(ranges, row // WORDS, row // WORDS < queries)
@@ -43,7 +43,7 @@ def _own_words(
 def _keys_at(
     indices: tl.tensor, width: tl.tensor, slots: tl.tensor, last: tl.tensor, SPARSE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The slots' key rows, and which of them may be read."""
+    """Return the slots' key rows, and which of them may be read."""
     keys = tl.load(indices + tl.program_id(0).to(tl.int64) * width + slots) if SPARSE else slots
     return keys.to(tl.int64), slots < last
 
@@ -55,9 +55,9 @@ def index_scores(
     N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
     SPARSE: tl.constexpr, SIGNS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """The grid's second dimension shares out the slots."""
+    """Write `scores = sum over heads of weight * relu(query . key)`. The grid's second dimension splits the slots."""
     token, row, exists = _own_rows(queries, N, QUERIES, HEADS)
-    # Transposed here: inside the loop, Triton 3.9 would copy it to shared memory in every step.
+    # It is transposed here, since inside the loop Triton 3.9 would copy it to shared memory in every step.
     q = tl.trans(load(query + row * D, exists, D, DP))
     w = tl.load(weights + row, exists, 0.0).to(tl.float32)
     start, end, first, last = own_ranges(ranges, token, token < queries)
@@ -67,13 +67,13 @@ def index_scores(
     for position in range(first + tl.program_id(1) * KEYS, last, tl.num_programs(1) * KEYS):
         slots = position + tl.arange(0, KEYS)
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
-        products = tl.dot(load(key + keys * D, used, D, DP), q)
-        weighted = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * w[None, :]
+        dots = tl.dot(load(key + keys * D, used, D, DP), q)
+        weighted = tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL) * w[None, :]
         visible = (slots[:, None] >= start[None, :]) & (slots[:, None] < end[None, :])
         tl.store(lines[None, :] + slots[:, None], tl.sum(tl.reshape(weighted, [KEYS, QUERIES, HEADS]), 2), visible)
         if SIGNS:
             BITS: tl.constexpr = min(HEADS, 32)
-            bits = tl.where(products > 0, 1 << (tl.arange(0, QUERIES * HEADS) % BITS)[None, :], 0)
+            bits = tl.where(dots > 0, 1 << (tl.arange(0, QUERIES * HEADS) % BITS)[None, :], 0)
             visible = (slots[:, None] >= word_start[None, :]) & (slots[:, None] < word_end[None, :])
             packed = tl.sum(tl.reshape(bits, [KEYS, words.shape[0], BITS]), 2)
             tl.store(words[None, :] + slots[:, None], packed, visible)
@@ -87,11 +87,12 @@ def index_gradients(
     N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
     SPARSE: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
+    """Write the gradients of the query and the weights, and add to the key's, given the scores' gradient."""
     token, row, exists = _own_rows(queries, N, QUERIES, HEADS)
     q = load(query + row * D, exists, D, DP)
     w = tl.load(weights + row, exists, 0.0).to(tl.float32)
-    largest = tl.maximum(tl.max(tl.abs(w)), 1e-30)
-    weighted_q = (q * (w / largest)[:, None]).to(q.dtype)
+    max_weight = tl.maximum(tl.max(tl.abs(w)), 1e-30)
+    weighted_q = (q * (w / max_weight)[:, None]).to(q.dtype)
     _, _, first, last = own_ranges(ranges, token, token < queries)
     owner, start, end, words = _own_words(signs, ranges, width, queries, QUERIES, HEADS)
     lines, bit = d_scores + owner * width - start, 1 << tl.arange(0, min(HEADS, 32))[None, :, None]
@@ -104,14 +105,16 @@ def index_gradients(
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
         k = load(key + keys * D, used, D, DP)
         visible = (slots[None, :] >= start[:, None]) & (slots[None, :] < end[:, None])
-        each = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * _LIFT
+        d_score = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * _GRADIENT_SCALE
         positive = tl.load(words[:, None] + slots[None, :], visible, 0)[:, None, :] & bit != 0
-        d_products = tl.reshape(tl.where(positive, each.to(k.dtype)[:, None, :], 0.0), [QUERIES * HEADS, KEYS])
-        acc = tl.dot(tl.trans(k), tl.trans(d_products), acc) if TRANSPOSED else tl.dot(d_products, k, acc)
-        accumulate(d_key + keys * D, used, tl.dot(tl.trans(d_products), weighted_q) * (largest / _LIFT), unit, D)
+        d_dots = tl.reshape(tl.where(positive, d_score.to(k.dtype)[:, None, :], 0.0), [QUERIES * HEADS, KEYS])
+        acc = tl.dot(tl.trans(k), tl.trans(d_dots), acc) if TRANSPOSED else tl.dot(d_dots, k, acc)
+        accumulate(
+            d_key + keys * D, used, tl.dot(tl.trans(d_dots), weighted_q) * (max_weight / _GRADIENT_SCALE), unit, D
+        )
 
-    # `acc` lacks the head weights, so its product with the query is the sum of `d_score * relu(query . key)`.
-    unweighted = (tl.trans(acc) if TRANSPOSED else acc) / _LIFT
+    # `acc` lacks the head weights, so its dot product with the query is the sum of `d_score * relu(query . key)`.
+    unweighted = (tl.trans(acc) if TRANSPOSED else acc) / _GRADIENT_SCALE
     q = load(query + row * D, exists, D, DP)  # again, since the loop has no registers to keep it in
     tl.store(d_weights + row, tl.sum(unweighted * q, 1), exists)
     store(d_query + row * D, exists, unweighted * w[:, None], D)

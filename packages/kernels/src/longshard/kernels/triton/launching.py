@@ -1,4 +1,4 @@
-"""A kernel's block sizes, and its launch.
+"""Choose a kernel's block sizes, and launch it.
 
 Sizes for real models on a Hopper GPU are in `hopper.json`, which `tools/benchmark gpu tune` rewrites. Any other shape
 or GPU gets the largest blocks that fit by an estimate.
@@ -17,6 +17,8 @@ TUNED_FILE = Path(__file__).with_name("hopper.json")
 
 
 class Blocks(NamedTuple):
+    """A kernel's two block sizes, and its numbers of warps and pipeline stages."""
+
     outer: int
     """The size of what a program owns, such as its queries."""
     inner: int
@@ -31,12 +33,13 @@ class Budget(NamedTuple):
     shared_per_outer: int
     shared_per_inner: int
     sums_per_outer: int
-    """In fp32 registers, as the next is."""
+    """This and the next count fp32 accumulators. The first two count half-precision values in shared memory."""
     sums_per_inner: int = 0
     outer: tuple[int, int] = (16, 128)
     """The least and the greatest outer size that it can use."""
 
     def fits(self, blocks: Blocks, shared_bytes: int) -> bool:
+        """Estimate whether these blocks fit the shared memory and the registers."""
         outer, inner, warps, stages = blocks
         shared = 2 * (outer * self.shared_per_outer + stages * inner * (self.shared_per_inner + outer))
         registers = outer * self.sums_per_outer + inner * self.sums_per_inner + outer * inner
@@ -44,7 +47,7 @@ class Budget(NamedTuple):
 
 
 _SUMS_PER_THREAD = 160
-"""Of 255 registers. The rest hold addresses, masks and operands."""
+"""So many of a thread's 255 registers may hold accumulators. The rest hold addresses, masks and operands."""
 
 
 class Launch:
@@ -56,12 +59,13 @@ class Launch:
         self.blocks = choose_blocks(self.name, budget, device)
 
     def __call__(self, grid: Sequence[int], /, **arguments: object) -> None:
+        """Launch the kernel on this grid."""
         options = {"num_warps": self.blocks.warps, "num_stages": self.blocks.stages}
         run(self.name, self.kernel, grid, {**self.sizes, **arguments, **options})
 
 
 def run(_name: str, kernel: triton.JITFunction, grid: Sequence[int], arguments: dict[str, object]) -> None:
-    """Every launch goes through here, so that the tuner can time it by name, and the tests can compile it."""
+    """Launch a kernel. Every launch comes here, so that the tuner can time it by name, and the tests can compile it."""
     if all(grid):
         first = next(value for value in arguments.values() if isinstance(value, torch.Tensor))
         with torch.cuda.device_of(first):
@@ -70,6 +74,7 @@ def run(_name: str, kernel: triton.JITFunction, grid: Sequence[int], arguments: 
 
 @cache
 def choose_blocks(name: str, budget: Budget, device: torch.device) -> Blocks:
+    """Return the tuned blocks for this launch, or else the largest that fit its budget."""
     capability, shared_bytes = gpu_of(device)
     if capability == (9, 0) and (tuned := json.loads(TUNED_FILE.read_text()).get(name)):
         return Blocks(*tuned)
@@ -83,7 +88,7 @@ def choose_blocks(name: str, budget: Budget, device: torch.device) -> Blocks:
 
 @cache
 def gpu_of(device: torch.device) -> tuple[tuple[int, int], int]:
-    """Its compute capability, and the bytes of shared memory that a block may have. The interpreter acts as an H100."""
+    """Return the compute capability, and a program's shared memory in bytes. The interpreter counts as an H100."""
     if device.type != "cuda":
         return (9, 0), 227 * 1024
     shared_bytes: int = triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
@@ -91,10 +96,10 @@ def gpu_of(device: torch.device) -> tuple[tuple[int, int], int]:
 
 
 def padded(width: int) -> int:
-    """Triton's blocks are powers of two, and its matmuls need 16."""
+    """Round a width up to a power of two, as Triton's blocks need, and to at least 16, as its matmuls need."""
     return 1 << (max(16, width) - 1).bit_length()
 
 
 def blocks_of(length: int, size: int) -> int:
-    """As `triton.cdiv`, which takes 5 µs a call."""
+    """Divide and round up. `triton.cdiv` would take 5 µs a call."""
     return -(-length // size)

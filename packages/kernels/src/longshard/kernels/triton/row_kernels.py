@@ -13,6 +13,7 @@ def softmax_stats(
     scores: tl.tensor, ranges: tl.tensor, width: tl.tensor, row_maxes: tl.tensor, row_sums: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:
+    """Write the row's `max(scores)` and `sum(exp(scores - max))`, or zeros for a row without keys."""
     token, _, count = own_row(ranges)
     lane_max, lane_sum = tl.full([STEP], LOWEST, tl.float32), tl.zeros([STEP], tl.float32)
     for first in range(0, count, STEP):
@@ -30,7 +31,7 @@ def divergence(
     scores: tl.tensor, target: tl.tensor, ranges: tl.tensor, width: tl.tensor,
     row_maxes: tl.tensor, row_sums: tl.tensor, losses: tl.tensor, STEP: tl.constexpr,
 ) -> None:
-    """The row's `KL(target || softmax(scores))`. The scores are overwritten with their gradients."""
+    """Write the row's `KL(target || softmax(scores))`, and replace the scores by their gradient."""
     token, _, count = own_row(ranges)
     row_max, log_sum = tl.load(row_maxes + token), tl.log(tl.maximum(tl.load(row_sums + token), 1.0))
     terms = tl.zeros([STEP], tl.float32)
@@ -38,7 +39,7 @@ def divergence(
         columns = first + tl.arange(0, STEP)
         places, inside, used = token * width + columns, columns < width, columns < count
         log_predicted = tl.where(used, tl.load(scores + places, inside) - row_max - log_sum, 0.0)
-        wanted = tl.where(used, tl.load(target + places, inside), 0.0)
-        terms += wanted * (tl.log(tl.maximum(wanted, 1e-37)) - log_predicted)
-        tl.store(scores + places, tl.exp(log_predicted) - wanted, inside)
+        probs = tl.where(used, tl.load(target + places, inside), 0.0)
+        terms += probs * (tl.log(tl.maximum(probs, 1e-37)) - log_predicted)
+        tl.store(scores + places, tl.exp(log_predicted) - probs, inside)
     tl.store(losses + token, tl.sum(terms))

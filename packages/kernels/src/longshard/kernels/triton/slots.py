@@ -18,6 +18,8 @@ from . import launching
 
 
 class Slots(NamedTuple):
+    """Each query's slots, without gaps."""
+
     ranges: Tensor
     """int32 `[S, 2]`, on the device."""
     indices: Tensor | None
@@ -27,15 +29,18 @@ class Slots(NamedTuple):
 
     @classmethod
     def of_ranges(cls, ranges: Tensor, device: torch.device) -> "Slots":
+        """Return the slots of a dense call."""
         return cls(device_ranges(ranges, device), None, _row_width(longest_range(ranges)))
 
     @classmethod
     def of_indices(cls, indices: Tensor) -> "Slots":
+        """Return the slots of a sparse call, with the used ones moved to the front of each row."""
         keys, ranges = packed(indices, indices, padding=-1)
         return cls(ranges, keys.int(), keys.shape[1])
 
-    def chunks(self, values_each: int, limit: int) -> Iterator[tuple[slice, "Slots"]]:
-        for rows in runs(len(self.ranges), values_each, limit):
+    def chunks(self, values_per_query: int, limit: int) -> Iterator[tuple[slice, "Slots"]]:
+        """Yield the rows and the slots of each of `query_chunks`."""
+        for rows in query_chunks(len(self.ranges), values_per_query, limit):
             yield rows, Slots(self.ranges[rows], None if self.indices is None else self.indices[rows], self.width)
 
 
@@ -43,13 +48,14 @@ class Selection(NamedTuple):
     """Indices with their gaps left in place, as sparse attention takes them."""
 
     extents: Tensor
-    """int32 `[S, 2]`: no slot before the first number is unused, and none from the second on is used."""
+    """int32 `[S, 2]`: each query's first unused slot, and the end of its last used slot."""
     indices: Tensor
     """int32 `[S, width]`."""
     width: int
 
     @classmethod
     def of(cls, indices: Tensor) -> "Selection":
+        """Pad the indices' rows, and find their extents."""
         (queries, topk), width = indices.shape, _row_width(indices.shape[1])
         if indices.dtype != torch.int32 or topk != width:
             indices = pad(indices.int(), (0, width - topk), value=-1)
@@ -58,13 +64,14 @@ class Selection(NamedTuple):
         return selection
 
     def of_queries(self, rows: slice) -> "Selection":
+        """Return the selection of these queries."""
         return Selection(self.extents[rows], self.indices[rows], self.width)
 
 
-def runs(queries: int, values_each: int, limit: int) -> Iterator[slice]:
-    """Runs of queries whose buffers, of `values_each` values a query, hold about `limit` values."""
+def query_chunks(queries: int, values_per_query: int, limit: int) -> Iterator[slice]:
+    """Cut the queries into chunks whose buffers hold about `limit` values."""
     # A multiple of 16 keeps every chunk's pointers aligned alike, and so one compiled kernel serves them all.
-    step = max(1, limit // max(1, values_each) // 16) * 16
+    step = max(1, limit // max(1, values_per_query) // 16) * 16
     return (slice(first, first + step) for first in range(0, queries, step))
 
 
@@ -78,11 +85,12 @@ def packed(indices: Tensor, values: Tensor, *, padding: int) -> tuple[Tensor, Te
 
 
 def device_ranges(ranges: Tensor, device: torch.device) -> Tensor:
+    """Return the ranges as contiguous int32 on the device, without making the host wait."""
     return to_device(ranges.int(), device).contiguous()
 
 
 def _row_width(slots: int) -> int:
-    """Rows of slots are padded, so that any kernel's last tile stays inside its row."""
+    """Return the padded width of a row of slots, which keeps every kernel's last tile inside the row."""
     return whole_tiles(max(1, slots))
 
 
@@ -112,6 +120,7 @@ def pack(
 
 @triton.jit
 def find_extents(extents: tl.tensor, indices: tl.tensor, width: tl.tensor) -> None:
+    """Write one query's row of `Selection.extents`."""
     query, lane = tl.program_id(0).to(tl.int64), tl.arange(0, 1024)
     first_gap, end = tl.full([1024], width, tl.int32), tl.zeros([1024], tl.int32)
     for first in range(0, width, 1024):

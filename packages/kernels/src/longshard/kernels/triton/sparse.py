@@ -1,4 +1,4 @@
-"""Sparse attention, forward and backward, and the probabilities that the indexer imitates."""
+"""Launch sparse attention's forward and backward, and the kernel that computes the indexer's target."""
 
 from typing import TypeVar
 
@@ -7,58 +7,59 @@ import triton
 from torch import Tensor
 
 from ..backend import SPARSE_SCRATCH
-from ..custom_ops.attention import Attended, Problem, Triple
+from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
 from ..custom_ops.losses import LossProblem
 from . import launching, sparse_sums
 from . import sparse_kernels as kernels
 from .launching import Budget, Launch, blocks_of, padded
-from .slots import Selection, Slots, runs
+from .slots import Selection, Slots, query_chunks
 
 AnyProblem = TypeVar("AnyProblem", Problem, LossProblem)
 
-_MOST_HEADS = 128
+_MAX_HEADS = 128
 """The most heads that one program takes."""
-_GATHERED_A_REGISTER = 3
+_GATHERED_PER_REGISTER = 3
 """A gather's addresses and masks take about one register for so many values."""
 
 
-def forward(problem: Problem) -> Attended:
-    problem, results = _contiguous(problem), problem.blank_results(sparse=True)
-    selection, (queries, heads, _) = Selection.of(problem.keys), problem.query.shape
+def forward(problem: Problem) -> ForwardResults:
+    """Compute `softmax(logits) @ value` and the softmax's statistics, and the target if that is wanted."""
+    problem, results = _contiguous(problem), problem.allocate_results(sparse=True)
+    selection, (queries, heads, _) = Selection.of(problem.indices_or_ranges), problem.query.shape
     if not problem.with_target:
         _forward(problem, selection, results)
         return results
-    for rows in runs(queries, 2 * heads * selection.width, SPARSE_SCRATCH):
+    for rows in query_chunks(queries, 2 * heads * selection.width, SPARSE_SCRATCH):
         _forward(_of_queries(problem, rows), selection.of_queries(rows), results.of_queries(rows))
     return results
 
 
-def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: Attended) -> Triple:
-    """For one chunk of queries at a time. It neither reads nor writes the output."""
-    problem, d_output, whole = _contiguous(problem), d_output.contiguous(), Selection.of(problem.keys)
-    (queries, heads, _), (keys, groups, row) = problem.query.shape, problem.table.shape
+def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: ForwardResults) -> AttentionGradients:
+    """Compute the gradients, one chunk of queries at a time. The output is neither read nor written."""
+    problem, d_output, whole = _contiguous(problem), d_output.contiguous(), Selection.of(problem.indices_or_ranges)
+    (queries, heads, _), (keys, groups, row) = problem.query.shape, problem.kv.shape
     d_query, d_query_rope = torch.empty_like(problem.query), torch.empty_like(problem.query_rope)
-    sums = problem.table.new_zeros(keys, blocks_of(heads // groups, _MOST_HEADS), groups, row, dtype=torch.float32)
-    # The probabilities and the logits' gradients lie first beside the probabilities' gradients, then beside the rows.
-    values_a_slot = 2 * heads + max(heads, sums.shape[1:].numel())
-    for rows in runs(queries, values_a_slot * whole.width, SPARSE_SCRATCH):
+    sums = problem.kv.new_zeros(keys, blocks_of(heads // groups, _MAX_HEADS), groups, row, dtype=torch.float32)
+    # The probabilities and `d_logits` are held throughout. `d_probabilities` is freed before the keys' rows are made.
+    values_per_slot = 2 * heads + max(heads, sums.shape[1:].numel())
+    for rows in query_chunks(queries, values_per_slot * whole.width, SPARSE_SCRATCH):
         part, selection = _of_queries(problem, rows), whole.of_queries(rows)
         probabilities = _probabilities(part, selection, results.of_queries(rows))
         incoming = d_output[rows], None if d_lse is None else d_lse[rows]
         d_logits = _query_gradient(part, selection, probabilities, *incoming, d_query[rows], d_query_rope[rows])
-        _add_table_gradient(part, selection, probabilities, d_logits, d_output[rows], sums)
+        _add_kv_gradient(part, selection, probabilities, d_logits, d_output[rows], sums)
         del probabilities, d_logits  # before the next chunk's are allocated
-    return d_query, d_query_rope, (sums[:, 0] if sums.shape[1] == 1 else sums.sum(1)).to(problem.table.dtype)
+    return d_query, d_query_rope, (sums[:, 0] if sums.shape[1] == 1 else sums.sum(1)).to(problem.kv.dtype)
 
 
 def target(problem: LossProblem, slots: Slots) -> Tensor:
-    """`[queries, width]`: each slot's probability, averaged over the heads. Unused slots hold anything."""
+    """Return `[queries, width]`: each slot's probability, averaged over the heads. Unused slots hold anything."""
     assert slots.indices is not None
     (queries, _, width), rope = problem.query.shape, problem.query_rope.shape[2]
     key = padded(width) + padded(rope)
     launch = _ByHeads(kernels.sparse_target, problem, Budget(key, key, 0), D=width, R=rope)
-    # A share from each key head, and from each block of its heads.
-    sums = problem.query.new_empty(problem.table.shape[1], queries, launch.parts, slots.width, dtype=torch.float32)
+    # Each key head, and each block of its heads, writes a partial sum.
+    sums = problem.query.new_empty(problem.kv.shape[1], queries, launch.parts, slots.width, dtype=torch.float32)
     heads = {"row_maxes": problem.row_max, "row_sums": problem.row_sum, "head_weights": problem.head_weights}
     launch.over(
         Selection(slots.ranges, slots.indices, slots.width),
@@ -75,8 +76,8 @@ class _ByHeads(Launch):
     def __init__(
         self, kernel: triton.JITFunction, problem: Problem | LossProblem, budget: Budget, **sizes: int
     ) -> None:
-        heads, (_, groups, row) = problem.query.shape[1], problem.table.shape
-        group = min(padded(heads // groups), _MOST_HEADS)
+        heads, (_, groups, row) = problem.query.shape[1], problem.kv.shape
+        group = min(padded(heads // groups), _MAX_HEADS)
         super().__init__(kernel, budget._replace(outer=(16, group)), problem.query.device, GROUP=group, **sizes)
         self.parts = blocks_of(heads // groups, self.blocks.outer)
         self._shape = {"N": heads, "G": groups, "ROW": row, "HEADS": self.blocks.outer, "KEYS": self.blocks.inner}
@@ -86,10 +87,10 @@ class _ByHeads(Launch):
         self(grid, **self._shape, **selection._asdict(), **arguments)
 
 
-def _forward(problem: Problem, selection: Selection, results: Attended) -> None:
+def _forward(problem: Problem, selection: Selection, results: ForwardResults) -> None:
     (queries, heads, width), rope, value = problem.query.shape, problem.query_rope.shape[2], _value(problem)
     key, value_width = padded(width) + padded(rope), padded(value["V"])
-    budget = Budget(key, key + value_width * bool(value["VALUE"]), value_width, key // _GATHERED_A_REGISTER)
+    budget = Budget(key, key + value_width * bool(value["VALUE"]), value_width, key // _GATHERED_PER_REGISTER)
     # The blocks must not depend on `with_target`. A recomputed layer asks for none, and needs the same last bits:
     # others could send a token to other experts.
     launch = _ByHeads(kernels.sparse_forward, problem, budget, D=width, R=rope, **value)
@@ -99,19 +100,19 @@ def _forward(problem: Problem, selection: Selection, results: Attended) -> None:
         launch.over(selection, **inputs, probabilities=None, tile_maxes=None)
         return
     tiles = selection.width // launch.blocks.inner
-    dtype = torch.float16 if problem.query.itemsize == 2 else problem.query.dtype  # finer than bf16
-    kept = {
+    dtype = torch.float16 if problem.query.itemsize == 2 else problem.query.dtype  # fp16 is finer than bf16
+    saved = {
         "probabilities": problem.query.new_empty(queries, heads, selection.width, dtype=dtype),
         "tile_maxes": results.row_max.new_empty(queries, heads, tiles),
     }
-    launch.over(selection, **inputs, **kept)
+    launch.over(selection, **inputs, **saved)
     slots = {"extents": selection.extents, "width": selection.width, "topk": results.target.shape[1]}
     sizes = {"N": heads, "HEADS": min(padded(heads), 64), "KEYS": launch.blocks.inner}
-    arguments = {**kept, **stats, **slots, **sizes, "target": results.target}
+    arguments = {**saved, **stats, **slots, **sizes, "target": results.target}
     launching.run("sum_heads", sparse_sums.sum_heads, [queries * tiles], arguments)
 
 
-def _probabilities(problem: Problem, selection: Selection, results: Attended) -> Tensor:
+def _probabilities(problem: Problem, selection: Selection, results: ForwardResults) -> Tensor:
     (queries, heads, width), rope = problem.query.shape, problem.query_rope.shape[2]
     key, probabilities = padded(width) + padded(rope), problem.query.new_empty(queries, heads, selection.width)
     launch = _ByHeads(kernels.sparse_probabilities, problem, Budget(key, key, 0), D=width, R=rope)
@@ -133,7 +134,7 @@ def _query_gradient(
     d_probabilities, d_logits = torch.empty_like(probabilities), torch.empty_like(probabilities)
     deltas = d_query.new_empty(d_query.shape[:2], dtype=torch.float32)
     both = {
-        "table": problem.table,
+        "kv": problem.kv,
         "probabilities": probabilities,
         "d_probabilities": d_probabilities,
         "deltas": deltas,
@@ -144,18 +145,18 @@ def _query_gradient(
 
     width, rope = d_query.shape[2], d_query_rope.shape[2]
     key = padded(width) + padded(rope)
-    budget = Budget(64, key + 64, key, key // _GATHERED_A_REGISTER)
+    budget = Budget(64, key + 64, key, key // _GATHERED_PER_REGISTER)
     launch = _ByHeads(kernels.sparse_query_gradient, problem, budget, D=width, R=rope)
     outputs = {"d_logits": d_logits, "d_query": d_query, "d_query_rope": d_query_rope}
     launch.over(selection, **both, **outputs, DP=padded(width), RP=padded(rope))
     return d_logits
 
 
-def _add_table_gradient(
+def _add_kv_gradient(
     problem: Problem, selection: Selection, probabilities: Tensor, d_logits: Tensor, d_output: Tensor, sums: Tensor
 ) -> None:
     """Write a row for each query and slot, and add each key's rows to `sums` `[T, parts, G, ROW]`, without atomics."""
-    query, query_rope, start = problem.query, problem.query_rope, problem.values.start
+    query, query_rope, start = problem.query, problem.query_rope, problem.value_columns.start
     rows = query.new_empty(len(query), selection.width, *sums.shape[1:])
     of_key, of_value = {"d_logits": d_logits, "query": query}, {"probabilities": probabilities, "d_output": d_output}
     if start == 0:
@@ -165,7 +166,7 @@ def _add_table_gradient(
         _fill_rows(rows, start, selection, **of_value)
     _fill_rows(rows, query.shape[2], selection, d_logits=d_logits, query=query_rope)
 
-    # The inverted index: the rows in the order of their keys, and where each key's begin. Unused slots come first.
+    # Invert the indices: sort the rows by their keys, and find where each key's rows begin. Unused slots come first.
     keys, order = selection.indices.flatten().sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(len(sums) + 1, dtype=keys.dtype, device=keys.device), out_int32=True)
     row = sums.shape[1:].numel()
@@ -182,7 +183,7 @@ def _fill_rows(rows: Tensor, start: int, selection: Selection, **given: Tensor) 
     (queries, heads, width), (*_, parts, groups, row) = vectors[0].shape, rows.shape
     if not width:
         return
-    group = min(padded(heads // groups), _MOST_HEADS)
+    group = min(padded(heads // groups), _MAX_HEADS)
     budget = Budget(len(vectors) * group, len(vectors) * group, 0, outer=(16, min(padded(width), 256)))
     sizes = {"HEADS": group, "W": width, "OF_KEY": "query" in given, "OF_VALUE": "d_output" in given}
     launch = Launch(kernels.sparse_key_gradient, budget, rows.device, **sizes)
@@ -197,14 +198,14 @@ def _of_queries(problem: Problem, rows: slice) -> Problem:
 
 
 def _contiguous(problem: AnyProblem) -> AnyProblem:
-    query, query_rope, table = (tensor.contiguous() for tensor in (problem.query, problem.query_rope, problem.table))
-    return problem._replace(query=query, query_rope=query_rope, table=table)
+    query, query_rope, kv = (tensor.contiguous() for tensor in (problem.query, problem.query_rope, problem.kv))
+    return problem._replace(query=query, query_rope=query_rope, kv=kv)
 
 
 def _logit_inputs(problem: Problem | LossProblem) -> dict[str, object]:
     widths = {"DP": padded(problem.query.shape[2]), "RP": padded(problem.query_rope.shape[2])}
-    return {name: getattr(problem, name) for name in ("query", "query_rope", "table", "scale")} | widths
+    return {name: getattr(problem, name) for name in ("query", "query_rope", "kv", "scale")} | widths
 
 
 def _value(problem: Problem) -> dict[str, int]:
-    return {"VALUE": problem.values.start, "V": problem.values.stop - problem.values.start}
+    return {"VALUE": problem.value_columns.start, "V": problem.value_columns.stop - problem.value_columns.start}

@@ -17,7 +17,7 @@ from .blocks import LOG2E, LOWEST, at_least_one_step, load, load_lse, softmax_st
 
 @triton.jit
 def _own_heads(program: tl.tensor, N: tl.constexpr, G: tl.constexpr, HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The query, its rows among all `S * N`, and which of those exist.
+    """Return the query, its rows among all `S * N`, and which of those exist.
 
     The key head is the grid's last dimension, so that the programs that run together share their keys in the L2 cache.
     """
@@ -28,26 +28,30 @@ def _own_heads(program: tl.tensor, N: tl.constexpr, G: tl.constexpr, HEADS: tl.c
 
 @triton.jit
 def _keys_from(indices: tl.tensor, first: tl.tensor, width: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    """One tile of a query's indices. Loops with registers to spare read it a step early, so that no gather waits."""
+    """Load one tile of a query's indices. Loops with spare registers do so a step early, so that no gather waits."""
     return tl.load(indices + tl.minimum(first, width - KEYS) + tl.arange(0, KEYS))
 
 
 @triton.jit
-def _entries(table: tl.tensor, keys: tl.tensor, G: tl.constexpr, ROW: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Pointers to the table's rows for some slots, and which slots are in use."""
-    return table + (keys.to(tl.int64) * G + tl.program_id(2)) * ROW, keys >= 0
+def _kv_rows(kv: tl.tensor, keys: tl.tensor, G: tl.constexpr, ROW: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return pointers to some slots' rows of `kv`, and which slots are in use."""
+    return kv + (keys.to(tl.int64) * G + tl.program_id(2)) * ROW, keys >= 0
 
 
 @triton.jit
 def sparse_forward(
-    query: tl.tensor, query_rope: tl.tensor, table: tl.tensor, scale: tl.tensor,
+    query: tl.tensor, query_rope: tl.tensor, kv: tl.tensor, scale: tl.tensor,
     extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
     output: tl.tensor, row_maxes: tl.tensor, row_sums: tl.tensor, probabilities: tl.tensor, tile_maxes: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, VALUE: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
     GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """Given `probabilities`, it also writes each tile's softmax weights, and the maximum that they are relative to."""
+    """Compute `softmax(logits) @ value` with an online softmax.
+
+    If `probabilities` is given, also write each tile's `exp2(logit - tile_max)` there, and its `tile_max` in
+    `tile_maxes`.
+    """
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     q = load(query + row * D, exists, D, DP)
     q_rope = load(query_rope + row * R, exists, R, RP)
@@ -56,35 +60,35 @@ def sparse_forward(
     first_gap, end = tl.load(extents + 2 * token), tl.load(extents + 2 * token + 1)
     indices += token * width
     for first in range(0, at_least_one_step(0, end), KEYS):
-        entries, used = _entries(table, _keys_from(indices, first, width, KEYS), G, ROW)
-        k = load(entries, used, D, DP)
+        kv_rows, used = _kv_rows(kv, _keys_from(indices, first, width, KEYS), G, ROW)
+        k = load(kv_rows, used, D, DP)
         logits = tl.dot(q, tl.trans(k)) * (scale * LOG2E)
         if R:  # scaled on its own, or the compiler would chain the two
-            logits += tl.dot(q_rope, tl.trans(load(entries + D, used, R, RP))) * (scale * LOG2E)
+            logits += tl.dot(q_rope, tl.trans(load(kv_rows + D, used, R, RP))) * (scale * LOG2E)
         if first + KEYS > first_gap:  # the compiler sees no chain through the result of a branch
             logits = tl.where(tl.load(indices + first + tl.arange(0, KEYS))[None, :] >= 0, logits, -float("inf"))
-        weights, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, tl.float32)
+        probs, rescale, row_max, row_sum = softmax_step(logits, row_max, row_sum, tl.float32)
         if probabilities is not None:
-            # Times 2**15, small weights stay within fp16's range. The factor also makes this another tile than the
-            # matmul's operand: one tile in both roles would need two copies in shared memory, which do not fit.
-            kept = (weights * 32768.0).to(probabilities.dtype.element_ty)
-            store(probabilities + row * width + first, exists, kept, KEYS)
+            # The factor 2**15 keeps small values within fp16's range. It also makes this tile differ from the matmul's
+            # operand. One tile in both roles would need two copies in shared memory, which do not fit.
+            saved = (probs * 32768.0).to(probabilities.dtype.element_ty)
+            store(probabilities + row * width + first, exists, saved, KEYS)
             tl.store(tile_maxes + row * (width // KEYS) + first // KEYS, row_max - 15, exists)
-        v = k if VALUE == 0 else load(entries + VALUE, used, V, VP)
-        acc = tl.dot(weights.to(k.dtype), v, acc * rescale[:, None])
+        v = k if VALUE == 0 else load(kv_rows + VALUE, used, V, VP)
+        acc = tl.dot(probs.to(k.dtype), v, acc * rescale[:, None])
     store(output + row * V, exists, acc * (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None], V)
     store_stats(row_maxes + row, row_sums + row, exists, row_max, row_sum)
 
 
 @triton.jit
 def sparse_probabilities(
-    query: tl.tensor, query_rope: tl.tensor, table: tl.tensor, scale: tl.tensor,
+    query: tl.tensor, query_rope: tl.tensor, kv: tl.tensor, scale: tl.tensor,
     extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
     row_maxes: tl.tensor, row_sums: tl.tensor, probabilities: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """The probabilities, from forward's statistics."""
+    """Recompute the probabilities `exp(logit - lse)` from forward's statistics."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     q = load(query + row * D, exists, D, DP)
     q_rope = load(query_rope + row * R, exists, R, RP)
@@ -93,48 +97,49 @@ def sparse_probabilities(
     indices += token * width
     keys = _keys_from(indices, 0, width, KEYS)
     for first in range(0, at_least_one_step(0, end), KEYS):
-        entries, used = _entries(table, keys, G, ROW)
+        kv_rows, used = _kv_rows(kv, keys, G, ROW)
         keys = _keys_from(indices, first + KEYS, width, KEYS)
-        logits = tl.dot(q, tl.trans(load(entries, used, D, DP)))
+        logits = tl.dot(q, tl.trans(load(kv_rows, used, D, DP)))
         if R:
-            logits = tl.dot(q_rope, tl.trans(load(entries + D, used, R, RP)), logits)
-        weights = tl.exp2(logits * (scale * LOG2E) - lse[:, None])
+            logits = tl.dot(q_rope, tl.trans(load(kv_rows + D, used, R, RP)), logits)
+        probs = tl.exp2(logits * (scale * LOG2E) - lse[:, None])
         if first + KEYS > first_gap:
-            weights = tl.where(_keys_from(indices, first, width, KEYS)[None, :] >= 0, weights, 0.0)
-        store(probabilities + row * width + first, exists, weights.to(q.dtype), KEYS)
+            probs = tl.where(_keys_from(indices, first, width, KEYS)[None, :] >= 0, probs, 0.0)
+        store(probabilities + row * width + first, exists, probs.to(q.dtype), KEYS)
 
 
 @triton.jit
 def sparse_probability_gradients(
-    table: tl.tensor, scale: tl.tensor, extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    kv: tl.tensor, scale: tl.tensor, extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
     d_output: tl.tensor, d_lse: tl.tensor, probabilities: tl.tensor, d_probabilities: tl.tensor, deltas: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, VALUE: tl.constexpr, V: tl.constexpr, VP: tl.constexpr,
     GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """`d_probabilities` and `deltas`, such that `probabilities * (d_probabilities - delta)` is the logits' gradient.
+    """Write `d_probabilities` and `deltas`, such that `d_logits = probabilities * (d_probabilities - delta)`.
 
-    Both have the scale in them. Delta is the mean of the values as they are stored, so the logits' gradients add up to
-    zero. Otherwise the rest, times any mean that the keys share, would spoil the query's gradient.
+    Both include the scale. Delta is the weighted mean of `d_probabilities` as they are stored, so that each row of
+    `d_logits` adds up to zero. Otherwise the remainder, times any mean that the keys share, would spoil the query's
+    gradient.
     """
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     d_out, end = load(d_output + row * V, exists, V, VP), tl.load(extents + 2 * token + 1)
-    # A row may be shifted by any number. Its last slot's takes out a mean that the values share, before the rounding.
-    last, found = _entries(table, _keys_from(indices + token * width, tl.maximum(end - 1, 0), width, 1), G, ROW)
+    # A row may be shifted by any number. Subtracting its last entry removes the values' mean before the downcast.
+    last, found = _kv_rows(kv, _keys_from(indices + token * width, tl.maximum(end - 1, 0), width, 1), G, ROW)
     shift = tl.sum(d_out.to(tl.float32) * load(last + VALUE, found, V, VP), 1)
-    weighted, total = tl.zeros([HEADS], tl.float32), tl.zeros([HEADS], tl.float32)
+    weighted_sum, row_sum = tl.zeros([HEADS], tl.float32), tl.zeros([HEADS], tl.float32)
     indices += token * width
     keys = _keys_from(indices, 0, width, KEYS)
     for first in range(0, at_least_one_step(0, end), KEYS):
         slots = first + tl.arange(0, KEYS)
-        entries, used = _entries(table, keys, G, ROW)
+        kv_rows, used = _kv_rows(kv, keys, G, ROW)
         keys = _keys_from(indices, first + KEYS, width, KEYS)
-        products = tl.dot(d_out, tl.trans(load(entries + VALUE, used, V, VP)))
-        gradients = ((products - shift[:, None]) * scale).to(d_out.dtype)
-        store(d_probabilities + row * width + first, exists, gradients, KEYS)
-        weights = load(probabilities + row * width + first, exists, KEYS, KEYS)
-        weights = tl.where(slots[None, :] < end, weights, 0.0).to(tl.float32)
-        weighted, total = weighted + tl.sum(weights * gradients, 1), total + tl.sum(weights, 1)
-    delta = weighted / tl.maximum(total, 1e-30)
+        dots = tl.dot(d_out, tl.trans(load(kv_rows + VALUE, used, V, VP)))
+        d_probs = ((dots - shift[:, None]) * scale).to(d_out.dtype)
+        store(d_probabilities + row * width + first, exists, d_probs, KEYS)
+        probs = load(probabilities + row * width + first, exists, KEYS, KEYS)
+        probs = tl.where(slots[None, :] < end, probs, 0.0).to(tl.float32)
+        weighted_sum, row_sum = weighted_sum + tl.sum(probs * d_probs, 1), row_sum + tl.sum(probs, 1)
+    delta = weighted_sum / tl.maximum(row_sum, 1e-30)
     if d_lse is not None:
         delta -= tl.load(d_lse + row, exists) * scale
     tl.store(deltas + row, delta, exists)
@@ -142,13 +147,13 @@ def sparse_probability_gradients(
 
 @triton.jit
 def sparse_query_gradient(
-    table: tl.tensor, extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
+    kv: tl.tensor, extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
     probabilities: tl.tensor, d_probabilities: tl.tensor, deltas: tl.tensor,
     d_logits: tl.tensor, d_query: tl.tensor, d_query_rope: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """The logits' gradients, with the scale in them, and those of both parts of the query."""
+    """Write `d_logits`, which includes the scale, and `d_query = d_logits @ key` for both parts of the query."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     delta, end = tl.load(deltas + row, exists, 0.0), tl.load(extents + 2 * token + 1)
     acc, acc_rope = tl.zeros([HEADS, DP], tl.float32), tl.zeros([HEADS, RP], tl.float32)
@@ -156,15 +161,15 @@ def sparse_query_gradient(
     keys = _keys_from(indices, 0, width, KEYS)
     for first in range(0, at_least_one_step(0, end), KEYS):
         slots, places = first + tl.arange(0, KEYS), row * width + first
-        entries, used = _entries(table, keys, G, ROW)
+        kv_rows, used = _kv_rows(kv, keys, G, ROW)
         keys = _keys_from(indices, first + KEYS, width, KEYS)
-        weights = load(probabilities + places, exists, KEYS, KEYS)
-        gradients = weights * (load(d_probabilities + places, exists, KEYS, KEYS) - delta[:, None])
-        gradients = tl.where(slots[None, :] < end, gradients, 0.0).to(weights.dtype)
-        store(d_logits + places, exists, gradients, KEYS)
-        acc = tl.dot(gradients, load(entries, used, D, DP), acc)
+        probs = load(probabilities + places, exists, KEYS, KEYS)
+        d_tile = probs * (load(d_probabilities + places, exists, KEYS, KEYS) - delta[:, None])
+        d_tile = tl.where(slots[None, :] < end, d_tile, 0.0).to(probs.dtype)
+        store(d_logits + places, exists, d_tile, KEYS)
+        acc = tl.dot(d_tile, load(kv_rows, used, D, DP), acc)
         if R:
-            acc_rope = tl.dot(gradients, load(entries + D, used, R, RP), acc_rope)
+            acc_rope = tl.dot(d_tile, load(kv_rows + D, used, R, RP), acc_rope)
     store(d_query + row * D, exists, acc, D)
     store(d_query_rope + row * R, exists, acc_rope, R)
 
@@ -176,7 +181,7 @@ def sparse_key_gradient(
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, START: tl.constexpr, W: tl.constexpr,
     HEADS: tl.constexpr, OF_KEY: tl.constexpr, OF_VALUE: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """Each slot's share of the table's gradient: `d_logits^T @ query`, `probabilities^T @ d_output`, or their sum.
+    """Write each slot's term of `kv`'s gradient: `d_logits^T @ query`, `probabilities^T @ d_output`, or their sum.
 
     It fills the `W` columns from `START` on of `rows` `[queries, width, parts, G, ROW]`, which has a part for each
     `HEADS` heads of a key head. A program takes `COLUMNS` of them.
@@ -192,35 +197,35 @@ def sparse_key_gradient(
         d_out = load(d_output + row * W + column, exists, W - column, COLUMNS)
     end = tl.load(extents + 2 * token + 1)
     for first in range(0, at_least_one_step(0, end), KEYS):
-        slots, sums = first + tl.arange(0, KEYS), tl.zeros([KEYS, COLUMNS], tl.float32)
+        slots, acc = first + tl.arange(0, KEYS), tl.zeros([KEYS, COLUMNS], tl.float32)
         if OF_KEY:
-            sums = tl.dot(tl.trans(load(d_logits + row * width + first, exists, KEYS, KEYS)), q, sums)
+            acc = tl.dot(tl.trans(load(d_logits + row * width + first, exists, KEYS, KEYS)), q, acc)
         if OF_VALUE:
-            sums = tl.dot(tl.trans(load(probabilities + row * width + first, exists, KEYS, KEYS)), d_out, sums)
-        store(rows + (token * width + slots) * (PARTS * G * ROW), slots < end, sums, W - column)
+            acc = tl.dot(tl.trans(load(probabilities + row * width + first, exists, KEYS, KEYS)), d_out, acc)
+        store(rows + (token * width + slots) * (PARTS * G * ROW), slots < end, acc, W - column)
 
 
 @triton.jit
 def sparse_target(
-    query: tl.tensor, query_rope: tl.tensor, table: tl.tensor, scale: tl.tensor,
+    query: tl.tensor, query_rope: tl.tensor, kv: tl.tensor, scale: tl.tensor,
     extents: tl.tensor, indices: tl.tensor, width: tl.tensor,
     row_maxes: tl.tensor, row_sums: tl.tensor, head_weights: tl.tensor, sums: tl.tensor,
     N: tl.constexpr, G: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, R: tl.constexpr,
     RP: tl.constexpr, GROUP: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """`sums[key head, program, slot]`: this program's share of the probabilities' weighted mean over all heads."""
+    """Write `sums[key head, program, slot]`, this program's part of the probabilities' weighted mean over all heads."""
     token, row, exists = _own_heads(tl.program_id(0), N, G, HEADS)
     q = tl.trans(load(query + row * D, exists, D, DP))
     q_rope = tl.trans(load(query_rope + row * R, exists, R, RP))
-    share = tl.where(exists, 1 / N, 0.0) if head_weights is None else tl.load(head_weights + row, exists, 0.0)
-    offset = tl.log2(tl.maximum(share, 1e-37)) - load_lse(row_maxes + row, row_sums + row, exists)
+    weight = tl.where(exists, 1 / N, 0.0) if head_weights is None else tl.load(head_weights + row, exists, 0.0)
+    offset = tl.log2(tl.maximum(weight, 1e-37)) - load_lse(row_maxes + row, row_sums + row, exists)
     sums += (tl.program_id(2).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * width
     indices += token * width
     for first in range(0, tl.load(extents + 2 * token + 1), KEYS):
         slots = first + tl.arange(0, KEYS)
-        entries, used = _entries(table, _keys_from(indices, first, width, KEYS), G, ROW)
-        # Keys first, so that the sum over heads runs along a thread's own registers.
-        logits = tl.dot(load(entries, used, D, DP), q)
+        kv_rows, used = _kv_rows(kv, _keys_from(indices, first, width, KEYS), G, ROW)
+        # The keys come first, so that the sum over heads runs along a thread's own registers.
+        logits = tl.dot(load(kv_rows, used, D, DP), q)
         if R:
-            logits = tl.dot(load(entries + D, used, R, RP), q_rope, logits)
+            logits = tl.dot(load(kv_rows + D, used, R, RP), q_rope, logits)
         tl.store(sums + slots, tl.sum(tl.exp2(logits * (scale * LOG2E) + offset[None, :]), 1))

@@ -14,7 +14,7 @@ def sum_heads(
     extents: tl.tensor, width: tl.tensor, target: tl.tensor, topk: tl.tensor,
     N: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
-    """One tile of one query's target: the mean over all heads of what `sparse_forward` kept, once it is normalised."""
+    """Write one tile of one query's target: normalise what `sparse_forward` saved, and average it over the heads."""
     token, first = (tl.program_id(0) // (width // KEYS)).to(tl.int64), tl.program_id(0) % (width // KEYS) * KEYS
     heads = tl.where(first < tl.load(extents + 2 * token + 1), N, 0)  # later tiles were never written
     acc = tl.zeros([HEADS, KEYS], tl.float32)

@@ -1,23 +1,24 @@
-"""Sparse attention in both forms: expanded and masked for short documents, and absorbed for the other queries.
+"""Sparse latent attention in both forms: expanded and masked for short documents, and absorbed for the other queries.
 
-It needs sparse `Kernels` that say `keeps_output`.
+It needs sparse `Kernels` that set `keeps_output`.
 """
 
 from torch import Tensor
 
 from ..backend import wide_dtype
-from ..custom_ops.attention import Attended, PassesFor
+from ..custom_ops.attention import ForwardResults, PassesFor
 from ..ranges import KeyBlock
 from ..short_documents import Costs, Run, gathered_cost, masked_cost, runs
 from . import absorbed, expanded
-from .problem import Gradients, Kernels, LatentProblem
+from .problem import Kernels, LatentGradients, LatentProblem
 
 
 def forward(
-    masked: PassesFor, ranges: Tensor, kernels: Kernels, problem: LatentProblem, output: Tensor, kept: Attended
+    masked: PassesFor, ranges: Tensor, kernels: Kernels, problem: LatentProblem, output: Tensor, saved: ForwardResults
 ) -> None:
+    """Fill `output` `[S, N, V]` and `saved`, with the cheaper form for each run of queries."""
     for run in _runs(problem, ranges) or [Run(slice(None))]:
-        piece, own = _piece(problem, run), kept.of_queries(run.rows)
+        piece, own = _piece(problem, run), saved.of_queries(run.rows)
         if run.ranges is None:
             absorbed.forward(kernels, piece, output[run.rows], own)
         else:
@@ -33,17 +34,18 @@ def backward(
     problem: LatentProblem,
     d_output: Tensor,
     d_lse: Tensor | None,
-    kept: Attended,
-) -> Gradients:
-    if not (found := _runs(problem, ranges)):
-        return absorbed.backward(kernels, problem, d_output, d_lse, kept)
+    saved: ForwardResults,
+) -> LatentGradients:
+    """Return the gradients, with the same form for each run of queries as in `forward`."""
+    if not (all_runs := _runs(problem, ranges)):
+        return absorbed.backward(kernels, problem, d_output, d_lse, saved)
     d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in problem[:2])
     sums: list[Tensor] = []
     # The run with the most keys goes first, so that its scratch space is free again before the sums are allocated.
-    for run in sorted(found, key=lambda run: run.keys.start - run.keys.stop):
+    for run in sorted(all_runs, key=lambda run: run.keys.start - run.keys.stop):
         piece, rows = _piece(problem, run), run.rows
         given = (piece, d_output[rows], None if d_lse is None else d_lse[rows])
-        own = kept.of_queries(rows)
+        own = saved.of_queries(rows)
         if run.ranges is None:
             others = list(absorbed.backward(kernels, *given, own, (d_query[rows], d_query_rope[rows]))[2:])
         else:
@@ -51,40 +53,47 @@ def backward(
                 masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece)
             )
         sums = sums or [tensor.new_zeros(tensor.shape, dtype=wide_dtype(tensor)) for tensor in problem[2:6]]
-        for total in (sums[0][run.keys], sums[1][run.keys], *sums[2:]):
-            total += others.pop(0)
-    return problem.rounded(d_query, d_query_rope, *sums)
+        for acc in (sums[0][run.keys], sums[1][run.keys], *sums[2:]):
+            acc += others.pop(0)
+    return problem.downcast(d_query, d_query_rope, *sums)
 
 
 def costs(heads: int, rank: int, rope: int, key: int, value: int) -> Costs:
-    """The sizes are the latent's, and those of one head. Both forms apply each expansion about four times."""
+    """Return the costs of both forms, given the latent's width `rank` and the widths of one head.
+
+    Both forms apply each expansion about four times.
+    """
     pairs = gathered_cost(heads, 1, rank + rope, rank), masked_cost(heads, key + rope, value, keeps_output=True)
     return Costs(*pairs, 4 * heads * rank * (key + value), 4 * heads * (rank + rope) * (key + rope + value))
 
 
 def can_expand(rank: int, key: int, value: int) -> bool:
-    """The backend has agreed only to the latent's width, and an output and its residual must fit an absorbed one."""
+    """Return whether the masked kernels can run these widths.
+
+    The backend has agreed only to keys as wide as the latent. An expanded output and its residual must also fit in the
+    place of an absorbed output.
+    """
     return 0 < key <= rank and 2 * value <= rank
 
 
-def _as_expanded(kept: Attended, value: int) -> Attended:
-    """Masked queries keep their output and its residual in the place of an absorbed output."""
-    residual = kept.output[..., value : 2 * value] if kept.output.itemsize == 2 else kept.residual
-    return kept._replace(output=kept.output[..., :value], residual=residual)
+def _as_expanded(saved: ForwardResults, value: int) -> ForwardResults:
+    """View the buffer of an absorbed output as an expanded output and its residual."""
+    residual = saved.output[..., value : 2 * value] if saved.output.itemsize == 2 else saved.residual
+    return saved._replace(output=saved.output[..., :value], residual=residual)
 
 
 def _runs(problem: LatentProblem, ranges: Tensor) -> list[Run]:
     (rank, heads, key), value = problem.key_expansion.shape, problem.value_expansion.shape[2]
     if not can_expand(rank, key, value):
         return []
-    return runs(ranges, problem.keys.shape[1], costs(heads, rank, problem.key_rope.shape[2], key, value))
+    return runs(ranges, problem.indices_or_ranges.shape[1], costs(heads, rank, problem.key_rope.shape[2], key, value))
 
 
 def _piece(problem: LatentProblem, run: Run) -> LatentProblem:
     queries = problem.query[run.rows], problem.query_rope[run.rows]
     keys = problem.latent[run.keys], problem.key_rope[run.keys]
-    return LatentProblem(*queries, *keys, *problem[4:6], run.own_indices(problem.keys), *problem[7:9])
+    return LatentProblem(*queries, *keys, *problem[4:6], run.own_indices(problem.indices_or_ranges), *problem[7:9])
 
 
 def _whole(piece: LatentProblem) -> KeyBlock:
-    return KeyBlock(slice(0, len(piece.latent)), slice(0, len(piece.query)), piece.keys)
+    return KeyBlock(slice(0, len(piece.latent)), slice(0, len(piece.query)), piece.indices_or_ranges)
