@@ -37,10 +37,10 @@ def gpu(
     timings = [("-m", f"{__package__}.{part}", model, *["--profile"] * profile) for part in timed for model in MODELS]
 
     # Compiling takes longer than measuring, so small runs of everything first fill Triton's cache side by side.
-    rehearsals = [_start(*timing, "--small", quiet=True) for timing in timings]
+    warm_ups = [_start(*timing, "--small", quiet=True) for timing in timings]
     failed = ["tests"] if Part.TESTS in parts and _finish(_start(*_pytest())) else []
-    for rehearsal in rehearsals:
-        _finish(rehearsal)
+    for warm_up in warm_ups:
+        _finish(warm_up)
     failed += [" ".join(timing[1:]) for timing in timings if _finish(_start(*timing))]
     print(f"\nFinished in {time.monotonic() - began:.0f} s.")
     if failed:

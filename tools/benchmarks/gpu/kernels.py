@@ -20,7 +20,7 @@ from .timing import matmul_tflops, print_profile, seconds
 class Case(NamedTuple):
     name: str
     operations: float
-    """By the usual count, in which backward has five matmuls, however many the kernels run."""
+    """The usual count, in which backward has five matmuls, however many the kernels run."""
     work: Callable[[], object]
 
 
@@ -30,8 +30,8 @@ def main(model: str, small: bool = False, profile: bool = False) -> None:
     print(f"\n{model} on {torch.cuda.get_device_name()}, whose matmul reaches {matmul_tflops():.0f} TFLOPS")
     print(f"{f'The last {queries:,} queries of':44}{'keys':>10}{'ms':>9}{'TFLOPS':>8}")
     own = cases(size, queries, [queries] if small else [queries, 2**17, 2**20])
-    yardsticks = ((queries, case) for case in _yardsticks(size, queries)) if size.key_heads else ()
-    for keys, case in chain(own, yardsticks):
+    baselines = ((queries, case) for case in _baselines(size, queries)) if size.key_heads else ()
+    for keys, case in chain(own, baselines):
         took = seconds(case.work)
         print(f"{case.name:44}{keys:10,}{1000 * took:9.2f}{case.operations / took / 1e12:8.0f}")
         if profile:
@@ -56,7 +56,7 @@ def _sparse_cases(size: Size, queries: int, keys: int, *, similar: bool) -> Iter
     if similar:
         for name in ("query_index", "weights"):
             x[name].data = 0.97 * x[name][::64].repeat_interleave(64, 0) + 0.25 * x[name]
-    attention, rope, index = _sides(x)
+    attention, rope, index = _operands(x)
     options = {"key_ranges": ranges, "backend": "triton"}
     select = partial(kernels.lightning_indexer, *index, topk=size.topk, **options)
     indices, options = select(), {"backend": "triton"}  # without key ranges, attention always gathers
@@ -65,38 +65,38 @@ def _sparse_cases(size: Size, queries: int, keys: int, *, similar: bool) -> Iter
     loss = partial(kernels.sparse_indexer_loss, *attention[:2], *index, indices, *stats, *rope, scale=SCALE, **options)
 
     shared = float(torch.isin(indices[-1], indices[-2]).float().mean())
-    pairs, (score, logit, mix) = int((indices >= 0).sum()), _operations(x)
+    pairs, (score, logit, weighted_sum) = int((indices >= 0).sum()), _operations(x)
     if not similar:
         yield Case("index scores and top-k", int(ranges.diff().sum()) * score, select)
     if keys > 2**17:  # attention's time no longer changes
         return
     note = f", {shared:.0%} shared keys"
-    yield Case("sparse forward" + note, pairs * (logit + mix), attend)
-    yield Case("with the target" + note, pairs * (logit + mix), partial(attend, return_target=True))
-    yield Case("sparse backward" + note, pairs * (3 * logit + 2 * mix), _backward(output, [*attention, *rope]))
+    yield Case("sparse forward" + note, pairs * (logit + weighted_sum), attend)
+    yield Case("with the target" + note, pairs * (logit + weighted_sum), partial(attend, return_target=True))
+    yield Case("sparse backward" + note, pairs * (3 * logit + 2 * weighted_sum), _backward(output, [*attention, *rope]))
     yield Case("sparse loss" + note, pairs * (logit + 3 * score), loss)
 
 
 def _dense_cases(size: Size, tokens: int) -> Iterator[Case]:
     x, ranges = _inputs(size, tokens, tokens, expanded=True)
-    attention, rope, index = _sides(x)
+    attention, rope, index = _operands(x)
     options = {"key_ranges": ranges, "backend": "triton"}
     attend = partial(kernels.dense_attention, *attention, *rope, scale=SCALE, **options)
     index_stats = partial(kernels.indexer_softmax_stats, *index, **options)
     output, *stats = attend()
     loss = partial(kernels.dense_indexer_loss, *attention[:2], *index, *stats, *index_stats(), SCALE, *rope, **options)
 
-    pairs, (score, logit, mix) = int(ranges.diff().sum()), _operations(x)
+    pairs, (score, logit, weighted_sum) = int(ranges.diff().sum()), _operations(x)
     yield Case("index scores and statistics", pairs * score, index_stats)
-    yield Case("dense forward", pairs * (logit + mix), attend)
-    yield Case("dense backward", pairs * (3 * logit + 2 * mix), _backward(output, [*attention, *rope]))
+    yield Case("dense forward", pairs * (logit + weighted_sum), attend)
+    yield Case("dense backward", pairs * (3 * logit + 2 * weighted_sum), _backward(output, [*attention, *rope]))
     yield Case("dense loss", pairs * (logit + 3 * score), loss)
 
 
 def _document_cases(size: Size, tokens: int) -> Iterator[Case]:
     """Sparse attention on a whole document, as training calls it: with short rows under a mask, and all gathered."""
     x, ranges = _inputs(size, tokens, tokens, expanded=False)
-    (query, key, value), rope, index = _sides(x)
+    (query, key, value), rope, index = _operands(x)
     indices = kernels.lightning_indexer(*index, topk=size.topk, key_ranges=ranges, backend="triton")
     inputs, attend = [query, key, value], kernels.sparse_attention
     if size.latent:
@@ -113,16 +113,16 @@ def _document_cases(size: Size, tokens: int) -> Iterator[Case]:
         output = attend(*inputs, **options, key_ranges=key_ranges, return_target=True, backend="triton")[0]
         torch.autograd.grad(output, [*inputs, *rope], output)
 
-    _, logit, mix = _operations(x)
-    operations = int((indices >= 0).sum()) * (4 * logit + 3 * mix)
+    _, logit, weighted_sum = _operations(x)
+    operations = int((indices >= 0).sum()) * (4 * logit + 3 * weighted_sum)
     yield Case("a whole document, masked where that pays", operations, partial(step, ranges))
     yield Case("a whole document, gathered", operations, partial(step, None))
 
 
-def _yardsticks(size: Size, tokens: int) -> Iterator[Case]:
-    """torch's own fused kernels, on the same causal grouped-query attention."""
+def _baselines(size: Size, tokens: int) -> Iterator[Case]:
+    """Yield torch's own fused kernels, on the same causal grouped-query attention."""
     x, ranges = _inputs(size, tokens, tokens, expanded=True)
-    tensors = [tensor.detach()[None].transpose(1, 2).requires_grad_() for tensor in _sides(x)[0]]
+    tensors = [tensor.detach()[None].transpose(1, 2).requires_grad_() for tensor in _operands(x)[0]]
     forward = int(ranges.diff().sum()) * sum(_operations(x)[1:])
     for name, backend in (("FlashAttention-2", SDPBackend.FLASH_ATTENTION), ("cuDNN", SDPBackend.CUDNN_ATTENTION)):
         attend = partial(scaled_dot_product_attention, *tensors, is_causal=True, enable_gqa=True)
@@ -137,14 +137,14 @@ def _inputs(size: Size, queries: int, keys: int, *, expanded: bool) -> tuple[dic
     return leaves(x | {"weights": x["weights"].float()}), torch.stack([torch.zeros_like(ends), ends], 1)
 
 
-def _sides(x: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """The operators' arguments: query, key and value; the rope pair, if any; and the indexer's three."""
+def _operands(x: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Return the operators' arguments in three lists: query, key and value; the rope parts, if any; the indexer's."""
     rope = [x["query_rope"], x["key_rope"]] if x["key_rope"].numel() else []
     return [x["query"], x["key"], x.get("value", x["key"])], rope, [x["query_index"], x["key_index"], x["weights"]]
 
 
 def _operations(x: dict[str, Tensor]) -> tuple[int, int, int]:
-    """For one query and one key: the index score, all heads' logits, and all heads' weighted values."""
+    """Count the operations for one query and one key: of the index score, the logits, and the weighted values."""
     heads, value = x["query"].shape[1], x.get("value", x["key"]).shape[2]
     logits = x["query"][0].numel() + x["query_rope"][0].numel()
     return 2 * x["query_index"][0].numel(), 2 * logits, 2 * heads * value

@@ -1,4 +1,4 @@
-"""One forward and backward of a model at its real widths, in every stage, beside stock transformers."""
+"""One forward and backward of a model at its real widths, in every stage, beside transformers."""
 
 import gc
 from collections.abc import Callable

@@ -34,12 +34,12 @@ def operators(size: Size) -> Iterator[Case]:
     select = partial(kernels.lightning_indexer, *index, topk=size.topk, **options)
     yield Case("scoring", dense_pairs * score, select)
 
-    logit, mix = 2 * size.heads * (size.latent + size.rope), 2 * size.heads * size.latent
-    indices, query, key = select(), _blank(QUERIES, size.heads, size.latent), x["key"]
+    logit, weighted_sum = 2 * size.heads * (size.latent + size.rope), 2 * size.heads * size.latent
+    indices, query, key = select(), _meta_tensor(QUERIES, size.heads, size.latent), x["key"]
     attend = partial(kernels.sparse_attention, query, key, key, indices, *rope, scale=SCALE, **options)
     output, *stats = attend()
-    yield Case("sparse forward", sparse_pairs * (logit + mix), attend)
-    yield Case("sparse backward", sparse_pairs * (3 * logit + 2 * mix), _backward(output, query, key, *rope))
+    yield Case("sparse forward", sparse_pairs * (logit + weighted_sum), attend)
+    yield Case("sparse backward", sparse_pairs * (3 * logit + 2 * weighted_sum), _backward(output, query, key, *rope))
     loss = partial(kernels.sparse_indexer_loss, query, key, *index, indices, *stats, *rope, scale=SCALE, **options)
     yield Case("sparse loss", sparse_pairs * (logit + 3 * score), loss)
 
@@ -47,24 +47,26 @@ def operators(size: Size) -> Iterator[Case]:
     inputs, sparse = (x["query"], key, x["to_key"], x["to_value"], *rope), {"scale": SCALE, "topk_indices": indices}
     attend = partial(kernels.latent_attention, *inputs, return_target=True, **sparse, **options)
     output, *stats, target = attend()
-    yield Case("sparse forward, latent, with the target", sparse_pairs * (logit + mix), attend)
-    yield Case("sparse backward, latent", sparse_pairs * (3 * logit + 2 * mix), _backward(output, *inputs))
+    yield Case("sparse forward, latent, with the target", sparse_pairs * (logit + weighted_sum), attend)
+    yield Case("sparse backward, latent", sparse_pairs * (3 * logit + 2 * weighted_sum), _backward(output, *inputs))
     loss = partial(kernels.latent_indexer_loss, *inputs[:3], *index, *stats, *rope, target=target, **sparse, **options)
     yield Case("sparse loss, from that target", sparse_pairs * 3 * score, loss)
 
-    logit, mix = 2 * size.heads * (size.nope + size.rope), 2 * size.heads * size.value
-    key, key_rope, value = (_blank(KEYS, size.heads, width) for width in (size.nope, size.rope, size.value))
+    logit, weighted_sum = 2 * size.heads * (size.nope + size.rope), 2 * size.heads * size.value
+    key, key_rope, value = (_meta_tensor(KEYS, size.heads, width) for width in (size.nope, size.rope, size.value))
     query, rope = x["query"], (x["query_rope"], key_rope)
     attend = partial(kernels.dense_attention, query, key, value, *rope, scale=SCALE, **options)
     output, *stats = attend()
-    yield Case("dense forward", dense_pairs * (logit + mix), attend)
-    yield Case("dense backward", dense_pairs * (3 * logit + 2 * mix), _backward(output, query, key, value, *rope))
+    yield Case("dense forward", dense_pairs * (logit + weighted_sum), attend)
+    yield Case(
+        "dense backward", dense_pairs * (3 * logit + 2 * weighted_sum), _backward(output, query, key, value, *rope)
+    )
     # Short documents run these kernels on far fewer keys. Their loops are the same.
     problem, passes = Problem.of(query, rope[0], key, key_rope, value, indices[:, 0], SCALE), masked.passes(ranges)
     results = passes.forward(problem)
-    yield Case("dense forward, under a mask", dense_pairs * (logit + mix), partial(passes.forward, problem))
+    yield Case("dense forward, under a mask", dense_pairs * (logit + weighted_sum), partial(passes.forward, problem))
     backward = partial(passes.backward, problem, results.output, None, results)
-    yield Case("dense backward, under a mask", dense_pairs * (3 * logit + 2 * mix), backward)
+    yield Case("dense backward, under a mask", dense_pairs * (3 * logit + 2 * weighted_sum), backward)
     index_stats = kernels.indexer_softmax_stats(*index, **options)
     loss = partial(kernels.dense_indexer_loss, query, key, *index, *stats, *index_stats, SCALE, *rope, **options)
     yield Case("dense loss", dense_pairs * (logit + 3 * score), loss)
@@ -114,19 +116,19 @@ def dense_layer(size: Size) -> None:
 
 def _inputs(size: Size, keys: int) -> dict[str, Tensor]:
     return {
-        "query": _blank(QUERIES, size.heads, size.nope),
-        "query_rope": _blank(QUERIES, size.heads, size.rope),
-        "key": _blank(keys, 1, size.latent),
-        "key_rope": _blank(keys, 1, size.rope),
-        "to_key": _blank(size.latent, size.heads, size.nope),
-        "to_value": _blank(size.latent, size.heads, size.value),
-        "query_index": _blank(QUERIES, size.index_heads, size.index_width),
-        "key_index": _blank(keys, 1, size.index_width),
-        "weights": _blank(QUERIES, size.index_heads, dtype=torch.float32),
+        "query": _meta_tensor(QUERIES, size.heads, size.nope),
+        "query_rope": _meta_tensor(QUERIES, size.heads, size.rope),
+        "key": _meta_tensor(keys, 1, size.latent),
+        "key_rope": _meta_tensor(keys, 1, size.rope),
+        "to_key": _meta_tensor(size.latent, size.heads, size.nope),
+        "to_value": _meta_tensor(size.latent, size.heads, size.value),
+        "query_index": _meta_tensor(QUERIES, size.index_heads, size.index_width),
+        "key_index": _meta_tensor(keys, 1, size.index_width),
+        "weights": _meta_tensor(QUERIES, size.index_heads, dtype=torch.float32),
     }
 
 
-def _blank(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def _meta_tensor(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
 

@@ -14,7 +14,7 @@ from tests.support.triton_compile import Launched, cuobjdump, recording
 
 from .machine_code import Loop, hot_loops
 
-TRIPS: dict[str, Callable[[SimpleNamespace], float]] = {
+ITERATIONS: dict[str, Callable[[SimpleNamespace], float]] = {
     "sparse_": lambda a: a.programs * ceil(min(a.width, a.keys_seen) / a.KEYS),
     "index_scores": lambda a: a.grid[0] * a.width / a.KEYS,
     "index_gradients": lambda a: a.programs * a.width / a.KEYS,
@@ -36,7 +36,7 @@ class Work(NamedTuple):
 
     launch: Launched
     loops: list[Loop]
-    trips: float
+    iterations: float
 
     @property
     def loop(self) -> Loop:
@@ -70,11 +70,11 @@ def launched(call: Callable[[], object]) -> tuple[list[Launched], int]:
 
 def work_of(launch: Launched, keys_seen: int) -> Work:
     loops = _loops(launch.compile())
-    if start := max((start for start in TRIPS if launch.name.startswith(start)), key=len, default=None):
+    if start := max((start for start in ITERATIONS if launch.name.startswith(start)), key=len, default=None):
         sizes = {"grid": launch.grid, "programs": prod(launch.grid), "keys_seen": keys_seen}
-        return Work(launch, loops, TRIPS[start](SimpleNamespace(**launch.arguments | sizes)))
+        return Work(launch, loops, ITERATIONS[start](SimpleNamespace(**launch.arguments | sizes)))
     if any(loop.operations for loop in loops):
-        raise LookupError(f"{launch.name} has matmuls, so it needs an entry in TRIPS.")
+        raise LookupError(f"{launch.name} has matmuls, so it needs an entry in ITERATIONS.")
     return Work(launch, loops, 0)
 
 

@@ -1,4 +1,4 @@
-"""What one trip of each loop costs in a kernel's sm_90 machine code.
+"""Estimate what one iteration of each loop costs, from a kernel's sm_90 machine code.
 
 The instructions are counted. The cycles are a model: in one cycle a multiprocessor does 4,096 half-precision
 operations on its tensor cores, moves 128 bytes of shared memory, and issues 4 warp instructions.
@@ -7,8 +7,8 @@ operations on its tensor cores, moves 128 bytes of shared memory, and issues 4 w
 import re
 from typing import NamedTuple
 
-OPERATIONS_A_CYCLE = 4096
-_SHARED_BYTES_A_CYCLE, _ISSUED_A_CYCLE = 128, 4
+OPERATIONS_PER_CYCLE = 4096
+_SHARED_BYTES_PER_CYCLE, _ISSUED_PER_CYCLE = 128, 4
 _MMA_SYNC_RATE = 0.63
 """The share of `wgmma`'s rate that the older `mma.sync` reaches on Hopper."""
 
@@ -20,8 +20,8 @@ class Instruction(NamedTuple):
     opcode: str
     operands: str
 
-    def bytes_a_warp(self) -> int:
-        """Of a load, a store or an atomic."""
+    def bytes_per_warp(self) -> int:
+        """Return the bytes that one warp moves with this load, store or atomic."""
         kind, *flags = self.opcode.split(".")
         if kind in ("LDSM", "STSM"):  # one, two or four matrices of 8 x 8
             return 128 * {"2": 2, "4": 4}.get(flags[-1], 1)
@@ -32,7 +32,7 @@ class Instruction(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """One trip, by all warps of a program."""
+    """The cost of one iteration, over all warps of a program."""
 
     operations: int
     tensor_cycles: float
@@ -42,11 +42,11 @@ class Loop(NamedTuple):
     spills: int
     """Loads from and stores to local memory."""
     written_bytes: int
-    """To global memory, by stores and atomics."""
+    """The bytes that stores and atomics write to global memory."""
 
     @property
     def cycles(self) -> float:
-        """With perfect overlap."""
+        """The cycles that it takes if matmuls, shared memory and instruction issue overlap perfectly."""
         return max(self.tensor_cycles, self.shared_cycles, self.issue_cycles)
 
 
@@ -76,19 +76,19 @@ def _count(body: list[Instruction], warps: int) -> Loop:
             columns, depth = int(shape[1]), int(shape[2])
             left_rows = 64 if instruction.operands.split(",")[1].strip().startswith("gdesc") else 0
             operations += 2 * 16 * columns * depth
-            tensor_cycles += 2 * 16 * columns * depth / OPERATIONS_A_CYCLE
+            tensor_cycles += 2 * 16 * columns * depth / OPERATIONS_PER_CYCLE
             shared += 2 * (columns + left_rows) * depth // 4
         elif shape := re.match(r"HMMA\.168(\d+)", instruction.opcode):
             operations += 2 * 16 * 8 * int(shape[1])
-            tensor_cycles += 2 * 16 * 8 * int(shape[1]) / OPERATIONS_A_CYCLE / _MMA_SYNC_RATE
+            tensor_cycles += 2 * 16 * 8 * int(shape[1]) / OPERATIONS_PER_CYCLE / _MMA_SYNC_RATE
             mma_sync += 1
         elif kind.endswith("MMA"):
             raise ValueError(f"The cost of {instruction.opcode} is not known.")
         elif kind in ("LDS", "STS", "LDSM", "STSM", "LDGSTS", "LDL", "STL", "SHFL"):
-            shared += instruction.bytes_a_warp()
+            shared += instruction.bytes_per_warp()
             spills += kind in ("LDL", "STL")
         elif kind in ("STG", "RED", "REDG", "ATOMG"):
-            written += instruction.bytes_a_warp()
-    cycles = (tensor_cycles, shared / _SHARED_BYTES_A_CYCLE, len(body) / _ISSUED_A_CYCLE)
+            written += instruction.bytes_per_warp()
+    cycles = (tensor_cycles, shared / _SHARED_BYTES_PER_CYCLE, len(body) / _ISSUED_PER_CYCLE)
     tensor_cycles, shared_cycles, issue_cycles = (warps * each for each in cycles)
     return Loop(warps * operations, tensor_cycles, shared_cycles, issue_cycles, mma_sync, spills, warps * written)

@@ -13,15 +13,15 @@ from tests.support.triton_compile import SHARED_BYTES, recording, resources
 
 from . import cases
 from .launches import Work, launched, work_of
-from .machine_code import OPERATIONS_A_CYCLE
+from .machine_code import OPERATIONS_PER_CYCLE
 
 TARGETS_HOLD_FOR = "3.6."
 """Other versions of Triton must only fit the shared memory, and keep `mma.sync` and spills out of the hot loops."""
 CEILINGS = {"scoring": 0.9, "sparse forward": 0.6, "sparse backward": 0.6, "dense backward": 0.5}
-MOST_EXECUTED = 1.1
-MOST_KEY_GRADIENT_MB = 4.72
+MAX_EXECUTED = 1.1
+MAX_KEY_GRADIENT_MB = 4.72
 """The least that rows can take: 2,048 rows of 576 bf16 values, written once and read once, are 4,718,592 bytes."""
-MOST_LAUNCHES_TO_SELECT, MOST_LAUNCHES_A_DENSE_LAYER = 600, 1500
+MAX_LAUNCHES_TO_SELECT, MAX_LAUNCHES_PER_DENSE_LAYER = 600, 1500
 
 _KEPT = ("probabilities", "d_probabilities", "d_logits")
 """The kernels' arguments that hold a value for each query, head and slot."""
@@ -92,8 +92,8 @@ def _windowed_figures(only: str, kernels: bool) -> Iterator[Figure]:
 def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
     yield from _compiled_figures(cases.operators(size), only, kernels)
     for name, call, most in (
-        ("launches to select at 1M keys", partial(cases.selection, size, 2**20), MOST_LAUNCHES_TO_SELECT),
-        ("launches of a dense layer", partial(cases.dense_layer, size), MOST_LAUNCHES_A_DENSE_LAYER),
+        ("launches to select at 1M keys", partial(cases.selection, size, 2**20), MAX_LAUNCHES_TO_SELECT),
+        ("launches of a dense layer", partial(cases.dense_layer, size), MAX_LAUNCHES_PER_DENSE_LAYER),
     ):
         if name.startswith(only):
             own, others = launched(call)
@@ -107,26 +107,26 @@ def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
     yield Figure("mma.sync and spills in hot loops", slow, 0, most=0, in_every_version=True)
     shared = max(work.launch.compile().metadata.shared for work in works)
     yield Figure("shared memory, bytes", shared, 0, most=SHARED_BYTES[90], in_every_version=True)
-    executed = sum(work.trips * work.loop.operations for work in works)
+    executed = sum(work.iterations * work.loop.operations for work in works)
     if executed < 0.999 * case.useful:
-        raise ValueError(f"The kernels of {case.name} cannot do with {executed:.3g} operations. Correct TRIPS.")
-    yield Figure("executed over useful operations", executed / case.useful, 2, most=MOST_EXECUTED)
+        raise ValueError(f"The kernels of {case.name} cannot do with {executed:.3g} operations. Correct ITERATIONS.")
+    yield Figure("executed over useful operations", executed / case.useful, 2, most=MAX_EXECUTED)
     kind = case.name.split(",")[0]
-    cycles = sum(work.trips * work.loop.cycles for work in works)
-    yield Figure("ceiling", case.useful / OPERATIONS_A_CYCLE / cycles, 2, least=CEILINGS.get(kind))
+    cycles = sum(work.iterations * work.loop.cycles for work in works)
+    yield Figure("ceiling", case.useful / OPERATIONS_PER_CYCLE / cycles, 2, least=CEILINGS.get(kind))
     if kind == "sparse backward":
-        written = sum(work.trips * work.loop.written_bytes for work in works if "key_gradient" in work.launch.name)
-        traffic = written / 1e6 / cases.QUERIES + _megabytes_a_query(works, "sum_rows", "rows")
-        yield Figure("key gradient's rows, MB a query", traffic, 2, most=MOST_KEY_GRADIENT_MB)
+        written = sum(work.iterations * work.loop.written_bytes for work in works if "key_gradient" in work.launch.name)
+        traffic = written / 1e6 / cases.QUERIES + _megabytes_per_query(works, "sum_rows", "rows")
+        yield Figure("key gradient's rows, MB a query", traffic, 2, most=MAX_KEY_GRADIENT_MB)
         # Each chunk of queries reads and writes the fp32 sums of the keys that it selected.
-        sums = 2 * _megabytes_a_query(works, "sum_rows", "sums")
+        sums = 2 * _megabytes_per_query(works, "sum_rows", "sums")
         yield Figure("those rows and their sums, at most, MB a query", traffic + sums, 2)
-    if kind.startswith("sparse") and (traffic := _megabytes_a_query(works, "", *_KEPT)):
+    if kind.startswith("sparse") and (traffic := _megabytes_per_query(works, "", *_KEPT)):
         yield Figure("kept probabilities' traffic, MB a query", traffic, 1)
 
 
-def _megabytes_a_query(works: list[Work], kernel: str, *names: str) -> float:
-    """If each launch of the kernels whose names start so goes once through these arguments."""
+def _megabytes_per_query(works: list[Work], kernel: str, *names: str) -> float:
+    """Count the traffic of these arguments, if each launch of the kernels whose names start so reads them once."""
     launches = (work.launch for work in works if work.launch.name.startswith(kernel))
     tensors = (launch.arguments.get(name) for launch in launches for name in names)
     return float(sum(tensor.nbytes for tensor in tensors if tensor is not None)) / 1e6 / cases.QUERIES
