@@ -1,5 +1,8 @@
 """The whole library on one device: an accelerator if there is one, where the device's own backend must run."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ from longshard import fully_shard as fs
 from longshard import kernels
 from longshard.dtensor import devices, init_mesh, mesh_device
 from longshard.train import parallelize, shard_batch
+from tests.support import pretend
 from tests.support.compare import assert_same_gradients, relative_error
 from tests.support.networks import gradients, network
 from tests.support.ranks import on_device
@@ -26,15 +30,17 @@ def local_gradients(model):
     ids=["latent", "offload", "grouped"],
 )
 @on_device
-def test_the_whole_model_in_bf16(stage, model_type, offload):
+def test_a_bf16_step_on_the_devices_own_backend_is_as_exact_as_that_of_transformers(stage, model_type, offload):
     mesh, model, documents = init_mesh(), tiny_model(model_type), random_documents([90, 120, 70, 110, 100])
-    exact, stock = (one_process(m, documents, stage).gradients for m in (model, tiny_model(model_type).bfloat16()))
+    exact, hugging_face = (
+        one_process(m, documents, stage).gradients for m in (model, tiny_model(model_type).bfloat16())
+    )
     parallelize(model, mesh, stage=stage, mp_policy=BF16, offload_policy=offload, activation_checkpointing=True)
     model(**shard_batch(packed(documents), mesh)).loss.backward()
-    ours, stock, exact = (
-        torch.cat([g.flatten() for g in each.values()]) for each in (local_gradients(model), stock, exact)
+    ours, hugging_face, exact = (
+        torch.cat([g.flatten() for g in each.values()]) for each in (local_gradients(model), hugging_face, exact)
     )
-    assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
+    assert relative_error(ours, exact) <= 1.5 * relative_error(hugging_face, exact)
     assert {fs.local_part(p).device.type for p in model.parameters()} == {"cpu" if offload else mesh.device_type}
     assert {each.backend for each in kernels.backend_choices()} == {"triton" if mesh.device_type == "cuda" else "numba"}
     assert fs.clip_grad_norm_(model.parameters(), 1.0).item() == pytest.approx(ours.norm().item(), rel=1e-4)
@@ -53,11 +59,15 @@ def test_replicated_gradients_come_through_the_side_stream():
     assert_same_gradients(model, gradients(reference))
 
 
-def test_an_npu_is_preferred_and_gets_hccl(monkeypatch):
-    started, npu = [], type("NPU", (), {"is_available": lambda: True, "set_device": lambda index: None})
-    monkeypatch.setattr(torch, "npu", npu, raising=False)
-    monkeypatch.setattr(torch, "get_device_module", lambda name: getattr(torch, name))
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: False)
-    monkeypatch.setattr(torch.distributed, "init_process_group", lambda backend, *_, **__: started.append(backend))
-    monkeypatch.setattr("longshard.dtensor.mesh.init_device_mesh", lambda device_type, *_, **__: device_type)
-    assert (init_mesh(), started, devices.get_device_handle()) == ("npu", ["hccl"], npu)
+@on_device
+def test_init_mesh_prefers_an_npu_to_a_gpu_and_starts_hccl_on_the_local_ranks_device():
+    preferences = dict(devices.BACKENDS)
+    pretend.install("npu")
+    # `install` has moved its device to the front. longshard's own order must decide here.
+    devices.BACKENDS.clear()
+    devices.BACKENDS.update(preferences)
+    selected = []
+    os.environ["LOCAL_RANK"], torch.npu.set_device = "3", selected.append
+    with mock.patch.object(torch.cuda, "is_available", return_value=True):
+        mesh, handle = init_mesh(), devices.get_device_handle()
+    assert (mesh.device_type, torch.distributed.get_backend(), selected[:1], handle) == ("npu", "hccl", [3], torch.npu)

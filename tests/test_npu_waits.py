@@ -40,7 +40,7 @@ def test_a_models_dense_attention_runs_on_the_vendors_kernels_and_no_stage_waits
     mesh, documents = init_mesh(cp=2), random_documents([60, 3, 30])
     for stage in ("dense", "sparse"):
         model, half = tiny_model("glm_moe_dsa"), tiny_model("glm_moe_dsa").bfloat16()
-        exact, stock = (flat(one_process(each, documents, stage).gradients) for each in (model, half))
+        exact, hugging_face = (flat(one_process(each, documents, stage).gradients) for each in (model, half))
         parallelize(model, mesh, stage=stage, activation_checkpointing=True)
         batch = shard_batch(packed(documents), mesh)
         model(**batch).loss.backward()  # a backend's first use is checked, which does wait
@@ -49,7 +49,7 @@ def test_a_models_dense_attention_runs_on_the_vendors_kernels_and_no_stage_waits
             model(**batch).loss.backward()
         assert not waits_in_attention(log)
         ours = flat({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
-        assert relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
+        assert relative_error(ours, exact) <= 1.5 * relative_error(hugging_face, exact)
     assert indexer_recall(model, batch) is not None
     assert {each.backend for each in kernels.backend_choices() if each.operator.startswith("dense")} == {"npu"}
 

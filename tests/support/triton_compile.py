@@ -1,6 +1,6 @@
-"""Compile every launch of the real models' shapes for one GPU architecture, without a GPU.
+"""Compile the kernels at real models' shapes for one GPU architecture, without a GPU.
 
-`python -m tests.support.triton_compile 90` prints each launch's shared memory, registers and spills.
+`python -m tests.support.triton_compile 90` prints each kernel's shared memory, registers and spills.
 """
 
 import json
@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longshard import kernels
 from longshard.kernels import choice, short_documents
@@ -36,6 +37,26 @@ class Launched(NamedTuple):
 
     def compile(self) -> Any:
         return self.kernel.warmup(grid=self.grid, **self.arguments)
+
+    def variant(self) -> str:
+        """Describe the code that it compiles to, apart from the number of heads, which changes only addresses."""
+        constants = {param.name for param in self.kernel.params if param.is_constexpr} | {"num_warps", "num_stages"}
+        described = {
+            name: value if name in constants else _type_of(value)
+            for name, value in self.arguments.items()
+            if name not in ("N", "GROUP")
+        }
+        return f"{self.kernel.__name__} {sorted(described.items())}"
+
+
+def _type_of(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return [_type_of(each) for each in argument]
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, argument.block_shape
+    if isinstance(argument, triton.language.constexpr):
+        return argument.value
+    return argument.dtype if torch.is_tensor(argument) else type(argument)
 
 
 @contextmanager
@@ -110,5 +131,5 @@ if __name__ == "__main__":
         layer_with_keywords(size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
-    for compiled, name in {launch.compile(): launch.name for launch in launches}.items():
-        print(json.dumps({"launch": name, **resources(compiled)}))
+    for launch in {launch.variant(): launch for launch in launches}.values():
+        print(json.dumps({"launch": launch.name, **resources(launch.compile())}))

@@ -1,3 +1,5 @@
+"""The operators refuse wrong arguments with an error that names them."""
+
 import pytest
 import torch
 
@@ -27,7 +29,7 @@ def test_a_wrong_tensor_is_named(name, spoil, message):
 @pytest.mark.parametrize(
     "ranges", [None, [[0, 9]] * 4, [[-1, 2]] * 4, [[3, 2]] * 4, [[0, 2]] * 3, [[0.0, 2.0]] * 4], ids=str
 )
-def test_wrong_key_ranges(ranges):
+def test_wrong_key_ranges_are_refused(ranges):
     with pytest.raises(ValueError, match="key_ranges"):
         dsa_layer(kernels, random_inputs(4, 8), key_ranges=ranges and torch.tensor(ranges))
 
@@ -49,7 +51,7 @@ def test_an_index_never_reads_another_batch_row(index):
         ([0, 2, -1], [1, 3], "outside key_ranges"),
     ],
 )
-def test_indices_that_backends_would_read_differently(row, ranges, message):
+def test_indices_that_backends_would_read_differently_are_refused(row, ranges, message):
     x, indices = random_inputs(8), torch.tensor(row).expand(2, 8, 1, 3)
     with pytest.raises(ValueError, match=message):
         kernels.sparse_attention(
@@ -64,18 +66,20 @@ def test_indices_may_come_in_any_order():
     torch.testing.assert_close(first, second)
 
 
-def test_arguments_of_the_wrong_type():
-    x = random_inputs(4)
-    for message, call in [
-        ("key_ranges must be a tensor", lambda: dsa_layer(kernels, x, key_ranges=[[0, 1]] * 4)),
-        ("weights must be a tensor", lambda: dsa_layer(kernels, x | {"weights": None}, topk=2)),
-        ("topk must be an integer", lambda: dsa_layer(kernels, x, topk=2.0)),
-        ("no gradient", lambda: kernels.dense_attention(*[x["key"]] * 3, scale=torch.ones((), requires_grad=True))),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            call()
+WRONG_TYPES = {
+    "key_ranges must be a tensor": lambda x: dsa_layer(kernels, x, key_ranges=[[0, 1]] * 4),
+    "weights must be a tensor": lambda x: dsa_layer(kernels, x | {"weights": None}, topk=2),
+    "topk must be an integer": lambda x: dsa_layer(kernels, x, topk=2.0),
+    "scale gets no gradient": lambda x: kernels.dense_attention(*[x["key"]] * 3, scale=torch.ones(()).requires_grad_()),
+}
 
 
-def test_unknown_backend():
+@pytest.mark.parametrize("message", WRONG_TYPES)
+def test_an_argument_of_the_wrong_type_is_refused(message):
+    with pytest.raises(ValueError, match=message):
+        WRONG_TYPES[message](random_inputs(4))
+
+
+def test_an_unknown_backend_is_refused_with_the_known_names():
     with pytest.raises(ValueError, match="reference, torch"):
         dsa_layer(kernels, random_inputs(4), backend="fast")

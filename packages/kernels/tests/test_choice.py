@@ -1,7 +1,6 @@
-"""Which backend runs. The CPU stands in for each device in turn."""
+"""Which built-in backend runs a call. The CPU plays the part of each device in turn."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -57,8 +56,11 @@ def changed(**attributes):
     return backend
 
 
-def planted(monkeypatch, fault):
-    """The torch backend with a fault in its sparse attention, in the place of a device's."""
+def plant_fault(monkeypatch, fault):
+    """Make the device's backend a copy of the torch backend with a fault in its sparse attention.
+
+    Returns a list that gets the number of queries of each call of the faulty operator.
+    """
     calls = []
 
     def sparse(*inputs):
@@ -73,7 +75,7 @@ def planted(monkeypatch, fault):
 
 
 def without_the_last_gradients(*x):
-    """Only long rows show it."""
+    """Drop the gradients of all but the first 60 slots, which only long rows can show."""
     cut = x[5].clone()
     cut[:, 60:] = -1
     whole, part = SPARSE(*x), SPARSE(*x[:5], cut, *x[6:])
@@ -88,24 +90,36 @@ FAULTS = {
 }
 
 
+def layer_on_nine_queries(**options):
+    """Under checkpointing, which the first-use check must not disturb."""
+    x = leaves(sized_inputs(PRESET_SIZE, 9, 9, torch.float32))
+    return with_gradients(checkpoint(lambda: dsa_layer(kernels, x, topk=64, **options), use_reentrant=False), x)
+
+
 @pytest.mark.parametrize("message", FAULTS)
-def test_a_faulty_backend_warns_once_and_torch_takes_over(message, monkeypatch):
-    calls, x = planted(monkeypatch, FAULTS[message]), leaves(sized_inputs(PRESET_SIZE, 9, 9, torch.float32))
-    state = torch.get_rng_state()
-    with pytest.warns(RuntimeWarning, match=message):
-        found = checkpoint(lambda: dsa_layer(kernels, x, topk=64), use_reentrant=False)
-    with warnings.catch_warnings(action="error"):
-        found = with_gradients(found, x)
-    assert (sum(size == 9 for size in calls), chosen()["sparse_attention"], chosen()["lightning_indexer"]) == (
-        0,
-        "torch",
-        "npu",
-    )
+def test_a_faulty_backend_warns_once_and_gives_the_reason(message, monkeypatch):
+    plant_fault(monkeypatch, FAULTS[message])
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        layer_on_nine_queries()
+    assert len([each for each in caught if "failed its check" in str(each.message)]) == 1
     assert any(message in each.reason for each in kernels.backend_choices())
+
+
+@pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.filterwarnings("ignore:The .* backend failed")
+def test_torch_takes_over_the_faulty_operator_alone(message, monkeypatch):
+    queries_of_calls = plant_fault(monkeypatch, FAULTS[message])
+    found = layer_on_nine_queries()
+    assert (chosen()["sparse_attention"], chosen()["lightning_indexer"]) == ("torch", "npu")
+    assert 9 not in queries_of_calls
+    torch.testing.assert_close(found, layer_on_nine_queries(backend="torch"), rtol=0, atol=0)
+
+
+def test_the_first_use_check_draws_none_of_the_programs_random_numbers(monkeypatch):
+    queries_of_calls, state = plant_fault(monkeypatch, SPARSE), torch.get_rng_state()
+    layer_on_nine_queries()
+    assert set(queries_of_calls) > {9}  # the check has run too
     assert torch.equal(state, torch.get_rng_state())
-    torch.testing.assert_close(
-        found, with_gradients(dsa_layer(kernels, x, topk=64, backend="torch"), x), rtol=0, atol=0
-    )
 
 
 @pytest.mark.parametrize(
@@ -139,14 +153,21 @@ def test_the_choice_is_made_while_a_graph_is_compiled(monkeypatch):
     torch.testing.assert_close(with_gradients(compiled(x), x), with_gradients(layer(x, backend="triton"), x))
 
 
-def test_a_backend_that_is_asked_for_never_falls_back(monkeypatch):
-    planted(monkeypatch, FAULTS["raised ZeroDivisionError"])
+def test_a_backend_that_is_asked_for_is_not_checked(monkeypatch):
+    plant_fault(monkeypatch, FAULTS["raised ZeroDivisionError"])
     with pytest.raises(ZeroDivisionError):
         dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.float32), topk=64, backend="npu")
-    wide = sized_inputs(PRESET_SIZE._replace(latent=64), 5, 5, torch.float32)
+
+
+def test_a_backend_that_is_asked_for_refuses_a_call_that_it_does_not_support(monkeypatch):
+    plant_fault(monkeypatch, SPARSE)
     with pytest.raises(ValueError, match="too wide"):
-        dsa_layer(kernels, wide, topk=64, backend="npu")
-    dsa_layer(kernels, wide, topk=64)
+        dsa_layer(kernels, sized_inputs(PRESET_SIZE._replace(latent=64), 5, 5, torch.float32), topk=64, backend="npu")
+
+
+def test_torch_runs_a_call_that_the_devices_backend_does_not_support(monkeypatch):
+    plant_fault(monkeypatch, SPARSE)
+    dsa_layer(kernels, sized_inputs(PRESET_SIZE._replace(latent=64), 5, 5, torch.float32), topk=64)
     assert kernels.backend_choices()[-1][2:] == ("torch", "not npu: too wide")
 
 

@@ -65,7 +65,7 @@ def guarded(monkeypatch):
 
 @pytest.mark.usefixtures("guarded")
 @pytest.mark.parametrize("seed", range(100))
-def test_any_shape_and_key_ranges(seed, threads):
+def test_any_shape_and_key_ranges_match_the_reference(seed, threads):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     threads(rng.choice([1, 3]))
@@ -82,7 +82,7 @@ def test_any_shape_and_key_ranges(seed, threads):
 
 @pytest.mark.parametrize("topk", [200, None], ids=["sparse", "dense"])
 @pytest.mark.parametrize("name", SIZES)
-def test_real_widths(name, topk):
+def test_real_widths_match_the_reference(name, topk):
     x = sized_inputs(SIZES[name], 3, 300, torch.bfloat16)
     assert_as_reference(x, topk=topk, key_ranges=torch.tensor([[0, 300], [20, 299], [0, 131]]))
 
@@ -177,7 +177,8 @@ def test_a_nan_reaches_the_queries_that_select_it_and_no_others(dtype):
     x["key"][0] = torch.nan
     indices = torch.tensor([[[0, 2, -1]], [[1, 2, -1]]])
     output = kernels.sparse_attention(x["query"], x["key"], x["key"], indices, scale=1.0, backend="numba")[0]
-    assert (bool(output[0].isnan().all()), bool(output[1].isfinite().all())) == (True, True)
+    assert output[0].isnan().all()
+    assert output[1].isfinite().all()
 
 
 def test_a_query_past_two_to_the_31_elements_is_reached():
@@ -202,7 +203,7 @@ def test_the_number_of_threads_changes_no_bit(topk, count, threads):
 
 
 @STAGES
-def test_many_tiles_with_documents_and_runs_far_apart(topk, threads):
+def test_many_tiles_of_documents_and_distant_runs_match_the_reference(topk, threads):
     threads(3)
     runs = [
         (0, range(1, 150)),
@@ -291,11 +292,10 @@ def test_calls_get_shorter_when_tasks_get_slower(monkeypatch):
     assert seconds[-1] < 0.2
 
 
-def test_it_is_the_default_except_in_fp64():
-    for dtype, backend in ((torch.float32, "numba"), (torch.float64, "torch")):
-        x = sized_inputs(Size(5, 24, 8, 0, 0, 3, 11, 2), 4, 4, dtype)
-        dsa_layer(kernels, x, topk=2)
-        assert [each.backend for each in kernels.backend_choices()[-3:]] == [backend] * 3
+@pytest.mark.parametrize(("dtype", "backend"), [(torch.float32, "numba"), (torch.float64, "torch")], ids=str)
+def test_it_is_the_default_except_in_fp64(dtype, backend):
+    dsa_layer(kernels, sized_inputs(Size(5, 24, 8, 0, 0, 3, 11, 2), 4, 4, dtype), topk=2)
+    assert [each.backend for each in kernels.backend_choices()[-3:]] == [backend] * 3
 
 
 def python(*arguments, **variables):
@@ -310,12 +310,6 @@ from longshard import kernels
 kernels.lightning_indexer(torch.ones(3, 1, 2), torch.ones(3, 1, 2), torch.ones(3, 1), topk=2)
 print(kernels.backend_choices()[0].reason)
 """
-
-
-def test_a_second_process_compiles_nothing():
-    run(random_inputs(12, dtype=torch.float32), topk=4)
-    log = python("-c", SELECT, NUMBA_DEBUG_CACHE="1")
-    assert ("data loaded" in log, "data saved" in log) == (True, False)
 
 
 def test_a_kernel_runs_where_no_folder_can_cache_it(monkeypatch):
@@ -354,8 +348,20 @@ atexit.register(lambda expected: print(torch.equal(select(), expected)), select(
 """
 
 
-def test_a_call_works_while_the_interpreter_exits():
-    assert python("-c", AT_EXIT) == "True\n"
+@pytest.fixture(scope="module")
+def second_process():
+    """What `AT_EXIT` prints, with Numba's cache log, once this process has compiled the kernel."""
+    x = torch.ones(3, 1, 2)
+    kernels.lightning_indexer(x, x, x[..., 0], topk=2, backend="numba")
+    return python("-c", AT_EXIT, NUMBA_DEBUG_CACHE="1")
+
+
+def test_a_second_process_compiles_nothing(second_process):
+    assert ("data loaded" in second_process, "data saved" in second_process) == (True, False)
+
+
+def test_a_call_works_while_the_interpreter_exits(second_process):
+    assert second_process.splitlines()[-1] == "True"
 
 
 def test_without_numba_torch_takes_over():
@@ -363,7 +369,7 @@ def test_without_numba_torch_takes_over():
 
 
 @pytest.mark.skipif(compiling.LANES == 8, reason="the other tests already run with vectors of 8 values")
-def test_with_the_vectors_of_avx2():
+def test_the_kernels_match_the_reference_with_the_vectors_of_avx2():
     features = "+avx,+avx2,+fma,+f16c,+bmi,+popcnt"
     tests = "any_shape or may_be_zero or real_widths or selection_is_exact or half_precision"
     python("-m", "pytest", __file__, "-k", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)

@@ -11,7 +11,7 @@ from tests.support.compare import assert_near
 
 @pytest.mark.parametrize("sizes", [[8, 0, 16, 8], [5]], ids=str)
 @pytest.mark.parametrize("way", ["loop", "sizes unknown", "upcast", "cuda", "ascend"])
-def test_values_and_gradients(way, sizes, monkeypatch):
+def test_the_output_and_the_gradients_equal_those_of_a_linear_for_each_group(way, sizes, monkeypatch):
     monkeypatch.setattr(cpu_products, "_native_dtypes", lambda: (way != "upcast",) * 2)
     monkeypatch.setattr(grouped_matmul, "_has_cuda_kernel", lambda *_: way == "cuda")
     monkeypatch.setattr(grouped_matmul, "has_ascend_kernel", lambda _: way == "ascend")

@@ -28,10 +28,17 @@ def test_off_a_cpu_the_host_reads_no_value(topk, monkeypatch):
         assert with_gradients(layer(kernels, x, topk=topk), x)["d_key"].shape == x["key"].shape
 
 
-def test_fast_products_stay_exact_and_leave_no_setting_behind():
+def test_fast_cpu_products_stay_in_fp32():
     first, second = torch.randn(2, 300, 300).unbind()
-    before = torch.backends.mkldnn.matmul.fp32_precision
     with kernels.fast_cpu_products():
-        product = first @ second
-    torch.testing.assert_close(product, (first.double() @ second.double()).float(), rtol=0, atol=2e-4)
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
+        found = first @ second
+    torch.testing.assert_close(found, (first.double() @ second.double()).float(), rtol=0, atol=2e-4)
+
+
+def test_fast_cpu_products_restore_the_setting_that_they_change(monkeypatch):
+    monkeypatch.setattr(kernels.cpu_products, "_stays_exact", lambda: True)  # on any processor
+    setting = torch.backends.mkldnn.matmul
+    before = setting.fp32_precision
+    with kernels.fast_cpu_products():
+        assert setting.fp32_precision != before
+    assert setting.fp32_precision == before

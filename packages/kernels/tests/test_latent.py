@@ -29,7 +29,7 @@ def _small_pieces(monkeypatch):
 @FORMS
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.usefixtures("_small_pieces")
-def test_any_shape_and_key_ranges(seed, topk, rank):
+def test_any_shape_and_key_ranges_match_the_reference(seed, topk, rank):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     queries, keys, batch = [0, 3, 50, 70][seed % 4], rng.choice([0, 30, 700]), rng.choice([(), (2,)])
@@ -44,7 +44,7 @@ def test_any_shape_and_key_ranges(seed, topk, rank):
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)], ids=str
 )
 @pytest.mark.usefixtures("_small_pieces")
-def test_dtypes(topk, rank, dtype, tolerance):
+def test_each_dtype_is_kept_and_matches_the_reference(topk, rank, dtype, tolerance):
     x = latent_inputs(523, batch=(), rank=rank, dtype=dtype)
     found, expected = run(x, "torch", topk=topk), run(x, "reference", torch.float64, topk=topk)
     for name, tensor in found.items():
@@ -55,7 +55,7 @@ def test_dtypes(topk, rank, dtype, tolerance):
 
 @pytest.mark.parametrize("topk", [9, None], ids=["absorbed", "expanded"])
 @pytest.mark.usefixtures("_small_pieces")
-def test_neither_wide_form_exists_whole(topk):
+def test_absorbed_queries_and_expanded_keys_are_never_held_whole(topk):
     x = leaves(latent_inputs(1500, batch=(), rank=40))
     with torch.profiler.profile(record_shapes=True) as profile:
         with_gradients(latent_layer(kernels, x, topk=topk), x)
@@ -64,24 +64,31 @@ def test_neither_wide_form_exists_whole(topk):
     assert not [shape for shape in shapes if 1500 in shape and 6 in shape and (40 in shape or 22 in shape)]
 
 
-@FORMS
-def test_the_cheaper_form_runs_and_passes_opcheck(topk, rank):
+def latent_calls(topk, rank):
     with dispatched("longshard") as calls:
         run(latent_inputs(40, rank=rank, dtype=torch.float32), "torch", topk=topk)
+    return [(operator, args) for operator, args in calls if "latent" in str(operator)]
+
+
+@FORMS
+def test_the_cheaper_form_runs(topk, rank):
     form = "sparse" if topk else "expanded" if rank == 40 else "dense"
     names = [f"{form}_latent_{name}" for name in ("attention", "indexer_loss", "attention_backward")]
-    latent = [(operator, args) for operator, args in calls if "latent" in str(operator)]
-    assert [str(operator).split(".")[1] for operator, _ in latent] == names
-    for (operator, args), trained in zip(latent, (6, 3, 0), strict=True):
+    assert [str(operator).split(".")[1] for operator, _ in latent_calls(topk, rank)] == names
+
+
+@FORMS
+def test_each_form_passes_opcheck(topk, rank):
+    for (operator, args), trained in zip(latent_calls(topk, rank), (6, 3, 0), strict=True):
         torch.library.opcheck(operator, (*(tensor.requires_grad_() for tensor in args[:trained]), *args[trained:]))
 
 
 def test_real_models_expand_unless_a_rank_has_few_queries():
-    def pays(size, queries):
+    def expands(size, queries):
         return expansion_is_faster(queries, size.latent, size.rope, size.nope, size.value)
 
-    assert [(pays(size, 128), pays(size, 1024)) for size in FULL_SIZES.values()] == [(False, True)] * 2
-    assert not pays(PRESET_SIZE, 4096)
+    assert [(expands(size, 128), expands(size, 1024)) for size in FULL_SIZES.values()] == [(False, True)] * 2
+    assert not expands(PRESET_SIZE, 4096)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +100,6 @@ def test_real_models_expand_unless_a_rank_has_few_queries():
     ],
     ids=["shape", "dtype", "heads"],
 )
-def test_wrong_arguments(change, message):
+def test_a_wrong_latent_or_expansion_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         latent_layer(kernels, latent_inputs(5) | change)

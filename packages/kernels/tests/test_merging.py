@@ -17,7 +17,10 @@ from tests.support.events import dispatched
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 BACKENDS = ["reference", "torch", "numba", "triton"]
-QUERIES, KEYS, HEADS, TOPK = 19, 24, 6, 5
+# The batch's two rows have 18 queries, and a piece of the absorbed form has 16.
+QUERIES, KEYS, HEADS, TOPK = 9, 24, 6, 4
+EXPANDED_QUERIES = 14
+"""With fewer, the absorbed form would be cheaper."""
 SPARSE_FORMS = ["sparse", "sparse grouped", "sparse latent"]
 FORMS = [*SPARSE_FORMS, "dense", "dense grouped", "dense latent", "dense latent expanded"]
 ON_A_GPU = torch.cuda.device_count() > 0
@@ -30,14 +33,14 @@ class Layer:
         self.sparse, self.latent = "sparse" in form, "latent" in form
         device, dtype = ("cuda", torch.float16) if backend == "triton" and ON_A_GPU else ("cpu", torch.float32)
         self.tolerance = 2e-5 if dtype == torch.float32 else 5e-3
-        options = {"batch": (2,), "dtype": dtype}
+        options, self.queries = {"batch": (2,), "dtype": dtype}, EXPANDED_QUERIES if "expanded" in form else QUERIES
         if self.latent:
-            x = latent_inputs(QUERIES, KEYS, rank=40 if "expanded" in form else 7, **options)
+            x = latent_inputs(self.queries, KEYS, rank=40 if "expanded" in form else 7, **options)
         else:
             x = random_inputs(QUERIES, KEYS, **options, **({"key_heads": 2, "value": 3} if "grouped" in form else {}))
         x = {name: tensor.to(device) for name, tensor in x.items()}
         self.x, self.exact = leaves(x), leaves(x, torch.float64)
-        ends = (torch.arange(QUERIES) - 2).clamp_min(0)
+        ends = (torch.arange(self.queries) - 2).clamp_min(0)
         self.older, self.window = torch.stack([0 * ends, ends], 1), torch.stack([ends, ends + 4], 1)
         self.options = {"scale": SCALE, "backend": backend}
         self.index = [self.x[name] for name in ("query_index", "key_index", "weights")]
@@ -112,6 +115,14 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.parametrize(("form", "expanded_calls"), [("dense latent", 0), ("dense latent expanded", 2)])
+def test_these_sizes_reach_both_dense_latent_forms(form, expanded_calls):
+    layer = Layer(form, "torch")
+    with dispatched("longshard") as calls:
+        layer.loss(layer.attend()[1:])
+    assert sum("expanded" in str(operator) for operator, _ in calls) == expanded_calls
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_sink_and_two_key_sets_equal_one_softmax(form, backend):
     layer = Layer(form, backend)
@@ -120,12 +131,12 @@ def test_a_sink_and_two_key_sets_equal_one_softmax(form, backend):
     (older, _, _, older_lse), (window, _, _, window_lse) = (
         layer.attend(ranges, return_lse=True) for ranges in (None, layer.window)
     )
-    total = torch.logaddexp(torch.logaddexp(older_lse, layer.x["sinks"]), window_lse)
-    found = older * (older_lse - total).exp()[..., None] + window * (window_lse - total).exp()[..., None]
+    merged_lse = torch.logaddexp(torch.logaddexp(older_lse, layer.x["sinks"]), window_lse)
+    found = older * (older_lse - merged_lse).exp()[..., None] + window * (window_lse - merged_lse).exp()[..., None]
 
     logits, value = layer.logits_and_values()
     logits = logits.masked_fill(~(layer.visible() | layer.visible(layer.window)), -torch.inf)
-    logits = torch.cat([logits, layer.exact["sinks"][:, None].expand(2, QUERIES, HEADS, 1)], 3)
+    logits = torch.cat([logits, layer.exact["sinks"][:, None].expand(2, layer.queries, HEADS, 1)], 3)
     assert (older_lse[:, :3] == -torch.inf).all()
     layer.assert_same(found, torch.einsum("bsnt,btnv->bsnv", logits.softmax(3)[..., :-1], value))
 
@@ -141,8 +152,8 @@ def test_the_log_sum_exp_has_a_gradient_without_the_output(form, backend):
 def test_head_weights_give_the_target_of_a_merged_softmax(form, backend):
     layer = Layer(form, backend)
     _, *stats, lse = layer.attend(return_lse=True)
-    total = torch.logaddexp(lse, layer.attend(layer.window, return_lse=True)[3])
-    found = layer.loss(stats, head_weights=3 * (lse - total).softmax(2))  # NaN for the queries without older keys
+    merged_lse = torch.logaddexp(lse, layer.attend(layer.window, return_lse=True)[3])
+    found = layer.loss(stats, head_weights=3 * (lse - merged_lse).softmax(2))  # NaN for the queries without older keys
 
     target = (layer.probabilities(layer.visible() | layer.visible(layer.window)) * layer.visible()).sum(2)
     layer.assert_same(found, layer.divergence(target / target.sum(2, keepdim=True).clamp_min(1e-30)))
@@ -199,16 +210,16 @@ def test_the_operators_pass_opcheck(form):
 @pytest.mark.parametrize(
     ("form", "options", "message"),
     [
-        ("dense", {"head_weights": torch.ones(2, QUERIES, 1)}, r"head_weights must have the shape \[2, 19, 6\]"),
+        ("dense", {"head_weights": torch.ones(2, QUERIES, 1)}, r"head_weights must have the shape \[2, 9, 6\]"),
         ("dense", {"head_weights": torch.zeros(2, QUERIES, HEADS)}, "nor all zero"),
         ("sparse", {"head_weights": torch.linspace(-1, 3, HEADS).expand(2, QUERIES, -1)}, "must not be negative"),
-        ("sparse", {"target": torch.ones(2, QUERIES, 1, 4)}, r"target must have the shape \[2, 19, 1, 5\]"),
+        ("sparse", {"target": torch.ones(2, QUERIES, 1, 5)}, r"target must have the shape \[2, 9, 1, 4\]"),
         ("sparse", {"target": -torch.ones(2, QUERIES, 1, TOPK)}, "target must not be negative"),
         ("sparse", {"target": torch.ones(1), "head_weights": torch.ones(1)}, "not both"),
         ("dense latent", {"target": torch.ones(1)}, "Only a sparse loss"),
     ],
 )
-def test_wrong_arguments_of_a_loss(form, options, message):
+def test_a_wrong_target_or_head_weights_are_refused(form, options, message):
     layer = Layer(form, "torch")
     with pytest.raises(ValueError, match=message):
         layer.loss(layer.attend()[1:], **options)
@@ -263,7 +274,7 @@ class Faulty:
         ("dense_indexer_loss", {"index_dtype": torch.float32}, "head_weights", "is off"),
     ],
 )
-def test_the_first_use_check_covers(operator, sizes, option, message):
+def test_the_first_use_check_finds_a_fault_in_a_keyword_only_if_it_is_used(operator, sizes, option, message):
     shape = CallKind(operator, torch.device("cpu"), torch.float32, heads=64, key_heads=1, width=128, **sizes)
     assert mismatch(Faulty(), tiled.OPERATORS, shape) is None
     assert message in mismatch(Faulty(), tiled.OPERATORS, shape._replace(**{option: True}))

@@ -87,7 +87,7 @@ def longest_segment(kernel):
     ],
     ids=["one call", "few segments", "few keys and queries", "some rows are too long"],
 )
-def test_against_the_reference(topk, limits, dtype, monkeypatch):
+def test_calls_within_the_vendors_limits_match_the_reference(topk, limits, dtype, monkeypatch):
     for name, limit in limits.items():
         monkeypatch.setattr(segments, name, limit)
     assert_agrees(dsa_layer, inputs(dtype=dtype, expanded=not topk), topk=topk, key_ranges=RANGES)
@@ -113,7 +113,7 @@ def test_a_row_past_the_real_limit_takes_only_its_selected_keys_and_leaves_the_o
 
 @pytest.mark.parametrize("name", OTHER_RANGES)
 @pytest.mark.parametrize("max_keys", [16, 1000])
-def test_dense_operators_on_windows_and_blocks(name, max_keys, monkeypatch):
+def test_dense_operators_match_the_reference_on_windows_and_blocks(name, max_keys, monkeypatch):
     monkeypatch.setattr(segments, "MAX_KEYS", max_keys)
     ranges = OTHER_RANGES[name]
     assert_agrees(dsa_layer, inputs(SIZE._replace(heads=2), torch.float16, True, ranges), key_ranges=ranges)
@@ -127,7 +127,7 @@ def test_a_rank_without_keys_calls_no_kernel(topk, queries):
     assert not npu_stand_in.CALLS
 
 
-def test_sparse_queries_without_keys():
+def test_sparse_queries_without_keys_match_the_reference():
     ranges = OTHER_RANGES["some without keys"]
     assert_agrees(dsa_layer, inputs(dtype=torch.float16, ranges=ranges), topk=1024, key_ranges=ranges)
 
@@ -137,19 +137,23 @@ def test_sparse_queries_without_keys():
     [*GROUPED_SIZES.values(), GROUPED_SIZES["qwen3"]._replace(heads=40), SIZE._replace(heads=3, nope=16, value=96)],
     ids=[*GROUPED_SIZES, "40 heads", "values wider than keys"],
 )
-def test_dense_operators_on_other_shapes(size):
+def test_dense_operators_match_the_reference_on_padded_shapes(size):
     assert_agrees(dsa_layer, inputs(size, torch.float16, True, RANGES[:10]), key_ranges=RANGES[:10])
 
 
-def test_sparse_latent_attention_holds_a_piece_of_the_absorbed_queries_and_keeps_none(monkeypatch):
+def test_sparse_latent_attention_absorbs_a_piece_of_the_queries_at_a_time(monkeypatch):
     monkeypatch.setattr(absorbed, "queries_a_piece", lambda *_, **__: 8)
-    x, saved = latent_inputs(SIZE, RANGES), []
-    assert_agrees(latent_layer, x, "torch", topk=1024, key_ranges=RANGES)
+    assert_agrees(latent_layer, latent_inputs(SIZE, RANGES), "torch", topk=1024, key_ranges=RANGES)
     assert max(query_ends[-1] for name, query_ends, _ in npu_stand_in.CALLS if "sparse" in name) == 8
+
+
+def test_sparse_latent_attention_saves_no_absorbed_queries():
+    ranges, saved = RANGES[:10], []
+    x = latent_inputs(SIZE, ranges)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
-        latent_layer(kernels, x, topk=1024, key_ranges=RANGES, backend="npu")
+        latent_layer(kernels, x, topk=1024, key_ranges=ranges, backend="npu")
     assert x["query"].shape in saved
-    assert (len(RANGES), SIZE.heads, SIZE.latent) not in saved
+    assert (len(ranges), SIZE.heads, SIZE.latent) not in saved
 
 
 @pytest.mark.parametrize("queries", [9, 400], ids=["absorbed", "expanded"])
@@ -246,7 +250,7 @@ def test_indices_that_the_vendor_would_misread_are_refused():
     ],
     ids=["a sparse window", "irregular", "too long"],
 )
-def test_ranges_that_the_vendor_cannot_take(operator, topk, ranges, message):
+def test_ranges_that_the_vendor_cannot_take_are_refused(operator, topk, ranges, message):
     assert message in npu.unsupported_keys_reason(
         CallKind(operator, torch.device("cpu"), topk=topk), torch.tensor(ranges), None
     )

@@ -9,7 +9,7 @@ from tests.support.dsa_inputs import SCALE, dsa_layer, leaves, random_inputs
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 6])
-def test_dense_attention_is_torchs(key_heads):
+def test_dense_attention_equals_scaled_dot_product_attention(key_heads):
     x = random_inputs(17, key_heads=key_heads, rope=0, value=3)
     heads_first = [x[name].transpose(1, 2) for name in ("query", "key", "value")]
     expected = functional.scaled_dot_product_attention(*heads_first, is_causal=True, scale=SCALE, enable_gqa=True)
@@ -17,7 +17,7 @@ def test_dense_attention_is_torchs(key_heads):
 
 
 @pytest.mark.parametrize("topk", [4, None])
-def test_the_formulas(topk):
+def test_each_query_follows_the_formulas(topk):
     x, loss = leaves(random_inputs(13, batch=())), 0
     found = dsa_layer(kernels, x, topk=topk, backend="reference")
     for row in range(13):

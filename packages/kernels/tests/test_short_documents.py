@@ -61,7 +61,7 @@ def test_a_run_has_a_bounded_number_of_queries_and_keys():
     [packed(2**17)[-4096:], packed(4096)[-128:], packed(16), packed(4096).to("meta"), torch.zeros(4096, 2).int()],
     ids=["long", "few queries", "tiny", "on the device", "no keys"],
 )
-def test_nothing_is_masked_where_it_does_not_pay(ranges):
+def test_nothing_is_masked_where_that_would_be_slower(ranges):
     assert cut(ranges) == []
 
 
@@ -79,7 +79,7 @@ def attend(tensors, indices, ranges, backend, dtype=None):
 
 
 @pytest.mark.parametrize("form", ["latent", "grouped", "value is key"])
-@pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "hybrid"])
+@pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "mixed"])
 def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypatch):
     monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     monkeypatch.setattr(short_documents, "MOST_QUERIES", 256)
@@ -150,8 +150,8 @@ def test_the_first_use_check_reaches_the_masked_kernels(sizes, monkeypatch):
     shape = CallKind(
         "sparse_attention", torch.empty(0, device=DEVICE).device, torch.float16, heads=2, width=16, topk=8, **sizes
     )
-    original, probes = dense.mask_arguments, self_check._probes
-    monkeypatch.setattr(self_check, "_probes", lambda *arguments: probes(*arguments)[:1])
+    original, cases = dense.mask_arguments, self_check._cases
+    monkeypatch.setattr(self_check, "_cases", lambda *arguments: cases(*arguments)[:1])
     monkeypatch.setattr(
         dense, "mask_arguments", lambda indices, *rest, **options: original(indices.flip(0), *rest, **options)
     )

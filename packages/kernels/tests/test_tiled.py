@@ -21,7 +21,7 @@ def run(tensors, backend, dtype=None, **options):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_any_shape_and_key_ranges(seed, monkeypatch):
+def test_any_shape_and_key_ranges_match_the_reference(seed, monkeypatch):
     monkeypatch.setattr(tiles, "_CPU", tiles.TileSize(rows=20, keys=7, queries=5, gathered=700))
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -41,7 +41,7 @@ def test_any_shape_and_key_ranges(seed, monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)], ids=str
 )
-def test_dtypes(topk, dtype, tolerance):
+def test_each_dtype_is_kept_and_matches_the_reference(topk, dtype, tolerance):
     x = random_inputs(523, batch=(1,), dtype=dtype)
     found, expected = run(x, "torch", topk=topk), run(x, "reference", torch.float64, topk=topk)
     for name, tensor in found.items():
@@ -59,7 +59,7 @@ def test_autocast_changes_nothing(topk):
 
 
 @STAGES
-def test_products_beyond_fp16s_range(topk):
+def test_logits_and_scores_beyond_fp16s_range_do_not_overflow(topk):
     x = {name: 200 * tensor for name, tensor in random_inputs(40, dtype=torch.float16).items()}
     found, expected = (dsa_layer(kernels, x, topk=topk, backend=backend) for backend in ("torch", "reference"))
     assert_near(found["output"], expected["output"], 2e-3)
@@ -100,11 +100,12 @@ def test_queries_without_keys_give_zeros(topk, backend):
     assert not any(tensor.any() for tensor in results.values())
 
 
-def test_an_unused_slot_reads_no_key():
-    x = random_inputs(4, batch=())
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_an_unused_slot_reads_no_key(backend):
+    x = random_inputs(4, batch=(), dtype=torch.float32)
     x["key"][[0, -1]] = torch.nan
     indices = torch.tensor([1, -1]).expand(4, 1, 2)
-    output, *_ = kernels.sparse_attention(x["query"], x["key"], x["key"], indices, scale=1.0)
+    output, *_ = kernels.sparse_attention(x["query"], x["key"], x["key"], indices, scale=1.0, backend=backend)
     torch.testing.assert_close(output, x["key"][1].expand_as(output))
 
 

@@ -79,7 +79,7 @@ def check(tensors, dtype, **options):
 
 @DTYPES
 @pytest.mark.parametrize("seed", range(12))
-def test_any_shape_and_key_ranges(seed, dtype, monkeypatch, deterministic):
+def test_any_shape_and_key_ranges_match_the_reference(seed, dtype, monkeypatch, deterministic):
     monkeypatch.setattr(indexer, "SCORES", 100)
     monkeypatch.setattr(sparse, "SPARSE_SCRATCH", 100)
     rng = random.Random(seed)
@@ -92,6 +92,9 @@ def test_any_shape_and_key_ranges(seed, dtype, monkeypatch, deterministic):
         "rope": rng.choice([0, 4]),
         "value": rng.choice([0, 3]),
     }
+    if not ON_GPU:  # the interpreter's time grows with the programs, which are the queries times the key heads
+        queries = min(queries, 9 if batch else 17)  # still more than a chunk of 16
+        shapes |= {"heads": 3, "key_heads": 3} if shapes["key_heads"] == 6 else {}
     ranges = torch.randint(keys + 1, (*batch, queries, 2)).sort().values
     ranges[..., 1::5, 1] = ranges[..., 1::5, 0]
     check(random_inputs(queries, keys, batch=batch, dtype=dtype, **shapes), dtype, topk=topk, key_ranges=ranges)
@@ -100,7 +103,7 @@ def test_any_shape_and_key_ranges(seed, dtype, monkeypatch, deterministic):
 @pytest.mark.parametrize("dtype", [dtype for dtype in TOLERANCES if dtype.itemsize == 2], ids=str)
 @pytest.mark.parametrize("form", ["sparse", "dense", "expanded"])
 @pytest.mark.parametrize("size", REAL_SIZES.values(), ids=REAL_SIZES)
-def test_the_shapes_of_real_models(size, form, dtype):
+def test_the_shapes_of_real_models_match_the_reference(size, form, dtype):
     queries, keys = (77, 3000) if ON_GPU else (2, 70)
     if form != "sparse" and not ON_GPU:  # each head is one more run of the same dense program
         size = size._replace(heads=4, key_heads=size.key_heads and 2)
@@ -110,7 +113,7 @@ def test_the_shapes_of_real_models(size, form, dtype):
 
 
 @pytest.mark.parametrize(("topk", "rank"), [(9, 40), (None, 5), (None, 40)], ids=["sparse", "dense", "expanded"])
-def test_the_latent_operators_in_pieces(topk, rank, monkeypatch, deterministic):
+def test_the_latent_operators_match_the_reference_in_pieces(topk, rank, monkeypatch, deterministic):
     deterministic(True)
     for form in (absorbed, expanded):
         monkeypatch.setattr(form, "_ACCELERATOR_VALUES" if ON_GPU else "_CPU_VALUES", 1)
@@ -129,9 +132,12 @@ def test_nothing_to_see_gives_zeros(topk, queries, keys):
 
 
 def test_ties_go_to_the_earlier_key():
-    x = {name: t.round().to(DEVICE) for name, t in random_inputs(150, batch=(), dtype=torch.float16).items()}
-    index = (x["query_index"], x["key_index"], x["weights"])
-    assert torch.equal(*(kernels.lightning_indexer(*index, topk=4, backend=b) for b in ("triton", "reference")))
+    ends = torch.arange(1, 151, 1 if ON_GPU else 4)
+    x = {n: t.round().to(DEVICE) for n, t in random_inputs(len(ends), 150, batch=(), dtype=torch.float16).items()}
+    index, ranges = (x["query_index"], x["key_index"], x["weights"]), torch.stack([0 * ends, ends], 1)
+    assert torch.equal(
+        *(kernels.lightning_indexer(*index, topk=4, key_ranges=ranges, backend=b) for b in ("triton", "reference"))
+    )
 
 
 @pytest.mark.parametrize("topk", [1, 40, 64, 100, 130])
@@ -159,7 +165,7 @@ def test_top_k_is_exact_for_any_row(kind, topk, monkeypatch):
 
 
 @pytest.mark.parametrize("rope", [64, 0])
-def test_indices_with_gaps_and_of_every_count(rope):
+def test_indices_may_have_gaps_and_any_count(rope):
     counts = torch.arange(450) if ON_GPU else torch.tensor([0, 1, 70])
     order = torch.rand(len(counts), int(counts.max()) + 9).argsort()
     indices = torch.rand(len(counts), 600).argsort()[:, : order.shape[1]].where(order < counts[:, None], -1)
@@ -173,7 +179,7 @@ def test_indices_with_gaps_and_of_every_count(rope):
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 @pytest.mark.parametrize("form", ["sparse", "dense", "expanded"])
-def test_the_query_gradient_with_keys_that_share_a_mean(form, backend):
+def test_the_query_gradient_stays_accurate_if_the_keys_share_a_mean(form, backend):
     size = FULL_SIZES["glm"] if ON_GPU else PRESET_SIZE
     tensors = sized_inputs(size, 4, 1500, HALF, expanded=form == "expanded")
     for name in {"key", "key_rope", "value"} & set(tensors):
@@ -199,7 +205,7 @@ def query_gradient(tensors, is_sparse, backend, dtype):
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["pointers", "descriptors"])
-def test_dense_attention_over_many_tiles_of_packed_documents(capability, monkeypatch):
+def test_dense_attention_matches_the_reference_over_many_tiles_of_packed_documents(capability, monkeypatch):
     shared_bytes = launching.gpu_of(torch.empty(0, device=DEVICE).device)[1]
     monkeypatch.setattr(launching, "gpu_of", lambda _: (capability, shared_bytes))
     monkeypatch.setattr(launching, "choose_blocks", launching.choose_blocks.__wrapped__)
@@ -253,7 +259,7 @@ def test_the_log_sum_exp_without_values_has_a_gradient():
     assert_near(found, expected, TOLERANCES[HALF])
 
 
-def test_offsets_beyond_32_bits():
+def test_a_query_past_two_to_the_31_elements_is_reached():
     # The queries lie 2**30 values apart, in memory that is otherwise never touched.
     x = {name: t.to(DEVICE) for name, t in random_inputs(3, batch=(), rope=0, dtype=torch.float16).items()}
     spread = torch.empty(2**31 + 60, dtype=torch.float16, device=DEVICE).as_strided((3, 6, 10), (2**30, 10, 1))
@@ -281,7 +287,9 @@ def test_fixed_point_sums_do_not_hide_an_overflow(bound, deterministic):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_full_size_launch_compiles_and_fits(architecture):
     command = [sys.executable, "-m", "tests.support.triton_compile", str(architecture)]
-    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    # Shared memory is allocated before the assembler runs. `tools/benchmark static` judges the optimized code.
+    variables = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
+    printed = subprocess.check_output(command, env=os.environ | variables, text=True)
     launches = [json.loads(line) for line in printed.splitlines()]
     names = {each["launch"].split()[0] for each in launches}
     assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "mask_bits", "dense_target"}
