@@ -68,7 +68,7 @@ def plant_fault(monkeypatch, fault):
         return fault(*inputs)
 
     monkeypatch.setattr(npu, "OPERATORS", changed(_attend={**tiled.OPERATORS._attend, "sparse": sparse}))
-    monkeypatch.setattr(npu, "unsupported_reason", lambda shape: "too wide" if shape.width > 32 else None)
+    monkeypatch.setattr(npu, "unsupported_reason", lambda kind: "too wide" if kind.width > 32 else None)
     monkeypatch.setattr(npu, "unsupported_keys_reason", lambda *_: None)
     monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
     return calls

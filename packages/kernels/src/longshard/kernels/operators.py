@@ -89,10 +89,8 @@ def sparse_attention(
     """
     call = CallContext(query, key)
     attention = call.attention(query, key, query_rope, key_rope, scale)
-    value, (indices, ranges) = (
-        call.value(value, key, attention),
-        call.selection(topk_indices, key_ranges, check_indices),
-    )
+    value = call.value(value, key, attention)
+    indices, ranges = call.selection(topk_indices, key_ranges, check_indices)
     kind = CallKind.of("sparse_attention", attention, value, topk=indices.shape[1])._replace(lse=return_lse)
     kind = kind._replace(target=returns_target(backend, kind, return_target))
     with dispatch(backend, kind, ranges, indices if check_indices else None) as kernels:

@@ -136,10 +136,8 @@ def _backward(
     results: ForwardResults,
 ) -> AttentionGradients:
     def gradients(run: Run, piece: Problem) -> AttentionGradients:
-        passes, d_run_lse = (
-            gathering if run.ranges is None else masked(run.ranges),
-            None if d_lse is None else d_lse[run.rows],
-        )
+        passes = gathering if run.ranges is None else masked(run.ranges)
+        d_run_lse = None if d_lse is None else d_lse[run.rows]
         return passes.backward(piece, d_output[run.rows], d_run_lse, results.of_queries(run.rows))
 
     pieces = _pieces(problem, ranges)

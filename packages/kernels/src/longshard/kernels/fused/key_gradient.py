@@ -129,8 +129,6 @@ def _add_bucket(layout: Layout, gradient: KeyGradient, record: int, bucket: int)
     operands, packed_pair = record_of(layout, gradient, record)
     for column, columns, operand, depth in parts:
         sums = Matrix(gradient.sums + column, gradient.offsets + first)
-        factors, rows = (
-            Matrix(packed_pair, gradient.in_packed + first),
-            Matrix(operands + column, layout.by_row + operand),
-        )
+        factors = Matrix(packed_pair, gradient.in_packed + first)
+        rows = Matrix(operands + column, layout.by_row + operand)
         matmul(sums, factors, layout.by_head + operand, rows, count, columns, depth, True)

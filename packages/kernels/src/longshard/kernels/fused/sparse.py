@@ -23,10 +23,8 @@ from .tasks import run_tasks, thread_count
 
 def forward(problem: Problem, head_weights: Tensor | None = None) -> ForwardResults:
     """Compute `softmax(logits) @ value` and the statistics. `head_weights` `[S, N]` replace 1 / N in the target."""
-    layout, indices = (
-        attention_layout(problem, problem.indices_or_ranges.shape[1]),
-        problem.indices_or_ranges.int().contiguous(),
-    )
+    indices = problem.indices_or_ranges.int().contiguous()
+    layout = attention_layout(problem, indices.shape[1])
     results = problem.allocate_results(sparse=True)
     head_weights = or_constant(head_weights, 1 / problem.query.shape[1], results.row_max)
     target, threads = scalars_of(results.target.zero_()), _threads(layout, indices)
@@ -46,10 +44,8 @@ def forward(problem: Problem, head_weights: Tensor | None = None) -> ForwardResu
 
 def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: ForwardResults) -> AttentionGradients:
     """Compute the gradients. If `results.output` has a width, the output is recomputed into it."""
-    layout, indices = (
-        attention_layout(problem, problem.indices_or_ranges.shape[1]),
-        problem.indices_or_ranges.int().contiguous(),
-    )
+    indices = problem.indices_or_ranges.int().contiguous()
+    layout = attention_layout(problem, indices.shape[1])
     d_query, d_query_rope, d_kv = problem.allocate_gradients()
     d_lse = or_constant(d_lse, 0, results.row_max)
     for key_head, (heads, kv) in enumerate(_key_heads(problem, layout)):

@@ -38,12 +38,10 @@ def sparse_loss(problem: LossProblem) -> LossResults:
 def dense_loss(problem: LossProblem) -> LossResults:
     """Compute the KL divergence over the key ranges, and its gradients, from both softmaxes' statistics."""
     index_query, index_key, weights, with_gradients, query, query_rope, kv, scale, ranges, *_ = problem
-    row_maxes, row_sums, index_maxes, index_sums = (
-        problem.row_max,
-        problem.row_sum,
-        problem.index_max,
-        problem.index_sum,
-    )
+    row_maxes = problem.row_max
+    row_sums = problem.row_sum
+    index_maxes = problem.index_max
+    index_sums = problem.index_sum
     assert ranges is not None and index_maxes is not None and index_sums is not None  # noqa: PT018
     loss, d_query, d_key, d_weights = problem.allocate_results()
     kv, index_key = key_heads_first(kv), index_key.to(loss.dtype)
@@ -60,10 +58,8 @@ def dense_loss(problem: LossProblem) -> LossResults:
         )
         index_q, index_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
         weighted_q = (index_q * index_weights).flatten(0, 1)
-        index_max, index_log_sum = (
-            index_maxes[tile.rows, None, None],
-            index_sums[tile.rows, None, None].clamp_min(1).log(),
-        )
+        index_max = index_maxes[tile.rows, None, None]
+        index_log_sum = index_sums[tile.rows, None, None].clamp_min(1).log()
         for block, bias in biased_blocks(tile, kv):
             logits = block_logits(q, kv[:, block], bias)
             target = (head_factors @ exp_(logits.sub_(row_max)).unflatten(1, (queries, -1))).sum(0).to(loss.dtype)

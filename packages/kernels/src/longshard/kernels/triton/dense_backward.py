@@ -59,11 +59,9 @@ def gradients(
     query_spans, key_spans = device_ranges(torch.cat(spans), device).tensor_split([len(spans[0])])
     # No program writes the gradient of a tile that overlaps no other.
     new = d_output.new_empty if overlaps.any(0).all() and overlaps.any(1).all() else d_output.new_zeros
-    d_query, d_query_rope, d_kv = (
-        new(queries, heads, width),
-        new(queries, heads, rope),
-        new(keys, groups, width + rope + value),
-    )
+    d_query = new(queries, heads, width)
+    d_query_rope = new(queries, heads, rope)
+    d_kv = new(keys, groups, width + rope + value)
 
     rows, columns = _chunk_size(queries, keys, heads)
     d_logits = d_output.new_empty(heads * rows // TILE * columns, TILE)

@@ -33,10 +33,8 @@ def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
     # A query with no more than top-k keys takes them all, whatever their scores.
     scored = all_slots.ranges * (all_slots.ranges.diff() > topk)
     for rows, slots in all_slots.chunks(all_slots.width + lanes, SCORES):
-        scores, scratch = (
-            _scores(indexer, rows, slots._replace(ranges=scored[rows])),
-            indices.new_empty(len(slots.ranges), lanes + slots.width // 32),
-        )
+        scores = _scores(indexer, rows, slots._replace(ranges=scored[rows]))
+        scratch = indices.new_empty(len(slots.ranges), lanes + slots.width // 32)
         outputs = {"scratch": scratch, "indices": indices[rows], "topk": topk, "WORDS": launch.blocks.inner}
         launch([len(scores)], scores=scores, ranges=slots.ranges, width=slots.width, **outputs)
         del scores, scratch  # before the next chunk's are allocated
