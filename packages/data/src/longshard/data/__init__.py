@@ -3,7 +3,8 @@
 from .byte_level import byte_tokenizer
 from .corpus import Corpus
 from .errors import DataError
-from .packing import CutSequences, PackedSequences, WholeSequences
+from .mixing import MixedSequences
+from .packing import CutSequences, PackedSequences, SequenceStream, WholeSequences
 from .rows import naming
 from .sources import Source, Sources, builtin_sources, find_sources, without
 
@@ -11,7 +12,9 @@ __all__ = [
     "Corpus",
     "CutSequences",
     "DataError",
+    "MixedSequences",
     "PackedSequences",
+    "SequenceStream",
     "Source",
     "Sources",
     "WholeSequences",

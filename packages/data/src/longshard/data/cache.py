@@ -19,7 +19,7 @@ from .errors import DataError
 from .sources import Source, fingerprint
 from .texts import asks_for_bos
 
-_VERSION = 5
+_VERSION = 6
 """Part of the cache's key. Raise it when the same files give other tokens."""
 
 _FACTS = ("lengths", "labels", "checksums", "hashes")
@@ -56,7 +56,8 @@ def cached_blocks(
                 empty &= not len(ended["lengths"])
                 bar.update(encoder.rows - bar.n)
         if empty:
-            raise DataError(f"There is no text in {sources[0]}" + (" or the other files." if sources[1:] else "."))
+            skipped = "".join(f" {count:,} {what}." for what, count in encoder.notes.items() if count)
+            raise DataError(f"There is no text in {sources[0]}{' or the other files' * bool(sources[1:])}.{skipped}")
         # Or the tokens would be kept under the key of what the file held before.
         if changed := next((s for s, then in zip(sources, contents, strict=True) if fingerprint(s) != then), None):
             raise DataError(f"{changed} changed while it was read. Start again once it is written.")

@@ -14,6 +14,9 @@ from .errors import DataError
 from .sources import Source
 from .token_ids import IGNORED_LABEL
 
+Tokens = tuple[NDArray[np.int64], NDArray[np.int64]]
+"""A document's token ids and its unshifted labels, `[tokens]` each."""
+
 
 class Corpus:
     """The tokenized documents of some sources.
@@ -61,8 +64,17 @@ class Corpus:
         self._block_starts = np.cumsum(np.insert(table["size"].to_numpy(), 0, 0))
         self._starts = (np.cumsum(lengths) - lengths)[kept]
 
-    def read(self, document: int, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the token ids and the unshifted labels of `document[start:stop]`, `[tokens]` each."""
+    def read(self, document: int, start: int, stop: int) -> Tokens:
+        """Read a slice of a document.
+
+        Args:
+            document: The document's index in `lengths`.
+            start: The slice's first token.
+            stop: The token after its last. It may lie past the document's end.
+
+        Returns:
+            The token ids and the unshifted labels, `[tokens]` each. A token that is not predicted has the label -100.
+        """
         start, stop = self._starts[document] + start, self._starts[document] + min(stop, self.lengths[document])
         bounds = self._block_starts
         slices = [

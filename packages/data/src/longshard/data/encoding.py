@@ -21,6 +21,7 @@ from .errors import DataError
 from .formats import is_plain_text
 from .rows import naming, read_blocks, read_rows
 from .sources import Source
+from .switches import is_trained
 from .templates import LONGEST_CHAT
 from .texts import TextEncoder
 from .token_ids import read_token_ids
@@ -97,6 +98,8 @@ class Encoder:
             value = decoded(value, column) if column.lower() in NESTED else messages_or_text(value)
         if not value and value in (None, "", []):
             self.notes[_BLANK] += 1
+            return ()
+        if not is_trained(row, columns, self.notes, strict=not self._column):
             return ()
         if len(columns) == 1 and isinstance(value, str) and column.lower() not in NESTED:
             value.encode()  # JSON can spell half a surrogate pair, which the tokenizer reports as a wrong type

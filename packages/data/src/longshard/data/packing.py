@@ -6,54 +6,83 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from .bins import fill_in_order, fill_tightly
-from .corpus import Corpus
+from .corpus import Corpus, Tokens
 from .errors import DataError
 
 
-class PackedSequences(ABC):
+class SequenceStream(ABC):
+    """An endless stream of numbered sequences. A sequence depends only on its number, so any rank can read any.
+
+    Attributes:
+        per_epoch: The number of sequences that hold all of the data once.
+    """
+
+    per_epoch: int
+
+    def batch(self, numbers: Iterable[int]) -> dict[str, Tensor]:
+        """Join sequences into one row, as transformers' `DataCollatorWithFlattening` would.
+
+        Args:
+            numbers: The sequences' numbers in the stream. There may be none.
+
+        Returns:
+            `input_ids` and unshifted `labels`, `[1, tokens]` each, and the documents' bounds `cu_seq_lens_q`,
+            `[documents + 1]`.
+        """
+        documents = [document for number in numbers for document in self.documents(number)]
+        input_ids, labels = torch.from_numpy(np.concatenate([np.empty((2, 0), np.int64), *documents], 1))[:, None]
+        bounds = torch.tensor([0, *(len(ids) for ids, _ in documents)]).cumsum(0)
+        return {"input_ids": input_ids, "labels": labels, "cu_seq_lens_q": bounds}
+
+    @abstractmethod
+    def documents(self, number: int) -> Iterator[Tokens]:
+        """Yield the token ids and the labels of each document in the sequence of this number."""
+
+    @abstractmethod
+    def epochs(self, sequences: int) -> list[float]:
+        """Return, for each corpus of the stream, how many of its epochs the first `sequences` sequences make."""
+
+
+class PackedSequences(SequenceStream):
     """Sequences of at most `length` tokens. Each epoch holds every token once, in a new order.
 
-    A document that is cut goes on as a new one. A document with a prompt is never cut.
+    The rest of a document that is cut counts as a new document. A document with a prompt is never cut.
 
     Args:
         corpus: The documents.
         length: The most tokens in a sequence.
         seed: The seed of the order.
 
+    Attributes:
+        tokens: The number of tokens in an epoch.
+
     Raises:
         DataError: If a document with a prompt is longer than `length`.
     """
-
-    per_epoch: int
-    """The number of sequences in an epoch."""
 
     def __init__(self, corpus: Corpus, length: int, seed: int) -> None:
         prompted = corpus.lengths[corpus.prompted]
         if too_long := int((prompted > length).sum()):
             raise DataError(
-                f"{too_long:,} chats or labelled rows have more than --seq-len {length} tokens, and a cut would part "
+                f"{too_long:,} chats or labelled rows have more than --seq-len {length} tokens, and a cut would separate "
                 f"an answer from its prompt. Raise --seq-len to {prompted.max()}, or take them out."
             )
         self._corpus, self._length, self._seed = corpus, length, seed
         self._epoch = -1
+        self.tokens = int(corpus.lengths.sum())
         # Unlike numpy's newer generators, `RandomState` gives the same stream in every release.
         self.per_epoch = self._group(np.random.RandomState(seed))
 
-    def batch(self, numbers: Iterable[int]) -> dict[str, Tensor]:
-        """Return sequences as one row, as `DataCollatorWithFlattening` would.
+    @override
+    def documents(self, number: int) -> Iterator[Tokens]:
+        return (self._corpus.read(*span) for span in list(self._slices(self._sequence(number))))
 
-        Args:
-            numbers: The sequences' numbers in the endless stream. There may be none.
-
-        Returns:
-            `input_ids` and unshifted `labels`, `[1, tokens]` each, and the documents' bounds `cu_seq_lens_q`.
-        """
-        pieces = [self._corpus.read(*span) for number in numbers for span in self._slices(self._sequence(number))]
-        input_ids, labels = torch.from_numpy(np.concatenate([np.empty((2, 0), np.int64), *pieces], 1))[:, None]
-        bounds = torch.tensor([0, *(len(ids) for ids, _ in pieces)]).cumsum(0)
-        return {"input_ids": input_ids, "labels": labels, "cu_seq_lens_q": bounds}
+    @override
+    def epochs(self, sequences: int) -> list[float]:
+        return [sequences / self.per_epoch]
 
     def _sequence(self, number: int) -> int:
         epoch, position = divmod(number, self.per_epoch)

@@ -2,18 +2,30 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from .stages import Stage
 
-_FLOOR = 0.1
-"""The share of its peak at which a stage's rate ends."""
-_STEEPEST = 1.5
+_COSINE_FLOOR = 0.1
+"""The share of its peak at which the cosine ends."""
+_STEEPEST_RISE = 1.5
 """The largest factor by which the rate rises in one step after a stage has grown."""
 
 
+class Shape(StrEnum):
+    """What the learning rate does after its warm-up."""
+
+    COSINE = "cosine"
+    """It falls along a cosine, to a tenth of its peak."""
+    CONSTANT = "constant"
+    """It stays at its peak."""
+    WSD = "wsd"
+    """Warmup-stable-decay: it stays at its peak, and falls linearly toward zero in the last steps."""
+
+
 class Growth(NamedTuple):
-    """The step after which a stage under way was made longer, and its learning rate."""
+    """The step after which a stage under way was made longer, and that step's learning rate."""
 
     step: int
     rate: float
@@ -21,24 +33,49 @@ class Growth(NamedTuple):
 
 @dataclass(frozen=True)
 class Phase:
-    """Consecutive steps of one stage, counted from 1 over the whole run."""
+    """Consecutive steps of one stage, with their learning rates.
+
+    Attributes:
+        stage: The stage.
+        steps: Its steps, counted from 1 over the whole run.
+        peak_rate: The highest learning rate.
+        warmup: The share of the steps in which the rate rises linearly to its peak.
+        grown: Where the stage was last made longer while it was under way, if it was.
+        shape: What the rate does after the warm-up.
+        decay: With `Shape.WSD`, the share of the steps in which the rate falls.
+    """
 
     stage: Stage
     steps: range
     peak_rate: float
     warmup: float
     grown: Growth | None = None
+    shape: Shape = Shape.COSINE
+    decay: float = 0.0
 
     def rate(self, step: int) -> float:
-        """The step's learning rate, which rises linearly and then falls along a cosine.
+        """Return a step's learning rate.
 
-        A stage that has grown warms up again, from the rate that it had reached until it meets the longer curve.
+        In a stage that has grown, the rate rises from where it stood until it meets the longer schedule.
         """
         done, rising = step - self.steps.start, round(self.warmup * len(self.steps))
-        progress = (done - rising) / max(1, len(self.steps) - rising - 1)
-        falling = self.peak_rate * (_FLOOR + (1 - _FLOOR) * (1 + math.cos(math.pi * progress)) / 2)
-        rate = self.peak_rate * (done + 1) / rising if done < rising else falling
+        # The longer schedule has a longer warm-up too. A stable rate that has reached its peak must not drop into it.
+        skips_warmup = self.grown is not None and step > self.grown.step and self.shape != Shape.COSINE
+        if done < rising and not skips_warmup:
+            rate = self.peak_rate * (done + 1) / rising
+        else:
+            rate = self.peak_rate * self._share_of_peak(done, rising)
         if self.grown is None:
             return rate
         since, reached = max(0, step - self.grown.step), self.grown.rate
-        return min(rate, reached + self.peak_rate * since / max(1, rising), reached * _STEEPEST ** min(since, 100))
+        linear, geometric = self.peak_rate * since / max(1, rising), _STEEPEST_RISE ** min(since, 100)
+        return min(rate, reached + linear, reached * geometric)
+
+    def _share_of_peak(self, done: int, rising: int) -> float:
+        """Return the rate divided by its peak once `done` steps are made, of which `rising` were the warm-up."""
+        if self.shape == Shape.COSINE:
+            progress = (done - rising) / max(1, len(self.steps) - rising - 1)
+            return _COSINE_FLOOR + (1 - _COSINE_FLOOR) * (1 + math.cos(math.pi * progress)) / 2
+        falling = round(self.decay * len(self.steps)) if self.shape == Shape.WSD else 0
+        # The line reaches zero one step after the last, so that no step is wasted.
+        return min(1.0, (len(self.steps) - done) / (falling + 1))
