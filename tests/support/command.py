@@ -29,7 +29,8 @@ def command_line(output, **flags):
     words = ["train", "--output", str(output)]
     for name, value in flags.items():
         flag = name.replace("_", "-")
-        words += [f"--{flag}"] if value is True else [f"--no-{flag}"] if value is False else [f"--{flag}", str(value)]
+        for each in value if isinstance(value, list) else [value]:
+            words += [f"--{flag}"] if each is True else [f"--no-{flag}"] if each is False else [f"--{flag}", str(each)]
     return words
 
 

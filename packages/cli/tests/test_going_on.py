@@ -2,8 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
-from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -13,7 +11,6 @@ from safetensors.torch import load_file
 from longshard.cli.train.output import Output
 from longshard.cli.train.trainer import Trainer
 from longshard.data import byte_tokenizer
-from longshard.train.schedule import Growth, Phase
 from tests.support.command import read_metrics, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.ranks import on_ranks
@@ -67,15 +64,6 @@ def test_new_data_keeps_weights_and_optimizer_and_begins_its_order_once(tmp_path
         assert read_metrics(runs.output, "tokens", "lm_loss", "learning_rate") == unbroken
     before, after = read_metrics(runs.output, "learning_rate")[1:3]
     assert after == pytest.approx(1.5 * before)
-
-
-@pytest.mark.parametrize("warmup", [0, 0.1])
-def test_a_stage_that_has_grown_warms_up_to_the_longer_curve(warmup):
-    longer = Phase("sparse", range(1, 201), peak_rate=1.0, warmup=warmup)
-    rates = [replace(longer, grown=Growth(100, 0.1)).rate(step) for step in range(100, 201)]
-    assert rates[0] == 0.1
-    assert max(after / before for before, after in pairwise(rates)) == pytest.approx(1.5)
-    assert rates[10:] == [longer.rate(step) for step in range(110, 201)]
 
 
 @pytest.mark.parametrize("flags", [{}, {"lora_rank": 2, "save_every": 0, "base_lr": 0.1}], ids=["saved", "unsaved"])

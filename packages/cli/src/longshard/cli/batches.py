@@ -3,12 +3,12 @@
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.data import PackedSequences
+from longshard.data import SequenceStream
 from longshard.train import shard_microbatches
 from longshard.train.batches.sharding import MicroBatch
 
 
-def micro_batches(sequences: PackedSequences, numbers: range, batch_size: int, mesh: DeviceMesh) -> list[MicroBatch]:
+def micro_batches(sequences: SequenceStream, numbers: range, batch_size: int, mesh: DeviceMesh) -> list[MicroBatch]:
     """Split a step's sequences into micro-batches of `batch_size`, whose sequences the data ranks take in turn."""
     cp = mesh["cp"].size()
     data_rank, data_ranks = dist.get_rank() // cp, mesh.size() // cp

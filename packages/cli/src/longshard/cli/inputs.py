@@ -12,6 +12,7 @@ from longshard.dtensor import UserError
 from longshard.models import Sizes, build_on_meta, read_config, require_indexers, spec_of
 from longshard.models.preset import preset_config
 from longshard.models.weight_files import WeightFiles
+from longshard.models.yarn import extend_context
 from longshard.train.meshes import check_ep
 from longshard.train.stages import Stage
 from longshard.train.weights.loading import matching_pieces
@@ -66,14 +67,16 @@ def read_model(
     if model == PRESET:
         encoder = read_tokenizer(tokenizer or "bytes")
         config, weights = preset_config(encoder), None
+        config = extend_context(config, context) if context else config
     else:
         config = read_config(model)
+        config = extend_context(config, context) if context else config
         for stage in stages:  # before any weights are downloaded
             choose_stage(stage, config, model)
         if seq_len > (positions := spec_of(config).sizes(config).max_positions):
             raise UserError(
-                f"--seq-len {seq_len} is past the model's {positions} positions. To "
-                "extend its context, raise max_position_embeddings in its config.json, and set rope_parameters to suit."
+                f"--seq-len {seq_len} is past the model's {positions} positions. "
+                "To train on longer sequences, pass --extend-context to longshard train."
             )
         weights = WeightFiles(model)
         matching_pieces(build_on_meta(config), weights)

@@ -14,9 +14,6 @@ from .errors import DataError
 from .sources import Source
 from .token_ids import IGNORED_LABEL
 
-Tokens = tuple[NDArray[np.int64], NDArray[np.int64]]
-"""A document's token ids and its unshifted labels, `[tokens]` each."""
-
 
 class Corpus:
     """The tokenized documents of some sources.
@@ -64,7 +61,7 @@ class Corpus:
         self._block_starts = np.cumsum(np.insert(table["size"].to_numpy(), 0, 0))
         self._starts = (np.cumsum(lengths) - lengths)[kept]
 
-    def read(self, document: int, start: int, stop: int) -> Tokens:
+    def read(self, document: int, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Read a slice of a document.
 
         Args:

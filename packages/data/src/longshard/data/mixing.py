@@ -2,14 +2,13 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 
 from typing_extensions import override
 
-from .corpus import Tokens
 from .errors import DataError
-from .packing import PackedSequences, SequenceStream
+from .packing import PackedSequences, SequenceStream, Slice
 
 
 class MixedSequences(SequenceStream):
@@ -42,10 +41,10 @@ class MixedSequences(SequenceStream):
         """Each part's share of the sequences."""
 
     @override
-    def documents(self, number: int) -> Iterator[Tokens]:
+    def slices(self, number: int) -> list[Slice]:
         taken = self._taken(number)
         _, part = min(self._next_turn(part, count) for part, count in enumerate(taken))
-        return self._parts[part].documents(taken[part])
+        return self._parts[part].slices(taken[part])
 
     @override
     def epochs(self, sequences: int) -> list[float]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +10,17 @@ from torch import Tensor
 from typing_extensions import override
 
 from .bins import fill_in_order, fill_tightly
-from .corpus import Corpus, Tokens
+from .corpus import Corpus
 from .errors import DataError
+
+
+class Slice(NamedTuple):
+    """The tokens `start` to `stop` of one of a corpus's documents."""
+
+    corpus: Corpus
+    document: int
+    start: int
+    stop: int
 
 
 class SequenceStream(ABC):
@@ -32,18 +42,25 @@ class SequenceStream(ABC):
             `input_ids` and unshifted `labels`, `[1, tokens]` each, and the documents' bounds `cu_seq_lens_q`,
             `[documents + 1]`.
         """
-        documents = [document for number in numbers for document in self.documents(number)]
+        documents = [each.corpus.read(each.document, each.start, each.stop) for each in self._all_slices(numbers)]
         input_ids, labels = torch.from_numpy(np.concatenate([np.empty((2, 0), np.int64), *documents], 1))[:, None]
         bounds = torch.tensor([0, *(len(ids) for ids, _ in documents)]).cumsum(0)
         return {"input_ids": input_ids, "labels": labels, "cu_seq_lens_q": bounds}
 
+    def document_lengths(self, numbers: Iterable[int]) -> list[int]:
+        """Return the lengths of the documents that `batch(numbers)` holds, without reading their tokens."""
+        return [each.stop - each.start for each in self._all_slices(numbers)]
+
     @abstractmethod
-    def documents(self, number: int) -> Iterator[Tokens]:
-        """Yield the token ids and the labels of each document in the sequence of this number."""
+    def slices(self, number: int) -> list[Slice]:
+        """Return the slices of documents that make up the sequence of this number."""
 
     @abstractmethod
     def epochs(self, sequences: int) -> list[float]:
         """Return, for each corpus of the stream, how many of its epochs the first `sequences` sequences make."""
+
+    def _all_slices(self, numbers: Iterable[int]) -> Iterator[Slice]:
+        return (each for number in numbers for each in self.slices(number))
 
 
 class PackedSequences(SequenceStream):
@@ -67,8 +84,8 @@ class PackedSequences(SequenceStream):
         prompted = corpus.lengths[corpus.prompted]
         if too_long := int((prompted > length).sum()):
             raise DataError(
-                f"{too_long:,} chats or labelled rows have more than --seq-len {length} tokens, and a cut would separate "
-                f"an answer from its prompt. Raise --seq-len to {prompted.max()}, or take them out."
+                f"{too_long:,} chats or labelled rows have more than --seq-len {length} tokens, and a cut would "
+                f"separate an answer from its prompt. Raise --seq-len to {prompted.max()}, or take them out."
             )
         self._corpus, self._length, self._seed = corpus, length, seed
         self._epoch = -1
@@ -77,8 +94,9 @@ class PackedSequences(SequenceStream):
         self.per_epoch = self._group(np.random.RandomState(seed))
 
     @override
-    def documents(self, number: int) -> Iterator[Tokens]:
-        return (self._corpus.read(*span) for span in list(self._slices(self._sequence(number))))
+    def slices(self, number: int) -> list[Slice]:
+        corpus, spans = self._corpus, self._spans(self._sequence(number))
+        return [Slice(corpus, index, start, min(stop, int(corpus.lengths[index]))) for index, start, stop in spans]
 
     @override
     def epochs(self, sequences: int) -> list[float]:
@@ -99,8 +117,8 @@ class PackedSequences(SequenceStream):
         """Do what all epochs share, and return the number of sequences in each."""
 
     @abstractmethod
-    def _slices(self, sequence: int) -> Iterator[tuple[int, int, int]]:
-        """Yield each document of one of this epoch's sequences, with where its slice starts and stops."""
+    def _spans(self, sequence: int) -> Iterator[tuple[int, int, int]]:
+        """Yield each document of one of this epoch's sequences, with a start and a stop that may be past its end."""
 
 
 class WholeSequences(PackedSequences):
@@ -120,7 +138,7 @@ class WholeSequences(PackedSequences):
         self._pieces = shuffled[order]
         return len(self._groups) - 1
 
-    def _slices(self, sequence: int) -> Iterator[tuple[int, int, int]]:
+    def _spans(self, sequence: int) -> Iterator[tuple[int, int, int]]:
         pieces = self._pieces[self._groups[sequence] : self._groups[sequence + 1]]
         documents = self._first_pieces.searchsorted(pieces, "right") - 1
         starts = (pieces - self._first_pieces[documents]) * self._length
@@ -146,7 +164,7 @@ class CutSequences(PackedSequences):
         self._bounds = np.cumsum(np.insert(self._corpus.lengths[self._documents], 0, 0))
         super()._shuffle(random)
 
-    def _slices(self, sequence: int) -> Iterator[tuple[int, int, int]]:
+    def _spans(self, sequence: int) -> Iterator[tuple[int, int, int]]:
         if (group := sequence - self._cuts) >= 0:
             for document in self._prompted[self._groups[group] : self._groups[group + 1]]:
                 yield int(document), 0, self._length

@@ -1,14 +1,16 @@
 """Everything that a run reads before it starts."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from typing import Self
 
 from longshard.data import (
     Corpus,
     CutSequences,
-    PackedSequences,
+    DataError,
+    MixedSequences,
+    SequenceStream,
     Sources,
     WholeSequences,
     builtin_sources,
@@ -30,25 +32,41 @@ class Inputs:
     """A run's model, its training data and its held-out data."""
 
     model: ModelInputs
-    corpus: Corpus
-    sequences: PackedSequences
-    held_out: PackedSequences | None
+    corpora: dict[str, Corpus]
+    """The training data, by the name that the log gives it: one corpus, or one for each of `--data-weights`."""
+    sequences: SequenceStream
+    held_out: SequenceStream | None
     held_digest: str | None
     notes: list[str]
     """Lines for the user on how much data there is, and what is left out of it."""
 
+    @property
+    def digest(self) -> str:
+        """Identifies the training tokens, and which source each belongs to."""
+        digests = [corpus.digest for corpus in self.corpora.values()]
+        return (hashlib.sha256(" ".join(digests).encode()).hexdigest() if digests[1:] else digests[0])[:16]
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether any training document has tokens without labels, as a chat does."""
+        return any(corpus.prompted.any() for corpus in self.corpora.values())
+
     @classmethod
     def read(cls, options: TrainOptions) -> Self:
         """Read and check the model, the tokenizer and the data. Raises `UserError` or `DataError` on bad input."""
-        if options.tensorboard and find_spec("tensorboard") is None:
-            raise UserError("--tensorboard needs the extra of that name, or `pip install tensorboard`.")
-        named = find_sources(options.data, options.output) if options.data else Sources(builtin_sources(), [])
+        named = _named_sources(options)
         held = find_sources(options.eval_data or [], options.output, held_out=True)
-        found = Sources(without(named.sources, held.sources), without(named.left_out, held.sources), named.repeated)
-        if not found.sources:
-            raise UserError("All of --data is in --eval-data too, which leaves nothing to train on.")
-        stages = [stage for stage, _ in stage_steps(options)]
-        model = read_model(options.model, options.tokenizer, options.chat_template, options.seq_len, options.ep, stages)
+        found = {label: _without_held_out(label, sources, held) for label, sources in named.items()}
+        stages, context = [stage for stage, _ in stage_steps(options)], options.extend_context
+        model = read_model(
+            options.model,
+            options.tokenizer,
+            options.chat_template,
+            options.seq_len,
+            options.ep,
+            stages,
+            context=context,
+        )
         if options.routing_bias_rate and spec_of(model.config).routing_bias is None:
             raise UserError(f"A {model.config.model_type} model has no routing bias. Leave out --routing-bias-rate.")
         if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
@@ -56,13 +74,48 @@ class Inputs:
 
         needs_labels = any(stage.trains_model for stage in stages)
         read = partial(read_corpus, options=options, model=model, needs_labels=needs_labels)
-        held_corpus, held_notes = read("--eval-data", held) if held.sources else (None, [])
-        corpus, notes = read("--data", found, held_out=held_corpus)
-        if moved := len(named.sources) - len(found.sources):
-            notes.insert(0, f"--data: {moved} of its files are held out.")
         pack = CutSequences if options.packing is Packing.CUT else WholeSequences
-        sequences = pack(corpus, options.seq_len, options.seed)
+        held_corpus, held_notes = read("--eval-data", held) if held.sources else (None, [])
+        corpora, parts, notes = {}, [], []
+        for number, (label, sources) in enumerate(found.items()):
+            if moved := len(named[label].sources) - len(sources.sources):
+                notes.append(f"{label}: {moved} of its files are held out.")
+            try:
+                corpora[label], corpus_notes = read(label, sources, held_out=held_corpus)
+                # With one seed for all, sources of equal size, such as translations, would be shuffled alike.
+                parts.append(pack(corpora[label], options.seq_len, (options.seed + number) % 2**32))
+            except DataError as error:
+                if len(found) == 1:
+                    raise
+                raise DataError(f"{label}: {error}") from error
+            notes += corpus_notes
+        sequences = MixedSequences(parts, options.source_weights) if parts[1:] else parts[0]
         # It is packed alike under any --seed, so that runs can be compared.
         held_out = pack(held_corpus, options.seq_len, 0) if held_corpus else None
         held_digest = held_corpus.digest[:16] if held_corpus else None
-        return cls(model, corpus, sequences, held_out, held_digest, notes + held_notes)
+        return cls(model, corpora, sequences, held_out, held_digest, notes + held_notes)
+
+
+def _named_sources(options: TrainOptions) -> dict[str, Sources]:
+    """Resolve `--data`, as one set of sources or as one for each weight, by the name that the log gives it."""
+    if not options.data:
+        return {"--data": Sources(builtin_sources(), [])}
+    if len(options.source_weights) < 2:
+        return {"--data": find_sources(options.data, options.output)}
+    named = dict[str, Sources]()
+    for name in options.data:
+        found = find_sources([name], options.output)
+        for label, earlier in named.items():
+            if len(own := without(found.sources, earlier.sources)) < len(found.sources):
+                raise UserError(
+                    f"{without(found.sources, own)[0]} is in both {label} and --data {name}, so it would have two "
+                    "weights. With --data-weights, name each file once."
+                )
+        named[f"--data {name}"] = found
+    return named
+
+
+def _without_held_out(label: str, named: Sources, held: Sources) -> Sources:
+    if not (sources := without(named.sources, held.sources)):
+        raise UserError(f"All of {label} is in --eval-data too, which leaves nothing to train on.")
+    return Sources(sources, without(named.left_out, held.sources), named.repeated)

@@ -10,22 +10,26 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch.distributed import ProcessGroup
 
+from longshard.data import MixedSequences
 from longshard.dtensor import UserError
 from longshard.models import durable
+from longshard.models.exporting import tokenizer_digest
 from longshard.models.folders import exported_files, is_intact
 from longshard.train.schedule import Growth
 from longshard.train.stages import Stage
 
 from ..lora import lora_config
-from ..options import LONGEST, Packing
+from ..options import LONGEST, PRESET, Packing
 from .inputs import Inputs
-from .options import TrainOptions
+from .options import Schedule, TrainOptions
+from .record import FORMAT, MODEL_DIGEST, RECORD, TextSettings, parse_record
 from .schedule import peak_rate, phases
 
-_FORMAT, _RECORD = 1, "run.json"
 _TOKENS = "the digest of --data's tokens"
-_OF_DATA = {_TOKENS, "--packing", "--seq-len"}
+_OF_DATA = {_TOKENS, "--data-weights", "--packing", "--seq-len"}
 """The settings that `--new-data` lets change."""
+_OF_DECAY = {"--schedule", "--decay"}
+"""The settings that may change when a run with a stable learning rate grows, and is to end with a decay."""
 
 
 def with_packing(options: TrainOptions) -> TrainOptions:
@@ -36,12 +40,19 @@ def with_packing(options: TrainOptions) -> TrainOptions:
 
 
 def identify_model(options: TrainOptions, inputs: Inputs, group: ProcessGroup | None = None) -> str:
-    """The digest of `--model` that `run.json` holds. With a group, its ranks share the reading."""
+    """Compute the digest of `--model` that `run.json` holds. With a group, its ranks share the reading."""
     return inputs.model.weights.digest(group)[:16] if inputs.model.weights else options.model
 
 
 class Output:
     """A run's folder. Only the first rank, which `leads`, writes to it.
+
+    Args:
+        options: The command's options.
+        inputs: The model and the data that they name.
+        data_ranks: The number of CP groups, which is the default batch size.
+        model_digest: The result of `identify_model`.
+        leads: Whether this is the first rank.
 
     Raises:
         UserError: If the folder holds anything but this run.
@@ -61,8 +72,9 @@ class Output:
     def read(self) -> None:
         """Read the folder's record, and compare it with the flags. Until the folder is locked, it may change."""
         options, earlier = self._options, _read_record(self.folder) or {}
-        self.wants_model = not options.lora_rank or options.merge or self.model.exists()
-        """A run that has merged once merges again, or the old model would be mistaken for the new adapter's."""
+        # An adapter cannot hold an extended context. And a run that has merged once merges again, or the old model
+        # would be mistaken for the new adapter's.
+        self.wants_model = not options.lora_rank or options.merge or bool(options.extend_context) or self.model.exists()
         self.result = self.model if self.wants_model else self.adapter
         self._exports = [self.adapter] * bool(options.lora_rank) + [self.model] * self.wants_model
         self._wanted = [options.steps, options.export_dtype if self.wants_model else "adapter"]
@@ -75,24 +87,15 @@ class Output:
             )
         settings = _settings(options, self._inputs, self.batch_size, self._model_digest)
         earlier = earlier if _has_begun(self.folder) else {}
-        then, self._steps_before = earlier.get("settings", settings), earlier.get("steps", options.steps)
-        self.record: dict[str, Any] = {"format": _FORMAT, "exported": None, "data_since": 0, "grown": None} | earlier
+        self._settings_before = earlier.get("settings", settings)
+        self._steps_before = earlier.get("steps", options.steps)
+        self.record: dict[str, Any] = {"format": FORMAT, "exported": None, "data_since": 0, "grown": None} | earlier
         """What `run.json` is to hold. The manual describes its entries."""
         self.record |= {"settings": settings, "steps": options.steps, "batch_size": self.batch_size}
-        changed = [name for name, now in settings.items() if then.get(name) != now]
+        changed = [name for name, now in settings.items() if self._settings_before.get(name) != now]
         self.has_new_data = not _OF_DATA.isdisjoint(changed)
-        refused = [name for name in changed if not (options.new_data and name in _OF_DATA)]
-        changes = [f"{name} was {then.get(name)}, now {settings[name]}" for name in refused]
-        if options.steps < self._steps_before:
-            changes.append(f"--steps was {self._steps_before}, now {options.steps}, and may only grow")
-        if changes and self._leads:
-            advice = (
-                "" if _OF_DATA.isdisjoint(refused) else " To go on with its weights on other data, pass --new-data."
-            )
-            raise UserError(
-                f"{self.folder} holds a different run: {'; '.join(changes)}. "
-                f"Repeat its settings to resume it, or choose another --output.{advice}"
-            )
+        if self._leads:
+            self._refuse_changes(changed)
         self._check_steps_left((self.record["exported"] or [0])[0])
 
     def lock(self) -> AbstractContextManager[object]:
@@ -111,13 +114,40 @@ class Output:
         if self.has_new_data or steps_done < self.record["data_since"]:
             self.record["data_since"] = steps_done
         if (options := self._options).steps > self._steps_before:
-            shorter = phases(replace(options, steps=self._steps_before), self.grown)[-1]
+            schedule, decay = Schedule(self._settings_before["--schedule"]), self._settings_before.get("--decay")
+            shorter = phases(replace(options, steps=self._steps_before, schedule=schedule, decay=decay), self.grown)[-1]
             is_under_way = steps_done > options.base_steps + options.dense_steps
             self.record["grown"] = Growth(steps_done, shorter.rate(steps_done)) if is_under_way else None
+        if self._leads:
+            self._record_sources()
         self._write()
+
+    def epoch_notes(self, steps_done: int, position: int) -> list[str]:
+        """Return a line for each source on how many epochs of it the run will have taken at its end.
+
+        Args:
+            steps_done: The step that the run resumes from.
+            position: The number of sequences of the current data that those steps have taken.
+        """
+        options, sequences = self._options, self._inputs.sequences
+        epochs = sequences.epochs(position + (options.steps - steps_done) * self.batch_size * options.accumulate)
+        lines = [
+            f"{label}: by step {options.steps:,} the run takes {_rounded(count)} epochs of it"
+            for label, count in zip(self._inputs.corpora, epochs, strict=True)
+        ]
+        if not isinstance(sequences, MixedSequences):
+            return [f"{lines[0]}."]
+        shares = (_rounded(100 * float(share)) for share in sequences.shares)
+        return [f"{line}, at a weight of {share}% of the tokens." for line, share in zip(lines, shares, strict=True)]
+
+    @property
+    def stops_at_end_of_turn(self) -> bool:
+        """Whether the export stops on the chat template's end of turn, which training on text alone does not teach."""
+        return self._inputs.has_prompts or bool(self.record["data_since"])  # earlier data may have held chats
 
     @property
     def grown(self) -> Growth | None:
+        """Where `--steps` last grew while the last stage was under way, if it has."""
         return Growth(*self.record["grown"]) if self.record["grown"] else None
 
     @property
@@ -126,6 +156,7 @@ class Output:
         return bool(self.record["exported"] == self._wanted)
 
     def is_finished(self) -> bool:
+        """Tell whether the result that the flags ask for has been exported, and is still intact."""
         files = self.record.get("files", {})
         return self.was_exported and all(is_intact(each, files.get(each.name, ())) for each in self._exports)
 
@@ -141,49 +172,90 @@ class Output:
         self.record |= {"exported": self._wanted, "files": files, "evaluated": evaluated}
         self._write()
 
+    def _refuse_changes(self, changed: list[str]) -> None:
+        options, before, now = self._options, self._settings_before, self.record["settings"]
+        allowed = set(_OF_DATA) if options.new_data else set()
+        has_grown = options.steps > self._steps_before
+        if has_grown and options.schedule == Schedule.WSD and before["--schedule"] != Schedule.COSINE:
+            allowed |= _OF_DECAY
+        refused = [name for name in changed if name not in allowed]
+        changes = [f"{name} was {before.get(name)}, now {now[name]}" for name in refused]
+        if options.steps < self._steps_before:
+            changes.append(f"--steps was {self._steps_before}, now {options.steps}, and may only grow")
+        advice = "" if _OF_DATA.isdisjoint(refused) else " To go on with its weights on other data, pass --new-data."
+        if changes:
+            raise UserError(
+                f"{self.folder} holds a different run: {'; '.join(changes)}. "
+                f"Repeat its settings to resume it, or choose another --output.{advice}"
+            )
+
+    def _record_sources(self) -> None:
+        """Record what `longshard export` needs besides a checkpoint. Checkpoints of earlier data keep their own."""
+        options, tokenizer, since = self._options, self._inputs.model.tokenizer, self.record["data_since"]
+        text = TextSettings(
+            since=since,
+            tokenizer=options.tokenizer and _absolute(options.tokenizer, "bytes"),
+            tokenizer_digest=tokenizer_digest(tokenizer.name_or_path),
+            chat_template=str(tokenizer.chat_template) if options.chat_template else None,
+            stops_at_end_of_turn=self.stops_at_end_of_turn,
+        )
+        self.record["texts"] = [each for each in self.record.get("texts", ()) if each["since"] < since]
+        self.record["texts"].append(text._asdict())
+        self.record |= {"model": _absolute(options.model, PRESET), "export_dtype": options.export_dtype}
+
     def _write(self) -> None:
         try:
             if self._leads:
-                durable.write_text(self.folder / _RECORD, json.dumps(self.record, indent=1))
+                durable.write_text(self.folder / RECORD, json.dumps(self.record, indent=1))
         except OSError as error:
-            raise UserError(f"{self.folder / _RECORD} could not be written. {error}") from error
+            raise UserError(f"{self.folder / RECORD} could not be written. {error}") from error
 
     def _check_steps_left(self, steps_done: int) -> None:
         if self.has_new_data and self._options.new_data and steps_done >= self._options.steps:
             raise UserError(f"{self.folder} has made all {steps_done} steps. Raise --steps to train on the new data.")
 
 
+def _absolute(name: str, built_in: str) -> str:
+    """Make a folder's path absolute. A hub name, and the name of what is built in, stay as they are."""
+    return str(Path(name).absolute()) if name != built_in and Path(name).exists() else name
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
 def _has_begun(folder: Path) -> bool:
-    """A run that never made a step, say for lack of memory, has nothing to lose."""
+    """Tell whether the folder's run has made a step. One that has not, say for lack of memory, has nothing to lose."""
     log = folder / "metrics.jsonl"
     kept = (folder / name for name in ("checkpoints", "model", "adapter"))
     return any(path.exists() for path in kept) or (log.exists() and log.stat().st_size > 0)
 
 
 def _read_record(folder: Path) -> dict[str, Any] | None:
-    if (file := folder / _RECORD).exists():
-        try:
-            record: dict[str, Any] = json.loads(file.read_bytes())
-            if record["format"] == _FORMAT and record.keys() >= {"settings", "steps", "batch_size", "exported"}:
-                record["settings"].setdefault("--packing", Packing.CUT)  # the only order of release 0.1.0
-                return record
-        except (ValueError, KeyError, TypeError, AttributeError):
-            pass
+    if (file := folder / RECORD).exists():
+        if record := parse_record(file):
+            return record
         raise UserError(f"{file} is not one that this longshard wrote. Choose another --output.")
-    # A scheduler or a redirection may have put its log here already.
+    # A scheduler or a redirection may have put its log here already, and the user a --config.
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    if not all(re.fullmatch(r"\..*|.*\.(log|out|err)|lost\+found|run\.json", name) for name in names):
+    if not all(re.fullmatch(r"\..*|.*\.(log|out|err|ya?ml)|lost\+found|run\.json", name) for name in names):
         raise UserError(f"{folder} holds files that belong to no run. Choose another --output.")
     return None
 
 
 def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_digest: str) -> dict[str, object]:
-    """The settings that decide a run's result, as `run.json` stores them. The mesh and the inputs' paths do not."""
+    """Collect the settings that decide a run's result, for `run.json`. The mesh and the inputs' paths do not."""
     plain = ("seq_len", "packing", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
     lora = lora_config(options.lora_rank, options.lora_alpha, options.lora_targets)
+    # Exact shares, so that 3,1 and 0.75,0.25 are the same setting.
+    shares = inputs.sequences.shares if isinstance(inputs.sequences, MixedSequences) else ()
     return {
-        "the digest of --model": model_digest,
-        _TOKENS: inputs.corpus.digest[:16],
+        MODEL_DIGEST: model_digest,
+        _TOKENS: inputs.digest,
+        "--data-weights": ",".join(map(str, shares)) or None,
+        "--extend-context": options.extend_context,
+        "--schedule": options.schedule,
+        "--decay": options.decay_share if options.schedule == Schedule.WSD else None,
         "--batch-size times --accumulate": batch_size * options.accumulate,
         "--base-lr": peak_rate(options, Stage.BASE),
         "--dense-lr": peak_rate(options, Stage.DENSE),

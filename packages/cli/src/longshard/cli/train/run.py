@@ -98,7 +98,7 @@ class Run:
             if not finished:
                 trainer = Trainer(self._options, self._inputs, self._mesh, output)
                 progress = self._resume(trainer.checkpoints)
-                self._display.say("\n".join(self._inputs.notes))
+                self._display.say("\n".join(self._inputs.notes + output.epoch_notes(progress.step, progress.sequences)))
                 has_steps_left = progress.step < self._options.steps
                 with self._keeping_the_save(trainer.checkpoints), self._display:
                     if not self._train(trainer, progress):
@@ -233,8 +233,7 @@ class Run:
             check_finite(trainer.model)
         dtype = torch.bfloat16 if self._options.export_dtype == Precision.BF16 else torch.float32
         output, model = self._output, trainer.model
-        # Text alone teaches no end of turn. Earlier data may have held chats.
-        chats = bool(self._inputs.corpus.prompted.any() or output.record["data_since"])
+        chats = output.stops_at_end_of_turn
         shared: dict[str, Any] = {"tokenizer": self._inputs.model.tokenizer, "stop_at_end_of_turn": chats}
         if self._options.lora_rank:
             export_adapter(model, output.adapter, overwrite=True, **shared)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from longshard.train.schedule import Growth, Phase
+from longshard.train.schedule import Growth, Phase, Shape
 from longshard.train.stages import Stage
 
 from ..options import PRESET
@@ -10,7 +10,7 @@ from .options import TrainOptions
 
 
 def stage_steps(options: TrainOptions) -> list[tuple[Stage, range]]:
-    """The run's stages in order, each with its steps."""
+    """List the run's stages in order, each with its steps."""
     stages = (Stage.BASE, Stage.DENSE, Stage(options.stage))
     bounds = (0, options.base_steps, options.base_steps + options.dense_steps, options.steps)
     spans = zip(stages, bounds, bounds[1:], strict=False)
@@ -18,7 +18,7 @@ def stage_steps(options: TrainOptions) -> list[tuple[Stage, range]]:
 
 
 def peak_rate(options: TrainOptions, stage: Stage) -> float:
-    """The stage's flag, or else its default. Defaults suit a pretrained model, except the preset's."""
+    """Return a stage's peak learning rate: its flag, or else a default for a pretrained model or for the preset."""
     usual = 1e-4 if options.lora_rank else 1e-5
     given, pretrained, preset = {
         Stage.BASE: (options.base_lr, usual, 6e-3),
@@ -28,8 +28,10 @@ def peak_rate(options: TrainOptions, stage: Stage) -> float:
 
 
 def phases(options: TrainOptions, grown: Growth | None = None) -> list[Phase]:
-    """The run's schedule."""
+    """Return the run's schedule. Each stage has a warm-up and a decay of its own, and only the last can have grown."""
+    shape, decay = Shape(options.schedule), options.decay_share
     *first, last = (
-        Phase(stage, steps, peak_rate(options, stage), options.warmup) for stage, steps in stage_steps(options)
+        Phase(stage, steps, peak_rate(options, stage), options.warmup, shape=shape, decay=decay)
+        for stage, steps in stage_steps(options)
     )
     return [*first, replace(last, grown=grown)]

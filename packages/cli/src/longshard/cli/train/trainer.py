@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from longshard.data import PackedSequences
+from longshard.data import SequenceStream
 from longshard.dtensor import UserError, get_device_handle, mesh_device
 from longshard.fully_shard import clip_grad_norm_
 from longshard.models.weight_files import WeightFiles
@@ -89,7 +89,7 @@ class Trainer:
         return [moment, lm_loss, recall and list(recall)]
 
     @torch.no_grad()
-    def evaluate(self, held_out: PackedSequences) -> tuple[float, float]:
+    def evaluate(self, held_out: SequenceStream) -> tuple[float, float]:
         """Return the LM loss and the indexer loss, as means over all the held-out tokens."""
         numbers = range(held_out.per_epoch)[: self._options.eval_sequences]
         lm_sum, indexer_sum, labels, tokens = 0.0, 0.0, 0, 0

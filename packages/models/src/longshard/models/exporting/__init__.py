@@ -4,17 +4,20 @@ transformers writes these files in the dialect of its own release, which the old
 misread. Whatever could read the source can read a copy.
 """
 
-from .config import write_config
+from .config import BASE_CONFIG, write_base_config, write_config
 from .generation import write_generation_config
 from .remote_code import download_code
 from .sources import local_folder
-from .tokenizer import TOKENIZER_FILES, copy_tokenizer, write_tokenizer
+from .tokenizer import TOKENIZER_FILES, copy_tokenizer, tokenizer_digest, write_tokenizer
 
 __all__ = [
+    "BASE_CONFIG",
     "TOKENIZER_FILES",
     "copy_tokenizer",
     "download_code",
     "local_folder",
+    "tokenizer_digest",
+    "write_base_config",
     "write_config",
     "write_generation_config",
     "write_tokenizer",

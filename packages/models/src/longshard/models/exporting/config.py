@@ -15,6 +15,17 @@ from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
 
 _NOT_COMPARED = ("_name_or_path", "transformers_version", "architectures", "dtype", "auto_map", *quantization.SETTINGS)
+BASE_CONFIG = "base_config"
+"""An adapter's subfolder for the config with which its base model must be loaded."""
+_HOW_TO_LOAD = """This adapter was trained with other RoPE settings than those of its base model, {base}.
+peft's files cannot hold them, so load the base model with the config in this folder:
+
+```python
+config = AutoConfig.from_pretrained("ADAPTER/{subfolder}")
+base = AutoModelForCausalLM.from_pretrained({base!r}, config=config)
+model = PeftModel.from_pretrained(base, "ADAPTER")
+```
+"""
 
 
 def write_config(
@@ -48,6 +59,30 @@ def write_config(
     if settings.get("num_nextn_predict_layers") and not has_prediction_layer:
         settings["num_nextn_predict_layers"] = 0
     write_json(folder / "config.json", settings)
+
+
+def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> bool:
+    """If an adapter was trained with other RoPE settings than its base model has, write that model's config with them.
+
+    Args:
+        config: The config that the adapter was trained with.
+        folder: The adapter's folder. The config goes into its subfolder `base_config`.
+        source: The base model's folder.
+
+    Returns:
+        Whether the settings differ, and the config was written.
+    """
+    if (settings := read_json(source / "config.json")).get("model_type") != config.model_type:
+        return False
+    base = type(config).from_dict(copy.deepcopy(settings))
+    if base.rope_parameters == config.rope_parameters:
+        return False
+    # Nothing else is taken from `config`, which lacks the base model's quantization and has the added indexers.
+    base.update({name: copy.deepcopy(getattr(config, name)) for name in ("rope_parameters", "max_position_embeddings")})
+    (subfolder := folder / BASE_CONFIG).mkdir()
+    write_json(subfolder / "config.json", _patched(settings, base) or _written_anew(base))
+    (subfolder / "README.md").write_text(_HOW_TO_LOAD.format(base=config.name_or_path, subfolder=BASE_CONFIG), "utf-8")
+    return True
 
 
 def _patched(settings: Settings, config: PreTrainedConfig) -> Settings | None:

@@ -1,5 +1,6 @@
 """An export's tokenizer files."""
 
+import hashlib
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,16 @@ def copy_tokenizer(name: str | Path, folder: Path) -> None:
             name = snapshot_download(str(name), allow_patterns=list(_COPIED))
     if source := local_folder(name, _CONFIG):
         _copy_all(source, folder)
+
+
+def tokenizer_digest(name: str | Path) -> str | None:
+    """Hash the tokenizer files of a folder or of a cached hub model. Returns `None` if there is no such folder."""
+    if (source := local_folder(name, _CONFIG)) is None:
+        return None
+    digest = hashlib.sha256()
+    for file in sorted({file for pattern in TOKENIZER_FILES for file in source.glob(pattern)}):
+        digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

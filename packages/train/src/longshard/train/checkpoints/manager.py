@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from warnings import warn
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
@@ -16,6 +17,7 @@ from longshard.dtensor import UserError
 from ..parallel.lora import adapter_of
 from ..parallel.parallelize import set_stage
 from ..parallel.state import parallel_state
+from ..weights.values import WeightValues
 from . import state
 from .fingerprints import BUFFERS, base_fingerprints
 from .saving import Saver
@@ -154,7 +156,8 @@ class Checkpoints:
 
     @cached_property
     def _fingerprints(self) -> dict[str, int]:
-        return base_fingerprints(self._model) if adapter_of(self._model) else {}
+        model = cast(PreTrainedModel, self._model)
+        return base_fingerprints(model, WeightValues.of(model)) if adapter_of(model) else {}
 
 
 def _plain(value: object) -> object:

@@ -16,18 +16,16 @@ from longshard.fully_shard.shard_files import StoredShards
 from ..parallel.lora import adapter_of, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state
 
+MODEL = "model/"
+"""The prefix of the keys that hold the model's state dict."""
+
 
 def collect(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     """Return `model/NAME`, and `optimizer/NAME/FIELD` for the parameters that have trained.
 
     Under LoRA the frozen weights are left out. Buffers stay in, because a routing bias changes without a gradient.
     """
-    whole, buffers = adapter_of(model) is None, _buffers(model)
-    tensors = {
-        f"model/{name}": tensor
-        for name, tensor in model.state_dict().items()
-        if whole or trains_under_lora(model, name) or name in buffers
-    }
+    tensors = _model_tensors(model)
     for parameter, name in _names(model).items():
         tensors |= {f"optimizer/{name}/{field}": value for field, value in optimizer.state.get(parameter, {}).items()}
     return tensors
@@ -45,17 +43,14 @@ def restore(path: Path, model: nn.Module, optimizer: Optimizer, device_type: str
     """Load a checkpoint in place. The optimizer gets state for the parameters that had some, whatever trains now."""
     stored = (shards := StoredShards(path)).entries
     buffers = _buffers(model)
-    # Under LoRA, release 0.1.0 of the command saved no buffers. They keep the base model's values.
-    absent = {f"model/{name}" for name in buffers if adapter_of(model)} - stored.keys()
-    own = collect(model, optimizer)
-    _check_same_model(path, stored, {key: tensor for key, tensor in own.items() if key not in absent})
+    check_same_model(path, stored, model)
     optimized = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     parameters = {name: parameter for parameter, name in _names(model).items() if parameter in optimized}
     fields = {tuple(key.split("/")[1:]): entry for key, entry in stored.items() if key.startswith("optimizer/")}
     if lost := [name for name, _ in fields if name not in parameters]:
         raise UserError(f"{path} has optimizer state for {lost[0]}, which this optimizer does not hold.")
     for name, buffer in buffers.items():
-        if entry := stored.get(f"model/{name}"):
+        if entry := stored.get(MODEL + name):
             buffer.data = buffer.to(entry.properties.dtype)  # an update upcasts a routing bias
     optimizer.state.clear()
     for (name, field), entry in fields.items():
@@ -95,6 +90,25 @@ def check_restorable(model: nn.Module, optimizer: Optimizer) -> None:
                 raise UserError(f"The optimizer's {field!r} is no scalar tensor, nor of its parameter's shape.")
 
 
+def check_same_model(path: Path, stored: Mapping[str, TensorStorageMetadata], model: nn.Module) -> None:
+    """Refuse the checkpoint at `path`, whose entries are `stored`, unless it has the model's names and shapes."""
+    # Under LoRA, release 0.1.0 of the command saved no buffers. They keep the base model's values.
+    absent = {MODEL + name for name in _buffers(model) if adapter_of(model)} - stored.keys()
+    saved = {(key, entry.size) for key, entry in stored.items() if key.startswith(MODEL)}
+    wanted = {(key, tensor.shape) for key, tensor in _model_tensors(model).items() if key not in absent}
+    if differing := saved ^ wanted:
+        raise UserError(f"{path} is of another model: they differ in {min(differing)[0].removeprefix(MODEL)}.")
+
+
+def _model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    whole, buffers = adapter_of(model) is None, _buffers(model)
+    return {
+        MODEL + name: tensor
+        for name, tensor in model.state_dict().items()
+        if whole or trains_under_lora(model, name) or name in buffers
+    }
+
+
 def _buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for tensor, name in _names(model).items() if not isinstance(tensor, nn.Parameter)}
 
@@ -105,13 +119,6 @@ def _names(model: nn.Module) -> dict[Tensor, str]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, name)
     return names
-
-
-def _check_same_model(path: Path, stored: Mapping[str, TensorStorageMetadata], own: Mapping[str, Tensor]) -> None:
-    then = {(key, entry.size) for key, entry in stored.items() if key.startswith("model/")}
-    now = {(key, tensor.shape) for key, tensor in own.items() if key.startswith("model/")}
-    if differing := then ^ now:
-        raise UserError(f"{path} is of another model: they differ in {min(differing)[0].removeprefix('model/')}.")
 
 
 def _random_key(device_type: str) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch.distributed as dist
 
@@ -26,11 +26,16 @@ MANIFEST = "checkpoint.json"
 
 
 def checksum(file: Path) -> int:
-    """The file's CRC-32."""
-    total = 0
+    """Return a file's CRC-32."""
     with file.open("rb") as stream:
-        while block := stream.read(2**22):
-            total = zlib.crc32(block, total)
+        return stream_checksum(stream)
+
+
+def stream_checksum(stream: IO[bytes]) -> int:
+    """Return the CRC-32 of the rest of an open file."""
+    total = 0
+    while block := stream.read(2**22):
+        total = zlib.crc32(block, total)
     return total
 
 
@@ -96,11 +101,18 @@ def _checksum_of(body: Mapping[str, object]) -> int:
     return zlib.crc32(json.dumps(body, sort_keys=True).encode())
 
 
-def _verify(path: Path, group: dist.ProcessGroup) -> tuple[dict[str, Any], str | None]:
-    """Check the files, of which each rank takes a share. Returns the progress, and the damage if there is any."""
-    present = {file.name for file in path.iterdir()}
-    if MANIFEST not in present:
-        return {}, f"{MANIFEST} is missing."
+def read_manifest(path: Path) -> tuple[dict[str, Any], dict[str, int], str | None]:
+    """Read a checkpoint's `checkpoint.json`.
+
+    Returns:
+        The progress, the other files' checksums, and `None`. If the file is damaged, two empty mappings and a sentence
+        that says how.
+
+    Raises:
+        UserError: If the checkpoint is of a later format.
+    """
+    if MANIFEST not in {file.name for file in path.iterdir()}:
+        return {}, {}, f"{MANIFEST} is missing."
     version, intact = FORMAT, False
     with suppress(ValueError, KeyError, TypeError):
         manifest = json.loads((path / MANIFEST).read_bytes())
@@ -109,11 +121,15 @@ def _verify(path: Path, group: dist.ProcessGroup) -> tuple[dict[str, Any], str |
         intact = version == FORMAT and manifest["checksum"] == _checksum_of(body)
     if version > FORMAT:
         raise UserError(f"{path} has checkpoint format {version}, and this longshard reads up to {FORMAT}. Upgrade it.")
-    if not intact:
-        return {}, f"{MANIFEST} is not as it was written."
-    for name, expected in sorted(body["checksums"].items())[group.rank() :: group.size()]:
+    return (body["progress"], body["checksums"], None) if intact else ({}, {}, f"{MANIFEST} is not as it was written.")
+
+
+def _verify(path: Path, group: dist.ProcessGroup) -> tuple[dict[str, Any], str | None]:
+    """Check the files, of which each rank takes a share. Returns the progress, and the damage if there is any."""
+    (progress, checksums, damage), present = read_manifest(path), {file.name for file in path.iterdir()}
+    for name, expected in sorted(checksums.items())[group.rank() :: group.size()]:
         if name not in present:
             return {}, f"{name} is missing."
         if checksum(path / name) != expected:
             return {}, f"{name} is not as it was written."
-    return body["progress"], None
+    return progress, damage

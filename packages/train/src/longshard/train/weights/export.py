@@ -7,13 +7,12 @@ from itertools import groupby
 from pathlib import Path
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from longshard.collectives import failing_together
-from longshard.dtensor import UserError, mesh_device
-from longshard.models import indexer_files, is_indexer
+from longshard.dtensor import UserError
+from longshard.models import indexer_files, is_indexer, spec_of
 from longshard.models.exporting import (
     copy_tokenizer,
     download_code,
@@ -28,10 +27,10 @@ from longshard.models.weight_files import WeightFiles
 from longshard.models.weight_writer import DTYPES
 
 from ..parallel.lora import adapted_layers
-from ..parallel.state import parallel_state
-from .adapters import factors
-from .loading import expanded
+from .adapters import lora_factors
+from .loading import expand_home
 from .pieces import Piece, pieces_of
+from .values import WeightValues
 
 
 def export_pretrained(
@@ -51,20 +50,43 @@ def export_pretrained(
 
     Args:
         model: A parallelized model.
-        folder: The first rank's counts. A rank that does not share it sends its rows to those that do. A kill leaves
-            the old model, the new one, or a folder without a config.
-        tokenizer: Saved beside the model. Without one, a folder that has no tokenizer gets the source's files.
-        dtype: Of the stored weights; by default their own. The modules that stay in fp32 are never downcast.
-        source: The model whose files and prediction layer are carried over. The default is where `model` was loaded
-            from. With `""`, only the config is, if that is still there.
-        overwrite: Replace a model in `folder`, and leave its other files alone.
-        stop_at_end_of_turn: Make generation stop on the tokens with which the tokenizer's chat template ends an answer.
+        folder: Where to write; only the first rank's value is used. A rank that does not share the folder sends its
+            rows to those that do. If the process is killed, the folder holds the old model, the new one, or no config.
+        tokenizer: A tokenizer to save beside the model. Without one, a folder that has no tokenizer gets the source's.
+        dtype: The dtype of the stored weights; by default, their own. The modules that stay in fp32 are never downcast.
+        source: The model whose files and multi-token prediction layer are carried over. The default is where `model`
+            was loaded from. With `""`, only the config is carried over, if it is still there.
+        overwrite: Whether to replace a model in `folder`. Its other files are left alone.
+        stop_at_end_of_turn: Whether generation also stops on the tokens with which the chat template ends an answer.
 
     Raises:
         UserError: On every rank, if the folder is not empty or not writable, or `source` cannot be read.
     """
-    state = parallel_state(model)
-    group, name = state.group, expanded((model.name_or_path or "") if source is None else source)
+    write_model(
+        model,
+        WeightValues.of(model),
+        folder,
+        tokenizer=tokenizer,
+        dtype=dtype,
+        source=(model.name_or_path or "") if source is None else source,
+        overwrite=overwrite,
+        add_stops=stop_at_end_of_turn,
+    )
+
+
+def write_model(
+    model: PreTrainedModel,
+    values: WeightValues,
+    folder: str | Path,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None,
+    dtype: torch.dtype | None,
+    source: str | Path,
+    overwrite: bool,
+    add_stops: bool,
+) -> None:
+    """Do the work of `export_pretrained`, with the weights that `values` reads. The model need not be parallelized."""
+    group, name = values.group, expand_home(source)
     with export_folder(group, folder, overwrite) as hidden:
         with failing_together(group):
             try:
@@ -72,35 +94,37 @@ def export_pretrained(
             except (ValueError, OSError) as error:
                 advice = f'Nothing can be carried over from {name}. Pass source="" to do without.'
                 raise UserError(f"{advice} {error}") from error
-        items, indexers = own_items(model, dtype)
-        carried = list(_carried_over(model, items, origin, dtype)) if origin else []
+        items, indexers = own_items(model, dtype, values)
+        carried = list(_carried_over(model, items, origin, dtype, group.size())) if origin else []
         with failing_together(group):
             if group.rank() == 0:
                 beside, weights_dtype = origin.folder if origin else None, dtype or model.dtype
                 download_code(name or model.name_or_path or "")
                 write_config(model, hidden, beside or local_folder(model.name_or_path), weights_dtype, bool(carried))
-                write_generation_config(model.config, hidden, beside, tokenizer if stop_at_end_of_turn else None)
+                write_generation_config(model.config, hidden, beside, tokenizer if add_stops else None)
                 if tokenizer is not None:
                     write_tokenizer(tokenizer, hidden)
                 elif name and not has_tokenizer(folder):
                     copy_tokenizer(name, hidden)
         single_files = {indexer_files.WEIGHTS: indexers} if indexers else {}
-        write_together(group, mesh_device(state.mesh), hidden, items + carried, single_files)
+        write_together(group, values.device, hidden, items + carried, single_files)
 
 
-def own_items(model: PreTrainedModel, dtype: torch.dtype | None) -> tuple[list[ShardedItem], list[ShardedItem]]:
-    """The model's tensors: those of the folder itself, and those of its subfolder for indexers."""
-    state = parallel_state(model)
-    spec, device = state.spec, mesh_device(state.mesh)
-    adapters = {layer.base_layer.weight: factors(layer) for _, layer in adapted_layers(model)}
+def own_items(
+    model: PreTrainedModel, dtype: torch.dtype | None, values: WeightValues | None = None
+) -> tuple[list[ShardedItem], list[ShardedItem]]:
+    """List the model's tensors to write: those of the folder itself, and those of its subfolder for indexers."""
+    spec, reader = spec_of(model.config), values or WeightValues.of(model)
+    adapters = {layer.base_layer.weight: lora_factors(layer) for _, layer in adapted_layers(model)}
 
     def merged(piece: Piece, rows: slice) -> Tensor:
-        (up, down), first = adapters[piece.tensor], piece.own_rows.start
-        return piece.local(rows).to(device) + up[rows.start - first : rows.stop - first].to(device) @ down.to(device)
+        (up, down), first, device = adapters[piece.tensor], piece.own_rows.start, reader.device
+        update = up[rows.start - first : rows.stop - first].to(device) @ down.to(device)
+        return reader.read(piece, rows).to(device) + update
 
     def item_of(piece: Piece) -> ShardedItem:
-        is_cast = isinstance(piece.tensor, DTensor) and not spec.is_fp32_parameter(piece.name)
-        read = partial(merged, piece) if piece.tensor in adapters else piece.local
+        is_cast = isinstance(piece.tensor, nn.Parameter) and not spec.is_fp32_parameter(piece.name)
+        read = partial(merged if piece.tensor in adapters else reader.read, piece)
         stored = dtype if dtype and is_cast else piece.tensor.dtype
         return ShardedItem(piece.key, piece.shape, stored, piece.replicas, read)
 
@@ -112,15 +136,16 @@ def own_items(model: PreTrainedModel, dtype: torch.dtype | None) -> tuple[list[S
 
 
 def _carried_over(
-    model: PreTrainedModel, items: list[ShardedItem], origin: WeightFiles, dtype: torch.dtype | None
+    model: PreTrainedModel, items: list[ShardedItem], origin: WeightFiles, dtype: torch.dtype | None, ranks: int
 ) -> Iterator[ShardedItem]:
-    """The source's prediction layer. Its copies of the embedding and the head become the trained ones."""
-    state, trained = parallel_state(model), {item.key: item for item in items}
-    embedding = trained[state.spec.stored_name(f"{state.spec.paths.embedding}.weight")]
+    """Yield the source's prediction layer. Its copies of the embedding and the head become the trained ones."""
+    spec, trained = spec_of(model.config), {item.key: item for item in items}
+    embedding = trained[spec.stored_name(f"{spec.paths.embedding}.weight")]
     for key, entry in origin.entries.items():
         if original := origin.original_of(key):
-            yield replace(trained.get(state.spec.stored_name(original), embedding), key=key)  # a tied head has no item
+            yield replace(trained.get(spec.stored_name(original), embedding), key=key)  # a tied head has no item
         elif origin.is_prediction_layer(key):
             stored = (dtype or model.dtype) if origin.is_quantized(key) else DTYPES[entry.dtype]
-            anywhere = [{rank: range(entry.shape[0])} for rank in range(state.group.size())]  # its writer reads it
+            # Every rank counts as holding it, so whichever rank writes it reads it from the source.
+            anywhere = [{rank: range(entry.shape[0])} for rank in range(ranks)]
             yield ShardedItem(key, entry.shape, stored, anywhere, partial(origin.read, key))

@@ -1,7 +1,7 @@
 """Build a model without weights, shard it, and let each rank read only what it holds."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longshard.collectives import failing_together
 from longshard.dtensor import UserError, mesh_device
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part, offloads
-from longshard.models import build_on_meta, read_config
+from longshard.models import build_on_meta, read_config, yarn
 from longshard.models.stored_tensors import check_weights
 from longshard.models.weight_files import WeightFiles, row_chunks
 
@@ -37,26 +37,64 @@ class ParallelOptions(TypedDict, total=False):
 
 
 def load_pretrained(
-    name: str | Path, mesh: DeviceMesh, *, dtype: torch.dtype = torch.float32, **options: Unpack[ParallelOptions]
+    name: str | Path,
+    mesh: DeviceMesh,
+    *,
+    dtype: torch.dtype = torch.float32,
+    extend_context: int | None = None,
+    stage: str = "sparse",
+    indexer_loss_weight: float = 1.0,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    activation_checkpointing: bool = False,
+    offload_activations: bool = False,
+    refetch_keys: bool = False,
+    ep: int = 1,
+    lora: "LoraConfig | None" = None,
 ) -> PreTrainedModel:
-    """`parallelize(from_pretrained(name), mesh, **options)`, without the whole model on any rank.
+    """Load a model and parallelize it, without holding the whole model on any rank. Every rank calls this.
+
+    The result is that of transformers' `from_pretrained` followed by `parallelize`.
 
     Args:
         name: A folder or a hub name. The indexers that `convert` has added to it are loaded too.
         mesh: The result of `longshard.dtensor.init_mesh`.
-        dtype: Of the parameters. Block-scaled FP8 and FP4 weights are upcast to it.
-        **options: The keywords of `parallelize`.
+        dtype: The dtype of the parameters. Block-scaled FP8 and FP4 weights are upcast to it.
+        extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
+        stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. All but the first need a model with indexers.
+        indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
+        mp_policy: The compute dtypes. Without one, fp32 weights compute in bf16 on an accelerator.
+        offload_policy: `CPUOffloadPolicy()` keeps the shards on the host.
+        activation_checkpointing: Recompute each layer in backward, instead of keeping its activations.
+        offload_activations: Checkpoint the layers, and keep what they save in pinned host memory until backward.
+        refetch_keys: Free each layer's fetched keys after forward, and fetch them again for backward.
+        ep: How many ranks split each layer's experts among them.
+        lora: Train adapters, and the indexers that `convert` has added, instead of the model's weights.
 
     Returns:
         The parallelized model.
 
     Raises:
-        UserError: If `parallelize` refuses the model, or a weight is missing, unexpected or of another shape.
+        UserError: If `parallelize` refuses the model, its context cannot be extended, or a weight is missing,
+            unexpected or of another shape.
     """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UserError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
-    name = expanded(name)
+    name = expand_home(name)
     config = read_config(name)
+    if extend_context is not None:
+        config = yarn.extend_context(config, extend_context)
+    options = ParallelOptions(
+        stage=stage,
+        indexer_loss_weight=indexer_loss_weight,
+        mp_policy=mp_policy,
+        offload_policy=offload_policy,
+        activation_checkpointing=activation_checkpointing,
+        offload_activations=offload_activations,
+        refetch_keys=refetch_keys,
+        ep=ep,
+        lora=lora,
+    )
     model = allocate(config, mesh, dtype, options)
     with failing_together(parallel_state(model).group):  # it may download them
         files = WeightFiles(name)
@@ -64,19 +102,19 @@ def load_pretrained(
     return model
 
 
-def expanded(name: str | Path) -> str | Path:
-    """A folder's or a hub model's name, with `~` replaced."""
+def expand_home(name: str | Path) -> str | Path:
+    """Replace a leading `~` in a folder's name. A hub name is returned as it is."""
     return Path(name).expanduser() if str(name).startswith("~") else name
 
 
 def allocate(
     config: PreTrainedConfig, mesh: DeviceMesh, dtype: torch.dtype, options: ParallelOptions
 ) -> PreTrainedModel:
-    """A parallelized model whose weights are yet to be written."""
+    """Build a parallelized model whose weights are allocated but not initialized."""
     model, device = parallelize(build_on_meta(config, dtype), mesh, **options), mesh_device(mesh)
     home = torch.device("cpu") if offloads(options.get("offload_policy")) else device
     for parameter in model.parameters():
-        if parameter.is_meta:  # an adapter is not
+        if parameter.is_meta:  # an adapter has its initial values already
             load_into_param(parameter, torch.empty_like(local_part(parameter), device=home))
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
@@ -96,6 +134,6 @@ def read_weights(model: PreTrainedModel, files: WeightFiles) -> None:
 
 
 def matching_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:
-    """The model's pieces, if the files hold just these, in these shapes."""
+    """List the model's pieces. Raises `UserError` unless the files hold exactly these, in these shapes."""
     check_weights(model, files)
     return list(pieces_of(model, files.entries))

@@ -1,0 +1,1 @@
+"""`longshard export`: from one of a run's checkpoints to a Hugging Face folder."""

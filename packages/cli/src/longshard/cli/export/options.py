@@ -1,0 +1,157 @@
+"""Combine the flags of `longshard export` with the run's record, and refuse wrong ones before torch is imported."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from ..errors import fail
+from ..options import PRESET, Precision
+from ..train.record import MODEL_DIGEST, RECORD, TextSettings, parse_record
+
+_LEFT_IN_AN_EMPTY_FOLDER = {".export.partial", "lost+found"}
+"""By an export that was killed, and by the file system."""
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """What to export, with the run's own choices in place of the flags that were not given."""
+
+    run: Path
+    output: Path
+    step: int
+    follows_latest: bool
+    """Whether a later checkpoint may be taken instead, should the run delete this one before it is opened."""
+    dtype: Precision
+    writes_adapter: bool
+    model: str
+    text: TextSettings
+    settings: dict[str, Any]
+    """The `settings` of the run's record."""
+    notes: list[str]
+    """Lines for the user on what had to be assumed."""
+
+    @classmethod
+    def resolve(
+        cls,
+        run: Path,
+        output: Path,
+        *,
+        step: int | None,
+        dtype: Precision | None,
+        merge: bool,
+        model: str | None,
+        tokenizer: str | None,
+        chat_template: Path | None,
+        stop_at_end_of_turn: bool | None,
+    ) -> Self:
+        """Check the command's flags, which the arguments are named after, and end it if one is wrong."""
+        record = _read_record(run)
+        chosen, has_lora = _choose_step(run, step), bool(record["settings"].get("--lora-rank"))
+        _check_output(output, run)
+        if merge and not has_lora:
+            fail(f"--merge needs a run with LoRA, and {run} trains the whole model. Leave it out.")
+        if dtype and has_lora and not merge:
+            fail("An adapter is always stored in fp32. Leave --dtype out, or add --merge.")
+
+        notes, recorded = [], [TextSettings(**entry) for entry in record["texts"] if entry["since"] < chosen]
+        text = recorded[-1] if recorded else TextSettings(0, None, None, None, stops_at_end_of_turn=True)
+        if not recorded:
+            notes.append(
+                "The run has not recorded its tokenizer or its chat template, so the model's own are used unless "
+                "--tokenizer or --chat-template names others."
+            )
+        if tokenizer:
+            text = text._replace(tokenizer=_existing("--tokenizer", tokenizer), tokenizer_digest=None)
+        elif text.tokenizer and _is_missing_folder(text.tokenizer):
+            fail(f"The run's tokenizer is no longer in {text.tokenizer}. Name its new place with --tokenizer.")
+        if chat_template:
+            text = text._replace(chat_template=_read_template(chat_template.expanduser()))
+        if stop_at_end_of_turn is not None:
+            text = text._replace(stops_at_end_of_turn=stop_at_end_of_turn)
+        return cls(
+            run=run,
+            output=output,
+            step=chosen,
+            follows_latest=step is None,
+            dtype=dtype or Precision(record.get("export_dtype", Precision.FP32)),
+            writes_adapter=has_lora and not merge,
+            model=_choose_model(run, record, model),
+            text=text,
+            settings=record["settings"],
+            notes=notes,
+        )
+
+
+def kept_checkpoints(run: Path) -> dict[int, Path]:
+    """Map the steps of a run's checkpoints, in ascending order, to their folders."""
+    paths = (run / "checkpoints").iterdir() if (run / "checkpoints").exists() else ()
+    return dict(sorted((int(name[1]), path) for path in paths if (name := re.fullmatch(r"step-(\d+)", path.name))))
+
+
+def describe_kept(run: Path, *, without: int | None = None) -> str:
+    """Return a sentence that lists the steps that have a checkpoint, except `without`."""
+    steps = ", ".join(str(step) for step in kept_checkpoints(run) if step != without)
+    other = "" if without is None else " other"
+    return f"The{other} steps that have a checkpoint are {steps}." if steps else f"The run has no{other} checkpoint."
+
+
+def _read_record(run: Path) -> dict[str, Any]:
+    if not (run / RECORD).is_file():
+        enclosing = next((folder for folder in run.absolute().parents[:2] if (folder / RECORD).is_file()), None)
+        if enclosing and run.is_dir():
+            fail(f"{run} is a part of a run. Pass --run {enclosing}, and choose the checkpoint with --step.")
+        problem = f"has no {RECORD}" if run.is_dir() else "is not a folder"
+        fail(f"--run {run} {problem}. Name the --output of a longshard train.")
+    return parse_record(run / RECORD) or fail(f"{run / RECORD} is damaged, or not one that this longshard wrote.")
+
+
+def _choose_step(run: Path, step: int | None) -> int:
+    if not (kept := kept_checkpoints(run)):
+        fail(f"{run} has no checkpoint. A run saves one every --save-every steps, and on SIGTERM.")
+    if step is not None and step not in kept:
+        fail(f"{run} has no checkpoint of step {step}. {describe_kept(run)}")
+    return max(kept) if step is None else step
+
+
+def _check_output(output: Path, run: Path) -> None:
+    if any(output.resolve().is_relative_to((run / name).resolve()) for name in ("model", "adapter", "checkpoints")):
+        fail(f"--output {output} is where the run itself writes, and would be replaced. Choose another folder.")
+    if output.exists() and (not output.is_dir() or {each.name for each in output.iterdir()} - _LEFT_IN_AN_EMPTY_FOLDER):
+        fail(f"--output {output} exists, and is not an empty folder. Choose another: nothing is overwritten.")
+    existing = next(folder for folder in (output.resolve(), *output.resolve().parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        fail(f"--output {output} cannot be written, because {existing} is not a folder that you may write to.")
+
+
+def _choose_model(run: Path, record: dict[str, Any], given: str | None) -> str:
+    if record["settings"].get(MODEL_DIGEST) == PRESET:
+        if given not in (None, PRESET):
+            fail(f"{run} began with the preset, not with {given}. Leave --model out.")
+        return PRESET
+    if given:
+        return _existing("--model", given)
+    if not (recorded := record.get("model")):
+        fail(f"{run} has not recorded where the model that it began with is. Name that with --model.")
+    if _is_missing_folder(recorded):
+        fail(f"The model that the run began with is no longer in {recorded}. Name its new place with --model.")
+    return str(recorded)
+
+
+def _existing(flag: str, given: str) -> str:
+    if _is_missing_folder(name := os.path.expanduser(given)):  # noqa: PTH111
+        fail(f"{flag} {given} is not a folder.")
+    return name
+
+
+def _is_missing_folder(name: str) -> bool:
+    """Tell whether a name can only be a path, and no name on the hub, and has no folder."""
+    return (name.startswith((".", "/")) or name.count("/") > 1) and not Path(name).is_dir()
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        fail(f"--chat-template {file} cannot be read: {error}")

@@ -1,0 +1,118 @@
+"""What `longshard export` does once its flags are checked."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.distributed import HashStore  # type: ignore[attr-defined]
+
+from longshard.dtensor import UserError
+from longshard.models.exporting import BASE_CONFIG, tokenizer_digest
+from longshard.models.weight_files import WeightFiles
+from longshard.train.checkpoints.reader import CheckpointReader, DamagedCheckpointError
+from longshard.train.checkpoints.stored_model import StoredModel
+from longshard.train.weights.adapters import write_adapter
+from longshard.train.weights.export import write_model
+
+from ..inputs import ModelInputs, read_model
+from ..lora import lora_config
+from ..options import PRESET, Precision
+from ..train.record import MODEL_DIGEST
+from .options import ExportOptions, describe_kept, kept_checkpoints
+
+
+def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> None:
+    """Write the checkpoint that the options name, as the run's own export would.
+
+    Args:
+        options: The checked flags.
+        say: Prints a line for the user.
+
+    Raises:
+        UserError: If the checkpoint is damaged, the run's model or tokenizer has changed, or the output cannot be
+            written. Nothing is left in the output then.
+    """
+    for note in options.notes:
+        say(note)
+    settings, output, stops = options.settings, options.output, options.text.stops_at_end_of_turn
+    rank, alpha, targets = (settings.get(f"--lora-{name}") for name in ("rank", "alpha", "targets"))
+    lora, inputs = lora_config(rank, alpha, ",".join(targets or ())), _read_model(options)
+    with _open_checkpoint(options, say) as checkpoint, _one_rank() as group:
+        stored = StoredModel(group, checkpoint, inputs.config, lora, inputs.weights)
+        if options.writes_adapter:
+            write_adapter(stored.model, stored, output, tokenizer=inputs.tokenizer, overwrite=False, add_stops=stops)
+        else:
+            stored.check_base()
+            write_model(
+                stored.model,
+                stored,
+                output,
+                tokenizer=inputs.tokenizer,
+                dtype=torch.bfloat16 if options.dtype == Precision.BF16 else torch.float32,
+                source=inputs.weights.folder if inputs.weights else "",
+                overwrite=False,
+                add_stops=stops,
+            )
+    say(f"The {'adapter' if options.writes_adapter else 'model'} of step {checkpoint.progress['step']} is in {output}")
+    if (output / BASE_CONFIG).exists():
+        say(f"It needs the extended context: load its base model with {output / BASE_CONFIG}, or export with --merge.")
+
+
+def _read_model(options: ExportOptions) -> ModelInputs:
+    """Read the config and the tokenizer that the run had, and refuse files that have changed since."""
+    text, name = options.text, options.model
+    if options.settings[MODEL_DIGEST] != PRESET:
+        _check_same_model(name, options.settings[MODEL_DIGEST])
+    inputs = read_model(name, text.tokenizer, None, 1, 1, [], context=options.settings.get("--extend-context"))
+    if text.tokenizer_digest not in (None, tokenizer_digest(inputs.tokenizer.name_or_path)):
+        raise UserError(
+            f"The tokenizer files in {text.tokenizer or name} have changed since the run read them. Name an unchanged "
+            "copy with --tokenizer, or these files to export them as they are now."
+        )
+    if text.chat_template is not None:
+        inputs.tokenizer.chat_template = text.chat_template
+    return inputs
+
+
+def _check_same_model(name: str, digest: str) -> None:
+    advice = "Name an unchanged copy of that with --model."
+    try:
+        found = WeightFiles(name).digest()
+    except (ValueError, OSError) as error:
+        raise UserError(f"{name} cannot be read as the model that the run began with. {advice}\n{error}") from error
+    if not found.startswith(digest):
+        raise UserError(
+            f"{name} differs, in its config or its weights, from the model that the run began with. {advice}"
+        )
+
+
+def _open_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> CheckpointReader:
+    """Open and check the checkpoint. A run that is still going may have deleted it since the flags were checked."""
+    run, step = options.run, options.step
+    while True:
+        kept = kept_checkpoints(run)
+        if step not in kept:
+            if not (options.follows_latest and kept):
+                raise UserError(f"The run has just deleted its checkpoint of step {step}. {describe_kept(run)}")
+            step = max(kept)
+        say(f"Checking the checkpoint of step {step}.")
+        try:
+            return CheckpointReader(kept[step])
+        except DamagedCheckpointError as error:
+            if kept[step].exists():
+                raise UserError(f"{error} {describe_kept(run, without=step)}") from error
+        except FileNotFoundError:
+            if kept[step].exists():
+                raise
+
+
+@contextmanager
+def _one_rank() -> Iterator[dist.ProcessGroup]:
+    """Yield a group of this process alone, for the writers. A scheduler's variables such as RANK are not read."""
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    try:
+        assert dist.group.WORLD is not None
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,38 @@
+"""Read `run.json`, the record of a run. It imports nothing slow, so `longshard export` checks its flags at once."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..options import Packing
+from .options import Schedule
+
+RECORD, FORMAT = "run.json", 1
+MODEL_DIGEST = "the digest of --model"
+"""The key of the record's `settings` that identifies the model that the run began with."""
+
+
+class TextSettings(NamedTuple):
+    """What decides the tokenizer files and the stop tokens of an export. A run has a new set with each new data."""
+
+    since: int
+    """The step after which the data began."""
+    tokenizer: str | None
+    """The value of `--tokenizer`. A folder's path is absolute."""
+    tokenizer_digest: str | None
+    chat_template: str | None
+    """The content of `--chat-template`."""
+    stops_at_end_of_turn: bool
+
+
+def parse_record(file: Path) -> dict[str, Any] | None:
+    """Read a record, and fill in the settings that earlier releases lacked. Returns `None` if it is damaged."""
+    try:
+        record: dict[str, Any] = json.loads(file.read_bytes())
+        if record["format"] != FORMAT or not record.keys() >= {"settings", "steps", "batch_size", "exported"}:
+            return None
+        record["settings"] = {"--packing": Packing.CUT, "--schedule": Schedule.COSINE} | record["settings"]
+        record["texts"] = [TextSettings(**entry)._asdict() for entry in record.get("texts", ())]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return record

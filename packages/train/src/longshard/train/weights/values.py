@@ -1,0 +1,32 @@
+"""Where an export takes a model's values from."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from longshard.dtensor import mesh_device
+
+from ..parallel.state import parallel_state
+from .pieces import Piece
+
+
+class WeightValues:
+    """Reads a model's values from the ranks' shards. A subclass reads them from files, for a model without any.
+
+    Args:
+        group: The ranks that hold the model between them.
+        device: Where the group's collectives run.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
+
+    @staticmethod
+    def of(model: nn.Module) -> "WeightValues":
+        """Return the values that a parallelized model holds."""
+        state = parallel_state(model)
+        return WeightValues(state.group, mesh_device(state.mesh))
+
+    def read(self, piece: Piece, rows: slice) -> Tensor:
+        """Return rows of a piece that this rank holds, in the dtype of the model's tensor."""
+        return piece.local(rows)
