@@ -4,6 +4,7 @@ import typer
 
 from .cluster import cluster
 from .converting import convert
+from .exporting import export_checkpoint
 from .gpu import gpu
 from .hosts import hosts
 from .keys import keys
@@ -42,6 +43,7 @@ for command in (
     hosts,
     weights,
     export,
+    export_checkpoint,
     saving,
     data,
     convert,

@@ -66,7 +66,7 @@ def test_what_is_left_out_is_counted(tmp_path):
             "leaves out the 'content' of message 1",
         ),
         ("{{ raise_exception('Roles must alternate') }}", chat("a", "b"), "Roles must alternate"),
-        ("{{ messages | length }}" + CHATML, chat("a", "b"), "cannot be told"),
+        ("{{ messages | length }}" + CHATML, chat("a", "b"), "cannot be identified"),
     ],
     ids=["no template", "no answer", "other keys", "unknown role", "refused", "rewritten"],
 )
@@ -203,7 +203,7 @@ def test_excerpts_give_the_documents_that_whole_chats_would(tmp_path, monkeypatc
     messages = long_chat(20, user_every=7)
     messages[9]["weight"] = 0
     found = shown(read(tmp_path, template, messages))
-    monkeypatch.setattr(chats, "_SHORT", 99)
+    monkeypatch.setattr(chats, "_FEWEST_FOR_EXCERPTS", 99)
     assert found == shown(read(tmp_path, template + "{# not from the cache #}", messages))
     assert "".join(found).count("«") == 19
 

@@ -112,8 +112,8 @@ def test_a_long_document_is_tokenised_in_parts_to_the_same_tokens(tmp_path, monk
     backend.train_from_iterator([text], trainers.BpeTrainer(vocab_size=200, special_tokens=["<s>", "</s>"]))
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
-    monkeypatch.setattr(encoding, "PART", 50)
-    monkeypatch.setattr("longshard.data.cache.PART", 50)
+    monkeypatch.setattr(encoding, "PART_CHARACTERS", 50)
+    monkeypatch.setattr("longshard.data.cache.PART_CHARACTERS", 50)
     (tmp_path / "a.txt").write_text(text)
     write_rows(tmp_path / "b.jsonl", [{"text": text}])
     corpus, expected = corpus_of(tmp_path, tokenizer=tokenizer), [*tokenizer(text).input_ids, 1]

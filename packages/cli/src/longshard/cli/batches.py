@@ -1,4 +1,4 @@
-"""From numbered sequences to this rank's micro-batches."""
+"""Turn numbered sequences into this rank's micro-batches."""
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh

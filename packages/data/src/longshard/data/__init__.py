@@ -1,4 +1,4 @@
-"""From text, chats and tables in files to tokenized documents, and their order in training."""
+"""Read text, chats and tables into tokenized documents, and pack them into sequences in a repeatable order."""
 
 from .byte_level import byte_tokenizer
 from .corpus import Corpus

@@ -33,8 +33,8 @@ def fill_tightly(sizes: Integers, capacity: int) -> tuple[Integers, Integers]:
     before = np.cumsum(sizes * tiny) - sizes
     opens = np.zeros(len(sizes), bool)
     opens[tiny] = np.diff(before[tiny] // limit, prepend=-1) > 0
-    leader = np.where(tiny, np.maximum.accumulate(np.arange(len(sizes)) * opens), np.arange(len(sizes)))
-    bundle = (np.cumsum(opens | ~tiny) - 1)[leader]
+    first_in_bundle = np.where(tiny, np.maximum.accumulate(np.arange(len(sizes)) * opens), np.arange(len(sizes)))
+    bundle = (np.cumsum(opens | ~tiny) - 1)[first_in_bundle]
     bins = _assign(np.bincount(bundle, sizes).astype(np.int64), capacity)[bundle]
     return np.argsort(bins, kind="stable"), np.cumsum(np.insert(np.bincount(bins), 0, 0))
 

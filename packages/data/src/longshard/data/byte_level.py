@@ -5,7 +5,11 @@ from transformers import PreTrainedTokenizerFast
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """Return a tokenizer with one token for each byte of UTF-8, and one that ends a document."""
+    """Build a tokenizer that needs no files.
+
+    Returns:
+        A tokenizer of 257 tokens: one for each byte of UTF-8, and `<|endoftext|>`, which ends a document.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(alphabet)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -28,8 +28,8 @@ from .templates import THINKING, Template, Tools
 
 _ESCAPE = "\ufdd0\ufdef\ufdd1"
 """Noncharacters. Put inside a message's spelling of a control token, they keep the tokenizer from seeing it."""
-_SHORT = 8
-"""Up to this many answers, excerpts would save no time."""
+_FEWEST_FOR_EXCERPTS = 8
+"""For a chat with no more answers than this, rendering excerpts would save no time."""
 
 Labelled = tuple[NDArray[np.int32], NDArray[np.bool_]]
 """A document's tokens, and which of them count in the loss."""
@@ -68,18 +68,21 @@ class ChatEncoder:
         special = {token.content for token in added if token.special}
         # DeepSeek's role markers are not flagged as special.
         marks = {token.content for token in added if token.content.strip()}
-        self._ends = any_of(special.difference(THINKING))
-        self._in_prompts = any_of(special | {mark for mark in marks if mark in str(tokenizer.chat_template)})
+        self._special_tokens = any_of(special.difference(THINKING))
+        self._control_tokens = any_of(special | {mark for mark in marks if mark in str(tokenizer.chat_template)})
         self._endings = tuple(special.difference(THINKING))
 
     def encode(self, chat: Chat) -> Iterator[Labelled]:
         """Yield the chat as one document, or as several if the template rewrites earlier turns."""
         template = self._template(self._variables | chat.variables)
         messages = [
-            _escaped(template.adapt(message), self._ends if message["role"] == "assistant" else self._in_prompts)
+            _escaped(
+                template.adapt(message),
+                self._special_tokens if message["role"] == "assistant" else self._control_tokens,
+            )
             for message in chat.messages
         ]
-        tools = _escaped(template.adapt_tools(chat.tools), self._in_prompts)
+        tools = _escaped(template.adapt_tools(chat.tools), self._control_tokens)
         excerpts = _Excerpts(messages)
         answers = excerpts.answers
         self._notes["messages after a chat's last answer are left out"] += len(messages) - 1 - answers[-1]
@@ -136,28 +139,28 @@ class ChatEncoder:
 
         yield (first := exact(0))
         if last := len(answers) - 1:
-            guesses = [guess(n) if n and last >= _SHORT else None for n in range(last + 1)]
+            guesses = [guess(n) if n and last >= _FEWEST_FOR_EXCERPTS else None for n in range(last + 1)]
             yield from between(0, first.text, last, exact(last))
 
     def _through_answer(self, template: Template, messages: list[Message], next_role: str, tools: Tools) -> _Turn:
         """Return the text of messages that end with an answer, up to the token that ends it."""
         prompt, text = template.render(messages[:-1], tools, prompt=True), template.render(messages, tools)
-        # The two may part within the assistant's header, where a prompt opens the reasoning that an answer lacks.
-        if (start := _shared(prompt, text)) < len(prompt):
+        # The two may diverge within the assistant's header, where a prompt opens the reasoning that an answer lacks.
+        if (start := _common_prefix_length(prompt, text)) < len(prompt):
             before = template.render(messages[:-1], tools)
-            if start < len(before[: _shared(prompt, before)].rstrip()):
+            if start < len(before[: _common_prefix_length(prompt, before)].rstrip()):
                 raise DataError(
                     "the chat template rewrites a prompt once it is answered, so the assistant's tokens cannot be "
-                    "told. Name another with --chat-template, or give input_ids and labels."
+                    "identified. Name another with --chat-template, or give input_ids and labels."
                 )
         return _Turn(self._ended(template, text, start, next_role), start, begins_document=True)
 
     def _ended(self, template: Template, text: str, start: int, next_role: str) -> str:
-        """End the answer at `text[start:]` with its end of turn. GLM has none, and stops on the next speaker's."""
+        """Append the end of turn to the answer at `text[start:]`. GLM has none, and stops on the next role's marker."""
         if text[start:].rstrip().endswith(self._endings):
             return text.rstrip()
         after = template.after_answer(next_role)
-        marker = self._ends.match(after, len(after) - len(after.lstrip()))
+        marker = self._special_tokens.match(after, len(after) - len(after.lstrip()))
         return text + (after[: marker.end()] if marker else str(self._tokenizer.eos_token or ""))
 
     def _note_rewritten(self, messages: list[Message], text: str) -> None:
@@ -183,7 +186,7 @@ class ChatEncoder:
         state["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, [unescape, state["normalizer"]]))}
         state["truncation"] = state["padding"] = None
         for token in state["added_tokens"]:
-            token["normalized"] &= not self._in_prompts.fullmatch(token["content"])
+            token["normalized"] &= not self._control_tokens.fullmatch(token["content"])
         return Tokenizer.from_str(json.dumps(state))
 
 
@@ -224,14 +227,13 @@ def _continuing(known: str, whole: _Turn) -> _Turn:
     return _Turn(whole.text[len(known) :], max(0, whole.start - len(known)))
 
 
-def _shared(first: str, second: str) -> int:
-    """Return the length of the common prefix."""
+def _common_prefix_length(first: str, second: str) -> int:
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect_left(lengths, True, key=lambda length: not first.startswith(second[:length]))
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches any of the tokens, the longest first."""
+    """Compile a pattern that matches any of the tokens, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 

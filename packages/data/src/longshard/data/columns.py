@@ -56,7 +56,7 @@ def decoded(value: object, name: str) -> Any:
 
 
 def messages_or_text(value: object) -> Any:
-    """Return the list of messages that a JSON string spells, and any other value as it is."""
+    """Return the list of messages that a JSON string holds, and any other value as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith("[")):
         return value
     try:

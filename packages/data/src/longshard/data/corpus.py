@@ -25,6 +25,15 @@ class Corpus:
         chat_template_kwargs: Variables for the template. A row's column of this name overrides them.
         held_out: A corpus whose documents are left out of this one.
 
+    Attributes:
+        lengths: The number of tokens in each document, `[documents]`.
+        prompted: Whether each document has tokens without labels, `[documents]`. Such a document is never cut, because
+            an answer would lose its prompt.
+        largest_id: The largest token id.
+        labels: The number of tokens that are predicted, if no document is cut.
+        digest: A hash of the tokens and their labels, which does not depend on where their files are.
+        notes: Phrases that say what was left out of the sources, or changed.
+
     Raises:
         DataError: If a source cannot be read, or no document is left.
     """
@@ -39,24 +48,23 @@ class Corpus:
         held_out: "Corpus | None" = None,
     ) -> None:
         self._table = table = cached_blocks(sources, column, tokenizer, dict(chat_template_kwargs or {}))
-        lengths = self._joined("lengths")
-        kept = ~np.isin(self._joined("hashes"), held_out._joined("hashes")) if held_out else np.ones(len(lengths), bool)
+        lengths = self._per_document("lengths")
+        kept = (
+            ~np.isin(self._per_document("hashes"), held_out._per_document("hashes"))
+            if held_out
+            else np.ones(len(lengths), bool)
+        )
         if not kept.any():
             raise DataError("All of --data is in --eval-data too, which leaves nothing to train on.")
-        labels = self._joined("labels")[kept]
+        labels = self._per_document("labels")[kept]
 
         self.lengths: NDArray[np.int64] = lengths[kept]
-        """The number of tokens in each document."""
         self.prompted: NDArray[np.bool_] = labels < self.lengths - 1
-        """Whether each document has tokens without labels. If it were cut, an answer would lose its prompt."""
         self.largest_id = int(table["largest"].to_numpy().max())
         self.labels = int(labels.sum())
-        """The number of tokens that are predicted, if no document is cut."""
-        self.digest = hashlib.sha256(self._joined("checksums")[kept].tobytes()).hexdigest()
-        """Identifies the tokens and their labels, wherever their files are."""
+        self.digest = hashlib.sha256(self._per_document("checksums")[kept].tobytes()).hexdigest()
         counts = json.loads(table["notes"][-1].as_py()) | {"documents are held out, and not trained": (~kept).sum()}
         self.notes = [f"{count:,} {what}" for what, count in counts.items() if count]
-        """Phrases that say what was left out of the sources, or changed."""
         self._blocks = table["tokens"]
         self._block_starts = np.cumsum(np.insert(table["size"].to_numpy(), 0, 0))
         self._starts = (np.cumsum(lengths) - lengths)[kept]
@@ -81,5 +89,5 @@ class Corpus:
         stored = np.concatenate(slices, dtype=np.int64)
         return np.maximum(stored, ~stored), np.where(stored < 0, IGNORED_LABEL, stored)
 
-    def _joined(self, name: str) -> NDArray[Any]:
+    def _per_document(self, name: str) -> NDArray[Any]:
         return np.concatenate([chunk.flatten().to_numpy() for chunk in self._table[name].chunks])

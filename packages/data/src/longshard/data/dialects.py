@@ -1,4 +1,4 @@
-"""One form for a row's chat, whether it is written for OpenAI, Anthropic, TRL, ShareGPT or Alpaca."""
+"""Normalize a row's chat, whether it is written for OpenAI, Anthropic, TRL, ShareGPT or Alpaca."""
 
 from typing import Any, NamedTuple
 
@@ -99,7 +99,7 @@ def _with_system(messages: list[Message], system: object) -> list[Message]:
 
 
 def _is_padded(message: object) -> bool:
-    """Only a table gives a user's message or a text a field for calls. JSON that was written from one has its nulls."""
+    """Detect a message that came from a table, whose schema gives even a user's message a null field for calls."""
     if not isinstance(message, dict):
         return False
     if role_of(message.get("role") or message.get("from")) != "user":

@@ -26,7 +26,7 @@ from .templates import LONGEST_CHAT
 from .texts import TextEncoder
 from .token_ids import read_token_ids
 
-PART = 2**17
+PART_CHARACTERS = 2**17
 """Characters that are tokenized at once. The tokenizer needs some hundred bytes for each."""
 
 _BLANK = "blank rows or files are skipped"
@@ -69,14 +69,14 @@ class Encoder:
                     raise DataError(f"{unit} {number}: {error}") from error
 
     def tokenize(self, parts: list[Part]) -> tuple[NDArray[np.int32], list[int]]:
-        """Return the parts' tokens end to end, and where each document ends that does so among them."""
+        """Return the parts' tokens end to end, and the positions among them at which a document ends."""
         texts = [content for content, _, _ in parts if isinstance(content, str)]
-        self._texts.note_spellings(texts)
-        ids, head, tail = iter(self._texts.ids(texts)), self._texts.head, self._texts.tail
+        self._texts.count_special_spellings(texts)
+        ids, prefix, suffix = iter(self._texts.ids(texts)), self._texts.prefix, self._texts.suffix
         stream, ends = array("i"), []
         for content, first, last in parts:
             if isinstance(content, str):
-                stream.fromlist((head if first else []) + next(ids) + (tail if last else []))
+                stream.fromlist((prefix if first else []) + next(ids) + (suffix if last else []))
             else:
                 stream.frombytes(content.tobytes())
             if last:
@@ -103,10 +103,10 @@ class Encoder:
             return ()
         if len(columns) == 1 and isinstance(value, str) and column.lower() not in NESTED:
             value.encode()  # JSON can spell half a surrogate pair, which the tokenizer reports as a wrong type
-            if len(text := self._texts.bare(value)) <= PART and text.strip():
+            if len(text := self._texts.without_bos_and_eos(value)) <= PART_CHARACTERS and text.strip():
                 return ((text, True, True),)
-            return self._text(text[start : start + PART] for start in range(0, len(text), PART))
-        return ((np.where(counted, ids, ~ids), True, True) for ids, counted in self._labelled(row, columns, value))
+            return self._text(text[start : start + PART_CHARACTERS] for start in range(0, len(text), PART_CHARACTERS))
+        return ((np.where(trained, ids, ~ids), True, True) for ids, trained in self._labelled(row, columns, value))
 
     def _labelled(self, row: Row, columns: tuple[str, ...], value: object) -> Iterator[Labelled]:
         if columns in (PAIR, ALPACA) and row.get("label", row.get("kto_tag")) is False:
@@ -129,22 +129,22 @@ class Encoder:
             raise DataError("'prompt' and 'completion' must both be text, or both be lists of messages.")
         if row.get("system") or row.get("tools"):
             raise DataError("'system' and 'tools' need a chat template. Give the prompt and completion as messages.")
-        if len(text := self._texts.bare(prompt + completion)) > LONGEST_CHAT:
+        if len(text := self._texts.without_bos_and_eos(prompt + completion)) > LONGEST_CHAT:
             raise DataError(f"the prompt and its completion have more than {LONGEST_CHAT:,} characters.")
         text.encode()
-        self._texts.note_spellings([text])
+        self._texts.count_special_spellings([text])
         alone, both = self._texts.ids([prompt.removeprefix(self._texts.bos), text])
         # A token that spans the two belongs to the completion.
-        start = len(self._texts.head) + len(commonprefix([alone, both]))  # noqa: RUF071
-        tokens = np.array(self._texts.head + both + self._texts.tail, np.int32)
+        start = len(self._texts.prefix) + len(commonprefix([alone, both]))  # noqa: RUF071
+        tokens = np.array(self._texts.prefix + both + self._texts.suffix, np.int32)
         return iter([(tokens, np.arange(len(tokens)) >= start)])
 
     def _text(self, blocks: Iterable[str]) -> Iterator[Part]:
         text, first = "", True
         for block in blocks:
             text += block
-            while len(text) > PART:
-                cut = words.end() if (words := _UP_TO_LAST_WORD.match(text, 0, PART)) else PART
+            while len(text) > PART_CHARACTERS:
+                cut = words.end() if (words := _UP_TO_LAST_WORD.match(text, 0, PART_CHARACTERS)) else PART_CHARACTERS
                 yield text[:cut], first, False
                 text, first = text[cut:], False
         if first and not text.strip():

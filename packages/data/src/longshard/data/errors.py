@@ -4,5 +4,5 @@
 class DataError(ValueError):
     """A source cannot be read or trained on, and the message says why.
 
-    It stands for `longshard.dtensor.UserError` in this layer, which imports no other.
+    It is this layer's counterpart of `longshard.dtensor.UserError`, because the layer imports no other.
     """

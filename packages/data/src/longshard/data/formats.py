@@ -34,7 +34,7 @@ _OPENERS: dict[str, Callable[[Path], Any]] = {
 
 def kind_of(path: Path) -> str:
     """Return the extension, ignoring compression. A name such as `a.jsonl.00`, from `split`, is still JSON Lines."""
-    suffixes = [suffix for suffix in map(_usual, path.suffixes) if suffix not in _OPENERS] or [""]
+    suffixes = [suffix for suffix in map(_normalized_suffix, path.suffixes) if suffix not in _OPENERS] or [""]
     if suffixes[-1] in _TABLES + _ARCHIVES:
         return suffixes[-1]
     is_shard = any(suffix.startswith((".jsonl", ".json-")) for suffix in suffixes)
@@ -43,7 +43,7 @@ def kind_of(path: Path) -> str:
     return ".jsonl" if is_shard or (".json" in suffixes and suffixes[-1][1:].isdigit()) else suffixes[-1]
 
 
-def _usual(suffix: str) -> str:
+def _normalized_suffix(suffix: str) -> str:
     return _SYNONYMS.get(suffix.lower(), suffix.lower())
 
 
@@ -54,10 +54,10 @@ def is_plain_text(path: Path) -> bool:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[tuple[io.TextIOWrapper, bytes]]:
-    """Open and decompress a file of text. Yields it, and its first bytes."""
+    """Open a text file, decompressing it if necessary, and yield it with its first bytes."""
     if kind_of(path) in _ARCHIVES:
         raise DataError("it is an archive. Unpack it, and name its folder.")
-    with io.BufferedReader(_OPENERS.get(_usual(path.suffix), io.FileIO)(path)) as stream:
+    with io.BufferedReader(_OPENERS.get(_normalized_suffix(path.suffix), io.FileIO)(path)) as stream:
         if b"\0" in (beginning := stream.peek())[:2]:
             raise UnicodeError("it begins with a zero byte, as UTF-16 does")
         yield io.TextIOWrapper(stream, "utf-8-sig"), beginning

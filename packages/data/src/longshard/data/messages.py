@@ -1,7 +1,8 @@
-"""One form for a message, whichever dialect it is written in.
+"""Normalize a message, whichever dialect it is written in.
 
-It has a `role` and a `content` of text. An answer may also have `reasoning_content`, `tool_calls` in OpenAI's form with
-the arguments as a mapping, and a `weight` of 0. A field that would be empty is absent, and unknown fields are kept.
+A normalized message has a `role` and a `content` of text. An answer may also have `reasoning_content`, `tool_calls` in
+OpenAI's form with the arguments as a mapping, and a `weight` of 0. A field that would be empty is absent, and unknown
+fields are kept.
 """
 
 import json
@@ -34,7 +35,7 @@ _THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 def normalized(given: object) -> list[Message]:
-    """Return a message in the one form. It is several if it holds tools' results as parts."""
+    """Normalize a message. It becomes several messages if it holds tools' results as parts."""
     if not isinstance(given := decoded(given, "the message"), dict):
         raise DataError(f"it needs a 'role' and a 'content', unlike {str(given)[:80]}.")
     is_share_gpt = given.get("role") is None and given.get("from") is not None
@@ -73,7 +74,7 @@ def normalized(given: object) -> list[Message]:
 
 
 def role_of(given: object) -> str:
-    """Return the one name of a role."""
+    """Return the normalized name of a role, such as `user` for `human`."""
     return _ROLES.get(str(given).lower().replace("-", "_"), str(given).lower())
 
 
@@ -90,7 +91,7 @@ def split_thought(content: str) -> tuple[str, str]:
 
 
 def as_json(value: object, name: str) -> str:
-    """Spell a value as templates' `tojson` does."""
+    """Serialize a value as the templates' `tojson` filter does."""
     try:
         return json.dumps(value, ensure_ascii=False)
     except TypeError as error:
@@ -173,7 +174,7 @@ def _call(given: object) -> dict[str, Any]:
     arguments = _first(function, "arguments", "input", "parameters", "args")
     if arguments is None and any(function[key] for key in function.keys() - {"name", "type", "id", "call_id", "index"}):
         raise DataError(f"a call needs a 'name' and its 'arguments', unlike {str(given)[:80]}.")
-    # What is no JSON object stays a string, which some templates take. An object may be encoded twice.
+    # Arguments that are not a JSON object stay a string, which some templates take. An object may be encoded twice.
     with suppress(DataError):
         if isinstance(parsed := decoded(decoded(arguments, ""), ""), dict | None):
             arguments = parsed or {}

@@ -48,16 +48,37 @@ class SequenceStream(ABC):
         return {"input_ids": input_ids, "labels": labels, "cu_seq_lens_q": bounds}
 
     def document_lengths(self, numbers: Iterable[int]) -> list[int]:
-        """Return the lengths of the documents that `batch(numbers)` holds, without reading their tokens."""
+        """Measure sequences without reading their tokens.
+
+        Args:
+            numbers: The sequences' numbers in the stream.
+
+        Returns:
+            The length of each document that `batch(numbers)` holds.
+        """
         return [each.stop - each.start for each in self._all_slices(numbers)]
 
     @abstractmethod
     def slices(self, number: int) -> list[Slice]:
-        """Return the slices of documents that make up the sequence of this number."""
+        """Find what a sequence consists of.
+
+        Args:
+            number: The sequence's number in the stream.
+
+        Returns:
+            Its slices of documents, in order.
+        """
 
     @abstractmethod
     def epochs(self, sequences: int) -> list[float]:
-        """Return, for each corpus of the stream, how many of its epochs the first `sequences` sequences make."""
+        """Count how often the beginning of the stream goes through its data.
+
+        Args:
+            sequences: The number of sequences, from the stream's start.
+
+        Returns:
+            The epochs of each of the stream's corpora, with their fractions.
+        """
 
     def _all_slices(self, numbers: Iterable[int]) -> Iterator[Slice]:
         return (each for number in numbers for each in self.slices(number))
@@ -114,7 +135,7 @@ class PackedSequences(SequenceStream):
 
     @abstractmethod
     def _group(self, random: np.random.RandomState) -> int:
-        """Do what all epochs share, and return the number of sequences in each."""
+        """Prepare what all epochs share, and return the number of sequences in each."""
 
     @abstractmethod
     def _spans(self, sequence: int) -> Iterator[tuple[int, int, int]]:
@@ -122,9 +143,10 @@ class PackedSequences(SequenceStream):
 
 
 class WholeSequences(PackedSequences):
-    """A document that fits is never cut, and a longer one is cut every `length` tokens from its start.
+    """Packing that keeps a document whole if it fits. The arguments are those of `PackedSequences`.
 
-    The pieces are grouped once, into sequences that are nearly full. Each epoch shuffles the sequences.
+    A longer document is cut every `length` tokens from its start. The pieces are grouped once, into sequences that are
+    nearly full. Each epoch shuffles the sequences.
     """
 
     def _group(self, random: np.random.RandomState) -> int:
@@ -146,10 +168,11 @@ class WholeSequences(PackedSequences):
 
 
 class CutSequences(PackedSequences):
-    """Each epoch lays the documents end to end in a new order, cuts them every `length` tokens, and shuffles the cuts.
+    """Packing that fills every sequence, and cuts text anywhere. The arguments are those of `PackedSequences`.
 
-    Documents with a prompt fill sequences of their own, which are shuffled among the cuts. Stored runs depend on this
-    very order.
+    Each epoch lays the documents end to end in a new order, cuts them every `length` tokens, and shuffles the
+    sequences. Documents with a prompt fill sequences of their own, which are shuffled among the others. Stored runs
+    depend on exactly this order.
     """
 
     def _group(self, random: np.random.RandomState) -> int:

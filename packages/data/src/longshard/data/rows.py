@@ -25,12 +25,19 @@ LARGEST_ROW = 2**28
 """The most characters in a row, or in a JSON file that is one array. Either is in memory whole."""
 
 Rows = Iterator[tuple[int, object]]
-"""Each row, after its number."""
+"""Pairs of a row's number and the row."""
 
 
 @contextmanager
 def naming(source: Source) -> Iterator[None]:
-    """Whatever goes wrong while `source` is read becomes a `DataError` with its name."""
+    """Enclose the reading of a source, so that an error's message names it.
+
+    Args:
+        source: The file or the data set that the block reads.
+
+    Raises:
+        DataError: If the block fails to open, decompress, decode or parse it.
+    """
     try:
         yield
     except UnicodeError as error:
@@ -57,7 +64,7 @@ def _begins_with_rows(text: str) -> bool:
 
 
 def read_rows(source: Source) -> tuple[str, Rows]:
-    """Return the rows of a table or a data set, after the word for what their numbers count."""
+    """Return what a source's row numbers count ("row" or "line"), and its numbered rows."""
     if isinstance(source, HubSet):
         return "row", _data_set_rows(source.load())
     if not source.stat().st_size:
@@ -66,7 +73,7 @@ def read_rows(source: Source) -> tuple[str, Rows]:
         return "row", _arrow_rows(source)
     if kind == ".parquet":
         return "row", _parquet_rows(source)
-    # Not through Arrow, which wants one schema for a whole file, and reads text that looks like a date as one.
+    # Arrow does not read the text formats: it wants one schema for a file, and parses text that looks like a date.
     if kind in (".csv", ".tsv"):
         return "row", _csv_rows(source, kind)
     with open_text(source) as (file, beginning):
@@ -82,7 +89,7 @@ def _data_set_rows(rows: datasets.Dataset) -> Rows:
 
 
 def _arrow_rows(path: Path) -> Rows:
-    """Arrow has a format for files, which is also Feather's, and one for streams, which `datasets` writes."""
+    """Read Arrow's format for files, which is also Feather's, or that for streams, which `datasets` writes."""
     with pyarrow.memory_map(str(path)) as file:
         if file.read_at(6, 0) == b"ARROW1":
             reader = pyarrow.ipc.open_file(file)
@@ -130,7 +137,7 @@ def _csv_rows(path: Path, kind: str) -> Rows:
 
 
 def _joins_too_much(lines: list[str], fields: int, columns: int) -> bool:
-    """Whether the lines of a TSV's record, which has so many fields, would be whole rows without its quotes."""
+    """Tell whether a TSV record of `fields` fields would be whole rows of `columns` if its quotes were text."""
     apart = min(lines[0].count("\t"), lines[-1].count("\t")) + 1
     return apart >= min(fields, columns) if lines[1:] else fields < columns <= apart
 
@@ -144,7 +151,7 @@ def _records(file: TextIO, kind: str) -> Iterator[list[str]]:
         lines.append(line)
         return line
 
-    # Strict, or a quote that is never closed would swallow the rows after it.
+    # Without `strict`, a quote that is never closed would swallow the rows after it.
     reader = csv.reader(map(remembered, file), dialect="excel" if kind == ".csv" else "excel-tab", strict=True)
     try:
         for fields in reader:

@@ -33,9 +33,9 @@ class HubSet:
 
     def load(self) -> Any:
         """Download the data set once, and map the split from the cache. Without a split, return all of them."""
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or even a local folder costs a request to the hub
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # otherwise even a local folder costs a request to the hub
         cache = None
-        if Path(self.name).is_dir():  # `datasets` would tell an edit only by the file's time
+        if Path(self.name).is_dir():  # `datasets` would detect an edit only by the file's time
             content = " ".join(f"{file} {_content_hash(file)}" for file in _files(self.name, None))
             cache = str(
                 Path(datasets.config.HF_DATASETS_CACHE, "longshard", xxhash.xxh3_128_hexdigest(os.fsencode(content)))
@@ -48,22 +48,34 @@ class HubSet:
 
 
 Source = Path | HubSet
+"""A file, or a data set of the Hugging Face hub."""
 
 
 class Sources(NamedTuple):
-    """What some names stand for."""
+    """The result of `find_sources`.
+
+    Attributes:
+        sources: The files and data sets to read.
+        left_out: Files of the named folders that are not the data asked for, such as a README or another split.
+        repeated: Further names of files that are among `sources`.
+    """
 
     sources: list[Source]
     left_out: list[Source]
-    """Files of the named folders that are not the data asked for, such as a README or another split."""
     repeated: Sequence[Source] = ()
-    """Further names of files that are among `sources`."""
 
     def __str__(self) -> str:
         return _listed(self.sources)
 
     def notes(self, flag: str) -> list[str]:
-        """Return lines for the user on what `flag` names but does not give."""
+        """Describe the files that were left out or named twice.
+
+        Args:
+            flag: What the lines call the names, such as `--data`.
+
+        Returns:
+            Up to two lines for the user.
+        """
         lines = [
             (self.left_out, "{} leaves out descriptions and other splits: {}. A glob takes all."),
             (self.repeated, "{} names some data more than once, and it counts once: {}."),
@@ -102,12 +114,24 @@ def find_sources(names: Sequence[str], output: Path | None = None, *, held_out: 
 
 
 def builtin_sources() -> list[Source]:
-    """Text that every machine has: the top-level modules of Python's standard library."""
+    """List text that every machine has.
+
+    Returns:
+        The top-level modules of Python's standard library.
+    """
     return [*sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
 
 
 def without(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:
-    """Return the sources that are not among `held_out`, which may name the same file by another path."""
+    """Remove some sources from a list.
+
+    Args:
+        sources: The list.
+        held_out: The sources to remove. They may name the same file by another path or link.
+
+    Returns:
+        The other sources, in their order.
+    """
     taken = set(map(_identity, held_out))
     return [source for source in sources if _identity(source) not in taken]
 

@@ -1,4 +1,4 @@
-"""A chat template: the forms that it takes, which short probes find out, and whether it writes all that it is given."""
+"""Probe a chat template for the forms of input that it takes, and check that it writes all that it is given."""
 
 import re
 from collections.abc import Callable
@@ -39,9 +39,9 @@ class Template:
 
     def render(self, messages: list[Message], tools: Tools, *, prompt: bool = False) -> str:
         """Return the text of adapted messages and tools. With `prompt`, it asks for an answer."""
-        return self._render(list(map(self._respelled, messages)), tools, prompt=prompt)
+        return self._render(list(map(self._with_own_names, messages)), tools, prompt=prompt)
 
-    def _respelled(self, message: Message) -> Message:
+    def _with_own_names(self, message: Message) -> Message:
         """Give a message this template's own names for reasoning and for a tool's role."""
         if message["role"] == "tool":
             return message | {"role": self._tool_role}
@@ -126,14 +126,14 @@ class Template:
         written = set(re.findall(_MARK.format(r"(\d+)"), self.render(before + marked, tools)))
         if lost := next((place for number, place in enumerate(places) if str(number) not in written), None):
             number, field = lost
-            cure = "Take that out, or name another template with --chat-template."
+            advice = "Take that out, or name another template with --chat-template."
             if field in ("reasoning_content", "<think>") and (switch := _SWITCHES.search(self._source)):
-                cure = f"If {switch[0]!r} turns it on, set that in --chat-template-kwargs or in a column "
-                cure += "'chat_template_kwargs'. Otherwise take the reasoning out, or name another --chat-template."
+                advice = f"If {switch[0]!r} turns it on, set that in --chat-template-kwargs or in a column "
+                advice += "'chat_template_kwargs'. Otherwise take the reasoning out, or name another --chat-template."
             what = "reasoning between <think> tags" if field == "<think>" else repr(field)
             raise DataError(
                 f"the chat template leaves out the {what} of message {first + number + 1}, of the role "
-                f"{messages[number]['role']!r}. {cure}"
+                f"{messages[number]['role']!r}. {advice}"
             )
 
     def _check_other_fields(self, message: Message, number: int) -> None:
@@ -199,11 +199,11 @@ class Template:
             return _in_form(call, *forms[0])
         if self._call_forms:
             raise DataError(f"the 'arguments' of a call must be a JSON object, unlike {arguments[:80]!r}.")
-        return call  # `check_messages` tells what becomes of it
+        return call  # the template writes no calls, which `check_messages` reports
 
 
-def _in_form(call: dict[str, Any], bare: bool, spelled: bool) -> dict[str, Any]:
-    if spelled and not isinstance(arguments := call["function"]["arguments"], str):
+def _in_form(call: dict[str, Any], bare: bool, as_string: bool) -> dict[str, Any]:
+    if as_string and not isinstance(arguments := call["function"]["arguments"], str):
         call = _edit_function(call, arguments=as_json(arguments, "arguments"))
     return {key: call[key] for key in call.keys() & {"id"}} | call["function"] if bare else call
 

@@ -33,17 +33,17 @@ class TextEncoder:
         self._tokenizer, self._notes = tokenizer, notes
         probe = tokenizer("Some text.", return_special_tokens_mask=True)
         ids, added = probe["input_ids"], probe["special_tokens_mask"]
-        self.head: list[int] = ids[: added.index(0)]
+        self.prefix: list[int] = ids[: added.index(0)]
         """The tokens that go before a document, not before each of its parts."""
-        self.tail: list[int] = ids[len(ids) - added[::-1].index(0) :]
-        if tokenizer.bos_token_id not in (None, *self.head) and asks_for_bos(tokenizer):
-            self.head.insert(0, tokenizer.bos_token_id)
-        if tokenizer.eos_token_id not in (None, *self.tail[-1:]):
-            self.tail.append(tokenizer.eos_token_id)
+        self.suffix: list[int] = ids[len(ids) - added[::-1].index(0) :]
+        if tokenizer.bos_token_id not in (None, *self.prefix) and asks_for_bos(tokenizer):
+            self.prefix.insert(0, tokenizer.bos_token_id)
+        if tokenizer.eos_token_id not in (None, *self.suffix[-1:]):
+            self.suffix.append(tokenizer.eos_token_id)
 
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = any_of(special)
-        self.bos = str(tokenizer.bos_token) if tokenizer.bos_token_id in self.head else ""
+        self.bos = str(tokenizer.bos_token) if tokenizer.bos_token_id in self.prefix else ""
         self._eos, template = str(tokenizer.eos_token or ""), str(tokenizer.chat_template or "")
         marks = (token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip())
         self._markers = tuple(mark for mark in marks if mark in template)
@@ -53,8 +53,8 @@ class TextEncoder:
             self._backend.no_padding()
             self._backend.encode_special_tokens = True
 
-    def bare(self, text: str) -> str:
-        """Return a row's text without its own spelling of the tokens that go around it, so that each comes once."""
+    def without_bos_and_eos(self, text: str) -> str:
+        """Strip a row's own spelling of the BOS and EOS tokens, which are added later and must not come twice."""
         text = text.removeprefix(self.bos)
         if text.startswith(self._markers) and self._special.search(text.removesuffix(self._eos), 1):
             raise DataError(
@@ -63,12 +63,13 @@ class TextEncoder:
             )
         return text.removesuffix(self._eos)
 
-    def note_spellings(self, texts: list[str]) -> None:
+    def count_special_spellings(self, texts: list[str]) -> None:
+        """Add to the notes how often these texts spell a special token."""
         self._notes[_SPELLED] += len(self._special.findall("\0".join(texts)))
 
     def ids(self, texts: list[str]) -> list[list[int]]:
         """Tokenize many texts at once, since the tokenizer spreads them over the cores."""
-        if self._backend:  # transformers' wrapper would take as long again, for offsets and masks
+        if self._backend:  # transformers' wrapper would double the time, for offsets and masks
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         encoded = self._tokenizer(texts or [""], add_special_tokens=False, split_special_tokens=True, verbose=False)
         return list(encoded["input_ids"])

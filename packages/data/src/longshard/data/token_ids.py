@@ -20,20 +20,20 @@ def read_token_ids(row: Row, column: str) -> Iterator[Labelled]:
     if ids.ndim != 1 or ids.dtype.kind != "i" or ids.min() < 0 or ids.max() >= 2**31:
         raise DataError(f"{column!r} must be a list of token ids, or of messages.")
 
-    def beside(name: str, default: NDArray[np.int64]) -> NDArray[np.int64]:
+    def per_token(name: str, default: NDArray[np.int64]) -> NDArray[np.int64]:
         values = default if (given := decoded(row.get(name), name)) is None else np.asarray(given)
         if values.shape != ids.shape or values.dtype.kind not in "ib":
             raise DataError(f"{name!r} must hold an integer for each of the {len(ids)} tokens.")
         return values
 
-    labels, ones = beside("labels", ids), np.ones_like(ids)
-    real, counted = beside("attention_mask", ones) != 0, labels != IGNORED_LABEL
-    if (labels != ids)[real & counted].any():
+    labels, ones = per_token("labels", ids), np.ones_like(ids)
+    real, trained = per_token("attention_mask", ones) != 0, labels != IGNORED_LABEL
+    if (labels != ids)[real & trained].any():
         raise DataError(f"each label must be its own token's id, or {IGNORED_LABEL}. Do not shift the labels.")
     if not real.any():
         raise DataError("its attention_mask leaves no token.")
     for name in _LOSS_MASKS:
-        counted &= beside(name, ones) != 0
+        trained &= per_token(name, ones) != 0
     lengths = np.asarray(decoded(row.get("seq_lengths"), "seq_lengths") or [len(ids)])
     if (
         lengths.ndim != 1
@@ -44,5 +44,5 @@ def read_token_ids(row: Row, column: str) -> Iterator[Labelled]:
         raise DataError(f"'seq_lengths' must be a list of lengths that add up to the {len(ids)} tokens.")
     documents = np.repeat(np.arange(len(lengths)), lengths)
     begins = np.diff(documents[real] if len(documents) == len(ids) else documents) != 0
-    starts = np.flatnonzero(begins | (np.diff(beside("position_ids", np.arange(len(ids)))[real]) <= 0)) + 1
-    return zip(np.split(ids[real].astype(np.int32), starts), np.split(counted[real], starts), strict=True)
+    starts = np.flatnonzero(begins | (np.diff(per_token("position_ids", np.arange(len(ids)))[real]) <= 0)) + 1
+    return zip(np.split(ids[real].astype(np.int32), starts), np.split(trained[real], starts), strict=True)

@@ -8,6 +8,7 @@ from .latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
 from .registry import model_types, register, require_indexers, spec_of
 from .sizes import Sizes
 from .spec import Layer, ModelSpec, ModulePaths, MoE, is_indexer
+from .yarn import extend_context
 
 __all__ = [
     "GroupedAttention",
@@ -21,6 +22,7 @@ __all__ = [
     "Sizes",
     "build_on_meta",
     "convert",
+    "extend_context",
     "from_pretrained",
     "grouped_sizes",
     "grouped_spec",

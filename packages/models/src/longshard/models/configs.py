@@ -20,7 +20,7 @@ _INVALID = (StrictDataclassError, ValueError, LookupError, TypeError, AttributeE
 
 
 def read_config(name: str | Path) -> PreTrainedConfig:
-    """Read the config of a model that longshard can train, as that of a model with unquantized weights.
+    """Read the config of a model that longshard can train, without its quantization settings.
 
     Args:
         name: A folder, a hub name or the config's file.
@@ -38,7 +38,17 @@ def read_config(name: str | Path) -> PreTrainedConfig:
 
 
 def read_config_as_saved(name: str | Path) -> PreTrainedConfig:
-    """As `read_config`, but keeping the `quantization_config`."""
+    """Read the config of a model that longshard can train, with its `quantization_config`.
+
+    Args:
+        name: A folder, a hub name or the config's file.
+
+    Returns:
+        The config, with the settings of the indexers that `convert` has added.
+
+    Raises:
+        UserError: If it is missing or invalid, or `spec_of` refuses it.
+    """
     config = parse_config(name)
     if spec_of(config).stores_indexers_apart:
         read_settings(name, config)
@@ -46,7 +56,7 @@ def read_config_as_saved(name: str | Path) -> PreTrainedConfig:
 
 
 def parse_config(name: str | Path) -> PreTrainedConfig:
-    """A config of any type that transformers has. One that would run code from the hub is refused."""
+    """Read a config of any type that transformers has. One that would run code from the hub is refused."""
     path = Path(name)
     is_local = isinstance(name, Path) or name.startswith((".", "/")) or name.count("/") > 1 or path.exists()
     if is_local and not (path.is_file() or (path / "config.json").is_file()):
@@ -76,6 +86,8 @@ def _where_the_model_is(folder: Path) -> str:
         return f" Its trained model is {folder / 'model'}."
     if any((folder / place / "adapter_config.json").is_file() for place in (".", "adapter")):
         return " It holds an adapter. Merge that into its model first, as `longshard train --merge` does."
+    if (folder / "checkpoint.json").is_file() or (folder / "checkpoints").is_dir():
+        return " To turn a run's checkpoint into a model, use `longshard export`."
     return ""
 
 
@@ -109,8 +121,8 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
     """Build a causal LM on the meta device.
 
     Args:
-        config: As `read_config` returns it.
-        dtype: Of the parameters. The spec's `fp32_modules` and `fp32_parameters` get at least fp32.
+        config: A result of `read_config`.
+        dtype: The dtype of the parameters. The spec's `fp32_modules` and `fp32_parameters` get at least fp32.
 
     Returns:
         The model, with its added indexers if the config has their settings.

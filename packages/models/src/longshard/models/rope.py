@@ -1,4 +1,7 @@
-"""Rotary embeddings. Each takes `[batch, tokens, heads, width]`, and rotates as many channels as it has angles."""
+"""Apply rotary position embeddings (RoPE).
+
+Each function takes `[batch, tokens, heads, width]`, and rotates as many channels as it is given angles.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +24,7 @@ def keep_frequencies_exact(rotary: nn.Module, config: PreTrainedConfig) -> None:
             for name, buffer in type(rotary)(config).named_buffers():
                 setattr(rotary, name, to_device(buffer, device))
 
-    # Restored now, and again at the first call: `to_empty` in between leaves whatever was in memory.
+    # They are restored now and again at the first call, because `to_empty` in between leaves them uninitialized.
     if unset := any(buffer.is_meta for buffer in rotary.buffers()):
         restore(torch.device("cpu"))
 
@@ -50,11 +53,11 @@ def rotate_pairs(tensor: Tensor, angles: Angles) -> Tensor:
 
 
 def rotate_last_pairs(tensor: Tensor, angles: Angles) -> Tensor:
-    """Rotate the last channels with their neighbours, in fp32 or wider. The angles come in pairs, and so do these."""
-    width, wide = angles[0].shape[-1], torch.promote_types(tensor.dtype, torch.float32)
-    cos, sin = (values[:, :, None, ::2].to(wide) for values in angles)
+    """Rotate neighbouring pairs of the last channels, in at least fp32. The angles and the result are interleaved."""
+    width, dtype = angles[0].shape[-1], torch.promote_types(tensor.dtype, torch.float32)
+    cos, sin = (values[:, :, None, ::2].to(dtype) for values in angles)
     rest, pairs = tensor.split([tensor.shape[-1] - width, width], -1)
-    x, y = pairs.to(wide).unflatten(-1, (-1, 2)).unbind(-1)
+    x, y = pairs.to(dtype).unflatten(-1, (-1, 2)).unbind(-1)
     pairs = torch.stack([torch.addcmul(x * cos, y, -sin), torch.addcmul(y * cos, x, sin)], -1).flatten(-2)
     return torch.cat([rest, pairs.to(tensor.dtype)], -1)
 

@@ -110,9 +110,12 @@ def _open_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Chec
 @contextmanager
 def _one_rank() -> Iterator[dist.ProcessGroup]:
     """Yield a group of this process alone, for the writers. A scheduler's variables such as RANK are not read."""
-    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    if dist.is_initialized():  # a program of the user's has called the command
+        group = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    else:
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+        group = dist.group.WORLD
     try:
-        assert dist.group.WORLD is not None
-        yield dist.group.WORLD
+        yield group
     finally:
-        dist.destroy_process_group()
+        dist.destroy_process_group(group)

@@ -29,7 +29,10 @@ from .output import Output
 
 
 class Trainer:
-    """Builds the model and its optimizer, and runs steps. If there are checkpoints, resume one before the first."""
+    """Builds the model and its optimizer, and runs steps.
+
+    If `checkpoints` has any, the weights are not read from the model's folder, so resume one before the first step.
+    """
 
     def __init__(self, options: TrainOptions, inputs: Inputs, mesh: DeviceMesh, output: Output) -> None:
         self._options, self._mesh, self._batch_size = options, mesh, output.batch_size
@@ -101,7 +104,7 @@ class Trainer:
         return lm_sum / max(1, labels), indexer_sum / tokens
 
     def _peak_memory_gib(self) -> float:
-        """The peak memory of the rank that has needed most."""
+        """Return the highest peak memory of any rank."""
         device = mesh_device(self._mesh)
         if device.type == "cpu":
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -120,7 +123,7 @@ def _load_metrics(load: torch.Tensor) -> tuple[float | None, int | None]:
 
 
 def _build_model(options: TrainOptions, inputs: ModelInputs, mesh: DeviceMesh) -> PreTrainedModel:
-    """The preset gets random weights. Any other model's are allocated, but not read."""
+    """Build the parallelized model. The preset gets random weights, and any other's are allocated but not read."""
     settings = parallel_options(options, mesh)
     settings["stage"] = choose_stage(None, inputs.config, options.model)  # until the run sets its own
     settings["indexer_loss_weight"] = options.indexer_loss_weight

@@ -1,4 +1,4 @@
-"""The files beside an export's weights: the source's own, changed only where the model now differs from it.
+"""Write the files beside an export's weights. They are the source's, changed only where the model now differs.
 
 transformers writes these files in the dialect of its own release, which the older releases inside servers refuse or
 misread. Whatever could read the source can read a copy.

@@ -38,7 +38,7 @@ def write_config(
         folder: Where to write.
         source: The folder whose `config.json` is copied, and changed where the model's config differs from it.
             The code that its `auto_map` names is copied too.
-        dtype: Of the exported weights.
+        dtype: The dtype of the exported weights.
         has_prediction_layer: Whether the export holds the layer for multi-token prediction.
     """
     config = copy.deepcopy(model.config)
@@ -86,7 +86,7 @@ def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> b
 
 
 def _patched(settings: Settings, config: PreTrainedConfig) -> Settings | None:
-    """The source's settings with the changes that make them `config`, or `None` if that cannot be done."""
+    """Change the source's settings so that they load as `config`. Returns `None` if that cannot be done."""
     if settings.get("model_type") != config.model_type:
         return None
     changed = _differences(settings, config)
@@ -99,7 +99,7 @@ def _patched(settings: Settings, config: PreTrainedConfig) -> Settings | None:
 
 
 def _rope_forms(settings: Settings, rope: Settings) -> Iterator[Settings]:
-    """Ways to write `rope_parameters` into these settings. transformers 4 has two older keys in its place."""
+    """Yield ways to write `rope_parameters` into these settings. transformers 4 has two older keys in its place."""
     newer = {"rope_parameters": rope} if "rope_parameters" in settings else {}
     if "rope_type" in rope:
         older = {"rope_theta": rope.get("rope_theta"), "rope_scaling": _rope_scaling(rope)}
@@ -115,14 +115,14 @@ def _rope_scaling(rope: Settings) -> Settings | None:
 
 
 def _written_anew(config: PreTrainedConfig) -> Settings:
-    """Each release has its own names for `layer_types`, so they are left out wherever it can derive them."""
+    """Serialize a config, without `layer_types` if transformers can derive them: each release has its own names."""
     settings: Settings = json.loads(config.to_json_string())
     shorter = {key: value for key, value in settings.items() if key != "layer_types"}
     return settings if _differences(shorter, config) else shorter
 
 
 def _differences(settings: Settings, config: PreTrainedConfig) -> Settings:
-    """The values of `config` that differ from what transformers makes of these settings."""
+    """Return the values of `config` that differ from what transformers makes of these settings."""
     parsed = type(config).from_dict(copy.deepcopy(settings))
     found = changes(*(json.loads(each.to_json_string(use_diff=False)) for each in (parsed, config)))
     return {key: value for key, value in found.items() if key not in _NOT_COMPARED}

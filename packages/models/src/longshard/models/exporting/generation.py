@@ -23,14 +23,14 @@ def write_generation_config(
     """Copy the source's generation settings, and make them stop where the chat template ends an answer.
 
     Args:
-        config: The model's config. Its token ids count where the source has no generation settings.
+        config: The model's config. Its token ids are used if the source has no generation settings.
         folder: Where to write. Nothing is written if there is nothing to copy or to add.
         source: The source's folder.
         tokenizer: The tokenizer with the chat template, or `None` to add no stop tokens.
     """
     try:
         settings = read_json(source / _FILE) if source else {}
-    except UserError:  # transformers passes over such a file too
+    except UserError:  # transformers ignores a damaged file too
         settings = {}
     ids = {key: getattr(config, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     known = settings.get("eos_token_id", ids["eos_token_id"])
@@ -45,7 +45,7 @@ def write_generation_config(
 
 
 def _turn_ends(tokenizer: PreTrainedTokenizerBase) -> Iterator[int]:
-    """The special tokens that follow an answer. Without an end of turn, those are the next speakers' markers."""
+    """Yield the special tokens that follow an answer: its end of turn, or else the markers of the next roles."""
     special = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
     ending = _after_answer(tokenizer, chat)

@@ -10,7 +10,7 @@ Settings = dict[str, Any]
 
 
 def read_json(file: Path) -> Settings:
-    """The file's entries, or none if there is no such file."""
+    """Return a JSON object's entries, or an empty mapping if there is no such file."""
     try:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
     except (ValueError, TypeError) as error:
@@ -18,9 +18,10 @@ def read_json(file: Path) -> Settings:
 
 
 def write_json(file: Path, settings: Settings) -> None:
+    """Write the settings as indented JSON in UTF-8."""
     file.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def changes(before: Settings, after: Settings) -> Settings:
-    """The entries of `after` that differ from those of `before`. One that is gone is `None`."""
+    """Return the entries of `after` that differ from those of `before`. A removed entry becomes `None`."""
     return {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}

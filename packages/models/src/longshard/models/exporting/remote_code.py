@@ -32,7 +32,7 @@ def copy_code(settings: Settings, source: Path, folder: Path) -> Settings:
 
 
 def _files(references: Any, source: Path) -> set[Path]:
-    """A reference is `module.Class`, or `repository--module.Class` for code that lives elsewhere."""
+    """Find the files of references such as `module.Class`. Code under `repository--module.Class` is not here."""
     files = set[Path]()
     for reference in references if isinstance(references, list) else [references]:
         if reference and "--" not in reference:

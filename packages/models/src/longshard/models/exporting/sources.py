@@ -7,7 +7,7 @@ from huggingface_hub.errors import HFValidationError
 
 
 def local_folder(name: str | Path | None, file: str = "config.json") -> Path | None:
-    """The folder of this name, or the hub's cached snapshot that holds `file`. `None` if neither is there."""
+    """Return the folder of this name, or the hub's cached snapshot that holds `file`, or `None` if neither exists."""
     if not name or Path(name).is_dir():
         return Path(name) if name else None
     try:

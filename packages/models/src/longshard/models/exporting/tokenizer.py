@@ -20,7 +20,7 @@ TOKENIZER_FILES = (
 )
 """Patterns for the files that loaders take for a tokenizer's, relative to its folder."""
 _COPIED = (*TOKENIZER_FILES, "*.tiktoken", "tokenization_*.py")
-"""With what a tokenizer's remote code needs. That is copied, and never run."""
+"""The same, and the files of a tokenizer's remote code, which is copied and never run."""
 
 _CONFIG, _SPECIAL, _BACKEND = "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"
 _OF_LOADING = ("is_local", "local_files_only", "trust_remote_code", "use_fast", "tokenizer_class", "backend")
@@ -85,7 +85,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
 
 
 def _loaded_again(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase | None:
-    """`None` if it was made in memory, or if its files are gone or now hold another vocabulary."""
+    """Load the tokenizer's files again. Returns `None` if it has none, or they now hold another vocabulary."""
     if not tokenizer.is_fast or not (source := local_folder(tokenizer.name_or_path, _CONFIG)):
         return None
     try:
@@ -97,7 +97,7 @@ def _loaded_again(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase
 
 
 def _for_any_release(settings: Settings) -> Settings:
-    """transformers 4 takes a list of further special tokens only under its old name, which 5 reads too."""
+    """List the extra special tokens under their old key, which transformers 4 needs and transformers 5 reads too."""
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings["extra_special_tokens"]
         settings["extra_special_tokens"] = {}

@@ -1,1 +1,1 @@
-"""Weights in and out: Hugging Face folders, and the checkpoints that a run resumes from."""
+"""Save and read the checkpoints that a run resumes from."""

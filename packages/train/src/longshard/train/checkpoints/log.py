@@ -1,4 +1,4 @@
-"""A run's log, which follows its checkpoints."""
+"""A run's log of steps, which is cut back to the checkpoint that the run resumes from."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from longshard.models import durable
 
 
 class StepLog:
-    """A file with a line of JSON for each step. While the disk is full, lines wait in memory, and none is torn.
+    """A file with a line of JSON for each step. While the disk is full, lines wait in memory to be written whole.
 
     Args:
         file: The log. What it holds of later steps than `steps_done` is dropped at the first `flush`.

@@ -70,12 +70,13 @@ class Checkpoints:
                 copied to the host, and they are written in the background. Call `wait` before the program ends.
 
         Raises:
-            UserError: If the step or the notes are unfit, a weight is not finite, or the optimizer cannot be restored.
+            UserError: If the step or the notes are invalid, a weight is not finite, or the optimizer's state could not
+                be restored.
             OSError: If this checkpoint, or the one in the background before it, could not be written.
         """
         self.wait()
         groups = [
-            {name: _plain(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+            {name: _to_json_value(value) for name, value in group.items() if name not in _NOT_SETTINGS}
             for group in self._optimizer.state_dict()["param_groups"]
         ]
         with failing_together(self._group):
@@ -85,7 +86,7 @@ class Checkpoints:
                     f"step must be an integer above {newest} in {self._store.folder}, not {step!r}. "
                     "Resume from that folder, or choose another."
                 )
-            progress = {"step": step, "notes": _as_json(dict(notes or {})), "optimizer": groups}
+            progress = {"step": step, "notes": _checked_notes(dict(notes or {})), "optimizer": groups}
             state.check_finite(self._model)
             state.check_restorable(self._model, self._optimizer)
             if self._group.rank() == 0:
@@ -115,7 +116,7 @@ class Checkpoints:
         in another stage than the saved model was.
 
         Args:
-            report: Is called with a message about each damaged checkpoint. By default, the message is a warning.
+            report: A function that gets a message about each damaged checkpoint. By default, it becomes a warning.
 
         Returns:
             The checkpoint's step and notes, or 0 and `{}` if the folder has none.
@@ -133,8 +134,8 @@ class Checkpoints:
         step, groups = progress.pop("step"), progress.pop("optimizer", [{}] * len(self._optimizer.param_groups))
         if len(groups) != len(self._optimizer.param_groups):
             raise UserError(f"{path} was not saved from an optimizer with these parameter groups.")
-        then = progress.pop("base", {})
-        if any(self._base.get(part, value) != value for part, value in then.items()):
+        saved_base = progress.pop("base", {})
+        if any(self._base.get(part, value) != value for part, value in saved_base.items()):
             raise UserError(
                 f"{path} holds an adapter for another base model: the frozen weights have changed since. "
                 "Load the model that the run began with (the command's --model), or start again in another folder."
@@ -142,7 +143,7 @@ class Checkpoints:
         with failing_together(self._group):
             state.restore(path, self._model, self._optimizer, self._device_type)
         for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
-            group.update({name: _like(group.get(name), value) for name, value in saved.items()})
+            group.update({name: _from_json_value(group.get(name), value) for name, value in saved.items()})
         parallel, (first_stage, stage) = parallel_state(self._model), progress.get("stages", (None, None))
         if not parallel.stage_was_set and parallel.first_stage.value == first_stage != stage:
             set_stage(self._model, stage)
@@ -150,7 +151,7 @@ class Checkpoints:
 
     @property
     def _base(self) -> dict[str, int]:
-        """Under LoRA, what identifies the base model. A routing bias that training has moved says nothing of it."""
+        """Under LoRA, the hashes that identify the base model, without the routing bias once training has moved it."""
         moved = parallel_state(self._model).routing_bias_moved
         return {part: value for part, value in self._fingerprints.items() if not (moved and part == BUFFERS)}
 
@@ -160,19 +161,20 @@ class Checkpoints:
         return base_fingerprints(model, WeightValues.of(model)) if adapter_of(model) else {}
 
 
-def _plain(value: object) -> object:
+def _to_json_value(value: object) -> object:
     if isinstance(value, tuple | list):
-        return list(map(_plain, value))
+        return list(map(_to_json_value, value))
     return value.tolist() if isinstance(value, Tensor) else value
 
 
-def _like(current: object, saved: Any) -> object:
+def _from_json_value(current: object, saved: Any) -> object:
+    """Convert a value from JSON back to the type that the optimizer has for it."""
     if isinstance(current, Tensor):
         return current.new_tensor(saved)
     return tuple(saved) if isinstance(current, tuple) else saved
 
 
-def _as_json(notes: dict[str, object]) -> object:
+def _checked_notes(notes: dict[str, object]) -> object:
     """Refuse notes that would come back changed: JSON turns a tuple into a list, and a numeric key into text."""
     try:
         # NaN survives JSON, but equals nothing.

@@ -16,7 +16,7 @@ from longshard.models.folders import check_shared
 from .store import Store, checksum
 
 _CHANNELS = count(1)
-"""The first rank's numbers keep each save's exchanges apart from training's, and from other saves'."""
+"""Each save's messages get a channel of their own, chosen by the first rank, so that they never mix with others."""
 
 
 class Saver:
@@ -28,12 +28,20 @@ class Saver:
 
     @property
     def done(self) -> bool:
+        """Whether this rank has no save under way."""
         return self._running is None or self._running[1].done()
 
     def start(
         self, step: int, shared: Mapping[str, Tensor], own: Mapping[str, Tensor], progress: Mapping[str, object]
     ) -> None:
-        """Returns once the tensors are copied to the host, as in `StagedShards`. `finish` the previous save first."""
+        """Copy the tensors to the host, and start writing them. Call `finish` for the previous save first.
+
+        Args:
+            step: The checkpoint's number.
+            shared: The tensors that all ranks have, sharded or whole.
+            own: This rank's own tensors, under keys that no other rank uses.
+            progress: The JSON to store beside them.
+        """
         shapes = {f"the shape of {key}": tuple(shared[key].shape) for key in sorted(shared)}
         channel = agree(self._group, shapes, [next(_CHANNELS)])[0][0]
         thread = ThreadPoolExecutor(1)

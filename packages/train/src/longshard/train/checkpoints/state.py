@@ -32,7 +32,7 @@ def collect(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 def generators(device_type: str) -> dict[str, Tensor]:
-    """Return this rank's `random/RANK/DEVICE`."""
+    """Return the states of this rank's random generators, under the keys `random/RANK/DEVICE`."""
     tensors = {_random_key("cpu"): torch.get_rng_state()}
     if device_type != "cpu":
         tensors[_random_key(device_type)] = get_device_handle(device_type).get_rng_state()
@@ -87,7 +87,7 @@ def check_restorable(model: nn.Module, optimizer: Optimizer) -> None:
     for parameter, fields in optimizer.state.items():
         for field, value in fields.items():
             if not isinstance(value, Tensor) or value.shape not in ((), parameter.shape):
-                raise UserError(f"The optimizer's {field!r} is no scalar tensor, nor of its parameter's shape.")
+                raise UserError(f"The optimizer's {field!r} is neither a scalar tensor nor of its parameter's shape.")
 
 
 def check_same_model(path: Path, stored: Mapping[str, TensorStorageMetadata], model: nn.Module) -> None:
@@ -114,7 +114,7 @@ def _buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _names(model: nn.Module) -> dict[Tensor, str]:
-    """Each tensor's name in the state dict, which leaves checkpoint wrappers out. A tied one has its first name."""
+    """Map each tensor to its name in the state dict, which omits checkpoint wrappers. A tied one gets its first."""
     names = dict[Tensor, str]()
     for name, tensor in model.state_dict(keep_vars=True).items():
         names.setdefault(tensor, name)

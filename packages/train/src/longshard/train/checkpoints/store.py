@@ -46,11 +46,12 @@ class Store:
         self.folder, self._keep = folder, keep
 
     def path(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint, whether or not it exists."""
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, newest first."""
-        # Not `glob`, to which a folder that cannot be read is an empty one.
+        """List the steps that have a checkpoint, newest first."""
+        # `glob` would treat a folder that cannot be read as an empty one.
         paths = self.folder.iterdir() if self.folder.exists() else ()
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in paths)
         return sorted((int(name[1]) for name in names if name), reverse=True)
@@ -65,11 +66,23 @@ class Store:
             durable.discard(self.path(old))
 
     def remove_partial(self) -> None:
+        """Delete what unfinished saves have left."""
         for partial in self.folder.glob(".step-*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
 
     def newest_intact(self, group: dist.ProcessGroup, say: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
-        """Return its path and progress, and rename newer ones that are damaged. Every rank calls this."""
+        """Find the newest intact checkpoint, and rename newer ones that are damaged. Every rank calls this.
+
+        Args:
+            group: The ranks, which share the checking of the files.
+            say: Is called with a message about each damaged checkpoint.
+
+        Returns:
+            The checkpoint's folder and its progress, or `None` if there is no checkpoint.
+
+        Raises:
+            UserError: If all are damaged, or one cannot be read or is of a later format.
+        """
         with failing_together(group):
             steps, damaged = self.steps(), list[Path]()
         agree(group, {f"the checkpoints in {self.folder}, which all must share": steps})
@@ -77,7 +90,7 @@ class Store:
             with failing_together(group):
                 try:
                     progress, damage = _verify(path, group)
-                except OSError as error:  # it may pass, and says nothing of the content
+                except OSError as error:  # it may be temporary, and does not show that the content is damaged
                     raise UserError(f"{path} could not be read ({error}). Nothing was changed: try again.") from error
             try:
                 agree(group, {}, problem=damage)

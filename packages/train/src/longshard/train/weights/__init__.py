@@ -1,1 +1,1 @@
-"""Hugging Face folders in and out of a sharded model."""
+"""Load a sharded model from a Hugging Face folder, and export it as one."""

@@ -22,25 +22,28 @@ class Piece(NamedTuple):
 
     key: str
     name: str
-    """Of the parameter or buffer, as it is called without adapters."""
+    """The name of the parameter or buffer in a model without adapters."""
     shape: tuple[int, ...]
     tensor: Tensor
     """The parameter or buffer that holds it."""
     box: Box
-    """This rank's part of that."""
+    """This rank's part of `tensor`."""
     replicas: list[dict[int, range]]
     """For each whole copy of it, the ranks that hold any, with their rows."""
     expert: int | None = None
+    """If `tensor` holds all of a layer's experts, the number of this one."""
     first_row: int = 0
+    """Where its rows begin among the expert's, which may join several projections."""
     fused: bool = False
     """Whether the key holds all the experts, of which this is one."""
 
     @property
     def own_rows(self) -> range:
+        """The rows of the stored tensor that this rank holds."""
         return _rows_in(self.box, self.expert, self.first_row, self.shape[0])
 
     def local(self, rows: slice) -> Tensor:
-        """A view of rows that this rank holds."""
+        """Return a view of rows that this rank holds."""
         held, start = local_part(self.tensor).detach(), self.box[0].start
         if self.expert is not None:
             held, start = held[self.expert - start], self.box[1].start
@@ -48,7 +51,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(model: PreTrainedModel, present: Collection[str] = ()) -> Iterator[Piece]:
-    """Each of `stored_tensors(model, present)`, with the ranks that hold it."""
+    """Yield each of `stored_tensors(model, present)`, with the ranks that hold it."""
     replicas_of = cache(holders_of)  # every layer is sharded alike
     for _, parts in groupby(stored_tensors(model, present), lambda stored: stored.name):
         first, *others = parts
@@ -59,7 +62,7 @@ def pieces_of(model: PreTrainedModel, present: Collection[str] = ()) -> Iterator
 
 
 def holders_of(boxes: Boxes, expert: int | None, first_row: int, count: int) -> list[dict[int, range]]:
-    """The `replicas` of a piece of `count` rows."""
+    """Compute `Piece.replicas` for a piece of `count` rows."""
     return [
         {rank: rows for rank, box in replica.items() if (rows := _rows_in(box, expert, first_row, count))}
         for replica in boxes.replicas
@@ -67,7 +70,7 @@ def holders_of(boxes: Boxes, expert: int | None, first_row: int, count: int) -> 
 
 
 def _rows_in(box: Box, expert: int | None, first_row: int, count: int) -> range:
-    """What a box holds of a key. An expert's key is `count` of its rows, from `first_row` on."""
+    """Return the rows of a stored tensor that a box holds. An expert's has `count` rows, from `first_row` on."""
     if expert is None:
         return box[0]
     return (
