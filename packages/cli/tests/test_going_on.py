@@ -45,32 +45,64 @@ class Runs:
         return json.loads((self.folder / name / "metrics.jsonl").read_text().splitlines()[-1])
 
 
+NEW_DATA = {"steps": 5, "new_data": True, "save_every": 1, "keep": 9}
+
+
+@pytest.fixture(scope="module")
+def history(tmp_path_factory):
+    """`old` is a finished run of two steps, and `new` the same after three more on new data. `fresh` had only that."""
+    _train_history(folder=(folder := tmp_path_factory.mktemp("history")))
+    return folder
+
+
 @on_ranks(1)
-def test_new_data_keeps_weights_and_optimizer_and_begins_its_order_once(tmp_path):
-    runs = Runs(tmp_path)
+def _train_history(folder):
+    runs = Runs(folder)
     runs.train("fresh", data=runs.new, steps=3)
-    runs.train()
-    assert "--new-data" in runs.refusal(data=runs.new)
-    assert "Raise --steps" in runs.refusal(data=runs.new, new_data=True)
-    assert "--seed was" in runs.refusal(data=runs.new, seed=1, steps=5, new_data=True)
-    flags = {"data": runs.new, "steps": 5, "new_data": True, "save_every": 1, "keep": 9}
-    assert "Resuming after step 2" in runs.train(**flags)
-    assert read_metrics(runs.output, "tokens")[2:] == read_metrics(tmp_path / "fresh", "tokens")
-    unbroken = read_metrics(runs.output, "tokens", "lm_loss", "learning_rate")
-    for lost in ("45", "345"):  # as if killed after the first checkpoint on the new data, and before it
-        for folder in [runs.output / "model", *runs.output.glob(f"checkpoints/*[{lost}]")]:
-            shutil.rmtree(folder)
-        runs.train(**flags)
-        assert read_metrics(runs.output, "tokens", "lm_loss", "learning_rate") == unbroken
-    before, after = read_metrics(runs.output, "learning_rate")[1:3]
+    runs.train("old")
+    shutil.copytree(folder / "old", folder / "new")
+    assert "Resuming after step 2" in runs.train("new", data=runs.new, **NEW_DATA)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [({}, "pass --new-data"), ({"new_data": True}, "Raise --steps"), (NEW_DATA | {"seed": 1}, "--seed was")],
+    ids=["without the flag", "without steps left", "with another change"],
+)
+@on_ranks(1)
+def test_new_data_is_refused(tmp_path, history, flags, message):
+    runs = Runs(tmp_path)
+    shutil.copytree(history / "old", runs.output)
+    assert message in runs.refusal(data=runs.new, **flags)
+
+
+def test_new_data_begins_at_the_start_of_its_order(history):
+    assert read_metrics(history / "new", "tokens")[2:] == read_metrics(history / "fresh", "tokens")
+
+
+def test_the_rate_of_a_run_that_has_grown_rises_from_where_it_stood(history):
+    before, after = read_metrics(history / "new", "learning_rate")[1:3]
     assert after == pytest.approx(1.5 * before)
 
 
-@pytest.mark.parametrize("flags", [{}, {"lora_rank": 2, "save_every": 0, "base_lr": 0.1}], ids=["saved", "unsaved"])
+@pytest.mark.parametrize("lost", ["45", "345"], ids=["after its first checkpoint", "before it"])
 @on_ranks(1)
-def test_a_finished_run_is_exported_again_or_evaluated(tmp_path, flags):
+def test_a_run_that_is_killed_on_new_data_resumes_as_if_unbroken(tmp_path, history, lost):
+    runs, measured = Runs(tmp_path), ("tokens", "lm_loss", "learning_rate")
+    shutil.copytree(history / "new", runs.output, ignore=shutil.ignore_patterns("model", f"step-*[{lost}]"))
+    runs.train(data=runs.new, **NEW_DATA)
+    assert read_metrics(runs.output, *measured) == read_metrics(history / "new", *measured)
+
+
+with_and_without_checkpoints = pytest.mark.parametrize(
+    "flags", [{}, {"lora_rank": 2, "save_every": 0, "base_lr": 0.1}], ids=["saved", "unsaved"]
+)
+
+
+@with_and_without_checkpoints
+@on_ranks(1)
+def test_a_damaged_export_is_written_again(tmp_path, flags):
     runs = Runs(tmp_path)
-    runs.train("evaluated", eval_data=runs.new, **flags)
     runs.train(**flags)
     (file,) = runs.output.glob("*/*.safetensors")
     weights, content = {key: tensor.clone() for key, tensor in load_file(file).items()}, file.read_bytes()
@@ -78,10 +110,17 @@ def test_a_finished_run_is_exported_again_or_evaluated(tmp_path, flags):
     assert "The trained" in runs.train(**flags)
     torch.testing.assert_close(load_file(file), weights, rtol=0, atol=0)
 
+
+@with_and_without_checkpoints
+@on_ranks(1)
+def test_a_finished_run_is_evaluated_once_on_held_out_data_that_comes_later(tmp_path, flags):
+    runs = Runs(tmp_path)
+    runs.train("evaluated", eval_data=runs.new, **flags)
+    runs.train(**flags)
     assert "held out" in runs.train(eval_data=runs.new, **flags)
     assert runs.last_line()["eval_lm_loss"] == runs.last_line("evaluated")["eval_lm_loss"]
     assert read_metrics(runs.output, "step", "lm_loss") == read_metrics(tmp_path / "evaluated", "step", "lm_loss")
-    assert runs.train(eval_data=runs.new, **flags).startswith("This run is finished")
+    assert "held out" not in runs.train(eval_data=runs.new, **flags)
 
 
 @on_ranks(1)

@@ -96,6 +96,17 @@ def test_a_constant_run_that_grows_into_a_decay_ends_as_one_that_was_planned_so(
     torch.testing.assert_close(grown, planned, rtol=0, atol=0)
 
 
+@on_ranks(1)
+def test_a_grown_run_that_falls_back_to_before_its_decay_keeps_its_stable_rate(tmp_path, inputs, flags):
+    flags = flags | {"data": inputs / "a.jsonl", "warmup": 0, "schedule": "wsd", "decay": 0.25, "save_every": 1}
+    for steps in (4, 8):
+        train_on_these_ranks(tmp_path / "run", steps=steps, keep=9, **flags)
+    for folder in [tmp_path / "run/model", *tmp_path.glob("run/checkpoints/*[3-8]")]:
+        shutil.rmtree(folder)
+    train_on_these_ranks(tmp_path / "run", steps=8, **flags)
+    assert read_metrics(tmp_path / "run", "learning_rate")[:6] == [0.01] * 6
+
+
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory, inputs, flags):
     """A finished run with LoRA on sequences that are longer than its model's positions, and its flags."""

@@ -92,7 +92,7 @@ def test_a_chat_that_cannot_be_trained_is_named(tmp_path, template, messages, me
     ],
     ids=["weights", "prompt and completion", "ShareGPT"],
 )
-def test_other_ways_to_write_a_chat(tmp_path, row):
+def test_every_way_to_turn_an_answer_off_gives_the_same_labels(tmp_path, row):
     corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer_with(CHATML))
     turns = "<go>system\nS<end>\n<go>user\na<end>\n<go>assistant\nb<end>\n<go>user\nc<end>\n<go>assistant\n«d<end>»"
     assert shown(corpus) == [turns]
@@ -107,7 +107,7 @@ def test_other_ways_to_write_a_chat(tmp_path, row):
         ("\n{% for %}", {"messages": chat("a", "b")}, "line 2 of the chat template"),
     ],
 )
-def test_a_chat_that_could_be_read_in_two_ways_or_in_none(tmp_path, template, row, message):
+def test_an_ambiguous_or_unreadable_chat_is_refused(tmp_path, template, row, message):
     with pytest.raises(ValueError, match=message):
         corpus_of(write_rows(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer_with(template))
 
@@ -174,7 +174,7 @@ RESULT = [*calling({}), {"role": "tool", "content": "a"}, {"role": "assistant", 
         (CHATML, {"text": "<go>user\\na<end>"}, "a chat that a template has rendered"),
     ],
 )
-def test_what_would_not_arrive_stops_the_run(tmp_path, template, row, message):
+def test_content_that_would_not_reach_the_model_is_refused(tmp_path, template, row, message):
     with pytest.raises(ValueError, match=f"a.jsonl cannot be read: line 1: .*{message}"):
         corpus_of(write_rows(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer_with(template))
 

@@ -159,7 +159,7 @@ def spelled_call(call):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dialect", DIALECTS)
-def test_every_dialect_in_every_format(tmp_path, chats, expected, dialect, name):
+def test_every_dialect_in_every_format_gives_the_same_tokens(tmp_path, chats, expected, dialect, name):
     FORMATS[name](tmp_path / name, [dialect(*drawn) for drawn in chats])
     assert shown(corpus_of(tmp_path / name, tokenizer=tokenizer_with(AGENT))) == expected
 
@@ -192,6 +192,6 @@ def test_a_date_that_arrow_has_parsed_is_refused(tmp_path):
     ],
     ids=["Alpaca", "prompt and completion as strings", "a list for each field", "a string for each message"],
 )
-def test_dialects_without_tools(tmp_path, row):
+def test_dialects_without_tools_give_the_same_tokens(tmp_path, row):
     corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [row]), tokenizer=tokenizer_with(AGENT))
     assert shown(corpus) == ["<go>user:a<end><go>assistant:«b<end>»<go>user:c\nd<end><go>assistant:«e<end>»"]

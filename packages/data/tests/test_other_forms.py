@@ -73,7 +73,7 @@ def test_a_template_gets_its_own_spelling(tmp_path, usual, other):
     ],
     ids=["other names", "parts padded with empty text", "a padded older call", "a padded part"],
 )
-def test_other_spellings_of_a_chat(tmp_path, messages):
+def test_other_spellings_of_a_chat_give_the_same_tokens(tmp_path, messages):
     assert shown(read(tmp_path, AGENT, messages)) == shown(read(tmp_path, AGENT, AGENTIC))
 
 
@@ -90,7 +90,7 @@ def test_tools_are_gathered_from_the_row_and_its_messages(tmp_path):
 
 
 @pytest.mark.parametrize("field", ["thought", "reasoning_details", "function_calls"])
-def test_reasoning_or_calls_in_a_field_that_nothing_reads(tmp_path, field):
+def test_reasoning_or_calls_in_a_field_that_nothing_reads_are_refused(tmp_path, field):
     with pytest.raises(ValueError, match=f"leaves out the '{field}' of message 2"):
         read(tmp_path, AGENT, [ASKED, ANSWERED | {field: "x"}])
 
@@ -126,7 +126,7 @@ def test_json_lines_under_another_name_are_refused(tmp_path, name):
 
 
 @pytest.mark.parametrize("content", ['text\tid\n"a\t1"\n', 'id\ttext\n1\t"a\n2"\tb\n'])
-def test_stray_quotes_in_different_columns_of_a_tsv(tmp_path, content):
+def test_stray_quotes_in_different_columns_of_a_tsv_are_refused(tmp_path, content):
     (tmp_path / "a.tsv").write_text(content)
     with pytest.raises(ValueError, match=r'a quote \("\) in line 2'):
         documents(tmp_path / "a.tsv")
@@ -141,8 +141,11 @@ def test_prose_has_splits_if_all_of_it_is_in_one(tmp_path, names):
         assert find_sources([str(tmp_path)], held_out=held_out).sources == [tmp_path / name]
 
 
-def test_a_data_set_in_the_home_folder_and_one_without_a_name(tmp_path, monkeypatch):
+def test_a_data_set_may_be_in_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert str(find_sources(["hf:~/rows::train"])) == f"hf:{tmp_path}/rows::train"
+
+
+def test_a_data_set_without_a_name_is_refused():
     with pytest.raises(ValueError, match="names no data set"):
         find_sources(["hf:"])

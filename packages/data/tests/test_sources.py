@@ -52,7 +52,7 @@ def test_a_folder_gives_its_training_data_and_a_glob_everything(tmp_path, taken,
     assert find_sources([f"{tmp_path}/**"], tmp_path / "run") == (sorted(taken + left_out), [], [])
 
 
-def test_a_data_set_by_name_config_and_split(tmp_path):
+def test_a_data_set_is_chosen_by_its_config_and_split(tmp_path):
     """A folder laid out like a repository of the hub."""
     files = {split: f"{split}.jsonl" for split in ("train", "test")}
     configs = [
@@ -94,7 +94,7 @@ def test_no_held_out_row_is_trained_however_it_is_named(tmp_path, data, held, tr
     assert "held out" in corpus.notes[0]
 
 
-def test_a_folder_without_a_training_split(tmp_path):
+def test_a_folder_without_a_training_split_serves_only_as_held_out_data(tmp_path):
     for name in ("val.jsonl", "test.jsonl"):
         (tmp_path / name).touch()
     assert find_sources([str(tmp_path)], held_out=True).sources == [tmp_path / "val.jsonl"]
@@ -115,7 +115,7 @@ def test_a_file_with_several_names_counts_once_and_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize("prefix", ["", "hf:"])
-def test_the_cache_goes_by_content(tmp_path, prefix):
+def test_the_cache_is_keyed_by_content(tmp_path, prefix):
     def read():
         return decoded(Corpus(find_sources([f"{prefix}{tmp_path}"]).sources, None, byte_tokenizer()))
 

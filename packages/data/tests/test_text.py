@@ -27,7 +27,7 @@ def json_lines(texts):
 
 
 @pytest.mark.parametrize(("codec", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
-def test_files_as_they_are_saved(tmp_path, codec, newline):
+def test_byte_order_marks_line_ends_and_empty_files_change_nothing(tmp_path, codec, newline):
     (tmp_path / "a [1].TXT").write_text(TEXTS[0], codec, newline=newline)
     (tmp_path / "b [2].JSONL").write_text(json_lines(TEXTS[1:]).replace("\n", "\n\n"), codec, newline=newline)
     (tmp_path / "run").mkdir()
@@ -38,12 +38,12 @@ def test_files_as_they_are_saved(tmp_path, codec, newline):
     assert decoded(corpus_of(tmp_path)) == TEXTS
 
 
-def test_parquet_and_globs(tmp_path):
+def test_a_parquet_file_is_read_once_through_a_glob_and_its_name(tmp_path):
     datasets.Dataset.from_dict({"text": TEXTS}).to_parquet(tmp_path / "rows.parquet")
     assert decoded(corpus_of(tmp_path / "**/*.parquet", tmp_path / "rows.parquet")) == TEXTS
 
 
-def test_rows_of_other_kinds(tmp_path):
+def test_json_and_csv_rows_keep_their_text_and_blank_ones_are_counted(tmp_path):
     given = [{"text": "2020-01-01", "score": float("nan")}, {"text": None, "more": [1]}]
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, given)).encode()))
     (tmp_path / "b.csv").write_text('ID , Text\r\n1,"two\r\nlines, quoted"\r\n2,007\r\n', newline="")
@@ -68,12 +68,12 @@ def test_rows_of_other_kinds(tmp_path):
         ("a.jsonl-00000-of-00002", bytes),
     ],
 )
-def test_compressed_and_split_files(tmp_path, name, compress):
+def test_compressed_and_numbered_files_are_read_as_rows(tmp_path, name, compress):
     (tmp_path / name).write_bytes(compress(json_lines(TEXTS).encode("utf-8-sig")))
     assert decoded(corpus_of(tmp_path)) == TEXTS
 
 
-def test_rows_that_are_tokens_already(tmp_path):
+def test_rows_of_token_ids_keep_their_labels_and_lose_their_padding(tmp_path):
     given = [
         {"input_ids": [5, 6, 7]},
         {"input_ids": [0, 8, 9, 0], "labels": [-100, -100, 9, 0]},
@@ -94,12 +94,12 @@ def test_rows_that_are_tokens_already(tmp_path):
 
 
 @pytest.mark.parametrize("text", ['[{"from": 1, "to": 2}]', "[]", "[citation needed]"])
-def test_text_that_only_looks_like_a_chat(tmp_path, text):
+def test_text_that_only_looks_like_a_chat_stays_text(tmp_path, text):
     rows = write_rows(tmp_path / "a.jsonl", [{"body": text}])
     assert decoded(Corpus([rows], "body", byte_tokenizer())) == [text]
 
 
-def test_a_prompt_and_its_completion(tmp_path):
+def test_only_the_completion_of_a_prompt_is_trained(tmp_path):
     corpus = corpus_of(write_rows(tmp_path / "a.jsonl", [{"text": None, "prompt": "1 + 1 =", "completion": " 2"}]))
     ids = byte_tokenizer().encode("1 + 1 = 2<|endoftext|>")
     assert documents_of(corpus) == [(ids, [-100] * 7 + ids[7:])]
@@ -132,7 +132,7 @@ def test_a_huge_text_file_is_never_in_memory(tmp_path):
 
 
 @pytest.mark.parametrize("content", [json_lines(["z" * 200]), json.dumps([{"text": "z"}] * 50, indent=1)])
-def test_a_row_or_array_past_the_limit(tmp_path, monkeypatch, content):
+def test_a_row_or_array_past_the_limit_is_refused(tmp_path, monkeypatch, content):
     monkeypatch.setattr(rows, "LARGEST_ROW", 100)
     (tmp_path / "a.json").write_text(content)
     with pytest.raises(ValueError, match="more than 100 characters"):
@@ -183,7 +183,7 @@ def test_an_unreadable_file_is_named(tmp_path, name, content, message):
         corpus_of(tmp_path)
 
 
-def test_a_source_without_files(tmp_path):
+def test_a_source_without_files_is_refused(tmp_path):
     with pytest.raises(ValueError, match="No file matches"):
         corpus_of(tmp_path / "*.txt")
 

@@ -93,7 +93,7 @@ def test_auto_map_comes_along_with_its_code(tmp_path):
 
 
 @on_ranks(1)
-def test_changes_in_memory_reach_the_config_in_the_sources_words(tmp_path):
+def test_changes_in_memory_reach_the_config_under_the_sources_keys(tmp_path):
     source = save_dense(tmp_path / "in", "qwen3_moe", **OLD_KEYS)
     config = AutoConfig.from_pretrained(source)
     config.rope_parameters["factor"], config.max_position_embeddings = 8.0, 512
@@ -105,6 +105,9 @@ def test_changes_in_memory_reach_the_config_in_the_sources_words(tmp_path):
     assert (written["rope_scaling"]["factor"], written["max_position_embeddings"]) == (8, 512)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").lm_head.out_features == 70
 
+
+@on_ranks(1)
+def test_a_config_without_a_source_leaves_out_the_layer_types_that_can_be_derived(tmp_path):
     export_pretrained(parallelize(tiny_model(), init_mesh()), tmp_path / "anew")
     assert "layer_types" not in read_json(tmp_path / "anew/config.json")
 
@@ -237,7 +240,7 @@ def test_an_adapter_is_refused_once_more_than_it_has_changed(tmp_path):
         model = parallelize(tiny_model(), init_mesh(), lora=LoraConfig(r=2))
         return model, Checkpoints(tmp_path / "saved", model, torch.optim.AdamW(model.parameters()))
 
-    (model, checkpoints), (resumed, again), (unfrozen, refusing) = build(), build(), build()
+    (model, checkpoints), (resumed, again), (unfrozen, _) = build(), build(), build()
     update_routing_bias(model, torch.arange(8).view(2, 4))
     checkpoints.save(1)
     again.resume()
@@ -246,8 +249,15 @@ def test_an_adapter_is_refused_once_more_than_it_has_changed(tmp_path):
     for each, changed in [(model, "the routing bias"), (resumed, "the routing bias"), (unfrozen, "model.norm.weight")]:
         with pytest.raises(ValueError, match=f"changed {changed}.*export_pretrained"):
             export_adapter(each, tmp_path / "out")
+
+
+@on_ranks(1)
+def test_a_checkpoint_is_refused_if_base_weights_train_beside_an_adapter(tmp_path):
+    model = parallelize(tiny_model(), init_mesh(), lora=LoraConfig(r=2))
+    model.model.norm.requires_grad_()
+    set_stage(model, "frozen")
     with pytest.raises(ValueError, match="would not be saved"):
-        refusing.save(2)
+        Checkpoints(tmp_path, model, torch.optim.AdamW(model.parameters())).save(1)
 
 
 @on_ranks(1)
@@ -287,7 +297,7 @@ def test_the_prediction_layer_gets_the_trained_embedding_and_head(tmp_path, tied
 
 
 @on_ranks(1)
-def test_a_stale_count_of_experts_is_named(tmp_path):
+def test_a_config_with_two_counts_of_experts_is_refused(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", num_experts=16)
     with pytest.raises(ValueError, match="num_experts=16 and n_routed_experts=4"):

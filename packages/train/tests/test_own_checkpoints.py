@@ -1,3 +1,5 @@
+"""`Checkpoints` in a training loop of the user's own."""
+
 import operator
 
 import pytest
@@ -17,8 +19,8 @@ STAGES = ["base", "dense", "sparse", "sparse"]
 
 
 def run(folder, steps, kind, wrapped=False, **options):
-    """Goes on from whatever the folder holds."""
-    mesh, model = init_mesh(cp=2), tiny_model()
+    """Train up to `steps`, resuming from the folder if it has a checkpoint."""
+    mesh, model = init_mesh(cp=2), tiny_model(num_hidden_layers=2)
     if kind == "main grad":
         model, options["mp_policy"] = model.bfloat16(), MixedPrecisionPolicy(apply_grad_on_fp32_main_grad=True)
     parallelize(model, mesh, lora=LoraConfig(r=2) if kind == "lora" else None, **options)
@@ -42,14 +44,15 @@ def run(folder, steps, kind, wrapped=False, **options):
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
-        checkpoints.save(step, scheduler.state_dict())
+        if step % 2 == 0:
+            checkpoints.save(step, scheduler.state_dict())
     return model
 
 
 @pytest.mark.parametrize("kind", ["adamw", "sgd", "main grad", "lora"])
 @on_ranks(2)
 def test_a_loop_resumes_to_the_weights_of_an_unbroken_one(tmp_path, kind):
-    """It stops in a stage that has frozen what has state, and resumes into one that thaws it."""
+    """It stops in a stage that freezes parameters with optimizer state, and resumes into one that trains them."""
     unbroken = run(tmp_path / "unbroken", 4, kind)
     run(tmp_path / "broken", 2, kind)
     resumed = run(tmp_path / "broken", 4, kind, wrapped=kind == "adamw", ep=2 if kind == "sgd" else 1)

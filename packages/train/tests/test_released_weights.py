@@ -19,7 +19,7 @@ from tests.support.stock_models import stored_weights, tiny_model
 IDS = torch.arange(140)[None] * 7 % 257  # past one entry of the heavily compressed layer
 
 
-def stock_model(folder):
+def transformers_model(folder):
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
     return model
@@ -57,7 +57,7 @@ def test_transformers_computes_the_trained_models_logits(tmp_path):
     logits, state = train_and_predict(model, mesh), {name: whole(each) for name, each in model.state_dict().items()}
     export_pretrained(model, tmp_path / "out")
     if dist.get_rank() == 0:
-        exported, stored = stock_model(tmp_path / "out"), stored_weights(tmp_path / "out")
+        exported, stored = transformers_model(tmp_path / "out"), stored_weights(tmp_path / "out")
         torch.testing.assert_close(exported.state_dict(), state, rtol=0, atol=0)
         assert_near(exported(IDS).logits, logits, 1e-4)
         assert all(torch.equal(stored[key], stored[own]) for key, own in copies.items())
@@ -72,10 +72,10 @@ def test_an_adapter_loads_in_peft_and_merges(tmp_path):
     export_adapter(model, tmp_path / "adapter")
     export_pretrained(model, tmp_path / "merged")
     if dist.get_rank() == 0:
-        adapted = PeftModel.from_pretrained(stock_model(tmp_path / "in"), tmp_path / "adapter")
+        adapted = PeftModel.from_pretrained(transformers_model(tmp_path / "in"), tmp_path / "adapter")
         assert_near(adapted(IDS).logits, logits, 1e-4)
     else:
-        assert_near(stock_model(tmp_path / "merged")(IDS).logits, logits, 1e-4)
+        assert_near(transformers_model(tmp_path / "merged")(IDS).logits, logits, 1e-4)
 
 
 @on_ranks(1)
@@ -85,7 +85,9 @@ def test_a_release_that_transformers_has_loaded_in_bf16_runs_and_exports(tmp_pat
     assert model(**shard_batch({"input_ids": IDS, "labels": IDS}, mesh)).loss.isfinite()
     state = {name: whole(each) for name, each in model.state_dict().items()}
     export_pretrained(model, tmp_path / "out")
-    torch.testing.assert_close(stock_model(tmp_path / "out").state_dict(), state, rtol=0, atol=0, check_dtype=False)
+    torch.testing.assert_close(
+        transformers_model(tmp_path / "out").state_dict(), state, rtol=0, atol=0, check_dtype=False
+    )
     assert "mtp.0.e_proj.weight" in stored_weights(tmp_path / "out")
 
 
@@ -102,4 +104,4 @@ def test_a_prediction_layer_under_another_prefix_is_carried_over(tmp_path):
     export_pretrained(load_pretrained(tmp_path / "in", init_mesh(cp=2)), tmp_path / "out")
     if dist.get_rank() == 0:
         torch.testing.assert_close({key: stored_weights(tmp_path / "out")[key] for key in layer}, layer)
-        torch.testing.assert_close(stock_model(tmp_path / "out").state_dict(), tiny_model("hy_v4").state_dict())
+        torch.testing.assert_close(transformers_model(tmp_path / "out").state_dict(), tiny_model("hy_v4").state_dict())

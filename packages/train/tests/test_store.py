@@ -1,3 +1,5 @@
+"""The files of checkpoints: damage, saves in the background, older formats and the log."""
+
 import errno
 import json
 import resource
@@ -15,6 +17,7 @@ from longshard.dtensor import init_mesh
 from longshard.train import Checkpoints, parallelize, set_stage, shard_batch
 from longshard.train.checkpoints import saving, state
 from longshard.train.checkpoints.log import StepLog
+from longshard.train.checkpoints.reader import CheckpointReader
 from longshard.train.checkpoints.store import Store
 from tests.support.compare import whole
 from tests.support.ranks import on_ranks
@@ -40,7 +43,7 @@ DAMAGE = {
 
 
 @on_ranks(1)
-def test_every_kind_of_damage_falls_back(tmp_path):
+def test_after_any_kind_of_damage_the_checkpoint_before_is_taken(tmp_path):
     store = Store(tmp_path, keep=2)
     save(store, 1)
     for damage in DAMAGE.values():
@@ -50,6 +53,11 @@ def test_every_kind_of_damage_falls_back(tmp_path):
         assert store.newest_intact(dist.group.WORLD, said.append) == (store.path(1), {"step": 1})
         assert "step-00000002 is damaged" in said[0]
     assert len(list(tmp_path.glob("damaged-*"))) == len(DAMAGE)
+
+
+@on_ranks(1)
+def test_the_last_checkpoint_is_never_set_aside(tmp_path):
+    save(store := Store(tmp_path, keep=2), 1)
     DAMAGE["no shard"](store.path(1))
     with pytest.raises(ValueError, match="Every checkpoint"):
         store.newest_intact(dist.group.WORLD, print)
@@ -112,6 +120,18 @@ def test_the_ranks_share_a_save_that_torch_itself_reads(tmp_path, sizes, ep):
     torch.testing.assert_close({key: read[key] for key in expected}, expected, rtol=0, atol=0)
     sizes = [file.stat().st_size for file in tmp_path.glob("step-*/*.distcp")]
     assert max(sizes) <= 0.35 * sum(sizes)
+
+
+@pytest.mark.parametrize("ep", [1, 2], ids=["replicas", "replicas and ep"])
+@on_ranks(4)
+def test_one_process_reads_any_rows_of_a_sharded_checkpoint(tmp_path, ep):
+    model = parallelize(tiny_model(num_hidden_layers=2).bfloat16(), init_mesh(dp_replicate=2), ep=ep)
+    Checkpoints(tmp_path, model, torch.optim.SGD(model.parameters())).save(1)
+    with CheckpointReader(tmp_path / "step-00000001") as checkpoint:
+        for name, tensor in model.state_dict().items():
+            inner = tuple(range(1, size - 1) for size in tensor.shape[:2])
+            expected = whole(tensor)[tuple(slice(1, -1) for _ in inner)]
+            torch.testing.assert_close(checkpoint.read(f"model/{name}", inner), expected, rtol=0, atol=0)
 
 
 @on_ranks(1)

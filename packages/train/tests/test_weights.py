@@ -55,29 +55,27 @@ def rewrite(folder, change, **config):
     ],
 )
 @on_ranks()
-def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
+def test_a_model_passes_exactly_through_loading_training_and_export(ranks, sizes, changes, saving, tmp_path):
     weight_files._CHUNK, weight_writer._FILE_BYTES, parallel_writer._MESSAGE_BYTES = 100, 10_000, 2_000
     options = {"offload_policy": CPUOffloadPolicy(), "activation_checkpointing": True, "ep": sizes.pop("ep", 1)}
-    mesh, stock, documents = init_mesh(**sizes), tiny_model(**changes), random_documents([25])
-    on_first_rank(stock.save_pretrained, tmp_path / "in", **saving)
+    mesh, reference, documents = init_mesh(**sizes), tiny_model(**changes), random_documents([25])
+    on_first_rank(reference.save_pretrained, tmp_path / "in", **saving)
     model = load_pretrained(tmp_path / "in", mesh, **options)
     model(**shard_batch(packed(documents), mesh)).loss.backward()
-    assert_same_gradients(model, one_process(stock, documents, "sparse").gradients)
+    assert_same_gradients(model, one_process(reference, documents, "sparse").gradients)
 
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE({"a": 0, "b": 1, "c": 2}, merges=[])))
     export_pretrained(model, tmp_path / "out", tokenizer=tokenizer)
     exported, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
-    assert exported.config.architectures == [type(stock).__name__]
+    assert exported.config.architectures == [type(reference).__name__]
     assert len(AutoTokenizer.from_pretrained(tmp_path / "out")) == 3
     torch.testing.assert_close(
         exported.state_dict(), {k: whole(t) for k, t in model.state_dict().items()}, rtol=0, atol=0
     )
     micro = shard_batch({"input_ids": documents[0]["input_ids"][None]}, mesh)
     assert_near(exported(documents[0]["input_ids"][None]).logits, unshard(model(**micro).logits, micro), 1e-5)
-    with pytest.raises(ValueError, match="not empty"):
-        export_pretrained(model, tmp_path / "out")
     weight_writer._FILE_BYTES = 2**30
     export_pretrained(model, tmp_path / "out", overwrite=True)
     sizes = [path.stat().st_size for path in tmp_path.glob("out/*.safetensors")]
@@ -86,38 +84,47 @@ def test_load_train_and_export(ranks, sizes, changes, saving, tmp_path):
     assert (tmp_path / "out/tokenizer.json").exists()
 
 
-def quantize(weights, widened, block=(5, 7)):
+@on_ranks(1)
+def test_a_folder_that_is_not_empty_is_refused_without_overwrite(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match="not empty"):
+        export_pretrained(parallelize(tiny_model(), init_mesh()), tmp_path)
+
+
+def quantize(weights, dequantized, block=(5, 7)):
     generator = torch.Generator().manual_seed(0)
     weights[PREDICTION] = torch.randn(9, 9, generator=generator)
     weights["model.layers.3.enorm.weight"] = torch.ones(9, dtype=torch.bfloat16)
-    widened.update(weights)
+    dequantized.update(weights)
     for key in [key for key, t in weights.items() if t.ndim == 2 and "proj" in key and "weights_proj" not in key]:
         rows, columns = weights[key].shape
         scale = 0.01 + torch.rand(-(-rows // block[0]), -(-columns // block[1]), generator=generator) / 50
         factors = torch.kron(scale, torch.ones(block))[:rows, :columns]
         weights[key], weights[f"{key}_scale_inv"] = (weights[key] / factors).to(torch.float8_e4m3fn), scale
-        widened[key] = weights[key].float() * factors
+        dequantized[key] = weights[key].float() * factors
 
 
 @on_ranks(3)
-def test_fp8_in_and_bf16_out_with_the_prediction_layer(tmp_path):
-    weight_files._CHUNK, widened = 100, {}
+def test_fp8_weights_are_exported_dequantized_with_their_prediction_layer(tmp_path):
+    weight_files._CHUNK, dequantized = 100, {}
     on_first_rank(tiny_model().save_pretrained, tmp_path / "in")
     config = {
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [5, 7]},
         "num_nextn_predict_layers": 1,
     }
-    on_first_rank(rewrite, tmp_path / "in", lambda weights: quantize(weights, widened), **config)
+    on_first_rank(rewrite, tmp_path / "in", lambda weights: quantize(weights, dequantized), **config)
     mesh = init_mesh(cp=3)
     export_pretrained(load_pretrained(tmp_path / "in", mesh), tmp_path / "fp32")
-    export_pretrained(load_pretrained(tmp_path / "in", mesh), tmp_path / "narrowed", dtype=torch.bfloat16)
+    export_pretrained(load_pretrained(tmp_path / "in", mesh), tmp_path / "downcast", dtype=torch.bfloat16)
     export_pretrained(load_pretrained(tmp_path / "in", mesh, dtype=torch.bfloat16), tmp_path / "bf16")
     if dist.get_rank() == 0:
-        torch.testing.assert_close(stored_weights(tmp_path / "fp32"), widened, rtol=0, atol=0)
-        wide = ("mlp.gate.weight", "e_score_correction_bias", "weights_proj.weight")
-        narrow = {key: tensor if key.endswith(wide) else tensor.bfloat16() for key, tensor in widened.items()}
-        for name in ("narrowed", "bf16"):
-            torch.testing.assert_close(stored_weights(tmp_path / name), narrow, rtol=0, atol=0)
+        torch.testing.assert_close(stored_weights(tmp_path / "fp32"), dequantized, rtol=0, atol=0)
+        kept_in_fp32 = ("mlp.gate.weight", "e_score_correction_bias", "weights_proj.weight")
+        in_bf16 = {
+            key: tensor if key.endswith(kept_in_fp32) else tensor.bfloat16() for key, tensor in dequantized.items()
+        }
+        for name in ("downcast", "bf16"):
+            torch.testing.assert_close(stored_weights(tmp_path / name), in_bf16, rtol=0, atol=0)
             config = json.loads((tmp_path / name / "config.json").read_text())
             assert (config["dtype"], config["num_nextn_predict_layers"]) == ("bfloat16", 1)
             assert "quantization_config" not in config
@@ -164,7 +171,7 @@ def test_four_ranks_write_a_quarter_each_of_a_model_that_fits_one_file(
 ):
     mesh, opened = init_mesh(cp=2, dp_replicate=replicas), set()
     lora = LoraConfig(**options.pop("lora")) if "lora" in options else None
-    stage = "base" if model_type == "qwen3" else "frozen"  # stock transformers leaves added indexers out
+    stage = "base" if model_type == "qwen3" else "frozen"  # transformers leaves added indexers out
     model = parallelize(tiny_model(model_type, **changes), mesh, stage=stage, lora=lora, **options)
 
     def note(event, arguments):

@@ -38,14 +38,30 @@ def keep_frequencies_exact(rotary: nn.Module, config: PreTrainedConfig) -> None:
 
 
 def rotate_halves(tensor: Tensor, angles: Angles) -> Tensor:
-    """Rotate channel `i` of the first half with channel `i` of the second."""
+    """Rotate channel `i` of the first half with channel `i` of the second.
+
+    Args:
+        tensor: The heads, `[B, S, heads, width]`.
+        angles: The cosines and the sines, `[B, S, R]` each. The first `R` channels are rotated.
+
+    Returns:
+        The rotated heads, in the shape and the dtype of `tensor`.
+    """
     half = angles[0].shape[-1] // 2
     x, y, rest = tensor.split([half, half, tensor.shape[-1] - 2 * half], -1)
     return _rotate(x, y, rest, angles)
 
 
 def rotate_pairs(tensor: Tensor, angles: Angles) -> Tensor:
-    """Rotate neighbouring channels together. They come out as two halves, which changes no dot product."""
+    """Rotate neighbouring channels together. They come out as two halves, which changes no dot product.
+
+    Args:
+        tensor: The heads, `[B, S, heads, width]`.
+        angles: The cosines and the sines, `[B, S, R]` each. The first `R` channels are rotated.
+
+    Returns:
+        The rotated heads, in the shape and the dtype of `tensor`.
+    """
     width = angles[0].shape[-1]
     pairs, rest = tensor.split([width, tensor.shape[-1] - width], -1)
     x, y = pairs.unflatten(-1, (-1, 2)).unbind(-1)

@@ -113,6 +113,9 @@ class Output:
         # A checkpoint from before the current data has no position in it.
         if self.has_new_data or steps_done < self.record["data_since"]:
             self.record["data_since"] = steps_done
+        # After a fall back to an earlier checkpoint, a stable rate must not be held at what its later decay reached.
+        if self.grown and steps_done < self.grown.step and self._settings_before["--schedule"] != Schedule.COSINE:
+            self.record["grown"] = None
         if (options := self._options).steps > self._steps_before:
             schedule, decay = Schedule(self._settings_before["--schedule"]), self._settings_before.get("--decay")
             shorter = phases(replace(options, steps=self._steps_before, schedule=schedule, decay=decay), self.grown)[-1]
