@@ -117,7 +117,7 @@ def test_the_adapter_is_the_one_that_the_run_exported(tmp_path, runs, name):
 
 def test_experts_that_were_split_by_rows_are_joined(tmp_path, text):
     """Two experts on three ranks are split by their rows."""
-    tiny_model(vocab_size=257, n_routed_experts=2, moe_intermediate_size=6).save_pretrained(tmp_path / "start")
+    tiny_model(vocab_size=257, n_routed_experts=2, moe_intermediate_size=12).save_pretrained(tmp_path / "start")
     flags = {"model": tmp_path / "start", "tokenizer": "bytes", "data": text, "seq_len": 24, "recall": False}
     train_forked(tmp_path / "run", ranks=3, cp=3, steps=1, **flags)
     assert_same_export(exported(tmp_path / "run", tmp_path / "out"), tmp_path / "run/model")

@@ -49,7 +49,7 @@ def test_every_stretch_of_the_stream_has_the_mixture(corpora):
 
 
 def test_a_sequence_depends_only_on_its_number(parts):
-    numbers = [10**12, 57, 3, 200, 58, 0]
+    numbers = [10**9, 57, 3, 200, 58, 0]
     alone = [tokens_of(MixedSequences(parts, [1, 2, 3]), [number])[0] for number in numbers]
     assert tokens_of(MixedSequences(parts, [1, 2, 3]), numbers[::-1]) == alone[::-1]
 

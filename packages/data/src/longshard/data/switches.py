@@ -38,7 +38,7 @@ def is_trained(row: Row, document_columns: tuple[str, ...], notes: Counter[str],
         elif isinstance(value, str):
             value = _SPELLINGS.get(value.strip().lower(), value)
         if value == 0:
-            notes[f"rows are skipped because their {column!r} turns them off"] += 1
+            notes[f"rows are skipped because their {name!r} turns them off"] += 1
             return False
         if value in (1, None) or (column == "loss_mask" and _holds_token_ids(row, document_columns[0])):
             continue
