@@ -1,4 +1,4 @@
-"""The README's job on a real model, and its held-out loss beside dense attention's and a window's."""
+"""The tutorial's job on a real model, and its held-out loss with dense, top-k and sliding-window attention."""
 
 import json
 import subprocess
@@ -20,7 +20,9 @@ from ..python_manual import write_manual
 from .measure import alone, check
 
 SINKS = 4
-"""The window keeps the first keys too. Without them a model that was trained dense falls apart."""
+"""The window also keeps so many of the first keys. A model that was trained with dense attention fails without them."""
+# The tutorial's paths, so that its output and its Python blocks can be taken from a run of this benchmark.
+_TEXT, _RUNS = Path("manual"), Path("runs")
 
 
 def pretrained(
@@ -38,26 +40,27 @@ def pretrained(
     with tempfile.TemporaryDirectory() as temporary:
         if keep:
             keep.mkdir(parents=True)
-        folder = keep or Path(temporary)
-        write_manual(folder)
-        _longshard("convert", model=model, output=folder / "converted", topk=topk)
+        folder = (keep or Path(temporary)).resolve()
+        source = Path(model).resolve() if Path(model).exists() else model
+        write_manual(folder / _TEXT)
+        _longshard(folder, "convert", model=source, output=_RUNS / "smol-converted", topk=topk)
         steps = {"dense_steps": dense_steps, "steps": dense_steps + sparse_steps}
-        data = {"data": folder / "train.jsonl", "seq_len": seq_len, "packing": packing, "cp": cp}
-        _longshard("train", model=folder / "converted", output=folder / "run", **data, **steps)
+        data = {"data": _TEXT / "train.jsonl", "seq_len": seq_len, "packing": packing, "cp": cp}
+        _longshard(folder, "train", model=_RUNS / "smol-converted", output=_RUNS / "smol", **data, **steps)
         for length in eval_len:
             _compare(folder, length, topk, cp)
 
 
 def _compare(folder: Path, length: int, topk: int, cp: int) -> None:
-    model, data = folder / "run/model", folder / "held-out.jsonl"
+    """Print a table of the three losses by position. The JSON files replace those of an earlier length."""
+    model, data = _RUNS / "smol/model", _TEXT / "held-out.jsonl"
 
-    def evaluate(stage: str, *switches: str) -> Any:
-        file = folder / f"{stage}-{length}.json"
-        _longshard("eval", *switches, model=model, data=data, seq_len=length, stage=stage, cp=cp, json=file)
-        return json.loads(file.read_text())
+    def evaluate(stage: str, file: Path, *switches: str) -> Any:
+        _longshard(folder, "eval", *switches, model=model, data=data, seq_len=length, stage=stage, cp=cp, json=file)
+        return json.loads((folder / file).read_text())
 
-    dense, sparse = evaluate("base", "--no-recall"), evaluate("frozen")
-    sums = torch.tensor(alone(_window_losses, model, data, length, topk))
+    dense, sparse = evaluate("base", _RUNS / "dense.json", "--no-recall"), evaluate("frozen", _RUNS / "sparse.json")
+    sums = torch.tensor(alone(_window_losses, folder / model, folder / data, length, topk))
     rows = [
         (f"{a['start']:,} to {a['stop'] - 1:,}", a, b, float(sums[a["start"] : a["stop"]].sum()))
         for a, b in zip(dense["loss_by_position"], sparse["loss_by_position"], strict=True)
@@ -73,7 +76,7 @@ def _compare(folder: Path, length: int, topk: int, cp: int) -> None:
 
 @torch.no_grad()
 def _window_losses(folder: Path, data: Path, length: int, size: int) -> list[float]:
-    """The sum of the losses at each position, from transformers' model with its attention held to a window."""
+    """Return the sum of the losses at each position, from transformers' model with attention limited to a window."""
 
     def attend(_module: object, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any) -> Any:
         positions, slots = torch.arange(query.shape[2])[:, None], torch.arange(size)
@@ -94,9 +97,9 @@ def _window_losses(folder: Path, data: Path, length: int, size: int) -> list[flo
     return sums.tolist()
 
 
-def _longshard(command: str, *switches: str, **flags: object) -> None:
+def _longshard(folder: Path, command: str, *switches: str, **flags: object) -> None:
     words = [command, *switches, *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]
     print("longshard", *words, flush=True)
     began = time.perf_counter()
-    subprocess.run([Path(sys.executable).with_name("longshard"), *words], check=True)
+    subprocess.run([Path(sys.executable).with_name("longshard"), *words], cwd=folder, check=True)
     print(f"It took {time.perf_counter() - began:.0f} s.", flush=True)
