@@ -1,4 +1,4 @@
-"""The manual's commands. A repeated flag takes its last value, which is how they are made small."""
+"""Run the manual's commands. A repeated flag takes its last value, which is how the tests make them small."""
 
 import json
 import os
@@ -19,19 +19,28 @@ from longshard.cli import app
 from longshard.data import byte_tokenizer
 from tests.support.command import read_metrics
 from tests.support.dense_models import save_dense
-from tests.support.manual import DOCS, PAGES, blocks
+from tests.support.manual import DOCS, PAGES, blocks, run_page, shell_lines
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stock_models import tiny_model
 
 ROOT = DOCS.parent
-LINES = [line for page in PAGES for block in blocks("sh", page) for line in block.replace("\\\n", "").splitlines()]
+# The pages on the trainers and on adding a model type have tests of their own.
+OTHER_PAGES = [page for page in PAGES if page not in ("trainers", "add-a-model")]
 SMALL = "--cp 2 --seq-len 80 --steps 3 --base-steps 1 --dense-steps 1 --device cpu"
 SMALLER = {"train": SMALL, "convert": "--topk 8", "eval": "--seq-len 80 --sequences 2 --device cpu"}
+ENDINGS = {
+    "convert": "The converted model is in",
+    "train": "The trained model is in",
+    "eval": "perplexity",
+    "plan": "It fits",
+    "verify": "checks match",
+}
 VARIABLES = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def lines_of(program):
-    return [line.partition("#")[0].strip() for line in LINES if line.startswith(f"{program} ")]
+def lines_of(program, pages=OTHER_PAGES):
+    """The commands that start `program`, in order and without repeats."""
+    return list(dict.fromkeys(line for page in pages for line in shell_lines(page) if line.split()[0] == program))
 
 
 def write_inputs(model, data):
@@ -41,47 +50,68 @@ def write_inputs(model, data):
     (data / "counting.txt").write_text(" ".join(map(str, range(200))))
 
 
-def write_the_real_job(folder):
+def run_on_ranks(words):
+    """Run a `longshard` command on the ranks of this test, as if torchrun had started them."""
+    dist.barrier()
+    if words[0] == "convert" and dist.get_rank() > 0:  # it runs in one process
+        return
+    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    with mock.patch.object(dist, "destroy_process_group"), mock.patch("datasets.config.HF_DATASETS_CACHE", Path.cwd()):
+        result = CliRunner().invoke(app, words + SMALLER.get(words[0], "").split())
+    assert result.exit_code == 0, result.output
+    assert dist.get_rank() > 0 or ENDINGS[words[0]] in result.stdout
+
+
+def test_every_program_in_the_manual_is_run_here():
+    """The tools are not: they install the project, and then run these tests, MkDocs or `longshard train`."""
+    programs = {line.split()[0] for page in OTHER_PAGES for line in shell_lines(page)}
+    assert programs == {"longshard", "torchrun", "pip", "python", "tools/demo", "tools/docs", "tools/check"}
+
+
+def prepare_the_tutorial():
     """A folder with the hub model's name is found first, so nothing is downloaded."""
-    byte_tokenizer().save_pretrained(save_dense(folder / "HuggingFaceTB/SmolLM2-135M", vocab_size=257))
+    byte_tokenizer().save_pretrained(save_dense(Path("HuggingFaceTB/SmolLM2-135M"), vocab_size=257))
     (line,) = lines_of("python")
-    subprocess.run([sys.executable, ROOT / line.split()[1]], cwd=folder, check=True)
-
-
-def test_no_line_is_left_out():
-    """The two tools install the project. One runs these tests, and the other is `longshard train` at length."""
-    assert {line.split()[0] for line in LINES} == {
-        "longshard",
-        "torchrun",
-        "pip",
-        "python",
-        "tools/demo",
-        "tools/check",
-    }
+    subprocess.run([sys.executable, ROOT / line.split()[1]], check=True)
 
 
 @on_ranks(2)
-def test_the_longshard_commands(tmp_path):
-    on_first_rank(write_inputs, tmp_path / "my-model", tmp_path / "my-texts")
-    on_first_rank(write_the_real_job, tmp_path)
+def test_the_tutorial_runs_from_a_dense_model_to_generated_text(tmp_path):
     os.chdir(tmp_path)
-    os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2")
-    endings = {"train": "The trained model is in", "plan": "It fits", "verify": "checks match"}
-    endings |= {"convert": "The converted model is in", "eval": "perplexity"}
-    commands = [shlex.split(line)[1:] for line in lines_of("longshard")]
-    assert {words[0] for words in commands} == endings.keys()
-    with mock.patch.object(dist, "destroy_process_group"), mock.patch("datasets.config.HF_DATASETS_CACHE", tmp_path):
-        for words in commands:
-            dist.barrier()
-            if words[0] == "convert" and dist.get_rank() > 0:  # it runs in one process
-                continue
-            result = CliRunner().invoke(app, words + SMALLER.get(words[0], "").split())
-            assert result.exit_code == 0, result.output
-            assert dist.get_rank() > 0 or endings[words[0]] in result.stdout
+    on_first_rank(prepare_the_tutorial)
+    for line in lines_of("longshard", ["tutorial"]):
+        run_on_ranks(shlex.split(line)[1:])
+    if dist.get_rank() == 0:
+        page = run_page("tutorial")
+        assert [len(axes.lines) for axes in page.figure.axes] == [1, 2]
+        assert len(page.tokens) == 540
+
+
+@on_ranks(2)
+def test_the_other_pages_longshard_commands_succeed(tmp_path):
+    os.chdir(tmp_path)
+    on_first_rank(write_inputs, Path("my-model"), Path("my-texts"))
+    for line in lines_of("longshard"):
+        if line not in shell_lines("tutorial"):
+            run_on_ranks(shlex.split(line)[1:])
+
+
+@on_ranks(2)
+def test_the_model_types_that_the_manual_adds_pass_its_checks(tmp_path):
+    *parts, save_tiny_models, check_export = blocks("python", "add-a-model")
+    os.chdir(tmp_path)
+    on_first_rank(Path("my_types.py").write_text, "\n".join(parts))
+    on_first_rank(exec, save_tiny_models, {})
+    sys.path.insert(0, str(tmp_path))
+    __import__("my_types")
+    for line in shell_lines("add-a-model"):
+        run_on_ranks(shlex.split(line.partition("my_types.py")[2]))
+    dist.barrier()
+    exec(check_export, {})
 
 
 def test_the_launch_on_two_machines(tmp_path):
-    """Here, two launchers on one."""
+    """Both launchers run on this machine."""
     write_inputs(tmp_path / "MODEL", tmp_path / "DATA")
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"127.0.0.1:{free.getsockname()[1]}"
@@ -110,7 +140,7 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("pip ")], ids=lambda line: line.split()[2])
+@pytest.mark.parametrize("line", lines_of("pip"), ids=lambda line: line.split()[2])
 def test_the_ways_to_install(clone, line):
     command = line.replace("URL", clone.as_uri()).replace("install", "install --dry-run --quiet --report -", 1)
     printed = subprocess.check_output(["bash", "-c", command], cwd=clone, env=os.environ | VARIABLES, timeout=300)

@@ -11,6 +11,7 @@ HELD_OUT = ("specialnames", "types")  # each has over 8,192 tokens
 
 
 def write_manual(folder: Path) -> None:
+    """Write train.jsonl and held-out.jsonl to `folder`, with one topic on each line."""
     folder.mkdir(parents=True, exist_ok=True)
     seen = set[tuple[str, ...]]()
     with (folder / "train.jsonl").open("w") as train, (folder / "held-out.jsonl").open("w") as held_out:

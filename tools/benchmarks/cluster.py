@@ -1,4 +1,4 @@
-"""One rank of a full-size run on the tests' pretend accelerator, beside what `longshard plan` predicts."""
+"""Simulate one rank of a full-size run on the tests' pretend accelerator, and compare it with `longshard plan`."""
 
 import sys
 from typing import Annotated, Any
@@ -38,7 +38,7 @@ def cluster(
     layers: Annotated[int, typer.Option(min=0, help="Fewer layers, for a quicker run; 0 for all.")] = 0,
     only: Annotated[str, typer.Option(help="Run the cases that have this in their name.")] = "",
 ) -> None:
-    """Simulated memory, bytes and host waits of a step at full size. It computes shapes alone, and measures no time."""
+    """Count a full-size step's memory, bytes sent and host waits. It computes only shapes, and measures no time."""
     if not (names := [name for name in CASES if only in name]):
         raise typer.BadParameter(f"No case has this in its name. They are: {'; '.join(CASES)}.", param_hint="--only")
     if misses := [f"{name}: {miss}" for name in names for miss in _misses(name, layers)]:
@@ -66,10 +66,10 @@ def _misses(name: str, layers: int) -> list[str]:
         errors["pinned memory"] = host_memory(job).activations / job.devices_per_machine / log.pinned_peak - 1
         print(f"  pinned {log.pinned_peak / _GIB:.1f} GiB, plan {errors['pinned memory']:+.1%}", flush=True)
     if run.popular != 1:
-        del errors["traffic"]  # the plan's is that of the mean rank, and this one returns its popular expert's results
+        del errors["traffic"]  # the plan is for the mean rank, and this rank returns its popular expert's results
     targets = {f"the plan's {kind} is off by {error:+.1%}": abs(error) <= _TOLERANCE for kind, error in errors.items()}
     targets |= {
-        "the hosts meet inside a layer": stalls.host_collectives == 0,
+        "a layer has a collective between the hosts": stalls.host_collectives == 0,
         "the host waits more than once in a layer": stalls.waits_in_a_layer <= 1,
         "the host waits in backward": stalls.waits_in_backward == 0,
         f"it does not fit in {USABLE:.0%} of 80 GiB": name != _LONG or log.peak <= USABLE * 80 * _GIB,

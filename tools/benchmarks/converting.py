@@ -22,7 +22,7 @@ CASES = {
 
 
 def convert() -> None:
-    """The time and the peak memory of converting dense models of real widths, each in one file of bf16."""
+    """Measure the time and the peak memory of converting dense models of real widths, each in one file of bf16."""
     for name, (model_type, changes) in CASES.items():
         with tempfile.TemporaryDirectory() as temporary:
             dense, sparse = Path(temporary, "dense"), Path(temporary, "sparse")
@@ -38,7 +38,7 @@ def _convert(dense: Path, sparse: Path) -> Cost:
 
 
 def _save_random(folder: Path, model_type: str, settings: dict[str, object]) -> float:
-    """Returns the weights' GiB."""
+    """Save a model with random weights, and return their size in GiB."""
     config = AutoConfig.for_model(model_type, **settings)
     config.save_pretrained(folder)
     with torch.device("meta"):

@@ -1,4 +1,4 @@
-"""`longshard train` under torchrun on two hosts, each a network namespace, beside the same run on one."""
+"""Run `longshard train` under torchrun on two hosts, each of which is a network namespace."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _FLAGS = "--cp 2 --ep 2 --device cpu --steps 12 --base-steps 4 --dense-steps 4 -
 
 
 def hosts() -> None:
-    """The losses of a run across two hosts, beside those on one. It needs root and iproute2."""
+    """Compare the losses of a run across two hosts with those on one. It needs root and iproute2."""
     command = [str(Path(sys.executable).with_name("longshard")), "train", *_FLAGS.split(), "--output"]
     names = [f"longshard-{os.getpid()}-{host}" for host in (0, 1)]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -29,8 +29,8 @@ def hosts() -> None:
         for host, name in enumerate(names):
             for words in ("link set lo up", "link set wire up", f"address add 192.0.2.{host + 1}/24 dev wire"):
                 _ip(f"-netns {name} {words}")
-            place = f"--nnodes 2 --node-rank {host} --master-addr 192.0.2.1 --nproc-per-node 1 --no-python"
-            words = ["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run", *place.split()]
+            placement = f"--nnodes 2 --node-rank {host} --master-addr 192.0.2.1 --nproc-per-node 1 --no-python"
+            words = ["ip", "netns", "exec", name, sys.executable, "-m", "torch.distributed.run", *placement.split()]
             variables = os.environ | {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
             launchers.append(subprocess.Popen([*words, *command, f"{folder}/two"], env=variables))
             stack.callback(launchers[-1].terminate)

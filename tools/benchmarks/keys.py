@@ -39,16 +39,16 @@ _KEYS_DOMINATE = {
 
 class _Step(NamedTuple):
     sent: int
-    """Bytes, by all ranks, with the parameters and the packets' headers."""
+    """The bytes that all ranks sent, including the parameters and the packets' headers."""
     held: int
-    """Bytes of all layers' fetched keys on this rank."""
+    """The bytes of all layers' fetched keys on this rank."""
     gradient: np.ndarray
 
 
 def keys(
     tokens: int = 16384, documents: int = 48, ranks: int = 4, inside: Annotated[bool, typer.Option(hidden=True)] = False
 ) -> None:
-    """A step's bytes and keys on packed documents, beside gathering all keys. It needs root, unshare and iproute2."""
+    """Compare fetching only the visible keys with gathering all keys. It needs root, unshare and iproute2."""
     own_loopback(inside)
     lengths = random_lengths(tokens, documents)
     everything, visible = (on_ranks(ranks, _step, lengths, gathers_all) for gathers_all in (True, False))
@@ -78,7 +78,7 @@ def keys(
 
 
 def random_lengths(tokens: int, documents: int) -> list[int]:
-    """Documents between random cuts, so of very unlike lengths."""
+    """Return the lengths of documents between random cuts, which differ widely."""
     return np.diff([0, *sorted(random.Random(0).sample(range(1, tokens), documents - 1)), tokens]).tolist()
 
 

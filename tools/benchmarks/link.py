@@ -1,4 +1,4 @@
-"""What crosses the network, and how much of the wait for it compute hides. It runs on a loopback of its own."""
+"""What crosses the network, and how much of the wait for it compute hides. It runs in its own network namespace."""
 
 import os
 import subprocess
@@ -38,11 +38,11 @@ def link(
     overlap: bool = True,
     inside: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Bytes sent beside the minimum, and overlap on a slow link. It needs root, unshare and iproute2."""
+    """Measure the bytes sent, and the overlap on a slow link. It needs root, unshare and iproute2."""
     own_loopback(inside)
     for ranks in (2, 4) if keys else ():
-        there, back = on_ranks(ranks, _bytes_over_minimum)[0]
-        print(f"{ranks} ranks: a gather sends {there:.3f}x the minimum, and its gradient exchange {back:.3f}x")
+        forward, backward = on_ranks(ranks, _bytes_over_minimum)[0]
+        print(f"{ranks} ranks: a gather sends {forward:.3f}x the minimum, and its gradient exchange {backward:.3f}x")
     if experts:
         _report_experts_bytes(tokens)
     if not overlap:
@@ -58,10 +58,10 @@ def link(
 def _report_keys_overlap(tokens: int) -> None:
     for name, build in (("styles", styled_layer), ("parallelize", _model)):
         (sync, expected), (overlapped, found) = (on_ranks(2, _time, build, tokens, each)[0] for each in (False, True))
-        for way, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
+        for direction, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
             share = (plain.waiting - ours.waiting) / min(plain.waiting, ours.computing)
             print(
-                f"{name} {way}: {plain.seconds:.2f} s sync, {ours.seconds:.2f} s async. Of a transfer of "
+                f"{name} {direction}: {plain.seconds:.2f} s sync, {ours.seconds:.2f} s async. Of a transfer of "
                 f"{plain.waiting:.2f} s, {ours.computing:.2f} s of compute leave {ours.waiting:.2f} s: "
                 f"{share:.0%} hidden"
             )
@@ -77,7 +77,7 @@ def _report_experts_bytes(tokens: int) -> None:
         f"A checkpointed step with 8 of 16 experts a token, 2 MoE layers and {tokens:,} tokens a rank sends "
         f"{total / 2**20:.1f} MiB with ep=2, parameters included, and {others / 2**20:.1f} MiB with ep=1. "
         f"That is {total / hidden_states:.2f} hidden states a token and layer, or {total / hidden_states / naive:.3f} "
-        f"of the {naive:.0f} that six trips with a row for each expert would send"
+        f"of the {naive:.0f} that six transfers with a row for each expert would send"
     )
     check("the gradients differ by", distance(found, expected), 1e-4)
 
@@ -86,10 +86,10 @@ def _report_experts_overlap(tokens: int) -> None:
     for name, checkpointed in (("experts", False), ("checkpointed experts", True)):
         build = partial(_moe_block, checkpointed=checkpointed)
         (sync, expected), (overlapped, found) = (on_ranks(2, _time, build, tokens, each)[0] for each in (False, True))
-        for way, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
+        for direction, plain, ours in zip(("forward", "backward"), sync, overlapped, strict=True):
             computing = plain.seconds - plain.waiting
             print(
-                f"{name} {way}: a transfer of {plain.waiting:.2f} s and {computing:.2f} s of compute take "
+                f"{name} {direction}: a transfer of {plain.waiting:.2f} s and {computing:.2f} s of compute take "
                 f"{ours.seconds:.2f} s together: {(plain.seconds - ours.seconds) / min(plain.waiting, computing):.0%} "
                 "of the lesser hidden"
             )
@@ -104,7 +104,7 @@ def own_loopback(inside: bool) -> None:
 
 
 def bytes_sent() -> int:
-    """By all ranks so far, with their packets' headers."""
+    """Return the bytes that all ranks have sent so far, including their packets' headers."""
     dist.barrier()
     line = next(line for line in Path("/proc/net/dev").read_text().splitlines() if line.strip().startswith("lo:"))
     dist.barrier()
@@ -124,7 +124,7 @@ def _bytes_over_minimum() -> tuple[float, float]:
 
 
 def _bytes_of_a_step(tokens: int, ep: int) -> tuple[int, np.ndarray]:
-    """Each rank has documents of its own, so no keys travel."""
+    """Return the bytes sent and the gradients. Each rank has documents of its own, so no keys travel."""
     mesh, model = init_mesh(device_type="cpu"), build_model(**EXPERTS)
     parallelize(model, mesh, ep=ep, activation_checkpointing=True)
     input_ids = torch.randint(256, (2, tokens // 128, 128))[dist.get_rank()]
@@ -135,8 +135,8 @@ def _bytes_of_a_step(tokens: int, ep: int) -> tuple[int, np.ndarray]:
 
 
 def _moe_block(tokens: int, overlapped: bool, checkpointed: bool) -> tuple[torch.nn.Module, Step]:
-    """One block without FSDP, with experts so wide that compute and transfer take about equally long."""
-    _Clock.at_once = not overlapped
+    """Build one MoE block without FSDP, with experts so wide that compute and transfer take about equally long."""
+    _TimedWork.synchronous = not overlapped
     model = build_model(**EXPERTS, num_hidden_layers=1, moe_intermediate_size=1024)
     replace_experts(model, spec_of(model.config), "cpu", init_mesh(cp=2, device_type="cpu")["cp"])
     block, hidden = model.model.layers[0].mlp, torch.randn(2, 1, tokens // 2, SHAPE["hidden_size"])[dist.get_rank()]
@@ -145,8 +145,8 @@ def _moe_block(tokens: int, overlapped: bool, checkpointed: bool) -> tuple[torch
 
 
 def _model(tokens: int, overlapped: bool) -> tuple[torch.nn.Module, Step]:
-    """It has no sync form, so for that every transfer is made to end before its start returns."""
-    _Clock.at_once = not overlapped
+    """Build a parallelized model. It has no synchronous mode, so for that each transfer is awaited at its start."""
+    _TimedWork.synchronous = not overlapped
     mesh, input_ids = init_mesh(cp=2, device_type="cpu"), torch.arange(tokens)[None] * 7 % 251
     model, micro = parallelize(build_model(), mesh), shard_batch({"input_ids": input_ids, "labels": input_ids}, mesh)
     return model, lambda: model(**micro).loss
@@ -156,18 +156,22 @@ class _Phase(NamedTuple):
     seconds: float
     waiting: float
     computing: float
-    """While a transfer had been started, and not yet waited for."""
+    """The seconds of compute while a transfer was in flight."""
 
 
-class _Clock:
-    """Stands in for a transfer's work, and adds up both times."""
+class _TimedWork:
+    """A proxy for a transfer's `Work`, which adds up the time spent waiting and the time in flight."""
 
-    at_once, pending, since, waiting, open = False, 0, 0.0, 0.0, 0.0
+    synchronous = False
+    pending = 0
+    since = waiting = in_flight = 0.0
 
     def __init__(self, work: dist.Work) -> None:
         self._work: dist.Work | None = work
-        _Clock.since, _Clock.pending = _Clock.since if _Clock.pending else time.perf_counter(), _Clock.pending + 1
-        if _Clock.at_once:
+        if not _TimedWork.pending:
+            _TimedWork.since = time.perf_counter()
+        _TimedWork.pending += 1
+        if _TimedWork.synchronous:
             self.wait()
 
     def wait(self) -> None:
@@ -175,23 +179,24 @@ class _Clock:
             began = time.perf_counter()
             self._work.wait()
             self._work, now = None, time.perf_counter()
-            _Clock.waiting, _Clock.open = _Clock.waiting + now - began, _Clock.open + now - _Clock.since
-            _Clock.since, _Clock.pending = now, _Clock.pending - 1
+            _TimedWork.waiting += now - began
+            _TimedWork.in_flight += now - _TimedWork.since
+            _TimedWork.since, _TimedWork.pending = now, _TimedWork.pending - 1
 
 
 def _time(
     build: Callable[[int, bool], tuple[torch.nn.Module, Step]], tokens: int, overlapped: bool
 ) -> tuple[list[_Phase], np.ndarray]:
-    """Forward and backward, as the mean over both ranks and the median of five steps."""
+    """Return the times of forward and backward, as the ranks' mean and five steps' median, and the gradients."""
     plain = pending.Transfer.__init__
-    pending.Transfer.__init__ = lambda self, work, unpack: plain(self, work and _Clock(work), unpack)
+    pending.Transfer.__init__ = lambda self, work, unpack: plain(self, work and _TimedWork(work), unpack)
     (model, forward), steps, loss = build(tokens, overlapped), [], []
 
     def phase(work: Callable[[], object]) -> list[float]:
         dist.barrier()
-        _Clock.waiting, _Clock.open, began = 0.0, 0.0, time.perf_counter()
+        _TimedWork.waiting, _TimedWork.in_flight, began = 0.0, 0.0, time.perf_counter()
         work()
-        return [time.perf_counter() - began, _Clock.waiting, _Clock.open - _Clock.waiting]
+        return [time.perf_counter() - began, _TimedWork.waiting, _TimedWork.in_flight - _TimedWork.waiting]
 
     for _ in range(6):
         model.zero_grad()

@@ -1,4 +1,4 @@
-"""Indexer, attention and loss, forward and backward, beside megatron-core's DSA on the same tensors."""
+"""Compare the indexer, attention and the loss, forward and backward, with megatron-core's on the same tensors."""
 
 import warnings
 from collections.abc import Callable
@@ -20,8 +20,8 @@ _SCALE = (_NOPE + _ROPE) ** -0.5
 
 
 def megatron(tokens: int = 4096) -> None:
-    """The DSA operators of one layer of the benchmark model, beside megatron-core's, in fp32."""
-    (theirs, expected), (ours, found) = (alone(_run, layer, tokens) for layer in (_theirs, _ours))
+    """Compare the operators of one layer of the benchmark model with megatron-core's, in fp32."""
+    (theirs, expected), (ours, found) = (alone(_run, layer, tokens) for layer in (_megatron_layer, _longshard_layer))
     for name, costs in (("megatron-core", theirs), ("longshard", ours)):
         print(f"{name:14}{min(costs).seconds:7.2f} s at best of {len(costs)}, {costs[0].gib:5.2f} GiB")
     print(f"{min(theirs).seconds / min(ours).seconds:.1f}x faster, in {theirs[0].gib / ours[0].gib:.1f}x less memory")
@@ -52,16 +52,16 @@ def _run(layer: Callable[[SimpleNamespace], tuple[Tensor, Tensor]], tokens: int)
     return [measure(work) for _ in range(3)], [gradient.numpy() for gradient in gradients]
 
 
-def _ours(x: SimpleNamespace) -> tuple[Tensor, Tensor]:
+def _longshard_layer(x: SimpleNamespace) -> tuple[Tensor, Tensor]:
     index, rope = (x.index_query, x.index_key, x.weights), (x.query_rope, x.key_rope)
     options = {"scale": _SCALE, "topk_indices": kernels.lightning_indexer(*index, topk=_TOPK)}
     output, *stats = kernels.latent_attention(x.query, x.latent, x.to_key, x.to_value, *rope, **options)
     return output, kernels.latent_indexer_loss(x.query, x.latent, x.to_key, *index, *stats, *rope, **options)
 
 
-def _theirs(x: SimpleNamespace) -> tuple[Tensor, Tensor]:
-    """It takes `[tokens, batch, heads, width]`, with the keys expanded."""
-    with warnings.catch_warnings(action="ignore"):  # that its GPU libraries are missing
+def _megatron_layer(x: SimpleNamespace) -> tuple[Tensor, Tensor]:
+    """megatron-core takes `[tokens, batch, heads, width]`, with the keys expanded."""
+    with warnings.catch_warnings(action="ignore"):  # it warns that its GPU libraries are missing
         from megatron.core.transformer.experimental_attention_variant import dsa
 
     key, value = (torch.tensordot(x.latent, matrices, 1) for matrices in (x.to_key, x.to_value))

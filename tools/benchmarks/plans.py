@@ -1,4 +1,4 @@
-"""What `longshard plan` predicts, beside real runs; and what expert parallelism saves."""
+"""Compare what `longshard plan` predicts with real runs, and measure what expert parallelism saves."""
 
 import os
 import tempfile
@@ -74,9 +74,9 @@ CASES = [
 
 
 def plans(inside: Annotated[bool, typer.Option(hidden=True)] = False) -> None:
-    """The plan's memory and bytes beside those of real runs with AdamW. It needs root, unshare and iproute2."""
+    """Compare the plan's memory and bytes with those of real runs. It needs root, unshare and iproute2."""
     own_loopback(inside)
-    # So that glibc returns what is freed, and resident memory follows the tensors, as a device's allocator reports it.
+    # glibc must return what is freed, so that resident memory follows the tensors, as an accelerator's counters do.
     # oneDNN would keep some 300 MiB of generated code, for each number of tokens that an expert has had.
     os.environ.update(MALLOC_MMAP_THRESHOLD_="65536", ONEDNN_PRIMITIVE_CACHE_CAPACITY="32")
     with tempfile.TemporaryDirectory() as folder:
@@ -118,7 +118,7 @@ def _job(case: Case, folder: Path) -> Job:
 
 
 def _train(case: Case, folder: Path) -> tuple[float, float, float, float]:
-    """Of a second step: its peak in GiB, how much of that it added, the MiB sent, and the gradient's norm."""
+    """Return the second step's peak in GiB, how much of that it added, the MiB sent, and the gradient's norm."""
     mesh, sent, norms = init_mesh(cp=case.cp, dp_replicate=case.replicas, device_type="cpu"), [], []
 
     def train() -> tuple[float, float]:

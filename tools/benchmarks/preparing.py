@@ -25,7 +25,7 @@ _BATCH = 2**14
 
 
 def data(rows: int = 10**6) -> None:
-    """The CPU time of tokenizing long chats and many short rows, and how well whole documents fill sequences."""
+    """Measure the CPU time of tokenizing long chats and short rows, and how well whole documents fill sequences."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     datasets.disable_progress_bars()
     sources = [Path(str(source)).read_text() for source in builtin_sources()]
@@ -64,7 +64,7 @@ def _chats(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
         return _seconds(partial(Corpus, [file], None, tokenizer)) / count
 
     seconds(2, 1)  # compiles the template
-    # As many turns on both sides, so that the cost of opening the cache counts alike.
+    # Both cases have the same number of turns in all, so that the cost of opening the cache counts alike.
     short, long = seconds(100, 100), seconds(1000, 10)
     print(f"A chat of 100 tool turns: {short:.3f} s. Of 1,000: {long:.2f} s, {long / short:.1f} times that")
 
@@ -81,7 +81,7 @@ def _short_rows(folder: Path, tokenizer: PreTrainedTokenizerBase, lines: list[st
     )
     print(f"{rows:,} rows of {counts[0] / rows:.0f} tokens: {ours:.1f} s")
     print(f"That is {ours / wrapped:.2f} of transformers' tokenizer, and {ours / bare:.2f} of its Rust backend alone")
-    check("but for each row's end token, the counts of tokens differ by", abs(counts[0] - rows - sum(counts[1:])), 0)
+    check("apart from each row's end token, the counts of tokens differ by", abs(counts[0] - rows - sum(counts[1:])), 0)
 
 
 def _packing(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -96,4 +96,4 @@ def _packing(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
             sequences = WholeSequences(corpus, length, seed=0)
             print(f"{name}, --seq-len {length}: {corpus.lengths.sum() / (sequences.per_epoch * length):.1%} full")
             pieces = len(sequences.batch(range(sequences.per_epoch))["cu_seq_lens_q"]) - 1
-            check("cuts that no document needs:", pieces - int((-(-corpus.lengths // length)).sum()), 0)
+            check("the number of needless cuts is", pieces - int((-(-corpus.lengths // length)).sum()), 0)

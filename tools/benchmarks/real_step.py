@@ -1,4 +1,4 @@
-"""A step of a real grouped-query model with top-k attention, beside its stock dense step."""
+"""Compare a real grouped-query model's step with top-k attention with its dense step in transformers."""
 
 import tempfile
 from pathlib import Path
@@ -14,7 +14,7 @@ from .measure import Cost, alone, check, measure
 
 
 def real_step(model: str = "HuggingFaceTB/SmolLM2-135M", tokens: int = 8192, topk: int = 256) -> None:
-    """Download and convert a dense model. Time a step in stage sparse beside stock transformers' dense one, in fp32."""
+    """Download and convert a dense model. Compare a step in stage sparse with transformers' dense one, in fp32."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "converted")
         convert(model, folder, topk=topk)
@@ -30,7 +30,7 @@ def real_step(model: str = "HuggingFaceTB/SmolLM2-135M", tokens: int = 8192, top
 
 
 def _steps(folder: Path, tokens: int, topk: int, stage: str | None) -> tuple[list[Cost], float]:
-    """Two steps on random tokens, and the loss of a short one. Without a stage, the model is stock transformers'."""
+    """Return the costs of two steps, and the loss of a short one. Without a stage, transformers runs the model."""
     mesh = init_mesh(device_type="cpu")
     if stage:
         model = load_pretrained(folder, mesh, stage=stage).train()

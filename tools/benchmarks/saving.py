@@ -34,11 +34,11 @@ from .measure import alone, check, distance, on_ranks
 from .step import build_model
 
 _MESHES = {"plain": (1, 1), "ep=4": (4, 1), "2 replicas": (1, 2), "ep=2, 2 replicas": (2, 2)}
-"""Each has its `ep` and its replicas."""
+"""Each mesh's `ep` and number of replicas."""
 
 
 def export() -> None:
-    """Each of 4 ranks' share of an export's bytes, and the logits of stock transformers on the result."""
+    """Measure each of 4 ranks' share of an export's bytes, and check transformers' logits on the result."""
     for name, (ep, replicas) in _MESHES.items():
         for lora in (False, True):
             with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +50,7 @@ def export() -> None:
 
 
 def _export(folder: Path, ep: int, replicas: int, lora: bool) -> tuple[int, float]:
-    """Returns the bytes of the files that this rank has opened for writing, and the logits' relative error."""
+    """Return the bytes of the files that this rank has opened for writing, and the logits' relative error."""
     mesh, opened = init_mesh(cp=2, dp_replicate=replicas, device_type="cpu"), set[str]()
     adapter = LoraConfig(r=4, init_lora_weights=False) if lora else None
     model = parallelize(build_model(), mesh, ep=ep, lora=adapter)
@@ -73,7 +73,7 @@ def _export(folder: Path, ep: int, replicas: int, lora: bool) -> tuple[int, floa
 
 
 def saving(ranks: int = 256, ep: int = 256, torch_planner: bool = True) -> None:
-    """CPU seconds on the first rank to plan a save and an export of DeepSeek-V3.2. torch's planner takes minutes."""
+    """Time the first rank's planning of a save and an export of DeepSeek-V3.2. torch's planner takes minutes."""
     with tempfile.TemporaryDirectory() as folder:
         alone(_plan, Path(folder), ranks, ep, torch_planner)
 
@@ -97,7 +97,7 @@ def _plan(folder: Path, ranks: int, ep: int, torch_planner: bool) -> None:
     _report("planning it, and writing the index", plan_export)
     tensors = {}
     for name, parameter in model.named_parameters():
-        tensors |= {f"{name}/{field}": _narrowed(parameter) for field in ("weight", "exp_avg", "exp_avg_sq")}
+        tensors |= {f"{name}/{field}": _one_column(parameter) for field in ("weight", "exp_avg", "exp_avg_sq")}
         tensors[f"{name}/step"] = torch.zeros(())
     print(f"Save: {len(tensors):,} tensors, cut to one column so that only their number counts.")
     staged = []
@@ -117,7 +117,7 @@ def _report(what: str, work: Callable[[], object]) -> None:
     print(f"  {time.process_time() - began:6.1f} s for {what}", flush=True)
 
 
-def _narrowed(parameter: DTensor) -> Tensor:
+def _one_column(parameter: DTensor) -> Tensor:
     local, shape = local_part(parameter).shape, parameter.shape
     if parameter.ndim > 1:
         local, shape = (torch.Size([*sizes[:-1], 1]) for sizes in (local, shape))
@@ -125,7 +125,7 @@ def _narrowed(parameter: DTensor) -> Tensor:
 
 
 def _local_plan(tensors: dict[str, Tensor], rank: int) -> SavePlan:
-    """What torch's planner makes on that rank, but for the empty shards."""
+    """Return the plan that torch's planner makes on that rank, without the empty shards."""
     items = []
     for key, tensor in tensors.items():
         boxes = boxes_of(tensor)
@@ -137,7 +137,7 @@ def _local_plan(tensors: dict[str, Tensor], rank: int) -> SavePlan:
 
 
 def _coordinate(pickled_plans: list[bytes], folder: Path) -> None:
-    """The first rank's part in `torch.distributed.checkpoint.save`, without the network and the ranks' results."""
+    """Do the first rank's part in `torch.distributed.checkpoint.save`, without the network and the ranks' results."""
     plans, metadata = DefaultSavePlanner().create_global_plan(list(map(pickle.loads, pickled_plans)))
     for plan in plans:
         pickle.dumps(plan)

@@ -11,7 +11,7 @@ from .step import SHAPE, Setup, Step, run_step
 
 
 def ranks(tokens: int = 32768) -> None:
-    """A step in stage sparse on 2 ranks beside 1, for one document and for packed ones."""
+    """Compare a step in stage sparse on 2 ranks and on 1, for one document and for packed ones."""
     shares = (1, 19, 2, 1, 6, 0.25, 2.75)
     for name, documents in (("one document", ()), ("packed", tuple(int(share * tokens / 32) for share in shares))):
         setup = Setup(tokens, "sparse", documents=documents, later_steps=1)
@@ -23,7 +23,7 @@ def ranks(tokens: int = 32768) -> None:
 
 
 def growth(short: int = 4096, long: int = 40960) -> None:
-    """How the peak memory of a step on one rank grows with the length, in stages sparse and dense."""
+    """Measure how the peak memory of a step on one rank grows with the length, in stages sparse and dense."""
     for stage in ("sparse", "dense"):
         memory_growth(Setup(short, stage), long)
 
@@ -39,7 +39,7 @@ def memory_growth(setup: Setup, long: int) -> float:
 
 
 def length(longest: int = 262144, longest_stock: int = 4096, plot: Path | None = None) -> None:
-    """A checkpointed step in stage sparse, in bf16, on 2 ranks, at each doubling of the length."""
+    """Measure a checkpointed step in stage sparse, in bf16, on 2 ranks, at each doubling of the length."""
     curves: dict[str, dict[int, Cost]] = {}
     for name, stage, count, first, last in (
         ("transformers, 1 process", None, 1, 1024, longest_stock),
@@ -55,7 +55,7 @@ def length(longest: int = 262144, longest_stock: int = 4096, plot: Path | None =
 
 
 def million(tokens: int = 2**20, document: int = 32768, most_gib: float = 24) -> None:
-    """One checkpointed step in stage sparse, in bf16, on 2 ranks, for a million tokens of packed documents."""
+    """Measure a checkpointed step in stage sparse, in bf16, on 2 ranks, for a million tokens of packed documents."""
     whole, rest = divmod(tokens, document)
     setup = Setup(tokens, "sparse", torch.bfloat16, (document,) * whole + (rest,) * bool(rest), checkpointed=True)
     steps = on_ranks(2, run_step, setup)
@@ -68,7 +68,7 @@ def million(tokens: int = 2**20, document: int = 32768, most_gib: float = 24) ->
 
 def _check_plausible(step: Step) -> None:
     if not np.isfinite(step.gradient).all() or not 1 <= step.loss / math.log(SHAPE["vocab_size"]) < 1.2:
-        raise SystemExit(f"The gradient is not finite, or the loss {step.loss} is no untrained model's.")
+        raise SystemExit(f"The gradient is not finite, or the loss {step.loss} is implausible for an untrained model.")
 
 
 def _worst(steps: list[Step]) -> Cost:

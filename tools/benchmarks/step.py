@@ -1,4 +1,4 @@
-"""One forward and backward of a small model, by default DeepSeek-V3.2 on one thread a rank."""
+"""One forward and backward of a small model, by default a DeepSeek-V3.2 with one thread on each rank."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -46,28 +46,33 @@ SHAPE = {
 
 
 def build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
+    """Build the benchmark model with these changes to its config. Every process gets the same weights."""
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v32", **SHAPE | changes)).to(dtype).train()
 
 
 class Setup(NamedTuple):
+    """One case to measure."""
+
     tokens: int
     stage: str | None
-    """`None` is stock transformers."""
+    """`None` runs the model as transformers has it, without longshard."""
     dtype: torch.dtype = torch.float32
     documents: tuple[int, ...] = ()
     checkpointed: bool = False
     later_steps: int = 0
     threads: int = 1
-    fast_products: bool = False
-    """For stock transformers: the faster fp32 products that longshard chooses by itself."""
+    fast_matmuls: bool = False
+    """Whether transformers gets the faster fp32 matmuls that longshard always uses."""
     build: Callable[[torch.dtype], PreTrainedModel] = build_model
 
 
 class Step(NamedTuple):
+    """The measurements and the results of one case."""
+
     first: Cost
     later_seconds: list[float]
-    """The first step also pays for every page of memory that the process has not touched before."""
+    """The later steps' times. The first step also pays for the page faults of memory that is new to the process."""
     loss: float
     gradient: np.ndarray
     process_gib: float
@@ -75,14 +80,14 @@ class Step(NamedTuple):
 
 
 def expected_gradient(tokens: int) -> np.ndarray:
-    """Stock's, with its slower selection that gives a tie to the earlier key. With 8 indexer heads, ties are common."""
+    """Return transformers' gradient, with its slower top-k that breaks ties as longshard does. Ties are common here."""
     stable = partial(modeling_deepseek_v32.select_topk_indices, deterministic=True)
     with mock.patch.object(modeling_deepseek_v32, "select_topk_indices", stable):
         return run_step(Setup(tokens, None)).gradient
 
 
 def run_step(setup: Setup) -> Step:
-    """On all ranks that run, as one CP group."""
+    """Measure a case on all ranks, which form one CP group."""
     torch.set_num_threads(setup.threads)
     model, stage = setup.build(setup.dtype), setup.stage
     for rotary in spec_of(model.config).rotaries(model):
@@ -97,7 +102,7 @@ def run_step(setup: Setup) -> Step:
         batch = dict.fromkeys(["input_ids", "labels"], input_ids[:, : sum(documents)])
         if stage:
             batch = shard_batch(batch | {"cu_seq_lens_q": torch.tensor([0, *documents]).cumsum(0)}, mesh)
-        with fast_cpu_products() if setup.fast_products else nullcontext():
+        with fast_cpu_products() if setup.fast_matmuls else nullcontext():
             out = model(**batch)
             out.loss.backward()
         losses.append(out.loss.item())

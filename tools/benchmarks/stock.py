@@ -1,4 +1,4 @@
-"""A step beside stock transformers, and beside our own with another stage, dtype or number of threads."""
+"""Compare longshard's step with transformers', and with itself in another stage, dtype or number of threads."""
 
 import numpy as np
 import torch
@@ -8,20 +8,20 @@ from .step import Setup, Step, expected_gradient, run_step
 
 
 def stock(tokens: int = 4096, repeats: int = 2) -> None:
-    """A step in stage frozen, beside stock transformers, in fp32 and bf16. Fresh processes take turns."""
+    """Compare a step in stage frozen with transformers' own, in fp32 and bf16. The cases take turns."""
     expected = alone(expected_gradient, tokens)
     for dtype in (torch.float32, torch.bfloat16):
         cases = {"transformers": Setup(tokens, None, dtype, later_steps=2)}
         if dtype == torch.float32:
-            cases["with oneDNN"] = Setup(tokens, None, later_steps=1, fast_products=True)
+            cases["with oneDNN"] = Setup(tokens, None, later_steps=1, fast_matmuls=True)
         steps = _compare(str(dtype), cases | {"longshard": Setup(tokens, "frozen", dtype, later_steps=4)}, repeats)
         theirs, ours = (distance(steps[name].gradient, expected) for name in ("transformers", "longshard"))
         limit = 1e-3 if dtype == torch.float32 else 1.5 * theirs
-        check("the gradients differ from stock's in fp32 by", ours, limit)
+        check("the gradients differ from transformers' in fp32 by", ours, limit)
 
 
 def stages(tokens: int = 4096, repeats: int = 3) -> None:
-    """A step in stage sparse, beside one in stage frozen."""
+    """Compare a step in stage sparse with one in stage frozen."""
     cases = {stage: Setup(tokens, stage, later_steps=5) for stage in ("sparse", "frozen")}
     steps = _compare("torch.float32", cases, repeats)
     # The indexers' loss trains nothing else, so the frozen stage's gradients are all among the sparse stage's.
@@ -30,14 +30,14 @@ def stages(tokens: int = 4096, repeats: int = 3) -> None:
 
 
 def dtypes(tokens: int = 4096, repeats: int = 2) -> None:
-    """A step in stage sparse in bf16, beside one in fp32."""
+    """Compare a step in stage sparse in bf16 with one in fp32."""
     cases = {str(dtype): Setup(tokens, "sparse", dtype, later_steps=3) for dtype in (torch.bfloat16, torch.float32)}
     half, full = _compare("one thread", cases, repeats).values()
     check("the losses differ by", abs(half.loss / full.loss - 1), 1e-2)
 
 
 def threads(tokens: int = 8192, count: int = 2) -> None:
-    """A step on one thread beside one on several, in stages sparse and dense."""
+    """Compare a step on one thread with one on several, in stages sparse and dense."""
     for stage in ("sparse", "dense"):
         cases = {f"{number} threads": Setup(tokens, stage, later_steps=2, threads=number) for number in (1, count)}
         one, several = _compare(stage, cases, 1).values()
@@ -45,7 +45,7 @@ def threads(tokens: int = 8192, count: int = 2) -> None:
 
 
 def _compare(title: str, cases: dict[str, Setup], repeats: int) -> dict[str, Step]:
-    """Prints each case, and its ratios to the last one."""
+    """Print each case's cost and its ratios to the last case, and return each case's first run."""
     rounds = [[alone(run_step, setup) for setup in cases.values()] for _ in range(repeats)]
     summaries = [_summary(steps) for steps in zip(*rounds, strict=True)]
     print(f"\n{title:15}{'fastest':>10}{'median':>12}{'first step':>12}{'peak memory':>14}")

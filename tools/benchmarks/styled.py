@@ -47,7 +47,7 @@ class _Layer(nn.Module):
 
 
 def styled_layer(tokens: int, overlapped: bool) -> tuple[nn.Module, Callable[[], Tensor]]:
-    """On 2 ranks. The sync styles share a cache, so that they send the same keys."""
+    """Return the layer on 2 ranks, and its forward. The sync styles share a cache, so that both kinds send as much."""
     mesh = init_mesh(cp=2, device_type="cpu")["cp"]
     torch.manual_seed(0)
     layer, hidden = _Layer(), torch.randn(2, 1, tokens // 2, _HIDDEN)[mesh.get_local_rank()]

@@ -1,4 +1,4 @@
-"""DeepSeek-V4: the bytes that a layer gathers, and a small model's step beside stock transformers."""
+"""DeepSeek-V4: the bytes that a layer gathers, and a small model's step compared with transformers'."""
 
 import numpy as np
 import torch
@@ -40,11 +40,11 @@ _FEW_QUERIES = {"hidden_size": 16, "num_attention_heads": 1, "o_groups": 1, "ind
 
 
 def v4(only: str = "bytes,stock,growth", tokens: int = 8192, ranks: int = 4) -> None:
-    """DeepSeek-V4: the bytes gathered at 128K tokens, a step beside stock transformers, and its memory's growth."""
+    """Measure DeepSeek-V4's bytes gathered at 128K tokens, its step against transformers', and its memory's growth."""
     if "bytes" in only:
         _gathered_bytes(2**17, ranks)
     if "stock" in only:
-        _beside_stock(tokens)
+        _compare_with_transformers(tokens)
     if "growth" in only:
         for stage in ("sparse", "dense"):
             check("the memory grows by", memory_growth(Setup(4096, stage, build=_build_model), 40960), 11)
@@ -58,16 +58,16 @@ def _build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTr
     return model.to(dtype).train()
 
 
-def _beside_stock(tokens: int) -> None:
-    """One step each, since stock's takes a minute. Both pay for the first touch of their memory."""
+def _compare_with_transformers(tokens: int) -> None:
+    """Run one step of each, since transformers' takes a minute. Both times include their first page faults."""
     theirs, ours = (alone(run_step, Setup(tokens, stage, build=_build_model)) for stage in (None, "frozen"))
     for name, cost in (("transformers", theirs.first), ("longshard", ours.first)):
         print(f"{name:13}{tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
     faster, smaller = np.divide(theirs.first, ours.first)
     print(f"{faster:.1f}x faster, in {smaller:.1f}x less memory")
     check("the gradients differ by", distance(ours.gradient, theirs.gradient), 1e-3)
-    check("the share of stock's time is", 1 / faster, 1 / 3)
-    check("the share of stock's memory is", 1 / smaller, 1 / 5)
+    check("the share of transformers' time is", 1 / faster, 1 / 3)
+    check("the share of transformers' memory is", 1 / smaller, 1 / 5)
 
 
 def _gathered_bytes(tokens: int, ranks: int) -> None:
@@ -85,7 +85,7 @@ def _gathered_bytes(tokens: int, ranks: int) -> None:
 
 @torch.no_grad()
 def _layers_bytes(lengths: list[int]) -> list[tuple[int, int]]:
-    """For each layer's forward: the size of what its collectives fill on this rank, and that of entries and halos."""
+    """Return, for each layer's forward, the bytes that its collectives fill on this rank, and the bytes needed."""
     model = _build_model(torch.bfloat16, **_REAL_KEYS, **_FEW_QUERIES)
     mesh = init_mesh(cp=dist.get_world_size(), device_type="cpu")
     layout, spec = SequenceLayout.balanced(sum(lengths), mesh["cp"], lengths), spec_of(model.config)
@@ -102,7 +102,7 @@ def _layers_bytes(lengths: list[int]) -> list[tuple[int, int]]:
 
 
 def _values_needed(pattern: KeyPattern, lengths: list[int], runs: int, selects: bool) -> int:
-    """Those of all entries, and for each run of a rank's tokens those of the rows before it that it may need."""
+    """Count the values of all entries, and of the halo: the rows before each run of a rank's tokens that it needs."""
     key = _REAL_KEYS["head_dim"]
     entry = key + selects * _REAL_KEYS["index_head_dim"]
     pooled_row = 2 * (1 + pattern.overlap) * entry  # values and gates, for each entry that pools the token

@@ -17,7 +17,7 @@ LARGE |= {"moe_intermediate_size": 640}
 
 
 def weights(ranks: int = 4) -> None:
-    """What loading and exporting a model adds to each rank's peak memory, as a share of the whole model."""
+    """Measure what loading and exporting a model adds to each rank's peak memory, as a share of the whole model."""
     with tempfile.TemporaryDirectory() as folder:
         gib = alone(_save_models, Path(folder))
         for rank, cost in enumerate(on_ranks(ranks, _load_and_export, Path(folder))):
@@ -25,7 +25,7 @@ def weights(ranks: int = 4) -> None:
 
 
 def _save_models(folder: Path) -> float:
-    """Returns the large one's GiB in memory."""
+    """Save a small and a large model, and return the large one's size in GiB."""
     for name, changes in (("small", {}), ("large", LARGE)):
         model = build_model(**changes)
         model.save_pretrained(folder / name, max_shard_size="300MB")
