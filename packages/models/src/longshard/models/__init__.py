@@ -1,4 +1,4 @@
-"""What differs between model types; converting dense models to sparse attention; and sparse inference."""
+"""Descriptions of the supported model types, conversion of dense models to sparse attention, and sparse inference."""
 
 from .configs import build_on_meta, read_config, read_config_as_saved
 from .converting import convert

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, also if the machine goes down."""
+"""Atomic writes of files and folders, which also survive a crash of the machine."""
 
 import os
 import shutil
@@ -15,18 +15,18 @@ def sync(path: Path) -> None:
 
 
 def partial_name(path: Path) -> Path:
-    """The hidden name under which `path` is written until it is complete."""
+    """Return the hidden name under which `path` is written until it is complete."""
     return path.with_name(f".{path.name}.partial")
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a text file in one step."""
+    """Replace a text file atomically."""
     partial_name(path).write_text(text, encoding="utf-8")
     publish(path)
 
 
 def publish(path: Path) -> None:
-    """Rename the finished `partial_name(path)` to `path`. A folder of that name is deleted only afterwards."""
+    """Rename the finished `partial_name(path)` to `path`. A folder that it replaces is deleted only afterwards."""
     partial, old = partial_name(path), path.with_name(f".{path.name}.old")
     for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
         sync(written)

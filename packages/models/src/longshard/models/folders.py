@@ -1,7 +1,7 @@
-"""A model's folder, which appears whole or not at all.
+"""Write a model's folder atomically.
 
-The files are written to a hidden folder first. If the model's folder is new, that one is renamed. Otherwise the
-model's files are replaced, and nothing else is touched: the folder may be a mount point, or hold logs that are open.
+The files are written to a hidden staging folder first. If the model's folder is new, the staging folder is renamed to
+it. Otherwise only the model's files are replaced, because the folder may be a mount point, or hold logs that are open.
 """
 
 import glob
@@ -32,15 +32,15 @@ _MODEL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, INDEX, SINGLE, "model-*-of-*.safetensors", ADAPTER_WEIGHTS),
     *(indexer_files.SETTINGS, indexer_files.WEIGHTS, "generation_config.json"),
 )
-"""In the order in which old ones leave, and the reverse of that in which new ones appear.
+"""A model's files. Old ones are removed in this order, and new ones are added in the reverse order.
 
-Nothing loads without a config, nor without the index of its files, so no reader meets a mixture of two models.
+Nothing loads without a config, nor without the index of its files, so no reader sees a mixture of two models.
 """
 
 
 @contextmanager
-def written_whole(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
-    """Yield a hidden folder whose files reach `folder` if the block succeeds, and are deleted otherwise.
+def atomic_folder(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
+    """Yield a staging folder whose files move to `folder` if the block succeeds, and are deleted otherwise.
 
     Args:
         folder: The model's folder.
@@ -49,7 +49,7 @@ def written_whole(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
     Raises:
         UserError: If another process is writing the folder.
     """
-    files = _hidden_folder(folder, in_place)
+    files = _staging_folder(folder, in_place)
     files.parent.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(files.parent / "lock").acquire(blocking=False)
@@ -57,7 +57,7 @@ def written_whole(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
         raise UserError(f"Another process is writing {folder}.") from None
     with lock:
         try:
-            shutil.rmtree(files, ignore_errors=True)  # what a killed process has left
+            shutil.rmtree(files, ignore_errors=True)  # left by a killed process
             files.mkdir()
             yield files
             for written in [*files.rglob("*"), files]:
@@ -78,10 +78,10 @@ def written_whole(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
 def export_folder(
     group: dist.ProcessGroup, folder: str | Path, overwrite: bool, *, adapter: bool = False
 ) -> Iterator[Path]:
-    """Let the first rank enter `written_whole` for all, and yield its hidden folder on every rank.
+    """Enter `atomic_folder` on the first rank, and yield its staging folder on every rank.
 
     Args:
-        group: The ranks. In the block, they must fail together.
+        group: The ranks that export. If one raises in the block, all must.
         folder: The export's folder.
         overwrite: Whether it may hold files already.
         adapter: Whether an adapter is exported, and not a model.
@@ -89,21 +89,21 @@ def export_folder(
     Raises:
         UserError: On every rank, if the folder is refused or cannot be written. Nothing has changed.
     """
-    folder, leads = Path(folder).expanduser().resolve(), group.rank() == 0
+    folder, is_first_rank = Path(folder).expanduser().resolve(), group.rank() == 0
     with failing_together(group):
-        if exists := leads and folder.exists():
+        if exists := is_first_rank and folder.exists():
             if not overwrite and {path.name for path in folder.iterdir()} - {_PARTIAL, "lost+found"}:
                 raise UserError(f"{folder} is not empty. Choose another folder, or pass overwrite=True.")
-            # transformers applies an adapter that it finds beside a model, so beside the merged one it counts twice.
+            # transformers applies an adapter that it finds beside a model, so a merged model would get it twice.
             if adapter and (folder / CONFIG).exists():
                 raise UserError(f"{folder} holds a model. Give the adapter a folder of its own.")
     in_place = any(agree(group, {}, [exists])[0])
     with ExitStack() as publishing:
         try:
             with failing_together(group):
-                if leads:
-                    publishing.enter_context(written_whole(folder, in_place=in_place))
-            yield _hidden_folder(folder, in_place)
+                if is_first_rank:
+                    publishing.enter_context(atomic_folder(folder, in_place=in_place))
+            yield _staging_folder(folder, in_place)
             with failing_together(group):
                 publishing.close()
         except UserError as error:
@@ -115,16 +115,16 @@ def ranks_sharing(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> l
 
     Args:
         group: The ranks, which all make this call.
-        folder: The folder, by this rank's path.
-        channel: As for `agree`.
+        folder: The folder's path on this rank.
+        channel: The channel that is passed to `longshard.collectives.agree`.
 
     Returns:
-        Those ranks of the group, ascending. The others have a folder of their own under that path, or none.
+        Those ranks of the group, in ascending order. On the others, the path is missing or is another folder.
 
     Raises:
         UserError: On every rank, if the first cannot write to the folder.
     """
-    # The name is new, so neither an earlier run's file nor a network file system's cache can answer for it.
+    # The name is random, so that neither an earlier run's file nor a network file system's cache can match it.
     probe = folder / f".shared-{agree(group, {}, [secrets.randbits(63)], channel=channel)[0][0]:x}"
     with ExitStack() as cleanup:
         with failing_together(group, channel):
@@ -138,7 +138,7 @@ def ranks_sharing(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> l
 
 
 def check_shared(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> None:
-    """As `ranks_sharing`, but raise `UserError` on every rank unless all share the folder."""
+    """Raise `UserError` on every rank unless all share the folder. It takes the arguments of `ranks_sharing`."""
     if others := set(range(group.size())) - set(ranks_sharing(group, folder, channel)):
         raise UserError(
             f"Rank {min(others)} cannot see, or cannot write to, the first rank's files in {folder}. "
@@ -147,17 +147,18 @@ def check_shared(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> No
 
 
 def has_tokenizer(folder: str | Path) -> bool:
+    """Whether the folder holds a tokenizer's files."""
     return bool(_matching(Path(folder).expanduser(), ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")))
 
 
 def exported_files(folder: Path) -> list[str]:
-    """The names of the files in `folder` that hold part of a model, an adapter or their tokenizer."""
+    """List the files in `folder` that hold part of a model, an adapter or their tokenizer."""
     files = _matching(folder, (*_MODEL_FILES, *TOKENIZER_FILES))
     return [file.relative_to(folder).as_posix() for file in files if file.stat().st_size]
 
 
 def is_intact(folder: Path, names: Sequence[str]) -> bool:
-    """Whether an export loads: it has a config, weights and the named files, and none is cut short."""
+    """Whether an export loads: it has a config, weights and the named files, and none is truncated."""
     try:
         found = exported_files(folder)
         shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values() if INDEX in found else [SINGLE]
@@ -174,12 +175,12 @@ def is_intact(folder: Path, names: Sequence[str]) -> bool:
     return True
 
 
-def _hidden_folder(folder: Path, in_place: bool) -> Path:
+def _staging_folder(folder: Path, in_place: bool) -> Path:
     return (folder / _PARTIAL if in_place else durable.partial_name(folder)) / "files"
 
 
 def _appears(file: Path) -> bool:
-    """Whether a file that another machine has made shows here, and can be written."""
+    """Wait for a file that another machine has made, and return whether it became visible and writable here."""
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while not (found := os.access(file, os.W_OK)) and time.monotonic() < deadline:
         # A network file system remembers that a name was missing, until the folder around it is opened.
@@ -191,26 +192,26 @@ def _appears(file: Path) -> bool:
 
 
 def _replace_files(partial: Path, folder: Path) -> None:
-    """Move the old model aside and the new one in, and undo that if it fails. Deleting first would take minutes."""
+    """Move the old model's files out and the new ones in, with a rollback on failure. Deleting would take minutes."""
     patterns = (*_MODEL_FILES, *(TOKENIZER_FILES if has_tokenizer(partial) else ()))
     new = [file.relative_to(partial) for file in reversed(_matching(partial, (*patterns, "**/*")))]
     found = _matching(folder, (*patterns, *_other_weights(folder), *(glob.escape(str(name)) for name in new)))
-    # A subfolder that is a link belongs to another model, so only the link goes.
+    # A subfolder that is a link belongs to another model, so only the link is removed.
     old = dict.fromkeys((file.parent if file.parent.is_symlink() else file).relative_to(folder) for file in found)
-    aside = partial.with_name(_OLD + secrets.token_hex(4))
-    moves = [(folder / name, aside / name) for name in old] + [(partial / name, folder / name) for name in new]
+    backup = partial.with_name(_OLD + secrets.token_hex(4))
+    moves = [(folder / name, backup / name) for name in old] + [(partial / name, folder / name) for name in new]
     done = list[tuple[Path, Path]]()
     try:
         for source, target in moves:
             done.append((source, target))
             _move(source, target)
     except BaseException:
-        # In reverse and stopping at an error, so that the old config returns only to a whole model.
+        # The rollback runs in reverse and stops at an error, so that the old config returns only to a complete model.
         for source, target in reversed(done):
             if os.path.lexists(target) and not os.path.lexists(source):
                 _move(target, source)
             _remove_if_empty(target.parent)
-        _remove_if_empty(aside)
+        _remove_if_empty(backup)
         raise
 
 
@@ -228,7 +229,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _other_weights(folder: Path) -> list[str]:
-    """Patterns for the files in the old model's index, whatever their names. Servers load all that they find."""
+    """Return patterns for the files in the old model's index. They must go, since servers load all that they find."""
     names = list[str]()
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         listed = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
@@ -237,6 +238,6 @@ def _other_weights(folder: Path) -> list[str]:
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    """The files and the links to files, each once, in the order of the patterns."""
+    """List the files and links to files that match, each once, in the order of the patterns."""
     found = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if not file.is_dir())
     return list(dict.fromkeys(found))

@@ -1,4 +1,4 @@
-"""Grouped-query attention as Llama has it, with the indexer that `convert` adds."""
+"""Llama's grouped-query attention, with the indexer that `convert` adds."""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -12,7 +12,7 @@ from longshard.dtensor import UserError
 
 from .indexer import Indexer
 from .rope import Angles, rotate_halves
-from .sizes import Sizes
+from .sizes import Sizes, common_sizes
 from .spec import ModelSpec
 
 
@@ -31,12 +31,20 @@ class _Attention(nn.Module):
 
 
 class GroupedAttention:
-    """The `AttentionSteps` of one call of a grouped-query attention module.
+    """The `AttentionSteps` of one call of a grouped-query attention module, such as Llama's.
+
+    The module must have the projections `q_proj`, `k_proj`, `v_proj` and `o_proj`, and the attributes `head_dim` and
+    `scaling`. RoPE rotates the first half of each head's channels with the second. For a type that treats its queries
+    or keys differently before RoPE, override `query_heads` and `key_heads`. The arguments are kept as attributes of the
+    same names.
+
+    In the shapes, `B` is the batch size (1 in training), `S` this rank's tokens, `N` the query heads, `G` the key and
+    value heads, and `D` the head dimension.
 
     Args:
         module: transformers' attention module.
-        hidden: Its input, `[1, S, hidden]`.
-        angles: The rotary embedding's output for these tokens.
+        hidden: Its input, `[B, S, hidden size]`.
+        angles: The rotary embedding's cosines and sines for these tokens, each `[B, S, D]`.
     """
 
     def __init__(self, module: nn.Module, hidden: Tensor, angles: Angles) -> None:
@@ -45,27 +53,39 @@ class GroupedAttention:
         self.angles = angles
 
     def query_heads(self) -> Tensor:
-        """Returns the queries before RoPE, `[1, S, N, D]`."""
+        """Return the queries before RoPE, `[B, S, N, D]`."""
         return self._heads(self.module.q_proj)
 
     def key_heads(self) -> Tensor:
-        """Returns the keys before RoPE, `[1, S, G, D]`."""
+        """Return the keys before RoPE, `[B, S, G, D]`."""
         return self._heads(self.module.k_proj)
 
     def index_key(self) -> Tensor:
+        """Return the indexer's key, `[B, S, 1, index_dim]`, computed from the detached input."""
         return self.module.indexer.key(self.hidden.detach(), self.angles)
 
     def keys(self) -> list[Tensor]:
+        """Return the keys after RoPE and the values, each `[B, S, G, D]`."""
         key, value = rotate_halves(self.key_heads(), self.angles), self._heads(self.module.v_proj)
         return [key, value]
 
     def queries(self) -> GroupedQueries:
+        """Return the queries after RoPE, `[B, S, N, D]`, together with the softmax scale."""
         return GroupedQueries(rotate_halves(self.query_heads(), self.angles), self.module.scaling)
 
     def index_query(self) -> tuple[Tensor, Tensor]:
+        """Return the indexer's query `[B, S, index_heads, index_dim]` and its head weights `[B, S, index_heads]`."""
         return self.module.indexer.query(self.hidden.detach(), self.angles)
 
     def output(self, heads: Tensor) -> Tensor:
+        """Apply the output projection.
+
+        Args:
+            heads: The heads' outputs, `[B, S, N, D]`.
+
+        Returns:
+            The attention module's output, `[B, S, hidden size]`.
+        """
         output: Tensor = self.module.o_proj(heads.flatten(2))
         return output
 
@@ -75,24 +95,39 @@ class GroupedAttention:
 
 
 class NormedGroupedAttention(GroupedAttention):
-    """Grouped-query attention with an RMS norm on each head's query and key, as in Qwen3."""
+    """Grouped-query attention with an RMS norm on each head's query and key, as in Qwen3.
+
+    It takes the arguments of `GroupedAttention`. The module must also have the norms `q_norm` and `k_norm`.
+    """
 
     def query_heads(self) -> Tensor:
+        """Return the queries after `q_norm` and before RoPE, `[B, S, N, D]`."""
         return _normed(self.module.q_norm, super().query_heads())
 
     def key_heads(self) -> Tensor:
+        """Return the keys after `k_norm` and before RoPE, `[B, S, G, D]`."""
         return _normed(self.module.k_norm, super().key_heads())
 
 
 def _normed(norm: nn.Module, heads: Tensor) -> Tensor:
-    # Under autocast the norm's fp32 weight would leave the queries and keys wider than the values.
+    # Under autocast, the norm's fp32 weight would upcast the queries and keys, but not the values.
     return cast(Tensor, norm(heads)).to(heads.dtype)
 
 
 def grouped_spec(
     model_type: str, attention: type[GroupedAttention], sizes: Callable[[PreTrainedConfig], Sizes]
 ) -> ModelSpec:
-    """The spec of a type that has Llama's layers and names."""
+    """Make the spec of a type that has Llama's layers and module names.
+
+    Args:
+        model_type: The `model_type` of its config.
+        attention: `GroupedAttention` or a subclass of it.
+        sizes: Reads the model's `Sizes` from its config. For a type without experts, this is usually `grouped_sizes`.
+
+    Returns:
+        A spec that refuses sliding windows, lets `convert` add indexers, and puts LoRA on attention's four projections.
+        Change it with `dataclasses.replace` where the type differs.
+    """
     return ModelSpec(
         model_type=model_type,
         attention=attention,
@@ -104,14 +139,18 @@ def grouped_spec(
 
 
 def grouped_sizes(config: PreTrainedConfig) -> Sizes:
-    """The sizes of a model with `GroupedAttention` and no experts."""
+    """Read the sizes of a model with grouped-query attention and no experts.
+
+    Args:
+        config: A config with Llama's field names.
+
+    Returns:
+        Its sizes, with those of the indexers if `convert` has added any.
+    """
     heads, key_heads = config.num_attention_heads, config.num_key_value_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return Sizes(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        vocabulary=config.vocab_size,
-        max_positions=config.max_position_embeddings,
+        **common_sizes(config),
         mlp=config.intermediate_size,
         heads=heads,
         key_heads=key_heads,
@@ -123,7 +162,7 @@ def grouped_sizes(config: PreTrainedConfig) -> Sizes:
 
 
 def normed_grouped_sizes(config: PreTrainedConfig) -> Sizes:
-    """The sizes of a model with `NormedGroupedAttention` and no experts."""
+    """Read the sizes of a model with `NormedGroupedAttention` and no experts."""
     sizes = grouped_sizes(config)
     return replace(sizes, norms=(sizes.query, sizes.keys // 2))
 

@@ -1,6 +1,8 @@
-"""Hyper-connections, with a backward that keeps little but the residual streams.
+"""Hyper-connections that save little but the residual streams for backward.
 
-transformers' own keep up to two more copies of them in fp32, and every step of Sinkhorn's iteration.
+Hyper-connections replace the residual with several streams. Attention or the MLP reads a weighted sum of them, and its
+output is added to each with another weight. transformers' implementation saves up to two more copies of the streams in
+fp32, and every step of Sinkhorn's iteration.
 """
 
 from typing import cast
@@ -14,7 +16,7 @@ from longshard.kernels.backend import wide_dtype, without_autocast
 
 
 class _HyperConnection(nn.Module):
-    """The attributes of transformers' module that are used here, as in the next class."""
+    """The attributes of transformers' module that are used here."""
 
     fn: nn.Parameter
     base: nn.Parameter
@@ -26,6 +28,8 @@ class _HyperConnection(nn.Module):
 
 
 class _HyperHead(nn.Module):
+    """The attributes of transformers' module that are used here."""
+
     hc_fn: nn.Parameter
     hc_base: nn.Parameter
     hc_scale: nn.Parameter
@@ -34,43 +38,44 @@ class _HyperHead(nn.Module):
 
 
 def hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The `forward` of DeepSeek-V4's module.
+    """Replace the `forward` of DeepSeek-V4's hyper-connection.
 
     Args:
         module: transformers' hyper-connection.
-        hidden_streams: `[B, S, C, D]`: the `C` residual streams.
+        hidden_streams: The `C` residual streams, `[B, S, C, D]`.
 
     Returns:
         How much of the branch's output each stream gets, `[B, S, C]`; the doubly stochastic matrix that mixes the
         streams, `[B, S, C, C]`; and the branch's input, `[B, S, D]`.
     """
-    own, count = cast(_HyperConnection, module), hidden_streams.shape[2]
-    (pre, post, mixing), epsilon = _logits(own, hidden_streams, [count, count, count * count]), own.hc_eps
-    # Tokens last, so that Sinkhorn's many small steps run along contiguous memory.
+    connection, count = cast(_HyperConnection, module), hidden_streams.shape[2]
+    pre, post, mixing = _logits(connection, hidden_streams, [count, count, count * count])
+    epsilon = connection.hc_eps
+    # The tokens become the last dimension, so that Sinkhorn's many small steps run along contiguous memory.
     mixing = mixing.unflatten(2, (count, count)).permute(2, 3, 0, 1).contiguous().softmax(1) + epsilon
-    mixing = _Sinkhorn.apply(mixing, [0, *[1, 0] * (own.hc_sinkhorn_iters - 1)], epsilon)  # type: ignore[no-untyped-call]
-    collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
-    return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), collapsed
+    mixing = _Sinkhorn.apply(mixing, [0, *[1, 0] * (connection.hc_sinkhorn_iters - 1)], epsilon)  # type: ignore[no-untyped-call]
+    weighted_sum = _WeightedSum.apply(hidden_streams, pre.sigmoid() + epsilon)  # type: ignore[no-untyped-call]
+    return 2 * post.sigmoid(), mixing.permute(2, 3, 0, 1).contiguous(), weighted_sum
 
 
 def independent_hyper_connection(module: nn.Module, hidden_streams: Tensor) -> tuple[Tensor, Tensor]:
-    """The `forward` of a hyper-connection whose streams do not mix. It is as `hyper_connection`, without the matrix."""
-    own = cast(_HyperConnection, module)
-    pre, post = _logits(own, hidden_streams, [hidden_streams.shape[2]] * 2)
-    collapsed = _Collapse.apply(hidden_streams, pre.sigmoid() + own.hc_eps)  # type: ignore[no-untyped-call]
-    return own.hc_post_magnitude * post.sigmoid() + own.hc_eps, collapsed
+    """Replace the `forward` of a hyper-connection that does not mix its streams, and so returns no matrix."""
+    connection = cast(_HyperConnection, module)
+    pre, post = _logits(connection, hidden_streams, [hidden_streams.shape[2]] * 2)
+    weighted_sum = _WeightedSum.apply(hidden_streams, pre.sigmoid() + connection.hc_eps)  # type: ignore[no-untyped-call]
+    return connection.hc_post_magnitude * post.sigmoid() + connection.hc_eps, weighted_sum
 
 
 def hyper_head(module: nn.Module, x: Tensor) -> Tensor:
-    """The `forward` of the module that joins the streams `[B, S, C, D]` after the last layer."""
-    own = cast(_HyperHead, module)
-    logits = _NormedLinear.apply(x, own.hc_fn.to(wide_dtype(x)), own.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
-    collapsed: Tensor = _Collapse.apply(x, (logits * own.hc_scale + own.hc_base).sigmoid() + own.eps)  # type: ignore[no-untyped-call]
-    return collapsed
+    """Replace the `forward` of the module that joins the streams, `[B, S, C, D]`, after the last layer."""
+    head = cast(_HyperHead, module)
+    logits = _NormedLinear.apply(x, head.hc_fn.to(wide_dtype(x)), head.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    weighted_sum: Tensor = _WeightedSum.apply(x, (logits * head.hc_scale + head.hc_base).sigmoid() + head.eps)  # type: ignore[no-untyped-call]
+    return weighted_sum
 
 
 def _logits(module: _HyperConnection, streams: Tensor, sizes: list[int]) -> list[Tensor]:
-    """In parts of these sizes, each with its own scale."""
+    """Project the streams to logits, split those into parts of the given sizes, and scale and shift each part."""
     weight = module.fn.to(wide_dtype(streams))
     logits = _NormedLinear.apply(streams, weight, module.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
     parts = zip(logits.split(sizes, -1), module.scale.unbind(), module.base.split(sizes), strict=True)
@@ -83,7 +88,7 @@ class _Context(FunctionCtx):
 
 
 class _NormedLinear(torch.autograd.Function):
-    """A linear layer on all streams after an RMS norm without a weight, which therefore scales its few outputs."""
+    """An RMS norm without a weight, then a linear layer. The norm is applied to the few outputs instead."""
 
     @staticmethod
     def forward(ctx: _Context, streams: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -102,13 +107,13 @@ class _NormedLinear(torch.autograd.Function):
     def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, Tensor, None]:
         streams, weight, output, inverse_rms = ctx.saved_tensors
         d_streams, d_weight = streams.new_empty(streams.shape), torch.zeros_like(weight)
-        d_products = d_output * inverse_rms
-        radial = (d_products * output).sum(2, keepdim=True) * inverse_rms / weight.shape[1]
+        d_matmul = d_output * inverse_rms
+        radial = (d_matmul * output).sum(2, keepdim=True) * inverse_rms / weight.shape[1]
         with without_autocast(streams.device):
             for rows in token_pieces(streams):
                 flat = streams[:, rows].flatten(2).to(weight.dtype)
-                d_weight.addmm_(d_products[:, rows].flatten(0, 1).T, flat.flatten(0, 1))
-                d_streams.flatten(2)[:, rows] = (d_products[:, rows] @ weight).addcmul_(flat, radial[:, rows], value=-1)
+                d_weight.addmm_(d_matmul[:, rows].flatten(0, 1).T, flat.flatten(0, 1))
+                d_streams.flatten(2)[:, rows] = (d_matmul[:, rows] @ weight).addcmul_(flat, radial[:, rows], value=-1)
         return d_streams, d_weight, None
 
 
@@ -129,14 +134,14 @@ class _Sinkhorn(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
         (matrices, sums), gradient = ctx.saved_tensors, gradient.contiguous()
-        for dim, total in reversed(list(zip(ctx.dims, sums, strict=True))):
-            gradient = (gradient - (gradient * matrices).sum(dim, keepdim=True)).div_(total.unsqueeze(dim))
-            matrices = matrices * total.unsqueeze(dim)
+        for dim, divisor in reversed(list(zip(ctx.dims, sums, strict=True))):
+            gradient = (gradient - (gradient * matrices).sum(dim, keepdim=True)).div_(divisor.unsqueeze(dim))
+            matrices = matrices * divisor.unsqueeze(dim)
         return gradient, None, None
 
 
-class _Collapse(torch.autograd.Function):
-    """The streams' weighted sum, in the weights' precision."""
+class _WeightedSum(torch.autograd.Function):
+    """The weighted sum of the streams, accumulated in the weights' dtype."""
 
     @staticmethod
     def forward(ctx: _Context, streams: Tensor, weights: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from .rope import Angles, rotate_halves
 
 INPUT_LENGTH = 24.0
-"""The indexer sees each token's input scaled to this length. Norm gains differ over 100-fold between the layers of some
-models, and Adam's steps do not, so without it no one learning rate would suit all layers."""
+"""The L2 norm that each token's input is rescaled to. The gains of the layers' norms differ over 100-fold in some
+models, while Adam's steps do not, so without this no single learning rate would suit all layers."""
 
 
 class Indexer(nn.Module):
@@ -23,26 +23,27 @@ class Indexer(nn.Module):
         self.n_heads: int = config.index_n_heads
         self.head_dim: int = config.index_head_dim
         self.topk: int = config.index_topk
-        hidden, wide = config.hidden_size, torch.promote_types(dtype, torch.float32)
+        hidden, at_least_fp32 = config.hidden_size, torch.promote_types(dtype, torch.float32)
         self.wq = nn.Linear(hidden, self.n_heads * self.head_dim, bias=False, device=device, dtype=dtype)
         self.wk = nn.Linear(hidden, self.head_dim, bias=False, device=device, dtype=dtype)
         self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6, device=device, dtype=dtype)
         # Unlike DeepSeek's it has a bias, so that a head that imitates attention can count positively from the start.
-        self.weights_proj = nn.Linear(hidden, self.n_heads, device=device, dtype=wide)
+        self.weights_proj = nn.Linear(hidden, self.n_heads, device=device, dtype=at_least_fp32)
 
     def key(self, hidden: Tensor, angles: Angles) -> Tensor:
-        """Returns the one key head, `[B, S, 1, head_dim]`."""
+        """Return the one key head, `[B, S, 1, head_dim]`."""
         return self._rotate(self.k_norm(self.wk(hidden))[:, :, None], angles)
 
     def query(self, hidden: Tensor, angles: Angles) -> tuple[Tensor, Tensor]:
-        """Returns the queries `[B, S, n_heads, head_dim]`, and the heads' weights `[B, S, n_heads]` in fp32."""
+        """Return the queries `[B, S, n_heads, head_dim]`, and the head weights `[B, S, n_heads]` in fp32."""
         query = self._rotate(self.wq(hidden).unflatten(2, (self.n_heads, -1)), angles)
         upcast = hidden.to(torch.promote_types(hidden.dtype, torch.float32))
         rescale = INPUT_LENGTH / torch.linalg.vector_norm(upcast, dim=2, keepdim=True).clamp_min(1e-6)
-        # As a matrix: with a batch dimension and a bias the result is a view, which FSDP2 warns about.
+        # The input is flattened, because a 3-D input and a bias give a view as the result, which FSDP2 warns about.
         inputs = (upcast * rescale).to(self.weights_proj.weight.dtype).flatten(0, 1)
         weights = self.weights_proj(inputs).unflatten(0, hidden.shape[:2])
-        # A positive factor passes through the ReLU, so the weights carry the queries' too, and no input is copied.
+        # A positive factor commutes with the ReLU. So the weights also carry the queries' rescaling, which saves a
+        # copy.
         return query, weights * (rescale * (self.n_heads * self.head_dim) ** -0.5)
 
     def _rotate(self, heads: Tensor, angles: Angles) -> Tensor:
@@ -54,12 +55,12 @@ class Indexer(nn.Module):
 
 
 def frequencies(index_dim: int, head_dim: int, device: torch.device | None = None) -> Tensor:
-    """Which of attention's rotary frequencies each pair of the indexer's channels takes: evenly spread over all."""
+    """Choose one of attention's rotary frequencies for each pair of the indexer's channels, spread evenly over all."""
     return torch.arange(index_dim // 2, device=device) * head_dim // index_dim
 
 
 def has_added_indexers(config: PreTrainedConfig) -> bool:
-    """Whether the model's indexers came from `convert`. They are not pretrained, so LoRA trains them whole."""
+    """Whether the model's indexers came from `convert`. They are not pretrained, so they train in full under LoRA."""
     return bool(getattr(config, "added_indexers", False))
 
 

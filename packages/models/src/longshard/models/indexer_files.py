@@ -17,7 +17,7 @@ from .transformers_private import optional_hub_file
 FOLDER = "indexer"
 SETTINGS, WEIGHTS = f"{FOLDER}/config.json", f"{FOLDER}/model.safetensors"
 FORMAT = 1
-"""Stands for the indexer's formula as well as for its files: stored weights mean nothing under another."""
+"""The version of the indexer's files and of its formula, since stored weights are meaningless under another formula."""
 
 _NAMES = ("index_topk", "index_n_heads", "index_head_dim")
 
@@ -31,7 +31,7 @@ def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
 
     Raises:
         UserError: If the settings are missing beside the weights, damaged or of a later format, or if
-            `config.json` has other ones.
+            the model's own `config.json` contradicts them.
     """
     if (file := _find_settings(name)) is None:
         if hasattr(config, "index_topk") and not all(hasattr(config, key) for key in (*_NAMES, "added_indexers")):

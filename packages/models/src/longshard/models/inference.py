@@ -1,4 +1,4 @@
-"""A trained model in one process, for generating and for evaluation harnesses."""
+"""Load a trained model in one process, for generation and for evaluation harnesses."""
 
 import copy
 from functools import partial
@@ -23,7 +23,7 @@ from .stored_tensors import check_no_adapter
 from .weight_files import WeightFiles
 
 _REFUSED_OPTIONS = {"attn_implementation", "output_loading_info", "revision", "subfolder"}
-"""They would change the masks' form, leave the indexers out of a report, or take the other weights from elsewhere."""
+"""These would change the masks' format, omit the indexers from the report, or load the rest from another place."""
 
 
 def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
@@ -34,7 +34,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
 
     Args:
         name: The model's folder or hub name.
-        **options: For transformers' `from_pretrained`, such as `dtype` and `device_map`.
+        **options: Passed on to transformers' `from_pretrained`, such as `dtype` and `device_map`.
 
     Returns:
         A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
@@ -79,7 +79,7 @@ def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
 
 
 def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
-    """In fp16, transformers loads the compressors' projections in fp32, and then fails on their fp16 inputs."""
+    """Downcast the compressors' projections. In fp16, transformers loads them in fp32 and fails on their inputs."""
     for layer in spec.layers(model):
         for module in layer.attention.modules() if layer.pattern else ():
             if isinstance(module, nn.Linear) and module.weight.dtype == torch.float32:
@@ -97,7 +97,7 @@ def _attend(
     cache: Cache | None = None,
     **_unused: object,
 ) -> tuple[Tensor, None]:
-    """The `forward` of an attention module. It runs the steps and the kernels that training runs."""
+    """Replace the `forward` of an attention module with the steps and the kernels that training runs."""
     steps = spec.attention(module, hidden_states, position_embeddings)
     keys, queries = [*steps.keys(), steps.index_key()], steps.queries()
     if cache is not None:
@@ -114,12 +114,12 @@ def _attend(
 def _with_cached(cache: Cache, layer: int, key: Tensor, value: Tensor, index_key: Tensor) -> list[Tensor]:
     """Add the new tokens to the cache, and return the three tensors for all tokens so far.
 
-    The indexer's key is stored as further heads, half among the keys and half among the values. So every kind of cache
-    reorders, crops and copies it with them, and a caller can bring a plain one.
+    The indexer's key is stored as extra heads, half among the keys and half among the values. So every kind of cache
+    reorders, crops and copies it with them, and the caller needs no special cache class.
     """
     (groups, width), index_dim = key.shape[2:], index_key.shape[3]
-    held = getattr(cache.layers[layer], "keys", None) if layer < len(cache.layers) else None
-    if held is not None and held.shape[1:2] == (groups,):
+    cached_keys = getattr(cache.layers[layer], "keys", None) if layer < len(cache.layers) else None
+    if cached_keys is not None and cached_keys.shape[1:2] == (groups,):
         raise UserError(
             "This cache has no room for the indexers' keys. Let the model allocate and fill it: do not pass a dense "
             "model's cache, or prefill_chunk_size together with a static one."
@@ -135,7 +135,8 @@ def _key_ranges(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor, T
     """Turn transformers' mask into the range of keys that each query sees.
 
     Returns:
-        The ranges, and with a mask the order `[B, keys]` that they count in: padding, wherever it was, comes last.
+        The ranges and, if there is a mask, a permutation `[B, keys]` that moves all padding to the end. The ranges then
+        refer to the permuted keys.
     """
     if mask is None:  # as in SDPA: a single query sees every key, and several begin at the first key
         ends = torch.tensor([keys]) if queries == 1 else torch.arange(1, queries + 1)
@@ -153,7 +154,7 @@ def _key_ranges(mask: Tensor | None, queries: int, keys: int) -> tuple[Tensor, T
 
 
 def _save_pretrained(model: PreTrainedModel, save_directory: str | Path, **options: Any) -> None:
-    """transformers' own, but with the indexers in their subfolder."""
+    """Call transformers' `save_pretrained`, but put the indexers in their subfolder."""
     folder, state = Path(save_directory), options.pop("state_dict", None) or model.state_dict()
     if any(map(is_adapter, state)):
         raise UserError("This model has an adapter. Save that with peft's save_pretrained, or merge it first.")

@@ -1,4 +1,4 @@
-"""DeepSeek's latent attention with its indexer. The keys travel compressed, and only the kernels expand them."""
+"""DeepSeek's latent attention (MLA) with its indexer. Ranks exchange the latents, and only the kernels expand them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from longshard.dsa import LatentQueries
 from longshard.dtensor import UserError
 
 from .rope import Angles, rotate_pairs
-from .sizes import Sizes
+from .sizes import Sizes, common_sizes
 from .spec import ModelSpec
 
 Rotation = Callable[[Tensor, Angles], Tensor]
@@ -49,26 +49,31 @@ class _Attention(nn.Module):
 
 
 class QueryProjections(NamedTuple):
-    """What latent attention computes from its input on the query side."""
+    """The result of `LatentAttention.project_queries`. The letters in the shapes are as in `LatentAttention`."""
 
     latent: Tensor
-    """`[1, S, query latent]`, after its norm. The indexer's queries come from it too."""
+    """The query latent after its norm, `[B, S, q_lora_rank]`. The indexer's queries are projected from it too."""
     heads: Tensor
-    """`[1, S, N, D + R]`, before RoPE."""
+    """The queries before RoPE, `[B, S, N, D + R]`. RoPE rotates the last `R` channels."""
     gate: Tensor | None = None
-    """`[1, S, N, V]`: logits whose sigmoid multiplies the heads' outputs."""
+    """The logits of an output gate, `[B, S, N, V]`, or `None`. Their sigmoid multiplies the heads' outputs."""
 
 
 class LatentAttention:
-    """The `AttentionSteps` of one call of a latent attention module.
+    """The `AttentionSteps` of one call of a latent attention module, such as DeepSeek-V3.2's.
 
-    A subclass may override `project_queries`, and give `queries` sinks.
+    The module and its indexer must have DeepSeek-V3.2's attribute names. A subclass can override `project_queries` to
+    compute the queries differently or to add an output gate, and `queries` to add sinks. The first three arguments are
+    kept as attributes of the same names.
+
+    In the shapes, `B` is the batch size (1 in training), `S` this rank's tokens, `N` the heads, `D` is
+    `qk_nope_head_dim`, `R` is `qk_rope_head_dim`, and `V` is `v_head_dim`.
 
     Args:
         module: transformers' attention module.
-        hidden: Its input, `[1, S, hidden]`.
-        angles: The rotary embedding's output for these tokens.
-        rotate_indexer: How RoPE pairs the indexer's channels.
+        hidden: Its input, `[B, S, hidden size]`.
+        angles: The rotary embedding's cosines and sines for these tokens, each `[B, S, R]`.
+        rotate_indexer: Applies RoPE to the indexer's query or key. See `latent_spec`.
     """
 
     def __init__(self, module: nn.Module, hidden: Tensor, angles: Angles, rotate_indexer: Rotation) -> None:
@@ -78,36 +83,41 @@ class LatentAttention:
         self._rotate_indexer = rotate_indexer
 
     def index_key(self) -> Tensor:
+        """Return the indexer's key, `[B, S, 1, index_dim]`, computed from the detached input."""
         indexer = self.module.indexer
         key = indexer.wk(self.hidden.detach())
         key = indexer.k_norm(key.to(indexer.k_norm.weight.dtype)).to(key.dtype)  # a type may keep this norm in fp32
         return self._rotate_indexer(key[:, :, None], self.angles)
 
     def keys(self) -> list[Tensor]:
+        """Return the normed latent `[B, S, 1, kv_lora_rank]`, and the rotary key `[B, S, 1, R]` after RoPE."""
         module = self.module
         joined = module.kv_a_proj_with_mqa(self.hidden)[:, :, None]
         latent, rope = joined.split([module.kv_lora_rank, module.qk_rope_head_dim], -1)
         return [module.kv_a_layernorm(latent).to(joined.dtype), rotate_pairs(rope, self.angles)]
 
     def project_queries(self) -> QueryProjections:
+        """Return the query latent and the queries before RoPE."""
         module = self.module
         latent = module.q_a_layernorm(module.q_a_proj(self.hidden))
         return QueryProjections(latent, module.q_b_proj(latent).unflatten(2, (module.num_heads, -1)))
 
     def queries(self) -> LatentQueries:
+        """Return the queries after RoPE, with the matrices that expand the latent into each head's key and value."""
         module = self.module
         self._query_latent, heads, gate = self.project_queries()
         self._gate = None if gate is None else gate.sigmoid()
         query, query_rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
-        # A copy, so that backward does not keep the rope part twice.
+        # The query is copied, because a view would make backward keep the unrotated rotary channels too.
         query, query_rope = query.contiguous(), rotate_pairs(query_rope, self.angles)
-        # Called on the identity rather than read, so that whatever wraps or hooks the projection takes effect.
+        # The projection is called on an identity matrix to get its weight, so that adapters and hooks take effect.
         identity = torch.eye(module.kv_lora_rank, dtype=self._query_latent.dtype, device=query.device)
         expansions = module.kv_b_proj(identity).unflatten(1, (module.num_heads, -1))
         to_key, to_value = expansions.split([module.qk_nope_head_dim, module.v_head_dim], 2)
         return LatentQueries(query, query_rope, to_key, to_value, module.scaling)
 
     def index_query(self) -> tuple[Tensor, Tensor]:
+        """Return the indexer's query `[B, S, index_heads, index_dim]` and its head weights `[B, S, index_heads]`."""
         indexer = self.module.indexer
         heads = indexer.wq_b(self._query_latent.detach()).unflatten(2, (indexer.n_heads, -1))
         query = self._rotate_indexer(heads, self.angles)
@@ -116,21 +126,32 @@ class LatentAttention:
         return query, weights * (indexer.softmax_scale * indexer.n_heads**-0.5)
 
     def output(self, heads: Tensor) -> Tensor:
+        """Apply the output gate, if there is one, and the output projection.
+
+        Args:
+            heads: The heads' outputs, `[B, S, N, V]`.
+
+        Returns:
+            The attention module's output, `[B, S, hidden size]`.
+        """
         gated = heads if self._gate is None else heads * self._gate
         output: Tensor = self.module.o_proj(gated.flatten(2))
         return output
 
 
 def latent_spec(model_type: str, rotate_indexer: Rotation, steps: type[LatentAttention] = LatentAttention) -> ModelSpec:
-    """The spec of a type that has DeepSeek-V3.2's layers and names.
+    """Make the spec of a type that has DeepSeek-V3.2's layers and module names.
 
     Args:
         model_type: The `model_type` of its config.
-        rotate_indexer: Applies RoPE to the indexer's `[1, S, heads, width]` queries or key.
-        steps: The class of its attention's steps.
+        rotate_indexer: Called with the indexer's query or key, `[B, S, heads, index_dim]`, and the rotary embedding's
+            output. It returns that tensor after RoPE. `longshard.models.rope` has the two usual ones: `rotate_halves`
+            and `rotate_pairs`.
+        steps: `LatentAttention` or a subclass of it.
 
     Returns:
-        A spec, to be changed with `dataclasses.replace` where the type differs.
+        A spec with fp32 routers that have a routing bias, and with LoRA on the projections of attention and the
+        indexer. Change it with `dataclasses.replace` where the type differs.
     """
     attention = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")
     return ModelSpec(
@@ -147,13 +168,17 @@ def latent_spec(model_type: str, rotate_indexer: Rotation, steps: type[LatentAtt
 
 
 def latent_sizes(config: PreTrainedConfig) -> Sizes:
-    """The sizes of a config that has DeepSeek-V3.2's names."""
+    """Read the sizes of a model with latent attention and experts.
+
+    Args:
+        config: A config with DeepSeek-V3.2's field names.
+
+    Returns:
+        Its sizes, with those of its indexers.
+    """
     heads = config.num_attention_heads
     return Sizes(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        vocabulary=config.vocab_size,
-        max_positions=config.max_position_embeddings,
+        **common_sizes(config),
         mlp=config.intermediate_size,
         heads=heads,
         key_heads=1,

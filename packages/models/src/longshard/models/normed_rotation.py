@@ -1,4 +1,4 @@
-"""An RMS norm without a weight and then RoPE, with a backward that keeps only the result. Attention keeps that too."""
+"""A fused RMS norm (without a weight) and RoPE. It saves only its output for backward, which attention saves anyway."""
 
 import torch
 from torch import Tensor
@@ -23,13 +23,13 @@ class _Context(FunctionCtx):
 class _NormedRotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, heads: Tensor, cos: Tensor, sin: Tensor, epsilon: float) -> Tensor:
-        output, turned = torch.empty_like(heads), slice(-cos.shape[-1], None)
+        output, rotary = torch.empty_like(heads), slice(-cos.shape[-1], None)
         inverse_rms = heads.new_empty(*heads.shape[:3], 1, dtype=wide_dtype(heads))
         for rows in token_pieces(heads):
             norm = torch.linalg.vector_norm(heads[:, rows], dim=3, keepdim=True, dtype=inverse_rms.dtype)
             inverse_rms[:, rows] = (norm.square() / heads.shape[3] + epsilon).rsqrt()
             normed = heads[:, rows] * inverse_rms[:, rows]
-            normed[..., turned] = rotate_last_pairs(normed[..., turned], (cos[:, rows], sin[:, rows]))
+            normed[..., rotary] = rotate_last_pairs(normed[..., rotary], (cos[:, rows], sin[:, rows]))
             output[:, rows] = normed
         ctx.save_for_backward(output, inverse_rms, cos, sin)
         return output
@@ -41,12 +41,12 @@ class _NormedRotation(torch.autograd.Function):
         cos, sin = cos.to(inverse_rms.dtype), sin.to(inverse_rms.dtype)
         # RoPE's inverse is its transpose over this gain, which YaRN and rounding both move away from 1.
         gain = (cos.square() + sin.square())[:, :, None]
-        d_heads, turned = torch.empty_like(output), slice(-cos.shape[-1], None)
+        d_heads, rotary = torch.empty_like(output), slice(-cos.shape[-1], None)
         for rows in token_pieces(output):
             upcast = d_output[:, rows].to(inverse_rms.dtype)
             radial = output[:, rows] * (upcast * output[:, rows]).mean(3, keepdim=True)
-            radial[..., turned] /= gain[:, rows]
+            radial[..., rotary] /= gain[:, rows]
             d_normed = radial.neg_().add_(upcast)
-            d_normed[..., turned] = rotate_last_pairs(d_normed[..., turned], (cos[:, rows], -sin[:, rows]))
+            d_normed[..., rotary] = rotate_last_pairs(d_normed[..., rotary], (cos[:, rows], -sin[:, rows]))
             d_heads[:, rows] = d_normed.mul_(inverse_rms[:, rows])
         return d_heads, None, None, None

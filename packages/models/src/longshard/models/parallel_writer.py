@@ -25,27 +25,28 @@ from .weight_files import row_chunks
 from .weight_writer import TensorHeader, file_header, file_names, into_files, write_index
 
 _MESSAGE_BYTES = 2**22
-"""The allocator keeps several messages' worth, which adds to a rank's peak memory."""
+"""The size of one message. It is small because the allocator caches several, which adds to a rank's peak memory."""
 _SLACK = 1.02
-"""A rank keeps a tensor that it holds if it then writes at most this many times the mean."""
+"""A tensor is written by a rank that holds part of it, unless that rank would then write over this many times the
+mean."""
 
 
 @dataclass(frozen=True)
 class ShardedItem(TensorHeader):
-    """A tensor to write, whose rows lie on several ranks."""
+    """A tensor to write, whose rows are spread over several ranks."""
 
     replicas: Sequence[Mapping[int, range]]
-    """For each whole copy of the tensor, in the order of the ranks: the ranks that hold rows, and those rows."""
+    """For each replica of the tensor, in the order of the ranks, a map from each rank to the rows that it holds."""
     read: Callable[[slice], Tensor]
     """Returns rows that this rank holds, in any dtype and on any device. It must not wait for other ranks."""
     parts: "Sequence[ShardedItem]" = ()
-    """If it comes from `stacked`: the tensors that are written in its place."""
+    """In a result of `stacked`, the tensors that are written in its place."""
     offset: int = 0
-    """For one of those, the bytes before it under its key."""
+    """In one of those parts, its offset in bytes within the stacked tensor."""
 
 
 def stacked(parts: Sequence[ShardedItem]) -> ShardedItem:
-    """One tensor from several of one key and shape, which lie along a new first dimension, as fused experts do."""
+    """Stack tensors of one key and shape along a new first dimension, as fused experts are stored."""
     placed = [replace(part, offset=number * part.size) for number, part in enumerate(parts)]
     return replace(parts[0], shape=(len(parts), *parts[0].shape), parts=placed)
 
@@ -64,16 +65,16 @@ def write_together(
 
     Args:
         group: The ranks, which all make this call with the same tensors.
-        device: Where the group's collectives run.
+        device: The device on which the group's collectives run.
         folder: An existing folder of the first rank. The ranks that share it write.
         items: The tensors for `model.safetensors`, or for its numbered parts.
-        single_files: More files by their names, for the formats that allow no parts.
+        single_files: The tensors of other files, by file name, for formats that cannot be split into parts.
 
     Raises:
         UserError: On every rank, if one cannot read or write.
     """
     plan = WritePlan(group.rank(), group.size(), ranks_sharing(group, folder), items, single_files)
-    rank, ranks, files = group.rank(), group.size(), _OwnFiles(folder, plan.own_files)
+    rank, ranks, files = group.rank(), group.size(), _LocalFiles(folder, plan.own_files)
     # At each distance, every rank sends to the one that far after it.
     outgoing = [list(_messages(plan.sent[(rank + distance) % ranks])) for distance in range(1, ranks)]
     rounds = [max(counts) for counts in agree(group, {}, list(map(len, outgoing)))]
@@ -102,7 +103,7 @@ def write_together(
 
 
 class WritePlan:
-    """What one rank writes, sends and receives. Every rank works out the same files, without meeting the others."""
+    """What one rank writes, sends and receives. Every rank computes the same assignment, without communication."""
 
     def __init__(
         self,
@@ -124,7 +125,7 @@ class WritePlan:
         """The file of each tensor in the index."""
         self.own_files = {name: own for name, (writer, own) in (numbered | named).items() if writer == rank}
         self.sent, self.received = defaultdict[int, list[_Rows]](list), defaultdict[int, list[_Rows]](list)
-        """Rows by the other rank. This rank's own count as received from itself."""
+        """The rows to exchange, keyed by the other rank. This rank's own rows count as received from itself."""
         for bundle, writer in zip(bundles, writers, strict=True):
             for item in chain.from_iterable(whole.parts or [whole] for whole in bundle):
                 holders = item.replicas[writer * len(item.replicas) // ranks]
@@ -136,7 +137,7 @@ class WritePlan:
 
 
 def _choose_writers(bundles: Sequence[Sequence[ShardedItem]], ranks: int, may_write: Sequence[int]) -> list[int]:
-    """A rank for each list of tensors. The largest go first, so that the small ones can even out the shares."""
+    """Choose a rank to write each list of tensors. The largest go first, so that the small ones even out the loads."""
     sizes = [sum(item.size for item in bundle) for bundle in bundles]
     loads = [0 if rank in may_write else math.inf for rank in range(ranks)]
     writers, limit = [0] * len(bundles), _SLACK * sum(sizes) / len(may_write)
@@ -149,14 +150,14 @@ def _choose_writers(bundles: Sequence[Sequence[ShardedItem]], ranks: int, may_wr
     return writers
 
 
-class _OwnFiles:
-    """The files that this rank writes. Their rows come in any order."""
+class _LocalFiles:
+    """The files that this rank writes. Their rows may arrive in any order."""
 
     def __init__(self, folder: Path, files: Mapping[str, Sequence[ShardedItem]]) -> None:
-        self._headers, self._places = dict[Path, bytes](), dict[str, tuple[Path, int]]()
+        self._headers, self._offsets = dict[Path, bytes](), dict[str, tuple[Path, int]]()
         for name, items in files.items():
             self._headers[folder / name], starts = file_header(items)
-            self._places |= {key: (folder / name, start) for key, start in starts.items()}
+            self._offsets |= {key: (folder / name, start) for key, start in starts.items()}
 
     def create(self) -> None:
         for path, header in self._headers.items():
@@ -166,7 +167,7 @@ class _OwnFiles:
     def write(self, message: Sequence[_Rows], data: Tensor) -> None:
         by_file = defaultdict[Path, list[tuple[int, Tensor]]](list)
         for (item, rows), part in zip(message, data.cpu().split(list(map(_size, message)) or [0]), strict=False):
-            path, start = self._places[item.key]
+            path, start = self._offsets[item.key]
             by_file[path].append((start + item.offset + _size((item, slice(0, rows.start))), part))
         for path, parts in by_file.items():
             with path.open("r+b") as file:

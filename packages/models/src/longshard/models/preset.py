@@ -4,6 +4,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 
 def preset_config(tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
+    """Return the built-in model's config, with the tokenizer's vocabulary and special tokens."""
     config: PreTrainedConfig = AutoConfig.for_model(
         "deepseek_v32",
         vocab_size=len(tokenizer),

@@ -1,4 +1,4 @@
-"""Block-scaled FP8 and FP4 weights: which factors belong to them, and what values they stand for."""
+"""Block-scaled FP8 and FP4 weights: find the scale factors of each, and dequantize it."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 _FP4, _FP4_BLOCK = "I8", (1, 32)
 _FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 _FACTORS = ("F32", "BF16", "F16", "F8_E8M0", "U8")
-_NOT_PLAIN = ("F4", "F6", "F8", "I8", "U8")
+_QUANTIZED_PREFIXES = ("F4", "F6", "F8", "I8", "U8")
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
 
@@ -24,23 +24,26 @@ class Scaling(NamedTuple):
     """How one weight is quantized."""
 
     factors: str
-    """The key of the matrix that has a factor for each block."""
+    """The key of the matrix that holds a scale factor for each block."""
     shape: Shape
-    """Of the weight's values. FP4 stores two in a byte."""
+    """The shape of the dequantized weight. FP4 stores two values in a byte, so its stored shape differs."""
     block: Shape
+    """The rows and columns that share a scale factor."""
 
     def factor_rows(self, rows: slice) -> slice:
-        """The rows of the factors that these rows of the weight need."""
+        """Return the rows of scale factors that these rows of the weight need."""
         return slice(rows.start // self.block[0], -(-rows.stop // self.block[0]))
 
     def dequantize(self, stored: Tensor, factors: Tensor, rows: slice) -> Tensor:
-        """Turn the weight's stored `rows`, and its `factor_rows(rows)`, into fp32."""
+        """Dequantize the weight's stored `rows` to fp32. `factors` holds the scale factors' `factor_rows(rows)`."""
         values = _unpack_fp4(stored) if stored.dtype == torch.int8 else stored.float()
         if factors.dtype == torch.uint8:  # E8M0, from a writer that lacked the dtype
             factors = factors.view(torch.float8_e8m0fnu)
-        own = torch.arange(rows.start, rows.stop) // self.block[0] - self.factor_rows(rows).start
-        factors, (whole, rest) = factors.float()[own], divmod(self.shape[1], self.block[1])
-        values[:, : self.shape[1] - rest].unflatten(1, (whole, self.block[1])).mul_(factors[:, :whole, None])
+        block_rows = torch.arange(rows.start, rows.stop) // self.block[0] - self.factor_rows(rows).start
+        factors, (full_blocks, rest) = factors.float()[block_rows], divmod(self.shape[1], self.block[1])
+        values[:, : self.shape[1] - rest].unflatten(1, (full_blocks, self.block[1])).mul_(
+            factors[:, :full_blocks, None]
+        )
         if rest:
             values[:, -rest:].mul_(factors[:, -1:])
         return values
@@ -65,7 +68,7 @@ def find_scalings(tensors: Mapping[str, tuple[Shape, str]], fp8_block: Sequence[
         scalings |= _with_fitting_block(found, {key: tensors[each.factors][0] for key, each in found.items()})
     factors = {scaling.factors for scaling in scalings.values()}
     for key, (_, dtype) in tensors.items():
-        if dtype.startswith(_NOT_PLAIN) and key not in scalings and key not in factors:
+        if dtype.startswith(_QUANTIZED_PREFIXES) and key not in scalings and key not in factors:
             raise UserError(
                 f"{key} is stored as {dtype}, and is neither a block-scaled FP8 or FP4 weight nor the factors of one."
             )
@@ -87,25 +90,28 @@ def _scaling(key: str, tensors: Mapping[str, tuple[Shape, str]], block: Shape) -
     return Scaling(found[0], (shape[0], shape[1] * (2 if dtype == _FP4 else 1)), block)
 
 
-def _with_fitting_block(scalings: dict[str, Scaling], grids: Mapping[str, Shape]) -> dict[str, Scaling]:
-    """transformers takes each block's size from the factors' shape. One size must fit all, or some are damaged."""
-    misfits = [key for key, each in scalings.items() if _ceil_div(each.shape, each.block) != grids[key]]
+def _with_fitting_block(scalings: dict[str, Scaling], factor_shapes: Mapping[str, Shape]) -> dict[str, Scaling]:
+    """Infer the block size from the factors' shapes, as transformers does, if the config's does not fit them.
+
+    One block size must fit all the weights. Otherwise some of them are damaged, and this raises `UserError`.
+    """
+    misfits = [key for key, each in scalings.items() if _ceil_div(each.shape, each.block) != factor_shapes[key]]
     if not misfits:
         return scalings
-    if all(len(grid) == 2 and all(grid) for grid in grids.values()):
-        sizes = {key: _ceil_div(each.shape, grids[key]) for key, each in scalings.items()}
+    if all(len(grid) == 2 and all(grid) for grid in factor_shapes.values()):
+        sizes = {key: _ceil_div(each.shape, factor_shapes[key]) for key, each in scalings.items()}
         block = tuple(map(max, zip(*sizes.values(), strict=True)))
         # A block that a weight does not fill could have had several sizes.
         exact = all(
             (size == count * width) or (count == 1 and size <= width)
             for key, each in scalings.items()
-            for size, count, width in zip(each.shape, grids[key], block, strict=True)
+            for size, count, width in zip(each.shape, factor_shapes[key], block, strict=True)
         )
         if exact:
             return {key: each._replace(block=block) for key, each in scalings.items()}
     first = scalings[misfits[0]]
     raise UserError(
-        f"{first.factors} has the shape {list(grids[misfits[0]])}. For {list(first.shape)} values in blocks of "
+        f"{first.factors} has the shape {list(factor_shapes[misfits[0]])}. For {list(first.shape)} values in blocks of "
         f"{list(first.block)}, it must be {list(_ceil_div(first.shape, first.block))}."
     )
 

@@ -1,4 +1,4 @@
-"""The types in transformers that have an indexer and that longshard cannot train, each with what it would need."""
+"""The types in transformers that have an indexer but that longshard cannot train, and what it lacks for each."""
 
 from collections.abc import Container
 
@@ -19,11 +19,11 @@ LACKING = {
     "qwen4_exp": _QWEN4_EXPERTS,
     "qwen4_moe": _QWEN4_EXPERTS,
 }
-"""By the whole model's type. That of its text model, if it has one, ends in `_text`."""
+"""What longshard lacks, by model type. The type of a multimodal model's text model is this name with `_text` added."""
 
 
 def refuse_known_type(config: PreTrainedConfig, trained_types: Container[str]) -> None:
-    """For a config without a spec, raise `UserError` if there is more to say than that its type is unknown."""
+    """For a config without a spec, raise `UserError` if the reason is more specific than an unknown type."""
     outer, inner = config.model_type, getattr(getattr(config, "text_config", None), "model_type", "")
     for model_type in (outer, inner):
         if lacking := LACKING.get(model_type.removesuffix("_text")):

@@ -22,30 +22,36 @@ _UNIMPLEMENTED = ("attention_dropout", "output_attentions", "output_hidden_state
 
 
 def register(spec: ModelSpec) -> None:
-    """Make a model type known to `parallelize`, `load_pretrained` and the exports. Call it on every rank.
+    """Add a model type, so that `parallelize`, `load_pretrained`, `convert` and the exports accept it.
+
+    Call it on every rank, before the model is loaded or parallelized. Registering the same spec again does nothing.
 
     Args:
         spec: The type's description.
 
     Raises:
-        UserError: If another spec is registered for `spec.model_type`.
+        UserError: If a different spec is already registered for `spec.model_type`.
     """
     if _SPECS.setdefault(spec.model_type, spec) != spec:
         raise UserError(f"The model type {spec.model_type!r} is registered already.")
 
 
 def model_types() -> list[str]:
-    """The names of the registered types."""
+    """List the model types that longshard can train.
+
+    Returns:
+        The `model_type` of each built-in or registered spec.
+    """
     return list(_SPECS)
 
 
 def find_spec(model_type: str) -> ModelSpec | None:
-    """The spec that is registered under this name, if there is one."""
+    """Return the spec that is registered under this name, or `None`."""
     return _SPECS.get(model_type)
 
 
 def spec_of(config: PreTrainedConfig) -> ModelSpec:
-    """Look a model's type up, and check that it would train as transformers runs it.
+    """Look up a model's spec, and check that longshard implements every option in its config.
 
     Args:
         config: The model's config.
@@ -54,10 +60,12 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
         The spec that is registered for its `model_type`.
 
     Raises:
-        UserError: If there is none, or the config has an option that is not implemented.
+        UserError: If no spec is registered for the type, or the config has an option that is not implemented.
     """
     if config.model_type in DENSE_LATENT_TYPES:
-        raise UserError(f"A {config.model_type} model has no indexers, and trains only with them. {_advice(config)}")
+        raise UserError(
+            f"A {config.model_type} model has no indexers, and trains only with them. {_conversion_advice(config)}"
+        )
     if (spec := _SPECS.get(config.model_type)) is None:
         refuse_known_type(config, _SPECS)
         raise UserError(
@@ -81,12 +89,12 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
 
 
 def require_indexers(config: PreTrainedConfig, stage: str, name: object = None) -> None:
-    """Refuse a dense model for a stage that needs indexers.
+    """Check that a model has the indexers that a stage needs.
 
     Args:
         config: The model's config.
-        stage: The stage, for the message.
-        name: The model's folder or hub name, for the message. The default is the one in `config`.
+        stage: The stage's name, for the error message.
+        name: The model's folder or hub name, for the error message. The default is `config.name_or_path`.
 
     Raises:
         UserError: If the model has no indexers. The message gives the `convert` command.
@@ -94,7 +102,7 @@ def require_indexers(config: PreTrainedConfig, stage: str, name: object = None) 
     if not spec_of(config).sizes(config).topk:
         raise UserError(
             f"Stage {stage} needs indexers, and this {config.model_type} model has none. "
-            f"It trains as it is in stage base. {_advice(config, name)}"
+            f"It trains as it is in stage base. {_conversion_advice(config, name)}"
         )
 
 
@@ -121,7 +129,7 @@ def check_loss_function(model: nn.Module) -> None:
         raise UserError("A parallelized model does not call its loss_function. Compute yours from log_probs.")
 
 
-def _advice(config: PreTrainedConfig, name: object = None) -> str:
+def _conversion_advice(config: PreTrainedConfig, name: object = None) -> str:
     source = str(name or config.name_or_path or "DENSE")
     if (Path(source) / SETTINGS).exists():
         return f"{source} has them, but transformers does not read its indexer/ folder. Open it with load_pretrained."

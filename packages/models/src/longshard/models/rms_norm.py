@@ -1,4 +1,4 @@
-"""transformers' RMS norm, with a backward that keeps only the input. Its own keeps an fp32 and a normalised copy."""
+"""An RMS norm that saves only its input for backward. That of transformers saves an fp32 copy and a normalised one."""
 
 from typing import cast
 
@@ -10,9 +10,10 @@ from .token_blocks import in_token_blocks
 
 
 def rms_norm(module: nn.Module, hidden_states: Tensor, *, downcasts_last: bool = False) -> Tensor:
-    """The `forward` of a module with a `weight` and a `variance_epsilon`.
+    """Replace the `forward` of an RMS norm that has a `weight` and a `variance_epsilon`.
 
-    Llama's returns to the input's dtype before it applies the weight. `downcasts_last` does so afterwards.
+    Llama's norm downcasts to the input's dtype before it applies the weight. With `downcasts_last`, it does so
+    afterwards.
     """
 
     def normalise(weight: Tensor, hidden: Tensor) -> Tensor:

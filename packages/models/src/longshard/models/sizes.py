@@ -1,76 +1,117 @@
 """A model's dimensions, under names that are the same for every type."""
 
 from dataclasses import dataclass, replace
+from typing import TypedDict
 
 from transformers import PreTrainedConfig
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sizes:
-    """What training and `longshard plan` need to know of a config. Widths count values for one token."""
+class CommonSizes(TypedDict):
+    """The fields of `Sizes` that all configs have under the same names."""
 
     layers: int
     hidden: int
     vocabulary: int
     max_positions: int
+
+
+def common_sizes(config: PreTrainedConfig) -> CommonSizes:
+    """Read the sizes that every type's config names alike, as keyword arguments for `Sizes`."""
+    return CommonSizes(
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        vocabulary=config.vocab_size,
+        max_positions=config.max_position_embeddings,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """A model's dimensions, as training and `longshard plan` use them.
+
+    A width is a number of values for one token. For a new type, start from `grouped_sizes` or `latent_sizes`, and
+    change what differs with `dataclasses.replace`.
+    """
+
+    layers: int
+    """The number of decoder layers."""
+    hidden: int
+    """The hidden size."""
+    vocabulary: int
+    """The number of token ids."""
+    max_positions: int
+    """The longest sequence that the config allows."""
     mlp: int
-    """The inner width of a layer's MLP, where that has no experts."""
+    """The intermediate size of a dense MLP."""
 
     heads: int
+    """The number of query heads."""
     key_heads: int
-    """1 in latent attention, where all heads read one latent."""
+    """The number of key and value heads. It is 1 in latent attention, where all query heads read one latent."""
     query: int
     """The width of all heads' queries together."""
     output: int
     """The width of all heads' outputs together."""
     keys: int
-    """The width of all that a layer gathers for attention."""
+    """The width of everything that ranks exchange for attention: all heads' keys and values, or their latent."""
     rope: int
     """How many channels of a head RoPE rotates."""
     norms: tuple[int, ...] = ()
-    """The widths of the RMS norms inside attention."""
+    """The width of the input of each RMS norm inside attention."""
     latent: int = 0
-    """The width of the compressed key and value; 0 without latent attention."""
+    """The width of the latent that keys and values are expanded from, or 0 without latent attention."""
     query_latent: int = 0
+    """The width of the latent that queries are expanded from, or 0 if there is none."""
     output_latent: int = 0
-    """The width between the two output projections, if there are two."""
+    """The width between attention's two output projections, or 0 if it has only one."""
     output_gate: bool = False
     """Whether a sigmoid gate multiplies each channel of the heads' outputs."""
     sinks: bool = False
-    """Whether each head's softmax has one more logit, for a key without a value."""
+    """Whether each head has a sink: one more logit in its softmax, for a key without a value."""
     gated_norms: bool = False
     """Whether a sigmoid gate, in fp32, follows the norms before attention and before the experts."""
     fp32_head: bool = False
     """Whether the language-model head computes in fp32."""
     streams: int = 1
-    """How many residual streams of `hidden` values pass from layer to layer."""
+    """The number of residual streams, each of `hidden` values. It is more than 1 with hyper-connections."""
     mixes_streams: bool = False
-    """Whether a matrix mixes them after each branch."""
+    """Whether a matrix mixes the residual streams after attention and after the MLP."""
     fp32_stream_sums: bool = False
-    """Whether a branch's output is added to several streams in fp32."""
+    """Whether the outputs of attention and the MLP are added to the residual streams in fp32."""
     window: int = 0
-    """If not 0, a query sees only so many tokens, and earlier ones as compressed entries."""
+    """The tokens in the sliding window, or 0 without one. A query sees earlier tokens only as compressed entries."""
     compress_rates: tuple[int, ...] = ()
-    """With a window, for each layer: the tokens that make one entry, or 0 if it has no entries."""
+    """For each layer of a model with a window, the tokens per compressed entry, or 0 if the layer has no entries."""
 
     topk: int = 0
-    """0, as are the next two, if the model has no indexers."""
+    """The number of keys that an indexer selects for each query, or 0 if the model has no indexers."""
     index_heads: int = 0
+    """The number of an indexer's query heads, or 0 without indexers."""
     index_dim: int = 0
+    """The head dimension of an indexer, or 0 without indexers."""
     index_rate: int = 1
-    """The tokens for each key that an indexer scores."""
+    """The tokens per key that an indexer scores. It is more than 1 if the indexers select compressed entries."""
 
     experts: int = 0
-    """The routed experts of one layer; 0, as are the next three, if the type has none."""
+    """The number of routed experts in one layer, or 0 if the type has none."""
     experts_per_token: int = 0
+    """The number of routed experts that each token goes to."""
     expert_width: int = 0
+    """The intermediate size of one routed expert."""
     shared_width: int = 0
-    """The inner width of a layer's shared experts together."""
+    """The intermediate size of a layer's shared experts together, or 0 if it has none."""
     clamped_experts: bool = False
     """Whether the routed experts clamp both inputs of their activation."""
 
     def with_indexers(self, config: PreTrainedConfig) -> "Sizes":
-        """These sizes, with the indexer settings that `config` has, if any."""
+        """Add the indexers' sizes from a config.
+
+        Args:
+            config: A config that may have `index_topk`, `index_n_heads` and `index_head_dim`.
+
+        Returns:
+            A copy with `topk`, `index_heads` and `index_dim` filled in, or these sizes if the config has no indexers.
+        """
         if getattr(config, "index_topk", None) is None:
             return self
         return replace(self, topk=config.index_topk, index_heads=config.index_n_heads, index_dim=config.index_head_dim)

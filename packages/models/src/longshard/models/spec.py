@@ -1,4 +1,4 @@
-"""`ModelSpec`: all that is particular to one model type."""
+"""`ModelSpec`, which describes everything that is specific to one model type."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,32 +17,55 @@ from .sizes import Sizes
 
 @dataclass(frozen=True, kw_only=True)
 class ModulePaths:
-    """Where a type keeps its modules. The defaults are the names that most of transformers uses."""
+    """The names of a model type's submodules, in the dotted form that `nn.Module.get_submodule` takes.
+
+    The defaults are the names that most transformers models use. `print(model)` shows those of yours.
+    """
 
     decoder: str = "model"
+    """The path, from the causal LM, of the module that turns token ids into the last hidden states."""
     embedding: str = "model.embed_tokens"
+    """The path, from the causal LM, of the token embedding."""
     rotary: str = "model.rotary_emb"
+    """The path, from the causal LM, of the rotary embedding."""
     layers: str = "model.layers"
+    """The path, from the causal LM, of the list of decoder layers."""
     head: str = "lm_head"
+    """The path, from the causal LM, of the language-model head. It must be an `nn.Linear` without a bias."""
 
     attention: str = "self_attn"
-    """Inside a layer, as are the next two."""
+    """The path of the attention module inside a decoder layer."""
     mlp: str = "mlp"
+    """The path of the MLP, or of the mixture of experts, inside a decoder layer."""
     branch_starts: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
-    """The first module of each residual branch. While only the indexers train, backward stops at their inputs."""
+    """The paths, inside a decoder layer, of the first module of each residual branch: usually the norms before
+    attention and the MLP. While only the indexers train, their inputs are detached, so that backward skips the
+    branches. Use `()` if the branches begin with attention and the MLP themselves."""
 
     indexer: str = "indexer"
-    """Inside attention. Its last part must be "indexer". A layer need not have one."""
+    """The path of the indexer inside the attention module. Its last part must be "indexer". A layer may lack it."""
 
     router: str = "gate"
-    """Inside an MLP with experts, as are the next two. It returns its logits, its weights and the chosen experts."""
+    """The path of the router inside a mixture of experts. The router must return its logits `[tokens, experts]`, and
+    the weights and the indices of the chosen experts, each `[tokens, experts per token]`."""
     experts: str = "experts"
-    """Called with the tokens, the chosen experts and their weights. Its parameters' first dimension is the expert."""
+    """The name of the routed experts inside a mixture of experts. An MLP without this attribute counts as dense. The
+    module is called with the tokens, the chosen experts' indices and their weights. Dimension 0 of each of its
+    parameters must be the expert."""
     shared_experts: str = "shared_experts"
+    """The name of the shared experts inside a mixture of experts, if it has any. Their output is added to that of the
+    routed experts."""
 
 
 class MoE(NamedTuple):
-    """The parts of a mixture of experts."""
+    """The submodules of one mixture of experts.
+
+    Attributes:
+        block: The whole mixture of experts, which takes the place of the layer's MLP.
+        router: The module that chooses each token's experts.
+        experts: The module that holds all the routed experts.
+        shared: The shared experts, which every token goes through, or `None`.
+    """
 
     block: nn.Module
     router: nn.Module
@@ -50,18 +73,42 @@ class MoE(NamedTuple):
     shared: nn.Module | None
 
     def route(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
-        """Call the router with those of the block's arguments that it takes. A hash router takes the token ids."""
-        taken = _parameter_names(type(self.router).forward)
-        results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in taken})
+        """Call the router with the arguments that the block was called with.
+
+        Args:
+            hidden: The block's input, `[B, S, hidden size]`.
+            *args: The block's other positional arguments.
+            **kwargs: The block's keyword arguments. Only those in the router's signature are passed on, such as the
+                token ids for a hash router.
+
+        Returns:
+            The logits `[B * S, experts]`, and the weights and the indices of the chosen experts, each `[B * S, experts
+            per token]`.
+        """
+        accepted = _parameter_names(type(self.router).forward)
+        results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
         return cast(tuple[Tensor, Tensor, Tensor], results)
 
     def set_expert_count(self, count: int) -> None:
-        """Tell the experts' module that its parameters now hold `count` experts, numbered from 0."""
+        """Tell the experts' module how many experts its parameters hold after they were split over ranks.
+
+        Args:
+            count: The number of experts on this rank. They are numbered from 0.
+        """
         vars(self.experts)["num_experts"] = count
 
 
 class Layer(NamedTuple):
-    """The parts of a decoder layer."""
+    """The submodules of one decoder layer, as `ModelSpec.layers` finds them.
+
+    Attributes:
+        module: The decoder layer itself.
+        attention: Its attention module.
+        indexer: Its indexer, or `None` if the layer is dense or reuses an earlier layer's selection.
+        moe: Its mixture of experts, or `None` if it has a dense MLP.
+        pattern: Its sliding window and compressed entries, or `None` if a query may attend to every earlier token of
+            its document.
+    """
 
     module: nn.Module
     attention: nn.Module
@@ -76,7 +123,14 @@ def _parameter_names(function: Callable[..., object]) -> set[str]:
 
 
 def is_indexer(name: str) -> bool:
-    """Whether a parameter or a module of this name belongs to an indexer."""
+    """Tell whether a parameter or a module belongs to an indexer.
+
+    Args:
+        name: Its dotted name, as `named_parameters` or `named_modules` gives it.
+
+    Returns:
+        Whether one part of the name is "indexer".
+    """
     return "indexer" in name.split(".")
 
 
@@ -86,107 +140,214 @@ def is_adapter(name: str) -> bool:
 
 
 def prepared_mask() -> Tensor:
-    """A mask of four dimensions, which transformers takes as prepared. It would otherwise build a square one."""
+    """Return an empty 4-D mask. transformers passes a 4-D mask on as it is, and so builds no `[S, S]` one."""
     return torch.empty(0, 0, 0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """How longshard runs, shards, adapts and stores one type of transformers model. `register` makes it known."""
+    """Describes how longshard runs, shards, adapts and stores one type of transformers model.
+
+    Most specs start from `grouped_spec` or `latent_spec`, and change a few fields with `dataclasses.replace`. Pass the
+    result to `register`.
+
+    longshard replaces the `forward` of the causal LM, of attention and, under expert parallelism, of the mixtures of
+    experts. Anything else that those methods do, such as scaling the logits, is left out, so refuse such options in
+    `check_config`. The decoder must pass its extra keyword arguments on to each attention module.
+    """
 
     model_type: str
-    """The `model_type` of its config."""
+    """The `model_type` in the model's `config.json`."""
     attention: Callable[[nn.Module, Tensor, Any], AttentionSteps]
-    """Makes one call's steps from an attention module, its input `[1, S, hidden]` and the rotary embedding's output."""
+    """Called as `attention(module, hidden, angles)` each time an attention module runs, and returns the
+    `longshard.dsa.AttentionSteps` of that call. `module` is transformers' attention module, `hidden` is its input `[B,
+    S, hidden size]`, and `angles` is the rotary embedding's output. It is usually a subclass of `GroupedAttention` or
+    `LatentAttention`."""
     sizes: Callable[[PreTrainedConfig], Sizes]
+    """Reads the model's `Sizes` from its config."""
     lora_targets: tuple[str, ...]
-    """The modules that get adapters by default, by the ends of their names."""
+    """The suffixes of the names of the modules that get LoRA adapters by default."""
     check_config: Callable[[PreTrainedConfig], None] = lambda _config: None
-    """Raises `UserError` for an option of this type that `attention` does not implement."""
+    """Called with the model's config. It raises `UserError` for an option that this spec does not implement."""
     key_pattern: Callable[[nn.Module], KeyPattern | None] = lambda _attention: None
-    """The window and the entries of an attention module. Without them, a query may see all of its document so far."""
+    """Returns the sliding window and the compressed entries of an attention module. With `None`, a query may attend to
+    every earlier token of its document."""
 
     paths: ModulePaths = field(default_factory=ModulePaths)
+    """The names of the model's submodules."""
     unused_mask: Callable[[], object] = prepared_mask
-    """Makes an `attention_mask` that the decoder hands to its layers without building one."""
+    """Returns the `attention_mask` that the decoder is called with. longshard never reads it. It must be a value that
+    the decoder passes on as it is, instead of building a mask of `[S, S]`."""
     shared_topk_argument: str | None = None
-    """If layers share a selection: the keyword under which attention gets it. Attention then also returns it."""
+    """For a type whose layers reuse an earlier layer's top-k indices, the keyword argument in which attention receives
+    them. Attention then also returns them, as its third result."""
     routing_bias: str | None = None
-    """The name of the routers' buffer that `update_routing_bias` moves. A router may lack it."""
+    """The name of the routers' buffer, `[experts]`, that `update_routing_bias` updates. Routers without it are
+    skipped."""
     routing_table: str | None = None
-    """The name of the hash routers' buffer, `[vocabulary, experts per token]`, which lists each token's experts."""
+    """The name of the hash routers' buffer, `[vocabulary, experts per token]`, which lists the experts of each token
+    id. Its values are checked when the model is loaded."""
     fp32_modules: tuple[str, ...] = ("indexer.weights_proj",)
-    """The modules that no precision policy downcasts, by the ends of their names. They must cast their own inputs."""
+    """The suffixes of the names of the modules that stay in fp32 under every precision policy and in exports. Except
+    for the language-model head, they must upcast their own inputs."""
     fp32_parameters: tuple[str, ...] = ()
-    """Likewise, for the parameters that attention, or a module inside it, holds beside other modules."""
+    """The suffixes of the names of single parameters inside attention that stay in fp32, such as sinks."""
     block_diagonal_modules: tuple[str, ...] = ()
-    """The subclasses of `nn.Linear` that are no plain matrix, and so cannot have LoRA's adapters."""
+    """The suffixes of the names of the `nn.Linear` subclasses that are not a plain matmul. LoRA is refused on them."""
     weight_only_modules: tuple[str, ...] = ()
-    """The projections that `attention` calls on the identity rather than on tokens, so LoRA's dropout cannot apply."""
+    """The suffixes of the names of the projections that `attention` calls on an identity matrix, to get their weights,
+    and not on tokens. LoRA's dropout is refused on them."""
     rms_norm_class: str | None = None
-    """The name of its RMS norm's class, if that computes just what Llama's does. Training then keeps less for it."""
+    """The name of the type's RMS norm class, if it computes exactly what `LlamaRMSNorm` does. Training then uses an
+    implementation that saves less for backward."""
     forwards: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """By the name of a module's class: a cheaper `forward` for training, which takes the module first."""
+    """Maps the name of a module's class to a function that replaces its `forward` in training, to save time or memory.
+    The function's first argument is the module."""
 
     stores_indexers_apart: bool = False
-    """Whether `convert` adds the indexers, which are then stored in the subfolder `indexer/`."""
+    """Whether transformers' model has no indexers, so that `convert` adds them and stores them in the subfolder
+    `indexer/`. `convert` needs Llama's module names for that."""
     expert_keys: Mapping[str, tuple[str, ...]] = field(
         default_factory=lambda: {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     )
-    """For each fused parameter of the experts, the projections that its rows become in each expert's own keys."""
+    """Maps each fused parameter of the routed experts to the projections that it is stored as. An expert's rows are
+    split evenly among them, in this order, under the keys `<experts module>.<expert>.<projection>.weight`."""
     stores_experts_fused: bool = False
-    """Whether exports keep those parameters whole, because transformers reads no key of one expert for this type."""
+    """Whether exports keep the experts' parameters fused. Set it if transformers cannot load this type from one key for
+    each expert."""
     stored_name: Callable[[str], str] = lambda name: name
-    """Turns a tensor's name in memory into its key on disk. Other keys that transformers reads as it are read too."""
+    """Turns a tensor's name in `state_dict()` into its key in the safetensors files. Loading also accepts the other
+    spellings that transformers accepts."""
     prediction_prefixes: tuple[str, ...] = ()
-    """How the keys of the layers for multi-token prediction begin. By default, those are numbered after the last."""
+    """The prefixes of the stored keys that belong to layers for multi-token prediction, which are not trained. Without
+    any, such layers are expected to be numbered after the last decoder layer."""
 
     def decoder(self, model: nn.Module) -> nn.Module:
-        """The module that turns token ids into the last hidden states."""
+        """Find the decoder.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            The module that turns token ids into the last hidden states.
+        """
         return model.get_submodule(self.paths.decoder)
 
     def embedding(self, model: nn.Module) -> nn.Embedding:
+        """Find the token embedding.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            The module at `paths.embedding`.
+        """
         return cast(nn.Embedding, model.get_submodule(self.paths.embedding))
 
     def rotary(self, model: nn.Module) -> nn.Module:
+        """Find the decoder's rotary embedding.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            The module at `paths.rotary`.
+        """
         return model.get_submodule(self.paths.rotary)
 
     def rotaries(self, model: nn.Module) -> list[nn.Module]:
-        """The decoder's rotary embedding, and any that the layers have of their own."""
+        """Find all rotary embeddings.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            The decoder's rotary embedding, and any others of its class inside the layers.
+        """
         kind = type(self.rotary(model))
         return [module for module in model.modules() if type(module) is kind]
 
     def head(self, model: nn.Module) -> nn.Linear:
+        """Find the language-model head.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            The module at `paths.head`.
+        """
         return cast(nn.Linear, model.get_submodule(self.paths.head))
 
     def layers(self, model: nn.Module) -> list[Layer]:
-        """The decoder's layers, in order, each with its parts."""
-        return [self._parts(layer) for layer in model.get_submodule(self.paths.layers).children()]
+        """Find the decoder layers and their submodules.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            One `Layer` for each decoder layer, in order.
+        """
+        return [self._submodules(layer) for layer in model.get_submodule(self.paths.layers).children()]
 
     def moes(self, model: nn.Module) -> list[MoE]:
-        """The mixtures of experts, in the order of their layers."""
+        """Find the mixtures of experts.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            One `MoE` for each layer that has experts, in order.
+        """
         return [layer.moe for layer in self.layers(model) if layer.moe is not None]
 
     def stays_fp32(self, module_name: str) -> bool:
-        """Whether the module of this name is one of `fp32_modules`."""
+        """Tell whether a module is never downcast.
+
+        Args:
+            module_name: Its dotted name.
+
+        Returns:
+            Whether the name matches `fp32_modules`.
+        """
         return module_name.endswith(self.fp32_modules)
 
     def fp32_parts(self, model: nn.Module) -> set[nn.Module]:
-        """The model's `fp32_modules`. A tied head is none of them, since it has the embedding's dtype."""
+        """Find the modules that are never downcast.
+
+        Args:
+            model: A causal LM of this type.
+
+        Returns:
+            The modules that match `fp32_modules`, except for a tied head, which has the embedding's dtype.
+        """
         found = {module for name, module in model.named_modules() if self.stays_fp32(name)}
         head = self.head(model)
         return found - {head} if head.weight is self.embedding(model).weight else found
 
     def is_fp32_parameter(self, name: str) -> bool:
-        """Whether the parameter of this name is one of `fp32_parameters`, or belongs to one of `fp32_modules`."""
+        """Tell whether a parameter is never downcast.
+
+        Args:
+            name: Its dotted name.
+
+        Returns:
+            Whether it matches `fp32_parameters`, or its module matches `fp32_modules`.
+        """
         return name.endswith(self.fp32_parameters) or self.stays_fp32(name.rpartition(".")[0])
 
     def expert_projections(self, parameter_name: str) -> tuple[str, ...] | None:
-        """The entry of `expert_keys` for a fused parameter of the routed experts; `None` for any other."""
+        """Look up the projections that a fused parameter of the routed experts is stored as.
+
+        Args:
+            parameter_name: A parameter's dotted name.
+
+        Returns:
+            Its value in `expert_keys`, or `None` if it is not such a parameter.
+        """
         module, _, name = parameter_name.rpartition(".")
         return self.expert_keys.get(name) if module.endswith(f".{self.paths.experts}") else None
 
-    def _parts(self, layer: nn.Module) -> Layer:
+    def _submodules(self, layer: nn.Module) -> Layer:
         paths, moe = self.paths, None
         attention, mlp = layer.get_submodule(paths.attention), layer.get_submodule(paths.mlp)
         if (experts := getattr(mlp, paths.experts, None)) is not None:

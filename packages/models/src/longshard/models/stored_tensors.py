@@ -1,4 +1,4 @@
-"""Which tensors a model's folder must hold, and whether it does."""
+"""List the tensors that a model's folder must hold, and check that it does."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -17,22 +17,25 @@ from .weight_files import WeightFiles, row_chunks
 
 
 class StoredTensor(NamedTuple):
-    """One tensor on disk, and where it lies in the model. Each expert has its own, as a part of a fused parameter."""
+    """One tensor on disk, and its place in the model. An expert's tensor is a part of a fused parameter."""
 
     key: str
+    """Its key in the safetensors files."""
     name: str
-    """Of the parameter or buffer, as it is called without adapters."""
+    """The name that its parameter or buffer has in a model without adapters."""
     shape: tuple[int, ...]
     tensor: Tensor
     """The parameter or buffer that holds it."""
     expert: int | None = None
+    """For a routed expert's tensor, its index in dimension 0 of the fused parameter."""
     first_row: int = 0
+    """For a routed expert's tensor, its offset in dimension 1 of the fused parameter."""
     fused: bool = False
-    """Whether the key holds all the experts, of which this is one."""
+    """Whether the stored key holds all the experts, of which this is one."""
 
 
 def named_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """The state dict's entries, under the names that they have without wrappers for checkpointing or compiling."""
+    """Yield the state dict's items, under the names that they have without checkpointing or compile wrappers."""
     return ((name.replace("_orig_mod.", ""), tensor) for name, tensor in model.state_dict(keep_vars=True).items())
 
 
@@ -40,7 +43,7 @@ def stored_tensors(model: PreTrainedModel, present: Collection[str] = ()) -> lis
     """List a model's tensors as a folder holds them. A tied weight comes once, and adapters are left out.
 
     Args:
-        model: It may be on the meta device, sharded or adapted.
+        model: The model. It may be on the meta device, sharded or adapted.
         present: The keys of an existing folder. Some writers keep the experts fused, or a tied weight's second name,
             or spell the keys in another of the ways that transformers reads.
     """
@@ -59,7 +62,7 @@ def stored_tensors(model: PreTrainedModel, present: Collection[str] = ()) -> lis
 
 
 def _under_keys(model: PreTrainedModel, find: Callable[[str], str | None]) -> Iterator[StoredTensor]:
-    """`find` returns the folder's spelling of one of the spec's keys, if it has that tensor."""
+    """Yield the stored tensors. `find` maps one of the spec's keys to the folder's spelling of it, or to `None`."""
     spec, aliases = spec_of(model.config), defaultdict(list)
     for name, tensor in named_tensors(model):
         if not is_adapter(name):
@@ -82,10 +85,10 @@ def _under_keys(model: PreTrainedModel, find: Callable[[str], str | None]) -> It
 
 
 def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: bool = True) -> None:
-    """Check that the files hold just the model's tensors, in their shapes.
+    """Check that the files hold exactly the model's tensors, in the right shapes.
 
     Args:
-        model: As for `stored_tensors`.
+        model: The model. It may be on the meta device, sharded or adapted.
         files: The folder's weights.
         with_indexers: False for a dense folder that is about to get the model's indexers.
 
@@ -106,7 +109,7 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
             del found[head]
         else:
             lines.append('The head differs from the embedding. To keep both, set "tie_word_embeddings": false.')
-    faults = {
+    problems = {
         "Missing": sorted(wanted.keys() - found),
         "Unexpected": sorted(found.keys() - wanted),
         "Wrong shape": [
@@ -115,9 +118,9 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
             if found.get(key, shape) != shape
         ],
     }
-    if any(faults.values()):
-        for fault, keys in faults.items():
-            lines += [f"{fault} ({len(keys)}): {'; '.join(keys[:8])}{'; ...' * (len(keys) > 8)}"] if keys else []
+    if any(problems.values()):
+        for problem, keys in problems.items():
+            lines += [f"{problem} ({len(keys)}): {'; '.join(keys[:8])}{'; ...' * (len(keys) > 8)}"] if keys else []
         raise UserError("\n".join(lines))
     for stored in listed:
         if stored.name.rpartition(".")[2] == spec.routing_table:

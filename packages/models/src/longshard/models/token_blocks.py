@@ -1,4 +1,4 @@
-"""Run the last norm and the head on blocks of a very long sequence. Each has six times its input in temporaries."""
+"""Run the last norm and the head on blocks of a very long sequence. Each needs six times its input in temporaries."""
 
 from collections.abc import Callable
 
@@ -9,14 +9,17 @@ _TOKENS = 2**16
 
 
 def in_token_blocks(function: Callable[..., Tensor], weight: Tensor, *per_token: Tensor) -> Tensor:
-    """`function(weight, *per_token)`, for a function that does not mix the tokens in dimension 1.
+    """Compute `function(weight, *per_token)` block by block, for a function that treats each token separately.
 
-    Up to two blocks' worth stay whole. So does all on an accelerator, where a rank has fewer tokens, and each block's
-    copy of a head would take more than it saves.
+    The tokens are in dimension 1. Unlike a loop inside an autograd function, this gives each block its own graph, so
+    that backward runs block by block too.
+
+    The call is not split if the tokens fit in two blocks, or on an accelerator. There a rank has fewer tokens, and each
+    block's copy of the head's weight would take more memory than it saves.
     """
     if not weight.is_cpu or per_token[0].ndim < 2 or per_token[0].shape[1] <= 2 * _TOKENS:
         return function(weight, *per_token)
-    # The blocks' gradients meet at the upcast weight, and so are summed in fp32.
+    # The blocks' gradients accumulate at the upcast weight, and so are summed in fp32.
     upcast = weight.to(torch.promote_types(weight.dtype, torch.float32)) if weight.requires_grad else weight
     blocks = zip(*(tensor.split(_TOKENS, 1) for tensor in per_token), strict=True)
     return torch.cat([function(upcast.to(weight.dtype), *block) for block in blocks], 1)

@@ -16,7 +16,7 @@ from transformers.utils.hub import cached_file
 
 
 def requested_kernels(config: PreTrainedConfig) -> dict[str, str | None]:
-    """The attention and expert kernels that a config names, by their keys in `config.json`."""
+    """Return the attention and expert implementations that a config names, by their keys in `config.json`."""
     return {
         "attn_implementation": config._attn_implementation,
         "experts_implementation": config._experts_implementation,
@@ -30,7 +30,7 @@ def is_checkpointed(layer: nn.Module) -> bool:
 
 @contextmanager
 def without_checkpoint(layer: nn.Module) -> Iterator[None]:
-    """A context in which a decoder layer's `forward` sets no checkpoint."""
+    """Turn off a decoder layer's activation checkpointing inside the context."""
     was, vars(layer)["gradient_checkpointing"] = layer.gradient_checkpointing, False
     try:
         yield
@@ -51,7 +51,7 @@ def optional_hub_file(name: str, file: str) -> Path | None:
 
 
 def key_renamings(model_type: str) -> list[WeightRenaming]:
-    """The rules by which transformers renames a type's stored keys when it loads them, in their order."""
+    """Return the rules by which transformers renames a type's stored keys when it loads them, in order."""
     return [rule for rule in get_checkpoint_conversion_mapping(model_type) or () if isinstance(rule, WeightRenaming)]
 
 
@@ -68,12 +68,12 @@ def has_own_loss_function(model: nn.Module) -> bool:
 
 
 def gate_of_grouped_experts(experts: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """The activation between two grouped matmuls, by `gate_up_proj` and `down_proj`, if that is all the module runs."""
+    """Return the experts' activation, if the module is only that between two grouped matmuls, or else `None`."""
     layout = [getattr(experts, name, None) for name in ("has_gate", "has_bias", "is_transposed")]
     if layout != [True, False, False] or getattr(experts, "has_post_expert_norm", False):
         return None
-    is_stock = type(experts).forward.__code__.co_filename == moe.__file__
+    is_transformers_forward = type(experts).forward.__code__.co_filename == moe.__file__
     kernel = cast(PreTrainedConfig, experts.config)._experts_implementation
-    return (
-        cast(Callable[[Tensor], Tensor], experts._apply_gate) if is_stock and kernel in ("auto", "grouped_mm") else None
-    )
+    if not is_transformers_forward or kernel not in ("auto", "grouped_mm"):
+        return None
+    return cast(Callable[[Tensor], Tensor], experts._apply_gate)

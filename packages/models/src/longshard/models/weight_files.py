@@ -26,7 +26,7 @@ from .registry import find_spec
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 _CHUNK = 2**21
-"""Values that are in memory at once."""
+"""The number of values that are read at once."""
 _COPY = re.compile(r"\.\d+\.(?:(embed_tokens|emb\.tok_emb)|(?:shared_head\.)?head)\.weight$")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
@@ -37,14 +37,14 @@ def row_chunks(rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
     return (slice(first, min(first + step, rows.stop)) for first in rows[::step])
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     """Where a tensor is stored, and how."""
 
     file: Path
     shape: tuple[int, ...]
-    """Of its values. FP4 stores two in a byte."""
+    """The shape after dequantizing. FP4 stores two values in a byte, so its stored shape differs."""
     dtype: str
-    """As safetensors names it."""
+    """The stored dtype, as safetensors names it."""
 
 
 class WeightFiles:
@@ -91,9 +91,10 @@ class WeightFiles:
         self._prediction_layers = {layers + extra for extra in range(count)}
         self._prediction_layers |= {n for key in found if ".eh_proj." in key and (n := _layer_of(key)) >= layers}
         self.entries = found
-        """Every tensor but the quantized weights' factors."""
+        """Every stored tensor by its key, except for the scale factors of quantized weights."""
 
     def is_quantized(self, key: str) -> bool:
+        """Whether the weight under this key is stored in blocks of FP8 or FP4."""
         return key in self._scalings
 
     def is_prediction_layer(self, key: str) -> bool:
@@ -103,13 +104,13 @@ class WeightFiles:
         return _layer_of(key) in self._prediction_layers
 
     def original_of(self, key: str) -> str | None:
-        """For the prediction layer's copy of the embedding or of the head, the name of the model's own in memory."""
+        """For a prediction layer's copy of the embedding or the head, return the original's parameter name."""
         if not (self.is_prediction_layer(key) and (copy := _COPY.search(key))):
             return None
         return "model.embed_tokens.weight" if copy[1] else "lm_head.weight"
 
     def contradictions(self) -> list[str]:
-        """Sentences on settings that `config.json` gives under several names with different values."""
+        """Return an error sentence if `config.json` gives the number of experts twice, with different values."""
         config = json.loads((self.folder / "config.json").read_bytes())
         counts = {key: config[key] for key in _EXPERT_COUNTS if config.get(key) is not None}
         given = " and ".join(f"{key}={count}" for key, count in counts.items())
@@ -117,7 +118,7 @@ class WeightFiles:
         return [f"It has {given}. {advice}"] if len(set(counts.values())) > 1 else []
 
     def read(self, key: str, rows: slice, expert: int | None = None) -> Tensor:
-        """A quantized weight comes back in fp32. `expert` picks one from a key that holds them all."""
+        """Read rows of a tensor, or of one `expert` in a fused tensor. A quantized weight is dequantized to fp32."""
         values = _read_rows(self.entries[key].file, key, rows if expert is None else (expert, rows))
         if (scaling := self._scalings.get(key)) is None:
             return values
@@ -146,8 +147,8 @@ class WeightFiles:
             return digest.hexdigest()
         with failing_together(group):
             own = list(map(_first_rows, self.files[group.rank() :: group.size()]))
-        for turn in zip_longest(*gather_on_first(group, own), fillvalue=b""):
-            digest.update(b"".join(turn))
+        for one_per_rank in zip_longest(*gather_on_first(group, own), fillvalue=b""):
+            digest.update(b"".join(one_per_rank))
         return gather_objects(group, digest.hexdigest())[0]
 
     def _list_files(self) -> list[Path]:
@@ -172,11 +173,11 @@ def _layer_of(key: str) -> int:
     return int(layer[1]) if layer else -1
 
 
-def _read_header(file: Path) -> list[tuple[str, Entry]]:
+def _read_header(file: Path) -> list[tuple[str, TensorInfo]]:
     try:
         with safe_open(file, "pt") as tensors:
             slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
-            return [(key, Entry(file, tuple(part.get_shape()), part.get_dtype())) for key, part in slices.items()]
+            return [(key, TensorInfo(file, tuple(part.get_shape()), part.get_dtype())) for key, part in slices.items()]
     except (SafetensorError, OSError) as error:
         raise UserError(f"{file} cannot be read ({error}). Download it again.") from error
 
@@ -188,7 +189,7 @@ def _first_rows(file: Path) -> bytes:
 
 
 def _read_rows(file: Path, key: str, rows: slice | tuple[int, slice]) -> Tensor:
-    # Opened each time: the pages of a mapped file count as this process's memory until it is closed.
+    # The file is opened for each read, because its mapped pages count as this process's memory until it is closed.
     with safe_open(file, "pt") as tensors:
         values: Tensor = tensors.get_slice(key)[rows]
         return values

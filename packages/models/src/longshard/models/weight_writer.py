@@ -13,15 +13,15 @@ from torch import Tensor
 from .weight_files import INDEX, SINGLE
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+"""The dtypes that can be written, by their names in safetensors."""
 DTYPES |= {"I64": torch.int64, "I32": torch.int32}
-"""By their names in safetensors."""
 
 _FILE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
 class TensorHeader:
-    """What a file's header says of a tensor."""
+    """A tensor's entry in the header of a safetensors file."""
 
     key: str
     shape: tuple[int, ...]
@@ -29,12 +29,13 @@ class TensorHeader:
 
     @property
     def size(self) -> int:
+        """The tensor's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class Item(TensorHeader):
-    """A tensor to write, whose rows are produced only when their turn comes."""
+    """A tensor to write, whose rows are produced lazily."""
 
     chunks: Iterator[Tensor]
 
@@ -43,12 +44,12 @@ AnyItem = TypeVar("AnyItem", bound=TensorHeader)
 
 
 def file_names(count: int) -> list[str]:
-    """The names that transformers gives to a model's `count` weight files."""
+    """Return the names that transformers gives to a model's `count` weight files."""
     return [f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)] if count > 1 else [SINGLE]
 
 
 def into_files(items: list[AnyItem]) -> dict[str, list[AnyItem]]:
-    """Deal the items, in their order, into files of about 4 GiB."""
+    """Group the items, in their order, into files of about 4 GiB, keyed by file name."""
     files, size = [list[AnyItem]()], 0
     for item in items:
         if files[-1] and size + item.size > _FILE_BYTES:
@@ -59,7 +60,7 @@ def into_files(items: list[AnyItem]) -> dict[str, list[AnyItem]]:
 
 
 def write_weights(path: Path, items: list[Item]) -> None:
-    """Write one file."""
+    """Write one safetensors file."""
     header, starts = file_header(items)
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
@@ -69,14 +70,14 @@ def write_weights(path: Path, items: list[Item]) -> None:
                 file.write(chunk.flatten().view(torch.uint8).numpy().data)
 
 
-def write_index(folder: Path, places: dict[str, str], size: int) -> None:
+def write_index(folder: Path, weight_map: dict[str, str], size: int) -> None:
     """Record which file holds each key, if there are several files. `size` is the bytes of all tensors."""
-    if len(set(places.values())) > 1:
-        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
+    if len(set(weight_map.values())) > 1:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2))
 
 
 def file_header(items: Sequence[TensorHeader]) -> tuple[bytes, dict[str, int]]:
-    """The bytes that begin a file of these tensors, and the position in the file at which each tensor starts."""
+    """Return the header of a file with these tensors, and the offset in the file at which each tensor starts."""
     names, starts, end = {dtype: name for name, dtype in DTYPES.items()}, dict[str, int](), 0
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     for item in sorted(items, key=lambda item: -item.dtype.itemsize):  # widest first, so that every tensor is aligned

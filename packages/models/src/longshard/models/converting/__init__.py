@@ -1,4 +1,4 @@
-"""From a dense model's folder to one with indexers."""
+"""Convert a dense model's folder into one with indexers."""
 
 from .conversion import convert, converted_config
 

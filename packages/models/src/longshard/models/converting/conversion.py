@@ -16,7 +16,7 @@ from longshard.dtensor import UserError
 
 from .. import indexer_files
 from ..configs import build_on_meta, parse_config
-from ..folders import written_whole
+from ..folders import atomic_folder
 from ..registry import check_modules, spec_of
 from ..spec import is_indexer
 from ..stored_tensors import check_weights
@@ -36,7 +36,7 @@ _INEXACT = {
 
 @contextmanager
 def _on_one_thread() -> Iterator[None]:
-    """OpenMP's threads would hang in a forked process, and their number would change the weights' last bits."""
+    """Use one thread. More would hang in a forked process, and their number would change the weights' last bits."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -57,17 +57,18 @@ def convert(
 ) -> PreTrainedConfig:
     """Write a dense model with new indexers, which start as an approximation of each layer's own attention.
 
-    With dense attention the result computes just what the source does. A grouped-query model keeps its type and its
+    With dense attention the result computes exactly what the source does. A grouped-query model keeps its type and its
     files, and gains the subfolder `indexer/`. A model with latent attention becomes a `deepseek_v32` or `glm_moe_dsa`.
     The weights are streamed, and the folder appears only when it is complete.
 
     Args:
         model: The dense model's folder or hub name.
         output: The folder to write. It must be new or empty.
-        topk: The keys that each query attends to.
-        index_heads: The indexers' query heads. The default is a quarter of attention's and at least 4, or 32 for latent
-            attention.
-        index_dim: The width of each. The default is attention's and at most 128, or 128 for latent attention.
+        topk: The number of keys that each query attends to.
+        index_heads: The number of an indexer's query heads. For grouped queries, the default is a quarter of
+            attention's heads, but at least 4. For latent attention it is 32.
+        index_dim: An indexer's head dimension. For grouped queries, the default is that of attention, but at most 128.
+            For latent attention it is 128.
         seed: The seed of the small random part of the indexers' weights.
 
     Returns:
@@ -85,7 +86,7 @@ def convert(
     source = parse_config(model)
     config, settings = _sparse_config(model, source, topk, index_heads, index_dim)
     check_modules(sparse := build_on_meta(config), config)
-    # Only now, so that a model that is refused is not downloaded first.
+    # The weights are opened only now, so that a model is not downloaded before it is refused.
     files, extras = WeightFiles(model), folders.other_files(model)
     if found := next(filter(is_indexer, files.entries), None):
         raise UserError(f"{files.folder} has indexers already, such as {found}.")
@@ -93,7 +94,7 @@ def convert(
 
     shapes = {name: tuple(parameter.shape) for name, parameter in sparse.named_parameters() if is_indexer(name)}
     indexers = _indexer_weights(files, config, shapes, latent.interleaves(source) if settings else None, seed)
-    with written_whole(output) as folder:
+    with atomic_folder(output) as folder:
         folders.copy_files(extras, folder)
         if settings:
             latent.write_weights_with(indexers, files, source, folder)
@@ -106,14 +107,14 @@ def convert(
 
 
 def converted_config(model: str | Path, topk: int) -> PreTrainedConfig:
-    """The config that `convert` would return with its default indexers. No weight is read, and nothing is written."""
+    """Return the config that `convert` would give with its default indexers, without reading or writing weights."""
     return _sparse_config(model, parse_config(model), topk, None, None)[0]
 
 
 def _sparse_config(
     name: str | Path, source: PreTrainedConfig, topk: int, heads: int | None, dim: int | None
 ) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
-    """Returns the converted model's config, and for latent attention the content of its new `config.json`."""
+    """Return the converted model's config and, for latent attention, the content of its new `config.json`."""
     if source.model_type not in latent.TARGETS:
         return _with_indexers(name, source, topk, heads, dim), None
     settings = latent.sparse_settings(name, source, topk, heads or 32, dim or 128)
@@ -148,7 +149,10 @@ def _indexer_weights(
     interleaved: bool | None,
     seed: int,
 ) -> list[Item]:
-    """The indexers' tensors, each layer's computed when the writer reaches it. `interleaved` is `None` if grouped."""
+    """List the indexers' tensors. Each layer's are computed only when the writer reaches them.
+
+    `interleaved` says whether a latent source's RoPE is interleaved. It is `None` for a grouped-query model.
+    """
     generator = torch.Generator().manual_seed(seed)
 
     @lru_cache(maxsize=1)

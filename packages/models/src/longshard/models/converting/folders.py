@@ -21,18 +21,19 @@ _WEIGHTS = (
     "*.msgpack",
     "*.onnx",
 )
-"""Other formats of the same weights would double the folder, and lack the indexers."""
+"""The weight files, which `other_files` leaves out. Copies in other formats would lack the indexers."""
 _DOWNLOADED = ["*.json", "*.txt", "*.md", "*.jinja", "*.model", "*.tiktoken", "*.py", "tokenizer*", "LICEN*", "NOTICE*"]
 
 
 def other_files(model: str | Path) -> dict[Path, Path]:
-    """The config, tokenizer, licence and all else beside the weights, by their paths inside the folder."""
+    """Find the config, the tokenizer, the licence and all other files but the weights, keyed by relative path."""
     folder = Path(model if Path(model).is_dir() else snapshot_download(str(model), allow_patterns=_DOWNLOADED))
     found = [*folder.glob("[!.]*"), *folder.glob("additional_chat_templates/*")]
     return {file.relative_to(folder): file for file in found if file.is_file() and not any(map(file.match, _WEIGHTS))}
 
 
 def copy_files(files: dict[Path, Path], folder: Path) -> None:
+    """Copy each file to its relative path under `folder`."""
     for name, file in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / name)
@@ -47,5 +48,6 @@ def copy_weights(weights: WeightFiles, folder: Path) -> None:
 
 
 def check_unused(folder: Path) -> None:
+    """Raise `UserError` unless `folder` is missing or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists, and is not an empty folder. Choose another: nothing is overwritten.")

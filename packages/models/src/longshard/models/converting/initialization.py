@@ -1,4 +1,4 @@
-"""An indexer's first weights, computed from its layer's attention without any data.
+"""An indexer's initial weights, computed from its layer's attention without any data.
 
 The indexer has one key head where attention has several. That head takes the principal components of attention's keys,
 and each query head the mean of a few attention heads' queries, expressed in those components. The layer's input is
@@ -27,14 +27,15 @@ _NOISE = 0.1
 def grouped_indexer(
     files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator
 ) -> dict[str, Tensor]:
-    """The weights of an `Indexer` for the grouped-query layer named `layer`, by their names inside the indexer.
+    """Compute the weights of an `Indexer` for the grouped-query layer named `layer`, keyed by their names inside it.
 
-    The biases of attention are left out. They can be far larger than the rest, and hold every score below the ReLU.
+    The biases of attention are left out. They can be far larger than the rest, and make every logit negative, which
+    the ReLU would turn into zero.
     """
     sizes, gain = spec_of(config).sizes(config), _read(files, f"{layer}.input_layernorm")
 
     def head(side: str, number: int) -> Tensor:
-        """`[frequencies, hidden]`. A pair of channels that RoPE rotates together is one complex number."""
+        """Read one head's weight as `[frequencies, hidden]`. Each pair of channels in RoPE is one complex number."""
         rows = _read(files, f"{layer}.self_attn.{side}_proj", number, sizes.rope)
         if f"{layer}.self_attn.{side}_norm.weight" in files.entries:
             rows = rows * _read(files, f"{layer}.self_attn.{side}_norm")[:, None] / _rms(rows * gain)
@@ -45,7 +46,7 @@ def grouped_indexer(
     covariance = torch.stack([(rows * gain) @ (rows * gain).mH for rows in keys])
     components = torch.linalg.eigh(covariance).eigenvectors.flip(2)
     frequency = frequencies(sizes.index_dim, sizes.rope)
-    # A frequency that comes again, in an indexer wider than attention, takes its next component.
+    # In an indexer that is wider than attention, a frequency repeats. Each repeat takes the next component.
     repeat = torch.arange(len(frequency)) - torch.searchsorted(frequency, frequency)
     mixture = components[frequency, :, repeat % sizes.key_heads].conj()  # [pairs, G]
     key = torch.stack([weights @ keys[f] for weights, f in zip(mixture, frequency, strict=True)])
@@ -56,9 +57,10 @@ def grouped_indexer(
     def as_rows(pairs: Tensor) -> Tensor:
         return torch.cat([pairs.real, pairs.imag])
 
-    query = torch.cat([as_rows(_mean([query_of(n) for n in run])) for run in _runs(sizes.heads, sizes.index_heads)])
+    groups = _head_groups(sizes.heads, sizes.index_heads)
+    query = torch.cat([as_rows(_mean([query_of(n) for n in group])) for group in groups])
     return _key_weights(as_rows(key), generator) | {
-        "wq.weight": _resized(query, _QUERY_STD, generator),
+        "wq.weight": _scaled_with_noise(query, _QUERY_STD, generator),
         "weights_proj.weight": _NOISE * _QUERY_STD * torch.randn(sizes.index_heads, sizes.hidden, generator=generator),
         "weights_proj.bias": torch.full((sizes.index_heads,), _HEAD_WEIGHT),
     }
@@ -67,7 +69,7 @@ def grouped_indexer(
 def latent_indexer(
     files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator, *, interleaved: bool
 ) -> dict[str, Tensor]:
-    """The weights of transformers' indexer for the latent layer named `layer`, by their names inside the indexer.
+    """Compute the weights of transformers' indexer for the latent layer named `layer`, keyed by their names inside it.
 
     Its rotary channels take attention's one rotary key as it is, and the others the part of the latent that the queries
     read most. `interleaved` says whether the source's rotary rows are in pairs, or in halves.
@@ -82,7 +84,7 @@ def latent_indexer(
         order = order.view((-1, 2) if interleaved else (2, -1)).T.flatten()
 
     def head(number: int) -> tuple[Tensor, Tensor, Tensor]:
-        """One head's plain and rotary queries from the query latent, and its plain key from the key latent."""
+        """Read one head's projections: of its query's plain and rotary parts, and from the key latent to its key."""
         query, rope_query = _read(files, f"{attention}.q_b_proj", number, nope + rope).split([nope, rope])
         expansion = _read(files, f"{attention}.kv_b_proj", number, nope + config.v_head_dim)[:nope]
         return query, rope_query[order], expansion * latent_gain
@@ -91,44 +93,44 @@ def latent_indexer(
     for query, _, expansion in map(head, range(heads)):
         usage += expansion.T @ ((query * query_gain) @ (query * query_gain).T) @ expansion
     components = torch.linalg.eigh(usage).eigenvectors.flip(1)
-    components = torch.nn.functional.pad(components, (0, config.index_head_dim - rope - len(components)))  # or cut
+    components = torch.nn.functional.pad(components, (0, config.index_head_dim - rope - len(components)))  # or crop
 
     def query_of(number: int) -> Tensor:
         query, rope_query, expansion = head(number)
         return torch.cat([rope_query, (expansion @ components).T @ query])
 
-    query = torch.cat([_mean([query_of(n) for n in run]) for run in _runs(heads, config.index_n_heads)])
-    # The heads' weights have no bias here, and no row is known to be positive on all inputs. Rows near zero let the
-    # first steps of the warm-up find the sign.
+    query = torch.cat([_mean([query_of(n) for n in group]) for group in _head_groups(heads, config.index_n_heads)])
+    # The head weights have no bias here, and no row is known to give positive weights on all inputs. Rows near zero let
+    # the first steps of the warm-up find the sign.
     head_weights = (
         torch.randn(config.index_n_heads, len(gain), generator=generator) * 0.01 / gain.norm().clamp_min(1e-6)
     )
     return _key_weights(torch.cat([rope_key[order], components.T @ latent]), generator) | {
-        "wq_b.weight": _resized(query, 1 / float(query_gain.norm().clamp_min(1e-6)), generator),
+        "wq_b.weight": _scaled_with_noise(query, 1 / float(query_gain.norm().clamp_min(1e-6)), generator),
         "weights_proj.weight": head_weights,
     }
 
 
 def _key_weights(key: Tensor, generator: Generator) -> dict[str, Tensor]:
     norm = {"k_norm.weight": torch.ones(len(key)), "k_norm.bias": torch.zeros(len(key))}
-    return norm | {"wk.weight": _resized(key, _KEY_STD, generator)}
+    return norm | {"wk.weight": _scaled_with_noise(key, _KEY_STD, generator)}
 
 
-def _runs(heads: int, index_heads: int) -> list[range]:
-    """The attention heads that each indexer head stands for: neighbours, which share a key head, and at least one."""
+def _head_groups(heads: int, index_heads: int) -> list[range]:
+    """List the attention heads that each indexer head imitates: one or more neighbours, which share a key head."""
     starts = [number * heads // index_heads for number in range(index_heads + 1)]
     return [range(starts[number], max(starts[number + 1], starts[number] + 1)) for number in range(index_heads)]
 
 
 def _read(files: WeightFiles, module: str, head: int = 0, width: int | None = None) -> Tensor:
-    """A module's weight in fp32, or only the `width` rows of one head."""
+    """Read a module's weight in fp32, or only the `width` rows of one head."""
     if f"{module}.weight" not in files.entries:
         raise UserError(f"The indexers start from {module}.weight, and this model type has no weight of that name.")
     width = width or files.entries[f"{module}.weight"].shape[0]
     return files.read(f"{module}.weight", slice(head * width, (head + 1) * width)).float()
 
 
-def _resized(matrix: Tensor, std: float, generator: Generator) -> Tensor:
+def _scaled_with_noise(matrix: Tensor, std: float, generator: Generator) -> Tensor:
     return torch.randn(matrix.shape, generator=generator).mul_(_NOISE * std).add_(matrix, alpha=std / _rms(matrix))
 
 
@@ -137,5 +139,5 @@ def _mean(tensors: list[Tensor]) -> Tensor:
 
 
 def _rms(tensor: Tensor) -> float:
-    """Never 0, so that a pruned head divides nothing by it."""
+    """Return the root mean square, but never 0, so that a pruned head causes no division by zero."""
     return max(float(tensor.norm()) / tensor.numel() ** 0.5, 1e-20)

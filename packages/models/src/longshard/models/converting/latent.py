@@ -1,4 +1,4 @@
-"""From dense latent attention to the sparse type of transformers that has the same layers."""
+"""Convert a model with dense latent attention into the sparse type of transformers that has the same layers."""
 
 import copy
 import dataclasses
@@ -22,12 +22,12 @@ TARGETS = {"deepseek_v3": _DEEPSEEK, "glm4_moe_lite": _GLM, "youtu": _GLM}
 
 
 def interleaves(source: PreTrainedConfig) -> bool:
-    """Whether its RoPE rotates neighbouring channels together, as the attention of both sparse types does."""
+    """Whether the source's RoPE rotates neighbouring channels together, as attention does in both sparse types."""
     return bool(source.rope_interleave)
 
 
 def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads: int, dim: int) -> dict[str, Any]:
-    """The converted model's `config.json`: the source's own keys, and those that the sparse type needs beside them."""
+    """Build the converted model's `config.json` from the source's keys and those that the sparse type adds."""
     if source.q_lora_rank is None:
         raise UserError(
             f"{name} would not convert exactly: it has no query latent (q_lora_rank is null). The sparse types "
@@ -39,7 +39,7 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
     settings: dict[str, Any] = PreTrainedConfig.get_config_dict(name)[0]
     for stale in ("auto_map", "rope_interleave", "_commit_hash"):  # remote code would build the dense model
         settings.pop(stale, None)
-    # Where the file is silent, the two types' defaults differ.
+    # The two types have different defaults, so the values that the source's file leaves out are written too.
     general = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     shared = {field.name for field in dataclasses.fields(AutoConfig.for_model(model_type))} - general
     if "rope_parameters" not in settings:  # beside the older keys, an edit of either would leave the other stale
@@ -68,6 +68,7 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
 
 
 def config_from(settings: dict[str, Any]) -> PreTrainedConfig:
+    """Build a config from the result of `sparse_settings`."""
     config: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(settings))
     return config
 
@@ -82,16 +83,16 @@ def write_weights_with(indexers: list[Item], files: WeightFiles, source: PreTrai
         shutil.copyfile(file, path)
     for items, path in zip(written, paths[len(copied) :], strict=True):
         write_weights(path, items)
-    places, size = dict[str, str](), 0
+    weight_map, size = dict[str, str](), 0
     for path in paths:
         with safe_open(path, "pt") as tensors, path.open("rb") as raw:
-            places |= dict.fromkeys(tensors.keys(), path.name)
+            weight_map |= dict.fromkeys(tensors.keys(), path.name)
             size += path.stat().st_size - 8 - int.from_bytes(raw.read(8), "little")  # without the header
-    write_index(folder, places, size)
+    write_index(folder, weight_map, size)
 
 
 def _interleaved(key: str, files: WeightFiles, source: PreTrainedConfig) -> Item:
-    """The tensor, with any rotary rows reordered from halves to pairs."""
+    """Stream a tensor, with its rotary rows, if any, reordered from half-split to interleaved."""
     entry, rope = files.entries[key], source.qk_rope_head_dim
     head_rows = {"q_b_proj": source.qk_nope_head_dim + rope, "kv_a_proj_with_mqa": source.kv_lora_rank + rope}
 

@@ -1,4 +1,4 @@
-"""Build the model that serves as the reference: in fp32 on the host, and the same in every process."""
+"""Build the reference model: in fp32, on the host, and with the same weights in every process."""
 
 import copy
 import math
@@ -16,7 +16,7 @@ _EXPERTS, _VOCABULARY = 8, 1024
 
 
 def load_reference(folder: Path) -> PreTrainedModel:
-    """Load a model with transformers' own loader, and give it the indexers that its folder keeps apart."""
+    """Load a model with transformers' own loader, and give it the indexers from its subfolder, if it has one."""
     model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
     )
@@ -26,7 +26,7 @@ def load_reference(folder: Path) -> PreTrainedModel:
 
 
 def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
-    """Build a model with random weights. transformers' own would hide faults: they make attention nearly uniform."""
+    """Build a model with random weights. transformers' initialization would hide faults behind uniform attention."""
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
@@ -45,7 +45,7 @@ def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
 
 
 def shrink_config(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
-    """Cut a model down to one layer of each kind, few experts and a small vocabulary.
+    """Shrink a config to one layer of each kind, a few experts and a small vocabulary.
 
     Args:
         config: The model's config, which is left as it is.

@@ -1,4 +1,4 @@
-"""What one step takes and gives, on a mesh or in one process."""
+"""The inputs and results of one step, on a mesh or in one process."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,16 +11,16 @@ Document = dict[str, Tensor]
 
 
 class Choices(NamedTuple):
-    """The discrete choices for one document, by layer. Rounding flips those that are nearly tied."""
+    """The discrete choices for one document, keyed by layer. Rounding can flip those that are nearly tied."""
 
     keys: dict[int, Tensor]
-    """`[tokens, top-k]`: the document's tokens or compressed entries by number, and -1 for an unused slot."""
+    """The indices of the selected tokens or compressed entries, `[tokens, top-k]`, with -1 in unused slots."""
     experts: dict[int, Tensor]
-    """`[tokens, experts a token]`."""
+    """The indices of the chosen experts, `[tokens, experts per token]`."""
 
 
 class ReferenceChoices(NamedTuple):
-    """What the reference would have chosen for a document, had it not followed another program."""
+    """What the reference would have chosen for a document if it had not been given the parallel step's choices."""
 
     choices: Choices
     scores: dict[int, Tensor]
@@ -35,7 +35,7 @@ class Outcome:
     indexer_loss: Tensor
     gradients: dict[str, Tensor]
     logits: list[Tensor] = field(default_factory=list)
-    """`[tokens, vocabulary]` for each document. Only the reference keeps them."""
+    """Each document's logits, `[tokens, vocabulary]`. Only the reference keeps them."""
 
 
 def is_valid_selection(keys: Tensor, scores: Tensor, topk: int) -> bool:
@@ -44,7 +44,7 @@ def is_valid_selection(keys: Tensor, scores: Tensor, topk: int) -> bool:
     Args:
         keys: `[tokens, top-k]`, as in `Choices`.
         scores: `[tokens, keys]`, as in `ReferenceChoices`.
-        topk: How many keys a query takes, if it sees so many.
+        topk: The number of keys that a query selects, unless it sees fewer.
     """
     visible, ordered = (scores > -torch.inf).sum(1), keys.sort().values
     repeated = (ordered.diff() == 0) & (ordered[:, 1:] >= 0)

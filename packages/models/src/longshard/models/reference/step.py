@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..spec import is_indexer
 from .outcome import Choices, Document, Outcome, ReferenceChoices
-from .tap import IndexerTap, Record
+from .tap import IndexerCall, IndexerTap
 
 
 def reference_step(
@@ -22,7 +22,7 @@ def reference_step(
     """Run forward and backward with transformers' eager attention.
 
     Args:
-        model: The model. What the stage does not train is frozen, and stays so.
+        model: The model. The parameters that the stage does not train are frozen in place.
         documents: The step's documents.
         stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`.
         choices: For each document, the keys and experts to take in place of the model's own.
@@ -43,22 +43,22 @@ def reference_step(
             tap.records.clear()
             if choices:
                 own_choices.append(tap.follow(choices[number]))
-            rows = model(input_ids=document["input_ids"][None].to(model.device), use_cache=False).logits[0]
-            upcast = rows[:-1].to(torch.promote_types(rows.dtype, torch.float32))
+            document_logits = model(input_ids=document["input_ids"][None].to(model.device), use_cache=False).logits[0]
+            upcast = document_logits[:-1].to(torch.promote_types(document_logits.dtype, torch.float32))
             lm_loss = cross_entropy(upcast, document["labels"][1:].to(model.device), reduction="sum") / labels
             divergences = map(_divergence, tap.records if stage in ("dense", "sparse") else [])
             indexer_loss = sum(divergences, lm_loss.new_zeros(())) / tokens
             (weights[0] * lm_loss + weights[1] * indexer_loss).backward()
             losses.append(torch.stack([lm_loss, indexer_loss]).detach().cpu())
-            logits.append(rows.detach().cpu())
+            logits.append(document_logits.detach().cpu())
     gradients = {name: p.grad.cpu() for name, p in model.named_parameters() if p.grad is not None}
     model.zero_grad()
     lm_loss, indexer_loss = torch.stack(losses).sum(0)
     return Outcome(lm_loss, indexer_loss, gradients, logits), own_choices
 
 
-def _divergence(record: Record) -> Tensor:
-    """The KL divergence of the indexer's softmax from attention's, over the attended keys and summed over queries.
+def _divergence(record: IndexerCall) -> Tensor:
+    """Sum, over the queries, the KL divergence of the indexer's softmax from attention's on the attended keys.
 
     A window or a sink takes a different share of each head's probability. So the heads are summed first, and the sum is
     then normalised. A query that sees none of the indexer's keys adds 0.

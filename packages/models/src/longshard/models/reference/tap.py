@@ -1,4 +1,4 @@
-"""Record what a Hugging Face model's indexers and routers do, and make their choices for them."""
+"""Record what a Hugging Face model's indexers and routers compute, and override their choices."""
 
 import inspect
 import sys
@@ -18,18 +18,18 @@ from ..registry import spec_of
 from .outcome import Choices, ReferenceChoices, is_valid_selection
 
 _PROBABILITIES = 2**25
-"""The most attention probabilities that are held at once."""
+"""The maximum number of attention probabilities in memory at once."""
 
 
-class Record(NamedTuple):
+class IndexerCall(NamedTuple):
     """One call of one indexer, for one document. Its keys are the document's tokens, or its compressed entries."""
 
     scores: Tensor
-    """`[tokens, keys]`, with gradients, and -inf for the keys that a query cannot see."""
+    """The scores, `[tokens, keys]`, with their graph, and with -inf for the keys that a query cannot see."""
     indices: Tensor
-    """`[tokens, top-k]`: the keys that attention saw, and -1 for an unused slot."""
+    """The keys that attention used, `[tokens, top-k]`, with -1 in unused slots."""
     probabilities: Tensor
-    """`[1, tokens, keys]`: attention's probabilities, averaged over the heads. A window and a sink take the rest."""
+    """Attention's probabilities, averaged over the heads, `[1, tokens, keys]`. A window and a sink take the rest."""
 
 
 class IndexerTap:
@@ -44,7 +44,7 @@ class IndexerTap:
     """
 
     def __init__(self, model: PreTrainedModel, dense: bool) -> None:
-        self.records: list[Record] = []
+        self.records: list[IndexerCall] = []
         self._given: Choices | None = None
         self._own = ReferenceChoices(Choices({}, {}), {})
         self._model, self._spec, self._dense, self._undo = model, spec_of(model.config), dense, ExitStack()
@@ -72,7 +72,7 @@ class IndexerTap:
         self._undo.close()
 
     def follow(self, given: Choices) -> ReferenceChoices:
-        """Make the model's next call take these choices. That call fills the result in with its own."""
+        """Make the model's next call use these choices. That call records its own choices in the returned object."""
         self._given, self._own = given, ReferenceChoices(Choices({}, {}), {})
         return self._own
 
@@ -92,15 +92,15 @@ class IndexerTap:
             named = {name: _detached(value) for name, value in kwargs.items()}
             return inspect.unwrap(type(indexer).forward)(indexer, *inputs, **named)
 
-        # Without a checkpoint, every layer would keep a square of logits for each head.
+        # Without a checkpoint, every layer would save `[tokens, tokens]` logits for each head.
         return checkpoint(run, *map(_detached, args), use_reentrant=False)
 
     def _select(self, scores: Tensor, topk: int, **_: object) -> Tensor:
-        """In place of transformers' `select_topk_indices`, whose caller has masked the keys that a query cannot see."""
+        """Replace transformers' `select_topk_indices`, whose caller has masked the keys that a query cannot see."""
         return self._choose(self._layer, scores[0], topk)[None]
 
     def _mask_attention(self, layer: int, indexer: Indexer, _module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """A pre-hook. transformers knows nothing of an added indexer, so its selection becomes attention's mask."""
+        """Turn an added indexer's selection into attention's mask, in a pre-hook. transformers would not call it."""
         hidden = kwargs["hidden_states"].detach()
         scores = checkpoint(_index_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
         future = torch.ones_like(scores, dtype=torch.bool).triu(1)
@@ -121,7 +121,7 @@ class IndexerTap:
     def _record(self, _attention: nn.Module, _inputs: object, outputs: tuple[Tensor, ...]) -> None:
         scores, indices = self._pending
         # Where there are entries, attention's columns are the tokens and then the entries.
-        self.records.append(Record(scores, indices, outputs[1][..., -scores.shape[1] :].detach().float().mean(1)))
+        self.records.append(IndexerCall(scores, indices, outputs[1][..., -scores.shape[1] :].detach().float().mean(1)))
 
     def _route(self, layer: int, router: nn.Module, *args: Any, **kwargs: Any) -> Any:
         route = partial(type(router).forward, router, *args, **kwargs)
@@ -133,7 +133,7 @@ class IndexerTap:
             # A hash router has no near-ties. It calls no `topk`, and so keeps to its table.
             with _GivenTopk(given):
                 return route()
-        # The bias steers the choice and not the weights, so with one for each token the router does the rest.
+        # The bias affects the choice but not the weights. So a large bias for each token forces the given experts.
         bias = router.get_buffer(name)
         setattr(router, name, torch.zeros_like(logits).scatter(1, given, 1e4))
         try:
@@ -156,7 +156,7 @@ class _GivenTopk(TorchFunctionMode):
 
 
 def _index_scores(indexer: Indexer, hidden: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
-    """The plain definition of the scores, `[tokens, tokens]`."""
+    """Compute the scores, `[tokens, tokens]`, by their definition."""
     (query, weights), key = indexer.query(hidden, angles), indexer.key(hidden, angles)
     logits = torch.einsum("sid,td->sit", query[0].to(weights.dtype), key[0, :, 0].to(weights.dtype))
     return torch.einsum("si,sit->st", weights[0], logits.relu())

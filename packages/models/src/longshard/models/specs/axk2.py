@@ -1,4 +1,4 @@
-"""A.X-K2: DeepSeek-V3.2 with a gate on attention's output. Its gated norms run as transformers has them."""
+"""A.X-K2: DeepSeek-V3.2 with a gate on attention's output. Its gated norms run transformers' own code."""
 
 from dataclasses import replace
 

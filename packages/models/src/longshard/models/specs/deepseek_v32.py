@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2. RoPE pairs the two halves of its indexer's channels, unlike those of its attention."""
+"""DeepSeek-V3.2. RoPE is half-split in its indexer, and interleaved in its attention."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V4. Hyper-connections and hash routers work on each token alone."""
+"""DeepSeek-V4. Its hyper-connections and hash routers work on each token separately, so they need no collective."""
 
 import re
 from functools import lru_cache, partial
@@ -10,7 +10,7 @@ from longshard.dtensor import UserError
 from ..compressed import CompressedAttention, key_pattern
 from ..hyper_connections import hyper_connection, hyper_head
 from ..rms_norm import rms_norm
-from ..sizes import Sizes
+from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec, ModulePaths
 
 _SPARSE = "compressed_sparse_attention"
@@ -38,7 +38,7 @@ _RELEASED_NAMES = {
     r"\.down_proj\.": ".w2.",
     r"\.up_proj\.": ".w3.",
 }
-"""From transformers' names to DeepSeek's, in this order."""
+"""The substitutions that turn transformers' names into those of DeepSeek's release. They are applied in this order."""
 
 
 @lru_cache(maxsize=2**17)  # a load asks several times for each of V4-Pro's 70,000 names
@@ -51,10 +51,7 @@ def _stored_name(name: str) -> str:
 def _sizes(config: PreTrainedConfig) -> Sizes:
     heads, width = config.num_attention_heads, config.head_dim
     return Sizes(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        vocabulary=config.vocab_size,
-        max_positions=config.max_position_embeddings,
+        **common_sizes(config),
         mlp=config.moe_intermediate_size,
         heads=heads,
         key_heads=1,

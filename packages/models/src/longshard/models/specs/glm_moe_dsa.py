@@ -1,4 +1,4 @@
-"""GLM-5. RoPE pairs its indexer's neighbouring channels, and a layer without an indexer takes the last selection."""
+"""GLM-5. RoPE is interleaved in its indexer, and a layer without an indexer reuses the previous layer's selection."""
 
 from dataclasses import replace
 

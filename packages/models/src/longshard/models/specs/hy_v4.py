@@ -1,4 +1,4 @@
-"""Hy4: GLM-5's attention with sinks and an output gate. Its hyper-connections work on each token alone."""
+"""Hy4: GLM-5's attention with sinks and an output gate. Its hyper-connections work on each token separately."""
 
 from dataclasses import replace
 from typing import cast
@@ -34,7 +34,7 @@ class _Attention(LatentAttention):
 
 
 def _rotate_indexer(tensor: Tensor, angles: Angles) -> Tensor:
-    """RoPE takes the last channels. They move to the front, which changes no dot product."""
+    """Apply RoPE to the last channels. They are moved to the front first, which changes no dot product."""
     return rotate_pairs(tensor.roll(angles[0].shape[-1], -1), angles)
 
 
