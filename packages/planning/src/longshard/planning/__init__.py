@@ -1,4 +1,4 @@
-"""Estimates of a training step's memory, traffic and time, from a model's config and a mesh. No rank is started."""
+"""Estimate a training step's memory, traffic and time from a model's config and a mesh, without starting any rank."""
 
 from .host import host_memory
 from .job import Job, Weights

@@ -1,4 +1,4 @@
-"""What a machine's host holds for its ranks, and the bytes that pass between a rank and its host."""
+"""Estimate what a machine's host memory holds for its ranks, and the bytes that pass between a rank and its host."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from .job import Job, pinned
 
 
 class HostMemory(NamedTuple):
-    """A machine's bytes, by kind."""
+    """The bytes in one machine's host memory, by kind."""
 
     activations: float
     weights_and_optimizer: float
@@ -17,11 +17,20 @@ class HostMemory(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The sum over all kinds."""
         return sum(self)
 
 
 def host_memory(job: Job) -> HostMemory:
-    """Estimate a machine's peak, without the processes' own memory and the data."""
+    """Estimate the peak of one machine's host memory, without the processes' own memory and the data.
+
+    Args:
+        job: The job and its mesh.
+
+    Returns:
+        The bytes of offloaded `activations`, of offloaded `weights_and_optimizer` and of a `checkpoint_being_saved`,
+        and their `total`.
+    """
     ranks = min(job.devices, job.devices_per_machine)
     weights = job.total(lambda unit: unit.pinned + 8 * unit.trained / unit.ranks) * job.weights_on_host
     # Replicas share the writing. Under LoRA the frozen weights are not saved.
@@ -30,7 +39,7 @@ def host_memory(job: Job) -> HostMemory:
 
 
 def host_traffic(job: Job) -> float:
-    """The bytes of a micro-batch, in both directions together: forward uses one, and backward the other."""
+    """Count the bytes between a rank and its host in a micro-batch. Both directions add up, as they do not overlap."""
     shards = job.total(lambda unit: (2 * job.stored_bytes(unit) + 4 * unit.trained) / unit.ranks)
     return 2 * _offloaded(job, int) + shards * job.weights_on_host
 

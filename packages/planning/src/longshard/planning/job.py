@@ -1,4 +1,4 @@
-"""A training job on one mesh, and its parameters as FSDP will hold them."""
+"""Describe a training job on one mesh, and its parameters as FSDP will hold them."""
 
 import math
 from collections import Counter
@@ -17,10 +17,12 @@ from longshard.train.parallel.chunked import chunk_tokens
 from longshard.train.parallel.units import expert_shard_dim
 from longshard.train.stages import Stage
 
-from .layouts import Fetch, fetch_of
+from .layouts import FetchRows, fetch_of
 
 
-class Weight(NamedTuple):
+class ParameterInfo(NamedTuple):
+    """What the estimates need to know about one parameter."""
+
     shape: torch.Size
     trains: bool
     routed: bool
@@ -29,54 +31,71 @@ class Weight(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """Parameters that are gathered together. The counts are of values, with FSDP's padding."""
+    """An FSDP unit: parameters that are gathered together. `values` and `trained` include FSDP's padding."""
 
     values: int
+    """The number of values in all its parameters."""
     trained: int
+    """The number of values that train."""
     ranks: int
     """How many ranks they are sharded over."""
     itemsize: int
-    """The bytes of a gathered value."""
+    """The bytes per value after gathering."""
     pinned: int
     """The bytes that a rank's shards and their gradients take in pinned host memory."""
 
 
-class Layer(NamedTuple):
-    """All that the estimates know of one decoder layer beyond the model's `Sizes`. Equal layers are estimated once."""
+class LayerInfo(NamedTuple):
+    """What the estimates need to know about one decoder layer, beyond `Sizes`. Equal layers are estimated once."""
 
-    weights: tuple[Weight, ...]
+    weights: tuple[ParameterInfo, ...]
     owns_indexer: bool
     has_fp32_router: bool
     pattern: KeyPattern | None
-    """Of a layer that sees a window and compressed entries."""
+    """The sliding window and the compressed entries, if the layer has them."""
 
     @property
     def has_experts(self) -> bool:
+        """Whether its MLP is a mixture of experts."""
         return any(weight.routed for weight in self.weights)
 
 
 @dataclass(frozen=True)
 class Weights:
-    """A model's parameters, by the module that FSDP gathers them for."""
+    """The shapes of a model's parameters, grouped by the module that FSDP gathers them for. Build it with `of`."""
 
-    embedding: tuple[Weight, ...]
-    head: tuple[Weight, ...]
-    """Empty if the head is tied to the embedding."""
-    layers: tuple[Layer, ...]
+    embedding: tuple[ParameterInfo, ...]
+    """The embedding's parameters."""
+    head: tuple[ParameterInfo, ...]
+    """The head's parameters. It is empty if the head is tied to the embedding."""
+    layers: tuple[LayerInfo, ...]
+    """Each decoder layer's parameters and kind."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, stage: Stage) -> "Weights":
-        """List the parameters of a model, which may be on the meta device and may have an adapter."""
+        """List a model's parameters.
+
+        Args:
+            model: A model of a registered type that is not parallelized. It may be on the meta device, and may have an
+                adapter.
+            stage: The stage, which decides what trains.
+
+        Returns:
+            The parameters' shapes and roles. No tensor is kept.
+
+        Raises:
+            UserError: If longshard does not train this model.
+        """
         spec = spec_of(model.config)
         # A tied parameter is listed once, so only the first module that asks gets it.
         unclaimed = {parameter: name for name, parameter in model.named_parameters()}
         routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
         fp32 = {module for name, module in model.named_modules() if spec.stays_fp32(name)}
 
-        def claim(module: nn.Module) -> tuple[Weight, ...]:
+        def claim(module: nn.Module) -> tuple[ParameterInfo, ...]:
             own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]
             return tuple(
-                Weight(p.shape, stage.trains(name) and p.requires_grad, p in routed, is_indexer(name))
+                ParameterInfo(p.shape, stage.trains(name) and p.requires_grad, p in routed, is_indexer(name))
                 for p, name in own
             )
 
@@ -84,7 +103,7 @@ class Weights:
             claim(spec.embedding(model)),
             claim(spec.head(model)),
             tuple(
-                Layer(
+                LayerInfo(
                     claim(layer.module),
                     layer.indexer is not None,
                     bool(layer.moe and layer.moe.router in fp32),
@@ -95,12 +114,12 @@ class Weights:
         )
 
     @cached_property
-    def distinct_layers(self) -> Counter[Layer]:
-        """How often each occurs. Most layers are alike, and every mesh needs its own estimates."""
+    def distinct_layers(self) -> Counter[LayerInfo]:
+        """Each distinct layer, and how often it occurs. Most layers are alike, and are estimated only once."""
         return Counter(self.layers)
 
     @property
-    def blocks(self) -> list[tuple[tuple[Weight, ...], int]]:
+    def blocks(self) -> list[tuple[tuple[ParameterInfo, ...], int]]:
         """The weights of the embedding, of each distinct layer and of the head, and how often each occurs."""
         layers = [(layer.weights, count) for layer, count in self.distinct_layers.items()]
         return [(self.embedding, 1), *layers, (self.head, 1)]
@@ -108,7 +127,29 @@ class Weights:
 
 @dataclass(frozen=True)
 class Job:
-    """A job whose routers spread the tokens evenly. Each CP group takes `length` tokens a micro-batch."""
+    """One training job on one mesh. The estimates assume AdamW, and routers that spread the tokens evenly.
+
+    Attributes:
+        sizes: The model's sizes, from its spec.
+        weights: The model's parameters, from `Weights.of`.
+        stage: The training stage.
+        length: The tokens in one context-parallel (CP) group's micro-batch.
+        devices: The number of devices on all machines together.
+        cp: The number of ranks in a CP group.
+        ep: The number of ranks that each layer's experts are split over.
+        replicas: The number of copies of the parameters.
+        itemsize: The bytes per value in the compute dtype.
+        lora: Whether only adapters and added indexers train. The frozen weights are then stored in the compute dtype.
+        checkpointed: Whether the layers use activation checkpointing.
+        refetch_keys: Whether a layer fetches its keys again for backward, instead of saving them.
+        accumulates: Whether a step has several micro-batches, so that gradients exist during forward.
+        device_type: `"cuda"`, `"npu"` or `"cpu"`. Their kernels need different amounts of memory.
+        offloads_activations: Whether the layers' saved tensors move to the host. It needs `checkpointed` too.
+        offloads_weights: Whether the parameter shards and the optimizer's state are on the host.
+        document_length: The tokens in each packed document. By default one document fills the sequence, which is the
+            most costly case.
+        devices_per_machine: The number of devices that share a host and fast links.
+    """
 
     sizes: Sizes
     weights: Weights
@@ -119,101 +160,142 @@ class Job:
     ep: int = 1
     replicas: int = 1
     itemsize: int = 2
-    """The bytes of a value in the compute dtype."""
     lora: bool = False
     checkpointed: bool = False
     refetch_keys: bool = False
     accumulates: bool = False
     device_type: str = "cuda"
-    """Or `"cpu"` or `"npu"`, whose kernels hold other tensors."""
     offloads_activations: bool = False
-    """It needs `checkpointed` too."""
     offloads_weights: bool = False
     document_length: int | None = None
-    """Of the packed documents. By default one fills the sequence, which is the most costly case."""
     devices_per_machine: int = 8
 
     @property
     def on_cpu(self) -> bool:
+        """Whether the ranks compute on CPUs."""
         return self.device_type == "cpu"
 
     @property
     def on_gpu(self) -> bool:
+        """Whether the ranks compute on CUDA GPUs."""
         return self.device_type == "cuda"
 
     @property
     def on_npu(self) -> bool:
+        """Whether the ranks compute on Ascend NPUs."""
         return self.device_type == "npu"
 
     @property
     def tokens(self) -> int:
-        """The tokens on the fullest rank."""
+        """The tokens on the rank that has the most."""
         return -(-self.length // self.cp)
 
     @property
     def longest_document(self) -> int:
+        """The tokens in the longest document."""
         return min(self.document_length or self.length, self.length)
 
     @property
-    def fetch(self) -> Fetch:
+    def fetch(self) -> FetchRows:
         """The rows that one fetch of keys moves."""
         return fetch_of(self.length, self.longest_document, self.cp, self.devices_per_machine)
 
     @property
     def activations_on_host(self) -> bool:
+        """Whether saved tensors really leave the device. On a CPU there is nowhere to move them."""
         return self.offloads_activations and not self.on_cpu
 
     @property
     def weights_on_host(self) -> bool:
+        """Whether the parameter shards really leave the device."""
         return self.offloads_weights and not self.on_cpu
 
     @property
     def frozen_itemsize(self) -> int:
-        """The bytes in which a value that does not train is stored."""
+        """The bytes per stored value of a parameter that does not train."""
         return self.itemsize if self.lora else 4
 
     @property
     def head_itemsize(self) -> int:
+        """The bytes per value in the dtype that the language-model head computes in."""
         return 4 if self.sizes.fp32_head else self.itemsize
 
     @property
     def recomputes_mlp_output(self) -> bool:
-        """A hyper-connection's gradient needs it, whereas a plain sum's does not."""
+        """Whether backward recomputes the MLP's output. A hyper-connection needs it, and a plain residual does not."""
         return self.checkpointed and self.sizes.streams > 1
 
-    def splits_experts(self, layer: Layer) -> bool:
+    def splits_experts(self, layer: LayerInfo) -> bool:
+        """Tell whether a layer uses expert parallelism.
+
+        Args:
+            layer: One of `weights.layers`.
+
+        Returns:
+            Whether it has experts, and `ep` is over 1.
+        """
         return self.ep > 1 and layer.has_experts
 
-    def chunk(self, layer: Layer) -> int | None:
-        """The tokens in one of the layer's chunks, or `None` if it does not work in chunks."""
+    def chunk(self, layer: LayerInfo) -> int | None:
+        """Predict a layer's chunk size, as `longshard.train` chooses it.
+
+        Args:
+            layer: One of `weights.layers`.
+
+        Returns:
+            The tokens in one chunk, or `None` if the layer does not run in chunks.
+        """
         size = chunk_tokens(self.tokens, self.longest_document, on_cpu=self.on_cpu)
         keeps_too_much = self.splits_experts(layer) and self.stage.trains_model and self.sizes.streams == 1
-        pays = size < self.tokens and not keeps_too_much
-        one_pays = self.offloads_activations or (self.sizes.mixes_streams and not self.stage.trains_model)
-        return size if self.checkpointed and (one_pays or pays) else None
+        chunks_help = size < self.tokens and not keeps_too_much
+        even_one_chunk = self.offloads_activations or (self.sizes.mixes_streams and not self.stage.trains_model)
+        return size if self.checkpointed and (even_one_chunk or chunks_help) else None
 
-    def units(self, weights: tuple[Weight, ...]) -> tuple[Unit, ...]:
-        """Return a module's own unit, and then its experts' if those are split."""
+    def units(self, weights: tuple[ParameterInfo, ...]) -> tuple[Unit, ...]:
+        """Group a module's parameters into FSDP units.
+
+        Args:
+            weights: The parameters of the embedding, of a layer or of the head.
+
+        Returns:
+            The module's own unit, followed by that of its experts if they are split.
+        """
         itemsize = self.head_itemsize if weights is self.weights.head else self.itemsize
         return _units(weights, self.devices // self.replicas, self.ep, itemsize, self.frozen_itemsize)
 
     def total(self, amount: Callable[[Unit], float]) -> float:
-        """Sum an amount over all of the model's units."""
+        """Sum an amount over all of the model's FSDP units.
+
+        Args:
+            amount: Returns the amount for one unit.
+
+        Returns:
+            The sum.
+        """
         return sum(count * amount(unit) for block, count in self.weights.blocks for unit in self.units(block))
 
     def stored_bytes(self, unit: Unit) -> int:
-        """Those of a unit's shards on all ranks together."""
+        """Count the bytes that an FSDP unit's parameters take when they are sharded.
+
+        Args:
+            unit: A result of `units`.
+
+        Returns:
+            The bytes of its shards on all ranks of one replica together.
+        """
         return 4 * unit.trained + self.frozen_itemsize * (unit.values - unit.trained)
 
 
 def pinned(size: int) -> int:
-    """torch rounds each allocation of pinned memory up to a power of two."""
+    """Round a size in bytes up to a power of two, as torch does for each allocation of pinned memory."""
     return 1 << (size - 1).bit_length() if size else 0
 
 
 @lru_cache(maxsize=1024)  # most layers are alike
-def _units(weights: tuple[Weight, ...], ranks: int, ep: int, itemsize: int, frozen_itemsize: int) -> tuple[Unit, ...]:
-    def unit(members: list[Weight], ranks: int) -> Unit:
+def _units(
+    weights: tuple[ParameterInfo, ...], ranks: int, ep: int, itemsize: int, frozen_itemsize: int
+) -> tuple[Unit, ...]:
+    def unit(members: list[ParameterInfo], ranks: int) -> Unit:
         shards = [(_shard_size(weight, ranks), weight.trains) for weight in members]
         held = sum(2 * pinned(4 * size) if trains else pinned(frozen_itemsize * size) for size, trains in shards)
         values, trained = sum(size for size, _ in shards), sum(size * trains for size, trains in shards)
@@ -225,6 +307,6 @@ def _units(weights: tuple[Weight, ...], ranks: int, ep: int, itemsize: int, froz
     return unit([w for w in weights if not w.routed], ranks), unit(own, ranks // ep)
 
 
-def _shard_size(weight: Weight, ranks: int) -> int:
+def _shard_size(weight: ParameterInfo, ranks: int) -> int:
     size = weight.shape[expert_shard_dim(weight.shape, ranks) if weight.routed else 0]
     return math.prod(weight.shape) // size * -(-size // ranks)

@@ -1,4 +1,4 @@
-"""How a sequence lies on the CP ranks: the keys that they fetch, and how evenly they share the work."""
+"""Estimate the keys that the context-parallel ranks fetch from each other, and how evenly they share the work."""
 
 from functools import cache
 from typing import NamedTuple
@@ -9,44 +9,47 @@ from longshard.dsa.patterns import KeyPattern, PatternPlans
 from longshard.dtensor import Assignment
 
 _MOST_TOKENS, _MOST_RANKS = 2**22, 2**10
-"""Laying out more, for every mesh, would take minutes."""
+"""Larger layouts are not built, because doing so for every mesh would take minutes."""
 
 
-class Fetch(NamedTuple):
-    """Counts of rows."""
+class FetchRows(NamedTuple):
+    """The numbers of rows in one fetch of keys."""
 
     held: int
-    """By the fullest rank, afterwards."""
+    """The most rows that any rank holds after the fetch."""
     forward: float
-    """Sent by the busiest rank."""
+    """The most rows that any rank sends in forward."""
     backward: float
+    """The most rows of gradients that any rank sends in backward."""
     forward_between: float
-    """Sent to other machines by a rank of the busiest machine."""
+    """The rows per rank that the busiest machine sends to other machines in forward."""
     backward_between: float
+    """The same for backward."""
 
     def sent(self, *, between_machines: bool) -> tuple[float, float]:
-        """In forward and in backward: all rows, or those that leave the machine."""
+        """Return the rows sent in forward and in backward: all of them, or those that leave the machine."""
         return (self.forward_between, self.backward_between) if between_machines else (self.forward, self.backward)
 
 
 class PatternFetches(NamedTuple):
-    """The three of `longshard.dsa.patterns.PatternPlans`."""
+    """The sizes of the three fetches in `longshard.dsa.patterns.PatternPlans`."""
 
-    window: Fetch
-    halo: Fetch
-    entries: Fetch
+    window: FetchRows
+    halo: FetchRows
+    entries: FetchRows
 
 
 class Balance(NamedTuple):
-    """The fullest rank's share, over the mean."""
+    """The most loaded rank's work, divided by the mean over the ranks."""
 
     tokens: float
+    """The ratio for the number of tokens."""
     pairs: float
-    """Pairs of a query and a key that it sees."""
+    """The ratio for the number of pairs of a query and a key that it sees."""
 
 
 @cache
-def fetch_of(length: int, document: int, ranks: int, ranks_per_machine: int) -> Fetch:
+def fetch_of(length: int, document: int, ranks: int, ranks_per_machine: int) -> FetchRows:
     """Plan the fetch for packed documents. One document, or a layout too large to make, counts as an all-gather."""
     if document == length or (assignment := _assignment(length, document, ranks)) is None:
         return _all_gather(length, ranks, ranks_per_machine)
@@ -57,32 +60,42 @@ def fetch_of(length: int, document: int, ranks: int, ranks_per_machine: int) -> 
 def pattern_fetches(
     length: int, document: int, ranks: int, ranks_per_machine: int, pattern: KeyPattern
 ) -> PatternFetches:
-    """The same for a layer with a window and entries. Beside the entries, too large a layout sends next to nothing."""
+    """Plan the fetches of a layer with a window and entries. For a layout too large to make, only entries count."""
     if (assignment := _assignment(length, document, ranks)) is None:
-        own = Fetch(-(-length // ranks), 0, 0, 0, 0)
+        own = FetchRows(-(-length // ranks), 0, 0, 0, 0)
         return PatternFetches(own, own, _all_gather(pattern.entries(length), ranks, ranks_per_machine))
     plans = PatternPlans(assignment, pattern)
     return PatternFetches(*(_planned(plan, ranks_per_machine) for plan in (plans.window, plans.halo, plans.entries)))
 
 
 def balance(length: int, document: int, ranks: int) -> Balance | None:
-    """Compare the fullest rank with the mean, unless the layout is too large to make."""
+    """Measure how evenly the balanced layout shares a sequence among the ranks.
+
+    Args:
+        length: The tokens in the sequence.
+        document: The tokens in each of its packed documents.
+        ranks: The number of context-parallel ranks.
+
+    Returns:
+        The most loaded rank's `tokens` and visible query-key `pairs`, each divided by the mean. It is `None` for over
+        2^22 tokens or 1,024 ranks, where building the layout would take too long.
+    """
     if (assignment := _assignment(length, document, ranks)) is None:
         return None
     pairs = [int(assignment.key_ranges(rank).diff().sum()) for rank in range(ranks)]
     return Balance(max(assignment.sizes) * ranks / length, max(pairs) * ranks / sum(pairs))
 
 
-def _all_gather(rows: int, ranks: int, ranks_per_machine: int) -> Fetch:
+def _all_gather(rows: int, ranks: int, ranks_per_machine: int) -> FetchRows:
     together, sent = ranks_together(range(ranks), ranks_per_machine), (ranks - 1) * -(-rows // ranks)
     between = sent / together if together < ranks else 0
-    return Fetch(rows, sent, sent, between, between)
+    return FetchRows(rows, sent, sent, between, between)
 
 
-def _planned(plan: FetchPlan, ranks_per_machine: int) -> Fetch:
+def _planned(plan: FetchPlan, ranks_per_machine: int) -> FetchRows:
     together = ranks_together(range(len(plan.sizes)), ranks_per_machine)
     forward, backward, *by_machine = plan.traffic(ranks_per_machine)
-    return Fetch(max(plan.sizes), forward, backward, *(rows / together for rows in by_machine))
+    return FetchRows(max(plan.sizes), forward, backward, *(rows / together for rows in by_machine))
 
 
 def _assignment(length: int, document: int, ranks: int) -> Assignment | None:

@@ -1,4 +1,4 @@
-"""A rank's memory at the fullest moment of a step, found by walking through forward and backward."""
+"""Estimate a rank's peak memory by stepping through forward and backward."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,6 +19,7 @@ class Memory(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The sum over all kinds."""
         return sum(self)
 
 
@@ -26,7 +27,7 @@ class _Block(NamedTuple):
     """The embedding, a layer or the head."""
 
     units: tuple[Unit, ...]
-    """Its own, and then that of its split experts."""
+    """Its own FSDP unit, followed by that of its experts if they are split."""
     activations: Activations
     reduces_router: bool = False
     """Whether its router is a unit too, whose reduction frees the buffer of the one before."""
@@ -34,7 +35,7 @@ class _Block(NamedTuple):
     """Whether its indexer's head weights are a unit too, whose arrival frees the buffer of the one before."""
 
 
-class _Walk:
+class _Tracker:
     """What a rank holds as a step goes on."""
 
     def __init__(self, job: Job) -> None:
@@ -47,17 +48,26 @@ class _Walk:
         shards = (size * self._on_device for size in (self._parameters, self.gradients, 8 * self.trained))
         return Memory(*shards, buffers + moment.gradients, self.kept + moment.activations, self.keys + moment.keys)  # type: ignore[call-arg]
 
-    def whole(self, unit: Unit) -> int:
+    def gathered(self, unit: Unit) -> int:
+        """Count the bytes of a unit's unsharded parameters."""
         return unit.itemsize * unit.values
 
-    def arriving(self, unit: Unit) -> int:
-        """The buffer that a unit is gathered into, and then copied out of."""
-        return self.whole(unit) * (unit.ranks > 1)
+    def gather_buffer(self, unit: Unit) -> int:
+        """Count the bytes of the buffer that a unit is gathered into, and then copied out of."""
+        return self.gathered(unit) * (unit.ranks > 1)
 
 
 def peak_memory(job: Job) -> Memory:
-    """Estimate the memory of the fullest rank at its fullest moment."""
-    weights, walk = job.weights, _Walk(job)
+    """Estimate the peak device memory of the most loaded rank during a step.
+
+    Args:
+        job: The job and its mesh.
+
+    Returns:
+        The bytes of `parameters`, `gradients`, `optimizer`, `fsdp_buffers`, `activations` and `gathered_keys` at the
+        peak, and their `total`. Fragmentation and the communication library's buffers are not included.
+    """
+    weights, tracker = job.weights, _Tracker(job)
     distinct = {
         layer: _Block(
             job.units(layer.weights),
@@ -72,57 +82,59 @@ def peak_memory(job: Job) -> Memory:
         *(distinct[layer] for layer in weights.layers),
         _Block(job.units(weights.head), head_activations(job)),
     ]
-    return max([*_forward(job, blocks, walk), *_backward(job, blocks, walk)], key=sum)
+    return max([*_forward(job, blocks, tracker), *_backward(job, blocks, tracker)], key=sum)
 
 
-def _forward(job: Job, blocks: list[_Block], walk: _Walk) -> Iterator[Memory]:
+def _forward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Memory]:
     # A tied embedding is in the root's unit, which stays whole.
-    tied = 0 if job.weights.head else walk.whole(blocks[0].units[0])
+    tied = 0 if job.weights.head else tracker.gathered(blocks[0].units[0])
     for block in blocks:
         own, *experts = block.units
         # A unit's buffer is freed when the next unit arrives.
-        whole = walk.whole(own) + (0 if block is blocks[0] else tied)
-        yield walk.at(whole + walk.arriving(own), Moment(0))
+        whole = tracker.gathered(own) + (0 if block is blocks[0] else tied)
+        yield tracker.at(whole + tracker.gather_buffer(own), Moment(0))
         for moment in block.activations.forward:
             if experts and moment.in_mlp:
-                yield walk.at(whole + walk.arriving(experts[0]) + walk.whole(experts[0]), moment)
+                yield tracker.at(whole + tracker.gather_buffer(experts[0]) + tracker.gathered(experts[0]), moment)
             else:
-                yield walk.at(whole + (0 if block.gathers_indexer else walk.arriving(own)), moment)
-        walk.kept += block.activations.kept + block.activations.selection
-        walk.keys += block.activations.kept_keys
+                yield tracker.at(whole + (0 if block.gathers_indexer else tracker.gather_buffer(own)), moment)
+        tracker.kept += block.activations.kept + block.activations.selection
+        tracker.keys += block.activations.kept_keys
 
 
-def _backward(job: Job, blocks: list[_Block], walk: _Walk) -> Iterator[Memory]:
+def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Memory]:
     itemsize, embedding, is_tied, reducing = job.itemsize, blocks[0].units[0], not job.weights.head, 0
     for block, earlier in zip(blocks[::-1], [*blocks[-2::-1], None], strict=True):
         own, *experts = block.units if job.stage.trains_model else block.units[:1]
         if not job.stage.trains_model and (earlier is None or block is blocks[-1]):
             continue  # backward does not reach it
-        ahead = walk.arriving(earlier.units[0]) if earlier else 0
+        ahead = tracker.gather_buffer(earlier.units[0]) if earlier else 0
         if earlier is blocks[0] and (is_tied or not job.stage.trains_model):
             ahead = 0  # the embedding is whole already, or backward does not reach it
         # A tied embedding arrives for the head's backward, and stays whole, with its gradient, until its own.
-        whole = walk.whole(own) + (itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0)
-        arriving = sum(map(walk.arriving, [own, *experts])) + sum(map(walk.whole, experts))
+        whole = tracker.gathered(own) + (
+            itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0
+        )
+        arriving = sum(map(tracker.gather_buffer, [own, *experts])) + sum(map(tracker.gathered, experts))
         if is_tied and block is blocks[-1]:
             arriving = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
         # The weights arrive in one buffer and are copied out. gloo gathers into one more of its own.
-        yield walk.at(reducing + whole + max(arriving, ahead * (2 if job.on_cpu else 1)), Moment(0))
-        walk.kept -= block.activations.kept
-        walk.keys -= block.activations.kept_keys
+        yield tracker.at(reducing + whole + max(arriving, ahead * (2 if job.on_cpu else 1)), Moment(0))
+        tracker.kept -= block.activations.kept
+        tracker.keys -= block.activations.kept_keys
 
-        # It computes, while the block before it arrives and the one after it is reduced.
+        # The block computes while the one before it is gathered and the one after it is reduced.
         after_mlp = 0 if block.reduces_router else 4 * experts[0].trained if experts else reducing
         for moment in block.activations.backward or [Moment(0, 0, itemsize * own.trained)]:
-            others = reducing + sum(map(walk.whole, experts)) if moment.in_mlp else after_mlp
-            yield walk.at(whole + ahead + others, moment)
+            others = reducing + sum(map(tracker.gathered, experts)) if moment.in_mlp else after_mlp
+            yield tracker.at(whole + ahead + others, moment)
 
         # Each unit's gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
         for unit in [*experts, own]:
-            walk.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
+            tracker.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
             copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else unit.itemsize
-            held = whole - walk.whole(own) * (unit is own)
-            yield walk.at(held + ahead + (4 + copies) * unit.trained, Moment(0))
+            held = whole - tracker.gathered(own) * (unit is own)
+            yield tracker.at(held + ahead + (4 + copies) * unit.trained, Moment(0))
         # The module that joins the streams is a unit too, whose reduction frees the head's buffer.
         joins = block is blocks[-1] and job.sizes.streams > 1 and itemsize < 4
         reducing = 0 if joins else 4 * own.trained

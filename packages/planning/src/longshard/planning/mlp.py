@@ -5,47 +5,51 @@ from typing import NamedTuple
 
 from longshard.collectives.expert_counts import chunk_pairs
 
-from .job import Job, Layer
+from .job import Job, LayerInfo
 from .residual import gate_kept, mixing_kept
 
 
-class Dispatch(NamedTuple):
-    """How a rank's tokens travel to split experts."""
+class DispatchSizes(NamedTuple):
+    """The sizes with which a rank's tokens are sent to split experts."""
 
     chunks: int
     pairs: int
-    """In the largest chunk."""
-    rows_a_token: float
+    """The pairs of a token and an expert in the largest chunk."""
+    rows_per_token: float
+    """The mean number of ranks that a token is sent to."""
 
 
 class MlpBytes(NamedTuple):
+    """The bytes that an MLP or a mixture of experts needs."""
+
     kept: float
-    """For backward, from the norm before it on."""
+    """What it saves for backward, starting with the norm before it."""
     forward_work: float
-    """Without a graph."""
+    """The workspace of a forward without a graph."""
     backward_work: float
+    """The workspace of backward."""
 
 
-def dispatch_of(job: Job) -> Dispatch:
-    """Estimate it for routers that choose at random."""
+def dispatch_of(job: Job) -> DispatchSizes:
+    """Estimate the dispatch's sizes for routers that choose at random."""
     experts, per_token = job.sizes.experts, job.sizes.experts_per_token
     own, load = experts // job.ep, job.tokens * per_token
     pairs = min(load, chunk_pairs(load, own, job.sizes.hidden, on_cpu=job.on_cpu))
     ranks = job.ep * (1 - math.comb(experts - own, per_token) / math.comb(experts, per_token))
-    return Dispatch(-(-load // pairs), pairs, ranks)
+    return DispatchSizes(-(-load // pairs), pairs, ranks)
 
 
-def mlp_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
-    """Estimate them for so many tokens at once, with the hyper-connection around the MLP."""
+def mlp_bytes(job: Job, layer: LayerInfo, tokens: int) -> MlpBytes:
+    """Estimate the MLP's bytes for so many tokens at once, with those of the hyper-connection around it."""
     kept, forward, backward = _branch_bytes(job, layer, tokens)
     kept += mixing_kept(job, tokens) + layer.has_experts * gate_kept(job, tokens)
     return MlpBytes(kept, forward, backward)
 
 
-def _branch_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
+def _branch_bytes(job: Job, layer: LayerInfo, tokens: int) -> MlpBytes:
     sizes, itemsize = job.sizes, job.itemsize
     hidden, value = tokens * itemsize * sizes.hidden, tokens * itemsize
-    # The gate before and after its activation, the other branch, and for a weight that trains, their product.
+    # It saves the gate before and after its activation, the up projection and, if the weights train, their product.
     gated = 3 if job.lora else 4
     if not layer.has_experts:
         return MlpBytes(2 * hidden + gated * value * sizes.mlp, 3 * value * sizes.mlp, (6 - gated) * value * sizes.mlp)
@@ -56,8 +60,8 @@ def _branch_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
         copies, inner = per_token * hidden, per_token * value * sizes.expert_width
         return MlpBytes(kept + gated * inner + copies * (1 if job.lora else 2), 3 * copies + 2 * inner, 3 * copies)
 
-    chunks, pairs, rows_a_token = dispatch_of(job)
-    rows, pair = pairs * rows_a_token / per_token * itemsize * sizes.hidden, pairs * itemsize
+    chunks, pairs, rows_per_token = dispatch_of(job)
+    rows, pair = pairs * rows_per_token / per_token * itemsize * sizes.hidden, pairs * itemsize
     # While one chunk is computed, the next arrives and the last returns, each from a buffer into another.
     in_flight = rows * (4 if chunks > 1 else 0)
     forward = 2 * hidden + 2 * rows + in_flight + 2 * pair * sizes.hidden
@@ -65,5 +69,5 @@ def _branch_bytes(job: Job, layer: Layer, tokens: int) -> MlpBytes:
     if job.checkpointed and not job.recomputes_mlp_output:
         # The tokens travel again, beside the output's gradient.
         return MlpBytes(kept, forward, backward + rows + in_flight / 2 + pair * (sizes.hidden + 2 * sizes.expert_width))
-    a_pair = (0 if job.lora and not job.checkpointed else sizes.hidden) + (1 + gated) * sizes.expert_width
-    return MlpBytes(kept + per_token * value * a_pair, forward, backward)
+    per_pair = (0 if job.lora and not job.checkpointed else sizes.hidden) + (1 + gated) * sizes.expert_width
+    return MlpBytes(kept + per_token * value * per_pair, forward, backward)

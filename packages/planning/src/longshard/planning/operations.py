@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from .attention import attention_of
-from .job import Job, Weight
+from .job import Job, ParameterInfo
 
 
 class Operations(NamedTuple):
-    """Operations a token, by kind."""
+    """The floating-point operations per token, by kind."""
 
     routed_experts: float
     other_weights: float
@@ -18,14 +18,23 @@ class Operations(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The sum over all kinds."""
         return sum(self)
 
 
 def operations(job: Job) -> Operations:
-    """Count them for the mean token of a document, with what checkpointing computes again."""
+    """Count the floating-point operations of the matmuls in forward, backward and recomputation.
+
+    Args:
+        job: The job and its mesh.
+
+    Returns:
+        The operations per token, averaged over a document, of `routed_experts`, `other_weights`, `attention` and
+        `indexers`, and their `total`.
+    """
     sizes, weights, backward = job.sizes, job.weights, job.stage.trains_model
 
-    def matmul(weight: Weight, again: float) -> float:
+    def matmul(weight: ParameterInfo, again: float) -> float:
         # Forward, the input's gradient, the recomputation and the weight's gradient each cost the same.
         return 2 * math.prod(weight.shape) * (1 + backward * (1 + again) + weight.trains)
 

@@ -1,4 +1,4 @@
-"""The meshes on which a job fits."""
+"""Find and rank the meshes on which a job fits."""
 
 import math
 from collections.abc import Iterator
@@ -16,35 +16,72 @@ USABLE = 0.9
 
 
 class Capacity(NamedTuple):
-    """Bytes of memory."""
+    """The memory that the hardware has.
+
+    Attributes:
+        device: The bytes of one device.
+        host: The bytes of one machine's host.
+    """
 
     device: float
     host: float = math.inf
-    """Of one machine."""
 
 
 def meshes(job: Job) -> Iterator[Job]:
-    """Yield the job on every mesh of its devices."""
-    for copies in _divisors(job.devices):
-        ranks = job.devices // copies
-        for context in _divisors(ranks):
-            for split in _divisors(ranks):
-                if max(1, job.sizes.experts) % split == 0:
-                    yield replace(job, cp=context, ep=split, replicas=copies)
+    """Enumerate the meshes of a job's devices.
+
+    Args:
+        job: The job. Its `cp`, `ep` and `replicas` are ignored.
+
+    Yields:
+        A copy of the job for each valid combination of `cp`, `ep` and `replicas`.
+    """
+    for replicas in _divisors(job.devices):
+        ranks = job.devices // replicas
+        for cp in _divisors(ranks):
+            for ep in _divisors(ranks):
+                if max(1, job.sizes.experts) % ep == 0:
+                    yield replace(job, cp=cp, ep=ep, replicas=replicas)
 
 
 def fits(job: Job, capacity: Capacity) -> bool:
-    """Whether the job's peaks are within the usable shares of a device's memory and a host's."""
+    """Tell whether a job fits in memory.
+
+    Args:
+        job: The job and its mesh.
+        capacity: The hardware's memory.
+
+    Returns:
+        Whether its peaks on a device and on a host are both within the share `USABLE` of the capacity.
+    """
     return _fits(job, peak_memory(job).total, capacity)
 
 
 def tokens_per_second(job: Job, speeds: Speeds) -> float:
-    """Estimate the rate of all devices together."""
+    """Estimate a job's throughput.
+
+    Args:
+        job: The job and its mesh.
+        speeds: The hardware's rates.
+
+    Returns:
+        The tokens that all devices together train on in a second.
+    """
     return job.length * (job.devices // job.cp) / micro_batch_time(job, speeds).total
 
 
 def ranked(jobs: list[Job], capacity: Capacity, speeds: Speeds) -> list[Job]:
-    """Sort the jobs: those that fit by their estimated speed and then their traffic, and the others by their memory."""
+    """Sort jobs from the best to the worst.
+
+    Args:
+        jobs: The candidates, usually from `meshes`.
+        capacity: The hardware's memory.
+        speeds: The hardware's rates.
+
+    Returns:
+        First the jobs that fit, the fastest first, and at equal speed the one with less traffic per token. Then the
+        others, the one with the lowest peak memory first.
+    """
 
     def cost(job: Job) -> tuple[float, ...]:
         if not _fits(job, peak := peak_memory(job).total, capacity):

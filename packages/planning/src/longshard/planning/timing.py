@@ -1,4 +1,4 @@
-"""A micro-batch's time, from its operations and bytes. It ignores latency, stragglers and the optimizer."""
+"""Estimate a micro-batch's time from its operations and bytes."""
 
 from typing import NamedTuple
 
@@ -10,19 +10,20 @@ from .traffic import traffic
 
 
 class Speeds(NamedTuple):
-    """What one device sustains, in a second. Bytes count in one direction."""
+    """The rates that one device sustains. The links' rates are for one direction."""
 
     operations: float
+    """Floating-point operations per second."""
     machine_link: float
-    """Bytes to the other devices of its machine."""
+    """Bytes per second to the other devices of its machine."""
     network: float
-    """Bytes to other machines."""
+    """Bytes per second to other machines."""
     host_link: float
-    """Bytes to its host's memory."""
+    """Bytes per second to its host's memory."""
 
 
 class Time(NamedTuple):
-    """Seconds of compute, and those of each kind of transfer that no compute hides."""
+    """The seconds of compute, and those of each kind of transfer that do not overlap with compute."""
 
     compute: float
     keys: float
@@ -33,11 +34,21 @@ class Time(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The sum over all kinds."""
         return sum(self)
 
 
 def micro_batch_time(job: Job, speeds: Speeds) -> Time:
-    """Estimate the seconds of one micro-batch."""
+    """Estimate the time of one micro-batch's forward and backward. Latency, stragglers and the optimizer are ignored.
+
+    Args:
+        job: The job and its mesh.
+        speeds: The hardware's rates.
+
+    Returns:
+        The seconds of `compute`, the seconds spent waiting for `keys`, `experts`, `weights` and `host_copies`, and
+        their `total`.
+    """
     sent, between = traffic(job), traffic(job, between_machines=True)
     parameters, gradients, keys, experts = (
         max((all_bytes - far) / speeds.machine_link, far / speeds.network)
@@ -46,7 +57,7 @@ def micro_batch_time(job: Job, speeds: Speeds) -> Time:
     counts, seconds_each = operations(job), job.tokens / speeds.operations
     compute, waiting = counts.total * seconds_each, 0.0
     if job.ep > 1:
-        # All but one chunk's share of the shorter hides behind the longer.
+        # Transfers and compute are pipelined, so the shorter overlaps with the longer except for one chunk.
         waiting = experts - min(experts, counts.routed_experts * seconds_each) * (1 - 1 / dispatch_of(job).chunks)
     # FSDP's transfers and the host's copies run a layer ahead, so all else that leaves their link free hides them.
     # Only a few projections overlap with a fetch of keys, so none of that counts as hidden.

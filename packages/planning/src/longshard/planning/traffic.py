@@ -8,7 +8,7 @@ from .mlp import dispatch_of
 
 
 class Traffic(NamedTuple):
-    """Bytes, by kind."""
+    """The bytes that a rank sends, by kind."""
 
     parameters: float
     gradients: float
@@ -17,11 +17,20 @@ class Traffic(NamedTuple):
 
     @property
     def total(self) -> float:
+        """The sum over all kinds."""
         return sum(self)
 
 
 def traffic(job: Job, *, between_machines: bool = False) -> Traffic:
-    """Estimate what a rank sends in forward and backward: all of it, or the part that leaves its machine."""
+    """Estimate the bytes that a rank sends in one micro-batch's forward and backward.
+
+    Args:
+        job: The job and its mesh.
+        between_machines: Whether to count only the bytes that leave the rank's machine.
+
+    Returns:
+        The bytes of `parameters`, `gradients`, `keys` and tokens for `experts`, and their `total`.
+    """
     return Traffic(*_weights(job, between_machines), _keys(job, between_machines), _experts(job, between_machines))
 
 
@@ -36,8 +45,8 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
     for block, count in weights.blocks:
         for number, unit in enumerate(job.units(block)):
             others = ring(unit.ranks, shard_ranks // unit.ranks)
-            # Gathered for forward and again for backward, if that reaches the unit.
-            # It always reaches the layers' own units, and the root's, which holds a tied embedding.
+            # A unit is gathered for forward, and again if backward reaches it. Backward always reaches the layers' own
+            # units, and the root's, which holds a tied embedding.
             skipped = number > 0 or (bool(weights.head) and block in (weights.embedding, weights.head))
             in_backward = job.stage.trains_model or not skipped
             parameters += count * (1 + in_backward) * others * unit.itemsize * unit.values
@@ -56,7 +65,7 @@ def _experts(job: Job, between_machines: bool) -> float:
     if job.ep == 1:
         return 0
     staying = min(job.ep, job.devices_per_machine) if between_machines else 1
-    rows = job.tokens * dispatch_of(job).rows_a_token * (job.ep - staying) / job.ep
+    rows = job.tokens * dispatch_of(job).rows_per_token * (job.ep - staying) / job.ep
     # A row goes out with its experts' numbers and weights, and the weights' gradients return.
     values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
     out = values + 2 * per_token

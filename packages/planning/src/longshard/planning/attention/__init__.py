@@ -1,16 +1,16 @@
-"""What one layer's attention holds, sends and computes. Each kind of attention is a subclass of `Attention`."""
+"""Estimate what one layer's attention holds, sends and computes. Each kind has a subclass of `AttentionCost`."""
 
-from ..job import Job, Layer
-from .base import Attention
-from .compressed import Compressed
-from .grouped import Grouped
-from .latent import Latent
+from ..job import Job, LayerInfo
+from .base import AttentionCost
+from .compressed import CompressedCost
+from .grouped import GroupedCost
+from .latent import LatentCost
 
-__all__ = ["Attention", "attention_of"]
+__all__ = ["AttentionCost", "attention_of"]
 
 
-def attention_of(job: Job, layer: Layer) -> Attention:
-    """Choose the layer's kind."""
+def attention_of(job: Job, layer: LayerInfo) -> AttentionCost:
+    """Return the cost model for the layer's kind of attention."""
     if layer.pattern is not None:
-        return Compressed(job, layer)
-    return (Latent if job.sizes.latent else Grouped)(job, layer)
+        return CompressedCost(job, layer)
+    return (LatentCost if job.sizes.latent else GroupedCost)(job, layer)

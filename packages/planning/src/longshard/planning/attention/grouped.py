@@ -1,21 +1,27 @@
-"""Attention with grouped queries."""
+"""The cost of grouped-query attention."""
+
+from typing_extensions import override
 
 from longshard.kernels.short_documents import MOST_QUERIES
 
-from .base import Attention, Work
+from .base import AttentionCost, Workspace
 
 
-class Grouped(Attention):
-    """Keys and values travel as they are used."""
+class GroupedCost(AttentionCost):
+    """Ranks exchange the keys and values uncompressed."""
 
-    def kept_a_token(self) -> int:
+    @override
+    def kept_per_token(self) -> int:
         # A norm keeps its input. RoPE follows it, and keeps none.
-        return self.itemsize * (self.sizes.query + sum(self.sizes.norms)) + sum(self.results_a_token())
+        return self.itemsize * (self.sizes.query + sum(self.sizes.norms)) + sum(self.results_per_token())
 
-    def backward_work(self, queries: int) -> Work:
-        # The keys in one table, and its gradient. Only a GPU's dense kernel does not sum all of that in fp32.
+    @override
+    def backward_work(self, queries: int) -> Workspace:
+        # It holds the keys in one table, and that table's gradient, which is in fp32 except in a GPU's dense kernel.
         gradient = self.itemsize if self.job.on_gpu and not self.selects else 4
-        return Work(self._gradients(queries) + self._scratch(queries), self.key_values * (self.itemsize + gradient))
+        return Workspace(
+            self._gradients(queries) + self._scratch(queries), self.key_values * (self.itemsize + gradient)
+        )
 
     def _scratch(self, queries: int) -> int:
         if not self.job.on_gpu:

@@ -1,30 +1,35 @@
-"""Latent attention: absorbed where it selects keys, and expanded where it is dense."""
+"""The cost of latent attention, which runs in absorbed form on top-k keys, and in expanded form on all keys."""
+
+from typing_extensions import override
 
 from longshard.kernels.latent.absorbed import queries_a_piece
 from longshard.kernels.latent.expanded import heads_a_piece, values_a_piece
 from longshard.kernels.npu import indices_for_dense_loss
 
-from .base import Attention, Work
+from .base import AttentionCost, Workspace
 
 
-class Latent(Attention):
-    """Keys travel compressed, and the kernels work on a piece of the queries or the keys at a time."""
+class LatentCost(AttentionCost):
+    """Ranks exchange the latents, and the kernels work on a part of the queries or the keys at a time."""
 
     @property
+    @override
     def spares_second_forward(self) -> bool:
-        return super().spares_second_forward and not self._keeps_absorbed_output  # that is too wide to save
+        return super().spares_second_forward and not self._keeps_absorbed_output  # which is too large to save
 
-    def kept_a_token(self) -> int:
+    @override
+    def kept_per_token(self) -> int:
         # A norm keeps its input, and the next projection its output.
         values = self.sizes.query + 2 * sum(self.sizes.norms) + self._absorbed * self._keeps_absorbed_output
         # A gate keeps its sigmoid, and the projection the gated output. Sinks scale the output into a second one.
         values += self.sizes.output * (2 * self.sizes.output_gate + self.sizes.sinks)
-        return self.itemsize * values + sum(self.results_a_token())
+        return self.itemsize * values + sum(self.results_per_token())
 
-    def backward_work(self, queries: int) -> Work:
+    @override
+    def backward_work(self, queries: int) -> Workspace:
         itemsize, on_cpu, gradients = self.itemsize, self.job.on_cpu, self._gradients(queries)
         if self.selects:
-            # The absorbed query, its gradient and the output's, for a piece; and the last piece's gradient.
+            # It holds one piece's absorbed query, its gradient and the output's, and the previous piece's gradient.
             piece = self._piece(queries)
             pieces = itemsize * self._absorbed * piece * (3 + (piece < queries) + on_cpu)
             keys = self.key_values * (itemsize * (1 + (piece < queries)) + 8)
@@ -32,26 +37,29 @@ class Latent(Attention):
                 # The vendor's kernels compute the output again, and take and return tensors of their own.
                 pieces += 4 * itemsize * self._absorbed * piece
                 keys += self.key_values * (3 * itemsize + 8)
-            return Work(gradients + pieces + self._sparse_scratch(piece, self.sizes.topk), keys)
+            return Workspace(gradients + pieces + self._sparse_scratch(piece, self.sizes.topk), keys)
         # Over several blocks of keys, the expanded form sums the query's gradient in fp32.
         table, in_blocks = self._expanded_table(queries)
         sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks
-        return Work(gradients + sums + 2 * table + self._dense_scratch(queries), self.key_values * (itemsize + 4))
+        return Workspace(gradients + sums + 2 * table + self._dense_scratch(queries), self.key_values * (itemsize + 4))
 
+    @override
     def _dense_forward_work(self, queries: int) -> float:
         # Each piece of the heads has results of its own. Ascend's kernels also take copies of their operands.
         results, table = super()._dense_forward_work(queries), self._expanded_table(queries)[0]
-        share = self._heads_a_piece(queries) / self.sizes.heads
+        share = self._heads_per_piece(queries) / self.sizes.heads
         copies = (table + share * queries * self.itemsize * self.sizes.query) * self.job.on_npu
         return results * (1 + share) + table + copies
 
+    @override
     def _dense_loss_work(self, queries: int) -> float:
         work, sizes = super()._dense_loss_work(queries), self.sizes
         if self.job.on_npu and (slots := indices_for_dense_loss(sizes.query // sizes.heads, self.job.longest_document)):
-            # The sparse loss stands in, on absorbed queries with every visible key selected.
+            # The sparse loss runs instead, on absorbed queries with every visible key selected.
             return work + 4 * queries * slots + 2 * self.itemsize * self._absorbed * self._piece(queries)
         return work + self._expanded_table(queries)[0]
 
+    @override
     def _multiplied_widths(self) -> tuple[int, int]:
         return (self.sizes.heads * self.sizes.keys, self._absorbed) if self.selects else super()._multiplied_widths()
 
@@ -68,7 +76,7 @@ class Latent(Attention):
         """The queries that are absorbed at once."""
         return min(queries, queries_a_piece(self._absorbed, self.fetch.held, on_cpu=self.job.on_cpu))
 
-    def _heads_a_piece(self, queries: int) -> int:
+    def _heads_per_piece(self, queries: int) -> int:
         """The heads whose keys are expanded at once."""
         width = (self.sizes.query + self.sizes.output) // self.sizes.heads
         return heads_a_piece(self.sizes.heads, queries, self.fetch.held, width, on_cpu=self.job.on_cpu)
@@ -76,5 +84,5 @@ class Latent(Attention):
     def _expanded_table(self, queries: int) -> tuple[int, bool]:
         """The bytes of one piece of expanded keys, and whether it is only a block of the keys."""
         sizes, most = self.sizes, values_a_piece(self.job.on_cpu)
-        whole = self.fetch.held * (sizes.query + sizes.output) // sizes.heads * self._heads_a_piece(queries)
+        whole = self.fetch.held * (sizes.query + sizes.output) // sizes.heads * self._heads_per_piece(queries)
         return self.itemsize * min(whole, most), whole > most
