@@ -1,4 +1,4 @@
-"""What training asks of a mesh."""
+"""Check a mesh for training, and derive the meshes that parameters are sharded over."""
 
 from typing import NamedTuple, cast
 
@@ -11,6 +11,7 @@ from longshard.dtensor.torch_private import unflatten_mesh
 
 
 def check_mesh(mesh: DeviceMesh) -> None:
+    """Raise `UserError` unless this is a whole mesh from `init_mesh`, without tensor parallelism."""
     if mesh.mesh_dim_names != ("dp_replicate", "dp_shard", "cp", "tp"):
         raise UserError(f"Pass the whole mesh that longshard.dtensor.init_mesh returns, not {mesh}.")
     if mesh["tp"].size() > 1:
@@ -18,6 +19,7 @@ def check_mesh(mesh: DeviceMesh) -> None:
 
 
 def check_ep(ep: int, experts: int, mesh: DeviceMesh | None = None) -> None:
+    """Raise `UserError` unless `ep` divides the number of experts and, given a mesh, the ranks of one replica."""
     if not experts and ep != 1:
         raise UserError(f"This model has no experts, so ep must be 1, not {ep!r}.")
     if not isinstance(ep, int) or ep < 1 or experts % ep:
@@ -29,22 +31,25 @@ def check_ep(ep: int, experts: int, mesh: DeviceMesh | None = None) -> None:
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """A sharded parameter or gradient, whole and on the device, also if its shards are offloaded."""
+    """Gather a sharded parameter or gradient on the device, even if its shards are offloaded to the host."""
     shards = cast(DTensor, tensor.detach())
     return cast(DTensor, shards.to(mesh_device(shards.device_mesh))).full_tensor().contiguous()
 
 
 class ParameterMeshes(NamedTuple):
-    """Parameters are sharded over the data and context ranks together, and copied over `dp_replicate`."""
+    """The meshes of the parameters, which are sharded over data and CP ranks, and replicated over `dp_replicate`."""
 
     dense: DeviceMesh
+    """The mesh of all parameters but those of split experts."""
     ep: DeviceMesh | None
-    """Neighbouring ranks that hold different experts."""
+    """The neighbouring ranks that hold different experts, or `None` without expert parallelism."""
     experts: DeviceMesh
     """The ranks that hold the same experts."""
 
     @classmethod
     def of(cls, mesh: DeviceMesh, ep: int) -> "ParameterMeshes":
+        """Derive the meshes from the result of `init_mesh`, with the experts split over `ep` ranks."""
+
         def with_replicas(shard: DeviceMesh) -> DeviceMesh:
             return shard if mesh["dp_replicate"].size() == 1 else concatenate_meshes([mesh["dp_replicate"], shard])
 

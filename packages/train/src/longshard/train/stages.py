@@ -13,7 +13,7 @@ class Stage(StrEnum):
     BASE = "base"
     """Dense attention; all but the indexers train."""
     DENSE = "dense"
-    """Dense attention; only the indexers train, to imitate it."""
+    """Dense attention; only the indexers train, to imitate it. This is the indexers' warm-up."""
     SPARSE = "sparse"
     """Top-k attention; everything trains."""
     FROZEN = "frozen"
@@ -25,16 +25,19 @@ class Stage(StrEnum):
 
     @property
     def attends_sparsely(self) -> bool:
+        """Whether attention uses only the top-k keys."""
         return self in (Stage.SPARSE, Stage.FROZEN)
 
     @property
     def trains_indexers(self) -> bool:
+        """Whether the indexers have a loss and get gradients."""
         return self in (Stage.DENSE, Stage.SPARSE)
 
     @property
     def trains_model(self) -> bool:
+        """Whether the parameters outside the indexers get gradients."""
         return self is not Stage.DENSE
 
     def trains(self, name: str) -> bool:
-        """Whether it trains the parameter or the module of this name."""
+        """Whether this stage trains the parameter or the module of this name."""
         return self.trains_indexers if is_indexer(name) else self.trains_model

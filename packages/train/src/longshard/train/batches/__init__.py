@@ -1,1 +1,1 @@
-"""From a Hugging Face batch to the tokens of one rank."""
+"""Turn a Hugging Face batch into the tokens of one rank."""

@@ -11,30 +11,30 @@ from longshard.dtensor import UserError
 
 IGNORED_LABEL = -100
 
-_READ = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
+_USED_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
 # Collators and tokenizers add these, and none changes what these models compute.
-_HARMLESS = ("cu_seq_lens_k", "max_length_q", "max_length_k", "token_type_ids", "special_tokens_mask", "length")
+_IGNORED_KEYS = ("cu_seq_lens_k", "max_length_q", "max_length_k", "token_type_ids", "special_tokens_mask", "length")
 
 
 @dataclass(frozen=True)
 class Documents:
-    """The real tokens of a batch, row after row. Every tensor is int64 `[tokens]`, on the host."""
+    """The tokens of a batch without padding, row after row. Every tensor is int64 `[tokens]`, on the host."""
 
     input_ids: Tensor
     position_ids: Tensor
     targets: Tensor | None
     """The label of the next token in the same document."""
-    cells: Tensor
-    """Where each token lies in the flattened batch."""
+    flat_indices: Tensor
+    """Each token's index in the flattened batch."""
     lengths: list[int]
     batch_shape: tuple[int, int]
     has_gaps: bool
     """Whether the mask hides a token between two others of one document."""
 
     def digest(self) -> str:
-        """Equal for equal batches."""
+        """Return a hash that is equal for equal batches."""
         digest = hashlib.sha256(repr((self.lengths, self.batch_shape)).encode())
-        for tensor in (self.input_ids, self.position_ids, self.cells, self.targets):
+        for tensor in (self.input_ids, self.position_ids, self.flat_indices, self.targets):
             digest.update(b"" if tensor is None else tensor.numpy().tobytes())
         return digest.hexdigest()
 
@@ -48,43 +48,45 @@ def read_documents(batch: Mapping[str, object]) -> Documents:
         raise UserError(
             "attention_mask may hold only 0 and 1. Mark packed documents with restarting position_ids or cu_seq_lens_q."
         )
-    cells = mask.flatten().nonzero()[:, 0]
-    real = {name: tensor.flatten()[cells] for name, tensor in given.items() if name != "cu_seq_lens_q"}
+    flat_indices = mask.flatten().nonzero()[:, 0]
+    unpadded = {name: tensor.flatten()[flat_indices] for name, tensor in given.items() if name != "cu_seq_lens_q"}
 
-    begins = _changes(cells // max(1, columns))
-    if "seq_idx" in real:
-        begins |= _changes(real["seq_idx"])
+    begins = _changes(flat_indices // max(1, columns))
+    if "seq_idx" in unpadded:
+        begins |= _changes(unpadded["seq_idx"])
     if "cu_seq_lens_q" in given:
         begins |= _changes(
-            torch.searchsorted(_checked_bounds(given["cu_seq_lens_q"], rows * columns), cells, right=True)
+            torch.searchsorted(_checked_bounds(given["cu_seq_lens_q"], rows * columns), flat_indices, right=True)
         )
-    if "position_ids" in real:
-        restarts = real["position_ids"].diff(prepend=real["position_ids"][:1]) <= 0
+    if "position_ids" in unpadded:
+        restarts = unpadded["position_ids"].diff(prepend=unpadded["position_ids"][:1]) <= 0
         if ("cu_seq_lens_q" in given or "seq_idx" in given) and (restarts & ~begins).any():
             raise UserError("position_ids restart inside a document of cu_seq_lens_q or seq_idx. Make them agree.")
         begins |= restarts
 
     starts = begins.nonzero()[:, 0]
-    lengths = starts.diff(append=starts.new_tensor([len(cells)]))
+    lengths = starts.diff(append=starts.new_tensor([len(flat_indices)]))
     # As in transformers, a masked token in the middle of a document still takes a position.
-    position_ids = real.get("position_ids", cells - cells[starts].repeat_interleave(lengths))
-    targets = real["labels"].masked_fill(begins, IGNORED_LABEL).roll(-1) if "labels" in real else None
-    if (real["input_ids"] < 0).any():
-        raise UserError(f"input_ids holds {int(real['input_ids'].min())}, which is no token id.")
+    position_ids = unpadded.get("position_ids", flat_indices - flat_indices[starts].repeat_interleave(lengths))
+    targets = unpadded["labels"].masked_fill(begins, IGNORED_LABEL).roll(-1) if "labels" in unpadded else None
+    if (unpadded["input_ids"] < 0).any():
+        raise UserError(f"input_ids holds {int(unpadded['input_ids'].min())}, which is no token id.")
     if targets is not None and ((targets < 0) & (targets != IGNORED_LABEL)).any():
         raise UserError(f"A label must be a token id, or {IGNORED_LABEL} to leave it out.")
-    has_gaps = bool(((cells.diff() > 1) & ~begins[1:]).any())
-    return Documents(real["input_ids"], position_ids, targets, cells, lengths.tolist(), (rows, columns), has_gaps)
+    has_gaps = bool(((flat_indices.diff() > 1) & ~begins[1:]).any())
+    return Documents(
+        unpadded["input_ids"], position_ids, targets, flat_indices, lengths.tolist(), (rows, columns), has_gaps
+    )
 
 
 def _changes(values: Tensor) -> Tensor:
-    """Where a value differs from the one before; the first always does."""
+    """Mark the values that differ from the one before. The first is always marked."""
     return values.diff(prepend=values[:1] - 1) != 0
 
 
-def _checked_bounds(bounds: Tensor, cells: int) -> Tensor:
-    if bounds.ndim != 1 or len(bounds) == 0 or bounds[0] != 0 or bounds[-1] != cells or (bounds.diff() < 0).any():
-        raise UserError(f"cu_seq_lens_q must be one row that rises from 0 to the {cells} entries of input_ids.")
+def _checked_bounds(bounds: Tensor, total: int) -> Tensor:
+    if bounds.ndim != 1 or len(bounds) == 0 or bounds[0] != 0 or bounds[-1] != total or (bounds.diff() < 0).any():
+        raise UserError(f"cu_seq_lens_q must be one row that rises from 0 to the {total} entries of input_ids.")
     return bounds
 
 
@@ -93,10 +95,13 @@ def _tensors(batch: Mapping[str, object]) -> dict[str, Tensor]:
         raise UserError("A batch must be a mapping with input_ids, as a Hugging Face collator makes.")
     if "shard" in batch:
         raise UserError("This batch is already sharded. Pass it to the model.")
-    if unknown := [name for name, value in batch.items() if value is not None and name not in _READ + _HARMLESS]:
-        raise UserError(f"The batch holds {', '.join(unknown)}, which would be lost. It may hold {', '.join(_READ)}.")
+    if unknown := [
+        name for name, value in batch.items() if value is not None and name not in _USED_KEYS + _IGNORED_KEYS
+    ]:
+        allowed = ", ".join(_USED_KEYS)
+        raise UserError(f"The batch holds {', '.join(unknown)}, which would be lost. It may hold {allowed}.")
     tensors = {}
-    for name in _READ:
+    for name in _USED_KEYS:
         if (value := batch.get(name)) is None:
             continue
         if not isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""From a batch to this rank's tokens, and back."""
+"""Shard a batch over the context-parallel (CP) ranks, and gather per-token results back into its shape."""
 
 from collections.abc import Iterable, Mapping
 from typing import NotRequired, TypedDict
@@ -11,31 +11,31 @@ from longshard.collectives import start_gather
 from longshard.dtensor import SequenceLayout, UserError, mesh_device, to_device
 
 from ..meshes import check_mesh
-from .agreement import Extent, Totals, compare_batches
+from .agreement import MicroBatchSize, StepTotals, compare_batches
 from .documents import IGNORED_LABEL, Documents, read_documents
 
 
-# Not a dataclass: FSDP2 copies those among a module's arguments.
+# This is not a dataclass, because FSDP2 copies the dataclasses among a module's arguments.
 class BatchShard:
     """What the model and `unshard` need to know about a micro-batch, besides this rank's tokens."""
 
     def __init__(
-        self, mesh: DeviceMesh, layout: SequenceLayout, documents: Documents, totals: Totals, extent: Extent
+        self, mesh: DeviceMesh, layout: SequenceLayout, documents: Documents, totals: StepTotals, size: MicroBatchSize
     ) -> None:
         self.mesh = mesh
         self.layout = layout
-        self.cells = documents.cells
+        self.flat_indices = documents.flat_indices
         self.batch_shape = documents.batch_shape
         self.totals = totals
-        self.longest_document = extent.longest_document
-        """In this micro-batch, on any data rank. What decides which modules run must be the same on all ranks."""
-        self.most_tokens = max(1, -(-extent.tokens // layout.mesh.size()))
-        """Of the fullest rank in this micro-batch, likewise."""
-        self.real = to_device((layout.positions < len(documents.cells)).long(), mesh_device(mesh))
-        """`[n]`: 0 for a filler."""
+        self.longest_document = size.longest_document
+        """The longest document of this micro-batch on any data rank. It decides which modules run, so it is global."""
+        self.most_tokens = max(1, -(-size.tokens // layout.mesh.size()))
+        """The largest number of tokens that any rank has in this micro-batch."""
+        self.real = to_device((layout.positions < len(documents.flat_indices)).long(), mesh_device(mesh))
+        """`[n]`, with 1 for a real token, and 0 for the filler of a rank that would otherwise have no token."""
 
     def to(self, *_args: object, **_kwargs: object) -> "BatchShard":
-        """Loops move every value of a batch to the device. What needs to be there is already."""
+        """Do nothing, so that a loop can call `to` on every value of a batch. The tensors are on the device already."""
         return self
 
 
@@ -49,55 +49,65 @@ class MicroBatch(TypedDict):
 
 
 def shard_batch(batch: Mapping[str, object], mesh: DeviceMesh) -> MicroBatch:
-    """Pack a Hugging Face batch into one sequence, and cut out this rank's tokens. Every rank calls this.
+    """Pack a Hugging Face batch into one sequence, and return this rank's part of it.
+
+    Padding is dropped, the labels are shifted inside each document, and the tokens are balanced over the
+    context-parallel (CP) group. Every rank must make this call, and the ranks of one CP group must pass the same batch.
 
     Args:
-        batch: `input_ids` of `[rows, columns]`, and optionally unshifted `labels`, `attention_mask`, `position_ids`,
-            `cu_seq_lens_q` and `seq_idx`. The ranks of one CP group pass the same batch.
-        mesh: The model's mesh.
+        batch: `input_ids` of `[rows, columns]`. It may also have `labels` (unshifted, with -100 for none),
+            `attention_mask`, `position_ids` and `seq_idx` of that shape, and `cu_seq_lens_q`. Each row begins a new
+            document, and the last three keys can mark more.
+        mesh: The mesh that the model was parallelized on.
 
     Returns:
-        The keyword arguments of a parallelized model.
+        The keyword arguments of a parallelized model, on this rank's device. `input_ids`, `position_ids` and, if the
+        batch has them, `labels` are `[1, n]` for this rank's `n` tokens. `shard` describes the layout.
 
     Raises:
-        UserError: On every rank, if any rank's batch is malformed or differs from its CP group's.
+        UserError: On every rank, if any rank's batch is malformed, has an unknown key, or differs from that of the
+            other ranks in its CP group.
     """
     return shard_microbatches([batch], mesh)[0]
 
 
 def shard_microbatches(batches: Iterable[Mapping[str, object]], mesh: DeviceMesh) -> list[MicroBatch]:
-    """As `shard_batch`, for the batches of one optimizer step.
+    """Shard the batches of one optimizer step, for gradient accumulation.
+
+    Every rank must make this call, with the same number of batches.
 
     Args:
-        batches: The step's batches. Every rank passes the same number.
-        mesh: The model's mesh.
+        batches: The step's batches, each as `shard_batch` takes it.
+        mesh: The mesh that the model was parallelized on.
 
     Returns:
-        One micro-batch for each. Their losses add up to the mean over the whole step.
+        One micro-batch for each batch, as `shard_batch` returns it. Their losses add up to the mean over the whole
+        step, so do not divide them by the number of micro-batches.
 
     Raises:
-        UserError: As `shard_batch`, and if the ranks' numbers of batches differ.
+        UserError: On every rank, if `shard_batch` would refuse a batch, or the ranks have different numbers of batches.
     """
     check_mesh(mesh)
     try:
         read, problem = [read_documents(batch) for batch in batches], None
     except ValueError as error:
         read, problem = [], str(error)  # raised below on every rank; raising it here would leave the others waiting
-    totals, extents = compare_batches(read, problem, mesh)
-    return [_cut(documents, mesh, totals, extent) for documents, extent in zip(read, extents, strict=True)]
+    totals, sizes = compare_batches(read, problem, mesh)
+    return [_shard_documents(documents, mesh, totals, size) for documents, size in zip(read, sizes, strict=True)]
 
 
 def unshard(tensor: Tensor, micro: MicroBatch) -> Tensor:
-    """Gather a per-token tensor back into the batch's shape. Every rank calls this.
+    """Gather a per-token tensor back into the batch's shape.
 
-    A loss that the ranks of a CP group all compute from the result counts once. Data ranks add up.
+    Every rank must make this call. The result is differentiable. If all ranks of a CP group compute the same loss from
+    it, the gradients are those of that one loss. The losses of different data ranks are summed.
 
     Args:
-        tensor: `[1, n, ...]`, for this rank's tokens.
-        micro: The micro-batch that it was computed from.
+        tensor: Values for this rank's `n` tokens, `[1, n, ...]`, such as the model's `log_probs` or `logits`.
+        micro: The micro-batch that the tensor was computed from.
 
     Returns:
-        `[rows, columns, ...]`, with zeros at padding.
+        The values for the whole batch, `[rows, columns, ...]`, with zeros at padding.
 
     Raises:
         UserError: If `tensor` does not have this rank's number of tokens.
@@ -106,28 +116,30 @@ def unshard(tensor: Tensor, micro: MicroBatch) -> Tensor:
     positions = shard.layout.positions
     if tensor.shape[:2] != (1, len(positions)):
         raise UserError(f"unshard takes this rank's tokens, [1, {len(positions)}, ...], not {list(tensor.shape)}.")
-    (whole,) = start_gather([tensor.detach()], shard.layout, dim=1).wait()
+    (gathered,) = start_gather([tensor.detach()], shard.layout, dim=1).wait()
     # Only this rank's tokens are differentiable, so backward takes a slice and exchanges nothing.
-    tokens = whole[0].index_copy(0, to_device(positions, tensor.device), tensor[0])[: len(shard.cells)]
+    tokens = gathered[0].index_copy(0, to_device(positions, tensor.device), tensor[0])[: len(shard.flat_indices)]
     rows, columns = shard.batch_shape
-    cells = tensor.new_zeros(rows * columns, *tensor.shape[2:])
-    return cells.index_copy_(0, to_device(shard.cells, tensor.device), tokens).view(rows, columns, *tensor.shape[2:])
+    padded = tensor.new_zeros(rows * columns, *tensor.shape[2:])
+    padded.index_copy_(0, to_device(shard.flat_indices, tensor.device), tokens)
+    return padded.view(rows, columns, *tensor.shape[2:])
 
 
-def _cut(documents: Documents, mesh: DeviceMesh, totals: Totals, extent: Extent) -> MicroBatch:
-    # transformers' experts raise without tokens. A filler, an unlabelled document of one token, adds to neither loss.
+def _shard_documents(documents: Documents, mesh: DeviceMesh, totals: StepTotals, size: MicroBatchSize) -> MicroBatch:
+    # transformers' experts raise without tokens, so a rank without any gets a filler: an unlabelled document of one
+    # token, which adds to neither loss.
     tokens, cp = len(documents.input_ids), mesh["cp"]
     fillers = max(0, cp.size() - tokens)
     layout = SequenceLayout.balanced(tokens + fillers, cp, documents.lengths + [1] * fillers)
 
-    def mine(values: Tensor, filler: int) -> Tensor:
+    def local_tokens(values: Tensor, filler: int) -> Tensor:
         return to_device(layout.shard(pad(values, (0, fillers), value=filler), 0)[None], mesh_device(mesh))
 
     micro = MicroBatch(
-        input_ids=mine(documents.input_ids, 0),
-        position_ids=mine(documents.position_ids, 0),
-        shard=BatchShard(mesh, layout, documents, totals, extent),
+        input_ids=local_tokens(documents.input_ids, 0),
+        position_ids=local_tokens(documents.position_ids, 0),
+        shard=BatchShard(mesh, layout, documents, totals, size),
     )
     if documents.targets is not None:
-        micro["labels"] = mine(documents.targets, IGNORED_LABEL)
+        micro["labels"] = local_tokens(documents.targets, IGNORED_LABEL)
     return micro

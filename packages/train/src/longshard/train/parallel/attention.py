@@ -1,4 +1,4 @@
-"""The `forward` of an attention module: the model type's steps, run by `context_parallel_attention`."""
+"""The replacement for an attention module's `forward`. It runs the spec's steps in `context_parallel_attention`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from longshard.dtensor.torch_private import tree_leaves
 from longshard.models import Layer
 
 from .forward_pass import ForwardPass
-from .indexer_gradients import TappedSteps
+from .indexer_gradients import DetachedIndexSteps
 from .state import ParallelState
 
 
@@ -33,17 +33,33 @@ class ParallelAttention:
         hidden_states: Tensor,
         position_embeddings: object,
         forward_pass: ForwardPass | None = None,
-        instead: Callable[[Tensor], Tensor] | None = None,
+        attention_override: Callable[[Tensor], Tensor] | None = None,
         **others: object,
     ) -> tuple[Tensor | None, ...]:
+        """Run attention on this rank's tokens.
+
+        Args:
+            hidden_states: The module's input, `[1, n, hidden size]`.
+            position_embeddings: The rotary embedding's output for these tokens.
+            forward_pass: The state of this call of the model.
+            attention_override: A function of `hidden_states` to run instead, from a layer that works in chunks.
+            **others: transformers' other arguments. Only an earlier layer's selection is read.
+
+        Returns:
+            What transformers' module returns: the output, `None` for the probabilities and, if layers share their
+            selections, the top-k indices.
+
+        Raises:
+            UserError: If the module is called outside a call of the whole model.
+        """
         if forward_pass is None:
             raise UserError("Call a parallelized model as a whole, with the result of shard_batch.")
         stage, shared_argument = forward_pass.stage, self._spec.shared_topk_argument
-        if instead is not None:  # a layer that works in chunks runs its attention itself
-            return instead(hidden_states), None, *[None] * bool(shared_argument)
+        if attention_override is not None:  # a layer that works in chunks runs its attention itself
+            return attention_override(hidden_states), None, *[None] * bool(shared_argument)
         has_indexer, sparse = self._indexer is not None, forward_pass.attends_sparsely(self._topk, self._pattern)
         selects = has_indexer and (sparse or forward_pass.observer is not None)
-        given = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
+        given_indices = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
 
         steps = self._spec.attention(self._module, hidden_states, position_embeddings)
         attend = partial(
@@ -51,7 +67,7 @@ class ParallelAttention:
             layout=forward_pass.layout,
             pattern=self._pattern,
             topk=self._topk if selects else None,
-            topk_indices=given if isinstance(given, Tensor) else None,
+            topk_indices=given_indices if isinstance(given_indices, Tensor) else None,
             local_indices=True,
             check_indices=False,
             dense=not sparse,
@@ -59,11 +75,12 @@ class ParallelAttention:
             observer=forward_pass.observer,
         )
         has_loss = has_indexer and stage.trains_indexers
-        # While only the indexers train, no gradient depends on a layer's output but the later layers'.
+        # While only the indexers train, a layer's output matters only to later layers, so recomputing the layer alone
+        # can skip attention.
         skips = not stage.trains_model and forward_pass.is_recomputed_alone(tree_leaves(position_embeddings)[0])
         skipped = AttentionResult(torch.zeros_like(hidden_states), None, None) if skips else None
         if has_loss and forward_pass.is_checkpointed(self._number):
-            output, loss, indices = self._with_one_loss(attend, steps, skipped, forward_pass)
+            output, loss, indices = self._checkpointed_with_loss(attend, steps, skipped, forward_pass)
         elif skipped is not None and not has_loss:
             output, loss, indices = skipped
         else:
@@ -74,32 +91,32 @@ class ParallelAttention:
             output = forward_pass.attach_loss(self._number, output, loss)
         return (output, None, indices) if shared_argument else (output, None)
 
-    # Traced, forward and recomputation would be different graphs, which save different tensors.
+    # If compiled, forward and recomputation would be different graphs, which save different tensors.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _with_one_loss(
+    def _checkpointed_with_loss(
         self,
         attend: Callable[..., AttentionResult],
         steps: AttentionSteps,
         skipped: AttentionResult | None,
         forward_pass: ForwardPass,
     ) -> AttentionResult:
-        """A checkpointed layer's forward, which computes the loss, or its recomputation, which does not.
+        """Run a checkpointed layer's forward, which computes the indexer loss, or its recomputation, which does not.
 
-        `skipped` stands in for attention's result, if the recomputation has no use for that.
+        `skipped` is the placeholder to return for attention's result, if the recomputation does not need that.
         """
-        tapped = TappedSteps(with_pooling(steps, visible_keys(forward_pass.layout, self._pattern)))
+        detached = DetachedIndexSteps(with_pooling(steps, visible_keys(forward_pass.layout, self._pattern)))
         if (kept := forward_pass.indexer_gradients.pop(self._number, None)) is not None:
             if skipped is None:
-                return attend(tapped)._replace(indexer_loss=tapped.tie(kept))
-            tapped.keys()
-            tapped.queries()
-            return skipped._replace(indexer_loss=tapped.tie(kept))
+                return attend(detached)._replace(indexer_loss=detached.attach_gradients(kept))
+            detached.keys()
+            detached.queries()
+            return skipped._replace(indexer_loss=detached.attach_gradients(kept))
 
         gradients: list[IndexOperands] = []
-        result = attend(tapped, indexer_loss=True, on_index_gradients=gradients.append)
+        result = attend(detached, indexer_loss=True, on_index_gradients=gradients.append)
         assert result.indexer_loss is not None and self._indexer is not None  # noqa: PT018
-        kept = tapped.to_keep(result.indexer_loss, gradients[0], self._indexer, forward_pass.token_share)
+        kept = detached.gradients_to_keep(result.indexer_loss, gradients[0], self._indexer, forward_pass.token_share)
         if kept is None:
-            return result._replace(indexer_loss=tapped.tie_operands(result.indexer_loss, gradients[0]))
+            return result._replace(indexer_loss=detached.attach_operand_gradients(result.indexer_loss, gradients[0]))
         forward_pass.indexer_gradients[self._number] = kept
-        return result._replace(indexer_loss=tapped.tie(kept))
+        return result._replace(indexer_loss=detached.attach_gradients(kept))

@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank holds some of a layer's experts, and tokens travel to them and back."""
+"""Expert parallelism: each rank holds some of a layer's experts, and tokens are sent to them and back."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,10 +22,10 @@ from longshard.context_parallel.torch_private import (
 )
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.models import ModelSpec, MoE
-from longshard.models.own_experts import OwnExperts
+from longshard.models.local_experts import LocalExperts
 from longshard.models.transformers_private import is_checkpointed
 
-from .hooks import is_users_hook
+from .hooks import is_user_hook
 from .upcast_matmuls import with_fast_matmuls
 
 _TOP_K = (torch.topk, Tensor.topk)
@@ -33,119 +33,126 @@ _TOP_K = (torch.topk, Tensor.topk)
 
 def replace_experts(model: nn.Module, spec: ModelSpec, device_type: str, mesh: DeviceMesh | None) -> None:
     """Give the routed experts the device's fast matmuls, and split them over `mesh`, if there is one."""
-    routings = None if mesh is None else _Routings(spec.decoder(model))
+    routings = None if mesh is None else _RoutingCache(spec.decoder(model))
     for layer in spec.layers(model):
         if (moe := layer.moe) is None:
             continue
         forward = with_fast_matmuls(moe.experts.forward, device_type)
         if mesh is not None and routings is not None:
-            experts = OwnExperts(moe, mesh.get_local_rank(), mesh.size(), forward)
-            readers = _Readers(layer.module, moe, spec.decoder(model), spec)
-            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, readers)
-            forward = _run
+            experts = LocalExperts(moe, mesh.get_local_rank(), mesh.size(), forward)
+            consumers = _OutputConsumers(layer.module, moe, spec.decoder(model), spec)
+            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, consumers)
+            forward = _run_dispatch
         vars(moe.experts)["forward"] = forward
 
 
-def _run(link: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
-    """The split experts' `forward`. All chunks run in one call, so that FSDP gathers and reduces them once."""
+def _run_dispatch(link: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
+    """Replace the split experts' `forward`. All chunks run in this one call, so FSDP gathers and reduces once."""
     return work(link)
 
 
-class _Readers:
-    """What may read the experts' output, between them and the end of a checkpoint."""
+class _OutputConsumers:
+    """Knows which code may read the experts' output before the enclosing checkpoint ends."""
 
     def __init__(self, layer: nn.Module, moe: MoE, decoder: nn.Module, spec: ModelSpec) -> None:
         self._layer, self._moe, self._decoder, self._paths = layer, moe, decoder, spec.paths
-        self._is_stock = type(layer).__module__.startswith("transformers.")  # before FSDP changes its class
+        self._is_from_transformers = type(layer).__module__.startswith("transformers.")  # before FSDP changes its class
 
     def include_a_hook(self) -> bool:
-        """Whether a user's hook on this rank does. transformers' checkpoints leave out the layer's own hooks."""
+        """Whether a user's hook on this rank reads it. The layer's own hooks are outside transformers' checkpoint."""
         modules = [self._moe.experts, self._moe.block, *([] if is_checkpointed(self._decoder) else [self._layer])]
-        return any(is_users_hook(hook) for module in modules for hook in output_hooks(module))
+        return any(is_user_hook(hook) for module in modules for hook in output_hooks(module))
 
     def only_add(self) -> bool:
-        """Whether the layer checkpoints itself, and is known to do no more with the output than add it."""
+        """Whether the layer checkpoints itself, and is known to only add the output to its residual."""
         layer, paths = self._layer, self._paths
         parts = dict(layer.named_children()) | dict(layer.named_parameters(recurse=False))
         return (
-            self._is_stock
+            self._is_from_transformers
             and is_checkpointed(layer)
             and parts.keys() <= {paths.attention, paths.mlp, *paths.branch_starts}
             and parts[paths.mlp] is self._moe.block
         )
 
 
-class _Routings:
-    """Keeps the routings of each call of the decoder, and hands them out when backward enters that call."""
+class _RoutingCache:
+    """Keeps the routings of each call of the decoder, and makes them available when backward enters that call."""
 
     def __init__(self, decoder: nn.Module) -> None:
-        self.of_forward: dict[object, Routing] | None = None
-        """`None` while the decoder is not running."""
-        self.of_backward: dict[object, Routing] = {}
+        self.in_forward: dict[object, Routing] | None = None
+        """The routings of the current call, by MoE layer, or `None` while the decoder is not running."""
+        self.for_backward: dict[object, Routing] = {}
         decoder.register_forward_pre_hook(self._begin)
         decoder.register_forward_hook(self._end)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(self, *_: object) -> None:
-        # Also in backward: a checkpoint around the whole decoder may recompute it before backward has entered it.
-        self.of_forward, self.of_backward = {}, {}
+        # This also runs in backward, where a checkpoint around the whole decoder may recompute it before backward has
+        # entered it.
+        self.in_forward, self.for_backward = {}, {}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self, _decoder: nn.Module, _args: object, output: Sequence[Tensor]) -> None:
-        routings, self.of_forward = self.of_forward or {}, None
+        routings, self.in_forward = self.in_forward or {}, None
         if output[0].requires_grad:
             output[0].register_hook(partial(self._begin_backward, routings))
 
     def _begin_backward(self, routings: dict[object, Routing], _gradient: Tensor) -> None:
-        self.of_backward = routings
+        self.for_backward = routings
         call_after_backward(routings.clear)
 
 
 class ParallelMoE:
-    """The `forward` of a mixture of experts. An expert takes any number of tokens, so none is dropped."""
+    """The `forward` of a mixture of experts that is split over ranks. Experts have no capacity, so no token is lost."""
 
     def __init__(
-        self, moe: MoE, experts: OwnExperts, group: dist.ProcessGroup, routings: _Routings, readers: _Readers
+        self,
+        moe: MoE,
+        experts: LocalExperts,
+        group: dist.ProcessGroup,
+        routings: _RoutingCache,
+        consumers: _OutputConsumers,
     ) -> None:
         self._moe, self._experts, self._group, self._routings = moe, experts, group, routings
-        self._readers = readers
+        self._consumers = consumers
 
-    # Traced, forward and recomputation would be different graphs, which save different tensors.
+    # If compiled, forward and recomputation would be different graphs, which save different tensors.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, hidden_states: Tensor, *router_args: object, **router_kwargs: object) -> Tensor:
-        recomputing, of_forward = in_backward(), self._routings.of_forward
-        kept = self._routings.of_backward.pop(self, None) if recomputing else None
-        with nullcontext() if kept is None else _SameChoice(kept.chosen, self._experts.count * self._group.size()):
+        """Route the tokens, `[B, S, hidden size]`, and return the sum of the routed and the shared experts' outputs."""
+        recomputing, in_forward = in_backward(), self._routings.in_forward
+        kept = self._routings.for_backward.pop(self, None) if recomputing else None
+        with nullcontext() if kept is None else _ReplayTopk(kept.chosen, self._experts.count * self._group.size()):
             _, weights, chosen = self._moe.route(hidden_states, *router_args, **router_kwargs)
 
-        # Hooks decide what travels in backward. Often only one rank has them, so the ranks follow any that does.
-        packs = saved_tensors_pack_hook() is not None  # as in a non-reentrant checkpoint
-        flags = (packs, self._readers.include_a_hook())
+        # Hooks change what is sent in backward. Often only one rank has them, so all ranks act as if they did.
+        has_pack_hook = saved_tensors_pack_hook() is not None  # as in a non-reentrant checkpoint
+        flags = (has_pack_hook, self._consumers.include_a_hook())
         tokens = hidden_states.flatten(0, -2)
-        with _unseen_by_checkpoint():
+        with _hidden_from_checkpoint():
             routing = kept or Routing(chosen, self._experts.count, tokens.shape[1], self._group, flags)
-            if of_forward is not None:
-                of_forward[self] = routing
+            if in_forward is not None:
+                in_forward[self] = routing
             dispatch = Dispatch(routing, self._experts)
             link = dispatch.connect(tokens, weights, send=not recomputing)
             # A reentrant checkpoint recomputes its layer to the end, although only the next layer reads the result.
-            reentrant = recomputing and not packs and torch.is_grad_enabled()
-            unread = reentrant and self._readers.only_add() and not any(routing.counts.any_flags)
+            reentrant = recomputing and not has_pack_hook and torch.is_grad_enabled()
+            unread = reentrant and self._consumers.only_add() and not any(routing.counts.any_flags)
 
         def work(link: Tensor) -> Tensor:
             output = dispatch.attach(link)
             if unread:
-                output.detach().fill_(torch.nan)  # so that no reader goes unnoticed
+                output.detach().fill_(torch.nan)  # so that an unexpected read shows
                 return output
-            any_packs, any_hook = routing.counts.any_flags
-            dispatch.compute(output, keep=kept is not None or not any_packs)
+            any_pack_hook, any_hook = routing.counts.any_flags
+            dispatch.compute(output, keep=kept is not None or not any_pack_hook)
             if any_hook and output.requires_grad:
                 # A non-reentrant checkpoint stops at its last saved tensor, which may be a hook's. `sin` saves one.
                 link.detach().requires_grad_().sin()
             return output
 
         shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
-        with _unseen_by_checkpoint():
+        with _hidden_from_checkpoint():
             if unread and not any(tensor.requires_grad for tensor in (link, *self._experts.parameters())):
                 routed = work(link)  # FSDP would gather the experts, and hold them until backward ends
             else:
@@ -154,12 +161,12 @@ class ParallelMoE:
         return output if shared is None else output + shared
 
 
-def _unseen_by_checkpoint() -> AbstractContextManager[object]:
-    """Selective checkpointing must see the same operators in forward and in the recomputation."""
+def _hidden_from_checkpoint() -> AbstractContextManager[object]:
+    """Hide operators from selective checkpointing, which must see the same ones in forward and in recomputation."""
     return disable_dispatch_modes() if in_selective_checkpoint() else nullcontext()
 
 
-class _SameChoice(TorchFunctionMode):
+class _ReplayTopk(TorchFunctionMode):
     """Makes a recomputed router choose what it chose in forward, even if its scores have changed in their last bits."""
 
     def __init__(self, chosen: Tensor, experts: int) -> None:
@@ -172,8 +179,9 @@ class _SameChoice(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         is_top_k = func in _TOP_K and args and args[0].shape[-1] == self._experts
         if is_top_k and result.indices.shape == self._chosen.shape:
-            # Through `data`, since backward has saved these very tensors.
-            with _unseen_by_checkpoint():
+            # The writes go through `data`, which leaves the version counters alone, since autograd has saved these
+            # tensors.
+            with _hidden_from_checkpoint():
                 result.indices.data.copy_(self._chosen)
                 result.values.data.copy_(args[0].data.gather(-1, result.indices))
         return result

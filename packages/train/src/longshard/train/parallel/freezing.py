@@ -1,4 +1,4 @@
-"""Which parameters train in a stage."""
+"""Freeze the parameters that a stage does not train, and keep track of those that the user has frozen."""
 
 import gc
 from dataclasses import dataclass
@@ -17,11 +17,12 @@ from longshard.dtensor import UserError
 from ..stages import Stage
 
 _WRITES = "longshard_requires_grad"
-"""An attribute of a resting parameter: the values that the user has given `requires_grad` since the last forward."""
+"""An attribute of a `_FrozenByStage`: the values that the user has assigned to `requires_grad` since the last
+forward."""
 
 
-class _Resting(DTensor):
-    """A parameter that only the stage has frozen. If the user freezes it too, no value changes, so it takes a note."""
+class _FrozenByStage(DTensor):
+    """A parameter that only the stage has frozen. It records writes to `requires_grad`, as `False` would not show."""
 
     __slots__ = ()
 
@@ -40,27 +41,27 @@ class _Resting(DTensor):
 
 
 @dataclass
-class _Switch:
-    """Whether one parameter may train."""
+class _Flag:
+    """Tracks whether one parameter may train."""
 
-    # Held by its module and attribute: wrappers change a parameter's name, and FSDP replaces the parameter itself.
+    # The parameter is found through its module, because wrappers change its name and FSDP replaces the object.
     module: nn.Module
     name: str
     path: str
     allowed: bool = True
     """False once the user has frozen it."""
-    was_on: bool = True
-    ever_on: bool = False
-    freezes: int = 0
+    was_trainable: bool = True
+    ever_trained: bool = False
+    user_freezes: int = 0
     """How often the user has frozen it while the stage had it frozen anyway."""
 
     def read(self) -> None:
-        """Take up what the user has done to `requires_grad`."""
+        """Apply the changes that the user has made to `requires_grad` since the last call."""
         parameter = self.parameter
-        if parameter.requires_grad != self.was_on:
+        if parameter.requires_grad != self.was_trainable:
             self.allowed = parameter.requires_grad
         for mode in vars(parameter).pop(_WRITES, ()):
-            self.allowed, self.freezes = mode, 0 if mode else self.freezes + 1
+            self.allowed, self.user_freezes = mode, 0 if mode else self.user_freezes + 1
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -71,20 +72,20 @@ class Freezer:
     """Freezes what a stage does not train, and never unfreezes what the user has frozen."""
 
     def __init__(self, model: nn.Module) -> None:
-        places = (name.rpartition(".") for name, _ in model.named_parameters())
-        self._switches = [_Switch(model.get_submodule(path), name, path) for path, _, name in places]
+        split_names = (name.rpartition(".") for name, _ in model.named_parameters())
+        self._flags = [_Flag(model.get_submodule(path), name, path) for path, _, name in split_names]
         self._known = {
             (module, name) for module in model.modules() for name, _ in module.named_parameters(recurse=False)
         }
-        self._thawed: list[_Switch] = []
-        """What a change of stage has unfrozen, and no optimizer is yet known to hold."""
+        self._unfrozen: list[_Flag] = []
+        """The parameters that a change of stage has unfrozen, until an optimizer is known to hold them."""
 
     def ever_trainable(self) -> list[str]:
-        """The names of the parameters that have been trainable in a forward or a stage."""
-        return [f"{switch.path}.{switch.name}" for switch in self._switches if switch.ever_on]
+        """List the names of the parameters that have been trainable in any forward or stage so far."""
+        return [f"{flag.path}.{flag.name}" for flag in self._flags if flag.ever_trained]
 
     def unsharded_parameters(self, model: nn.Module) -> list[str]:
-        """The names of the trainable parameters that were added after `parallelize`, and are not sharded."""
+        """List the names of the trainable parameters that were added after `parallelize`, and so are not sharded."""
         return [
             f"{path}.{name}"
             for path, module in model.named_modules()
@@ -94,68 +95,77 @@ class Freezer:
 
     def apply(self, stage: Stage) -> None:
         """Enter a stage, and drop the gradients of what it freezes."""
-        resting = [switch for switch in self._switches if not switch.parameter.requires_grad]
+        frozen_before = [flag for flag in self._flags if not flag.parameter.requires_grad]
         self._discount_restored_flags(stage)
         for parameter in self.hold(stage):
             parameter.grad = None  # an optimizer would go on applying it
             if hasattr(parameter, "main_grad"):
                 parameter.main_grad = None
-        self._thawed = [switch for switch in self._thawed + resting if switch.was_on]
-        if self._thawed:
+        self._unfrozen = [flag for flag in self._unfrozen + frozen_before if flag.was_trainable]
+        if self._unfrozen:
             _watched_freezers().add(self)
 
     def _discount_restored_flags(self, stage: Stage) -> None:
-        """Code that saves all flags, freezes the model and restores them writes `False` twice, and means neither."""
-        for switch in self._switches:
-            switch.read()
-        due = [s for s in self._switches if not s.was_on and (s.allowed or s.freezes) and stage.trains(s.path)]
-        restores = min((switch.freezes for switch in due), default=0) // 2
-        for switch in due:
-            switch.freezes -= 2 * restores
-            switch.allowed = not switch.freezes
-        frozen = [switch for switch in due if switch.freezes]
-        if frozen and (len(frozen) == len(due) or any(switch.freezes > 1 for switch in frozen)):
+        """Ignore the two writes of `False` made by code that saves all flags, freezes the model and restores them."""
+        for flag in self._flags:
+            flag.read()
+        to_unfreeze = [
+            s for s in self._flags if not s.was_trainable and (s.allowed or s.user_freezes) and stage.trains(s.path)
+        ]
+        restores = min((flag.user_freezes for flag in to_unfreeze), default=0) // 2
+        for flag in to_unfreeze:
+            flag.user_freezes -= 2 * restores
+            flag.allowed = not flag.user_freezes
+        frozen = [flag for flag in to_unfreeze if flag.user_freezes]
+        if frozen and (len(frozen) == len(to_unfreeze) or any(flag.user_freezes > 1 for flag in frozen)):
             warn(
                 f"{len(frozen)} parameters, such as {frozen[0].path}.{frozen[0].name}, stay frozen in stage {stage}, "
                 "because their requires_grad was set to False in an earlier stage. If that only restored saved flags, "
                 "call requires_grad_(True) on them.",
                 stacklevel=5,
             )
-        for switch in frozen:
-            switch.freezes = 0
+        for flag in frozen:
+            flag.user_freezes = 0
 
     def hold(self, stage: Stage) -> list[nn.Parameter]:
-        """Set `requires_grad` as the stage wants it. Returns the frozen parameters."""
+        """Set each `requires_grad` as the stage and the user want it, and return the frozen parameters."""
         frozen = []
-        for switch in self._switches:
-            parameter = switch.parameter
-            switch.read()
-            switch.was_on = switch.allowed and stage.trains(switch.path)
-            switch.ever_on |= switch.was_on
-            Tensor.requires_grad_(parameter, switch.was_on)
-            kind: type = _Resting if (switch.allowed or switch.freezes) and not switch.was_on else DTensor
+        for flag in self._flags:
+            parameter = flag.parameter
+            flag.read()
+            flag.was_trainable = flag.allowed and stage.trains(flag.path)
+            flag.ever_trained |= flag.was_trainable
+            Tensor.requires_grad_(parameter, flag.was_trainable)
+            kind: type = _FrozenByStage if (flag.allowed or flag.user_freezes) and not flag.was_trainable else DTensor
             if isinstance(parameter, DTensor) and type(parameter) is not kind:
                 parameter.__class__ = kind
-            if not switch.was_on:
+            if not flag.was_trainable:
                 frozen.append(parameter)
         return frozen
 
     def check_optimizer(self, optimizer: Optimizer) -> bool:
-        """Refuse this model's optimizer if none holds what a stage has unfrozen. Returns whether that is settled."""
-        held, thawed = _parameters(optimizer), {switch.parameter: switch for switch in self._thawed if switch.was_on}
-        if held.isdisjoint(switch.parameter for switch in self._switches):
+        """Check, before an optimizer's step, that some optimizer holds the parameters that a stage has unfrozen.
+
+        Returns:
+            Whether the check is done. It is not if this optimizer belongs to another model.
+
+        Raises:
+            UserError: If no optimizer holds any of them.
+        """
+        held, unfrozen = _parameters(optimizer), {flag.parameter: flag for flag in self._unfrozen if flag.was_trainable}
+        if held.isdisjoint(flag.parameter for flag in self._flags):
             return False
-        if thawed and held.isdisjoint(thawed):
+        if unfrozen and held.isdisjoint(unfrozen):
             # Another optimizer may step later, and torch keeps no list of them.
             others = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
-            if all(_parameters(other).isdisjoint(thawed) for other in others):
-                first = next(iter(thawed.values()))
+            if all(_parameters(other).isdisjoint(unfrozen) for other in others):
+                first = next(iter(unfrozen.values()))
                 raise UserError(
-                    f"set_stage has unfrozen {len(thawed)} parameters, such as {first.path}.{first.name}, and no "
+                    f"set_stage has unfrozen {len(unfrozen)} parameters, such as {first.path}.{first.name}, and no "
                     "optimizer holds them, so they would never change. Make the optimizer from all of "
                     "model.parameters(), whether they require a gradient or not, or make a new one after set_stage."
                 )
-        self._thawed = []
+        self._unfrozen = []
         return True
 
 
@@ -165,7 +175,7 @@ def _parameters(optimizer: Optimizer) -> set[Tensor]:
 
 @cache
 def _watched_freezers() -> WeakSet[Freezer]:
-    """The freezers whose model's next optimizer step is checked."""
+    """Return the set of freezers whose model's next optimizer step is checked. The first call installs the hook."""
     freezers = WeakSet[Freezer]()
 
     def check(optimizer: Optimizer, *_: object) -> None:

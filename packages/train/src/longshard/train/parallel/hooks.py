@@ -6,7 +6,7 @@ from functools import partial
 _KNOWN_HOOKS = ("longshard.", "torch.distributed.fsdp.", "transformers.")
 
 
-def is_users_hook(hook: Callable[..., object]) -> bool:
+def is_user_hook(hook: Callable[..., object]) -> bool:
     """Whether a hook comes from other code, and so may do anything with the tensors that it sees."""
     function = hook.func if isinstance(hook, partial) else hook
     return not str(getattr(function, "__module__", "")).startswith(_KNOWN_HOOKS)

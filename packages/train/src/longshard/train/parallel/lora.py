@@ -1,6 +1,6 @@
-"""LoRA, through peft. Its layers wrap the model's projections, and so work under everything else as they are.
+"""LoRA, through peft. Its layers wrap the model's projections, so the rest of training needs no change for them.
 
-Indexers that `convert` has added get no adapters. They have not been trained, so all of their weights train.
+Indexers that `convert` has added get no adapters. They have not been pretrained, so all of their weights train.
 """
 
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
 
     Args:
         model: A model that is not parallelized yet. It may be on the meta device.
-        config: Without `target_modules`, the targets are the `lora_targets` of the model's spec.
+        config: peft's config. Without `target_modules`, the targets are the `lora_targets` of the model's spec.
 
     Raises:
         UserError: If the model has an adapter, or `config` asks for what is not implemented.
@@ -58,12 +58,12 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
     _check_config(config, model.config)
     config.modules_to_save = None
     config.target_modules = config.target_modules or list(spec_of(model.config).lora_targets)
-    if whole := modules_to_save(model):
+    if in_full := modules_to_save(model):
         excluded = config.exclude_modules or []
         is_pattern = isinstance(excluded, str)
-        config.exclude_modules = rf"{excluded}|.*\.({'|'.join(whole)})" if is_pattern else [*excluded, *whole]
+        config.exclude_modules = rf"{excluded}|.*\.({'|'.join(in_full)})" if is_pattern else [*excluded, *in_full]
     trainable = [p for module in added_indexer_modules(model).values() for p in module.parameters() if p.requires_grad]
-    # First on an empty copy, so that a refusal leaves the model as it was.
+    # The adapter is tried on a meta copy first, so that a refusal leaves the model as it was.
     for each in (build_on_meta(model.config), model):
         try:
             inject_adapter_in_model(deepcopy(config), each)
@@ -80,7 +80,7 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
 
 
 def adopt_adapter(model: PreTrainedModel) -> None:
-    """Let the added indexers of a model that peft has adapted train whole, as after `add_lora`.
+    """Let the added indexers of a model that peft has adapted train in full, as after `add_lora`.
 
     peft has frozen them, or, when it loaded an exported adapter, has put the trained copies beside them in a wrapper.
     """
@@ -104,13 +104,13 @@ def upcast_trained(model: PreTrainedModel) -> None:
 
 
 def added_indexer_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The projections and norms of the indexers that `convert` has added, by name."""
+    """Find the projections and norms of the indexers that `convert` has added, keyed by name."""
     modules = model.named_modules() if has_added_indexers(model.config) else ()
     return {name: module for name, module in modules if is_indexer(name) and list(module.parameters(recurse=False))}
 
 
 def modules_to_save(model: PreTrainedModel) -> list[str] | None:
-    """The value of peft's option of that name that makes it load the added indexers with the adapter."""
+    """Return the value of peft's `modules_to_save` that makes it load the added indexers with the adapter."""
     return sorted({".".join(name.split(".")[-2:]) for name in added_indexer_modules(model)}) or None
 
 
@@ -121,22 +121,23 @@ def trains_under_lora(model: nn.Module, parameter_name: str) -> bool:
 
 
 def trained_base_weights(model: nn.Module) -> list[str]:
-    """The names of the weights beside an adapter that the user has unfrozen, and that a stage has trained."""
+    """List the base weights of a model with an adapter that the user has unfrozen, and that a stage has trained."""
     names = parallel_state(model).freezer.ever_trainable() if adapter_of(model) else []
     return [name for name in names if not trains_under_lora(model, name)]
 
 
 def adapter_of(model: nn.Module) -> "tuple[str, LoraConfig] | None":
-    """The name and the config of the model's one adapter."""
+    """Return the name and the config of the model's one adapter, or `None` if it has none."""
     return next(iter(getattr(model, "peft_config", {}).items()), None)
 
 
 def adapted_layers(model: nn.Module) -> Iterator[tuple[str, LoraLinear]]:
+    """Yield the name and peft's wrapper of each projection that has an adapter."""
     return ((name, cast(LoraLinear, each)) for name, each in model.named_modules() if hasattr(each, "lora_A"))
 
 
 def check_adapter(model: PreTrainedModel) -> None:
-    """Refuses what would train, or be exported, differently than under peft."""
+    """Raise `UserError` for an adapter that would train, or be exported, differently than under peft."""
     spec, configs = spec_of(model.config), getattr(model, "peft_config", {})
     if len(configs) > 1:
         raise UserError(f"longshard trains one adapter, and this model has {', '.join(configs)}.")

@@ -1,4 +1,4 @@
-"""`parallelize` and `set_stage`."""
+"""The entry points that prepare a model for parallel training, and change its stage."""
 
 import math
 from functools import partial
@@ -52,27 +52,33 @@ def parallelize(
 ) -> Model:
     """Make a transformers causal LM context-parallel and fully sharded, in place.
 
-    Parameters keep their names and dtypes, and those that you freeze stay frozen in every stage. Build the optimizer
-    afterwards, and call the model with the result of `shard_batch`.
+    Every rank must make this call. Parameters keep their names and dtypes, and those that you freeze stay frozen in
+    every stage. Build the optimizer afterwards, from all of `model.parameters()`, and call the model as
+    `model(**shard_batch(batch, mesh))`. To load a model that does not fit on one device, use `load_pretrained`.
 
     Args:
         model: A model of a registered type, with the same weights on every rank.
-        mesh: The result of `longshard.dtensor.init_mesh`.
-        stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. All but the first need a model with indexers.
+        mesh: The result of `longshard.dtensor.init_mesh`, with `tp=1`.
+        stage: Which attention runs and what trains, as in `set_stage`. A model without indexers needs `"base"`.
         indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
-        mp_policy: The compute dtypes. Without one, fp32 weights compute in bf16 on an accelerator.
-        offload_policy: `CPUOffloadPolicy()` keeps the shards on the host.
-        activation_checkpointing: Recompute each layer in backward, instead of keeping its activations.
-        offload_activations: Checkpoint the layers, and keep what they save in pinned host memory until backward.
-        refetch_keys: Free each layer's fetched keys after forward, and fetch them again for backward.
-        ep: How many ranks split each layer's experts among them.
-        lora: Train adapters, and the indexers that `convert` has added, instead of the model's weights.
+        mp_policy: The dtypes for compute and for gradient reduction. By default, fp32 weights compute in bf16 on an
+            accelerator, and in fp32 on a CPU.
+        offload_policy: `CPUOffloadPolicy()` keeps the parameter shards on the host. By default they are on the device.
+        activation_checkpointing: Whether to recompute each layer in backward, instead of saving its activations.
+        offload_activations: Whether to checkpoint the layers, and keep what they save in pinned host memory.
+        refetch_keys: Whether to free the keys that a layer has fetched from other ranks after its forward, and fetch
+            them again for its backward. It has no effect in a checkpointed layer.
+        ep: The number of ranks that each layer's experts are split over. It must divide the number of experts, and the
+            number of ranks in one replica.
+        lora: peft's config for LoRA adapters. With one, only the adapters and any indexers that `convert` has added
+            train.
 
     Returns:
-        `model`, in training mode.
+        `model` itself, in training mode. Calling it now returns a `ParallelOutput`.
 
     Raises:
-        UserError: If the model, the mesh or an option would not train as transformers runs the model.
+        UserError: If the model is already parallelized, its type or an option in its config is not supported, the stage
+            needs indexers that it lacks, or the mesh or another argument is invalid.
     """
     if hasattr(model, "get_base_model"):
         raise UserError("Pass a PeftModel's get_base_model(), which holds its adapter, or a plain model and `lora`.")
@@ -125,14 +131,23 @@ def parallelize(
 
 
 def set_stage(model: nn.Module, stage: str) -> None:
-    """Choose which attention runs, and what trains. Call it on every rank, between steps.
+    """Choose which attention runs, and what trains.
+
+    Every rank must make this call, between steps. The gradients of the parameters that it freezes are dropped.
+
+    | Stage | Attention | What trains |
+    |---|---|---|
+    | `"base"` | Dense | Everything but the indexers |
+    | `"dense"` | Dense | Only the indexers |
+    | `"sparse"` | Top-k | Everything |
+    | `"frozen"` | Top-k | Everything but the indexers |
 
     Args:
-        model: A parallelized model.
-        stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`.
+        model: A model from `parallelize` or `load_pretrained`.
+        stage: The name of the stage.
 
     Raises:
-        UserError: If the stage is unknown, or needs indexers that the model lacks.
+        UserError: If the model is not parallelized, or the stage is unknown or needs indexers that the model lacks.
     """
     state = parallel_state(model)
     _enter_stage(model, _checked_stage(cast(PreTrainedModel, model), stage))
@@ -155,16 +170,16 @@ def _checked_stage(model: PreTrainedModel, name: str) -> Stage:
 
 
 def _replace_forwards(model: nn.Module, state: ParallelState, splits_experts: bool) -> ParallelForward:
-    """The modules and their parameters stay, so that hooks, wrappers and names work as before."""
+    """Replace only `forward` methods. Modules and parameters stay, so hooks, wrappers and names work as before."""
     spec, forward = state.spec, ParallelForward(model, state)
     head, embedding = spec.head(model), spec.embedding(model)
     model.forward = forward
     vars(head)["forward"] = ParallelHead(head)
     if type(embedding).forward is nn.Embedding.forward:  # a subclass may scale its output
         vars(embedding)["forward"] = partial(fp32_sums.embedding, embedding)
-    cheaper = {spec.rms_norm_class or "": rms_norm, **spec.forwards}
+    replacements = {spec.rms_norm_class or "": rms_norm, **spec.forwards}
     for module in model.modules():
-        if (function := cheaper.get(type(module).__name__)) is not None:
+        if (function := replacements.get(type(module).__name__)) is not None:
             vars(module).setdefault("forward", partial(function, module))  # another library may have put its own
     for number, layer in enumerate(spec.layers(model)):
         layer.module.forward = LayerForward(number, layer, state, splits_experts and layer.moe is not None)
@@ -178,7 +193,7 @@ def _replace_forwards(model: nn.Module, state: ParallelState, splits_experts: bo
 
 
 def _save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-    """transformers' method, for a caller that has gathered the weights. With shards it fails halfway."""
+    """Call transformers' method if the caller has gathered the weights. On shards it would fail halfway."""
     if kwargs.get("state_dict") is None:
         raise UserError("The weights are sharded. Call longshard.train.export_pretrained(model, folder) on every rank.")
     type(model).save_pretrained(model, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""How much of dense attention the indexers find."""
+"""Measure how much of dense attention's probability falls on the keys that the indexers select."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,25 +15,36 @@ from .state import parallel_state
 
 
 class Recall(NamedTuple):
-    """The share of dense attention's mass on `k` keys, for three ways to choose them."""
+    """The share of dense attention's probability, from 0 to 1, that falls on top-k keys chosen in three ways.
+
+    Attributes:
+        indexer: The share on the keys that the indexers select.
+        random: The expected share on a uniformly random choice of the visible keys, as a baseline.
+        last_k: The share on the most recent keys, as a baseline.
+    """
 
     indexer: float
     random: float
-    """The expectation for a uniform choice among the visible keys."""
     last_k: float
 
 
 @torch.no_grad()
 def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
-    """Measure how much of dense attention falls on the selected keys. It costs a forward pass with dense attention.
+    """Measure how much of dense attention's probability falls on the keys that the indexers select.
+
+    Every rank must make this call. It costs about one forward pass with dense attention.
 
     Args:
-        model: A parallelized model, in any stage. Every rank makes the call.
+        model: A parallelized model, in any stage.
         micro: The result of `shard_batch`.
 
     Returns:
-        The mean over layers, heads and all ranks' queries that see more than top-k keys. It is `None` if no query
-        does, or if the model has no indexers. Where the indexers select entries, only the mass on entries counts.
+        The mean over layers, heads and all ranks' queries that see more than top-k keys. It is `None` if no query does,
+        or if the model has no indexers. Where the indexers select compressed entries, only the probability on entries
+        counts.
+
+    Raises:
+        UserError: If the model is not parallelized.
     """
     state = parallel_state(model)
     if not (patterns := [layer.pattern for layer in state.spec.layers(model) if layer.indexer is not None]):

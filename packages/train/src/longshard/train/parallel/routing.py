@@ -1,4 +1,4 @@
-"""How many tokens each expert gets, and the bias that evens that out."""
+"""Count the tokens that each expert gets, and update the routing bias that balances them."""
 
 import math
 from collections.abc import Iterator
@@ -16,20 +16,20 @@ from .state import ATTRIBUTE
 
 
 class LoadCounter:
-    """Counts the routers' choices during a call of the model, and so not in a layer that backward recomputes."""
+    """Counts the routers' choices during a call of the model. Layers that backward recomputes are not counted again."""
 
     def __init__(self, moes: list[MoE], experts: int) -> None:
         self._experts = experts
         self._real = torch.empty(0)
         self._counts: list[Tensor] | None = None
         self._counted = 0
-        """The tokens that the present layer's router has seen. A layer that works in chunks calls it for each."""
+        """The tokens that the current layer's router has seen. A layer in chunks calls its router once for each."""
         for moe in moes:
             moe.router.register_forward_hook(self._count)
 
     @contextmanager
     def counting(self, real: Tensor) -> Iterator[list[Tensor]]:
-        """Yields a list that gets each MoE layer's counts. `real` is 1 for a token, and 0 for a filler."""
+        """Yield a list that receives each MoE layer's counts. `real` is 1 for a token, and 0 for a filler."""
         self._real, self._counts, self._counted = real, [], 0
         try:
             yield self._counts
@@ -41,7 +41,7 @@ class LoadCounter:
         if self._counts is not None:
             chosen, first = results[2], self._counted
             self._counts += [] if first else [chosen.new_zeros(self._experts)]
-            # Not `bincount`, which makes the host wait for the device.
+            # `bincount` would make the host wait for the device.
             votes = self._real[first : first + len(chosen), None].expand_as(chosen).flatten()
             self._counts[-1].index_add_(0, chosen.flatten(), votes)
             self._counted = (first + len(chosen)) % len(self._real)
@@ -49,17 +49,19 @@ class LoadCounter:
 
 @torch.no_grad()
 def update_routing_bias(model: nn.Module, expert_load: Tensor, rate: float = 1e-3) -> None:
-    """DeepSeek-V3's balancing: an expert's bias falls by `rate` if it got over the mean load, and rises if under.
+    """Balance the experts' load without an auxiliary loss, as DeepSeek-V3 does.
 
-    Every rank calls this, after the step's last backward.
+    An expert's routing bias falls by `rate` if it got more tokens than the mean, and rises by `rate` if it got fewer.
+    Hash routers have no bias, and are skipped. Every rank must make this call, after the step's last backward.
 
     Args:
         model: A parallelized model.
-        expert_load: `[MoE layers, experts]`, the sum of the `expert_load` of a step's outputs.
-        rate: How far a bias moves.
+        expert_load: The sum of `expert_load` over the outputs of the step's micro-batches, `[MoE layers, experts]`.
+        rate: The size of one update.
 
     Raises:
-        UserError: If the model's routers have no bias, or an argument is out of range.
+        UserError: If this type's routers have no bias, `expert_load` has another shape, or `rate` is negative or not
+            finite.
     """
     config = cast(PreTrainedConfig, model.config)
     spec = spec_of(config)

@@ -1,4 +1,4 @@
-"""Which parameters FSDP gathers together, and in which dtype."""
+"""Group the parameters into FSDP units, which are gathered together, and choose each unit's compute dtype."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -23,12 +23,12 @@ BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float
 
 
 def default_precision(device_type: str, weights: torch.dtype) -> MixedPrecisionPolicy:
-    """On an accelerator, fp32 weights serve as masters, and the compute is in bf16."""
+    """Choose the default policy. On an accelerator, fp32 weights are master weights, and the compute is in bf16."""
     return BF16 if device_type != "cpu" and weights == torch.float32 else MixedPrecisionPolicy()
 
 
 def expert_shard_dim(shape: torch.Size, ranks: int) -> int:
-    """Whole experts if they divide evenly, or else rows of each: FSDP would pad 4 experts on 64 ranks to 64."""
+    """Shard whole experts if they divide evenly, or else each one's rows. FSDP would pad 4 experts on 64 ranks."""
     return 1 if shape[0] % ranks and not shape[1] % ranks else 0
 
 
@@ -39,12 +39,17 @@ def shard_parameters(
     policy: MixedPrecisionPolicy | None,
     offload: OffloadPolicy,
 ) -> None:
-    """One unit a layer, and one each for the embedding and the head. Split experts and odd dtypes get their own."""
+    """Apply `fully_shard` to each layer, to the embedding and the head unless they are tied, and to the model.
+
+    Split experts get a unit of their own. So does a module that computes or is stored in another dtype than the unit
+    around it.
+    """
     embedding, head, adapted = spec.embedding(model), spec.head(model), adapter_of(model) is not None
     dtype, fp32_parts = embedding.weight.dtype, spec.fp32_parts(model)
     policy = policy or default_precision(meshes.dense.device_type, dtype)
     if adapted and has_added_indexers(model.config) and policy.param_dtype is None and dtype.itemsize < 4:
-        # The indexers are fp32 masters beside narrower frozen weights, and must compute in the dtype of those.
+        # The indexers are fp32 master weights among half-precision frozen ones, and must compute in that lower
+        # precision.
         policy = replace(policy, param_dtype=dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
@@ -70,10 +75,10 @@ def shard_parameters(
         )
 
     def dtypes(parameters: Iterable[nn.Parameter]) -> list[torch.dtype]:
-        """FSDP2 takes one dtype a unit, among what trains. An adapter's base weights never do."""
+        """List the dtypes that count for FSDP2, which allows one among a unit's trainable parameters."""
         return [p.dtype for p in parameters if not isinstance(p, DTensor) and (p.requires_grad or not adapted)]
 
-    def usual_dtype(unit: nn.Module) -> set[torch.dtype]:
+    def majority_dtype(unit: nn.Module) -> set[torch.dtype]:
         sizes = Counter[torch.dtype]()
         for parameter in unit.parameters():
             sizes.update(dict.fromkeys(dtypes([parameter]), parameter.numel()))
@@ -85,28 +90,28 @@ def shard_parameters(
     tied = head.weight is embedding.weight
     attentions = {layer.module: layer.attention for layer in spec.layers(model)}
     for unit in [*attentions, *([] if tied else [embedding, head]), model]:
-        usual = usual_dtype(unit)
-        # Attention holds these beside its projections, and is the only module around them that is called.
+        majority = majority_dtype(unit)
+        # Parameters such as sinks belong to no small module that is called, so the attention module becomes their unit.
         attention = attentions.get(unit)
-        loose = {
+        fp32_parameters = {
             parameter
             for name, parameter in (attention.named_parameters() if attention else ())
-            if name.endswith(spec.fp32_parameters) and (policy.param_dtype or set(dtypes([parameter])) - usual)
+            if name.endswith(spec.fp32_parameters) and (policy.param_dtype or set(dtypes([parameter])) - majority)
         }
         for module in reversed(list(unit.modules())[1:]):
             unsharded = any(not isinstance(p, DTensor) for p in module.parameters())
             if unsharded and module in fp32_parts and policy.param_dtype is not None:
                 shard(module, uncast)
-            elif set(dtypes(set(module.parameters(recurse=False)) - loose)) - usual:
+            elif set(dtypes(set(module.parameters(recurse=False)) - fp32_parameters)) - majority:
                 shard(module, inner)
         own = replace(inner, output_dtype=policy.output_dtype) if unit is model else inner
-        shard(unit, uncast if unit in fp32_parts else own, ignored=loose)
-        if attention and loose:  # after the layer, which would otherwise leave the projections out
-            shard(attention, uncast, ignored=set(attention.parameters()) - loose)
+        shard(unit, uncast if unit in fp32_parts else own, ignored=fp32_parameters)
+        if attention and fp32_parameters:  # after the layer, which would otherwise leave the projections out
+            shard(attention, uncast, ignored=set(attention.parameters()) - fp32_parameters)
 
 
 def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> None:
-    """Have each layer's backward gather its own experts, and then the layer before it.
+    """Make each layer's backward prefetch its own experts, and then the layer before it.
 
     By default FSDP gathers whichever unit ran before in forward. If that gets no backward in this stage, it is held
     until backward ends, and the next unit is not gathered ahead at all.

@@ -29,12 +29,12 @@ def upcast_slow_matmuls(model: nn.Module) -> None:
 
 
 def with_fast_matmuls(experts: Callable[..., Tensor], device_type: str) -> Callable[..., Tensor]:
-    """Wrap the routed experts' `forward`, so that it upcasts on such a CPU, and takes Ascend's grouped kernel."""
+    """Wrap the routed experts' `forward` to upcast its matmuls on such a CPU, or to use Ascend's grouped kernel."""
     return partial(_experts_forward, experts) if device_type in ("cpu", "npu") else experts
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`."""
+    """Compute `torch.nn.functional.linear`, in fp32 if this CPU has no instructions for the inputs' dtype."""
     if not _is_slow(hidden):
         return functional.linear(hidden, weight, bias)
     if torch.is_autocast_enabled("cpu"):
@@ -62,7 +62,7 @@ def _experts_forward(forward: Callable[..., Tensor], hidden_states: Tensor, *arg
 
 
 class _ExpertMatmuls(TorchFunctionMode):
-    """transformers' experts call a linear for each expert, or one grouped matmul for all."""
+    """Intercepts the matmuls of transformers' experts: a linear for each expert, or one grouped matmul for all."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -93,10 +93,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        wide = d_output.float()
-        rows = wide.reshape(-1, wide.shape[-1])
+        upcast = d_output.float()
+        rows = upcast.reshape(-1, upcast.shape[-1])
         # Autograd rounds each gradient to its input's dtype.
-        with without_autocast(wide.device):
-            d_input = None if weight is None else wide @ weight.float()
+        with without_autocast(upcast.device):
+            d_input = None if weight is None else upcast @ weight.float()
             d_weight = None if hidden is None else rows.T @ hidden.reshape(-1, hidden.shape[-1]).float()
         return d_input, d_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
