@@ -1,8 +1,9 @@
-"""How the layers' indexer losses reach the caller of the model.
+"""The state of one call of the model, which also carries the layers' indexer losses to the caller.
 
-A decoder layer returns only hidden states, and a loss kept beside them gets no gradient under reentrant checkpointing.
-So each layer ties its loss to its attention output. The caller gets the losses' sum from a node behind the last
-layer; backward reaches that node first, and it notes the factor that every layer's loss then takes.
+A decoder layer returns only hidden states, and a loss kept in a side list gets no gradient under reentrant
+checkpointing. So each layer attaches its loss to its attention output. The caller gets the sum of the losses from an
+autograd node after the last layer. Backward reaches that node first, and records there the gradient that every layer's
+loss then receives.
 """
 
 import weakref
@@ -39,7 +40,7 @@ class SelectionRecorder:
         self.selections.append(indices)
 
 
-# Not a dataclass: FSDP2 would hand each layer a copy.
+# This is not a dataclass, because FSDP2 would hand each layer a copy.
 class ForwardPass:
     """The state of one call of the model. The decoder hands it to every attention module as a keyword argument."""
 
@@ -51,29 +52,30 @@ class ForwardPass:
         self.observer = observer
         self.longest_document = shard.longest_document
         self.chunk_tokens = chunk_tokens
-        """How many tokens a checkpointed layer works on at a time, unless all layers run whole."""
+        """How many tokens a checkpointed layer works on at a time, or `None` if no layer runs in chunks."""
         self.host_store = HostStore() if state.offload_activations else None
         self.refetcher = Refetcher(shard.layout) if state.refetch_keys else None
         self.token_share = 1 / max(1, shard.totals.tokens)
         self.loss_gradient: Tensor | None = None
         self.indexer_gradients: dict[int, IndexerGradients] = {}
-        """By checkpointed layer, from its forward to its recomputation."""
+        """The gradients that each checkpointed layer keeps from its forward to its recomputation."""
         self._selections: dict[int, Tensor] | None = {} if torch.is_grad_enabled() else None
         self._cosines: weakref.ref[Tensor] | None = None
-        # By layer, so that a recomputed layer replaces its entry.
+        # The losses are keyed by layer, so that a recomputed layer replaces its earlier one.
         self._losses: dict[int, Tensor] = {}
 
     def attends_sparsely(self, topk: int, pattern: KeyPattern | None) -> bool:
-        """Where no document has more keys than top-k, every key would be selected, and dense attention is cheaper."""
+        """Whether a layer uses top-k attention. If no document has more keys than that, dense is equal and cheaper."""
         keys = pattern.entries(self.longest_document) if pattern else self.longest_document
         return self.stage.attends_sparsely and keys > topk
 
     def keep_selection(self, layer: int, indices: Tensor) -> None:
-        """Selection is the one quadratic step, so a layer that is computed again in backward does not repeat it."""
+        """Keep a layer's top-k indices, so that its recomputation does not repeat the one quadratic step."""
         if self._selections is not None:
             self._selections[layer] = indices
 
     def kept_selection(self, layer: int) -> Tensor | None:
+        """Return a layer's kept indices, except in a selective checkpoint, whose two passes must run the same code."""
         selection = None if self._selections is None else self._selections.get(layer)
         return None if selection is None or in_selective_checkpoint() else selection
 
@@ -97,6 +99,7 @@ class ForwardPass:
         return self._cosines is not None and self._cosines() is cosines and not in_selective_checkpoint()
 
     def begin_backward(self, loss_gradient: Tensor) -> None:
+        """Record the gradient of the indexer losses' sum, and arrange the cleanup at the end of backward."""
         self.loss_gradient = loss_gradient
         if self.refetcher is not None:
             self.refetcher.begin_backward()
@@ -108,16 +111,16 @@ class ForwardPass:
         until_the_end.callback(self.indexer_gradients.clear)
         call_after_backward(until_the_end.close)
 
-    # Traced, its backward would keep the loss's gradient as it was in forward, and the indexers would get none.
+    # If compiled, its backward would use the loss's gradient as it was in forward, and the indexers would get none.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attach_loss(self, layer: int, output: Tensor, loss: Tensor) -> Tensor:
-        """Returns `output`, whose backward now runs that of `loss` too."""
+        """Return `output` with a backward that also backpropagates `loss`."""
         self._losses[layer] = loss.detach()
-        tied: Tensor = _Attach.apply(self, output, loss)  # type: ignore[no-untyped-call]
-        return tied
+        attached: Tensor = _Attach.apply(self, output, loss)  # type: ignore[no-untyped-call]
+        return attached
 
     def collect_losses(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the last hidden states, to be used from here on, and the sum of this rank's indexer losses."""
+        """Return the last hidden states, to be used from here on, and the sum of this rank's indexer losses."""
         zero = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
         total = sum(self._losses.values(), zero)
         results: tuple[Tensor, Tensor] = _Collect.apply(self, hidden, total)  # type: ignore[no-untyped-call]

@@ -107,10 +107,20 @@ def parallelize(
         model.activation_checkpointing_enable()
     group, meshes = join_dims(mesh).get_group(), ParameterMeshes.of(mesh, ep)
     state = ParallelState(
-        mesh, group, spec, sizes, first_stage, indexer_loss_weight, refetch_keys, Freezer(model), first_stage
+        mesh=mesh,
+        group=group,
+        spec=spec,
+        sizes=sizes,
+        stage=first_stage,
+        indexer_loss_weight=indexer_loss_weight,
+        refetch_keys=refetch_keys,
+        freezer=Freezer(model),
+        first_stage=first_stage,
+        offload_activations=offload_activations,
+        mp_policy=mp_policy,
+        offload_policy=offload_policy,
+        ep=ep,
     )
-    state.offload_activations = offload_activations
-    state.mp_policy, state.offload_policy, state.ep = mp_policy, offload_policy, ep
     forward = _replace_forwards(model, state, meshes.ep is not None)
     replace_experts(model, spec, mesh.device_type, meshes.ep)
     if mesh.device_type == "cpu":
