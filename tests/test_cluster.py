@@ -32,7 +32,7 @@ def flat(gradients):
 def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, options):
     mesh, model, batches = init_mesh(cp=cp), tiny_model(model_type), [random_documents(each) for each in UNLIKE]
     documents = [document for batch in batches[: 2 // cp] for document in batch]
-    exact, stock = (
+    exact, theirs = (
         flat(one_process(m, documents, stage).gradients) for m in (model, tiny_model(model_type).bfloat16())
     )
     parallelize(model, mesh, stage=stage, **options)
@@ -42,7 +42,7 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
         torch.optim.AdamW(model.parameters()).step()
     pretend.assert_same_collectives(log)
     ours = flat({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
-    assert 1e-3 < relative_error(ours, exact) <= 1.5 * relative_error(stock, exact)
+    assert 1e-3 < relative_error(ours, exact) <= 1.5 * relative_error(theirs, exact)
     assert norm.item() == pytest.approx(ours.norm().item(), rel=1e-4)
     assert {fs.local_part(p).device.type for p in model.parameters()} == {"pretend"}
 

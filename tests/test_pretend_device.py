@@ -9,12 +9,16 @@ from tests.support import pretend
 
 
 @pretend.on_ranks(1)
-def test_it_refuses_host_tensors_and_freed_memory():
-    values = torch.ones(4, device="pretend")
+def test_it_refuses_host_tensors():
     with pytest.raises(RuntimeError, match="same device"):
-        values + torch.ones(4)
+        torch.ones(4, device="pretend") + torch.ones(4)
     with pytest.raises(RuntimeError, match=r"on the host|device type cpu"):
         dist.all_reduce(torch.ones(4))
+
+
+@pretend.on_ranks(1)
+def test_it_refuses_freed_memory():
+    values = torch.ones(4, device="pretend")
     values.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
         values.sum()

@@ -1,4 +1,4 @@
-"""A tiny stock DeepSeek-V4."""
+"""A tiny DeepSeek-V4, built by transformers."""
 
 import copy
 

@@ -4,5 +4,5 @@ from longshard.collectives import expert_counts
 
 
 def limit_chunks(pairs):
-    """For the rest of this process, so only on ranks that a test has started."""
+    """Set the chunks' size. It lasts for the rest of the process, so call it only on ranks that a test has started."""
     expert_counts.chunk_pairs = lambda *_, **__: pairs

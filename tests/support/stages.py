@@ -1,4 +1,4 @@
-"""A parallelized model against stock transformers in one process, stage after stage."""
+"""Compare a parallelized model with transformers' own in one process, stage after stage."""
 
 import torch
 import torch.distributed as dist
@@ -12,16 +12,18 @@ STAGES = ["dense", "base", "sparse", "frozen"]
 
 
 def share_of(documents, mesh):
+    """Deal the documents out to the data ranks, and return this rank's."""
     cp = mesh["cp"].size()
     return documents[dist.get_rank() // cp :: mesh.size() // cp]
 
 
 def use_chunks_of(tokens):
-    """For the rest of this rank's process."""
+    """Set the checkpointed layers' chunk size, for the rest of this rank's process."""
     chunked._CPU_TOKENS = chunked._ACCELERATOR_TOKENS = tokens
 
 
 def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None, **options):
+    """Parallelize the model with these options, and assert that its losses and gradients are those of one process."""
     expected = {stage: one_process(model, documents, stage, indexer_weight=0.3) for stage in stages}
     if checkpointing:
         model.activation_checkpointing_enable(checkpointing)

@@ -1,4 +1,4 @@
-"""Tiny stock models, and what they compute in one process, a document at a time."""
+"""Tiny Hugging Face models, batches for them, and what they compute in one process, a document at a time."""
 
 import copy
 from functools import partial
@@ -106,11 +106,13 @@ def random_documents(lengths, unlabelled=0.3):
 
 
 def packed(documents, **options):
+    """Collate the documents into one row, with transformers' collator."""
     rows = [{name: values.tolist() for name, values in document.items()} for document in documents]
     return dict(DataCollatorWithFlattening(**options)(rows))
 
 
 def padded(documents, side="right"):
+    """Collate the documents into one row each."""
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
     return {
         "input_ids": pad([d["input_ids"] for d in documents], padding_value=1),
@@ -121,6 +123,7 @@ def padded(documents, side="right"):
 
 
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
+    """Return the reference's losses, gradients and logits. It runs on a copy, so the model is left as it is."""
     if spec_of(model.config).stores_indexers_apart:
         return masked_step(copy.deepcopy(model), documents, stage, lm_weight, indexer_weight)
     return reference_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight))[0]

@@ -99,18 +99,24 @@ def test_a_tied_weight_may_be_stored_under_the_heads_name(tmp_path):
     check_weights(model, files)
     torch.testing.assert_close({each.key: each.tensor for each in stored_tensors(model, files.entries)}, weights)
 
-    save_file(weights | {"model.embed_tokens.weight": -weights["lm_head.weight"]}, file)
+
+def test_a_tied_head_that_differs_from_the_embedding_is_refused(tmp_path):
+    weights = load_file(file := save_dense(tmp_path) / "model.safetensors")
+    save_file(weights | {"lm_head.weight": -weights["model.embed_tokens.weight"]}, file)
     with pytest.raises(UserError, match="tie_word_embeddings"):
-        check_weights(model, WeightFiles(tmp_path))
+        check_weights(build_on_meta(read_config(tmp_path)), WeightFiles(tmp_path))
 
 
-def test_an_adapter_is_never_left_out_unsaid(tmp_path):
+def test_an_adapters_folder_is_refused_as_a_model(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(UserError, match="--merge"):
         read_config(tmp_path)
-    (tmp_path / "adapter_config.json").rename(save_dense(tmp_path / "model") / "adapter_config.json")
+
+
+def test_an_adapter_beside_the_weights_is_refused(tmp_path):
+    (save_dense(tmp_path) / "adapter_config.json").write_text("{}")
     with pytest.raises(UserError, match="adapter beside the model"):
-        check_weights(build_on_meta(read_config(tmp_path / "model")), WeightFiles(tmp_path / "model"))
+        check_weights(build_on_meta(read_config(tmp_path)), WeightFiles(tmp_path))
 
 
 def test_a_converted_model_that_transformers_has_loaded_is_not_sent_to_convert_again(tmp_path):

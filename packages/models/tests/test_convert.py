@@ -99,19 +99,28 @@ def quantize(folder):
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3"])
-def test_fp8_weights_stay_as_they_are_and_give_like_indexers(tmp_path, model_type):
-    plain = WeightFiles(save_converted(tmp_path, model_type, index_dim=32))
-    source = WeightFiles(quantize(tmp_path / "dense"))
-    config = convert(source.folder, tmp_path / "fp8", index_dim=32)
+def test_fp8_weights_stay_as_they_are(tmp_path, model_type):
+    source = WeightFiles(quantize(save_dense(tmp_path / "dense", model_type)))
+    convert(source.folder, tmp_path / "fp8")
     result = WeightFiles(tmp_path / "fp8")
     for key, entry in source.entries.items():
         assert result.entries[key].dtype == entry.dtype
         assert torch.equal(result.read(key, rows := slice(0, entry.shape[0])), source.read(key, rows))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3"])
+def test_fp8_weights_give_nearly_the_indexers_that_unquantized_ones_give(tmp_path, model_type):
+    plain = save_converted(tmp_path, model_type, index_dim=32)
+    convert(quantize(tmp_path / "dense"), tmp_path / "fp8", index_dim=32)
+    key = "model.layers.0.self_attn.indexer.wk.weight"
+    found, expected = (WeightFiles(folder).read(key, slice(0, 32)) for folder in (tmp_path / "fp8", plain))
     # The components' signs are arbitrary, so compare what does not depend on them.
-    keys = [files.read("model.layers.0.self_attn.indexer.wk.weight", slice(0, 32)) for files in (result, plain)]
-    assert_near(keys[0].T @ keys[0], keys[1].T @ keys[1], 0.3)
-    if model_type == "deepseek_v3":  # or transformers would take the indexers for FP8 too
-        assert "model.layers.1.self_attn.indexer" in config.quantization_config["modules_to_not_convert"]
+    assert_near(found.T @ found, expected.T @ expected, 0.3)
+
+
+def test_an_fp8_config_says_that_the_new_indexers_are_not_quantized(tmp_path):
+    config = convert(quantize(save_dense(tmp_path / "dense", "deepseek_v3")), tmp_path / "fp8")
+    assert "model.layers.1.self_attn.indexer" in config.quantization_config["modules_to_not_convert"]
 
 
 @pytest.mark.parametrize(
@@ -208,11 +217,20 @@ def test_a_failure_leaves_nothing(tmp_path, monkeypatch, error):
     assert [path.name for path in tmp_path.iterdir()] == ["dense"]
 
 
-def test_what_a_killed_conversion_left_is_deleted_but_a_running_one_is_not_disturbed(tmp_path):
-    (left := tmp_path / ".sparse.partial/files").mkdir(parents=True)
-    (left / "half.safetensors").touch()
-    with FileLock(left.parent / "lock"), pytest.raises(UserError, match="Another process"):
+@pytest.fixture
+def unfinished_file(tmp_path):
+    """A file in the staging folder of a conversion to `tmp_path / "sparse"`."""
+    (staging := tmp_path / ".sparse.partial/files").mkdir(parents=True)
+    (staging / "half.safetensors").touch()
+    return staging / "half.safetensors"
+
+
+def test_a_running_conversion_is_not_disturbed(tmp_path, unfinished_file):
+    with FileLock(tmp_path / ".sparse.partial/lock"), pytest.raises(UserError, match="Another process"):
         save_converted(tmp_path)
-    assert (left / "half.safetensors").exists()
-    assert "half.safetensors" not in contents(save_converted(tmp_path))
+    assert unfinished_file.exists()
+
+
+def test_what_a_killed_conversion_left_is_deleted(tmp_path, unfinished_file):
+    assert unfinished_file.name not in contents(save_converted(tmp_path))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dense", "sparse"]

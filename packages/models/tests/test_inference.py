@@ -91,7 +91,13 @@ def test_a_model_with_its_own_indexers_generates_as_it_was_trained(tmp_path, mod
     with torch.enable_grad():
         (expected,) = one_process(trained, [{"input_ids": tokens, "labels": tokens}], "frozen").logits
     assert_near(torch.stack(generated.logits)[:, 1], expected[-6:-1])
-    assert_near(from_pretrained(tmp_path, dtype=torch.float16)(tokens[None, :6]).logits[0], expected[:6], 0.05)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", *GATED_TYPES])
+def test_a_model_with_its_own_indexers_runs_in_fp16(tmp_path, model_type):
+    (trained := tiny_model(model_type)).save_pretrained(tmp_path)
+    tokens = IDS[1:, 7:13]
+    assert_near(from_pretrained(tmp_path, dtype=torch.float16)(tokens).logits, trained(tokens).logits, 0.05)
 
 
 def test_padding_is_never_selected_wherever_it_is(model):
@@ -134,10 +140,10 @@ def test_the_reference_has_the_indexers_that_were_saved_among_the_other_weights(
 
 
 def test_in_bf16_the_heads_weights_stay_in_fp32(folder, model):
-    narrow = from_pretrained(folder, dtype=torch.bfloat16)
-    indexer = narrow.model.layers[0].self_attn.indexer
+    in_bf16 = from_pretrained(folder, dtype=torch.bfloat16)
+    indexer = in_bf16.model.layers[0].self_attn.indexer
     assert (indexer.wq.weight.dtype, indexer.weights_proj.weight.dtype) == (torch.bfloat16, torch.float32)
-    assert_near(narrow(IDS).logits[:, :TOPK], model(IDS).logits[:, :TOPK], 0.2)
+    assert_near(in_bf16(IDS).logits[:, :TOPK], model(IDS).logits[:, :TOPK], 0.2)
 
 
 def test_a_copy_saves_a_folder_of_the_same_kind(model, tmp_path):

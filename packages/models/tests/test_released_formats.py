@@ -45,9 +45,9 @@ def test_a_release_reads_as_its_bits_define_it_and_as_transformers_does(tmp_path
     values, files = save_release(tmp_path, **options), WeightFiles(tmp_path)
     read = {key: files.read(key, slice(0, entry.shape[0])) for key, entry in files.entries.items()}
     torch.testing.assert_close(read, values, rtol=0, atol=0)
-    stock, report = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)
+    theirs, report = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
-    torch.testing.assert_close(read_state(tmp_path), stock.cpu().state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(read_state(tmp_path), theirs.cpu().state_dict(), rtol=0, atol=0)
 
 
 def test_the_keys_and_shapes_are_those_of_the_full_release(tmp_path):

@@ -60,21 +60,32 @@ def test_a_type_is_registered_once():
     assert spec_of(AutoConfig.for_model("llama")) is spec
 
 
-def test_a_layers_checkpoint_is_detected_and_lifted():
-    model = tiny_dense_model("llama").train()
-    layer = model.model.layers[0]
-    assert not transformers_private.is_checkpointed(layer)
+def test_a_layers_checkpoint_is_detected():
+    model = tiny_dense_model("llama")
+    assert not transformers_private.is_checkpointed(model.model.layers[0])
     model.activation_checkpointing_enable()
-    with transformers_private.without_checkpoint(layer):
+    assert transformers_private.is_checkpointed(model.model.layers[0])
+
+
+def test_a_layers_checkpoint_is_turned_off_only_inside_the_context():
+    model = tiny_dense_model("llama")
+    model.activation_checkpointing_enable()
+    with transformers_private.without_checkpoint(layer := model.model.layers[0]):
         assert not transformers_private.is_checkpointed(layer)
     assert transformers_private.is_checkpointed(layer)
-    assert transformers_private.has_default_checkpoint(layer)
-    model.activation_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
-    assert not transformers_private.has_default_checkpoint(layer)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_default"), [(None, True), ({"use_reentrant": False, "preserve_rng_state": False}, False)]
+)
+def test_a_checkpoint_with_other_options_is_told_from_the_default(options, is_default):
+    model = tiny_dense_model("llama")
+    model.activation_checkpointing_enable(options)
+    assert transformers_private.has_default_checkpoint(model.model.layers[0]) == is_default
 
 
 @pytest.mark.parametrize("model_type", [*MODEL_TYPES, "qwen3_moe"])
-def test_stock_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
+def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
     model = tiny_model(model_type)
     experts = spec_of(model.config).moes(model)[0].experts
     gate, up = torch.randn(2, 5, 3)
@@ -84,13 +95,20 @@ def test_stock_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(m
     assert transformers_private.gate_of_grouped_experts(experts) is None
 
 
-def test_the_private_names_of_transformers(tmp_path):
+def test_a_missing_optional_file_is_no_error(tmp_path):
     assert transformers_private.optional_hub_file(str(tmp_path), "absent.json") is None
+
+
+def test_the_requested_kernels_are_read_from_the_config():
     model = tiny_dense_model("qwen3_moe")
     model.set_attn_implementation("eager")
     model.set_experts_implementation("batched_mm")
     kernels = transformers_private.requested_kernels(model.config)
     assert kernels == {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+
+
+def test_an_assigned_loss_function_is_detected():
+    model = tiny_dense_model("llama")
     assert not transformers_private.has_own_loss_function(model)
     model.loss_function = print
     assert transformers_private.has_own_loss_function(model)

@@ -1,6 +1,5 @@
 """The estimates beside real steps. `tools/benchmark plans` and `cluster` compare them at larger sizes."""
 
-from dataclasses import replace
 
 import pytest
 import torch
@@ -16,32 +15,36 @@ from tests.support.ranks import on_ranks
 from tests.support.stock_models import packed, random_documents, tiny_model
 
 
+def parallelize_and_plan(mesh, stage, **options):
+    """Return a parallelized model, and the job that describes it on one document of 40 tokens."""
+    model = tiny_model("glm_moe_dsa", n_routed_experts=6)
+    sizes, weights = spec_of(model.config).sizes(model.config), Weights.of(model, stage)
+    job = Job(sizes, weights, stage, 40, 4, cp=4, ep=2, itemsize=4, device_type="cpu", **options)
+    parallelize(
+        model, mesh, stage=stage, ep=2, refetch_keys=job.refetch_keys, activation_checkpointing=job.checkpointed
+    )
+    return model, job
+
+
 @on_ranks(4)
-def test_it_counts_the_shards_and_the_keys_that_a_step_has():
+def test_the_estimated_key_traffic_is_what_a_step_sends():
     mesh = init_mesh(cp=4)
     micro = shard_batch(packed(random_documents([40])), mesh)
     for stage, option in zip(Stage, ("refetch_keys", "checkpointed", "checkpointed", "refetch_keys"), strict=True):
-        model = tiny_model("glm_moe_dsa", n_routed_experts=6)
-        job = Job(
-            spec_of(model.config).sizes(model.config),
-            Weights.of(model, stage),
-            stage,
-            40,
-            4,
-            cp=4,
-            ep=2,
-            itemsize=4,
-            device_type="cpu",
-        )
-        job = replace(job, **{option: True})
-        parallelize(
-            model, mesh, stage=stage, ep=2, refetch_keys=job.refetch_keys, activation_checkpointing=job.checkpointed
-        )
+        model, job = parallelize_and_plan(mesh, stage, **{option: True})
         with dispatched("c10d") as calls:
             model(**micro).loss.backward()
-        # Rows of bytes are longshard's own. Those of this rank's 10 tokens, or of all 40, hold keys.
+        # longshard's own collectives send rows of bytes. A key has 22 fp32 values, and an index key 12.
         rows = [args[1] for _, args in calls if torch.is_tensor(args[1]) and args[1].ndim == 2]
         keys = [each for each in rows if each.shape[1] in (4 * 22, 4 * 12)]
-        assert traffic(job).keys == sum(3 * 10 * each.shape[1] for each in keys), stage
+        # This rank's 10 tokens go to 3 other ranks.
+        assert traffic(job).keys == sum(3 * 10 * each.shape[1] for each in keys) > 0, stage
+
+
+@on_ranks(4)
+def test_the_estimated_parameter_memory_is_that_of_the_shards():
+    mesh = init_mesh(cp=4)
+    for stage in (Stage.DENSE, Stage.SPARSE):
+        model, job = parallelize_and_plan(mesh, stage)
         held = sum(local_part(p).untyped_storage().nbytes() for p in model.parameters())
-        assert peak_memory(job).parameters == pytest.approx(held, rel=0.002)
+        assert peak_memory(job).parameters == pytest.approx(held, rel=0.002), stage

@@ -35,7 +35,7 @@ def test_every_collator_gives_the_same_documents(batch):
     assert read.targets.tolist() == [label for d in DOCUMENTS for label in [*d["labels"][1:].tolist(), -100]]
 
 
-def test_packed_rows_with_padding():
+def test_a_padded_row_may_hold_several_documents():
     mask, positions = [[1, 1, 1, 0], [0, 1, 1, 1]], [[0, 1, 0, 0], [1, 5, 7, 2]]
     read = read_documents(tensors(input_ids=[[1] * 4] * 2, attention_mask=mask, position_ids=positions))
     assert read.lengths == [2, 1, 2, 1]
@@ -61,7 +61,7 @@ def test_a_masked_token_inside_a_document_takes_a_position():
         ({"shift_labels": [[2, 3, -100]]}, "shift_labels, which would be lost"),
     ],
 )
-def test_bad_batches(changes, message):
+def test_a_malformed_batch_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         read_documents(tensors(**({"input_ids": [[1, 2, 3]]} | changes)))
 
@@ -81,7 +81,7 @@ def test_disagreement_raises_on_every_rank():
 
 @pytest.mark.parametrize("count", [2, 30])
 @on_ranks(4)
-def test_all_ranks_learn_each_micro_batchs_extent(count):
+def test_all_ranks_learn_each_micro_batchs_size(count):
     mesh, lengths = init_mesh(cp=2), [[1 + (5 * n + 3 * rank) % 11 for n in range(count)] for rank in (0, 1)]
     micros = shard_microbatches([packed(random_documents([n, 1])) for n in lengths[dist.get_rank() // 2]], mesh)
     assert [micro["shard"].longest_document for micro in micros] == list(map(max, *lengths))
@@ -94,7 +94,7 @@ def test_sharding_and_unsharding_never_wait_for_the_device():
     mesh, batch = init_mesh(cp=2), packed(random_documents([9, 4]))
     with pretend.recording() as log:
         micro = shard_batch(batch, mesh)
-        assert all(collective.on_host for collective in log.collectives)
+        assert {collective.on_host for collective in log.collectives} == {True}
         unshard(micro["input_ids"], micro)
     assert not log.waits
     assert not log.pageable
@@ -106,5 +106,10 @@ def test_unshard_restores_the_batch():
     for batch in (padded(DOCUMENTS, "left"), padded(DOCUMENTS[1:2])):
         micro = shard_batch(batch, mesh)
         assert torch.equal(unshard(micro["input_ids"], micro), batch["input_ids"] * batch["attention_mask"])
+
+
+@on_ranks(1)
+def test_unshard_refuses_another_number_of_tokens():
+    micro = shard_batch(packed(DOCUMENTS), init_mesh())
     with pytest.raises(ValueError, match="this rank's tokens"):
         unshard(torch.zeros(1, 9), micro)

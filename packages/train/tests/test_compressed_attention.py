@@ -1,4 +1,4 @@
-"""DeepSeek-V4 against stock transformers, which runs one document at a time."""
+"""DeepSeek-V4 against transformers' own model, which runs one document at a time."""
 
 from functools import partial
 
@@ -14,6 +14,7 @@ from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
 from longshard.train.parallel.lora import adapted_layers, add_lora
+from longshard.train.parallel.units import BF16
 from tests.support.compare import assert_same_gradients, relative_error, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE, TWO_LAYERS, tiny_compressed_model
 from tests.support.ranks import on_first_rank, on_ranks
@@ -25,26 +26,26 @@ OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 
 
 @on_ranks(3)
-def test_every_stage_with_documents_shorter_than_a_group_or_a_window():
+def test_gradients_match_with_documents_shorter_than_a_group_or_a_window():
     check_stages(tiny_compressed_model(), init_mesh(cp=3), random_documents([45, 1, 3, 5, 22, 8]), refetch_keys=True)
 
 
 @pytest.mark.parametrize("lengths", [[3, 2, 3], [2], [4, 1]], ids=["no entry", "no token", "one entry"])
 @on_ranks(3)
-def test_ranks_without_entries(lengths):
+def test_gradients_match_when_ranks_have_no_entries(lengths):
     documents = random_documents(lengths, unlabelled=0)
     check_stages(tiny_compressed_model(), init_mesh(cp=3), documents, ["dense", "sparse"], refetch_keys=True)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(4)
-def test_checkpointing_with_split_experts_and_a_data_rank_without_entries(reentrant):
+def test_gradients_match_under_checkpointing_with_split_experts_and_a_data_rank_without_entries(reentrant):
     options = {"checkpointing": {"use_reentrant": reentrant}, "ep": 2, "mp_policy": OWN_UNITS}
     check_stages(tiny_compressed_model(), init_mesh(cp=2), random_documents([41, 3, 10, 2]), **options)
 
 
 @on_ranks(2)
-def test_chunks_that_cut_groups_and_windows():
+def test_gradients_match_when_chunks_cut_groups_and_windows():
     use_chunks_of(7)
     windowed._QUERY_BYTES_AN_INDEX = 64  # chunks that see over 4 entries run the dense kernels
     model = tiny_compressed_model(**TWO_LAYERS | {"layer_types": [SLIDING, SPARSE]})
@@ -52,13 +53,18 @@ def test_chunks_that_cut_groups_and_windows():
     check_stages(model, init_mesh(cp=2), random_documents([30, 3, 6]), ["dense", "sparse"], **options)
 
 
+def test_lora_adapts_every_projection_of_attention_but_the_block_diagonal_one():
+    add_lora(model := tiny_compressed_model(**TWO_LAYERS), LoraConfig(r=3))
+    adapted = {name.split("self_attn.")[1] for name, _ in adapted_layers(model)}
+    modules = tiny_compressed_model(**TWO_LAYERS).model.layers[0].self_attn.named_modules()
+    assert adapted == {name for name, module in modules if isinstance(module, torch.nn.Linear)} - {"o_a_proj"}
+
+
 @on_ranks(2)
-def test_lora_with_yarn():
+def test_gradients_match_with_lora_and_yarn():
     yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8, "attention_factor": 1.2}
     model = tiny_compressed_model(rope_parameters=yarn, max_position_embeddings=64, **TWO_LAYERS)
     add_lora(model, LoraConfig(r=3, init_lora_weights=False))
-    adapted = {name.split("self_attn.")[1] for name, _ in adapted_layers(model)}
-    assert len(adapted) == 10, "every projection of attention, its compressor and its indexer, but the block-diagonal"
     options = {"ep": 2, "mp_policy": OWN_UNITS, "activation_checkpointing": True}
     check_stages(model, init_mesh(cp=2), random_documents([37, 6]), ["dense", "sparse"], **options)
 
@@ -68,14 +74,14 @@ def joined(gradients):
 
 
 @on_ranks(2)
-def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(tmp_path):
+def test_bf16_gradients_are_as_close_to_fp32_as_those_of_transformers(tmp_path):
     # All experts and nearly all entries are chosen. Otherwise the choices that rounding flips are most of the error.
     mesh, documents = init_mesh(cp=2), random_documents([90, 120, 70, 110, 100])
     on_first_rank(tiny_compressed_model(**TWO_LAYERS, index_topk=29, num_experts_per_tok=4).save_pretrained, tmp_path)
     exact, mixed = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=t) for t in (torch.float32, torch.bfloat16))
     assert mixed.model.layers[0].self_attn.sinks.dtype == torch.float32, "beside projections in bf16"
     expected, theirs = (one_process(model, documents, "sparse").gradients for model in (exact, mixed))
-    for model, policy in [(exact, MixedPrecisionPolicy(torch.bfloat16, torch.float32)), (mixed, None)]:
+    for model, policy in [(exact, BF16), (mixed, None)]:
         parallelize(model, mesh, mp_policy=policy, activation_checkpointing=policy is not None)
         model(**shard_batch(packed(documents), mesh)).loss.backward()
         ours = {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -85,18 +91,24 @@ def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(tmp_path):
 
 
 @on_ranks(1)
-def test_what_stays_exact_in_bf16():
+def test_sinks_and_position_biases_compute_in_fp32_under_a_bf16_policy():
     mesh, model, dtypes = init_mesh(), tiny_compressed_model(**TWO_LAYERS), set()
-    compressor = model.model.layers[0].self_attn.compressor
-    frequencies = compressor.rotary_emb.compress_inv_freq.clone()
-    compressor.rotary_emb.bfloat16()
-    parallelize(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    compressor.kv_norm.register_forward_hook(
-        lambda *_: dtypes.update((compressor.position_bias.dtype, model.model.layers[0].self_attn.sinks.dtype))
+    attention = parallelize(model, mesh, mp_policy=BF16).model.layers[0].self_attn
+    attention.compressor.kv_norm.register_forward_hook(
+        lambda *_: dtypes.update((attention.compressor.position_bias.dtype, attention.sinks.dtype))
     )
     model(**shard_batch(packed(random_documents([20])), mesh))
     assert dtypes == {torch.float32}
-    assert torch.equal(compressor.rotary_emb.compress_inv_freq, frequencies)
+
+
+@on_ranks(1)
+def test_a_compressors_rounded_rope_frequencies_are_restored():
+    mesh, model = init_mesh(), tiny_compressed_model(**TWO_LAYERS)
+    rotary = model.model.layers[0].self_attn.compressor.rotary_emb
+    frequencies = rotary.compress_inv_freq.clone()
+    rotary.bfloat16()
+    parallelize(model, mesh, mp_policy=BF16)(**shard_batch(packed(random_documents([20])), mesh))
+    assert torch.equal(rotary.compress_inv_freq, frequencies)
 
 
 @on_ranks(1)
@@ -116,26 +128,39 @@ def test_backward_keeps_few_tensors_of_the_heads_size():
 
 
 @on_ranks(2)
-def test_hash_routers_are_counted_and_have_no_bias_to_move():
-    mesh, model = init_mesh(cp=2), tiny_compressed_model(**TWO_LAYERS)
-    documents, (hashed, learned) = random_documents([21]), (layer.mlp.gate for layer in model.model.layers)
-    hashed.tid2eid[:30] = 0  # as transformers leaves it in a new model: one expert twice
-    check_stages(model, mesh, documents, ["frozen"], ep=2)
-    load, bias = model(**shard_batch(packed(documents), mesh)).expert_load, learned.e_score_correction_bias
-    assert load[0].tolist() == hashed.tid2eid[documents[0]["input_ids"]].flatten().bincount(minlength=4).tolist()
-    update_routing_bias(model, load)
-    assert not torch.equal(learned.e_score_correction_bias, bias)
+def test_gradients_match_when_a_hash_router_names_one_expert_twice():
+    model = tiny_compressed_model(**TWO_LAYERS)
+    model.model.layers[0].mlp.gate.tid2eid[:30] = 0  # as transformers leaves the table in a new model
+    check_stages(model, init_mesh(cp=2), random_documents([21]), ["frozen"], ep=2)
+
+
+@on_ranks(2)
+def test_a_hash_routers_load_is_that_of_its_table():
+    mesh, model, documents = init_mesh(cp=2), tiny_compressed_model(**TWO_LAYERS), random_documents([21])
+    table = model.model.layers[0].mlp.gate.tid2eid
+    table[:30] = 0
+    load = parallelize(model, mesh, stage="frozen", ep=2)(**shard_batch(packed(documents), mesh)).expert_load
+    assert load[0].tolist() == table[documents[0]["input_ids"]].flatten().bincount(minlength=4).tolist()
+
+
+def test_updating_the_routing_bias_skips_hash_routers():
+    model = tiny_compressed_model(**TWO_LAYERS)
+    hashed, learned = (layer.mlp.gate for layer in model.model.layers)
+    before = learned.e_score_correction_bias
+    update_routing_bias(model, torch.tensor([[9, 1, 1, 1], [1, 1, 1, 9]]), rate=0.5)
+    torch.testing.assert_close(learned.e_score_correction_bias - before, torch.tensor([0.5, 0.5, 0.5, -0.5]))
+    assert not hasattr(hashed, "e_score_correction_bias")
 
 
 @on_ranks(2)
 def test_recall_is_the_selected_share_of_the_mass_on_entries():
     mesh, documents, seen = init_mesh(cp=2), random_documents([40, 3]), {}
-    stock = tiny_compressed_model(**TWO_LAYERS)
-    attention = stock.model.layers[0].self_attn
+    reference = tiny_compressed_model(**TWO_LAYERS)
+    attention = reference.model.layers[0].self_attn
     attention.compressor.indexer.index_topk = 10
     attention.compressor.indexer.register_forward_hook(lambda *call: seen.update(best=call[2][0, 15:, :3]))
     attention.register_forward_hook(lambda *call: seen.update(mass=call[2][1][0, :, 15:, 40:].detach()))
-    stock(input_ids=documents[0]["input_ids"][None])
+    reference(input_ids=documents[0]["input_ids"][None])
     expected = seen["mass"].take_along_dim(seen["best"][None], 2).sum(2) / seen["mass"].sum(2)
     model = parallelize(tiny_compressed_model(**TWO_LAYERS), mesh, stage="dense")
     recall = indexer_recall(model, shard_batch(packed(documents), mesh))
@@ -144,7 +169,7 @@ def test_recall_is_the_selected_share_of_the_mass_on_entries():
 
 
 @on_ranks(2)
-def test_selective_checkpointing():
+def test_gradients_match_under_selective_checkpointing():
     context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.bmm.default])
     options = {"checkpointing": {"use_reentrant": False, "context_fn": context}, "ep": 2}
     model = tiny_compressed_model(**TWO_LAYERS)

@@ -21,6 +21,7 @@ from longshard.models import spec_of
 from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches
 from tests.support import pretend
 from tests.support.compare import assert_same_gradients
+from tests.support.compiling import compile_layers
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
 from tests.support.ranks import on_ranks
@@ -64,7 +65,7 @@ def renamed(model):
 
 @pytest.mark.parametrize(("model_type", "kinds"), [("deepseek_v32", KINDS), ("qwen3_moe", ["non-reentrant"])])
 @on_ranks(2)
-def test_two_forwards_keep_their_routings_although_the_routers_change_their_minds(model_type, kinds):
+def test_recomputation_keeps_each_forwards_routing_even_if_the_router_would_choose_otherwise(model_type, kinds):
     limit_chunks(PAIRS)
     mesh, documents = init_mesh(cp=2), random_documents([24, 24, 9])
     build = one_layer if model_type == "deepseek_v32" else partial(tiny_model, model_type, num_hidden_layers=2)
@@ -141,13 +142,13 @@ def test_hooks_on_one_rank_leave_the_ranks_in_step():
             loss = model(**shard_batch(packed(documents), mesh)).loss
         loss.backward()
         model.model.layers[0] = layer
-        assert all(norm.isfinite() for norm in norms), (kind, name)
+        assert {bool(norm.isfinite()) for norm in norms} == ({True} if is_first else set()), (kind, name)
         assert_same_gradients(model, expected.gradients)
 
 
 @pytest.mark.parametrize("inner", [None, "reentrant", "non-reentrant"])
 @on_ranks(2)
-def test_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
+def test_gradients_match_under_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
     mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([30])
     layer = model.model.layers[0]
     hook = layer.register_forward_hook(lambda _layer, _args, output: output.tanh())
@@ -163,7 +164,7 @@ def test_a_reentrant_checkpoint_that_goes_on_after_the_layer(inner):
 
 
 @on_ranks(2)
-def test_a_checkpoint_around_the_decoder():
+def test_gradients_match_under_a_checkpoint_around_the_decoder():
     mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([20, 20, 5])
     expected = one_process(model, documents, "frozen")
     parallelize(model, mesh, stage="frozen", ep=2)
@@ -174,12 +175,13 @@ def test_a_checkpoint_around_the_decoder():
 
 @pytest.mark.parametrize("kind", [None, "non-reentrant"])
 @on_ranks(2)
-def test_compiled_layers(kind):
+def test_gradients_match_in_a_compiled_layer(kind):
     limit_chunks(PAIRS)
     mesh, model, documents = init_mesh(cp=2), one_layer(), random_documents([23])
     expected = one_process(model, documents, "frozen")
-    checkpointed(model, mesh, kind, stage="frozen").model.layers[0].compile(backend="aot_eager")
+    graphs_run = compile_layers(checkpointed(model, mesh, kind, stage="frozen"))
     model(**shard_batch(packed(documents), mesh)).loss.backward()
+    assert graphs_run
     assert_same_gradients(model, expected.gradients)
 
 

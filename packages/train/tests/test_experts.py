@@ -33,32 +33,44 @@ def routers(model):
     ids=str,
 )
 @on_ranks(4)
-def test_every_stage(model_type, sizes, ep, checkpointing):
+def test_gradients_match_in_every_stage(model_type, sizes, ep, checkpointing):
     documents = random_documents([29, 1, 4, 17, 2])
     check_stages(tiny_model(model_type), init_mesh(**sizes), documents, checkpointing=checkpointing, ep=ep)
 
 
 @pytest.mark.parametrize(("ep", "implementation"), [(2, "eager"), (4, "grouped_mm")])
 @on_ranks(4)
-def test_experts_and_whole_ranks_without_tokens(ep, implementation):
+def test_gradients_match_when_experts_and_whole_ranks_get_no_tokens(ep, implementation):
     model = tiny_model()
     model.set_experts_implementation(implementation)
-    for router, shunned in zip(routers(model), ([0, 1], [2]), strict=True):
-        router.e_score_correction_bias[shunned] = -9
+    for router, unused in zip(routers(model), ([0, 1], [2]), strict=True):
+        router.e_score_correction_bias[unused] = -9
     check_stages(model, init_mesh(cp=2), random_documents([1, 13]), ["sparse"], ep=ep)
 
 
-@pytest.mark.parametrize(("experts", "ep"), [(4, 4), (4, 2), (6, 2), (3, 1)])
+SPLITS = [(4, 4), (4, 2), (6, 2), (3, 1)]
+"""Numbers of experts, and values of `ep`, for 4 ranks."""
+
+
 @on_ranks(4)
-def test_equal_shards_without_padding_and_their_norm(experts, ep):
-    mesh, model, documents = init_mesh(cp=4), tiny_model(n_routed_experts=experts), random_documents([21])
-    norm = torch.cat([g.flatten() for g in one_process(model, documents, "sparse").gradients.values()]).norm()
-    parallelize(model, mesh, ep=ep)(**shard_batch(packed(documents), mesh)).loss.backward()
-    for parameter in model.model.layers[1].mlp.experts.parameters():
-        assert parameter.shape[0] == experts
-        assert local_part(parameter).untyped_storage().nbytes() == parameter.numel() * parameter.itemsize / 4
-    assert_near(clip_grad_norm_(model.parameters(), 0.01), norm)
-    assert_near(torch.cat([whole(p.grad).flatten() for p in model.parameters()]).norm(), torch.tensor(0.01))
+def test_the_experts_shards_are_equal_and_have_no_padding():
+    mesh = init_mesh(cp=4)
+    for experts, ep in SPLITS:
+        model = parallelize(tiny_model(n_routed_experts=experts, num_hidden_layers=2), mesh, ep=ep)
+        for parameter in model.model.layers[1].mlp.experts.parameters():
+            assert parameter.shape[0] == experts
+            assert local_part(parameter).untyped_storage().nbytes() == parameter.numel() * parameter.itemsize / 4
+
+
+@on_ranks(4)
+def test_clipping_takes_the_norm_over_split_experts_and_all_other_gradients():
+    mesh, documents = init_mesh(cp=4), random_documents([21])
+    for experts, ep in SPLITS:
+        model = tiny_model(n_routed_experts=experts, num_hidden_layers=2)
+        norm = torch.cat([g.flatten() for g in one_process(model, documents, "sparse").gradients.values()]).norm()
+        parallelize(model, mesh, ep=ep)(**shard_batch(packed(documents), mesh)).loss.backward()
+        assert_near(clip_grad_norm_(model.parameters(), 0.01), norm, name=f"With {experts} experts and {ep=}, the norm")
+        assert_near(torch.cat([whole(p.grad).flatten() for p in model.parameters()]).norm(), torch.tensor(0.01))
 
 
 @on_ranks(2)
@@ -75,7 +87,7 @@ def test_the_shared_expert_computes_while_tokens_travel():
 
 
 @on_ranks(2)
-def test_bf16_in_chunks_with_skewed_routers_and_unlike_data():
+def test_splitting_skewed_experts_changes_bf16_gradients_only_by_rounding():
     limit_chunks(16)
     mesh, documents, found = init_mesh(), random_documents([40, 3]), []
     for ep, checkpointing in ((1, False), (2, False), (2, True)):
@@ -123,24 +135,32 @@ def test_a_checkpoint_opens_under_another_ep(before, after, tmp_path):
 
 
 @on_ranks(4)
-def test_the_load_counts_each_token_once_and_moves_the_bias():
-    mesh, stock, documents, chosen = init_mesh(cp=2), tiny_model(), random_documents([1, 22]), []
-    for router in routers(stock):
+def test_the_load_counts_each_token_once():
+    mesh, reference, documents, chosen = init_mesh(cp=2), tiny_model(), random_documents([1, 22]), []
+    for router in routers(reference):
         router.register_forward_hook(lambda _router, _args, results: chosen.append(results[2].flatten()))
     for document in documents:
-        stock(input_ids=document["input_ids"][None])
+        reference(input_ids=document["input_ids"][None])
     expected = torch.stack([torch.cat(chosen[layer::2]).bincount(minlength=4) for layer in range(2)])
 
     model = parallelize(tiny_model(), mesh, ep=2, activation_checkpointing=True)
     out = model(**shard_batch(packed(share_of(documents, mesh)), mesh))
     out.loss.backward()
     assert torch.equal(out.expert_load, expected)
-    update_routing_bias(model, out.expert_load, 0.01)
-    for ours, theirs, load in zip(routers(model), routers(stock), expected, strict=True):
-        wanted = theirs.e_score_correction_bias + 0.01 * (load.float().mean() - load).sign()
-        torch.testing.assert_close(ours.e_score_correction_bias, wanted)
+
+
+@on_ranks(2)
+def test_the_routing_bias_moves_against_the_load():
+    model = parallelize(tiny_model(), init_mesh(cp=2), ep=2)
+    before = torch.stack([router.e_score_correction_bias for router in routers(model)])
+    update_routing_bias(model, torch.tensor([[9, 4, 3, 0], [1, 1, 1, 13]]), 0.01)
+    after = torch.stack([router.e_score_correction_bias for router in routers(model)])
+    torch.testing.assert_close(after, before + 0.01 * torch.tensor([[-1, 0, 1, 1], [1, 1, 1, -1]]))
+
+
+def test_a_load_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"\[2, 4\]"):
-        update_routing_bias(model, out.expert_load[0])
+        update_routing_bias(tiny_model(), torch.zeros(4))
 
 
 @on_ranks(2)

@@ -1,4 +1,4 @@
-"""hy_v4 and axk2 against stock transformers, which runs one document at a time."""
+"""hy_v4 and axk2 against transformers' own models, which run one document at a time."""
 
 from unittest import mock
 
@@ -41,13 +41,13 @@ RELEASED_KEYS = {
 
 @pytest.mark.parametrize("model_type", GATED_TYPES)
 @on_ranks(3)
-def test_every_stage(model_type):
+def test_gradients_match_in_every_stage(model_type):
     check_stages(tiny_model(model_type), init_mesh(cp=3), random_documents([29, 1, 4, 18]), refetch_keys=True)
 
 
 @pytest.mark.parametrize(("model_type", "reentrant"), [("hy_v4", True), ("axk2", False)])
 @on_ranks(2)
-def test_lora_with_checkpointing_and_split_experts(model_type, reentrant):
+def test_gradients_match_with_lora_checkpointing_and_split_experts(model_type, reentrant):
     model = tiny_model(model_type)
     targets = list(models.spec_of(model.config).lora_targets)
     model = get_peft_model(model, LoraConfig(r=3, target_modules=targets, init_lora_weights=False)).get_base_model()
@@ -57,7 +57,7 @@ def test_lora_with_checkpointing_and_split_experts(model_type, reentrant):
 
 @pytest.mark.parametrize(("model_type", "ep"), [("hy_v4", 1), ("hy_v4", 2), ("axk2", 1)])
 @on_ranks(2)
-def test_layers_in_chunks(model_type, ep):
+def test_gradients_match_when_layers_run_in_chunks(model_type, ep):
     use_chunks_of(8)
     options = {"activation_checkpointing": True, "offload_activations": ep > 1, "ep": ep, "mp_policy": OWN_UNITS}
     check_stages(tiny_model(model_type), init_mesh(cp=2), random_documents([25, 3, 9]), ["dense", "sparse"], **options)
@@ -65,7 +65,7 @@ def test_layers_in_chunks(model_type, ep):
 
 @pytest.mark.parametrize("stage", ["dense", "sparse"])
 @on_ranks(1)
-def test_a_target_without_the_sinks_is_found_out(stage):
+def test_the_comparison_catches_an_indexer_target_without_the_sinks(stage):
     with (
         mock.patch.object(Merged, "head_weights", return_value=None),
         pytest.raises(AssertionError, match="is off by"),
@@ -75,13 +75,13 @@ def test_a_target_without_the_sinks_is_found_out(stage):
 
 @pytest.mark.parametrize(("model_type", "tied"), [("hy_v4", False), ("hy_v4", True), ("axk2", False)])
 @on_ranks(2)
-def test_bf16_spares_what_transformers_spares_and_is_as_exact(model_type, tied, tmp_path):
+def test_bf16_keeps_the_same_modules_in_fp32_as_transformers_and_is_as_accurate(model_type, tied, tmp_path):
     mesh, documents = init_mesh(cp=2), random_documents([90, 120, 70, 110])
     model = tiny_model(model_type, tie_word_embeddings=tied)
     on_first_rank(model.save_pretrained, tmp_path)
-    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    spared = {name for name, p in stock.named_parameters() if p.dtype == torch.float32 or "weights_proj" in name}
-    exact, theirs = (one_process(each, documents, "sparse").gradients for each in (model, stock))
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    in_fp32 = {name for name, p in reference.named_parameters() if p.dtype == torch.float32 or "weights_proj" in name}
+    exact, theirs = (one_process(each, documents, "sparse").gradients for each in (model, reference))
 
     def error(gradients):
         return relative_error(*(torch.cat([whole(g[n]).flatten().float() for n in exact]) for g in (gradients, exact)))
@@ -95,7 +95,7 @@ def test_bf16_spares_what_transformers_spares_and_is_as_exact(model_type, tied, 
                 )
             )
         ours(**shard_batch(packed(documents), mesh)).loss.backward()
-        assert {name for name, dtype in computed_in.items() if dtype == torch.float32} == spared
+        assert {name for name, dtype in computed_in.items() if dtype == torch.float32} == in_fp32
         assert error({name: p.grad for name, p in ours.named_parameters()}) <= 1.5 * error(theirs)
 
 
@@ -105,13 +105,13 @@ def test_bf16_spares_what_transformers_spares_and_is_as_exact(model_type, tied, 
     ids=["rows of fused experts", "whole fused experts", "axk2"],
 )
 @on_ranks(4)
-def test_load_train_and_export(model_type, experts, ep, tmp_path):
+def test_a_loaded_and_trained_model_exports_under_the_released_keys(model_type, experts, ep, tmp_path):
     mesh, documents = init_mesh(cp=4), random_documents([25])
-    stock, input_ids = tiny_model(model_type, n_routed_experts=experts), documents[0]["input_ids"][None]
-    on_first_rank(stock.save_pretrained, tmp_path / "in")
+    reference, input_ids = tiny_model(model_type, n_routed_experts=experts), documents[0]["input_ids"][None]
+    on_first_rank(reference.save_pretrained, tmp_path / "in")
     model = load_pretrained(tmp_path / "in", mesh, ep=ep)
     model(**shard_batch(packed(documents), mesh)).loss.backward()
-    assert_same_gradients(model, one_process(stock, documents, "sparse").gradients)
+    assert_same_gradients(model, one_process(reference, documents, "sparse").gradients)
 
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     export_pretrained(model, tmp_path / "out")

@@ -1,4 +1,4 @@
-"""Every loss and gradient against stock transformers in one process."""
+"""Every loss and gradient must match those of transformers' own model in one process."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from longshard.dtensor import init_mesh
 from longshard.kernels import backend_choices
 from longshard.train import parallelize, shard_batch, shard_microbatches, unshard
 from tests.support.compare import assert_near, assert_same_gradients
+from tests.support.compiling import compile_layers
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, check_stages, share_of
 from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
@@ -28,53 +29,55 @@ YARN = {
     ids=str,
 )
 @on_ranks()
-def test_every_stage(model_type, ranks, sizes):
+def test_gradients_match_in_every_stage(model_type, ranks, sizes):
     check_stages(tiny_model(model_type), init_mesh(**sizes), random_documents([29, 1, 4, 17, 2]))
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
-def test_activation_checkpointing(model_type, reentrant):
+def test_gradients_match_under_activation_checkpointing(model_type, reentrant):
     documents = random_documents([23, 14])
     check_stages(tiny_model(model_type), init_mesh(cp=2), documents, checkpointing={"use_reentrant": reentrant})
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @on_ranks(2)
-def test_yarn_biases_and_tied_embeddings(model_type):
+def test_gradients_match_with_yarn_biases_and_tied_embeddings(model_type):
     changes = {"rope_parameters": YARN, "max_position_embeddings": 64, "attention_bias": True}
     model = tiny_model(model_type, tie_word_embeddings=True, **changes)
     check_stages(model, init_mesh(cp=2), random_documents([37]), ["dense", "sparse"])
 
 
 @on_ranks(2)
-def test_float64():
+def test_gradients_match_more_closely_in_float64():
     model = tiny_model().double()
     model.set_experts_implementation("eager")
-    check_stages(model, init_mesh(cp=2), random_documents([31]), ["sparse"], tolerance=5e-6)  # stock's softmax is fp32
+    check_stages(
+        model, init_mesh(cp=2), random_documents([31]), ["sparse"], tolerance=5e-6
+    )  # the reference's softmax is fp32
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @on_ranks(2)
-def test_padding(side):
+def test_gradients_match_with_padding(side):
     check_stages(tiny_model(), init_mesh(cp=2), random_documents([9, 20, 3]), ["sparse"], lambda d: padded(d, side))
 
 
 @on_ranks(4)
-def test_fewer_tokens_than_ranks():
+def test_gradients_match_with_fewer_tokens_than_ranks():
     check_stages(tiny_model(), init_mesh(cp=4), random_documents([3], unlabelled=0), ["dense", "sparse"])
 
 
 @pytest.mark.parametrize("labelled", [0, 1])
 @on_ranks(2)
-def test_ranks_without_labels(labelled):
+def test_gradients_match_when_ranks_have_no_labels(labelled):
     documents = random_documents([12] * labelled) + random_documents([15, 9], unlabelled=1)
     check_stages(tiny_model(), init_mesh(), documents, ["sparse"])
 
 
 @on_ranks(2)
-def test_a_rank_with_only_padding():
+def test_gradients_match_when_a_rank_has_only_padding():
     def collate(documents):
         batch = padded(random_documents([19]))
         return batch | {"attention_mask": batch["attention_mask"] * len(documents)}
@@ -91,7 +94,7 @@ def test_parameters_that_the_user_froze_stay_frozen():
 
 
 @on_ranks(4)
-def test_microbatches_with_all_forwards_before_any_backward():
+def test_gradients_match_when_all_forwards_run_before_any_backward():
     """Recomputation must read its own batch's layout and shared top-k."""
     mesh, model, documents = init_mesh(cp=2), tiny_model("glm_moe_dsa"), random_documents([25, 8, 13, 19, 3])
     expected = one_process(model, documents, "sparse")
@@ -106,18 +109,25 @@ def test_microbatches_with_all_forwards_before_any_backward():
 
 
 @on_ranks(2)
-def test_one_backward_for_two_forwards():
+def test_gradients_match_after_one_backward_for_two_forwards():
     mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([25, 13])
     expected = one_process(model, documents, "sparse")
     parallelize(model, mesh, ep=2, refetch_keys=True)
     sum(model(**micro).loss for micro in shard_microbatches([packed([d]) for d in documents], mesh)).backward()
     assert_same_gradients(model, expected.gradients)
+
+
+@on_ranks(1)
+def test_a_backward_for_two_forwards_restores_torchs_matmul_precision():
+    mesh, batches = init_mesh(), [packed([document]) for document in random_documents([9, 8])]
+    model = parallelize(tiny_model(num_hidden_layers=1), mesh)
+    sum(model(**micro).loss for micro in shard_microbatches(batches, mesh)).backward()
     assert torch.get_float32_matmul_precision() == "highest"
 
 
 @on_ranks(2)
-def test_any_weighted_sum_of_the_losses():
-    mesh, stock, documents = init_mesh(cp=2), tiny_model(), random_documents([27])
+def test_gradients_match_for_any_weighted_sum_of_the_losses():
+    mesh, reference, documents = init_mesh(cp=2), tiny_model(), random_documents([27])
     model, micro = parallelize(tiny_model(), mesh), shard_batch(packed(documents), mesh)
     for weights, combine in [
         ((1, 0), lambda out: out.lm_loss),
@@ -126,11 +136,11 @@ def test_any_weighted_sum_of_the_losses():
     ]:
         model.zero_grad()
         combine(model(**micro)).backward()
-        assert_same_gradients(model, one_process(stock, documents, "sparse", *weights).gradients)
+        assert_same_gradients(model, one_process(reference, documents, "sparse", *weights).gradients)
 
 
 @on_ranks(4)
-def test_own_loss_from_unsharded_logits():
+def test_gradients_match_for_a_loss_on_unsharded_logits():
     mesh, model, documents = init_mesh(cp=2), tiny_model(), random_documents([18, 7, 11, 1])
     expected = one_process(model, documents, "frozen")
     batch = padded(share_of(documents, mesh))
@@ -147,9 +157,9 @@ def test_own_loss_from_unsharded_logits():
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @on_ranks(2)
-def test_expanded_dense_attention(model_type):
+def test_gradients_match_when_dense_attention_expands_the_latent(model_type):
     check_stages(tiny_model(model_type, kv_lora_rank=40), init_mesh(cp=2), random_documents([70, 9]), STAGES[:2])
-    assert all("in_blocks" in each.shape for each in backend_choices())
+    assert {"in_blocks" in each.shape for each in backend_choices()} == {True}
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -161,14 +171,14 @@ def test_documents_within_top_k_need_no_selection(model_type):
 
 @pytest.mark.parametrize(("model_type", "checkpointing"), [("deepseek_v32", True), ("glm_moe_dsa", False)])
 @on_ranks(2)
-def test_compiled_layers(model_type, checkpointing):
+def test_gradients_match_in_compiled_layers(model_type, checkpointing):
     mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([23, 14])
     expected = one_process(model, documents, "sparse")
     parallelize(model, mesh, activation_checkpointing=checkpointing)
-    for layer in model.model.layers:
-        layer.compile(backend="aot_eager")
+    graphs_run = compile_layers(model)
     for weight in (5, 1):  # the second step runs the first one's graphs
         model.zero_grad()
+        graphs_run.clear()
         (weight * model(**shard_batch(packed(documents), mesh)).loss).backward()
-    assert checkpointing or torch._dynamo.utils.counters["aot_autograd"]["ok"]
+    assert graphs_run
     assert_same_gradients(model, expected.gradients)

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.models import from_pretrained
+from longshard.models import from_pretrained, spec_of
 from longshard.train import (
     Checkpoints,
     UserError,
@@ -27,7 +28,7 @@ from longshard.train import (
 )
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.masked_attention import MaskedLayer
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages
 from tests.support.stock_models import TOPK, one_process, packed, random_documents, tiny_dense_model, tiny_model
 
@@ -47,7 +48,7 @@ BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @on_ranks(2)
-def test_all_gradients_in_every_stage(model_type, changes, sizes, options):
+def test_gradients_match_in_every_stage(model_type, changes, sizes, options):
     check_stages(tiny_model(model_type, **changes), init_mesh(**sizes), DOCUMENTS, **options)
 
 
@@ -86,7 +87,12 @@ def test_recall_is_dense_attentions_mass_on_the_selected_keys():
     micro = shard_batch(packed([document]), mesh)
     recall = indexer_recall(parallelize(tiny_model("llama"), mesh, stage="dense"), micro)
     assert recall.indexer == pytest.approx(expected.item(), rel=1e-4)
-    assert indexer_recall(parallelize(tiny_dense_model("llama"), mesh, stage="base"), micro) is None
+
+
+@on_ranks(1)
+def test_a_model_without_indexers_has_no_recall():
+    model = parallelize(tiny_dense_model("llama"), mesh := init_mesh(), stage="base")
+    assert indexer_recall(model, shard_batch(packed(DOCUMENTS), mesh)) is None
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
@@ -115,19 +121,30 @@ def test_a_dense_export_does_not_inherit_the_indexers_of_the_model_that_it_repla
     assert not (tmp_path / "indexer").exists()
 
 
-@on_ranks(1)
-def test_weights_that_do_not_match_the_config(tmp_path):
-    mesh = init_mesh()
-    export_pretrained(parallelize(tiny_model("llama"), mesh), tmp_path)
-    weights = load_file(tmp_path / "model.safetensors")
-    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)  # as older checkpoints have it
-    save_file(weights, tmp_path / "model.safetensors")
-    load_pretrained(tmp_path, mesh)
+def export_llama(folder, extra_weights):
+    export_pretrained(parallelize(tiny_model("llama"), mesh := init_mesh()), folder)
+    save_file(load_file(folder / "model.safetensors") | extra_weights, folder / "model.safetensors")
+    return mesh
 
-    # Only DeepSeek's architectures have a prediction layer after the last one.
-    save_file(weights | {"model.layers.3.input_layernorm.weight": torch.ones(24)}, tmp_path / "model.safetensors")
+
+@on_ranks(1)
+def test_the_rope_frequencies_in_an_older_checkpoint_are_ignored(tmp_path):
+    mesh = export_llama(tmp_path, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
+    found = load_pretrained(tmp_path, mesh).model.rotary_emb.inv_freq
+    assert torch.equal(found, tiny_model("llama").model.rotary_emb.inv_freq)
+
+
+@on_ranks(1)
+def test_an_extra_layer_is_not_taken_for_a_prediction_layer(tmp_path):
+    """Only DeepSeek's architectures have one after the last layer."""
+    mesh = export_llama(tmp_path, {"model.layers.3.input_layernorm.weight": torch.ones(24)})
     with pytest.raises(UserError, match=r"Unexpected \(1\): model.layers.3"):
         load_pretrained(tmp_path, mesh)
+
+
+@on_ranks(1)
+def test_missing_indexer_weights_are_named(tmp_path):
+    mesh = export_llama(tmp_path, {})
     (tmp_path / "indexer/model.safetensors").unlink()
     with pytest.raises(UserError, match=r"Missing .*indexer"):
         load_pretrained(tmp_path, mesh)
@@ -164,17 +181,69 @@ def test_what_is_not_implemented_is_refused():
     ]:
         with pytest.raises(UserError, match=message):
             parallelize(model, mesh, **options)
+
+
+def test_a_window_that_no_layer_uses_is_accepted():
+    config = tiny_model("qwen2", max_window_layers=3, use_sliding_window=True, sliding_window=4).config
+    assert spec_of(config).model_type == "qwen2"
+
+
+def test_routers_without_a_bias_refuse_an_update():
     with pytest.raises(UserError, match="no bias"):
-        update_routing_bias(parallelize(tiny_model("qwen3_moe"), mesh), torch.zeros(2, 4))
-    parallelize(tiny_model("qwen2", max_window_layers=3, **window), mesh)  # no layer uses this window
+        update_routing_bias(tiny_model("qwen3_moe"), torch.zeros(2, 4))
 
 
 ADDED = {"llama": {}, "qwen3_moe": {}, "glm_moe_dsa": {"added_indexers": True}}
 
 
-@pytest.mark.parametrize(
-    ("model_type", "config"),
-    [
+def trainable_names(model):
+    return {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@on_ranks(2)
+def take_a_lora_step(model_type, config, folder):
+    """Train added indexers under LoRA, store the result in every way, and record what each stored form computes."""
+    mesh = init_mesh(cp=2)
+    micro = shard_batch(packed(DOCUMENTS), mesh)
+    export_pretrained(parallelize(tiny_model(model_type, **ADDED[model_type]), mesh), folder / "base")
+
+    def adapted():
+        model = load_pretrained(folder / "base", mesh, lora=LoraConfig(r=3, **config))
+        return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+    model, optimizer = adapted()
+    model(**micro).loss.backward()
+    optimizer.step()
+    Checkpoints(folder / "run", model, optimizer).save(1)
+    export_pretrained(model, folder / "merged")
+    export_adapter(model, folder / "adapter")
+
+    resumed, optimizer = adapted()
+    Checkpoints(folder / "run", resumed, optimizer).resume()
+    wrapped = PeftModel.from_pretrained(
+        tiny_model(model_type, **ADDED[model_type]), folder / "adapter", is_trainable=True
+    )
+    reloaded = parallelize(wrapped.get_base_model(), mesh)
+    forms = {
+        "trained": model,
+        "resumed": resumed,
+        "merged": load_pretrained(folder / "merged", mesh),
+        "reloaded": reloaded,
+    }
+    with torch.no_grad():
+        results = {
+            "losses": {name: each(**micro).loss for name, each in forms.items()},
+            "first_document_loss": model(**shard_batch(packed(DOCUMENTS[:1]), mesh)).lm_loss,
+            "indexers": {name: whole(p) for name, p in model.named_parameters() if ".indexer." in name},
+            "trainable": trainable_names(model),
+            "trainable_when_reloaded": trainable_names(reloaded),
+        }
+    on_first_rank(torch.save, results, folder / "results.pt")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
         ("llama", {}),
         ("llama", {"target_modules": "all-linear", "exclude_modules": ".*o_proj"}),
         ("qwen3_moe", {"exclude_modules": ["o_proj"]}),
@@ -182,47 +251,43 @@ ADDED = {"llama": {}, "qwen3_moe": {}, "glm_moe_dsa": {"added_indexers": True}}
     ],
     ids=str,
 )
-@on_ranks(2)
-def test_added_indexers_train_whole_under_lora(model_type, config, tmp_path):
-    mesh = init_mesh(cp=2)
-    micro = shard_batch(packed(DOCUMENTS), mesh)
-    export_pretrained(parallelize(tiny_model(model_type, **ADDED[model_type]), mesh), tmp_path / "base")
+def lora_step(request, tmp_path_factory):
+    (model_type, config), folder = request.param, tmp_path_factory.mktemp("lora")
+    take_a_lora_step(model_type=model_type, config=config, folder=folder)
+    return SimpleNamespace(model_type=model_type, folder=folder, **torch.load(folder / "results.pt"))
 
-    def adapted():
-        model = load_pretrained(tmp_path / "base", mesh, lora=LoraConfig(r=3, **config))
-        return model, torch.optim.SGD(model.parameters(), lr=0.1)
 
-    model, optimizer = adapted()
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    indexers = {name for name in tiny_model(model_type).state_dict() if ".indexer." in name}
-    assert {name for name in trained if ".lora_" not in name or ".indexer." in name} == indexers
-    before = {name: whole(model.get_parameter(name)).clone() for name in indexers}
-    model(**micro).loss.backward()
-    optimizer.step()
-    assert not any(torch.equal(whole(model.get_parameter(name)), old) for name, old in before.items())
-    after = model(**micro)
+def test_added_indexers_are_all_that_trains_beside_the_adapters(lora_step):
+    indexers = {name for name in tiny_model(lora_step.model_type).state_dict() if ".indexer." in name}
+    assert {name for name in lora_step.trainable if ".lora_" not in name or ".indexer." in name} == indexers
 
-    Checkpoints(tmp_path / "run", model, optimizer).save(1)
-    resumed, optimizer = adapted()
-    Checkpoints(tmp_path / "run", resumed, optimizer).resume()
-    assert torch.equal(resumed(**micro).loss, after.loss)
 
-    export_pretrained(model, tmp_path / "merged")
-    assert_near(load_pretrained(tmp_path / "merged", mesh)(**micro).loss, after.loss, 1e-5)
+def test_a_lora_step_changes_every_weight_of_added_indexers(lora_step):
+    before = tiny_model(lora_step.model_type).state_dict()
+    assert {torch.equal(weight, before[name]) for name, weight in lora_step.indexers.items()} == {False}
 
-    export_adapter(model, tmp_path / "adapter")
-    loaded = PeftModel.from_pretrained(from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+
+def test_a_lora_checkpoint_holds_the_added_indexers(lora_step):
+    assert torch.equal(lora_step.losses["resumed"], lora_step.losses["trained"])
+
+
+def test_a_merged_export_holds_the_added_indexers(lora_step):
+    assert_near(lora_step.losses["merged"], lora_step.losses["trained"], 1e-5)
+
+
+def test_peft_loads_the_added_indexers_with_the_adapter(lora_step):
+    loaded = PeftModel.from_pretrained(from_pretrained(lora_step.folder / "base"), lora_step.folder / "adapter")
     batch = {name: values[None] for name, values in DOCUMENTS[0].items()}
-    assert_near(loaded(**batch).loss, model(**shard_batch(batch, mesh)).lm_loss, 1e-5)
+    assert_near(loaded(**batch).loss, lora_step.first_document_loss, 1e-5)
 
-    base = tiny_model(model_type, **ADDED[model_type])
-    again = parallelize(PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).get_base_model(), mesh)
-    assert_near(again(**micro).loss, after.loss, 1e-5)
-    assert {name for name, parameter in again.named_parameters() if parameter.requires_grad} == trained
+
+def test_an_exported_adapter_and_its_indexers_can_be_trained_further(lora_step):
+    assert_near(lora_step.losses["reloaded"], lora_step.losses["trained"], 1e-5)
+    assert lora_step.trainable_when_reloaded == lora_step.trainable
 
 
 @on_ranks(2)
-def test_gradients_under_an_adapter_that_peft_has_added():
+def test_gradients_match_under_an_adapter_that_peft_has_added():
     config = LoraConfig(r=3, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
     model, mesh = get_peft_model(tiny_model("qwen2"), config).get_base_model(), init_mesh(cp=2)
     reference = get_peft_model(tiny_model("qwen2"), config).get_base_model()
@@ -230,8 +295,13 @@ def test_gradients_under_an_adapter_that_peft_has_added():
         layer.self_attn.indexer.requires_grad_()
     parallelize(model, mesh)(**shard_batch(packed(DOCUMENTS), mesh)).loss.backward()
     assert_same_gradients(model, one_process(reference, DOCUMENTS, "sparse").gradients)
-    with pytest.raises(UserError, match="trains whole"):
-        parallelize(get_peft_model(tiny_model("qwen2"), LoraConfig(target_modules=["wk"])).get_base_model(), mesh)
+
+
+@on_ranks(1)
+def test_an_adapter_on_an_added_indexer_is_refused():
+    model = get_peft_model(tiny_model("qwen2"), LoraConfig(target_modules=["wk"])).get_base_model()
+    with pytest.raises(UserError, match="part of an added indexer"):
+        parallelize(model, init_mesh())
 
 
 @pytest.mark.parametrize("policy", [None, BF16], ids=["own", "bf16"])
@@ -242,7 +312,7 @@ def test_added_indexers_are_fp32_beside_frozen_bf16_weights(policy, tmp_path):
     model = load_pretrained(tmp_path, mesh, dtype=torch.bfloat16, lora=LoraConfig(), mp_policy=policy)
     model(**shard_batch(packed(DOCUMENTS), mesh)).loss.backward()
     gradients = [p.grad for name, p in model.named_parameters() if ".indexer." in name]
-    assert all(gradient.dtype == torch.float32 and whole(gradient).any() for gradient in gradients)
+    assert {(gradient.dtype, bool(whole(gradient).any())) for gradient in gradients} == {(torch.float32, True)}
     assert model.lm_head.weight.dtype == torch.bfloat16
 
 

@@ -37,7 +37,7 @@ def target_from(change):
 
 
 @on_ranks(2)
-def test_the_indexers_gradients_follow_stock_attention_but_not_without_the_window_or_the_sink():
+def test_the_indexers_gradients_match_transformers_only_with_the_window_and_the_sink():
     mesh, model, documents = init_mesh(cp=2), tiny_model("deepseek_v4"), random_documents([37, 3, 5, 18])
     expected = {stage: one_process(model, documents, stage).gradients for stage in ("dense", "sparse")}
     parallelize(model, mesh, stage="dense")

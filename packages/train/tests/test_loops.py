@@ -1,4 +1,4 @@
-"""Loops that would quietly train less than they seem to."""
+"""Training loops that would silently train less than they seem to."""
 
 import warnings
 
@@ -66,7 +66,10 @@ def test_saving_and_restoring_the_flags_freezes_nothing():
     set_stage(model, "sparse")
     assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["lm_head.weight"]
 
-    set_stage(model, "dense")
+
+@on_ranks(1)
+def test_set_stage_warns_if_all_that_it_would_unfreeze_stays_frozen():
+    model = parallelize(tiny_model(), init_mesh(), stage="dense")
     for name, parameter in model.named_parameters():
         parameter.requires_grad = "indexer" in name
     with pytest.warns(match="stay frozen in stage sparse"):
@@ -100,16 +103,16 @@ def test_disabling_an_adapter_for_a_while_freezes_nothing():
 
 
 @on_ranks(1)
-def test_updates_that_bf16_would_round_away_are_said_once():
+def test_an_optimizer_on_bf16_weights_warns_once():
     for dtype, wrap, expected in [(torch.bfloat16, False, 1), (torch.bfloat16, True, 0), (torch.float32, False, 0)]:
         model = parallelize(tiny_model().to(dtype), init_mesh())
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
         optimizer = MainGradOptimizer(optimizer) if wrap else optimizer
         backward(model)
-        with warnings.catch_warnings(record=True, action="always") as said:
+        with warnings.catch_warnings(record=True, action="always") as caught:
             optimizer.step()
             optimizer.step()
-        assert sum("MainGradOptimizer" in str(warning.message) for warning in said) == expected
+        assert sum("MainGradOptimizer" in str(warning.message) for warning in caught) == expected
 
 
 @on_ranks(2)

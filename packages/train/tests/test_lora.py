@@ -1,4 +1,6 @@
-"""LoRA, against stock transformers with peft."""
+"""LoRA, against transformers' own models with peft."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,58 +31,93 @@ EVERY_PROJECTION = [*deepseek_v32.SPEC.lora_targets, *MLPS]
     ids=str,
 )
 @on_ranks(4)
-def test_every_stage(model_type, sizes, options):
+def test_gradients_match_in_every_stage(model_type, sizes, options):
     config = LoraConfig(r=3, lora_alpha=5, target_modules=EVERY_PROJECTION, init_lora_weights=False)
     model = get_peft_model(tiny_model(model_type), config).get_base_model()
     assert "model.layers.0.self_attn.kv_b_proj.lora_A.default.weight" in model.state_dict()
     check_stages(model, init_mesh(**sizes), random_documents([29, 4, 18]), **options)
 
 
-@pytest.mark.parametrize("targets", [None, EVERY_PROJECTION], ids=["attention", "every projection"])
+DOCUMENTS = random_documents([25])
+INPUT_IDS = DOCUMENTS[0]["input_ids"][None]
+
+
 @on_ranks(4)
-def test_load_train_and_export(targets, tmp_path):
-    mesh, documents = init_mesh(cp=2, dp_replicate=2), random_documents([25])
-    on_first_rank(tiny_model(attention_bias=True).save_pretrained, tmp_path / "in")
-    torch.manual_seed(torch.distributed.get_rank())
+def load_train_and_export(targets, folder):
+    mesh = init_mesh(cp=2, dp_replicate=2)
+    on_first_rank(tiny_model(attention_bias=True).save_pretrained, folder / "in")
+    torch.manual_seed(torch.distributed.get_rank())  # the adapters must come out equal on all ranks even so
     config = LoraConfig(r=3, use_rslora=True, rank_pattern={"o_proj": 2}, target_modules=targets)
-    model = load_pretrained(tmp_path / "in", mesh, lora=config, ep=2)
-    input_ids, optimizer = documents[0]["input_ids"][None], torch.optim.SGD(model.parameters(), lr=0.3)
-    micro = shard_batch({"input_ids": input_ids}, mesh)
-    base = AutoModelForCausalLM.from_pretrained(tmp_path / "in")
-    untrained = base(input_ids).logits
-    assert_near(unshard(model(**micro).logits, micro), untrained, 1e-5)
-
+    model = load_pretrained(folder / "in", mesh, lora=config, ep=2)
+    optimizer, micro = torch.optim.SGD(model.parameters(), lr=0.3), shard_batch({"input_ids": INPUT_IDS}, mesh)
+    untrained = unshard(model(**micro).logits, micro).detach()
     for _ in range(2):
-        model(**shard_batch(packed(documents), mesh)).loss.backward()
+        model(**shard_batch(packed(DOCUMENTS), mesh)).loss.backward()
         optimizer.step()
-    trained = unshard(model(**micro).logits, micro)
-    assert (trained - untrained).abs().max() > 0.1
-    saved = {key.removeprefix("model/") for key in state.collect(model, optimizer)}
-    biases = {name for name in model.state_dict() if name.endswith("e_score_correction_bias")}
-    assert saved == biases | {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = unshard(model(**micro).logits, micro).detach()
+    assert (trained - untrained).abs().max() > 0.1, "or the exports could not be told from the base model"
+    export_adapter(model, folder / "adapter")
+    export_pretrained(model, folder / "merged")
+    results = {
+        "untrained": untrained,
+        "trained": trained,
+        "trainable": {name for name, parameter in model.named_parameters() if parameter.requires_grad},
+        "checkpointed": {key.removeprefix("model/") for key in state.collect(model, optimizer)},
+    }
+    torch.save(results, folder / f"rank-{mesh.get_rank()}.pt")
 
-    export_adapter(model, tmp_path / "adapter")
-    export_pretrained(model, tmp_path / "merged")
-    assert_near(PeftModel.from_pretrained(base, tmp_path / "adapter")(input_ids).logits, trained, 1e-5)
-    with pytest.raises(ValueError, match="a folder of its own"):
-        export_adapter(model, tmp_path / "merged", overwrite=True)
-    export_pretrained(model, tmp_path / "adapter", overwrite=True)
-    assert not list(tmp_path.glob("adapter/adapter_*"))
-    merged, report = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
+
+@pytest.fixture(scope="module", params=[None, EVERY_PROJECTION], ids=["attention", "every projection"])
+def run(request, tmp_path_factory):
+    """The folder of a short LoRA run, and each rank's results."""
+    load_train_and_export(targets=request.param, folder=(folder := tmp_path_factory.mktemp("lora")))
+    return SimpleNamespace(folder=folder, ranks=[torch.load(folder / f"rank-{rank}.pt") for rank in range(4)])
+
+
+def test_a_new_adapter_changes_no_logit(run):
+    expected = AutoModelForCausalLM.from_pretrained(run.folder / "in")(INPUT_IDS).logits
+    for results in run.ranks:
+        assert_near(results["untrained"], expected, 1e-5)
+
+
+def test_a_checkpoint_holds_only_the_adapters_and_the_routing_bias(run):
+    biases = {name for name in tiny_model().state_dict() if name.endswith("e_score_correction_bias")}
+    for results in run.ranks:
+        assert results["checkpointed"] == biases | results["trainable"]
+
+
+def test_peft_loads_the_exported_adapter(run):
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(run.folder / "in"), run.folder / "adapter")
+    for results in run.ranks:
+        assert_near(model(INPUT_IDS).logits, results["trained"], 1e-5)
+
+
+def test_transformers_loads_the_merged_export(run):
+    merged, report = AutoModelForCausalLM.from_pretrained(run.folder / "merged", output_loading_info=True)
     assert not any(report.values())
-    assert_near(merged(input_ids).logits, trained, 1e-5)
+    assert_near(merged(INPUT_IDS).logits, run.ranks[0]["trained"], 1e-5)
+
+
+@on_ranks(2)
+def test_an_adapter_and_a_model_never_share_a_folder(tmp_path):
+    model = parallelize(tiny_model(num_hidden_layers=1), init_mesh(cp=2), lora=LoraConfig(r=2))
+    export_adapter(model, tmp_path)
+    export_pretrained(model, tmp_path, overwrite=True)
+    assert not list(tmp_path.glob("adapter_*"))
+    with pytest.raises(ValueError, match="a folder of its own"):
+        export_adapter(model, tmp_path, overwrite=True)
 
 
 @pytest.mark.parametrize("policy", [None, MixedPrecisionPolicy(torch.bfloat16, torch.float32)], ids=["own", "bf16"])
 @on_ranks(2)
-def test_fp32_adapters_on_bf16_weights(policy, tmp_path):
+def test_adapters_are_fp32_beside_frozen_bf16_weights(policy, tmp_path):
     mesh, documents = init_mesh(cp=2), random_documents([25])
     on_first_rank(tiny_model().save_pretrained, tmp_path)
     model = load_pretrained(tmp_path, mesh, dtype=torch.bfloat16, lora=LoraConfig(), mp_policy=policy)
     out = model(**shard_batch(packed(documents), mesh))
     out.loss.backward()
     gradients = [p.grad for name, p in model.named_parameters() if "lora_B" in name]
-    assert all(gradient.dtype == torch.float32 and whole(gradient).any() for gradient in gradients)
+    assert {(gradient.dtype, bool(whole(gradient).any())) for gradient in gradients} == {(torch.float32, True)}
     assert model.model.layers[0].self_attn.o_proj.weight.dtype == torch.bfloat16
     assert out.lm_loss.item() == pytest.approx(tiny_model()(**packed(documents)).loss.item(), rel=0.05)
 
@@ -98,19 +135,30 @@ def test_dropout_repeats_in_a_recomputed_layer(stage):
 
 
 @on_ranks(1)
-def test_adapters_from_elsewhere(tmp_path):
-    mesh = init_mesh()
-    tiny_model().save_pretrained(tmp_path / "in")
-    model = load_pretrained(tmp_path / "in", mesh, lora=LoraConfig(init_lora_weights=False, inference_mode=True))
+def test_an_adapter_added_while_loading_trains_and_has_pefts_random_initialization(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    model = load_pretrained(tmp_path, init_mesh(), lora=LoraConfig(init_lora_weights=False, inference_mode=True))
     adapters = [whole(p) for p in model.parameters() if p.requires_grad]
-    assert adapters
-    assert all(0.5 < p.abs().max() * p.shape[1] ** 0.5 <= 1 for p in adapters)
-    export_adapter(model, tmp_path / "out")
-    with pytest.raises(ValueError, match="is_trainable=True"):
-        parallelize(PeftModel.from_pretrained(tiny_model(), tmp_path / "out").get_base_model(), mesh)
+    assert {bool(0.5 < p.abs().max() * p.shape[1] ** 0.5 <= 1) for p in adapters} == {True}
 
+
+def export_random_adapter(folder):
+    export_adapter(parallelize(tiny_model(), mesh := init_mesh(), lora=LoraConfig(init_lora_weights=False)), folder)
+    return mesh
+
+
+@on_ranks(1)
+def test_an_adapter_that_was_loaded_for_inference_is_refused(tmp_path):
+    mesh = export_random_adapter(tmp_path)
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        parallelize(PeftModel.from_pretrained(tiny_model(), tmp_path).get_base_model(), mesh)
+
+
+@on_ranks(1)
+def test_after_disabling_a_bf16_adapter_only_the_stages_part_trains_and_in_fp32(tmp_path):
+    mesh = export_random_adapter(tmp_path)
     wrapped = PeftModel.from_pretrained(
-        tiny_model().bfloat16(), tmp_path / "out", is_trainable=True, autocast_adapter_dtype=False
+        tiny_model().bfloat16(), tmp_path, is_trainable=True, autocast_adapter_dtype=False
     )
     model = parallelize(wrapped.get_base_model(), mesh, stage="frozen")
     micro = shard_batch(packed(random_documents([20])), mesh)
@@ -138,7 +186,15 @@ def test_what_is_refused_leaves_the_model_as_it_was():
         with pytest.raises(ValueError, match=message):
             parallelize(model, mesh, lora=config)
     assert [name for name, p in model.named_parameters() if p.requires_grad] == [*dict(tiny_model().named_parameters())]
+
+
+@on_ranks(1)
+def test_a_peft_model_must_be_unwrapped():
     with pytest.raises(ValueError, match="get_base_model"):
-        parallelize(get_peft_model(tiny_model(), LoraConfig(target_modules=["o_proj"])), mesh)
+        parallelize(get_peft_model(tiny_model(), LoraConfig(target_modules=["o_proj"])), init_mesh())
+
+
+@on_ranks(1)
+def test_export_adapter_refuses_a_model_without_one(tmp_path):
     with pytest.raises(ValueError, match="no adapter"):
-        export_adapter(parallelize(model, mesh), "unused")
+        export_adapter(parallelize(tiny_model(), init_mesh()), tmp_path)

@@ -64,11 +64,11 @@ def test_the_blocks_weight_gradients_are_summed_in_fp32(monkeypatch):
 
 
 @on_ranks(4)
-def test_a_preference_loss_from_log_probabilities():
+def test_gradients_match_for_a_preference_loss_on_log_probabilities():
     def loss_of(log_probs):
         return -torch.nn.functional.logsigmoid(0.1 * log_probs.sum(1).diff()).sum()
 
-    mesh, stock, model = init_mesh(cp=2), tiny_model(), tiny_model()
+    mesh, reference, model = init_mesh(cp=2), tiny_model(), tiny_model()
     batches = [padded(random_documents(lengths), "left") for lengths in ([18, 7], [4, 13])]
     for batch in batches:
         batch["labels"][:, :1] = -100
@@ -76,7 +76,7 @@ def test_a_preference_loss_from_log_probabilities():
     wanted = []
     for batch in batches:
         rows = [ids[mask == 1] for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
-        logits = [stock(input_ids=row[None]).logits[0] / 0.7 for row in rows]
+        logits = [reference(input_ids=row[None]).logits[0] / 0.7 for row in rows]
         logits = torch.nn.utils.rnn.pad_sequence(logits, batch_first=True, padding_side="left")
         wanted.append(-torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="none"))
         loss_of(wanted[-1]).backward()
@@ -86,7 +86,7 @@ def test_a_preference_loss_from_log_probabilities():
     log_probs = unshard(parallelize(model, mesh, stage="frozen")(**micro, temperature=0.7).log_probs, micro)[:, :-1]
     loss_of(log_probs).backward()
     assert_near(log_probs, wanted[mine])
-    assert_same_gradients(model, {name: p.grad for name, p in stock.named_parameters() if p.grad is not None})
+    assert_same_gradients(model, {name: p.grad for name, p in reference.named_parameters() if p.grad is not None})
 
 
 def kernel_calls(events):
@@ -109,13 +109,14 @@ def test_a_recomputed_layer_repeats_only_the_attention_that_backward_needs(model
     }
     for stage, expected in calls.items():
         set_stage(model, stage)
+        selects = bool(expected[0])
         with recorded_events() as events:
             out = model(**shard_batch(packed(random_documents([40])), mesh))
-            assert bool(live_indices()) == bool(expected[0])
+            assert bool(live_indices()) == selects
             out.loss.backward()
         assert kernel_calls(events) == expected, (stage, kernel_calls(events))
         # A reentrant checkpoint holds on to its arguments, among which is a shared selection.
-        assert not live_indices() or (reentrant and model_type == "glm_moe_dsa")
+        assert live_indices() == (selects and reentrant and model_type == "glm_moe_dsa"), stage
 
 
 @pytest.mark.parametrize("stage", ["dense", "sparse"])
@@ -140,7 +141,7 @@ def test_a_checkpointed_indexer_gets_the_same_gradients_in_half_precision(stage,
 @pytest.mark.parametrize("stage", ["dense", "sparse", "frozen"])
 @pytest.mark.parametrize("case", ["second backward", "selective", "inner unit"])
 @on_ranks(1)
-def test_checkpointed_layers_that_must_compute_their_loss_again(stage, case):
+def test_gradients_match_when_a_checkpointed_layer_must_compute_its_loss_again(stage, case):
     mesh, model, documents = init_mesh(), tiny_model(), random_documents([31])
     expected = one_process(model, documents, stage)
     saving_matmuls = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
@@ -175,7 +176,7 @@ def test_a_checkpoint_around_all_layers_recomputes_their_attention_in_stage_dens
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("stage", ["base", "dense", "sparse"])
 @on_ranks(2)
-def test_refetched_keys(model_type, stage):
+def test_refetched_keys_are_freed_after_forward_and_come_back_a_layer_ahead(model_type, stage):
     mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([41, 12])
     expected = one_process(model, documents, stage, 3, 3)
     parallelize(model, mesh, stage=stage, refetch_keys=True)

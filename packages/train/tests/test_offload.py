@@ -26,6 +26,7 @@ def test_offloaded_microbatches_have_the_gradients_of_one_process(stage, cp, ep)
         for loss in losses:
             loss.backward()
     pretend.assert_same_collectives(log)
+    assert log.pinned_peak > 0
     assert not [event for event in log.waits + log.pageable if "host_store" in event.site]
     found = {name: whole(p.grad).cpu() for name, p in model.named_parameters() if p.grad is not None}
     assert found.keys() == expected.keys()

@@ -13,13 +13,13 @@ from tests.support.events import recorded_events
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import TOPK, VOCABULARY, IndexerTap, packed, random_documents, tiny_model
 
-PRODUCTS = ("aten::mm", "aten::bmm", "aten::addmm")
+MATMULS = ("aten::mm", "aten::bmm", "aten::addmm")
 
 
 def overlapped(events, start, wait):
-    """For each transfer, whether a matrix product ran between its start and its wait."""
+    """For each transfer, whether a matmul ran between its start and its wait."""
     starts, waits = ([n for n, name in enumerate(events) if name == f"longshard::gather.{w}"] for w in (start, wait))
-    return [any(name in PRODUCTS for name in events[a:b]) for a, b in zip(starts, waits, strict=True)]
+    return [any(name in MATMULS for name in events[a:b]) for a, b in zip(starts, waits, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_dense_backward_multiplies_only_for_the_indexers(checkpointed_embedding)
     loss = parallelize(model, mesh, stage="dense")(**shard_batch(packed(random_documents([20])), mesh)).loss
     with recorded_events() as events:
         loss.backward()
-    assert sum(name in PRODUCTS for name in events) == 3 * len(model.model.layers)  # wq_b, wk and weights_proj
+    assert sum(name in MATMULS for name in events) == 3 * len(model.model.layers)  # wq_b, wk and weights_proj
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
@@ -78,21 +78,21 @@ def test_bf16_keeps_routers_and_head_weights_in_fp32(loaded_in_bf16):
     mesh, model, seen = init_mesh(cp=2), tiny_model(), {}
     documents = random_documents([24])
     expected = model(**packed(documents)).loss
-    wide = [name for name, _ in model.named_modules() if name.endswith(("mlp.gate", "weights_proj"))]
+    fp32_modules = [name for name, _ in model.named_modules() if name.endswith(("mlp.gate", "weights_proj"))]
     if loaded_in_bf16:
         model.bfloat16()
-        for name in wide:
+        for name in fp32_modules:
             model.get_submodule(name).float()
     dtypes = {name: p.dtype for name, p in model.named_parameters()}
     policy = None if loaded_in_bf16 else MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     parallelize(model, mesh, stage="dense", mp_policy=policy)
-    for name in [*wide, "lm_head"]:
+    for name in [*fp32_modules, "lm_head"]:
         model.get_submodule(name).register_forward_pre_hook(lambda m, _, name=name: seen.update({name: m.weight.dtype}))
     for stage in ("dense", "sparse"):
         set_stage(model, stage)
         out = model(**shard_batch(packed(documents), mesh))
         out.loss.backward()
-    assert seen == dict.fromkeys(wide, torch.float32) | {"lm_head": torch.bfloat16}
+    assert seen == dict.fromkeys(fp32_modules, torch.float32) | {"lm_head": torch.bfloat16}
     assert {name: p.grad.dtype for name, p in model.named_parameters()} == dtypes
     assert torch.equal(model.model.rotary_emb.inv_freq, tiny_model().model.rotary_emb.inv_freq)
     assert out.lm_loss.item() == pytest.approx(expected.item(), rel=0.05)
@@ -100,13 +100,13 @@ def test_bf16_keeps_routers_and_head_weights_in_fp32(loaded_in_bf16):
 
 @on_ranks(2)
 def test_a_meta_model_gets_its_rope_frequencies():
-    mesh, stock, batch = init_mesh(cp=2), tiny_model(), packed(random_documents([20]))
+    mesh, reference, batch = init_mesh(cp=2), tiny_model(), packed(random_documents([20]))
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(stock.config)
+        model = AutoModelForCausalLM.from_config(reference.config)
     parallelize(model, mesh).to_empty(device="cpu")
     model.model.rotary_emb.inv_freq.fill_(3.0)
     model.load_state_dict(parallelize(tiny_model(), mesh).state_dict())
-    assert model(**shard_batch(batch, mesh)).lm_loss.item() == pytest.approx(stock(**batch).loss.item(), rel=1e-5)
+    assert model(**shard_batch(batch, mesh)).lm_loss.item() == pytest.approx(reference(**batch).loss.item(), rel=1e-5)
 
 
 @on_ranks(2)
@@ -119,7 +119,7 @@ def test_a_stage_drops_the_gradients_of_what_it_freezes():
 
 
 @on_ranks(2)
-def test_stages_after_wrapping_freezing_and_inference():
+def test_set_stage_works_after_wrapping_freezing_and_inference():
     mesh = init_mesh(cp=2)
     model, micro = parallelize(tiny_model(), mesh), shard_batch(packed(random_documents([9])), mesh)
     apply_activation_checkpointing(model, check_fn=lambda module: module in model.model.layers)
@@ -134,11 +134,11 @@ def test_stages_after_wrapping_freezing_and_inference():
 
 @on_ranks(2)
 def test_recall_is_dense_attentions_mass():
-    mesh, stock, documents = init_mesh(cp=2), tiny_model(), random_documents([25, 4, 12])
-    stock.set_attn_implementation("eager")
-    with IndexerTap(stock, dense=True) as tap, torch.no_grad():
+    mesh, reference, documents = init_mesh(cp=2), tiny_model(), random_documents([25, 4, 12])
+    reference.set_attn_implementation("eager")
+    with IndexerTap(reference, dense=True) as tap, torch.no_grad():
         for document in documents:
-            stock(input_ids=document["input_ids"][None])
+            reference(input_ids=document["input_ids"][None])
     shares = [
         (mass[indices[row, :TOPK]].sum(), TOPK / (row + 1), mass[row + 1 - TOPK :].sum())
         for _, indices, probabilities in tap.records
@@ -148,11 +148,16 @@ def test_recall_is_dense_attentions_mass():
     model = parallelize(tiny_model(), mesh, stage="dense")
     recall = indexer_recall(model, shard_batch(packed(documents), mesh))
     assert list(recall) == pytest.approx(torch.tensor(shares).mean(0).tolist(), rel=1e-4)
-    assert indexer_recall(model, shard_batch(packed(documents[1:2]), mesh)) is None
 
 
 @on_ranks(2)
-def test_what_parallelize_refuses():
+def test_there_is_no_recall_if_no_query_sees_more_than_top_k_keys():
+    model = parallelize(tiny_model(), mesh := init_mesh(cp=2), stage="dense")
+    assert indexer_recall(model, shard_batch(packed(random_documents([4])), mesh)) is None
+
+
+@on_ranks(2)
+def test_parallelize_refuses_bad_input_with_the_reason():
     mesh = init_mesh(cp=2)
     gemma = AutoConfig.for_model("gemma", hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=8)
     dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
@@ -172,6 +177,9 @@ def test_what_parallelize_refuses():
     ]:
         with pytest.raises(ValueError, match=message):
             parallelize(model, **({"mesh": mesh} | options))
+
+
+def test_set_stage_refuses_a_model_that_is_not_parallelized():
     with pytest.raises(ValueError, match="through parallelize"):
         set_stage(tiny_model(), "dense")
 
@@ -194,22 +202,39 @@ def test_a_refused_call_leaves_the_model_usable():
     assert all(isinstance(p, torch.distributed.tensor.DTensor) for p in model.parameters())
     model(**micro).loss.backward()
     assert all(p.grad is not None for p in model.parameters())
+
+
+@on_ranks(1)
+def test_a_loss_function_that_would_not_be_called_is_refused():
+    model = parallelize(tiny_model(), mesh := init_mesh())
     model.loss_function = lambda *_, **__: 0
     with pytest.raises(ValueError, match="loss_function"):
-        model(**micro)
+        model(**shard_batch(packed(random_documents([12])), mesh))
+
+
+@on_ranks(1)
+def test_every_value_of_a_micro_batch_can_be_moved_to_the_device():
+    model = parallelize(tiny_model(), mesh := init_mesh())
+    micro = shard_batch(packed(random_documents([12])), mesh)
+    assert model(**{name: value.to("cpu") for name, value in micro.items()}).loss == model(**micro).loss
 
 
 @on_ranks(2)
-def test_habits_from_one_device(tmp_path):
-    mesh = init_mesh(cp=2)
-    model = parallelize(tiny_model(tie_word_embeddings=True), mesh)
-    micro = shard_batch(packed(random_documents([12])), mesh)
-    model(**{name: value.to("cpu") for name, value in micro.items()}).loss.backward()
+def test_save_pretrained_points_to_export_pretrained_and_writes_nothing(tmp_path):
     with pytest.raises(ValueError, match="export_pretrained"):
-        model.save_pretrained(tmp_path / "saved")
+        parallelize(tiny_model(), init_mesh(cp=2)).save_pretrained(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+@on_ranks(1)
+def test_a_sharded_embedding_cannot_be_resized():
     with pytest.raises(ValueError, match="before parallelize"):
-        model.resize_token_embeddings(70)
+        parallelize(tiny_model(), init_mesh()).resize_token_embeddings(70)
+
+
+@on_ranks(2)
+def test_an_adapter_that_is_added_after_parallelize_is_refused():
+    model = parallelize(tiny_model(tie_word_embeddings=True), mesh := init_mesh(cp=2))
     adapted = get_peft_model(model, LoraConfig(target_modules=["o_proj"]))
     with pytest.raises(ValueError, match=r"lora_A.default.weight was added after parallelize"):
-        adapted(**micro)
+        adapted(**shard_batch(packed(random_documents([12])), mesh))

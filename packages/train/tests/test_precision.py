@@ -9,7 +9,7 @@ from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, shard_batch
 from longshard.train.parallel.units import default_precision
 from tests.support.compare import relative_error, whole
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages
 from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, random_documents, tiny_model
 
@@ -21,18 +21,15 @@ def joined(gradients):
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("stage", ["base", "dense", "sparse"])
 @on_ranks(2)
-def test_bf16_gradients_are_as_close_to_fp32_as_stock_ones(model_type, stage, tmp_path):
+def test_bf16_gradients_are_as_close_to_fp32_as_those_of_transformers(model_type, stage, tmp_path):
     # Enough tokens that the few routing and top-k choices which rounding flips average out.
     mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([90, 120, 70, 110, 100])
-    if mesh.get_rank() == 0:
-        model.save_pretrained(tmp_path)
-    torch.distributed.barrier()
-    stock = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    exact, theirs = (joined(one_process(m, documents, stage).gradients.values()) for m in (model, stock))
+    on_first_rank(model.save_pretrained, tmp_path)
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    exact, theirs = (joined(one_process(m, documents, stage).gradients.values()) for m in (model, reference))
     parallelize(model, mesh, stage=stage, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     model(**shard_batch(packed(documents), mesh)).loss.backward()
     ours = joined(p.grad for p in model.parameters())
-    print(f"{model_type} {stage}: ours {relative_error(ours, exact):.4f}, stock {relative_error(theirs, exact):.4f}")
     assert relative_error(ours, exact) <= 1.5 * relative_error(theirs, exact)
 
 
@@ -45,7 +42,7 @@ def test_a_data_rank_with_only_short_documents_runs_the_same_collectives(checkpo
 
 
 @on_ranks(2)
-def test_stage_frozen_in_bf16_with_short_documents_on_one_data_rank():
+def test_the_bf16_loss_matches_with_short_documents_on_one_data_rank():
     mesh, model, documents = init_mesh(), tiny_model(), random_documents([TOPK, 200])
     expected = one_process(model, documents, "frozen")
     parallelize(model, mesh, stage="frozen", mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))

@@ -39,6 +39,6 @@ def test_backward_gathers_each_layer_ahead_and_nothing_in_vain(offload, compress
             for kind in ("all_gather", "all_gather_copy_out")
         )
         assert started == used, stage
-        assert stage != "dense" or not any("experts" in name for name in started)
+        assert any("experts" in name for name in started) == (stage != "dense"), stage
         gathered = events.index("FSDP::all_gather (model.layers.0)")
         assert gathered < events.index("FSDP::post_backward_reshard (model.layers.1)"), stage

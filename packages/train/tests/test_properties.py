@@ -50,10 +50,10 @@ def divisor(rng, number):
     return rng.choice([size for size in range(1, number + 1) if number % size == 0])
 
 
-def away_from_the_kink(model, documents, stage):
-    """One process's result, for weights at which the indexers' ReLU has a derivative beyond doubt.
+def reference_away_from_relus_kink(model, documents, stage):
+    """Return one process's result, after nudging the weights until no input of the indexers' ReLU is near zero.
 
-    The stock indexer rounds to fp32. A product that this takes across zero switches a whole term of the gradient.
+    transformers' indexer rounds to fp32. If that flips a logit's sign, a whole term of the gradient switches on or off.
     """
     while True:
         with mock.patch("torch.nn.functional.relu", wraps=torch.relu) as relu:
@@ -120,7 +120,7 @@ def check_case(seed, ranks, mesh_of):
         # In fp32, an indexer's gradient for a document of one or two tokens is all rounding.
         model.double().set_experts_implementation("eager")
     skew_and_chunk_experts(random.Random(-seed), model)
-    expected = away_from_the_kink(model, documents, stage)
+    expected = reference_away_from_relus_kink(model, documents, stage)
 
     if rng.random() < 0.4:
         model.activation_checkpointing_enable({"use_reentrant": rng.random() < 0.5})

@@ -30,15 +30,23 @@ class Olmo2Attention(GroupedAttention):
 OLMO2 = replace(grouped_spec("olmo2", Olmo2Attention, grouped_sizes), paths=ModulePaths(branch_starts=()))
 
 
-@on_ranks(2)
-def test_a_registered_type_trains_exports_and_loads(tmp_path):
-    mesh, documents, model = init_mesh(cp=2), random_documents([29, 4, 17]), tiny_model("olmo2", eos_token_id=1)
+@on_ranks(1)
+def test_an_unknown_type_is_refused_with_a_pointer_to_register():
     with pytest.raises(UserError, match=r"not 'olmo2'.*register"):
-        parallelize(model, mesh)
-    register(OLMO2)
-    check_stages(model, mesh, documents)
+        parallelize(tiny_model("olmo2", eos_token_id=1), init_mesh())
 
-    export_pretrained(model, tmp_path)
+
+@on_ranks(2)
+def test_a_registered_types_gradients_match_in_every_stage():
+    register(OLMO2)
+    check_stages(tiny_model("olmo2", eos_token_id=1), init_mesh(cp=2), random_documents([29, 4, 17]))
+
+
+@on_ranks(2)
+def test_a_registered_types_export_loads_in_longshard_and_in_transformers(tmp_path):
+    register(OLMO2)
+    mesh, documents = init_mesh(cp=2), random_documents([29, 4, 17])
+    export_pretrained(model := parallelize(tiny_model("olmo2", eos_token_id=1), mesh, stage="frozen"), tmp_path)
     micro = shard_batch(packed(documents), mesh)
     assert_near(load_pretrained(tmp_path, mesh, stage="frozen")(**micro).lm_loss, model(**micro).lm_loss, 1e-6)
     input_ids = documents[0]["input_ids"][None]

@@ -43,10 +43,10 @@ class Run(NamedTuple):
     ep: int = 256
     replicas: int = 1
     tokens: int = 16384
-    """On each rank."""
+    """The tokens on each rank."""
     documents: int = 1
     popular: float = 1.0
-    """The tokens of this rank's first expert, over the mean."""
+    """The load of this rank's first expert, divided by the mean load."""
     device_type: str = "cuda"
     """Whose kernels it takes: a GPU's, or with `"npu"` Ascend's."""
     lora: int = 0
@@ -54,13 +54,13 @@ class Run(NamedTuple):
     options: tuple[tuple[str, object], ...] = ()
     """More keywords for `parallelize`. Activation checkpointing is on unless they turn it off."""
     changes: tuple[tuple[str, object], ...] = ()
-    """To the type's default config."""
+    """The changes to the type's default config."""
 
     def lengths(self):
         return [len(part) for part in torch.arange(self.tokens * self.cp).chunk(self.documents)]
 
     def fullest_rank(self):
-        """The one that fetches the most keys."""
+        """Return the rank that fetches the most keys."""
         sizes = FetchPlan.visible(Assignment.balanced(self.tokens * self.cp, self.cp, self.lengths())).sizes
         return sizes.index(max(sizes))
 

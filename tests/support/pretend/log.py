@@ -28,23 +28,23 @@ class Collective(NamedTuple):
     """The group's members. Empty on the host."""
     dtype: torch.dtype | None
     sent: float
-    """The bytes that this rank sends to others, at the least."""
+    """The minimum number of bytes that this rank sends to others."""
     on_host: bool
 
 
 class Stalls(NamedTuple):
     host_collectives: int
-    """In all layers together."""
+    """The collectives between hosts, in all layers together."""
     waits_in_a_layer: int
-    """The most in any layer's forward."""
+    """The most host waits in any one layer's forward."""
     waits_in_backward: int
-    """Recomputation included."""
+    """The host waits in backward, recomputation included."""
 
 
 @dataclass
 class Log:
     launches: Counter = field(default_factory=Counter)
-    """By operator, or by Triton kernel."""
+    """The kernel launches, counted by operator or by Triton kernel."""
     waits: list[Event] = field(default_factory=list)
     """Each time that the host waited for the device."""
     pageable: list[Event] = field(default_factory=list)

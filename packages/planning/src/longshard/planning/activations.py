@@ -163,7 +163,7 @@ def _checkpoint_bytes(job: Job, layer: LayerInfo) -> float:
     if not (job.stage.trains_indexers and layer.owns_indexer):
         return residual_bytes(job)
     # So that its loss runs once, it keeps the gradients of the index key, of the head weights, and of the index
-    # query's projection. Under LoRA that is an adapter, unless the indexer was added and trains whole.
+    # query's projection. Under LoRA that is an adapter, unless the indexer was added and trains in full.
     sizes = job.sizes
     projection = sizes.index_heads * sizes.index_dim * (sizes.query_latent or sizes.hidden)
     by_token = job.tokens * (job.itemsize * sizes.index_dim + 4 * sizes.index_heads)

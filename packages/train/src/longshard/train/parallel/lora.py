@@ -150,7 +150,7 @@ def check_adapter(model: PreTrainedModel) -> None:
         if name.endswith(spec.block_diagonal_modules):
             raise UserError(f"{name} is block-diagonal, and an adapter is not. Leave it out of the targets.")
         if is_indexer(name) and has_added_indexers(model.config):
-            raise UserError(f"{name} is part of an added indexer, which trains whole. Leave it out of the targets.")
+            raise UserError(f"{name} is part of an added indexer, which trains in full. Leave it out of the targets.")
         # A recomputed layer skips the indexer, which would shift every later dropout mask.
         if (name.endswith(spec.weight_only_modules) or is_indexer(name)) and any(
             config.lora_dropout for config in configs.values()
