@@ -1,6 +1,7 @@
 import errno
 import json
 import multiprocessing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,17 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import UserError
-from longshard.models import build_on_meta, convert, from_pretrained, read_config, spec_of
+from longshard.models import (
+    GroupedAttention,
+    build_on_meta,
+    convert,
+    from_pretrained,
+    grouped_sizes,
+    grouped_spec,
+    read_config,
+    registry,
+    spec_of,
+)
 from longshard.models.converting import conversion
 from longshard.models.indexer import has_added_indexers
 from longshard.models.weight_files import WeightFiles
@@ -123,6 +134,23 @@ def test_an_fp8_config_says_that_the_new_indexers_are_not_quantized(tmp_path):
     assert "model.layers.1.self_attn.indexer" in config.quantization_config["modules_to_not_convert"]
 
 
+@torch.no_grad()
+def similarity_to_attention(folder):
+    """The cosine between the first layer's index logits and its attention logits, after `save_converted(folder)`."""
+    model = from_pretrained(folder / "sparse")
+    spec, dense = spec_of(model.config), AutoModelForCausalLM.from_pretrained(folder / "dense")
+    dense.set_attn_implementation("eager")
+    norm = getattr(model.model.layers[0], "input_layernorm", torch.nn.Identity())
+    hidden = norm(model.model.embed_tokens(IDS[:1]))
+    angles = model.model.rotary_emb(hidden, torch.arange(30)[None])
+    steps = spec.attention(model.model.layers[0].self_attn, hidden, angles)
+    steps.queries()
+    found = torch.einsum("snd,td->nst", steps.index_query()[0][0], steps.index_key()[0, :, 0])
+    expected = dense.model.layers[0].self_attn(hidden, position_embeddings=angles, attention_mask=None)[1][0].log()
+    found, expected = ((logits - logits.mean(2, keepdim=True)).flatten() for logits in (found, expected))
+    return torch.cosine_similarity(found, expected, 0)
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
@@ -131,20 +159,32 @@ def test_an_fp8_config_says_that_the_new_indexers_are_not_quantized(tmp_path):
         *((name, {"rope_interleave": pairs}) for name in ("deepseek_v3", "youtu") for pairs in (True, False)),
     ],
 )
-@torch.no_grad()
 def test_a_wide_enough_indexer_starts_with_the_logits_of_attention(tmp_path, model_type, changes):
     """It has a head for each of attention's, and room for all of the keys. Norms and noise leave a small error."""
-    model = from_pretrained(save_converted(tmp_path, model_type, changes, index_heads=4, index_dim=32))
-    spec, dense = spec_of(model.config), AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
-    dense.set_attn_implementation("eager")
-    hidden = model.model.layers[0].input_layernorm(model.model.embed_tokens(IDS[:1]))
-    angles = model.model.rotary_emb(hidden, torch.arange(30)[None])
-    steps = spec.attention(model.model.layers[0].self_attn, hidden, angles)
-    steps.queries()
-    found = torch.einsum("snd,td->nst", steps.index_query()[0][0], steps.index_key()[0, :, 0])
-    expected = dense.model.layers[0].self_attn(hidden, position_embeddings=angles, attention_mask=None)[1][0].log()
-    found, expected = ((logits - logits.mean(2, keepdim=True)).flatten() for logits in (found, expected))
-    assert torch.cosine_similarity(found, expected, 0) > 0.9
+    save_converted(tmp_path, model_type, changes, index_heads=4, index_dim=32)
+    assert similarity_to_attention(tmp_path) > 0.9
+
+
+def register_for_this_test(monkeypatch, model_type, sizes=grouped_sizes):
+    monkeypatch.setitem(registry._SPECS, model_type, grouped_spec(model_type, GroupedAttention, sizes))
+    monkeypatch.setitem(SHAPES, model_type, SHAPES["qwen2"] | {"pad_token_id": None})
+
+
+@pytest.mark.parametrize("model_type", ["olmo2", "olmo"], ids=["norms over all heads", "norms without weights"])
+def test_an_indexer_imitates_attention_in_a_registered_type_with_other_norms(tmp_path, monkeypatch, model_type):
+    register_for_this_test(monkeypatch, model_type)
+    save_converted(tmp_path, model_type, index_heads=4, index_dim=32)
+    assert similarity_to_attention(tmp_path) > 0.9
+
+
+def test_under_partial_rope_an_indexer_imitates_the_rotated_channels(tmp_path, monkeypatch):
+    register_for_this_test(monkeypatch, "stablelm", lambda config: replace(grouped_sizes(config), rope=4))
+    dense = save_dense(tmp_path / "dense", "stablelm", head_dim=8, partial_rotary_factor=0.5)
+    weights = load_file(dense / "model.safetensors")
+    weights["model.layers.0.self_attn.q_proj.weight"].view(4, 8, -1)[:, 4:] = 0  # only rotated channels count
+    save_file(weights, dense / "model.safetensors", {"format": "pt"})
+    convert(dense, tmp_path / "sparse", index_heads=4, index_dim=8)
+    assert similarity_to_attention(tmp_path) > 0.9
 
 
 @pytest.mark.parametrize(("heads", "dim"), [(1, 2), (3, 10), (9, 80)])

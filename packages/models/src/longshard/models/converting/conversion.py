@@ -67,8 +67,8 @@ def convert(
         topk: The number of keys that each query attends to.
         index_heads: The number of an indexer's query heads. For grouped queries, the default is a quarter of
             attention's heads, but at least 4. For latent attention it is 32.
-        index_dim: An indexer's head dimension. For grouped queries, the default is that of attention, but at most 128.
-            For latent attention it is 128.
+        index_dim: An indexer's head dimension. For grouped queries, the default is the number of channels that RoPE
+            rotates in attention, but at most 128. For latent attention it is 128.
         seed: The seed of the small random part of the indexers' weights.
 
     Returns:
@@ -165,5 +165,11 @@ def _indexer_weights(
         layer, _, name = key.partition(".self_attn.indexer.")
         yield initial(layer)[name].to(dtype)
 
-    dtype = DTYPES[files.entries["model.norm.weight"].dtype]  # no checkpoint quantizes its norms
+    dtype = _unquantized_dtype(files)
     return [Item(key, shape, dtype, chunks(key)) for key, shape in shapes.items()]
+
+
+def _unquantized_dtype(files: WeightFiles) -> torch.dtype:
+    """Return the last norm's dtype or, if that norm has no weight, the first among the unquantized weights."""
+    stored = (files.entries[key].dtype for key in ("model.norm.weight", *files.entries) if key in files.entries)
+    return next(DTYPES[name] for name in stored if name in DTYPES and DTYPES[name].is_floating_point)

@@ -32,14 +32,20 @@ def grouped_indexer(
     The biases of attention are left out. They can be far larger than the rest, and make every logit negative, which
     the ReLU would turn into zero.
     """
-    sizes, gain = spec_of(config).sizes(config), _read(files, f"{layer}.input_layernorm")
+    sizes, input_norm = spec_of(config).sizes(config), f"{layer}.input_layernorm"
+    # Some types have their norms after attention, or norms without weights.
+    gain = _read(files, input_norm) if f"{input_norm}.weight" in files.entries else torch.ones(sizes.hidden)
+    head_dim = sizes.query // sizes.heads
 
     def head(side: str, number: int) -> Tensor:
         """Read one head's weight as `[frequencies, hidden]`. Each pair of channels in RoPE is one complex number."""
-        rows = _read(files, f"{layer}.self_attn.{side}_proj", number, sizes.rope)
+        rows = _read(files, f"{layer}.self_attn.{side}_proj", number, head_dim)
         if f"{layer}.self_attn.{side}_norm.weight" in files.entries:
-            rows = rows * _read(files, f"{layer}.self_attn.{side}_norm")[:, None] / _rms(rows * gain)
-        return torch.complex(*rows.chunk(2))
+            gains = _read(files, f"{layer}.self_attn.{side}_norm").view(-1, head_dim, 1)
+            # A norm over all heads together has gains for each, and divides them all by the same number.
+            rows = rows * gains[0] / _rms(rows * gain) if len(gains) == 1 else rows * gains[number]
+        # The indexer rotates all its channels, so it cannot imitate those that attention does not rotate.
+        return torch.complex(*rows[: sizes.rope].chunk(2))
 
     # Mixing key heads commutes with RoPE only within a frequency, so each frequency has its own components.
     keys = torch.stack([head("k", group) for group in range(sizes.key_heads)], 1)  # [frequencies, G, hidden]
