@@ -1,6 +1,5 @@
 """The estimates beside real steps. `tools/benchmark plans` and `cluster` compare them at larger sizes."""
 
-
 import pytest
 import torch
 

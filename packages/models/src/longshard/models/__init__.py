@@ -6,6 +6,7 @@ from .grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, gr
 from .inference import from_pretrained
 from .latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
 from .registry import model_types, register, require_indexers, spec_of
+from .rope import rotate_halves, rotate_pairs
 from .sizes import Sizes
 from .spec import Layer, ModelSpec, ModulePaths, MoE, is_indexer
 from .yarn import extend_context
@@ -34,5 +35,7 @@ __all__ = [
     "read_config_as_saved",
     "register",
     "require_indexers",
+    "rotate_halves",
+    "rotate_pairs",
     "spec_of",
 ]

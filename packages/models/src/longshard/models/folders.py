@@ -31,6 +31,7 @@ _SECONDS_TO_APPEAR = 10
 _MODEL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, INDEX, SINGLE, "model-*-of-*.safetensors", ADAPTER_WEIGHTS),
     *(indexer_files.SETTINGS, indexer_files.WEIGHTS, "generation_config.json"),
+    *("base_config/config.json", "base_config/README.md"),  # of an adapter that was trained with an extended context
 )
 """A model's files. Old ones are removed in this order, and new ones are added in the reverse order.
 

@@ -145,8 +145,7 @@ def latent_spec(model_type: str, rotate_indexer: Rotation, steps: type[LatentAtt
     Args:
         model_type: The `model_type` of its config.
         rotate_indexer: Called with the indexer's query or key, `[B, S, heads, index_dim]`, and the rotary embedding's
-            output. It returns that tensor after RoPE. `longshard.models.rope` has the two usual ones: `rotate_halves`
-            and `rotate_pairs`.
+            output. It returns that tensor after RoPE. The usual ones are `rotate_halves` and `rotate_pairs`.
         steps: `LatentAttention` or a subclass of it.
 
     Returns:
