@@ -27,7 +27,7 @@ class Indexer(nn.Module):
         self.wq = nn.Linear(hidden, self.n_heads * self.head_dim, bias=False, device=device, dtype=dtype)
         self.wk = nn.Linear(hidden, self.head_dim, bias=False, device=device, dtype=dtype)
         self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6, device=device, dtype=dtype)
-        # Unlike DeepSeek's it has a bias, so that a head that imitates attention can count positively from the start.
+        # Unlike DeepSeek's, this projection has a bias, so that the head weights can start out positive.
         self.weights_proj = nn.Linear(hidden, self.n_heads, device=device, dtype=at_least_fp32)
 
     def key(self, hidden: Tensor, angles: Angles) -> Tensor:
@@ -65,7 +65,7 @@ def has_added_indexers(config: PreTrainedConfig) -> bool:
 
 
 def add_indexers(model: PreTrainedModel) -> None:
-    """Give each attention layer that has none an indexer with random weights, if the model's config asks for them."""
+    """Add randomly initialized indexers to the layers that lack one, if the model's config asks for them."""
     for name, attention in list(model.named_modules()) if has_added_indexers(model.config) else ():
         if name.endswith(".self_attn") and not hasattr(attention, "indexer"):
             # The model's dtype is its embedding's. Attention's own weights may be quantized.

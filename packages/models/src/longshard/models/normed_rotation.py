@@ -39,7 +39,7 @@ class _NormedRotation(torch.autograd.Function):
     def backward(ctx: _Context, d_output: Tensor) -> tuple[Tensor, None, None, None]:
         output, inverse_rms, cos, sin = ctx.saved_tensors
         cos, sin = cos.to(inverse_rms.dtype), sin.to(inverse_rms.dtype)
-        # RoPE's inverse is its transpose over this gain, which YaRN and rounding both move away from 1.
+        # RoPE's inverse is its transpose divided by this gain. YaRN and rounding both move the gain away from 1.
         gain = (cos.square() + sin.square())[:, :, None]
         d_heads, rotary = torch.empty_like(output), slice(-cos.shape[-1], None)
         for rows in token_pieces(output):

@@ -75,7 +75,7 @@ def write_together(
     """
     plan = WritePlan(group.rank(), group.size(), ranks_sharing(group, folder), items, single_files)
     rank, ranks, files = group.rank(), group.size(), _LocalFiles(folder, plan.own_files)
-    # At each distance, every rank sends to the one that far after it.
+    # The exchange is a ring shift: for each `distance`, rank `r` sends to rank `r + distance`.
     outgoing = [list(_messages(plan.sent[(rank + distance) % ranks])) for distance in range(1, ranks)]
     rounds = [max(counts) for counts in agree(group, {}, list(map(len, outgoing)))]
     with failing_together(group):

@@ -80,7 +80,7 @@ def file_header(items: Sequence[TensorHeader]) -> tuple[bytes, dict[str, int]]:
     """Return the header of a file with these tensors, and the offset in the file at which each tensor starts."""
     names, starts, end = {dtype: name for name, dtype in DTYPES.items()}, dict[str, int](), 0
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    for item in sorted(items, key=lambda item: -item.dtype.itemsize):  # widest first, so that every tensor is aligned
+    for item in sorted(items, key=lambda item: -item.dtype.itemsize):  # this order aligns every tensor
         starts[item.key], end = end, end + item.size
         entries[item.key] = {"dtype": names[item.dtype], "shape": item.shape, "data_offsets": [starts[item.key], end]}
     text = json.dumps(entries).encode()

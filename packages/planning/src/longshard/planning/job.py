@@ -90,7 +90,7 @@ class Weights:
         # A tied parameter is listed once, so only the first module that asks gets it.
         unclaimed = {parameter: name for name, parameter in model.named_parameters()}
         routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
-        fp32 = {module for name, module in model.named_modules() if spec.stays_fp32(name)}
+        fp32 = spec.fp32_parts(model)
 
         def claim(module: nn.Module) -> tuple[ParameterInfo, ...]:
             own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]

@@ -30,9 +30,9 @@ class _Block(NamedTuple):
     """Its own FSDP unit, followed by that of its experts if they are split."""
     activations: Activations
     reduces_router: bool = False
-    """Whether its router is a unit too, whose reduction frees the buffer of the one before."""
+    """Whether its router is an FSDP unit too. Reducing that one frees the previous unit's gradient buffer."""
     gathers_indexer: bool = False
-    """Whether its indexer's head weights are a unit too, whose arrival frees the buffer of the one before."""
+    """Whether its indexer's head weights are an FSDP unit too. Gathering that one frees the previous gather buffer."""
 
 
 class _Tracker:
@@ -86,18 +86,18 @@ def peak_memory(job: Job) -> Memory:
 
 
 def _forward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Memory]:
-    # A tied embedding is in the root's unit, which stays whole.
+    # A tied embedding is in the root's unit, which stays unsharded.
     tied = 0 if job.weights.head else tracker.gathered(blocks[0].units[0])
     for block in blocks:
         own, *experts = block.units
-        # A unit's buffer is freed when the next unit arrives.
-        whole = tracker.gathered(own) + (0 if block is blocks[0] else tied)
-        yield tracker.at(whole + tracker.gather_buffer(own), Moment(0))
+        # A unit's gather buffer is freed when the next unit is gathered.
+        unsharded = tracker.gathered(own) + (0 if block is blocks[0] else tied)
+        yield tracker.at(unsharded + tracker.gather_buffer(own), Moment(0))
         for moment in block.activations.forward:
             if experts and moment.in_mlp:
-                yield tracker.at(whole + tracker.gather_buffer(experts[0]) + tracker.gathered(experts[0]), moment)
+                yield tracker.at(unsharded + tracker.gather_buffer(experts[0]) + tracker.gathered(experts[0]), moment)
             else:
-                yield tracker.at(whole + (0 if block.gathers_indexer else tracker.gather_buffer(own)), moment)
+                yield tracker.at(unsharded + (0 if block.gathers_indexer else tracker.gather_buffer(own)), moment)
         tracker.kept += block.activations.kept + block.activations.selection
         tracker.keys += block.activations.kept_keys
 
@@ -108,18 +108,18 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
         own, *experts = block.units if job.stage.trains_model else block.units[:1]
         if not job.stage.trains_model and (earlier is None or block is blocks[-1]):
             continue  # backward does not reach it
-        ahead = tracker.gather_buffer(earlier.units[0]) if earlier else 0
+        prefetched = tracker.gather_buffer(earlier.units[0]) if earlier else 0
         if earlier is blocks[0] and (is_tied or not job.stage.trains_model):
-            ahead = 0  # the embedding is whole already, or backward does not reach it
-        # A tied embedding arrives for the head's backward, and stays whole, with its gradient, until its own.
-        whole = tracker.gathered(own) + (
+            prefetched = 0  # the embedding is unsharded already, or backward does not reach it
+        # A tied embedding is gathered for the head's backward. It and its gradient stay unsharded until its own.
+        unsharded = tracker.gathered(own) + (
             itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0
         )
-        arriving = sum(map(tracker.gather_buffer, [own, *experts])) + sum(map(tracker.gathered, experts))
+        gathering = sum(map(tracker.gather_buffer, [own, *experts])) + sum(map(tracker.gathered, experts))
         if is_tied and block is blocks[-1]:
-            arriving = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
-        # The weights arrive in one buffer and are copied out. gloo gathers into one more of its own.
-        yield tracker.at(reducing + whole + max(arriving, ahead * (2 if job.on_cpu else 1)), Moment(0))
+            gathering = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
+        # The weights are gathered into one buffer and then copied out. gloo uses one more buffer of its own.
+        yield tracker.at(reducing + unsharded + max(gathering, prefetched * (2 if job.on_cpu else 1)), Moment(0))
         tracker.kept -= block.activations.kept
         tracker.keys -= block.activations.kept_keys
 
@@ -127,14 +127,14 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
         after_mlp = 0 if block.reduces_router else 4 * experts[0].trained if experts else reducing
         for moment in block.activations.backward or [Moment(0, 0, itemsize * own.trained)]:
             others = reducing + sum(map(tracker.gathered, experts)) if moment.in_mlp else after_mlp
-            yield tracker.at(whole + ahead + others, moment)
+            yield tracker.at(unsharded + prefetched + others, moment)
 
         # Each unit's gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
         for unit in [*experts, own]:
             tracker.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
             copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else unit.itemsize
-            held = whole - tracker.gathered(own) * (unit is own)
-            yield tracker.at(held + ahead + (4 + copies) * unit.trained, Moment(0))
+            held = unsharded - tracker.gathered(own) * (unit is own)
+            yield tracker.at(held + prefetched + (4 + copies) * unit.trained, Moment(0))
         # The module that joins the streams is a unit too, whose reduction frees the head's buffer.
         joins = block is blocks[-1] and job.sizes.streams > 1 and itemsize < 4
         reducing = 0 if joins else 4 * own.trained

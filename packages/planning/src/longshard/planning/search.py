@@ -12,7 +12,7 @@ from .timing import Speeds, micro_batch_time
 from .traffic import traffic
 
 USABLE = 0.9
-"""The share of a memory that a job may take. The runtime, its buffers and fragmentation take the rest."""
+"""The share of a device's or a host's memory that a job may use. The rest is left for the runtime and fragmentation."""
 
 
 class Capacity(NamedTuple):

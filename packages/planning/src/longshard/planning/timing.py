@@ -29,7 +29,7 @@ class Time(NamedTuple):
     keys: float
     experts: float
     weights: float
-    """Parameters and gradients."""
+    """The wait for parameters and gradients."""
     host_copies: float
 
     @property
@@ -59,8 +59,8 @@ def micro_batch_time(job: Job, speeds: Speeds) -> Time:
     if job.ep > 1:
         # Transfers and compute are pipelined, so the shorter overlaps with the longer except for one chunk.
         waiting = experts - min(experts, counts.routed_experts * seconds_each) * (1 - 1 / dispatch_of(job).chunks)
-    # FSDP's transfers and the host's copies run a layer ahead, so all else that leaves their link free hides them.
-    # Only a few projections overlap with a fetch of keys, so none of that counts as hidden.
+    # FSDP's transfers and the host's copies run a layer ahead, so they overlap with anything that leaves their link
+    # free. Only a few projections overlap with a fetch of keys, so all of its time counts.
     weights = max(0, parameters + gradients + experts - waiting - compute)
     busy = compute + keys + waiting + weights
     return Time(compute, keys, waiting, weights, max(0, host_traffic(job) / speeds.host_link - busy))

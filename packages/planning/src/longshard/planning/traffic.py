@@ -36,7 +36,7 @@ def traffic(job: Job, *, between_machines: bool = False) -> Traffic:
 
 def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
     def ring(ranks: int, stride: int) -> float:
-        """A rank's share of a tensor's bytes. What leaves a machine is spread over its ranks in the group."""
+        """Return the share of a tensor that a rank sends in a ring. A machine's ranks share what leaves it."""
         share, together = (ranks - 1) / ranks, max(1, job.devices_per_machine // stride)
         return share * (together < ranks) / together if between_machines else share
 
@@ -66,7 +66,7 @@ def _experts(job: Job, between_machines: bool) -> float:
         return 0
     staying = min(job.ep, job.devices_per_machine) if between_machines else 1
     rows = job.tokens * dispatch_of(job).rows_per_token * (job.ep - staying) / job.ep
-    # A row goes out with its experts' numbers and weights, and the weights' gradients return.
+    # A token is sent with its experts' indices and weights, and the weights' gradients come back.
     values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
     out = values + 2 * per_token
     backward = 2 * values + per_token + job.checkpointed * out + job.recomputes_mlp_output * values

@@ -86,7 +86,8 @@ def latent_indexer(
     latent_gain = _read(files, f"{attention}.kv_a_layernorm") / _rms((latent * gain).norm(dim=1))
     query_gain = _read(files, f"{attention}.q_a_layernorm")
     order = torch.arange(rope)
-    if interleaved != (config.model_type == "glm_moe_dsa"):  # DeepSeek's indexer rotates halves, and GLM's pairs
+    # RoPE is half-split in DeepSeek's indexer, and interleaved in GLM's.
+    if interleaved != (config.model_type == "glm_moe_dsa"):
         order = order.view((-1, 2) if interleaved else (2, -1)).T.flatten()
 
     def head(number: int) -> tuple[Tensor, Tensor, Tensor]:

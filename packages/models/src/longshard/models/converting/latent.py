@@ -42,7 +42,8 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
     # The two types have different defaults, so the values that the source's file leaves out are written too.
     general = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     shared = {field.name for field in dataclasses.fields(AutoConfig.for_model(model_type))} - general
-    if "rope_parameters" not in settings:  # beside the older keys, an edit of either would leave the other stale
+    # If the file had both this key and the older ones, an edit of either would leave the other stale.
+    if "rope_parameters" not in settings:
         shared.remove("rope_parameters")
         settings["rope_theta"] = dict(source.rope_parameters or {})["rope_theta"]
     settings |= {key: value for key, value in source.to_dict().items() if key in shared}
@@ -53,7 +54,7 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
     if source.model_type == "deepseek_v3":
         dense = min(source.first_k_dense_replace, layers)
         settings["mlp_layer_types"] = ["dense"] * dense + ["sparse"] * (layers - dense)
-    # Servers read this key, where transformers reads the list.
+    # Servers read this key, while transformers reads `mlp_layer_types`.
     settings["first_k_dense_replace"] = [*settings["mlp_layer_types"], "sparse"].index("sparse")
     if quantization := settings.get("quantization_config"):
         if not interleaves(source):

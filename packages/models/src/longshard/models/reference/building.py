@@ -35,7 +35,8 @@ def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
     for name, tensor in model.state_dict().items():
         if name.rpartition(".")[2] == spec.routing_table:  # different experts for each token id
             tensor.copy_(torch.rand(len(tensor), sizes.experts, generator=generator).argsort(1)[:, : tensor.shape[1]])
-        elif name.endswith(".sinks"):  # each weighs about as much as its head's keys together
+        # A sink gets about as much probability as all of its head's keys together.
+        elif name.endswith(".sinks"):
             tensor.normal_(math.log(sizes.topk + sizes.window), 1, generator=generator)
         elif tensor.ndim > 1:
             tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
@@ -56,7 +57,7 @@ def shrink_config(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
     """
     sizes, shares = spec_of(config).sizes(config), "shared" in getattr(config, "indexer_types", ())
     kinds = {name: [*dict.fromkeys(getattr(config, name, None) or ())] for name in ("layer_types", "mlp_layer_types")}
-    # With two indexers before it, a layer that shares a selection can take the wrong one.
+    # A layer that shares a selection gets two indexers before it, so that taking the wrong one would show.
     layers = min(sizes.layers, max(3 if shares else 2, *map(len, kinds.values())))
     has_dense_mlps = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1
     changes: dict[str, object] = {

@@ -130,7 +130,7 @@ class IndexerTap:
             return routing
         self._own.choices.experts[layer], given = own.cpu(), self._given.experts[layer].to(own)
         if (name := self._spec.routing_bias) is None or not hasattr(router, name):
-            # A hash router has no near-ties. It calls no `topk`, and so keeps to its table.
+            # A hash router calls no `topk`, so it still follows its table. It has no near-ties to override.
             with _GivenTopk(given):
                 return route()
         # The bias affects the choice but not the weights. So a large bias for each token forces the given experts.

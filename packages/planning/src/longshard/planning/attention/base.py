@@ -130,7 +130,7 @@ class AttentionCost(ABC):
     def _attended_keys(self) -> float:
         """Return the mean number of keys that a query attends to."""
         document = self.job.longest_document
-        return self._mean_of_first(self.sizes.topk if self.selects else document, document)
+        return self._capped_mean(self.sizes.topk if self.selects else document, document)
 
     def _scored_keys(self) -> float:
         """Return the mean number of keys that the indexer scores for a query."""
@@ -141,10 +141,10 @@ class AttentionCost(ABC):
         return self._attended_keys()
 
     @staticmethod
-    def _mean_of_first(most: int, keys: int) -> float:
-        """The mean of `min(most, n)`, over `n` from 1 to `keys`."""
-        most = min(most, keys)
-        return most - most * (most - 1) / 2 / max(1, keys)
+    def _capped_mean(limit: int, keys: int) -> float:
+        """Return the mean of `min(limit, n)` over `n` from 1 to `keys`."""
+        limit = min(limit, keys)
+        return limit - limit * (limit - 1) / 2 / max(1, keys)
 
     def _gradients(self, queries: int) -> int:
         """Count the gradients of the queries and the output. Sparse kernels let the latter replace the output."""

@@ -96,7 +96,7 @@ class CompressedCost(AttentionCost):
 
     @override
     def _attended_keys(self) -> float:
-        return self._mean_of_first(self._pattern.window, self.job.longest_document) + self._loss_keys()
+        return self._capped_mean(self._pattern.window, self.job.longest_document) + self._loss_keys()
 
     @override
     def _scored_keys(self) -> float:
@@ -104,7 +104,7 @@ class CompressedCost(AttentionCost):
 
     @override
     def _loss_keys(self) -> float:
-        return self._mean_of_first(self.sizes.topk if self.selects else self._entries, self._entries)
+        return self._capped_mean(self.sizes.topk if self.selects else self._entries, self._entries)
 
     @property
     def _slots(self) -> int:

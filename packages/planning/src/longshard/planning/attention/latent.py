@@ -34,7 +34,7 @@ class LatentCost(AttentionCost):
             pieces = itemsize * self._absorbed * piece * (3 + (piece < queries) + on_cpu)
             keys = self.key_values * (itemsize * (1 + (piece < queries)) + 8)
             if self.job.on_npu:
-                # The vendor's kernels compute the output again, and take and return tensors of their own.
+                # Ascend's kernels recompute the output, and need their own copies of the inputs and outputs.
                 pieces += 4 * itemsize * self._absorbed * piece
                 keys += self.key_values * (3 * itemsize + 8)
             return Workspace(gradients + pieces + self._sparse_scratch(piece, self.sizes.topk), keys)

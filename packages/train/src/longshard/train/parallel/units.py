@@ -125,7 +125,7 @@ def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> No
         ]
         return [each for each in trained if isinstance(each, FSDPModule)]
 
-    # The first layer may name itself, which gathers nothing. An empty list would mean the default.
+    # A module with nothing to prefetch names itself, which gathers nothing. An empty list would mean the default.
     ahead = units(spec.embedding(model)) if stage.trains_model else []
     for layer in spec.layers(model):
         unit, *inner = units(layer.module)
