@@ -15,8 +15,6 @@ from longshard.models import spec_of
 from longshard.models.reference import Choices, Document, Outcome
 from longshard.train import load_pretrained, parallel_state, parallelize, shard_batch, unshard
 from longshard.train.meshes import gathered
-from longshard.train.parallel.forward_pass import SelectionRecorder
-from longshard.train.stages import Stage
 from longshard.train.weights.loading import ParallelOptions
 
 from .case import Case
@@ -32,18 +30,16 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     bounds = [0, *accumulate(len(document["input_ids"]) for document in documents)]
     micro = shard_batch(_packed(documents, bounds), mesh)
 
-    recorder, experts = SelectionRecorder(), defaultdict[nn.Module, list[Tensor]](list)
+    selections, experts = dict[int, Tensor](), defaultdict[nn.Module, list[Tensor]](list)
     spec = spec_of(case.config)
     layers = spec.layers(model)
     routers = {number: layer.moe.router for number, layer in enumerate(layers) if layer.moe is not None}
     for router in routers.values():
         router.register_forward_hook(lambda module, _inputs, outputs: experts[module].append(outputs[2]))
-    keys, observer = recorder.selections, recorder if Stage(options["stage"]).attends_sparsely else None
-    out = model(**micro, observer=observer)
+    out = model(**micro, on_selection=selections.setdefault)
     # Before backward, in which a checkpointed layer shows its keys and its experts once more.
-    selecting = [n for n, layer in enumerate(layers) if layer.indexer is not None or spec.shared_topk_argument]
     all_keys = {}
-    for number, indices in zip(selecting if observer else [], keys, strict=True):
+    for number, indices in selections.items():
         positions = visible_keys(micro["shard"].layout, layers[number].pattern).to_positions(indices)
         all_keys[number] = unshard(positions[:, :, 0], micro)[0].cpu()
     all_experts = {n: unshard(torch.cat(experts[router])[None], micro)[0].cpu() for n, router in routers.items()}

@@ -87,6 +87,7 @@ class ParallelAttention:
             output, loss, indices = attend(steps, indexer_loss=has_loss)
         if selects and indices is not None:
             forward_pass.keep_selection(self._number, indices)
+        forward_pass.report_selection(self._number, indices)
         if loss is not None:
             output = forward_pass.attach_loss(self._number, output, loss)
         return (output, None, indices) if shared_argument else (output, None)

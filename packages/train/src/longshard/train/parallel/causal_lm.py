@@ -17,14 +17,14 @@ from longshard.models.registry import check_loss_function
 from ..batches.sharding import BatchShard
 from .chunked import agreed_chunk_tokens
 from .foreign_trainers import TRAINERS
-from .forward_pass import ForwardPass
+from .forward_pass import ForwardPass, SelectionCallback
 from .logit_statistics import STATISTICS
 from .routing import LoadCounter
 from .state import ParallelState, parallel_state
 
 _ARGUMENTS = (
     *("input_ids", "position_ids", "shard", "labels"),
-    *("output_logits", "output_statistics", "temperature", "observer", "return_dict"),
+    *("output_logits", "output_statistics", "temperature", "observer", "on_selection", "return_dict"),
 )
 
 
@@ -129,11 +129,12 @@ class ParallelForward:
         output_statistics: bool = False,
         temperature: float = 1.0,
         observer: Observer | None = None,
+        on_selection: SelectionCallback | None = None,
         **_turned_off: object,
     ) -> ParallelOutput:
         """Run the model on this rank's tokens. `check_call` has already checked the arguments."""
         state, spec = self._state, self._state.spec
-        forward_pass = ForwardPass(shard, state, observer, agreed_chunk_tokens(self._model, state, shard))
+        forward_pass = ForwardPass(shard, state, observer, on_selection, agreed_chunk_tokens(self._model, state, shard))
         decoder, head = spec.decoder(self._model), spec.head(self._model)
         with self._load.counting(shard.real) as counts, fast_cpu_products(self._state.mesh.device_type):
             decoded = decoder(

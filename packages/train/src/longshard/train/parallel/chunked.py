@@ -24,7 +24,7 @@ from longshard.models import Layer
 from longshard.models.transformers_private import has_default_checkpoint, is_checkpointed, without_checkpoint
 
 from ..batches.sharding import BatchShard
-from .forward_pass import ForwardPass, SelectionRecorder
+from .forward_pass import ForwardPass
 from .hooks import is_user_hook
 from .state import ParallelState
 
@@ -119,9 +119,7 @@ class LayerForward:
     def _can_run_in_chunks(self, forward_pass: ForwardPass, hidden: Tensor, arguments: list[object]) -> bool:
         stage, device_type = forward_pass.stage, hidden.device.type
         observed = forward_pass.observer is not None and (self._layer.indexer or self._spec.shared_topk_argument)
-        sparse = forward_pass.attends_sparsely(self._topk, self._layer.pattern)
-        records = sparse and isinstance(forward_pass.observer, SelectionRecorder)
-        if forward_pass.chunk_tokens is None or (observed and not records):
+        if forward_pass.chunk_tokens is None or observed:
             return False
         if self._splits_experts and stage.trains_model and forward_pass.host_store is None and hidden.ndim == 3:
             # Chunks would save attention's output, which doubles what a layer with one residual stream saves.
@@ -176,8 +174,7 @@ class LayerForward:
         def run_layer(hidden: Tensor) -> tuple[Tensor, Tensor | None]:
             trained = [p for p in layer.module.parameters() if p.requires_grad and not isinstance(p, DTensor)]
             output, loss, indices = chunked(hidden, None if has_indexer else shared_indices, trained)
-            if isinstance(forward_pass.observer, SelectionRecorder) and indices is not None:
-                forward_pass.observer.selections.append(indices)
+            forward_pass.report_selection(self._number, indices)
             output = output if loss is None else forward_pass.attach_loss(self._number, output, loss)
             if self._splits_experts:
                 rest = partial(checkpoint, after, use_reentrant=False) if stage.trains_model else after

@@ -7,7 +7,7 @@ loss then receives.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -20,7 +20,7 @@ from longshard.context_parallel.torch_private import (
     in_selective_checkpoint,
     saved_tensors_pack_hook,
 )
-from longshard.dsa import KeyPattern, Observer, Queries, Refetcher
+from longshard.dsa import KeyPattern, Observer, Refetcher
 from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
@@ -29,15 +29,8 @@ from ..batches.sharding import BatchShard
 from .indexer_gradients import IndexerGradients
 from .state import ParallelState
 
-
-class SelectionRecorder:
-    """An observer that takes only each layer's top-k indices. Unlike any other, it lets the layers run in chunks."""
-
-    def __init__(self) -> None:
-        self.selections: list[Tensor] = []
-
-    def __call__(self, _queries: Queries, _keys: Sequence[Tensor], indices: Tensor) -> None:
-        self.selections.append(indices)
+SelectionCallback = Callable[[int, Tensor], object]
+"""Receives a layer's number and its top-k indices among the fetched keys. Unlike an observer, it allows chunks."""
 
 
 # This is not a dataclass, because FSDP2 would hand each layer a copy.
@@ -45,11 +38,17 @@ class ForwardPass:
     """The state of one call of the model. The decoder hands it to every attention module as a keyword argument."""
 
     def __init__(
-        self, shard: BatchShard, state: ParallelState, observer: Observer | None, chunk_tokens: int | None
+        self,
+        shard: BatchShard,
+        state: ParallelState,
+        observer: Observer | None,
+        on_selection: SelectionCallback | None,
+        chunk_tokens: int | None,
     ) -> None:
         self.layout = shard.layout
         self.stage = state.stage
         self.observer = observer
+        self._on_selection = on_selection
         self.longest_document = shard.longest_document
         self.chunk_tokens = chunk_tokens
         """How many tokens a checkpointed layer works on at a time, or `None` if no layer runs in chunks."""
@@ -68,6 +67,11 @@ class ForwardPass:
         """Whether a layer uses top-k attention. If no document has more keys than that, dense is equal and cheaper."""
         keys = pattern.entries(self.longest_document) if pattern else self.longest_document
         return self.stage.attends_sparsely and keys > topk
+
+    def report_selection(self, layer: int, indices: Tensor | None) -> None:
+        """Pass the indices that a layer has attended to, if any, to the caller's `on_selection`."""
+        if self._on_selection is not None and indices is not None:
+            self._on_selection(layer, indices)
 
     def keep_selection(self, layer: int, indices: Tensor) -> None:
         """Keep a layer's top-k indices, so that its recomputation does not repeat the one quadratic step."""
