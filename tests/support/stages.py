@@ -22,9 +22,17 @@ def use_chunks_of(tokens):
     chunked._CPU_TOKENS = chunked._ACCELERATOR_TOKENS = tokens
 
 
+def _references(model, documents, stages):
+    """Return one process's result for each stage. The ranks share the work, since each would compute the same."""
+    rank, by_rank = dist.get_rank(), [None] * dist.get_world_size()
+    own = {stage: one_process(model, documents, stage, indexer_weight=0.3) for stage in stages[rank :: len(by_rank)]}
+    dist.all_gather_object(by_rank, own)
+    return {stage: by_rank[number % len(by_rank)][stage] for number, stage in enumerate(stages)}
+
+
 def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None, **options):
     """Parallelize the model with these options, and assert that its losses and gradients are those of one process."""
-    expected = {stage: one_process(model, documents, stage, indexer_weight=0.3) for stage in stages}
+    expected = _references(model, documents, stages)
     if checkpointing:
         model.activation_checkpointing_enable(checkpointing)
     parallelize(model, mesh, stage=stages[0], indexer_loss_weight=0.3, **options)
