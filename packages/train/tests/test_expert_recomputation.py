@@ -181,7 +181,7 @@ def test_gradients_match_in_a_compiled_layer(kind):
     expected = one_process(model, documents, "frozen")
     graphs_run = compile_layers(checkpointed(model, mesh, kind, stage="frozen"))
     model(**shard_batch(packed(documents), mesh)).loss.backward()
-    assert graphs_run
+    assert bool(graphs_run) == (kind is None), "Dynamo runs a checkpointed layer eagerly"
     assert_same_gradients(model, expected.gradients)
 
 

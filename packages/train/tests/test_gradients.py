@@ -169,10 +169,11 @@ def test_documents_within_top_k_need_no_selection(model_type):
     assert {each.operator for each in backend_choices()} == {"dense_attention", "dense_indexer_loss"}
 
 
-@pytest.mark.parametrize(("model_type", "checkpointing"), [("deepseek_v32", True), ("glm_moe_dsa", False)])
+@pytest.mark.parametrize("checkpointing", [True, False])
 @on_ranks(2)
-def test_gradients_match_in_compiled_layers(model_type, checkpointing):
-    mesh, model, documents = init_mesh(cp=2), tiny_model(model_type), random_documents([23, 14])
+def test_gradients_match_in_compiled_layers(checkpointing):
+    mesh, documents = init_mesh(cp=2), random_documents([23, 14])
+    model = tiny_model("glm_moe_dsa", num_hidden_layers=2, indexer_types=["full", "shared"])
     expected = one_process(model, documents, "sparse")
     parallelize(model, mesh, activation_checkpointing=checkpointing)
     graphs_run = compile_layers(model)
@@ -180,5 +181,6 @@ def test_gradients_match_in_compiled_layers(model_type, checkpointing):
         model.zero_grad()
         graphs_run.clear()
         (weight * model(**shard_batch(packed(documents), mesh)).loss).backward()
-    assert graphs_run
+    # Dynamo cannot break a graph inside a checkpoint, so it runs a checkpointed layer eagerly.
+    assert bool(graphs_run) == (not checkpointing)
     assert_same_gradients(model, expected.gradients)
