@@ -116,7 +116,7 @@ def test_a_recomputed_layer_repeats_only_the_attention_that_backward_needs(model
             out.loss.backward()
         assert kernel_calls(events) == expected, (stage, kernel_calls(events))
         # A reentrant checkpoint holds on to its arguments, among which is a shared selection.
-        assert live_indices() == (selects and reentrant and model_type == "glm_moe_dsa"), stage
+        assert bool(live_indices()) == (selects and reentrant and model_type == "glm_moe_dsa"), stage
 
 
 @pytest.mark.parametrize("stage", ["dense", "sparse"])
