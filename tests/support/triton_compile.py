@@ -75,10 +75,10 @@ def recording(architecture: int) -> Iterator[list[Launched]]:
         yield launches
 
 
-def layer(size, topk, expanded, **options):
+def layer(size, topk, expanded):
     x = leaves(sized_inputs(size, 16, 16, torch.bfloat16, expanded=expanded))
     x["weights"] = x["weights"].float()  # as in training
-    with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton", **options), x)
+    with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
 
 
 def layer_with_target(size):
@@ -101,9 +101,12 @@ def layer_with_keywords(size):
         kernels.sparse_indexer_loss(*sides, *index, indices, *stats, **given, **options)
 
 
-def masked_layer(size):
+def masked_attention(size):
+    x = leaves(sized_inputs(size, 16, 16, torch.bfloat16, expanded=True))
+    indices, ranges = torch.zeros(16, 1, size.topk, dtype=torch.int32), torch.tensor([[0, 16]] * 16)
+    tensors = (x["query"], x["key"], x["value"], indices, x["query_rope"], x["key_rope"])
     forced = short_documents.FORCE_MASK.set(True)
-    layer(size, size.topk, True, key_ranges=torch.tensor([[0, 16]] * 16))
+    kernels.sparse_attention(*tensors, scale=1.0, key_ranges=ranges, backend="triton")[0].sum().backward()
     short_documents.FORCE_MASK.reset(forced)
 
 
@@ -127,7 +130,7 @@ if __name__ == "__main__":
             for topk, expanded in ((size.topk, False), (None, False), (None, True)):
                 layer(size, topk, expanded)
             layer_with_target(size)
-            masked_layer(size)
+            masked_attention(size)
         layer_with_keywords(size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)

@@ -56,12 +56,12 @@ def test_each_dtype_is_kept_and_matches_the_reference(topk, rank, dtype, toleran
 @pytest.mark.parametrize("topk", [9, None], ids=["absorbed", "expanded"])
 @pytest.mark.usefixtures("_small_pieces")
 def test_absorbed_queries_and_expanded_keys_are_never_held_whole(topk):
-    x = leaves(latent_inputs(1500, batch=(), rank=40))
+    x = leaves(latent_inputs(300, batch=(), rank=40))  # the smallest block has 256 keys
     with torch.profiler.profile(record_shapes=True) as profile:
         with_gradients(latent_layer(kernels, x, topk=topk), x)
     shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes if len(shape) == 3}
-    assert (1500, 6, 10) in shapes
-    assert not [shape for shape in shapes if 1500 in shape and 6 in shape and (40 in shape or 22 in shape)]
+    assert (300, 6, 10) in shapes
+    assert not [shape for shape in shapes if 300 in shape and 6 in shape and (40 in shape or 22 in shape)]
 
 
 def latent_calls(topk, rank):

@@ -287,9 +287,7 @@ def test_fixed_point_sums_do_not_hide_an_overflow(bound, deterministic):
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_full_size_launch_compiles_and_fits(architecture):
     command = [sys.executable, "-m", "tests.support.triton_compile", str(architecture)]
-    # Shared memory is allocated before the assembler runs. `tools/benchmark static` judges the optimized code.
-    variables = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}
-    printed = subprocess.check_output(command, env=os.environ | variables, text=True)
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     launches = [json.loads(line) for line in printed.splitlines()]
     names = {each["launch"].split()[0] for each in launches}
     assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "mask_bits", "dense_target"}
