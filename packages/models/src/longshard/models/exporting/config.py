@@ -42,6 +42,7 @@ def write_config(
         has_prediction_layer: Whether the export holds the layer for multi-token prediction.
     """
     config = copy.deepcopy(model.config)
+    config.dtype = dtype
     if spec_of(config).stores_indexers_apart:
         move_settings(config, folder)
     settings = (source and _patched(read_json(source / "config.json"), config)) or _written_anew(config)
