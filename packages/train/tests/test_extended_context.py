@@ -32,15 +32,20 @@ OLDER_KEYS = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 6
 DOCUMENTS = random_documents([41])
 
 
-@pytest.fixture(params=[*MODEL_TYPES, *GATED_TYPES, *GROUPED_TYPES, "deepseek_v4", "deepseek_v3", "V4's release"])
+@pytest.fixture(params=[*MODEL_TYPES, *GATED_TYPES, *GROUPED_TYPES, "deepseek_v4", "V3.2's release", "V4's release"])
 def source(request, tmp_path):
     """A model of 12 positions. The last two have YaRN already, in the keys of transformers 4."""
     if (name := request.param) == "V4's release":
-        save_release(tmp_path / "source", rope_scaling=TINY["rope_scaling"] | OLDER_KEYS, **SHORT)
+        save_release(
+            tmp_path / "source", rope_scaling=TINY["rope_scaling"] | OLDER_KEYS, compress_rope_theta=99, **SHORT
+        )
     elif name in GROUPED_TYPES:
         return save_converted(tmp_path, name, SHORT, index_heads=16, index_dim=8)
-    elif name == "deepseek_v3":
-        return save_converted(tmp_path, name, SHORT | {"rope_scaling": OLDER_KEYS}, index_heads=16, index_dim=12)
+    elif name == "V3.2's release":
+        tiny_model(**SHORT).save_pretrained(tmp_path / "source")
+        settings = json.loads((file := tmp_path / "source/config.json").read_text())
+        older = {"rope_scaling": OLDER_KEYS, "rope_theta": settings.pop("rope_parameters")["rope_theta"]}
+        file.write_text(json.dumps(settings | older))
     else:
         tiny_model(name, **SHORT).save_pretrained(tmp_path / "source")
     return tmp_path / "source"
