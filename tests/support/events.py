@@ -1,4 +1,4 @@
-"""What a piece of code ran, in order."""
+"""Record which operators a piece of code runs, in their order."""
 
 from contextlib import contextmanager
 

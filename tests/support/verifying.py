@@ -10,7 +10,7 @@ from longshard.train.parallel.units import BF16
 
 
 def failed_groups(case, mesh, stage="sparse", bf16=False, **options):
-    """The groups of checks that fail, on every rank."""
+    """Return the groups of checks that fail, on every rank."""
     options |= {"stage": stage, "mp_policy": BF16 if bf16 else MixedPrecisionPolicy()}
     result = parallel_step(case, mesh, options)
     checks = [result and compare(case, options, *result, torch.device("cpu"))]

@@ -17,6 +17,7 @@ from .rates import rates
 from .real_step import real_step
 from .saving import export, saving
 from .scaling import growth, length, million, ranks
+from .startup import startup
 from .static import static
 from .stock import dtypes, stages, stock, threads
 from .v4 import v4
@@ -48,6 +49,7 @@ for command in (
     data,
     convert,
     pretrained,
+    startup,
     static,
     gpu,
 ):

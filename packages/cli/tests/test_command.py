@@ -1,7 +1,9 @@
-import os
+"""`longshard train`, from its flags to its export."""
+
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,34 +17,58 @@ from longshard.cli.options import StageName
 from longshard.data import byte_tokenizer
 from longshard.train.schedule import Phase
 from longshard.train.stages import Stage
-from tests.support.command import command_line, read_metrics, torchrun, train, train_forked, train_on_these_ranks
+from tests.support.command import LONGSHARD, command_line, read_metrics, train_forked, train_on_these_ranks
 from tests.support.compare import assert_near
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stock_models import tiny_model
 
 
-def test_the_preset_learns_alike_on_any_mesh(tmp_path, text):
+@pytest.fixture(scope="module")
+def preset(tmp_path_factory, text):
+    """A run of the preset through three stages, by the installed program, with nothing imported beforehand."""
+    output = tmp_path_factory.mktemp("preset")
     flags = {"data": text, "steps": 12, "base_steps": 6, "dense_steps": 3, "seq_len": 150}
-    printed = train(tmp_path / "cp", cp=2, ep=2, refetch_keys=True, batch_size=2, **flags)
-    outer = [*torchrun(2), "--no-python"]
-    train(tmp_path / "dp", outer, batch_size=1, accumulate=2, activation_checkpointing=True, recall=False, **flags)
+    words = [LONGSHARD, *command_line(output, cp=2, ep=2, refetch_keys=True, batch_size=2, **flags)]
+    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout
+    return SimpleNamespace(output=output, flags=flags, printed=done.stdout)
 
-    assert read_metrics(tmp_path / "cp", "step") == list(range(1, 13))
-    assert read_metrics(tmp_path / "cp", "stage") == ["base"] * 6 + ["dense"] * 3 + ["sparse"] * 3
-    assert [loss > 0 for loss in read_metrics(tmp_path / "cp", "indexer_loss")] == [False] * 6 + [True] * 6
-    first, *_, last = read_metrics(tmp_path / "cp", "lm_loss")
+
+def test_a_run_goes_through_its_stages(preset):
+    assert read_metrics(preset.output, "step") == list(range(1, 13))
+    assert read_metrics(preset.output, "stage") == ["base"] * 6 + ["dense"] * 3 + ["sparse"] * 3
+    assert [loss > 0 for loss in read_metrics(preset.output, "indexer_loss")] == [False] * 6 + [True] * 6
+
+
+def test_the_preset_learns_and_its_export_keeps_that(preset, text):
+    first, *_, last = read_metrics(preset.output, "lm_loss")
     assert last < 0.6 * first
-    measured = ("lm_loss", "indexer_loss", "grad_norm", "tokens")
-    assert read_metrics(tmp_path / "dp", *measured) == pytest.approx(read_metrics(tmp_path / "cp", *measured), rel=2e-3)
-    assert all(words in printed for words in ("tok/s", "GiB", "recall", "after dense"))
-    assert "Warning" not in printed
-
-    model, tokenizer = (kind.from_pretrained(tmp_path / "cp/model") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    model, tokenizer = (kind.from_pretrained(preset.output / "model") for kind in (AutoModelForCausalLM, AutoTokenizer))
     input_ids = tokenizer((text / "3.txt").read_text(), return_tensors="pt").input_ids
     assert model(input_ids, labels=input_ids).loss < 0.6 * first
 
 
-def test_a_model_from_a_folder(tmp_path, text):
+def test_the_preset_learns_alike_on_any_mesh(tmp_path, preset):
+    flags = preset.flags | {"batch_size": 1, "accumulate": 2, "activation_checkpointing": True, "recall": False}
+    train_forked(tmp_path / "run", ranks=2, **flags)
+    names = ("lm_loss", "indexer_loss", "grad_norm", "tokens")
+    assert read_metrics(tmp_path / "run", *names) == pytest.approx(read_metrics(preset.output, *names), rel=2e-3)
+
+
+def test_a_run_shows_its_progress_from_the_start(preset):
+    assert preset.printed.startswith("Loading torch")
+    for words in ("tok/s", "GiB", "TFLOPS", "0:00:00 left", "recall", "after dense"):
+        assert words in preset.printed
+    assert "Warning" not in preset.printed
+
+
+def test_the_metrics_have_the_tflops_and_the_time_left(preset):
+    assert min(read_metrics(preset.output, "tflops")) > 0
+    *_, before_last, last = read_metrics(preset.output, "seconds_left")
+    assert before_last >= last == 0 < read_metrics(preset.output, "seconds_left")[0]
+
+
+def test_stage_frozen_trains_all_of_a_folders_model_but_its_indexers(tmp_path, text):
     start = tiny_model("glm_moe_dsa", vocab_size=257)
     start.save_pretrained(tmp_path / "start")
     byte_tokenizer().save_pretrained(tmp_path / "start")
@@ -97,6 +123,15 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
     assert_near(AutoModelForCausalLM.from_pretrained(tmp_path / "cut/model")(input_ids).logits, adapted, 1e-3)
 
 
+@pytest.fixture(scope="module")
+def bad_inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bad")
+    (folder / "unlabelled.jsonl").write_text('{"input_ids": [1, 2], "labels": [1, -100]}')
+    LlamaConfig().save_pretrained(folder / "llama")
+    tiny_model().save_pretrained(folder / "tiny")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -118,6 +153,11 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
         ({"chat_template_kwargs": "thinking"}, "must be a JSON object"),
         ({"chat_template_kwargs": '{"thinking": true}'}, "sets 'thinking', which the chat template does not read"),
         ({"tensorboard": True}, "pip install tensorboard"),
+        ({"tracker": ["mlflow", "wandb"]}, "pip install wandb"),
+        ({"tracker_project": "mine"}, "needs --tracker wandb"),
+        ({"profile": "3-2"}, "--profile takes steps"),
+        ({"profile": "0"}, "--profile takes steps"),
+        ({"profile": "5,99-101"}, "past the last step"),
         ({"chat_template": "absent.jinja"}, "absent.jinja cannot be read"),
         ({"device": "npu"}, "--device npu is not available"),
         ({"ep": 3}, "ep must divide the model's 4 experts"),
@@ -135,16 +175,14 @@ def test_lora_resumes_under_another_ep_and_exports_both_ways(tmp_path, text):
     ],
     ids=str,
 )
-def test_bad_input_is_one_message(tmp_path, monkeypatch, text, flags, message):
-    monkeypatch.chdir(tmp_path)
+def test_bad_input_is_one_message(bad_inputs, monkeypatch, text, flags, message):
+    monkeypatch.chdir(bad_inputs)
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    (tmp_path / "unlabelled.jsonl").write_text('{"input_ids": [1, 2], "labels": [1, -100]}')
-    LlamaConfig().save_pretrained("llama")
-    tiny_model().save_pretrained("tiny")
+    monkeypatch.setitem(sys.modules, "wandb", None)
     result = CliRunner().invoke(app, command_line(**({"output": "run", "data": text, "cp": 2} | flags)))
     assert result.exit_code == 1
     assert message in result.stderr
-    assert not (tmp_path / "run").exists()
+    assert not (bad_inputs / "run").exists()
 
 
 def test_a_bug_keeps_its_traceback(tmp_path, monkeypatch):
@@ -157,14 +195,7 @@ def test_the_flags_know_every_stage():
     assert list(StageName) == list(Stage)
 
 
-def test_help_does_not_wait_for_torch():
-    program = "import sys; from longshard.cli import app; assert 'torch' not in sys.modules; app()"
-    for columns in ("80", "130"):
-        words, variables = [sys.executable, "-c", program, "train", "--help"], os.environ | {"COLUMNS": columns}
-        assert "--no-activation-checkpointing" in subprocess.check_output(words, env=variables, text=True)
-
-
-def test_a_glob_that_the_shell_has_expanded():
+def test_a_glob_that_the_shell_has_expanded_is_refused():
     result = CliRunner().invoke(app, ["train", "--output", "run", "--data", "a.txt", "b.txt"])
     assert (result.exit_code, "b.txt follows no flag" in result.stderr) == (2, True)
 

@@ -1,3 +1,5 @@
+"""`longshard eval`."""
+
 import json
 import math
 import os
@@ -84,8 +86,8 @@ def test_stage_base_and_a_model_without_indexers_attend_densely(inputs, tmp_path
     assert (results["stage"], results["topk"], results["recall"]) == ("base", None, None)
 
 
-def recall_of_stock_attention(model):
-    """From each head's probabilities on the keys that its indexer scores, in a model that attends to all of them."""
+def recall_in_transformers(model):
+    """Compute the recall from each head's probabilities, in a model that attends to all the keys that it scores."""
     spec, shares = spec_of(model.config), []
     sizes, heads = spec.sizes(model.config), []
     for layer in spec.layers(model):
@@ -109,15 +111,15 @@ def recall_of_stock_attention(model):
 def test_a_model_with_its_own_indexers_gives_the_results_of_transformers(inputs, tmp_path, model_type):
     folder, changes = tmp_path / "model", {"indexer_types": ["full"] * 3} if model_type == "hy_v4" else {}
     export_pretrained(parallelize(tiny_model(model_type, vocab_size=257, **changes), init_mesh(cp=2)), folder)
-    stock = from_pretrained(folder, attn_implementation="eager")
-    assert_losses_of(stock, evaluate(inputs, tmp_path, folder, "--ep", 2, "--no-recall"))
-    with IndexerTap(stock, dense=True):
-        assert_losses_of(stock, results := evaluate(inputs, tmp_path, folder, "--cp", 2, "--stage", "base"))
-    assert results["recall"] == pytest.approx(recall_of_stock_attention(stock), rel=1e-4)
+    reference = from_pretrained(folder, attn_implementation="eager")
+    assert_losses_of(reference, evaluate(inputs, tmp_path, folder, "--ep", 2, "--no-recall"))
+    with IndexerTap(reference, dense=True):
+        assert_losses_of(reference, results := evaluate(inputs, tmp_path, folder, "--cp", 2, "--stage", "base"))
+    assert results["recall"] == pytest.approx(recall_in_transformers(reference), rel=1e-4)
 
 
 @on_ranks(1)
-def test_a_sample_without_recall(inputs, tmp_path):
+def test_a_sample_of_the_sequences_can_be_evaluated_without_recall(inputs, tmp_path):
     results = evaluate(inputs, tmp_path, "sparse", "--sequences", 2, "--no-recall")
     assert SEQ_LEN < results["tokens"] <= 2 * SEQ_LEN
     assert results["recall"] is None

@@ -3,12 +3,13 @@
 import json
 import os
 import pickle
+import re
 import signal
-import subprocess
 import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,7 +18,7 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from longshard.cli import app
-from longshard.cli.launch.rank import Launcher, Report
+from longshard.cli.launch.rank import Job, Launcher, Report
 from longshard.cli.launch.supervisor import explain, run_ranks
 from longshard.cli.options import RankOptions
 from longshard.cli.placement import join_mesh
@@ -27,7 +28,7 @@ from longshard.data import byte_tokenizer
 from longshard.train import parallelize
 from longshard.train.checkpoints.store import Store
 from tests.support import faulty_ranks
-from tests.support.command import LONGSHARD, command_line, logged
+from tests.support.command import Command, command_line, logged
 from tests.support.ranks import on_ranks
 from tests.support.stock_models import tiny_model
 
@@ -41,7 +42,7 @@ def children(pid):
 
 
 def listening_addresses(pid):
-    """As the kernel writes them."""
+    """Return the addresses that a process listens on, in the hexadecimal form of /proc."""
     sockets = set()
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
@@ -50,51 +51,63 @@ def listening_addresses(pid):
     return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
-def start(output, text, **environment):
-    words = [LONGSHARD, *command_line(output, data=text, cp=2, seq_len=50, steps=10**6, recall=False, save_every=2)]
-    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "preexec_fn": hear}
-    return subprocess.Popen(words, env=os.environ | environment, start_new_session=True, **options)
+def endless_run(output, text):
+    return Command(command_line(output, data=text, cp=2, seq_len=50, steps=10**6, recall=False, save_every=2))
 
 
-def wait_for(process, condition):
-    while not condition():
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.02)
+def is_running(pid):
+    """A zombie has ended, although no process has collected its exit code yet."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
 
 
-def test_a_run_listens_on_loopback_and_names_a_killed_rank(tmp_path, text):
+@pytest.fixture(scope="module")
+def killed_rank(tmp_path_factory, text):
+    """A run whose rank 1 was killed: its processes, the addresses that they listened on, and how it ended."""
+    output = tmp_path_factory.mktemp("killed")
     # A cluster's profile sets the interface for its jobs on several machines.
-    with start(tmp_path, text, GLOO_SOCKET_IFNAME="eth0") as process:
-        try:
-            wait_for(process, lambda: logged(tmp_path) >= 3)
-            ranks = children(process.pid)
-            addresses = set().union(*map(listening_addresses, [process.pid, *ranks]))
-            os.kill(ranks[1], signal.SIGKILL)
-            printed = process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    assert addresses
-    assert addresses <= {"0100007F", "00000000000000000000000001000000"}
-    assert (process.returncode, "Error: Rank 1 was killed" in printed, "Traceback" in printed) == (1, True, False)
-    assert not any(Path(f"/proc/{rank}").exists() for rank in ranks)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="eth0"), endless_run(output, text) as command:
+        command.wait_for(lambda: logged(output) >= 3)
+        ranks = children(command.pid)
+        addresses = set().union(*map(listening_addresses, [command.pid, *ranks]))
+        os.kill(ranks[1], signal.SIGKILL)
+        code, printed = command.finish()
+    return SimpleNamespace(ranks=ranks, addresses=addresses, code=code, printed=printed)
+
+
+def test_a_local_run_listens_on_loopback_only(killed_rank):
+    assert killed_rank.addresses
+    assert killed_rank.addresses <= {"0100007F", "00000000000000000000000001000000"}
+
+
+def test_a_killed_rank_is_named_without_a_traceback(killed_rank):
+    assert killed_rank.code == 1
+    assert "Error: Rank 1 was killed" in killed_rank.printed
+    assert "Traceback" not in killed_rank.printed
+
+
+def test_no_rank_outlives_a_killed_one(killed_rank):
+    assert not any(map(is_running, killed_rank.ranks))
 
 
 def test_ctrl_c_ends_even_a_rank_that_hangs(tmp_path, text):
-    with start(tmp_path, text) as process:
-        try:
-            wait_for(process, lambda: len(children(process.pid)) == 2)
-            ranks = children(process.pid)
-            # Until a rank runs its own program, the launcher is held inside `vfork`, and stopping one stops both.
-            wait_for(process, lambda: all(len(list(Path(f"/proc/{rank}/task").iterdir())) > 1 for rank in ranks))
-            for rank in ranks:
-                os.kill(rank, signal.SIGSTOP)
-            os.killpg(process.pid, signal.SIGINT)
-            printed = process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    assert (process.returncode, "Traceback" in printed) == (130, False)
-    assert not any(Path(f"/proc/{rank}").exists() for rank in ranks)
+    with endless_run(tmp_path, text) as command:
+        command.wait_for(lambda: len(children(command.pid)) == 2)
+        ranks = children(command.pid)
+        for rank in ranks:
+            os.kill(rank, signal.SIGSTOP)
+        os.killpg(command.pid, signal.SIGINT)
+        code, printed = command.finish()
+    assert (code, "Traceback" in printed) == (130, False)
+    assert not any(map(is_running, ranks))
+
+
+def test_the_ranks_exit_when_their_launcher_is_killed(tmp_path, text):
+    with endless_run(tmp_path, text) as command:
+        command.wait_for(lambda: len(children(command.pid)) == 2)
+        command.send_signal(signal.SIGKILL)
+        assert command.finish()[0] == -signal.SIGKILL  # it returns only when no rank holds the output open
 
 
 @pytest.mark.parametrize(
@@ -105,22 +118,27 @@ def test_ctrl_c_ends_even_a_rank_that_hangs(tmp_path, text):
     ],
     ids=["raises", "stalls"],
 )
-def test_the_rank_at_fault_is_named(monkeypatch, pytestconfig, work, ranks, timeout, message):
-    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath), prepend=os.pathsep)
+def test_the_rank_at_fault_is_named(monkeypatch, work, ranks, timeout, message):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     before, began = children(os.getpid()), time.monotonic()
     with pytest.raises(ValueError, match=message):
-        run_ranks(mesh_options(timeout), work, ranks)
+        run_ranks(Job(mesh_options(timeout), None, work), None, ranks)
     assert time.monotonic() - began < 100
     assert children(os.getpid()) == before
 
 
-def test_what_the_launcher_makes_of_other_ends():
-    same = [Report(1, "Bad input.", moment) for moment in (2.0, 1.0)]
-    assert explain([1, 1], same, 9) == "Bad input."
-    assert explain([-signal.SIGABRT, -signal.SIGSEGV], [None, None], 9).startswith("Rank 1 was killed by signal 11")
-    assert explain([-signal.SIGABRT, None], [None, None], 9).endswith("--timeout 9 seconds, rank 1 stalled.")
-    assert explain([1, 3], [same[0], None], 9) == "Rank 1 exited with code 3."
+@pytest.mark.parametrize(
+    ("codes", "reports", "message"),
+    [
+        ([1, 1], [Report(1, "Bad input.", 2.0), Report(1, "Bad input.", 1.0)], r"Bad input\."),
+        ([-signal.SIGABRT, -signal.SIGSEGV], [None, None], "Rank 1 was killed by signal 11.*"),
+        ([-signal.SIGABRT, None], [None, None], r".*--timeout 9 seconds, rank 1 stalled\."),
+        ([1, 3], [Report(1, "Bad input.", 2.0), None], r"Rank 1 exited with code 3\."),
+    ],
+    ids=["the same error on all", "a crash beside an abort", "an abort beside a stall", "an exit without a report"],
+)
+def test_the_cause_is_told_from_its_effects(codes, reports, message):
+    assert re.fullmatch(message, explain(codes, reports, timeout=9))
 
 
 @on_ranks(4)

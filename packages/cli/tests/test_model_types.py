@@ -134,7 +134,7 @@ def test_a_dense_model_trains_in_stage_base(tmp_path, models, text):
 
 
 @on_ranks(2)
-def test_added_indexers_train_whole_under_lora_and_resume(tmp_path, models, text):
+def test_added_indexers_train_in_full_under_lora_and_resume(tmp_path, models, text):
     flags = {"model": models / "qwen3_moe/sparse", "tokenizer": "bytes", "data": text, "seq_len": 40, "cp": 2, "ep": 2}
     flags |= {"steps": 4, "dense_steps": 2, "save_every": 2, "lora_rank": 2, "merge": True, "precision": "bf16"}
     train_on_these_ranks(tmp_path / "whole", **flags)
@@ -157,7 +157,7 @@ def test_added_indexers_train_whole_under_lora_and_resume(tmp_path, models, text
         ("train", "llama/sparse", "--ep 2", "experts"),
         ("plan", "llama/sparse", "--ep 2", "has no experts"),
         ("train", "qwen3_moe/sparse", "--routing-bias-rate 0.1", "has no routing bias"),
-        ("verify", "llama/sparse", "--lora-rank 2 --lora-targets q_proj,wk", "train whole"),
+        ("verify", "llama/sparse", "--lora-rank 2 --lora-targets q_proj,wk", "train in full"),
     ],
 )
 def test_what_a_model_cannot_do_is_refused_before_ranks_start(tmp_path, models, text, command, name, flags, message):

@@ -23,13 +23,26 @@ def test_a_full_size_model_needs_expert_parallelism():
     assert min(int(ep) for ep in re.findall(r"--ep (\d+)", printed)) > 1
 
 
-def test_nothing_fits_and_bad_input(tmp_path):
-    tiny_model().config.save_pretrained(tmp_path)
-    job = f"--model {tmp_path}/config.json --seq-len 99999 --devices 2"
-    assert "No mesh fits. Try --activation-checkpointing, more" in plan(f"{job} --memory 0.01 --lora-rank 2")
-    assert "must each divide" in plan(f"{job} --cp 3", code=1)
-    assert "names typo" in plan(f"{job} --lora-rank 2 --lora-targets wk,typo", code=1)
-    assert "needs --lora-rank" in plan(f"{job} --lora-targets wk", code=1)
+@pytest.fixture(scope="module")
+def small_job(tmp_path_factory):
+    tiny_model().config.save_pretrained(folder := tmp_path_factory.mktemp("plan"))
+    return f"--model {folder}/config.json --seq-len 99999 --devices 2"
+
+
+def test_if_no_mesh_fits_the_unused_memory_flags_are_suggested(small_job):
+    assert "No mesh fits. Try --activation-checkpointing, more" in plan(f"{small_job} --memory 0.01 --lora-rank 2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--cp 3", "must each divide"),
+        ("--lora-rank 2 --lora-targets wk,typo", "names typo"),
+        ("--lora-targets wk", "needs --lora-rank"),
+    ],
+)
+def test_flags_that_do_not_suit_the_job_are_refused(small_job, flags, message):
+    assert message in plan(f"{small_job} {flags}", code=1)
 
 
 @pytest.mark.parametrize(

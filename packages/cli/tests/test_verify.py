@@ -1,3 +1,5 @@
+"""`longshard verify`."""
+
 import subprocess
 from dataclasses import replace
 from unittest import mock
@@ -35,7 +37,7 @@ def wrong_indexer_rope():
 
 
 @on_ranks(4)
-def test_no_false_alarm():
+def test_no_false_alarm_in_any_stage():
     mesh = init_mesh(dp_replicate=2, cp=2)
     for stage, bf16 in zip(Stage, (False, True, True, False), strict=True):
         assert not failures(mesh, "glm_moe_dsa", stage, bf16)
@@ -47,12 +49,16 @@ def test_no_false_alarm_under_the_memory_options():
     tap._PROBABILITIES = 2 * 41**2  # 27 of the 41 queries at a time
     assert not failures(mesh, "glm_moe_dsa", activation_checkpointing=True, ep=2, lora=lora)
     assert not failures(mesh, bf16=True, refetch_keys=True, offload_policy=CPUOffloadPolicy(), lora=lora)
-    with wrong_indexer_rope():
-        assert "Gradients: indexers" in failures(mesh, stage="dense", lora=lora)
     use_chunks_of(8)
     with mock.patch.object(chunks, "_backward", wraps=chunks._backward) as in_chunks:
         assert not failures(mesh, "glm_moe_dsa", offload_activations=True)
     assert in_chunks.called
+
+
+@on_ranks(1)
+def test_a_planted_fault_is_found_under_lora():
+    with wrong_indexer_rope():
+        assert "Gradients: indexers" in failures(init_mesh(), stage="dense", lora=LoraConfig(r=3, lora_alpha=6))
 
 
 @pytest.mark.parametrize("bf16", [False, True])
@@ -60,7 +66,7 @@ def test_no_false_alarm_under_the_memory_options():
 def test_planted_faults_are_found(bf16):
     mesh = init_mesh(cp=2)
     with wrong_indexer_rope():
-        # The indexer does not train here, and the stock model is given its keys: only their check can tell.
+        # The indexer does not train here, and the reference is given its keys, so only their check can tell.
         assert failures(mesh, stage="frozen", bf16=bf16) == {"Top-k keys"}
         assert "Gradients: indexers" in failures(mesh, stage="dense", bf16=bf16)
 
@@ -109,7 +115,7 @@ def test_a_mismatch_is_shown_and_fails_the_command():
     assert (result.exit_code, "FAILED" in result.stdout, "MISMATCH" in result.stdout) == (1, True, True)
 
 
-def test_a_folder_under_torchrun(tmp_path):
+def test_a_folders_own_weights_are_verified_under_torchrun(tmp_path):
     tiny_model("glm_moe_dsa").save_pretrained(tmp_path)
     flags = "--cp 2 --ep 2 --device cpu --activation-checkpointing --lora-rank 2"
     words = [*torchrun(2), "--no-python", LONGSHARD, "verify", "--model", str(tmp_path), *flags.split()]

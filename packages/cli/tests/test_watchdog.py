@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import tests.support.ranks  # noqa: F401  (its fork server starts ranks in milliseconds)
 from longshard.cli.errors import one_message
+from longshard.cli.launch.rank import Job
 from longshard.cli.launch.rendezvous import fresh_store
 from longshard.cli.launch.start import launch
 from longshard.cli.options import Device, RankOptions
@@ -21,7 +22,7 @@ from longshard.dtensor import UserError
 RANKS, EACH_MACHINE = 6, 2
 
 
-def work(fault, culprit, folder, options, launcher):
+def work(fault, culprit, folder, options, _inputs, launcher):
     rank = int(os.environ["RANK"])
     join_mesh(options, launcher)
     if fault == "none":
@@ -52,12 +53,12 @@ def rank_main(rank, port, fault, culprit, folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     options = RankOptions(cp=1, ep=1, ranks=None, replicas=1, device=Device.CPU, precision=None, timeout=60)
     with one_message():
-        launch(options, None, partial(work, fault, culprit, folder))
+        launch(Job(options, lambda *_: None, partial(work, fault, culprit, folder)))
 
 
 @pytest.fixture
 def store():
-    """As torchrun's."""
+    """A store like the one that torchrun keeps."""
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
@@ -105,7 +106,7 @@ def test_ranks_may_leave_before_the_others_and_start_again_on_the_same_store(sto
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_rank_that_stays_alone(store, monkeypatch, rank):
+def test_a_rank_that_stays_alone_gives_up(store, monkeypatch, rank):
     place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
     for name, value in (place | {"TORCHELASTIC_USE_AGENT_STORE": True}).items():
         monkeypatch.setenv(name, str(value))

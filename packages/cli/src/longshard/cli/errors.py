@@ -9,7 +9,7 @@ import typer
 
 
 def fail(message: str) -> NoReturn:
-    """Print the message and exit with 1. Flags are refused through it, because `UserError` needs torch imported."""
+    """Print the message and exit with code 1. The checks of flags use this, because `UserError` needs torch."""
     typer.echo(f"Error: {message}", err=True)
     raise typer.Exit(1) from None
 
@@ -26,15 +26,17 @@ def one_message() -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
-    """Put an error into words for another process: its message, and its traceback unless it is meant for users."""
+    """Return an error's message, for another process to print. An error that is a bug also gets its traceback."""
     if _is_for_users(error):
         return str(error) or type(error).__name__
     return f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 
 def _is_for_users(error: Exception) -> bool:
-    # Imported late, because they import torch.
+    if isinstance(error, OSError):
+        return True
+    # These are imported late, because they import torch.
     from longshard.data import DataError
     from longshard.dtensor import UserError
 
-    return isinstance(error, UserError | DataError | OSError)
+    return isinstance(error, UserError | DataError)

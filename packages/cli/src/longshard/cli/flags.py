@@ -1,59 +1,105 @@
 """The flags that several commands share, with their help."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from .config_file import COMMA_SEPARATED, JSON, read_config_files
 from .options import Device, Packing, Precision, StageName
+from .paths import expand_home
 
-INPUT_PANEL, RANKS_PANEL, LORA_PANEL = "Model and data", "Ranks and memory", "LoRA"
+MODEL_PANEL, DATA_PANEL, RANKS_PANEL, MEMORY_PANEL, LORA_PANEL = "Model", "Data", "Ranks", "Memory", "LoRA"
 TIMEOUT = 600
 DATA_HELP = (
-    "A file, folder, quoted glob, or hf:NAME:CONFIG:SPLIT for a data set of the hub; repeat it for more. "
-    "JSON, Parquet and CSV hold a document a row, and any other file is one document of UTF-8 text."
+    "A file, a folder, a glob in quotes, or hf:NAME:CONFIG:SPLIT for a data set of the hub. Repeat the flag for more. "
+    "JSON, Parquet and CSV files hold one document in each row, and any other file is one document of UTF-8 text."
 )
 
+
+def option_values(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Turn a command's arguments into the fields of its options. A `~` in a path is expanded, as in a shell."""
+    values = {name: value for name, value in arguments.items() if name not in ("context", "config")}
+    values |= {name: Path(expand_home(value)) for name, value in values.items() if isinstance(value, Path)}
+    return values | {name: expand_home(values[name]) for name in ("model", "tokenizer") if values.get(name)}
+
+
+ConfigFlag = Annotated[
+    list[Path] | None,
+    Option(
+        help="A YAML file with values for these flags, in lines such as 'seed: 1'. A flag on the command line wins "
+        "over the file. If you repeat --config, a later file wins over an earlier one.",
+        metavar="FILE",
+        is_eager=True,
+        callback=read_config_files,
+    ),
+]
 TokenizerFlag = Annotated[
     str | None,
-    Option(help="A folder, a hub name, or 'bytes'.", show_default="the model's", rich_help_panel=INPUT_PANEL),
+    Option(
+        help="The tokenizer's folder or hub name, or 'bytes' for one token per byte.",
+        metavar="NAME",
+        show_default="the model's",
+        rich_help_panel=MODEL_PANEL,
+    ),
 ]
 ChatTemplateFlag = Annotated[
     Path | None,
-    Option(help="A Jinja file that renders chats.", show_default="the tokenizer's", rich_help_panel=INPUT_PANEL),
+    Option(
+        help="A Jinja file that turns chats into text.",
+        metavar="FILE",
+        show_default="the tokenizer's",
+        rich_help_panel=DATA_PANEL,
+    ),
 ]
 ChatTemplateKwargsFlag = Annotated[
     str | None,
     Option(
-        help="The template's variables as JSON, such as '{\"enable_thinking\": false}'. A row's own override them.",
-        rich_help_panel=INPUT_PANEL,
+        help="The chat template's variables, such as '{\"enable_thinking\": false}'. A row of the data can "
+        "override them.",
+        metavar=JSON,
+        rich_help_panel=DATA_PANEL,
     ),
 ]
 TextColumnFlag = Annotated[
     str | None,
     Option(
         help="The column that holds a row's text, chat or token ids.",
-        show_default="text, messages, input_ids, or a dialect's usual columns",
-        rich_help_panel=INPUT_PANEL,
+        metavar="NAME",
+        show_default="text, messages, input_ids, or the columns of a common chat format",
+        rich_help_panel=DATA_PANEL,
     ),
 ]
 PackingFlag = Annotated[
     Packing | None,
     Option(
-        help="'whole' cuts only documents longer than --seq-len. 'cut' fills every sequence, and cuts text anywhere.",
-        show_default="whole; a stored run keeps its own",
-        rich_help_panel=INPUT_PANEL,
+        help="How documents are packed into sequences. 'whole' cuts only documents that are longer than --seq-len. "
+        "'cut' fills every sequence, and cuts text anywhere.",
+        show_default="whole, but a resumed run keeps its own",
+        rich_help_panel=DATA_PANEL,
     ),
 ]
 StageFlag = Annotated[
-    StageName | None, Option(help="The attention, and what trains.", show_default="sparse; without indexers, base")
+    StageName | None,
+    Option(
+        help="The training stage, which decides whether attention is dense or sparse, and which weights train.",
+        show_default="sparse, or base for a model without indexers",
+        rich_help_panel=MODEL_PANEL,
+    ),
 ]
-CpFlag = Annotated[int, Option(min=1, help="Ranks that share each sequence.", rich_help_panel=RANKS_PANEL)]
+CpFlag = Annotated[
+    int,
+    Option(
+        min=1,
+        help="Context parallelism (CP): the number of ranks that share each sequence.",
+        rich_help_panel=RANKS_PANEL,
+    ),
+]
 EpFlag = Annotated[
     int,
     Option(
         min=1,
-        help="Ranks that the experts are split over. They are among the others, not extra ones.",
+        help="Expert parallelism: the number of ranks that the experts are split over. It needs no extra ranks.",
         rich_help_panel=RANKS_PANEL,
     ),
 ]
@@ -61,46 +107,71 @@ RanksFlag = Annotated[
     int | None,
     Option(
         min=1,
-        help="Ranks to launch on this machine. Under torchrun, its ranks are joined instead.",
-        show_default="every accelerator; on a CPU, as few as the mesh needs",
+        help="The number of ranks to start on this machine. Under torchrun, the command uses torchrun's ranks instead.",
+        show_default="one for each accelerator, or on a CPU as few as --cp, --ep and --replicas need",
         rich_help_panel=RANKS_PANEL,
     ),
 ]
 ReplicasFlag = Annotated[
     int,
     Option(
-        min=1, help="Copies of the parameters, each sharded over its share of the ranks.", rich_help_panel=RANKS_PANEL
+        min=1,
+        help="The number of copies of the parameters. Each copy is sharded over its share of the ranks.",
+        rich_help_panel=RANKS_PANEL,
     ),
 ]
 DeviceFlag = Annotated[
     Device | None,
-    Option(help="What the ranks compute on.", show_default="an accelerator, if any", rich_help_panel=RANKS_PANEL),
-]
-PrecisionFlag = Annotated[
-    Precision | None,
     Option(
-        help="The dtype to compute in. Weights and optimizer stay in fp32.",
-        show_default="bf16 on accelerators, fp32 on a CPU",
+        help="The kind of device that the ranks compute on.",
+        show_default="an accelerator, if there is one",
         rich_help_panel=RANKS_PANEL,
     ),
 ]
 TimeoutFlag = Annotated[
     int,
-    Option(min=1, max=10**6, help="Seconds that a rank waits for another, at most.", rich_help_panel=RANKS_PANEL),
+    Option(
+        min=1,
+        max=10**6,
+        help="The longest time that a rank waits for another.",
+        metavar="SECONDS",
+        rich_help_panel=RANKS_PANEL,
+    ),
+]
+PrecisionFlag = Annotated[
+    Precision | None,
+    Option(
+        help="The dtype to compute in. Weights that train, and the optimizer's state, stay in fp32.",
+        show_default="bf16 on accelerators, and fp32 on a CPU",
+        rich_help_panel=MEMORY_PANEL,
+    ),
 ]
 OffloadFlag = Annotated[
-    bool, Option(help="Keep weights, gradients and optimizer in host memory.", rich_help_panel=RANKS_PANEL)
+    bool,
+    Option(
+        help="Keep the weights, the gradients and the optimizer's state in host memory.", rich_help_panel=MEMORY_PANEL
+    ),
 ]
 CheckpointingFlag = Annotated[
-    bool, Option(help="Compute each layer again in backward, to save memory.", rich_help_panel=RANKS_PANEL)
+    bool,
+    Option(
+        help="Recompute each layer in the backward pass, instead of keeping its activations.",
+        rich_help_panel=MEMORY_PANEL,
+    ),
 ]
 OffloadActivationsFlag = Annotated[
-    bool, Option(help="Checkpoint each layer, and keep what it saves in host memory.", rich_help_panel=RANKS_PANEL)
+    bool,
+    Option(
+        help="Use activation checkpointing, and move the activations that it keeps to host memory.",
+        rich_help_panel=MEMORY_PANEL,
+    ),
 ]
 RefetchFlag = Annotated[
     bool,
     Option(
-        help="Without checkpointing: fetch the keys again for backward, to save memory.", rich_help_panel=RANKS_PANEL
+        help="Fetch the other ranks' keys again in the backward pass, instead of keeping them. Activation "
+        "checkpointing already does this.",
+        rich_help_panel=MEMORY_PANEL,
     ),
 ]
 LoraRankFlag = Annotated[
@@ -121,8 +192,9 @@ LoraAlphaFlag = Annotated[
 LoraTargetsFlag = Annotated[
     str | None,
     Option(
-        help="The projections that get an adapter, separated by commas.",
-        show_default="attention's, and those of pretrained indexers",
+        help="The projections that get an adapter.",
+        metavar=f"NAME{COMMA_SEPARATED}",
+        show_default="those of attention and of pretrained indexers",
         rich_help_panel=LORA_PANEL,
     ),
 ]

@@ -30,10 +30,11 @@ class ModelInputs(NamedTuple):
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     weights: WeightFiles | None
-    """The preset has none."""
+    """`None` for the preset, which has no stored weights."""
 
     @property
     def sizes(self) -> Sizes:
+        """The model's dimensions."""
         return spec_of(self.config).sizes(self.config)
 
 

@@ -1,4 +1,4 @@
-"""From the LoRA flags to peft's config."""
+"""Turn the LoRA flags into peft's config, and check it against the model."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -11,6 +11,8 @@ from longshard.models.indexer import has_added_indexers
 from longshard.train.parallel.lora import adapted_layers, add_lora
 from longshard.train.stages import Stage
 
+from .options import NO_PEFT
+
 if TYPE_CHECKING:
     from peft import LoraConfig
 
@@ -20,7 +22,7 @@ def lora_config(rank: int | None, alpha: float | None, targets: str | None) -> "
     if rank is None:
         return None
     if find_spec("peft") is None:
-        raise UserError("--lora-rank needs the extra `lora`, or `pip install peft`.")
+        raise UserError(NO_PEFT)
     from peft import LoraConfig
 
     names = [name for name in map(str.strip, (targets or "").split(",")) if name]
@@ -28,17 +30,22 @@ def lora_config(rank: int | None, alpha: float | None, targets: str | None) -> "
 
 
 def check_lora(lora: "LoraConfig", config: PreTrainedConfig, stages: list[Stage]) -> PreTrainedModel:
-    """Adapt a model on the meta device, and return it.
+    """Build the model on the meta device, add the adapters, and return it.
 
     Raises:
-        UserError: If a target gets no adapter, which peft allows beside one that does, or a stage would train nothing.
+        UserError: If a stage would train nothing, or a target matches no module. peft ignores such a target, as long as
+            another one matches.
     """
     add_lora(model := build_on_meta(config), lora)
     names = [f".{name}" for name, _ in adapted_layers(model)]
     if unused := [t for t in lora.target_modules or () if not any(name.endswith(f".{t}") for name in names)]:
         raise UserError(
             f"--lora-targets names {', '.join(sorted(unused))}, which this model does not have"
-            + (" outside its added indexers. Those train whole." if has_added_indexers(config) else ".")
+            + (
+                " outside its added indexers. Those train in full, without adapters."
+                if has_added_indexers(config)
+                else "."
+            )
         )
     trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     for stage in stages:

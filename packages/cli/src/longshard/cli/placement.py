@@ -1,6 +1,5 @@
-"""From the flags that the commands share to ranks, a mesh and the options of `parallelize`."""
+"""Turn the flags that the commands share into a number of ranks, a mesh and the options of `parallelize`."""
 
-import math
 from datetime import timedelta
 
 import torch
@@ -26,10 +25,9 @@ def count_ranks(options: RankOptions, running: int | None) -> int:
         raise UserError(f"--device {options.device} is not available to this build of torch, on this machine.")
     devices = get_device_handle(options.device and options.device.value)
     on_cpu = devices.__name__ == "torch.cpu"
-    needed = math.lcm(options.cp, options.ep) * options.replicas
-    ranks: int = running or options.ranks or (needed if on_cpu else devices.device_count())
-    if ranks % needed:
-        raise UserError(f"--cp, --ep and --replicas need {needed} ranks, which does not divide the {ranks} rank(s).")
+    ranks: int = running or options.ranks or (options.min_ranks if on_cpu else devices.device_count())
+    if problem := options.mesh_problem(ranks):
+        raise UserError(problem)
     if not running and not on_cpu and ranks > devices.device_count():
         raise UserError(f"--ranks {ranks} needs as many accelerators, and there are {devices.device_count()}.")
     return ranks

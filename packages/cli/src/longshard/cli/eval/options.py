@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from typing_extensions import override
+
 from ..errors import fail
-from ..options import PRESET, RankOptions, StageName
+from ..options import PRESET, RankOptions, StageName, check_template_variables
+from ..paths import check_data, check_model, check_tokenizer
 
 
 @dataclass(frozen=True)
 class EvalOptions(RankOptions):
+    """The flags of `longshard eval`, whose help describes them."""
+
     model: str
     data: list[str]
     seq_len: int | None
@@ -22,8 +27,16 @@ class EvalOptions(RankOptions):
     text_column: str | None
     offload: bool
 
-    def __post_init__(self) -> None:
+    @override
+    def check_flags(self) -> None:
+        check_template_variables(self.chat_template_kwargs)
         if self.model == PRESET:
             fail("The preset has no trained weights to evaluate. Name a run's model, as in --model RUN/model.")
         if self.json and (self.json.is_dir() or not self.json.parent.is_dir()):
             fail(f"--json must name a file in a folder that exists, not {self.json}.")
+
+    @override
+    def check_machine(self) -> None:
+        check_model(self.model)
+        check_tokenizer(self.tokenizer, self.chat_template)
+        check_data("--data", self.data)

@@ -1,4 +1,4 @@
-"""Add the losses and the recall up over sequences and ranks, and show them."""
+"""Sum the losses and the recall over sequences and ranks, and show them."""
 
 from itertools import pairwise
 from typing import Any
@@ -17,7 +17,11 @@ from longshard.train.batches.sharding import MicroBatch
 
 
 class Totals:
-    """This rank's sums. A token's loss counts at the position of the query that predicts it, in ranges that double."""
+    """This rank's sums of the loss and the recall.
+
+    The loss is summed in ranges of positions, each twice as long as the one before. A token's loss counts at the
+    position of the query that predicts it.
+    """
 
     def __init__(self, seq_len: int, sizes: Sizes) -> None:
         self._edges = [0, *(2**n for n in range(4, (seq_len - 1).bit_length())), seq_len]
@@ -26,6 +30,7 @@ class Totals:
         self._recall = torch.zeros(len(Recall._fields) + 1, dtype=torch.float64)  # the sums, and their count
 
     def add(self, micro: MicroBatch, log_probs: Tensor, recall: Recall | None) -> None:
+        """Add a micro-batch, given its labels' log-probabilities, `[1, tokens]`."""
         positions, labelled = micro["position_ids"][0].cpu(), micro["labels"][0].cpu() != IGNORED_LABEL
         ranges = torch.bucketize(positions, torch.tensor(self._edges[1:]), right=True)
         self._losses.index_add_(0, ranges, torch.stack([-log_probs[0].cpu().double(), labelled.double()], 1))
@@ -35,7 +40,7 @@ class Totals:
             self._recall += torch.tensor([*recall, 1], dtype=torch.float64) * queries
 
     def results(self, device: torch.device) -> dict[str, Any]:
-        """The means over all ranks, as `--json` writes them. Every rank calls this."""
+        """Return the means over all ranks, as `--json` writes them. Every rank calls this."""
         losses, recall = self._losses.to(device), self._recall.to(device)
         for sums in (losses, recall):
             dist.all_reduce(sums)

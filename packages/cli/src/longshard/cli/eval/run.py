@@ -25,7 +25,9 @@ from .results import Totals, show
 _LONGEST_DEFAULT = 8192
 
 
-class _Inputs(NamedTuple):
+class Inputs(NamedTuple):
+    """What an evaluation reads before its ranks join the mesh, with the flags' defaults filled in."""
+
     sizes: Sizes
     stage: Stage
     seq_len: int
@@ -33,14 +35,23 @@ class _Inputs(NamedTuple):
     notes: list[str]
 
 
-def check(options: EvalOptions, _ranks: int) -> None:
-    _read(options)
+def prepare(options: EvalOptions, _ranks: int | None) -> Inputs:
+    """Read and check the model and the data."""
+    found = find_sources(options.data, held_out=True)
+    if options.json and options.json.resolve() in (file.resolve() for file in found.sources if isinstance(file, Path)):
+        raise UserError(f"--json would overwrite {options.json}, which is part of --data.")
+    config = read_config(options.model)
+    sizes = spec_of(config).sizes(config)
+    stage = Stage(options.stage or (Stage.FROZEN if sizes.topk else Stage.BASE))
+    seq_len = options.seq_len or min(sizes.max_positions, _LONGEST_DEFAULT)
+    model = read_model(options.model, options.tokenizer, options.chat_template, seq_len, options.ep, [stage])
+    corpus, notes = read_corpus("--data", found, options, model)
+    return Inputs(sizes, stage, seq_len, WholeSequences(corpus, seq_len, seed=0), notes)
 
 
 @torch.no_grad()
-def work(options: EvalOptions, launcher: Launcher) -> int:
-    with launcher.preparing():
-        inputs = _read(options)
+def work(options: EvalOptions, inputs: Inputs, launcher: Launcher) -> int:
+    """Run the evaluation on this rank, and return its exit code."""
     mesh = join_mesh(options, launcher)
     console = Console(quiet=dist.get_rank() != 0, markup=False, highlight=False, soft_wrap=True)
     console.print(*inputs.notes, sep="\n")
@@ -48,7 +59,7 @@ def work(options: EvalOptions, launcher: Launcher) -> int:
     model = load_pretrained(
         options.model,
         mesh,
-        dtype=policy.param_dtype or torch.float32,  # nothing trains, so no weight needs an fp32 master
+        dtype=policy.param_dtype or torch.float32,  # nothing trains, so no weight needs an fp32 master copy
         stage=Stage.FROZEN if inputs.stage.attends_sparsely else Stage.BASE,
         mp_policy=policy,
         offload_policy=CPUOffloadPolicy() if options.offload else None,
@@ -73,16 +84,3 @@ def work(options: EvalOptions, launcher: Launcher) -> int:
         durable.write_text(options.json.resolve(), json.dumps(results, indent=2) + "\n")
     dist.destroy_process_group()
     return 0
-
-
-def _read(options: EvalOptions) -> _Inputs:
-    found = find_sources(options.data, held_out=True)
-    if options.json and options.json.resolve() in (file.resolve() for file in found.sources if isinstance(file, Path)):
-        raise UserError(f"--json would overwrite {options.json}, which is part of --data.")
-    config = read_config(options.model)
-    sizes = spec_of(config).sizes(config)
-    stage = Stage(options.stage or (Stage.FROZEN if sizes.topk else Stage.BASE))
-    seq_len = options.seq_len or min(sizes.max_positions, _LONGEST_DEFAULT)
-    model = read_model(options.model, options.tokenizer, options.chat_template, seq_len, options.ep, [stage])
-    corpus, notes = read_corpus("--data", found, options, model)
-    return _Inputs(sizes, stage, seq_len, WholeSequences(corpus, seq_len, seed=0), notes)

@@ -13,8 +13,9 @@ from longshard.dtensor import UserError
 def fresh_store(timeout: timedelta) -> Store:
     """Return a part of torchrun's store that no earlier attempt has written to. Every rank calls this.
 
-    The store outlives the ranks that torchrun restarts, and with it their addresses. Its count of restarts differs
-    between machines. So each rank asks under a new name, and rank 0 answers with a new prefix.
+    When torchrun restarts the ranks, its store still holds their old addresses. Its count of restarts cannot serve as a
+    prefix, because that differs between machines. So each rank asks under a random name, and rank 0 answers them all
+    with one random prefix.
 
     Raises:
         UserError: If not all ranks arrive within `timeout`.
@@ -39,7 +40,7 @@ def _answer(store: Store, size: int, timeout: timedelta) -> str:
     while (answered := store.add(f"answered/{prefix}", 0)) < size - 1:
         if time.monotonic() > deadline:
             raise DistError(f"{answered + 1} of {size} have arrived.")
-        # Some may still be an earlier attempt's.
+        # Some of the questions may still be those of an earlier attempt.
         names = store.multi_get([f"question/{rank}" for rank in range(1, size)])
         store.multi_set([f"answer/{name.decode()}" for name in names], [prefix] * len(names))  # type: ignore[attr-defined]
         time.sleep(0.05)

@@ -1,63 +1,62 @@
-"""Start a command's ranks, or join those of an outer torchrun."""
+"""Start a command's ranks, or join those that torchrun has started."""
 
 import os
 import socket
-from collections.abc import Callable
-from contextlib import nullcontext
+import sys
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
-from typing import TypeVar
 
-import datasets
 import torch
 import torch.distributed as dist
-import transformers
 
-from ..options import RankOptions
+from ..options import is_under_torchrun
 from ..placement import count_ranks
-from .rank import Launcher, ending_on_sigterm
+from .rank import Inputs, Job, Launcher, Options, ending_on_sigterm, hide_progress_bars, use_threads_of_environment
 from .rendezvous import fresh_store
 from .supervisor import run_ranks
 from .watchdog import watchdog
 
-Settings = TypeVar("Settings", bound=RankOptions)
 
+def launch(job: Job[Options, Inputs], *, owns_process: bool = False) -> int:
+    """Run a command's job on every rank.
 
-def launch(options: Settings, check: Callable[[Settings, int], None], work: Callable[[Settings, Launcher], int]) -> int:
-    """Run a command's work on every rank.
+    Several local ranks are forked from this process once it has read the inputs. So they import and read nothing again,
+    and bad input is refused before they start.
 
     Args:
-        options: The command's options, which say how many ranks there are.
-        check: Takes the options and the number of ranks, and raises on bad input. It runs once before several ranks
-            are started, so that the error comes early.
-        work: Runs on each rank, and returns its exit code.
+        job: The job. Its options say how many ranks there are.
+        owns_process: Whether the command has imported torch itself, so that no other code has computed with it.
 
     Returns:
-        The largest exit code, or under torchrun this rank's.
+        The largest exit code of the ranks, or under torchrun this rank's.
 
     Raises:
         UserError: If the input is bad, or a rank fails.
     """
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return _join(options, work)
-    ranks = count_ranks(options, None)
-    # A local run listens on loopback only: its ranks meet through files, not through torch's TCP store.
+    if is_under_torchrun():
+        return _join_torchrun(job)
+    ranks = count_ranks(job.options, None)
+    # A local run listens on loopback only. Its rendezvous goes through files, not through torch's TCP store.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, HCCL_SOCKET_IFNAME=loopback)
     if ranks == 1:
-        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(threads):
-            torch.set_num_threads(int(threads))  # as a launched rank would, also if the caller has imported torch
-        return work(options, Launcher(options))
-    with ending_on_sigterm():
-        check(options, ranks)
-    return run_ranks(options, work, ranks)
+        use_threads_of_environment()
+        return job.prepare_and_work(Launcher(job.options))
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # once OpenMP has started its threads, it hangs in a forked process
+        with ending_on_sigterm():
+            inputs = job.prepare(job.options, ranks)
+        print(f"Starting {ranks} ranks...", file=sys.stderr, flush=True)
+        return run_ranks(job, inputs, ranks, openmp_is_unused=owns_process)
 
 
-def _join(options: Settings, work: Callable[[Settings, Launcher], int]) -> int:
+def _join_torchrun(job: Job[Options, Inputs]) -> int:
+    options = job.options
     if os.environ.get("LOCAL_RANK", "0") != "0":
-        datasets.disable_progress_bars()
-        transformers.logging.disable_progress_bar()
+        hide_progress_bars()
     # A caller that has started the process group also owns the process, which the watchdog would end.
     store = None if dist.is_initialized() else fresh_store(timedelta(seconds=options.timeout))
     with nullcontext() if store is None else watchdog(store, options.timeout):
         count_ranks(options, int(os.environ["WORLD_SIZE"]))
-        return work(options, Launcher(options, store=store))
+        return job.prepare_and_work(Launcher(options, store=store))

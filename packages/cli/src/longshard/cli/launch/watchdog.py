@@ -1,4 +1,4 @@
-"""Under an outer launcher, end every rank within seconds of one's failure, with the cause on each machine.
+"""Under torchrun, end every rank within seconds after one has failed, and print the cause on each machine.
 
 torchrun gives the survivors on its own machine 30 seconds, and tells no other machine. NCCL may not notice a lost peer
 before its timeout. So the ranks form a tree of idle connections, each of which carries one final notice each way.
@@ -40,7 +40,7 @@ _FINISHED = _Notice(-1)
 
 @contextmanager
 def watchdog(store: Store, timeout: int) -> Iterator[None]:
-    """If this block fails on any rank, or a rank is killed in it, every rank's process exits."""
+    """Make every rank's process exit if this block fails on any rank, or if a rank is killed in it."""
     tree = _Tree(store, timeout)
     try:
         yield
@@ -124,11 +124,11 @@ class _Link(threading.Thread):
         rank, _, error = buffer.rstrip(b"\0").decode(errors="ignore").partition(" ")
         if (notice := _Notice(int(rank), error)) != _FINISHED:
             self._end(notice)
-        self.send(_FINISHED)  # so that it can leave while this rank works on
+        self.send(_FINISHED)  # so that the neighbour can exit while this rank is still working
 
     def send(self, notice: _Notice) -> None:
         if self._sent.acquire(blocking=False):
             text = f"{notice.rank} {notice.error}".encode(errors="backslashreplace")[:_BYTES]
             buffer = torch.frombuffer(bytearray(text.ljust(_BYTES, b"\0")), dtype=torch.uint8)
-            with suppress(RuntimeError):  # it is gone, which `run` reports
+            with suppress(RuntimeError):  # the neighbour is gone, which `run` reports
                 self._group.send([buffer], self._other, 0).wait(timedelta(seconds=5))  # type: ignore[attr-defined]

@@ -4,11 +4,14 @@ import math
 from dataclasses import asdict, dataclass
 
 from ..errors import fail
-from ..options import Device, Precision, StageName
+from ..options import PRESET, Device, Precision, StageName, check_peft
+from ..paths import check_model
 
 
 @dataclass(frozen=True)
 class PlanOptions:
+    """The flags of `longshard plan`, whose help describes them."""
+
     model: str
     seq_len: int
     devices: int
@@ -35,7 +38,8 @@ class PlanOptions:
     network_speed: float
     host_link_speed: float
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Refuse flags that contradict each other, and a model or a library that is missing."""
         if self.lora_targets and not self.lora_rank:
             fail("--lora-targets needs --lora-rank.")
         if self.document_len and self.document_len > self.seq_len:
@@ -43,3 +47,6 @@ class PlanOptions:
         for name, value in asdict(self).items():
             if isinstance(value, float) and math.isnan(value):
                 fail(f"--{name.replace('_', '-')} must be a number.")
+        if self.model != PRESET:
+            check_model(self.model)
+        check_peft(self.lora_rank)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 _SECONDS_BETWEEN_LINES = 10
@@ -30,22 +30,28 @@ class StepMetrics(NamedTuple):
     idle_experts: int | None = None
     eval_lm_loss: float | None = None
     eval_indexer_loss: float | None = None
+    tflops: float | None = None
+    seconds_left: float | None = None
 
     def measured(self) -> dict[str, object]:
+        """Return the metrics that have a value in this step."""
         return {name: value for name, value in self._asdict().items() if value is not None}
 
 
 class Display:
-    """Shows a progress bar on a terminal, and in a log a line every few seconds."""
+    """Shows a progress bar on a terminal, or a line every few seconds if the output goes to a file.
+
+    Args:
+        steps: The run's number of steps.
+        quiet: Whether to show nothing, as on all ranks but the first.
+    """
 
     def __init__(self, steps: int, *, quiet: bool) -> None:
         self._console = Console(quiet=quiet, markup=False, highlight=False)
         # On a narrow terminal the figures wrap, and the count keeps its place.
-        count, left = (kind(table_column=Column(no_wrap=True)) for kind in (MofNCompleteColumn, TimeRemainingColumn))
+        count = MofNCompleteColumn(table_column=Column(no_wrap=True))
         text = TextColumn("{task.description}", markup=False, table_column=Column())
-        self._bar = Progress(
-            count, BarColumn(10), left, text, console=self._console, disable=not self._console.is_terminal
-        )
+        self._bar = Progress(count, BarColumn(10), text, console=self._console, disable=not self._console.is_terminal)
         self._task = self._bar.add_task("", total=steps)
         self._steps = steps
         self._next_line = 0.0
@@ -58,14 +64,18 @@ class Display:
         self._bar.stop()
 
     def say(self, message: str) -> None:
+        """Print a message above the progress bar."""
         with suppress(OSError):  # the output may be a file on a disk that is full
             self._console.print(message, soft_wrap=True)
 
     def step(self, metrics: StepMetrics) -> None:
+        """Show a step's metrics."""
         text = (
             f"{metrics.stage:6} LM {metrics.lm_loss:.3f}  indexer {metrics.indexer_loss:.3f}  "
             f"{metrics.tokens_per_second:,.0f} tok/s  {metrics.peak_memory_gib:.1f} GiB"
         )
+        if metrics.tflops is not None and metrics.seconds_left is not None:
+            text += f"  {metrics.tflops:.3g} TFLOPS  {_duration(metrics.seconds_left)} left"
         self._bar.update(self._task, completed=metrics.step, description=text)
         if self._bar.disable and (time.monotonic() >= self._next_line or metrics.step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
@@ -74,13 +84,23 @@ class Display:
             self.held_out(metrics.step, metrics.eval_lm_loss, metrics.eval_indexer_loss)
 
     def held_out(self, step: int, lm_loss: float, indexer_loss: float) -> None:
+        """Print the losses on the held-out data."""
         self.say(f"step {step}/{self._steps}  held out: LM {lm_loss:.3f}  indexer {indexer_loss:.3f}")
 
     def recall(self, rows: list[Sample], topk: int) -> None:
+        """Print a table of the indexers' recall, beside that of two simple ways to choose `topk` keys."""
         if not rows:
             return
         table = Table("", "LM loss", "Indexer's recall", f"Random {topk}", f"Last {topk}")
         for moment, lm_loss, recall in rows:
             table.add_row(moment, f"{lm_loss:.3f}", *([f"{share:.1%}" for share in recall] if recall else ["-"] * 3))
         self._console.print(table)
-        self.say(f"Recall is dense attention's mass on {topk} keys, for the queries of a fixed sample that see more.")
+        self.say(
+            f"Recall is the share of dense attention that {topk} chosen keys get. It is measured on a fixed sample, "
+            f"for the queries that see more than {topk} keys."
+        )
+
+
+def _duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"

@@ -1,49 +1,55 @@
-"""Where a run's metrics go: metrics.jsonl, and TensorBoard."""
+"""Write a run's metrics to metrics.jsonl, and pass them on to its trackers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from longshard.train.checkpoints.log import StepLog
 
 from .options import TrainOptions
+from .trackers import Ending, start_trackers
 
 
 class Metrics:
-    """Logs the steps after `steps_done`, on the first rank. A full disk is a warning, and training goes on."""
+    """Logs a run's steps on the first rank. A full disk or a failing tracker is a warning, and training goes on.
+
+    Args:
+        options: The run's options.
+        steps_done: The step that the run resumes from. Later steps that an earlier command has logged are dropped.
+        say: Prints a message.
+
+    Raises:
+        UserError: If a new run's tracker cannot be started.
+    """
 
     def __init__(self, options: TrainOptions, steps_done: int, say: Callable[[str], None]) -> None:
-        self._file, self._say, self._failed = options.output / "metrics.jsonl", say, False
-        self._log, self._board = StepLog(self._file, steps_done), None
-        if options.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(options.output / "tensorboard", purge_step=steps_done + 1, flush_secs=10)
-        self.flush(sync=False)
+        self._file, self._say, self._has_warned = options.output / "metrics.jsonl", say, False
+        is_new = not (steps_done or (self._file.exists() and self._file.stat().st_size))
+        self._trackers = start_trackers(options, steps_done, say, is_new=is_new)
+        self._log = StepLog(self._file, steps_done)
+        self._write(sync=False)
 
     def add(self, entry: Mapping[str, Any]) -> None:
+        """Log one step's metrics, which include its `step`."""
         self._log.add(entry)
-        self.flush(sync=False)
-        with self._losing_the_board():
-            for name, value in entry.items():
-                if self._board and name not in ("step", "stage"):
-                    self._board.add_scalar(name, value, entry["step"])
+        self._write(sync=False)
+        for tracker in self._trackers:
+            tracker.log(entry)
 
-    def flush(self, *, sync: bool = True) -> None:
+    def flush(self) -> None:
+        """Write everything out, so that the logs hold all the steps of the checkpoint that follows."""
+        self._write(sync=True)
+        for tracker in self._trackers:
+            tracker.flush()
+
+    def close(self, ending: Ending) -> None:
+        """Tell the trackers how the run has ended."""
+        for tracker in self._trackers:
+            tracker.finish(ending)
+
+    def _write(self, *, sync: bool) -> None:
         try:
             self._log.flush(sync=sync)
         except OSError as error:
-            if sync or not self._failed:
+            if sync or not self._has_warned:
                 self._say(f"Warning: {self._file} could not be written ({error}). Its lines wait until there is room.")
-            self._failed = True
-        with self._losing_the_board():
-            if self._board and sync:
-                self._board.flush()
-
-    @contextmanager
-    def _losing_the_board(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:  # its writer's thread has ended
-            self._board = None
-            self._say(f"Warning: TensorBoard's file could not be written ({error}). The run goes on without it.")
+            self._has_warned = True

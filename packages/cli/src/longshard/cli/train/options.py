@@ -1,15 +1,33 @@
-"""The options of `longshard train`."""
+"""The options of `longshard train`, and the checks on them that need no torch."""
 
 import math
+import re
 from dataclasses import dataclass
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import ClassVar
 
+from typing_extensions import override
+
 from ..errors import fail
-from ..options import PRESET, Packing, Precision, StageName, StepOptions
+from ..options import PRESET, Packing, Precision, StageName, StepOptions, check_template_variables
+from ..paths import check_data, check_model, check_output, check_tokenizer
 
 EVAL_EVERY = 100
+"""The default of `--eval-every`."""
+DECAY = 0.2
+"""The default of `--decay`."""
+PROJECT = "longshard"
+"""The default of `--tracker-project`."""
+
+
+class TrackerName(StrEnum):
+    """A tracker. Its name is also that of its Python package, and of the extra that installs it."""
+
+    TENSORBOARD = "tensorboard"
+    WANDB = "wandb"
+    MLFLOW = "mlflow"
 
 
 class Schedule(StrEnum):
@@ -20,19 +38,19 @@ class Schedule(StrEnum):
     WSD = "wsd"
 
 
-DECAY = 0.2
-"""The default of `--decay`."""
-
-
 @dataclass(frozen=True)
 class TrainOptions(StepOptions):
+    """The flags of `longshard train`, whose help describes them."""
+
     output: Path
     model: str
     tokenizer: str | None
+    extend_context: int | None
+    data: list[str] | None
+    data_weights: str | None
+    text_column: str | None
     chat_template: Path | None
     chat_template_kwargs: str | None
-    data: list[str] | None
-    text_column: str | None
     seq_len: int
     packing: Packing | None
     batch_size: int | None
@@ -46,6 +64,8 @@ class TrainOptions(StepOptions):
     dense_lr: float | None
     lr: float | None
     warmup: float
+    schedule: Schedule
+    decay: float | None
     weight_decay: float
     clip: float
     accumulate: int
@@ -55,20 +75,21 @@ class TrainOptions(StepOptions):
     eval_data: list[str] | None
     eval_every: int | None
     eval_sequences: int | None
+    tracker: list[TrackerName] | None
+    tracker_project: str | None
     tensorboard: bool
+    profile: str | None
     new_data: bool
     save_every: int
     keep: int
     export_dtype: Precision
-    data_weights: str | None
-    extend_context: int | None
-    schedule: Schedule
-    decay: float | None
 
     saves_on_sigterm: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    @override
+    def check_flags(self) -> None:
+        super().check_flags()
+        check_template_variables(self.chat_template_kwargs)
         if (self.eval_every or self.eval_sequences) and not self.eval_data:
             fail("--eval-every and --eval-sequences need --eval-data.")
         if self.merge and not self.lora_rank:
@@ -93,6 +114,45 @@ class TrainOptions(StepOptions):
             fail(f"--warmup {self.warmup} and --decay {self.decay_share} are shares of a stage, and add up to over 1.")
         if self.extend_context and self.seq_len > self.extend_context:
             fail(f"--seq-len {self.seq_len} is past --extend-context {self.extend_context}. Raise --extend-context.")
+        if self.tracker_project and not set(self.trackers) - {TrackerName.TENSORBOARD}:
+            fail("--tracker-project needs --tracker wandb or --tracker mlflow.")
+        if any(steps[-1] > self.steps for steps in self.profiled_steps):
+            fail(f"--profile {self.profile} is past the last step, which is --steps {self.steps}.")
+
+    @override
+    def check_machine(self) -> None:
+        super().check_machine()
+        check_output(self.output)
+        if self.model != PRESET:
+            check_model(self.model)
+        check_tokenizer(self.tokenizer, self.chat_template)
+        check_data("--data", self.data)
+        check_data("--eval-data", self.eval_data)
+        if problem := self.tracker_problem():
+            fail(problem)
+
+    @property
+    def trackers(self) -> list[TrackerName]:
+        """The trackers of `--tracker` and `--tensorboard`, each once."""
+        return list(dict.fromkeys([*(self.tracker or ()), *([TrackerName.TENSORBOARD] if self.tensorboard else ())]))
+
+    def tracker_problem(self) -> str | None:
+        """Return how to install the trackers that are missing, or `None` if all are there."""
+        if not (missing := [name for name in self.trackers if find_spec(name) is None]):
+            return None
+        return f"Logging to {' and '.join(missing)} needs the extra of that name, or `pip install {' '.join(missing)}`."
+
+    @property
+    def profiled_steps(self) -> list[range]:
+        """The steps in `--profile`, as one range for each of its entries."""
+        ranges = []
+        for entry in [] if self.profile is None else self.profile.split(","):
+            bounds = re.fullmatch(r"\s*(\d{1,18})(?:\s*-\s*(\d{1,18}))?\s*", entry)
+            steps = range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1) if bounds else range(0)
+            if not steps or steps[0] < 1:
+                fail(f"--profile takes steps from 1 on, or ranges of them, as in 5 or 5-7,100, not {self.profile!r}.")
+            ranges.append(steps)
+        return ranges
 
     @property
     def decay_share(self) -> float:
@@ -113,4 +173,5 @@ class TrainOptions(StepOptions):
         return weights
 
     def evaluates_after(self, step: int) -> bool:
+        """Return whether the held-out data is evaluated after this step."""
         return bool(self.eval_data) and (step % (self.eval_every or EVAL_EVERY) == 0 or step == self.steps)

@@ -1,11 +1,11 @@
-"""A run from where it stands to its end: stages, log, checkpoints and export."""
+"""A training run, from the step where it stands to its end: the stages, the log, the checkpoints and the export."""
 
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,11 @@ from .inputs import Inputs
 from .metrics import Metrics
 from .options import TrainOptions
 from .output import Output, identify_model, with_packing
+from .profiling import profiling
 from .schedule import phases
+from .stored_config import store_config
+from .throughput import Throughput
+from .trackers import Ending
 from .trainer import Trainer
 
 STOPPED = 128 + signal.SIGTERM
@@ -36,19 +40,31 @@ _SECONDS_FOR_A_SAVE = 5
 """How long a rank that has crashed waits for the checkpoint under way."""
 
 
-def check(options: TrainOptions, ranks: int) -> None:
-    """Refuse bad input before the ranks start. They then find the tokens in the cache."""
+class Prepared(NamedTuple):
+    """All that a run reads before its ranks join the mesh."""
+
+    options: TrainOptions
+    """The options, with the default of `--packing` filled in."""
+    inputs: Inputs
+    model_digest: str | None
+    """`None` if the ranks have yet to compute it. Under torchrun, they share that work."""
+
+
+def prepare(options: TrainOptions, ranks: int | None) -> Prepared:
+    """Read and check the inputs. If `ranks` are still to be forked, also check that `--output` suits this run."""
+    if problem := options.tracker_problem():
+        raise UserError(problem)
     options = with_packing(options)
-    inputs = Inputs.read(options)
-    Output(options, inputs, ranks // options.cp, identify_model(options, inputs))
+    inputs, digest = Inputs.read(options), None
+    if ranks:
+        digest = identify_model(options, inputs)
+        Output(options, inputs, ranks // options.cp, digest)
+    return Prepared(options, inputs, digest)
 
 
-def work(options: TrainOptions, launcher: Launcher) -> int:
+def work(options: TrainOptions, prepared: Prepared, launcher: Launcher) -> int:
     """Run the training on this rank, and return its exit code."""
-    options = with_packing(options)
-    with launcher.preparing():
-        inputs = Inputs.read(options)
-    finished = Run(options, inputs, join_mesh(options, launcher), launcher.stop_requested).complete()
+    finished = Run(prepared, join_mesh(options, launcher), launcher.stop_requested).complete()
     dist.destroy_process_group()
     return 0 if finished else STOPPED
 
@@ -64,59 +80,74 @@ class Progress:
     samples: list[Sample] = field(default_factory=list)
 
     def notes(self) -> dict[str, object]:
+        """Return the notes that a checkpoint stores beside its step."""
         return {"stage": self.stage, "sequences": self.sequences, "samples": self.samples}
 
 
 class Run:
     """One rank's part in a run."""
 
-    def __init__(
-        self, options: TrainOptions, inputs: Inputs, mesh: DeviceMesh, stop_requested: Callable[[], bool]
-    ) -> None:
+    def __init__(self, prepared: Prepared, mesh: DeviceMesh, stop_requested: Callable[[], bool]) -> None:
+        options, inputs, digest = prepared
         self._options, self._inputs, self._mesh, self._stop_requested = options, inputs, mesh, stop_requested
         self._group = join_dims(mesh).get_group()
-        self._leads = self._group.rank() == 0
-        self._display = Display(options.steps, quiet=not self._leads)
-        digest = identify_model(options, inputs, self._group)
+        self._is_first = self._group.rank() == 0
+        self._display = Display(options.steps, quiet=not self._is_first)
+        digest = digest or identify_model(options, inputs, self._group)
         with failing_together(self._group):
-            self._output = Output(options, inputs, mesh.size() // options.cp, digest, leads=self._leads)
+            self._output = Output(options, inputs, mesh.size() // options.cp, digest, leads=self._is_first)
         self._metrics: Metrics | None = None
-        self._reported = 0
+        self._backends_reported = 0
 
     def complete(self) -> bool:
         """Train and export. Returns `False` if the run was asked to stop before its end, and has saved."""
-        output = self._output
+        output, ending = self._output, Ending.FAILED
         with ExitStack() as stack:
             with failing_together(self._group):
-                if self._leads:
+                if self._is_first:
                     stack.enter_context(output.lock())
-            check_shared(self._group, output.folder)  # now, and not at the first save
+            stack.callback(lambda: self._metrics and self._metrics.close(ending))
+            check_shared(self._group, output.folder)  # now, and not only at the first save
             with failing_together(self._group):
                 output.read()  # another command may have written to the folder before it was locked
-                intact = self._leads and output.is_finished()
-            finished = any(agree(self._group, {}, [intact])[0])
-            if not finished:
-                trainer = Trainer(self._options, self._inputs, self._mesh, output)
-                progress = self._resume(trainer.checkpoints)
-                self._display.say("\n".join(self._inputs.notes + output.epoch_notes(progress.step, progress.sequences)))
-                has_steps_left = progress.step < self._options.steps
-                with self._keeping_the_save(trainer.checkpoints), self._display:
-                    if not self._train(trainer, progress):
-                        return False
-                if output.lacks_evaluation and not has_steps_left:
-                    self._evaluate_end(trainer)
-                self._display.recall(progress.samples, self._inputs.model.sizes.topk)
-                self._finish_save(trainer.checkpoints)
-                self._export(trainer)
-            elif output.lacks_evaluation:
-                trainer = Trainer(self._options, self._inputs, self._mesh, output)
-                trainer.load_result(output)
-                self._begin(self._options.steps)
-                self._evaluate_end(trainer)
-                self._end()
-            said = "This run is finished. Its result" if finished else f"The trained {output.result.name}"
-            self._display.say(f"{said} is in {output.result}")
-            return True
+                is_intact = self._is_first and output.is_finished()
+            was_finished = any(agree(self._group, {}, [is_intact])[0])
+            if not was_finished and not self._train_and_export():
+                ending = Ending.STOPPED
+                return False
+            if was_finished and output.lacks_evaluation:
+                self._evaluate_export()
+            ending = Ending.FINISHED
+        subject = "This run is finished. Its result" if was_finished else f"The trained {output.result.name}"
+        self._display.say(f"{subject} is in {output.result}")
+        return True
+
+    def _train_and_export(self) -> bool:
+        """Make the steps that are left, and export. Returns `False` if the run was asked to stop instead."""
+        output, config = self._output, self._inputs.model.config
+        # It draws random numbers for LoRA, so it comes before the trainer, which seeds all ranks alike.
+        throughput = Throughput(self._options, config, self._mesh.size()) if self._is_first else None
+        trainer = Trainer(self._options, self._inputs, self._mesh, output)
+        progress = self._resume(trainer.checkpoints)
+        self._display.say("\n".join(self._inputs.notes + output.epoch_notes(progress.step, progress.sequences)))
+        has_steps_left = progress.step < self._options.steps
+        with self._keeping_the_save(trainer.checkpoints), self._display:
+            if not self._train(trainer, progress, throughput):
+                return False
+        if output.lacks_evaluation and not has_steps_left:
+            self._evaluate_end(trainer)
+        self._display.recall(progress.samples, self._inputs.model.sizes.topk)
+        self._finish_save(trainer.checkpoints)
+        self._export(trainer)
+        return True
+
+    def _evaluate_export(self) -> None:
+        """Evaluate a finished run's export on held-out data that is new to it."""
+        trainer = Trainer(self._options, self._inputs, self._mesh, self._output)
+        trainer.load_result(self._output)
+        self._begin(self._options.steps)
+        self._evaluate_end(trainer)
+        self._end()
 
     @contextmanager
     def _keeping_the_save(self, checkpoints: Checkpoints) -> Iterator[None]:
@@ -151,14 +182,18 @@ class Run:
                 "--steps has grown, so the learning rate goes on from where it was, on a longer schedule."
             )
         if step and step == output.record["data_since"]:
-            self._display.say("The data is new, and its order begins afresh.")
+            self._display.say("The data is new, so it starts from its beginning.")
             notes["sequences"] = 0
         return Progress(step, **notes)
 
     def _begin(self, steps_done: int) -> None:
         with failing_together(self._group):
             self._output.begin(steps_done)
-            self._metrics = Metrics(self._options, steps_done, self._display.say) if self._leads else None
+            if self._is_first:
+                # The default batch size depends on the number of ranks, which may differ when the run is repeated.
+                options = replace(self._options, batch_size=self._output.batch_size)
+                store_config(options, self._display.say)
+                self._metrics = Metrics(options, steps_done, self._display.say)
 
     def _end(self) -> None:
         with failing_together(self._group):
@@ -175,7 +210,7 @@ class Run:
         if self._metrics:
             self._metrics.add({"step": step, "eval_lm_loss": lm_loss, "eval_indexer_loss": indexer_loss})
 
-    def _train(self, trainer: Trainer, progress: Progress) -> bool:
+    def _train(self, trainer: Trainer, progress: Progress, throughput: Throughput | None) -> bool:
         options = self._options
         recall = options.recall and self._inputs.model.sizes.topk
         for phase in phases(options, self._output.grown):
@@ -183,9 +218,12 @@ class Run:
             if recall and progress.step == 0:
                 progress.samples.append(trainer.sample("start"))
             for step in range(max(phase.steps.start, progress.step + 1), phase.steps.stop):
-                metrics = trainer.step(phase, step, progress.sequences)
-                progress.step, progress.stage = step, phase.stage.value
-                progress.sequences += self._output.batch_size * options.accumulate
+                numbers = range(progress.sequences, progress.sequences + self._output.batch_size * options.accumulate)
+                with profiling(options, step, self._mesh.device_type, self._display.say):
+                    metrics = trainer.step(phase, step, numbers.start)
+                progress.step, progress.stage, progress.sequences = step, phase.stage.value, numbers.stop
+                if throughput:
+                    metrics = throughput.measure(metrics, self._inputs.sequences.document_lengths(numbers))
                 if self._inputs.held_out and options.evaluates_after(step):
                     lm_loss, indexer_loss = trainer.evaluate(self._inputs.held_out)
                     metrics = metrics._replace(eval_lm_loss=lm_loss, eval_indexer_loss=indexer_loss)
@@ -200,7 +238,7 @@ class Run:
         return True
 
     def _after_step(self, checkpoints: Checkpoints, progress: Progress) -> bool:
-        """Save if it is time. Returns whether to go on."""
+        """Save a checkpoint if one is due, or if a rank was asked to stop. Returns whether to go on."""
         step, every, last = progress.step, self._options.save_every, progress.step == self._options.steps
         # A signal reaches each rank at its own moment, and so does the end of a save.
         stops, saving = agree(self._group, {}, [self._stop_requested(), checkpoints.saving])
@@ -216,11 +254,11 @@ class Run:
         return not stop
 
     def _report_backends(self) -> None:
-        """Say which kernels run: on an accelerator, the portable ones are many times slower than its own."""
+        """Say which kernels run, because on an accelerator the portable ones are many times slower than its own."""
         choices = backend_choices() if self._mesh.device_type != "cpu" else []
-        for choice in choices[self._reported :]:
+        for choice in choices[self._backends_reported :]:
             self._display.say(f"{choice.operator} runs on {choice.backend}: {choice.reason}")
-        self._reported = len(choices)
+        self._backends_reported = len(choices)
 
     def _finish_save(self, checkpoints: Checkpoints) -> None:
         try:

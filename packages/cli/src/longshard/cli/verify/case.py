@@ -20,7 +20,7 @@ from longshard.train.batches.documents import IGNORED_LABEL
 from longshard.train.meshes import check_ep
 
 _LARGE = 8 * 2**30
-"""A model is cut down if the reference would need more bytes than this."""
+"""A model is shrunk if the reference would need more bytes than this."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,13 @@ class Case:
     folder: Path | None = None
     """Where the weights are. Without a folder, they are random."""
     is_cut: bool = False
+    """Whether the config has been cut down to a few layers and experts."""
 
     @classmethod
     def named(cls, name: str, length: int | None, seed: int, ep: int = 1) -> Self:
         """Make the case for a folder, a hub name or a config's file. Of a large model, only the config is read."""
         path, config = Path(name), read_config_as_saved(name)
-        # transformers runs quantized weights through other code, or not at all.
+        # transformers runs quantized weights through other code or not at all, so such a model gets random weights.
         quantized = vars(config).pop("quantization_config", None)
         case = cls.of(config, length, seed, ep)
         has_weights = not path.exists() or (path / SINGLE).exists() or (path / INDEX).exists()
@@ -54,7 +55,7 @@ class Case:
         """Make the case for a config, with random weights. Raises `UserError` if `length` or `ep` does not suit it."""
         sizes = spec_of(config).sizes(config)
         check_ep(ep, sizes.experts)
-        # Among few tokens, the rounding of one can stand out in a gradient.
+        # With too few tokens, the rounding error of a single one can stand out in a gradient.
         covered = sizes.topk * sizes.index_rate
         length = length or covered + max(covered // 4, 256) + 1
         if length < (shortest := covered + sizes.index_rate):
@@ -62,7 +63,7 @@ class Case:
                 f"--seq-len must be at least {shortest}, for a query's keys to number above top-k, {sizes.topk}. "
                 "Otherwise the indexer decides nothing."
             )
-        # Weights and gradients, and about three square matrices for each head.
+        # The reference holds the weights, their gradients, and about three square matrices for each head.
         squares = sizes.layers * (sizes.heads + sizes.index_heads) * 3
         is_large = 4 * (2 * build_on_meta(config).num_parameters() + squares * length**2) > _LARGE
         return cls(shrink_config(config, ep) if is_large else config, length, seed, is_cut=is_large)
@@ -72,7 +73,7 @@ class Case:
         return load_reference(self.folder) if self.folder else random_reference(self.config, self.seed)
 
     def fill_adapters(self, model: nn.Module) -> None:
-        """Give adapters random weights, sharded or not. peft's zeros in one factor zero the other's gradient."""
+        """Give the adapters random weights, sharded or not. peft starts B at zero, which makes A's gradient zero."""
         generator = torch.Generator().manual_seed(self.seed)
         for name, parameter in model.named_parameters():
             if is_adapter(name):
@@ -82,7 +83,7 @@ class Case:
                 load_into_param(parameter, values)
 
     def documents(self, data_rank: int) -> list[Document]:
-        """Return a document with more keys than top-k between two short ones, with a quarter of the labels missing."""
+        """Return a short, a long and another short document. A quarter of their tokens have no label."""
         generator = torch.Generator().manual_seed(self.seed + data_rank)
         documents = []
         for length in (self.length // 8 + data_rank | 1, self.length, 3):

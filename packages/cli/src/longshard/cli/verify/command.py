@@ -1,6 +1,5 @@
 """The flags of `longshard verify`, and their help."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -8,8 +7,11 @@ from typer import Option
 
 from ..errors import one_message
 from ..flags import (
+    DATA_PANEL,
+    MODEL_PANEL,
     TIMEOUT,
     CheckpointingFlag,
+    ConfigFlag,
     CpFlag,
     DeviceFlag,
     EpFlag,
@@ -24,8 +26,9 @@ from ..flags import (
     ReplicasFlag,
     StageFlag,
     TimeoutFlag,
+    option_values,
 )
-from ..launch.rank import importing
+from ..launch.rank import Job, importing
 from ..options import PRESET
 from .options import VerifyOptions
 
@@ -33,21 +36,31 @@ EXAMPLE = "Example: longshard verify --model path/to/config.json --cp 2"
 
 
 def verify(
+    config: ConfigFlag = None,
     model: Annotated[
         str,
         Option(
-            help=f"A model's folder, hub name or config.json, or '{PRESET}'. A large model is cut to a few layers "
-            "and experts, with random weights."
+            help=f"The model's folder, hub name or config.json, or '{PRESET}' for a small built-in model. A large "
+            "model is shrunk to a few layers and experts, and gets random weights.",
+            metavar="NAME",
+            rich_help_panel=MODEL_PANEL,
         ),
     ] = PRESET,
     stage: StageFlag = None,
     seq_len: Annotated[
         int | None,
         Option(
-            min=2, max=2**16, help="Tokens in the longest document.", show_default="a quarter more than top-k covers"
+            min=2,
+            max=2**16,
+            help="The number of tokens in the longest test document.",
+            show_default="about a quarter more than the top-k keys cover",
+            rich_help_panel=DATA_PANEL,
         ),
     ] = None,
-    seed: Annotated[int, Option(min=0, max=2**32 - 1, help="The seed of the tokens and the random weights.")] = 0,
+    seed: Annotated[
+        int,
+        Option(min=0, max=2**32 - 1, help="The seed of the random tokens and weights.", rich_help_panel=DATA_PANEL),
+    ] = 0,
     cp: CpFlag = 1,
     ep: EpFlag = 1,
     ranks: RanksFlag = None,
@@ -64,12 +77,11 @@ def verify(
     lora_targets: LoraTargetsFlag = None,
 ) -> None:
     """Compare the losses and every gradient on your mesh with those of transformers in one process."""
-    flags = dict(locals())
-    flags["model"] = os.path.expanduser(model)  # noqa: PTH111
+    options = VerifyOptions(**option_values(locals()))
     with one_message():
-        options = VerifyOptions(**flags)
-        with importing():
+        options.check()
+        with importing() as owns_process:
             from ..launch.start import launch
             from . import run
 
-        raise typer.Exit(launch(options, run.check, run.work))
+        raise typer.Exit(launch(Job(options, run.prepare, run.work), owns_process=owns_process))

@@ -1,4 +1,4 @@
-"""How far a step on the mesh is from the reference's, and how far rounding may take it."""
+"""Measure how far a step on the mesh is from the reference's, and how much of that rounding can explain."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _ROUNDING = 4
 
 
 class Check(NamedTuple):
-    """One comparison: of a loss, a gradient, or a kind of choice."""
+    """One comparison of a loss, a gradient, the top-k keys or the chosen experts."""
 
     group: str
     name: str
@@ -30,6 +30,7 @@ class Check(NamedTuple):
 
     @property
     def passed(self) -> bool:
+        """Whether the error is within its limit."""
         return self.error <= self.limit  # false for NaN
 
 
@@ -42,7 +43,7 @@ def compare(
     """
     data_ranks = len(choices) // len(case.documents(0))
     documents = [document for rank in range(data_ranks) for document in case.documents(rank)]
-    # The longest first, while no gradients take up memory.
+    # The longest document goes first, while no gradients take up memory yet.
     order = sorted(range(len(documents)), key=lambda number: -len(documents[number]["input_ids"]))
     documents, choices = [documents[number] for number in order], [choices[number] for number in order]
     model, stage, bf16 = case.model(), options["stage"], options["mp_policy"] == BF16
@@ -67,7 +68,7 @@ def compare(
 
 
 def _downcast(model: nn.Module, spec: ModelSpec) -> None:
-    """Cast to bf16 as `from_pretrained` does, which spares the buffers and what the type keeps in fp32."""
+    """Downcast to bf16 as `from_pretrained` does. The buffers stay as they are, and so do the type's fp32 parts."""
     spared = {parameter for name, parameter in model.named_parameters() if spec.is_fp32_parameter(name)}
     for name, module in model.named_modules():
         if spec.stays_fp32(name):
@@ -79,7 +80,7 @@ def _downcast(model: nn.Module, spec: ModelSpec) -> None:
 
 
 def _group_of(name: str, spec: ModelSpec) -> str:
-    """The row of the report in which a parameter's gradient counts."""
+    """Return the row of the report in which a parameter's gradient counts."""
     groups = {spec.paths.attention: "attention", spec.paths.mlp: "MLPs"}
     if is_indexer(name):
         return "indexers"
@@ -89,13 +90,13 @@ def _group_of(name: str, spec: ModelSpec) -> str:
 def _differences(found: Outcome, expected: Outcome, spec: ModelSpec, *, bf16: bool) -> list[Check]:
     losses = {"LM loss": (found.lm_loss, expected.lm_loss), "Indexer loss": (found.indexer_loss, expected.indexer_loss)}
     checks = [Check(name, name, _error(*pair, floor=1e-2), 1e-2 if bf16 else 1e-4) for name, pair in losses.items()]
-    # A gradient that is zero in theory is all rounding.
+    # A gradient that is zero in theory consists of rounding errors, so its relative error needs a floor.
     floor = 1e-4 * max(float(gradient.norm()) for gradient in expected.gradients.values())
     for name in expected.gradients | found.gradients:
         group = _group_of(name, spec)
         ours, theirs = found.gradients.get(name), expected.gradients.get(name)
         error = math.inf if ours is None or theirs is None else _error(ours, theirs, floor)
-        # The indexer's ReLU has a kink: rounding a product across zero switches a whole term of its gradient.
+        # The indexer's ReLU has a kink: rounding a dot product across zero switches a whole term of its gradient.
         checks.append(Check(f"Gradients: {group}", name, error, 1e-2 if bf16 or group == "indexers" else 1e-3))
     return checks
 
@@ -120,7 +121,7 @@ def _disagreements(choices: Sequence[Choices], references: Sequence[ReferenceCho
 
 
 def _shortfall(scores: Tensor, given: Tensor, own: Tensor) -> Tensor:
-    """The most that a given key scores below one that was left out, in deviations of its query's scores."""
+    """Return the most that a selected key scores below an unselected one, in standard deviations of its row."""
     if not is_valid_selection(given, scores, own.shape[1]):
         return torch.tensor(math.inf)
     visible = scores > -math.inf

@@ -1,4 +1,4 @@
-"""One step on the mesh."""
+"""Run the step that `longshard verify` checks on the mesh, and gather its results."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     for router in routers.values():
         router.register_forward_hook(lambda module, _inputs, outputs: experts[module].append(outputs[2]))
     out = model(**micro, on_selection=selections.setdefault)
-    # Before backward, in which a checkpointed layer shows its keys and its experts once more.
+    # These are gathered before backward, in which a checkpointed layer reports its keys and its experts again.
     all_keys = {}
     for number, indices in selections.items():
         positions = visible_keys(micro["shard"].layout, layers[number].pattern).to_positions(indices)
@@ -49,13 +49,13 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     first_keys = [0, *accumulate((stop - start) // rate for start, stop in pairwise(bounds[:-1]))]
     choices = [
         Choices(
-            # A key before its document turns negative, and is then missing.
+            # A key from before its document gets the index -1, which counts as a missing key.
             {layer: (indices[start:stop] - first_key).clamp_min(-1) for layer, indices in all_keys.items()},
             {layer: chosen[start:stop].clone() for layer, chosen in all_experts.items()},
         )
         for (start, stop), first_key in zip(pairwise(bounds), first_keys, strict=True)
     ]
-    leads = dist.get_rank() == 0
+    is_first = dist.get_rank() == 0
     by_rank = gather_on_first(parallel_state(model).group, choices if cp_rank == 0 else [])
 
     gradients = {}
@@ -63,10 +63,10 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
         if (gradient := parameter.grad) is not None:
             whole = gathered(gradient)
             parameter.grad = None
-            if leads:
+            if is_first:
                 gradients[name] = whole.cpu()
     outcome = Outcome(out.lm_loss.detach().cpu(), out.indexer_loss.detach().cpu(), gradients)
-    return (outcome, [choice for theirs in by_rank for choice in theirs]) if leads else None
+    return (outcome, [choice for theirs in by_rank for choice in theirs]) if is_first else None
 
 
 def _packed(documents: Sequence[Document], bounds: list[int]) -> dict[str, Tensor]:

@@ -30,28 +30,35 @@ from .options import VerifyOptions
 from .parallel import parallel_step
 
 
-def check(options: VerifyOptions, _ranks: int) -> None:
-    """Refuse bad input before the ranks start."""
-    _case(options)
+def prepare(options: VerifyOptions, _ranks: int | None) -> tuple[Case, Stage]:
+    """Read and check the model, and return the test case with the stage to run it in."""
+    if options.model == PRESET:
+        case = Case.of(preset_config(byte_tokenizer()), options.seq_len, options.seed, options.ep)
+    else:
+        case = Case.named(options.model, options.seq_len, options.seed, options.ep)
+    stage = choose_stage(options.stage, case.config, options.model)
+    if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
+        check_lora(lora, case.config, [stage])
+    return case, stage
 
 
-def work(options: VerifyOptions, launcher: Launcher) -> int:
+def work(options: VerifyOptions, prepared: tuple[Case, Stage], launcher: Launcher) -> int:
     """Run the comparison on this rank. Returns 1 on a mismatch, and otherwise 0."""
     transformers.logging.disable_progress_bar()
-    # It warns on every rank that the experts' gradients are gathered in two steps.
+    # This logger warns on every rank that the experts' gradients are gathered in two steps.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-    (case, stage), mesh = _case(options), join_mesh(options, launcher)
+    (case, stage), mesh = prepared, join_mesh(options, launcher)
     settings, device = parallel_options(options, mesh), mesh_device(mesh)
     settings["stage"] = stage
     console = Console(quiet=dist.get_rank() != 0, markup=False, highlight=False)
     console.print(_describe(options, case, stage, mesh, bf16=compute_dtype(settings) == torch.bfloat16), soft_wrap=True)
     result = parallel_step(case, mesh, settings)
-    # The other ranks leave now: the reference may take longer than they would wait.
+    # The other ranks exit now, because the reference may take longer than they would wait.
     dist.barrier()
     dist.destroy_process_group()
     if result is None:
         return 0
-    gc.collect()  # the sharded model, whose hooks form cycles
+    gc.collect()  # this frees the sharded model, whose hooks form cycles
     checks = compare(case, settings, *result, device)
     console.print(_table(checks, spec_of(case.config).paths))
     for line in dict.fromkeys(f"{c.operator} ran on {c.backend}: {c.reason}" for c in backend_choices()):
@@ -61,17 +68,6 @@ def work(options: VerifyOptions, launcher: Launcher) -> int:
         return 1
     console.print(f"All {len(checks)} checks match transformers {transformers.__version__}.")
     return 0
-
-
-def _case(options: VerifyOptions) -> tuple[Case, Stage]:
-    if options.model == PRESET:
-        case = Case.of(preset_config(byte_tokenizer()), options.seq_len, options.seed, options.ep)
-    else:
-        case = Case.named(options.model, options.seq_len, options.seed, options.ep)
-    stage = choose_stage(options.stage, case.config, options.model)
-    if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
-        check_lora(lora, case.config, [stage])
-    return case, stage
 
 
 def _describe(options: VerifyOptions, case: Case, stage: Stage, mesh: DeviceMesh, *, bf16: bool) -> str:
@@ -91,7 +87,7 @@ def _describe(options: VerifyOptions, case: Case, stage: Stage, mesh: DeviceMesh
 
 
 def _table(checks: Sequence[Check], paths: ModulePaths) -> Table:
-    """A row for each group: the check that is closest to its limit, or farthest past it."""
+    """Make a row for each group, with the check that is closest to its limit, or farthest past it."""
     table = Table(Column("", no_wrap=True), "Error", "Limit", "", Column("Worst", overflow="fold"), box=None)
     for group in dict.fromkeys(check.group for check in checks):
         members = [check for check in checks if check.group == group]

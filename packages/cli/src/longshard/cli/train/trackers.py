@@ -1,0 +1,251 @@
+"""Send a run's metrics to TensorBoard, Weights & Biases or MLflow, through accelerate's trackers.
+
+Each tracker works in a thread of its own. A server that is slow or down then cannot hold up the first rank, for which
+the other ranks would wait only until their timeout.
+"""
+
+import os
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from enum import StrEnum
+from typing import Any, ClassVar
+
+from typing_extensions import override
+
+from longshard.dtensor import UserError
+from longshard.models import durable
+
+from .options import PROJECT, TrackerName, TrainOptions
+from .stored_config import flag_values
+
+_SECONDS_TO_START = 120
+_SECONDS_TO_FLUSH = 2
+
+
+class Ending(StrEnum):
+    """How a run has ended. The values are MLflow's."""
+
+    FINISHED = "FINISHED"
+    STOPPED = "KILLED"
+    FAILED = "FAILED"
+
+
+# After a failure, the supervisor takes a rank that needs two more seconds for one that has stalled.
+_SECONDS_TO_FINISH = {Ending.FINISHED: 120, Ending.STOPPED: 10, Ending.FAILED: 0.5}
+
+
+class _Service(ABC):
+    """One of accelerate's trackers, and what its service needs beyond that to resume and to end a run."""
+
+    title: ClassVar[str]
+    _tracker: Any
+
+    def __init__(self, options: TrainOptions, steps_done: int, *, is_new: bool) -> None:
+        self._options, self._steps_done, self._is_new = options, steps_done, is_new
+        self._folder = options.output.absolute()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Start the run in the service, or go on with the one that an earlier command has started."""
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._tracker.log(values, step=step)
+
+    def finish(self, ending: Ending) -> None:
+        self._tracker.finish()
+
+    def _stored_id(self, name: TrackerName) -> str | None:
+        file = self._folder / f"{name}-run-id"
+        return file.read_text().strip() if file.exists() and not self._is_new else None
+
+    def _store_id(self, name: TrackerName, run_id: str) -> None:
+        durable.write_text(self._folder / f"{name}-run-id", f"{run_id}\n")
+
+
+class _TensorBoard(_Service):
+    title = "TensorBoard"
+
+    @override
+    def start(self) -> None:
+        from accelerate.tracking import TensorBoardTracker
+
+        # TensorBoard hides what earlier commands have logged from `purge_step` on.
+        self._tracker = TensorBoardTracker("tensorboard", self._folder, purge_step=self._steps_done + 1)
+        self._tracker.start()
+
+
+class _WeightsAndBiases(_Service):
+    title = "Weights & Biases"
+
+    @override
+    def start(self) -> None:
+        from accelerate.tracking import WandBTracker
+
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run may use the network
+        run_id = self._stored_id(TrackerName.WANDB)
+        self._tracker = WandBTracker(
+            self._options.tracker_project or os.environ.get("WANDB_PROJECT", PROJECT),
+            name=os.environ.get("WANDB_NAME", self._folder.name),
+            dir=os.environ.get("WANDB_DIR", self._folder),
+            settings={"console": "off"},  # it would record every redraw of the progress bar
+            **({"id": run_id, "resume": "allow"} if run_id else {}),
+        )
+        self._tracker.start()
+        self._store_id(TrackerName.WANDB, self._tracker.run.id)
+        self._tracker.store_init_configuration(flag_values(self._options))
+        self._tracker.run.define_metric("*", step_metric="step")
+
+    @override
+    def log(self, step: int, values: dict[str, float]) -> None:
+        # wandb drops whatever goes back in its own count of steps, as a resumed run does. So the step is a metric.
+        self._tracker.log({"step": step, **values})
+
+    @override
+    def finish(self, ending: Ending) -> None:
+        import wandb
+
+        self._tracker.run.finish(exit_code=int(ending is not Ending.FINISHED))
+        wandb.teardown()  # a forked rank runs no exit handlers
+
+
+class _MLflow(_Service):
+    title = "MLflow"
+
+    @override
+    def start(self) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # or even a local store would use the network
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        import mlflow
+        from accelerate.tracking import MLflowTracker
+
+        # MLflow's own default is in the working directory, where a resumed run may not find it.
+        mlflow.set_tracking_uri(os.environ.get("MLFLOW_TRACKING_URI") or (self._folder / "mlflow").as_uri())
+        run_id = self._stored_id(TrackerName.MLFLOW)
+        try:
+            logged = mlflow.get_run(run_id).data.params if run_id else {}
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            run_id, logged = None, {}  # the store is another one now
+        self._tracker = MLflowTracker(PROJECT, run_id=run_id, run_name=self._folder.name)
+        # accelerate lets the environment override its argument, whereas a flag has to win.
+        self._tracker.experiment_name = self._options.tracker_project or self._tracker.experiment_name
+        self._tracker.start()
+        self._store_id(TrackerName.MLFLOW, self._tracker.active_run.info.run_id)
+        flags = {name: str(value) for name, value in flag_values(self._options).items()}
+        self._tracker.store_init_configuration({name: flags[name] for name in flags if name not in logged})
+        # MLflow never changes a parameter.
+        mlflow.set_tags(
+            {f"resumed.{name}": flags[name] for name in flags if logged.get(name, flags[name]) != flags[name]}
+        )
+
+    @override
+    def finish(self, ending: Ending) -> None:
+        import mlflow
+
+        mlflow.end_run(ending.value)
+
+
+_SERVICES: dict[TrackerName, type[_Service]] = {
+    TrackerName.TENSORBOARD: _TensorBoard,
+    TrackerName.WANDB: _WeightsAndBiases,
+    TrackerName.MLFLOW: _MLflow,
+}
+
+
+class Tracker:
+    """Calls a service in a background thread. Its first failure is a warning, and it is tried again at every step."""
+
+    def __init__(self, service: _Service, say: Callable[[str], None]) -> None:
+        self._service, self._say, self._has_warned = service, say, False
+        self._calls = queue.SimpleQueue[tuple[Callable[[], object], Future[None]]]()
+        # Unlike the threads of an executor, a daemon thread that hangs does not keep the process from exiting.
+        threading.Thread(target=self._work, daemon=True).start()
+        self._started = self._last_call = self._submit(service.start)
+
+    def check_started(self, seconds: float, *, must: bool) -> None:
+        """Wait for the service to start. If it does not, raise `UserError` if it `must`, and otherwise warn."""
+        is_late = not wait([self._started], seconds).done
+        if problem := f"no answer in {seconds:g} seconds" if is_late else self._started.exception():
+            if must:
+                raise UserError(f"{self._service.title} could not be started: {problem}")
+            self._warn(problem)
+
+    def log(self, entry: Mapping[str, Any]) -> None:
+        """Send the numbers in a line of metrics.jsonl, without waiting."""
+        values = {name: value for name, value in entry.items() if name not in ("step", "stage")}
+        self._call(lambda: self._service.log(entry["step"], values))
+
+    def flush(self) -> None:
+        """Wait briefly until all that was logged has been sent."""
+        wait([self._last_call], _SECONDS_TO_FLUSH)
+
+    def finish(self, ending: Ending) -> None:
+        """End the run in the service, and wait for that for a limited time."""
+        self._call(lambda: self._service.finish(ending))
+        if not wait([self._last_call], _SECONDS_TO_FINISH[ending]).done and ending is not Ending.FAILED:
+            self._say(f"Warning: {self._service.title} does not answer, so it may lack the last steps.")
+
+    def _call(self, call: Callable[[], object]) -> None:
+        def guarded() -> None:
+            try:
+                self._started.result()
+                call()
+            except Exception as error:
+                self._warn(error)
+
+        self._last_call = self._submit(guarded)
+
+    def _warn(self, problem: object) -> None:
+        if not self._has_warned:
+            self._say(f"Warning: {self._service.title} has failed ({problem}). metrics.jsonl still gets every step.")
+        self._has_warned = True
+
+    def _submit(self, call: Callable[[], object]) -> Future[None]:
+        self._calls.put((call, future := Future[None]()))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            call, future = self._calls.get()
+            try:
+                call()
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(None)
+
+
+def start_trackers(
+    options: TrainOptions, steps_done: int, say: Callable[[str], None], *, is_new: bool
+) -> list[Tracker]:
+    """Start the trackers that the options name. Only the first rank calls this.
+
+    Args:
+        options: The run's options.
+        steps_done: The step that the run resumes from.
+        say: Prints a warning.
+        is_new: Whether no earlier command has logged a step of this run.
+
+    Returns:
+        The trackers.
+
+    Raises:
+        UserError: If a tracker of a new run cannot be started. A run that resumes, perhaps unattended, goes on.
+    """
+    if not options.trackers:
+        return []
+    from accelerate import PartialState
+    from accelerate.utils import patch_environment
+
+    # accelerate's trackers need its state. If it saw the ranks, it would set their devices and threads once more.
+    with patch_environment(local_rank=-1, pmi_size=1):
+        PartialState(cpu=True)
+    trackers = []
+    for name in options.trackers:
+        trackers.append(Tracker(_SERVICES[name](options, steps_done, is_new=is_new), say))
+        trackers[-1].check_started(min(_SECONDS_TO_START, options.timeout / 2 / len(options.trackers)), must=is_new)
+    return trackers
