@@ -40,6 +40,7 @@ MISTAKES = {
     f"{EVAL} --data absent": "No file matches absent",
     f"{EVAL} --model ~/absent/model": "not a folder with a config.json",
     f"{EVAL} --chat-template texts": "cannot be read",
+    "export --run absent --output new": "is not a folder",
     "verify --model absent.json": "not a folder with a config.json",
     "plan --model ../absent --seq-len 9 --devices 1": "not a folder with a config.json",
     "convert --model ./absent --output new": "not a folder with a config.json",
@@ -114,7 +115,9 @@ def test_help_fits_the_terminal_and_has_every_flag_under_its_topic(monkeypatch, 
         assert {*flag.opts, *flag.secondary_opts} <= set(words)
 
 
-def note_each_reading(file):
+def use_threads_and_note_each_reading(file):
+    torch.set_num_threads(2)
+    torch.ones(2**20).exp()  # this starts OpenMP's threads, which a fork does not inherit
     read = Inputs.read
 
     def noted(options):
@@ -125,9 +128,10 @@ def note_each_reading(file):
     Inputs.read = noted
 
 
-def test_two_ranks_read_the_inputs_once(tmp_path, text):
+def test_two_ranks_go_on_with_the_inputs_of_a_launcher_that_has_used_threads(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     flags = {"data": text, "cp": 2, "steps": 1, "seq_len": 20, "recall": False, "save_every": 0}
-    train(tmp_path / "run", partial(note_each_reading, tmp_path / "readers"), **flags)
+    train(tmp_path / "run", partial(use_threads_and_note_each_reading, tmp_path / "readers"), **flags)
     assert len((tmp_path / "readers").read_text().split()) == 1
 
 

@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from ..errors import one_message
+from ..flags import ConfigFlag
 from ..launch.rank import importing
 from ..options import Precision
 from .options import ExportOptions
@@ -21,6 +22,7 @@ _SOURCES = "If files have moved, or the run has not recorded them"
 def export(
     run: Annotated[Path, Option(help="The --output of a longshard train. It may be unfinished, or still going.")],
     output: Annotated[Path, Option(help="The folder to write. It must be new or empty.")],
+    config: ConfigFlag = None,
     step: Annotated[int | None, Option(min=0, help="The checkpoint's step.", show_default="the latest")] = None,
     dtype: Annotated[
         Precision | None, Option(help="The dtype of the model's weights.", show_default="the run's --export-dtype")

@@ -121,14 +121,10 @@ def ending_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def importing(*, quiet: bool = False) -> Iterator[bool]:
-    """Enclose a command's slow imports: say that they have begun, and pause garbage collection, which slows them.
-
-    Yields:
-        Whether torch is new to this process. If not, another program has imported it and then called the command.
-    """
-    if "torch" in sys.modules:
-        yield False
+def importing(*, quiet: bool = False) -> Iterator[None]:
+    """Enclose a command's slow imports: say that they have begun, and pause garbage collection, which slows them."""
+    if "torch" in sys.modules:  # another program has imported it, and then called the command
+        yield
         return
     if not quiet and os.environ.get("LOCAL_RANK", "0") == "0":
         print("Loading torch and transformers...", file=sys.stderr, flush=True)
@@ -136,7 +132,7 @@ def importing(*, quiet: bool = False) -> Iterator[bool]:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     gc.disable()
     try:
-        yield True
+        yield
     finally:
         gc.freeze()  # or the next collection would visit every imported object, and in a forked rank copy its page
         gc.enable()
@@ -152,7 +148,7 @@ def hide_progress_bars() -> None:
 
 
 def run_forked(
-    job: Job[Options, Inputs], inputs: Inputs, folder: Path, supervisor: int, variables: dict[str, str], *, reuse: bool
+    job: Job[Options, Inputs], inputs: Inputs, folder: Path, supervisor: int, variables: dict[str, str], reuse: bool
 ) -> None:
     """Run a job in a process that the supervisor has just forked.
 

@@ -3,10 +3,9 @@
 import os
 import socket
 import sys
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from ..options import is_under_torchrun
@@ -17,7 +16,7 @@ from .supervisor import run_ranks
 from .watchdog import watchdog
 
 
-def launch(job: Job[Options, Inputs], *, owns_process: bool = False) -> int:
+def launch(job: Job[Options, Inputs]) -> int:
     """Run a command's job on every rank.
 
     Several local ranks are forked from this process once it has read the inputs. So they import and read nothing again,
@@ -25,7 +24,6 @@ def launch(job: Job[Options, Inputs], *, owns_process: bool = False) -> int:
 
     Args:
         job: The job. Its options say how many ranks there are.
-        owns_process: Whether the command has imported torch itself, so that no other code has computed with it.
 
     Returns:
         The largest exit code of the ranks, or under torchrun this rank's.
@@ -42,13 +40,10 @@ def launch(job: Job[Options, Inputs], *, owns_process: bool = False) -> int:
     if ranks == 1:
         use_threads_of_environment()
         return job.prepare_and_work(Launcher(job.options))
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # once OpenMP has started its threads, it hangs in a forked process
-        with ending_on_sigterm():
-            inputs = job.prepare(job.options, ranks)
-        print(f"Starting {ranks} ranks...", file=sys.stderr, flush=True)
-        return run_ranks(job, inputs, ranks, openmp_is_unused=owns_process)
+    with ending_on_sigterm():
+        inputs = job.prepare(job.options, ranks)
+    print(f"Starting {ranks} ranks...", file=sys.stderr, flush=True)
+    return run_ranks(job, inputs, ranks)
 
 
 def _join_torchrun(job: Job[Options, Inputs]) -> int:

@@ -5,6 +5,7 @@ seconds. It blames a stall on a rank that waited, listens on all interfaces, and
 killed. docs/development.md has the measurements.
 """
 
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -25,16 +26,16 @@ from .stalls import is_timeout, stall_message
 
 _SECONDS_TO_SETTLE = 2
 """The wait after the first failure. A killed rank's peers can exit before it does, and a stalled rank never exits."""
+_OMP_PAUSE_SOFT = 1
 
 
-def run_ranks(job: Job[Options, Inputs], inputs: Inputs, ranks: int, *, openmp_is_unused: bool = False) -> int:
+def run_ranks(job: Job[Options, Inputs], inputs: Inputs, ranks: int) -> int:
     """Run a job's work in forked processes.
 
     Args:
         job: The job. Its functions must be importable, for ranks that need a new interpreter.
         inputs: What the job's `prepare` has returned.
         ranks: The number of processes.
-        openmp_is_unused: Whether it is certain that this process has never computed on several threads.
 
     Returns:
         The largest code that the work returned.
@@ -46,15 +47,11 @@ def run_ranks(job: Job[Options, Inputs], inputs: Inputs, ranks: int, *, openmp_i
         folder, processes = Path(name), list[BaseProcess]()
         stack.enter_context(_handling_signals(folder / STOP_FILE if job.options.saves_on_sigterm else None))
         stack.callback(_kill, processes)
+        reuse = _make_fork_safe()
         with _blocking_signals():
             for rank in range(ranks):
-                variables = _variables(rank, ranks)
-                # macOS's system libraries do not survive a fork, and neither do OpenMP's threads.
-                reuse = sys.platform == "linux" and (openmp_is_unused or variables["OMP_NUM_THREADS"] == "1")
-                process = multiprocessing.get_context("fork").Process(
-                    target=run_forked, args=(job, inputs, folder, os.getpid(), variables), kwargs={"reuse": reuse}
-                )
-                process.start()
+                arguments = (job, inputs, folder, os.getpid(), _variables(rank, ranks), reuse)
+                (process := multiprocessing.get_context("fork").Process(target=run_forked, args=arguments)).start()
                 processes.append(process)
         codes = _wait(processes)
         reports = [Report.read(folder, rank) for rank in range(ranks)]
@@ -85,6 +82,14 @@ def explain(codes: Sequence[int | None], reports: Sequence[Report | None], timeo
     if messages == messages[:1] * len(codes):
         return messages[0]
     return f"Rank {first} failed: {errors[first].error}"
+
+
+def _make_fork_safe() -> bool:
+    """Stop OpenMP's threads, for which a forked process would wait forever. Returns whether a fork can then compute."""
+    if sys.platform != "linux":  # macOS's system libraries do not survive a fork
+        return False
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)  # OpenMP 5 has it, and torch has loaded that
+    return pause is not None and pause(_OMP_PAUSE_SOFT) == 0
 
 
 def _variables(rank: int, ranks: int) -> dict[str, str]:

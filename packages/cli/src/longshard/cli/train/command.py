@@ -307,8 +307,8 @@ def train(
         context.fail(f"{context.args[0]} follows no flag. Repeat --data for each source, and put a glob in quotes.")
     with one_message():
         options.check()
-        with importing() as owns_process:
+        with importing():
             from ..launch.start import launch
             from . import run
 
-        raise typer.Exit(launch(Job(options, run.prepare, run.work), owns_process=owns_process))
+        raise typer.Exit(launch(Job(options, run.prepare, run.work)))

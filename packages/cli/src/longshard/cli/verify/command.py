@@ -80,8 +80,8 @@ def verify(
     options = VerifyOptions(**option_values(locals()))
     with one_message():
         options.check()
-        with importing() as owns_process:
+        with importing():
             from ..launch.start import launch
             from . import run
 
-        raise typer.Exit(launch(Job(options, run.prepare, run.work), owns_process=owns_process))
+        raise typer.Exit(launch(Job(options, run.prepare, run.work)))
