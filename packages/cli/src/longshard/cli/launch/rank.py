@@ -1,5 +1,6 @@
 """The life of one rank: how it starts, what it needs from its launcher, and how it reports its end."""
 
+import atexit
 import gc
 import json
 import os
@@ -135,6 +136,7 @@ def importing(*, quiet: bool = False) -> Iterator[None]:
         yield
     finally:
         gc.freeze()  # or the next collection would visit every imported object, and in a forked rank copy its page
+        atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
         gc.enable()
 
 
