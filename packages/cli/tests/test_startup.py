@@ -109,7 +109,8 @@ def test_help_fits_the_terminal_and_has_every_flag_under_its_topic(monkeypatch, 
     monkeypatch.setenv("COLUMNS", str(columns))
     printed = CliRunner().invoke(app, [command, "--help"]).stdout
     assert all(len(line) < columns or " " not in line.strip() for line in printed.splitlines())
-    sections = dict(block.split(":\n", 1) for block in printed.split("\n\n") if ":\n  -" in block)
+    blocks = (block.split(":\n", 1) for block in printed.split("\n\n") if ":\n  -" in block)
+    sections = {title.replace("\n", " "): rows for title, rows in blocks}
     for flag in COMMANDS[command].params:
         words = sections[flag.rich_help_panel or "Options"].replace(",", " ").split()
         assert {*flag.opts, *flag.secondary_opts} <= set(words)

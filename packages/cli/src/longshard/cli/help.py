@@ -72,7 +72,7 @@ def _flag_description(flag: Any) -> str:
 def _page(usage: str, docstring: str | None, sections: dict[str, list[tuple[str, str]]], epilog: str | None) -> str:
     width = max(20, min(shutil.get_terminal_size().columns, _MAX_WIDTH) - 1)
     blocks = [_wrap(text, width) for text in (f"Usage: {usage}", *inspect.cleandoc(docstring or "").split("\n\n"))]
-    blocks += [[f"{title}:", *_table(rows, width)] for title, rows in sections.items()]
+    blocks += [[*_wrap(f"{title}:", width), *_table(rows, width)] for title, rows in sections.items()]
     blocks.append(_wrap(epilog or "", width))
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
