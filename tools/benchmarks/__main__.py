@@ -20,6 +20,7 @@ from .scaling import growth, length, million, ranks
 from .startup import startup
 from .static import static
 from .stock import dtypes, stages, stock, threads
+from .trainers import trainers
 from .v4 import v4
 from .weights import weights
 
@@ -50,6 +51,7 @@ for command in (
     convert,
     pretrained,
     startup,
+    trainers,
     static,
     gpu,
 ):

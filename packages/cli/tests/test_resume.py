@@ -5,8 +5,7 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import time
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from typer.testing import CliRunner
 
 from longshard.cli import app
 from tests.support.command import (
-    LONGSHARD,
+    Command,
     command_line,
     logged,
     read_metrics,
@@ -54,14 +53,10 @@ def assert_same_run(output, unbroken, tolerance=0):
 
 def interrupt(output, flags, moment, number):
     """Send the launcher a signal once `moment()` is true. Returns its exit code, and what it printed."""
-    words = [LONGSHARD, *command_line(output, **flags)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        while not moment():
-            assert process.poll() is None, process.stdout.read()
-            time.sleep(0.001)
-        process.send_signal(number)
-        printed = process.communicate(timeout=120)[0]  # the pipe closes only when the ranks are gone too
-    return process.returncode, printed
+    with Command(command_line(output, **flags)) as command:
+        command.wait_for(moment)
+        command.send_signal(number)
+        return command.finish()
 
 
 def in_process(output, **flags):
@@ -139,12 +134,12 @@ def test_a_full_disk_loses_nothing_older(tmp_path, flags, unbroken):
     older, newest = unfinished_copy(unbroken, tmp_path)
     shutil.rmtree(newest)
     before = {file.name: file.read_bytes() for file in older.iterdir()}
-    words = [LONGSHARD, *command_line(tmp_path, **(flags | {"keep": 1}))]
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))  # noqa: E731
-    done = subprocess.run(words, capture_output=True, text=True, preexec_fn=limit, timeout=200)
-    assert done.returncode == 1
-    assert "checkpoint of step 12 could not be saved (On rank 0: [Errno 27] File too large)" in done.stdout
-    assert "model could not be written" in done.stderr
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (300_000, 300_000))
+    with Command(command_line(tmp_path, **(flags | {"keep": 1})), limit) as command:
+        code, printed = command.finish()
+    assert code == 1
+    assert "checkpoint of step 12 could not be saved (On rank 0: [Errno 27] File too large)" in printed
+    assert "model could not be written" in printed
     assert list((tmp_path / "checkpoints").iterdir()) == [older]
     assert {file.name: file.read_bytes() for file in older.iterdir()} == before
 
