@@ -22,7 +22,9 @@ def test_the_pages_blocks_train_and_save(tmp_path):
     with launched():
         for block in blocks("python", "trainers"):
             exec(block, page)
-        focal = run(make_trainer("Trainer", page["model"], tmp_path, classes={"Trainer": page["FocalTrainer"]}))
+        trainer = make_trainer("Trainer", page["model"], tmp_path, classes={"Trainer": page["FocalTrainer"]})
+        focal = run(trainer)
+        assert len(trainer.predict(trainer.eval_dataset).predictions) == 8
     before, after = stored_weights(tmp_path / "model"), stored_weights(tmp_path / "runs/sft")
     assert not before["lm_head.weight"].equal(after["lm_head.weight"])
     assert focal.gradients["lm_head.weight"].any()

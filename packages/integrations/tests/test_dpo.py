@@ -5,6 +5,7 @@ import pytest
 import transformers
 
 from longshard.dtensor import init_mesh
+from longshard.integrations.transformers import StageCallback
 from longshard.train import load_pretrained
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.trainers import assert_same_results, rows_for, run_ours, run_parent, save_model
@@ -60,3 +61,14 @@ def test_a_reference_that_follows_the_model(tmp_path):
     folder, settings = save_model(tmp_path), {"sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3}
     found = run_ours("DPOTrainer", folder, init_mesh(cp=2), **settings)
     assert_same_results(found, run_parent("DPOTrainer", folder, **settings))
+
+
+@pytest.mark.parametrize(
+    ("stage", "settings", "named"),
+    [("dense", {}, "stage dense"), ("base", {"precompute_ref_log_probs": True}, "precompute_ref_log_probs")],
+)
+@on_ranks(1)
+def test_a_stage_in_which_the_reference_would_be_wrong_is_refused(tmp_path, stage, settings, named):
+    given = {"callbacks": [StageCallback({50: stage})]}
+    with pytest.raises(ValueError, match=named):
+        run_ours("DPOTrainer", save_model(tmp_path), init_mesh(), given=given, **settings)

@@ -99,3 +99,15 @@ def test_a_stage_that_the_model_cannot_enter_fails_before_the_first_step(tmp_pat
 def test_the_callback_refuses_bad_arguments(arguments):
     with pytest.raises(ValueError, match=r"stage|learning_rates"):
         StageCallback(*arguments)
+
+
+@on_ranks(1)
+def test_early_stopping_and_the_best_model_wait_for_the_end_of_the_warm_up(tmp_path):
+    callbacks = [transformers.EarlyStoppingCallback(1), StageCallback({0: "dense", 3: "sparse"})]
+    settings = {"max_steps": 4, "eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
+    model = load_pretrained(save_model(tmp_path), init_mesh())
+    trainer = make_trainer(
+        "Trainer", model, tmp_path, given={"callbacks": callbacks}, load_best_model_at_end=True, **settings
+    )
+    trainer.train()
+    assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-4")

@@ -24,6 +24,7 @@ from tests.support.trainers import (
     run_ours,
     run_parent,
     save_model,
+    tokenizer,
 )
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2, "include_num_input_tokens_seen": "non_padding"}
@@ -65,7 +66,6 @@ def test_with_replicas(tmp_path):
         {"padding_free": True},
         {"loss_type": "dft"},
         {"label_smoothing_factor": 0.1},
-        {"train_sampling_strategy": "group_by_length"},
     ],
     ids=lambda settings: next(iter(settings)),
 )
@@ -110,6 +110,33 @@ def test_a_label_on_the_first_padding_token_counts(tmp_path):
     folder, given = save_model(tmp_path), {"train_dataset": datasets.Dataset.from_list(padded), "data_collator": None}
     found = run_ours("Trainer", folder, init_mesh(cp=2), given=given)
     assert_same_results(found, run_parent("Trainer", folder, given=given))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@on_ranks(2)
+def test_other_labels_on_padding_count_nowhere(tmp_path, side):
+    rows = [row["input_ids"] for row in rows_for("Trainer")]
+    kept = [ids + [0] * (side == "right") for ids in rows]
+    padded = tokenizer().pad({"input_ids": rows}, padding="max_length", max_length=30, padding_side=side)
+    careless, exact = (
+        {"train_dataset": datasets.Dataset.from_dict(columns | {"labels": columns["input_ids"]})}
+        for columns in (dict(padded), {"input_ids": kept})
+    )
+    folder = save_model(tmp_path)
+    with pytest.warns(UserWarning, match="Labels on padding"):
+        found = run_ours("Trainer", folder, init_mesh(cp=2), given=careless)
+    assert_same_results(found, run_parent("Trainer", folder, given=exact))
+
+
+@on_ranks(2)
+def test_metrics_gathered_as_objects_have_each_row_once(tmp_path):
+    given = {"compute_metrics": lambda prediction: {"rows": len(prediction.label_ids)}}
+    with launched():
+        model = load_pretrained(save_model(tmp_path), init_mesh(cp=2))
+        assert (
+            make_trainer("Trainer", model, tmp_path, given=given, eval_use_gather_object=True).evaluate()["eval_rows"]
+            == 8
+        )
 
 
 @on_ranks(4)

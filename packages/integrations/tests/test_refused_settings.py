@@ -16,7 +16,7 @@ from tests.support.trainers import CONFIGS, KINDS, OURS, PARENTS, launched, make
 REFUSED = {"deepspeed": {"zero_optimization": {}}, "fsdp": True, "fp16": True, "bf16_full_eval": True}
 REFUSED |= {"torch_compile": True, "use_liger_kernel": True, "neftune_noise_alpha": 5, "auto_find_batch_size": True}
 REFUSED |= {"save_on_each_node": True, "enable_jit_checkpoint": True, "activation_offloading": True}
-REFUSED |= {"parallelism_config": object(), "optim": "adafactor"}
+REFUSED |= {"parallelism_config": object(), "optim": "adafactor", "chat_template_path": "a/model"}
 
 
 @on_ranks(1)

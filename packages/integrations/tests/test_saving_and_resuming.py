@@ -31,7 +31,8 @@ SAVING = {
 
 def staged_trainer(kind, tmp_path, output, mesh, load=None, **settings):
     model = load_pretrained(tmp_path / "model", mesh, **load or {})
-    given = {"callbacks": [StageCallback({0: "dense", 4: "sparse"}, {"dense": 1e-2})]}
+    first = "dense" if kind == "Trainer" else "frozen"
+    given = {"callbacks": [StageCallback({0: first, 4: "sparse"}, {first: 1e-2})]}
     return make_trainer(kind, model, tmp_path / output, given=given, **SAVING | settings)
 
 
@@ -53,7 +54,6 @@ def train_with_dropout(tmp_path, output, killed=False):
     adapter = peft.LoraConfig(r=4, lora_dropout=0.3, target_modules=["q_b_proj", "o_proj"])
     with launched():
         trainer = staged_trainer("SFTTrainer", tmp_path, output, init_mesh(cp=2), {"lora": adapter}, save_total_limit=1)
-        trainer.remove_callback(StageCallback)  # under LoRA, nothing of this model trains in stage dense
         if killed:
             save = trainer._save_rng_state
             trainer._save_rng_state = lambda to: save(to) if to.endswith("-3") else os.kill(os.getpid(), signal.SIGKILL)
@@ -74,7 +74,10 @@ def test_a_run_that_is_killed_inside_a_save_resumes_bit_for_bit(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "cp", "settings"),
-    [("Trainer", 1, {"bf16": True}), ("DPOTrainer", 2, {"sync_ref_model": True, "ref_model_sync_steps": 2})],
+    [
+        ("Trainer", 1, {"bf16": True, "train_sampling_strategy": "group_by_length", "gradient_accumulation_steps": 1}),
+        ("DPOTrainer", 2, {"sync_ref_model": True, "ref_model_sync_steps": 2}),
+    ],
 )
 @on_ranks(2)
 def test_a_run_resumes_bit_for_bit_through_a_change_of_stage(tmp_path, kind, cp, settings):
@@ -146,4 +149,23 @@ def test_a_checkpoint_without_the_optimizer_is_not_resumed(tmp_path):
         trainer = make_trainer("Trainer", model, tmp_path / "out", save_strategy="steps", save_only_model=True)
         trainer.train()
         with pytest.raises(ValueError, match="save_only_model"):
+            trainer.train(resume_from_checkpoint=True)
+
+
+@on_ranks(2)
+def test_the_models_own_save_pretrained_exports_its_adapter(tmp_path):
+    model = load_pretrained(save_model(tmp_path), init_mesh(cp=2), lora=peft.LoraConfig(r=4))
+    with launched():
+        (trainer := make_trainer("SFTTrainer", model, tmp_path)).train()
+    trainer.model.save_pretrained(tmp_path / "adapter")
+    assert all(weight.any() for weight in stored_weights(tmp_path / "adapter").values())
+
+
+@on_ranks(2)
+def test_a_damaged_checkpoint_is_not_resumed(tmp_path):
+    model = load_pretrained(save_model(tmp_path), init_mesh(cp=2))
+    with launched():
+        (trainer := make_trainer("Trainer", model, tmp_path / "out", save_strategy="steps")).train()
+        on_first_rank(os.truncate, next((tmp_path / "out").rglob("*.distcp")), 100)
+        with pytest.raises(ValueError, match=r"checkpoint-2 cannot be resumed.*damaged"):
             trainer.train(resume_from_checkpoint=True)

@@ -47,9 +47,6 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
         accelerator._leads_cp_group = mesh["cp"].get_local_rank() == 0
         accelerator._before_backward = before_backward
         accelerator.dataloader_config.dispatch_batches = False
-        if mesh["cp"].size() > 1:
-            # Dropout draws differently on each rank, and some samplers shuffle with the same generator.
-            accelerator.rng_types = [*accelerator.rng_types, "torch"]
 
     @property
     @override

@@ -1,10 +1,8 @@
 """A parallelized model as the trainers expect to call it: with a whole batch, and with results in the batch's shape."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
-from warnings import warn
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +18,7 @@ from longshard.train.batches.sharding import MicroBatch
 from longshard.train.parallel.logit_statistics import STATISTICS
 from longshard.train.parallel.units import default_precision
 
+from .padding import unmask_last_label
 from .router_loss import RouterLoss
 
 
@@ -134,7 +133,9 @@ class BatchModel(nn.Module):
             results["loss"] = -results["log_probs"].sum() / torch.as_tensor(labels).clamp_min(1)
         if out.logits is not None:
             logits = unshard(out.logits.to(torch.promote_types(out.logits.dtype, torch.float32)), micro)
-            return CausalLMOutput(loss=results.get("loss"), logits=logits)  # type: ignore[arg-type]
+            output = CausalLMOutput(loss=results.get("loss"), logits=logits)  # type: ignore[arg-type]
+            vars(output).update(results)  # not as keys, all of which a trainer takes for predictions
+            return output
         if output_router_logits and self.router_loss:
             results["aux_loss"] = self.router_loss.loss()
         return TokenOutput(**results)
@@ -143,23 +144,6 @@ class BatchModel(nn.Module):
         state = parallel_state(self.module)
         weights = state.spec.embedding(self.module).weight.dtype
         return (state.mp_policy or default_precision(state.mesh.device_type, weights)).param_dtype or weights
-
-
-def unmask_last_label(batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Keep the first padding token of a row if it has a label, which is how many scripts teach a model to stop.
-
-    Other labels on padding are predicted from padding, which a parallelized model does not compute.
-    """
-    mask, labels = batch.get("attention_mask"), batch.get("labels")
-    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.ndim == 2 and mask.shape == labels.shape):
-        return batch  # `shard_batch` says what is wrong, if anything is
-    real = mask != 0
-    if not (labelled_padding := ~real & (labels != IGNORED_LABEL)).any():
-        return batch
-    follows_the_text = (real.cumsum(1) == real.sum(1, keepdim=True)) & real.roll(1, 1)
-    if (labelled_padding & ~follows_the_text).any():
-        warn(f"Labels on padding are left out of the loss. Set them to {IGNORED_LABEL}.", stacklevel=1)
-    return {**batch, "attention_mask": mask.masked_fill(labelled_padding & follows_the_text, 1)}
 
 
 def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """`ParallelTrainerMixin`, which lets a subclass of transformers' `Trainer` train a parallelized model."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from longshard.train import parallel_state
 from longshard.train.stages import Stage
 
 from .accelerator import MeshAccelerator, WholeStream
-from .batch_model import BatchModel, unmask_last_label
-from .saving import ShardedSaving
-from .settings import check_accelerator, check_arguments, checked_model
+from .batch_model import BatchModel
+from .padding import count_tokens, with_predicted_labels
+from .saving import ShardedSaving, export_on_save_pretrained
+from .settings import check_accelerator, check_arguments, checked_model, refuse
 
 
 class ParallelTrainerMixin(ShardedSaving):
@@ -29,7 +31,8 @@ class ParallelTrainerMixin(ShardedSaving):
     The trainer behaves as it does under DDP, with each CP group in the place of one process. So
     `per_device_train_batch_size` counts the rows of a CP group. `compute_loss` gets a wrapper that takes whole batches,
     and returns results in the batch's shape. The indexer loss is added to the trainer's loss before backward, and is
-    logged apart as `indexer_loss`. Every rank must call `train`, `evaluate`, `predict` and `save_model`.
+    logged apart as `indexer_loss`. Every rank must call `train`, `evaluate`, `predict`,
+    `save_model` and `push_to_hub`.
 
     Args:
         model: What `load_pretrained` or `parallelize` returned.
@@ -41,6 +44,8 @@ class ParallelTrainerMixin(ShardedSaving):
     """
 
     def __init__(self, model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("model_init"):
+            refuse("model_init", "Pass the result of load_pretrained as model.")
         checked = checked_model(model)
         self._parallel = parallel_state(checked)
         for given in (*args, *kwargs.values()):  # their place differs between the trainers
@@ -50,9 +55,11 @@ class ParallelTrainerMixin(ShardedSaving):
         self._step_tokens, self._step_batches = 0, 1
         self._indexer_loss_sum: Tensor | float = 0.0
         self._indexer_steps: set[int] = set()
+        self._shuffling = torch.Generator()
         use_cache = checked.config.use_cache
         super().__init__(checked, *args, **kwargs)
         checked.config.use_cache = use_cache  # training ignores it, and an export should generate with a cache
+        export_on_save_pretrained(checked)
 
     # The parent copies this from the model, where it is the value that stops the plain trainers.
     is_distributed_loading_by_transformers = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
@@ -62,6 +69,9 @@ class ParallelTrainerMixin(ShardedSaving):
         super().create_accelerator_and_postprocess()
         check_accelerator(self.accelerator, self._parallel)
         MeshAccelerator.adopt(self.accelerator, self._parallel.mesh, self._add_own_losses)
+        self.gather_function = partial(  # the parent has bound the original method
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
         self._batch_model.bf16 = self.accelerator.mixed_precision == "bf16"
         self.args._n_gpu = min(1, self.args.n_gpu)  # or one process that sees several GPUs would use DataParallel
 
@@ -98,6 +108,19 @@ class ParallelTrainerMixin(ShardedSaving):
         return super()._get_dataloader(dataset, *args, **kwargs)
 
     @override
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        """Keep a sampler off the global generator, which dropout leaves different on each rank and after a resume."""
+        sampler: Any = super()._get_train_sampler(train_dataset)
+        if getattr(sampler, "generator", self._shuffling) is None:
+            sampler.generator = self._shuffling
+        return sampler
+
+    @override
+    def _run_epoch(self, model: nn.Module, epoch: int, *args: Any, **kwargs: Any) -> None:
+        self._shuffling.manual_seed(epoch + (self.args.seed if self.args.data_seed is None else self.args.data_seed))
+        super()._run_epoch(model, epoch, *args, **kwargs)
+
+    @override
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         if self.optimizer is not None:
             return self.optimizer
@@ -123,8 +146,8 @@ class ParallelTrainerMixin(ShardedSaving):
 
     @override
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """The parent divides by the CP size, but our accelerator has counted each CP group only once."""
-        count = super()._get_num_items_in_batch(batch_samples, device)
+        count = super()._get_num_items_in_batch(list(map(with_predicted_labels, batch_samples)), device)
+        # The parent divides by the CP size, but our accelerator has counted each CP group only once.
         return count if count is None else torch.as_tensor(count * self.get_cp_size()).round()
 
     @override
@@ -134,7 +157,7 @@ class ParallelTrainerMixin(ShardedSaving):
     @override
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)
-        (tokens,) = agree(self._parallel.group, {"the step's batches": len(batches)}, [sum(map(_tokens, batches))])
+        (tokens,) = agree(self._parallel.group, {"the step's batches": len(batches)}, [sum(map(count_tokens, batches))])
         self._step_tokens, self._step_batches = sum(tokens) // self.get_cp_size(), len(batches)
         self._batch_model.indexer_losses.clear()  # those of a callback's own calls
         return batches, labels
@@ -179,11 +202,3 @@ class ParallelTrainerMixin(ShardedSaving):
             total = sum(each.mean * each.tokens for each in losses)
             output.metrics[f"{metric_key_prefix}_indexer_loss"] = float(total) / tokens
         return output
-
-
-def _tokens(batch: Any) -> int:
-    """Count a batch's tokens without padding. The result is 0 for a batch that `compute_loss` has yet to build."""
-    if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), Tensor):
-        return 0
-    mask = unmask_last_label(batch).get("attention_mask")
-    return int(mask.count_nonzero()) if isinstance(mask, Tensor) else ids.numel()

@@ -10,6 +10,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from longshard.dtensor import UserError
 from longshard.models import durable
 from longshard.models.weight_files import WeightFiles
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state
+from longshard.train.checkpoints.state import check_restorable
 from longshard.train.parallel.lora import adapter_of
 from longshard.train.weights.adapters import read_adapter
 from longshard.train.weights.loading import read_weights
@@ -47,14 +49,10 @@ class ShardedSaving(transformers.Trainer):
         tokenizer = (
             given if isinstance(given, PreTrainedTokenizerBase) else getattr(self.data_collator, "tokenizer", None)
         )
-        if adapter_of(self.model):
-            export_adapter(self.model, folder, tokenizer=tokenizer, overwrite=True)
-        else:
-            export_pretrained(self.model, folder, tokenizer=tokenizer, source=self._source(), overwrite=True)
+        _export(self.model, folder, tokenizer, self._source())
         with self._together() as leads:
             if leads:
-                _update_generation_config(self.model, folder)
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+                torch.save(self.args, folder.expanduser() / TRAINING_ARGS_NAME)
 
     @override
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -70,8 +68,9 @@ class ShardedSaving(transformers.Trainer):
             super()._save_checkpoint(model, trial)
         finally:
             self._staging = None
-        if self.state.best_model_checkpoint == str(staged):
-            self.state.best_model_checkpoint = str(folder)
+        best = run / f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}"
+        if best == folder or best.exists():  # the parent has looked in the staging folder
+            self.state.best_model_checkpoint = str(best)
         with self._together():
             pass  # until every rank has written its random state
         with self._together() as leads:
@@ -84,6 +83,12 @@ class ShardedSaving(transformers.Trainer):
                 rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, True)
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(folder))
+
+    @override
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step == 1 and self.args.save_strategy != "no" and not self.args.save_only_model:
+            check_restorable(self.model, self._plain_optimizer)  # now that it has a state, and not at the first save
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     @override
     def _get_output_dir(self, trial: Any) -> str:
@@ -117,7 +122,11 @@ class ShardedSaving(transformers.Trainer):
     @override
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self.lr_scheduler is not None:
-            self._checkpoints(checkpoint).resume()
+            try:
+                self._checkpoints(checkpoint).resume()
+            except UserError as error:
+                advice = "To go back to an earlier checkpoint, pass its folder as resume_from_checkpoint."
+                raise UserError(f"{checkpoint} cannot be resumed. {error} {advice}") from error
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
 
     @override
@@ -135,9 +144,12 @@ class ShardedSaving(transformers.Trainer):
         with failing_together(group):
             yield group.rank() == 0
 
+    @property
+    def _plain_optimizer(self) -> Any:
+        return getattr(self.optimizer, "optimizer", self.optimizer)  # without accelerate's wrapper
+
     def _checkpoints(self, folder: str) -> Checkpoints:
-        optimizer: Any = self.optimizer
-        return Checkpoints(Path(folder, _STATE), self.model, getattr(optimizer, "optimizer", optimizer))
+        return Checkpoints(Path(folder, _STATE), self.model, self._plain_optimizer)
 
     def _source(self) -> str:
         """Return the model whose files an export carries over. Rotation may have deleted the one that was loaded."""
@@ -145,6 +157,28 @@ class ShardedSaving(transformers.Trainer):
         if loaded.resolve().parent == Path(self.args.output_dir).resolve() and not loaded.exists():
             return get_last_checkpoint(self.args.output_dir) or ""
         return self.model.name_or_path or ""
+
+
+def export_on_save_pretrained(model: Any) -> None:
+    """Let `model.save_pretrained(folder)`, with which many scripts end, export. Its error would lose the run."""
+
+    def save_pretrained(original: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("state_dict") is None:
+            _export(model, Path(save_directory), None, None)
+        else:
+            original(save_directory, *args, **kwargs)
+
+    model.save_pretrained = partial(save_pretrained, model.save_pretrained)
+
+
+def _export(model: Any, folder: Path, tokenizer: PreTrainedTokenizerBase | None, source: str | None) -> None:
+    if adapter_of(model):
+        export_adapter(model, folder, tokenizer=tokenizer, overwrite=True)
+    else:
+        export_pretrained(model, folder, tokenizer=tokenizer, source=source, overwrite=True)
+    with failing_together(group := parallel_state(model).group):
+        if group.rank() == 0:
+            _update_generation_config(model, folder.expanduser())
 
 
 def _update_generation_config(model: Any, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Refuse the trainers' settings that cannot work with a parallelized model, each by its name."""
 
+import os
 from typing import Any, NoReturn
 
 from accelerate import Accelerator
@@ -60,6 +61,10 @@ def check_arguments(args: TrainingArguments, state: ParallelState) -> None:
         refuse(f"optim={name!r}", f"These optimizers take sharded parameters: {', '.join(_OPTIMIZERS)}.")
     if args.train_sampling_strategy == "batch_rebalance" and state.mesh["cp"].size() > 1:
         refuse("batch_rebalance", "It gives the ranks of a CP group different rows. Their tokens are balanced already.")
+    if (template := getattr(args, "chat_template_path", None)) and not template.endswith((".jinja", ".j2")):
+        refuse("chat_template_path with a model's name", "TRL would resize the sharded embedding. Name a .jinja file.")
+    if "wandb" in (args.report_to or ()) and os.environ.get("WANDB_LOG_MODEL", "false").lower() != "false":
+        refuse("WANDB_LOG_MODEL", "Its callback saves the model on one rank. Upload what save_model writes instead.")
     if args.push_to_hub and args.hub_strategy != "end" and state.spec.stores_indexers_apart and state.sizes.topk:
         refuse("push_to_hub during training", 'It would leave the folder indexer/ behind. Set hub_strategy="end".')
 
@@ -80,7 +85,7 @@ def check_accelerator(accelerator: Accelerator, state: ParallelState) -> None:
     if accelerator.num_processes != state.mesh.size():
         raise UserError(
             f"accelerate sees {accelerator.num_processes} rank(s), and the model's mesh has {state.mesh.size()}. "
-            "Start the script with torchrun, and make the mesh from all ranks."
+            "Start the script with torchrun, set use_cpu=True for CPU ranks, and make the mesh from all ranks."
         )
     if accelerator.device.type != state.mesh.device_type:
         raise UserError(

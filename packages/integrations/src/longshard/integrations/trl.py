@@ -13,11 +13,13 @@ from typing_extensions import override
 from longshard.dtensor import UserError
 from longshard.train import Checkpoints, parallel_state
 from longshard.train.parallel.lora import adapter_of, trains_under_lora
+from longshard.train.stages import Stage
 
 from .late_lora import with_adapter
 from .mixin import ParallelTrainerMixin
 from .reference_model import ReferenceModel
 from .settings import check_arguments, checked_model, refuse
+from .stage_callback import StageCallback
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -36,7 +38,7 @@ class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):
         args: The training arguments.
         *more: TRL's further arguments.
         peft_config: Train an adapter with these settings. `trainer.model` is then a new model, and `model` refuses all
-            further use. Passing `lora` to `load_pretrained` does the same without that.
+            further use. Hooks and compiled layers do not carry over. `load_pretrained(lora=...)` needs no new model.
         **kwargs: TRL's further keyword arguments.
 
     Raises:
@@ -96,6 +98,27 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):
         super().__init__(policy, self._reference, args, *more, **kwargs)
         if keeps_none:
             self.ref_model = None
+        self._loaded_in = self._parallel.stage
+        for callback in self.callback_handler.callbacks:
+            for stage in callback.stages.values() if isinstance(callback, StageCallback) else ():
+                self._check_stage(stage)
+
+    def _check_stage(self, stage: Stage) -> None:
+        if stage is Stage.DENSE:
+            raise UserError(
+                "DPO cannot run in stage dense, since its reference would keep the indexers from before the warm-up. "
+                "Warm them up first, with SFTTrainer or `longshard train`, and load the result."
+            )
+        if self.precompute_ref_logps and stage.attends_sparsely != self._loaded_in.attends_sparsely:
+            raise UserError(
+                f"precompute_ref_log_probs has used the attention of stage {self._loaded_in}, and stage {stage} has "
+                "another. Load the model in the stage that it trains in, or leave the setting out."
+            )
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_stage(self._parallel.stage)
+        return super().training_step(*args, **kwargs)
 
     @override
     def create_accelerator_and_postprocess(self) -> None:
