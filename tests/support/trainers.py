@@ -141,7 +141,7 @@ def assert_same_results(found, expected, tolerance=2e-4, keys=None):
     for log, wanted in zip(found.logs, expected.logs, strict=True):
         if keys is not None:
             log, wanted = ({key: each[key] for key in keys if key in each} for each in (log, wanted))
-        assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10)
+        assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10), f"{log} is not {wanted}"
     assert found.gradients.keys() == expected.gradients.keys()
     for name, gradient in found.gradients.items():
         assert_near(gradient, expected.gradients[name], tolerance, name)
