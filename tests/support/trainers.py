@@ -122,9 +122,9 @@ def on_one_process(function):
     return results[0]
 
 
-def run_parent(kind, folder, **options):
+def run_parent(kind, folder, dtype="float32", **options):
     def alone():
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         return run(make_trainer(kind, model, folder.parent / "parent", classes=PARENTS, **options))
 
     return on_one_process(alone)

@@ -44,7 +44,10 @@ def test_a_reference_model_of_its_own(tmp_path):
 def test_log_probs_computed_ahead_for_data_in_memory(tmp_path, cp):
     folder, settings = save_model(tmp_path), {"precompute_ref_log_probs": True}
     expected = run_parent("DPOTrainer", folder, per_device_train_batch_size=4 // cp, **settings)
-    assert_same_results(run_ours("DPOTrainer", folder, init_mesh(cp=cp), **settings), expected)
+    found = run_ours("DPOTrainer", folder, init_mesh(cp=cp), **settings)
+    for logs in (found.logs, expected.logs):
+        del logs[0]["rewards/accuracies"]  # it counts the signs of rewards that are zero but for rounding
+    assert_same_results(found, expected)
 
 
 @on_ranks(2)

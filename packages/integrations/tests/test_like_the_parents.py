@@ -48,7 +48,8 @@ def test_with_context_data_and_expert_parallelism(tmp_path, kind):
     expected = run_parent(kind, folder, per_device_train_batch_size=4, per_device_eval_batch_size=4, **EVALUATING)
     found = run_ours(kind, folder, init_mesh(cp=2), {"ep": 2}, **EVALUATING)
     if kind == "SFTTrainer":
-        expected.logs[-2]["eval_loss"] = run_parent(kind, folder, **EVALUATING).logs[-2]["eval_loss"]
+        by_rank = run_parent(kind, folder, gradient_accumulation_steps=4, **EVALUATING)
+        expected.logs[-2]["eval_loss"] = by_rank.logs[-2]["eval_loss"]
     assert_same_results(found, expected)
 
 
@@ -165,13 +166,16 @@ def test_predictions_have_each_row_once(tmp_path):
 def test_bf16_is_as_near_to_fp32_as_the_parents(tmp_path, kind, policy):
     folder = save_model(tmp_path, "llama")
     exact = run_parent(kind, folder, max_steps=1, gradient_accumulation_steps=4)
-    theirs = run_parent(kind, folder, max_steps=1, gradient_accumulation_steps=4, bf16=True)
+    # Unlike autocast, the policy also keeps the residual stream in bf16, as a model that is loaded in bf16 does.
+    theirs = run_parent(
+        kind, folder, "bfloat16" if policy else "float32", max_steps=1, gradient_accumulation_steps=4, bf16=True
+    )
     ours = run_ours(kind, folder, init_mesh(), {"stage": "base", "mp_policy": policy}, max_steps=1, bf16=True)
     errors = [
         relative_error(*(torch.cat([each.gradients[name].flatten() for name in exact.gradients]) for each in pair))
         for pair in ((ours, exact), (theirs, exact))
     ]
-    assert 1e-3 < errors[0] < 2 * errors[1]
+    assert 1e-3 < errors[0] < 2 * errors[1], errors
     assert ours.logs[0]["loss"] == pytest.approx(exact.logs[0]["loss"], rel=1e-2)
 
 

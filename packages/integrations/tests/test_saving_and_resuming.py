@@ -51,6 +51,7 @@ def train_with_dropout(tmp_path, output, killed=False):
     if not (tmp_path / "model").exists():
         dist.barrier()
         save_model(tmp_path)
+    transformers.set_seed(0)  # for the adapter's first weights
     adapter = peft.LoraConfig(r=4, lora_dropout=0.3, target_modules=["q_b_proj", "o_proj"])
     with launched():
         trainer = staged_trainer("SFTTrainer", tmp_path, output, init_mesh(cp=2), {"lora": adapter}, save_total_limit=1)

@@ -91,6 +91,7 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
 
     @override
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        use_gather_object = use_gather_object and self.num_processes > 1  # one process keeps its tensors
         try:
             recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
         except TypeError:

@@ -73,7 +73,6 @@ class BatchModel(nn.Module):
     """
 
     module: PreTrainedModel
-    _gives_statistics = True
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__()
@@ -122,8 +121,7 @@ class BatchModel(nn.Module):
             if output_router_logits:
                 self.router_loss = self.router_loss or RouterLoss(self.module)
                 stack.enter_context(self.router_loss.measuring(micro))
-            statistics = fused_lm_head and self._gives_statistics
-            out: ParallelOutput = self.module(**micro, output_logits=with_logits, output_statistics=statistics)
+            out: ParallelOutput = self.module(**micro, output_logits=with_logits, output_statistics=fused_lm_head)
         if state.stage.trains_indexers and out.indexer_loss is not None:
             self.indexer_losses.append(IndexerLoss(out.indexer_loss, micro["shard"].totals.tokens))
 

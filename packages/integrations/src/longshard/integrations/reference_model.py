@@ -28,8 +28,6 @@ class ReferenceModel(BatchModel):
             the length of each call. That needs no files, and gives the reference the model's mesh and precision.
     """
 
-    _gives_statistics = False
-
     def __init__(self, module: PreTrainedModel, trained: Sequence[nn.Parameter] = ()) -> None:
         super().__init__(module)
         self._copies = {parameter: parameter.detach().clone() for parameter in trained}

@@ -83,7 +83,7 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):
     ) -> None:
         if args and args.sync_ref_model and (peft_config or adapter_of(model)):
             refuse("sync_ref_model with LoRA", "TRL does not implement it either.")
-        if ref_model is model:
+        if ref_model is checked_model(model):
             raise UserError("ref_model is the model itself. Leave it out, and the model's first weights serve.")
         given = None if ref_model is None else checked_model(ref_model, "ref_model")
         if given is not None and parallel_state(given).mesh != parallel_state(checked_model(model)).mesh:
