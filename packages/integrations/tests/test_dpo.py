@@ -1,5 +1,7 @@
 """DPO's losses, and the ways to get a reference model."""
 
+from functools import partial
+
 import datasets
 import pytest
 import transformers
@@ -8,7 +10,18 @@ from longshard.dtensor import init_mesh
 from longshard.integrations.transformers import StageCallback
 from longshard.train import load_pretrained
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.trainers import assert_same_results, rows_for, run_ours, run_parent, save_model
+from tests.support.trainers import (
+    PARENTS,
+    assert_same_results,
+    launched,
+    make_trainer,
+    on_one_process,
+    rows_for,
+    run,
+    run_ours,
+    run_parent,
+    save_model,
+)
 
 LOSSES = ["sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot", "aot_unpaired"]
 LOSSES += ["apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "udpo"]
@@ -18,14 +31,24 @@ SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "full"]}
 
 @on_ranks(4)
 def test_every_loss_with_context_data_and_expert_parallelism(tmp_path):
-    folder, mesh = save_model(tmp_path, **SMALL), init_mesh(cp=2)
-    # The second step is the first in which the model differs from its reference.
-    common = {"label_smoothing": 0.1, "activation_checkpointing": False}
+    folders = [save_model(tmp_path / name, initializer_range=size, **SMALL) for name, size in (("a", 0.2), ("b", 0.19))]
+    cases = [*({"loss_type": loss} for loss in LOSSES), *VARIANTS]
+
+    def one_step_each(load, **settings):
+        model, reference = map(load, folders)
+        settings |= {"max_steps": 1, "learning_rate": 0.0, "label_smoothing": 0.1, "activation_checkpointing": False}
+        given = {"ref_model": reference, "eval_dataset": None}
+        return [run(make_trainer("DPOTrainer", model, tmp_path, given=given, **settings, **case)) for case in cases]
+
+    expected = on_one_process(lambda: one_step_each(transformers.AutoModelForCausalLM.from_pretrained, classes=PARENTS))
+    with launched():
+        load = partial(load_pretrained, mesh=init_mesh(cp=2), stage="frozen", ep=2)
+        found = one_step_each(load, gradient_accumulation_steps=1)
     keys = ["loss", "grad_norm", "rewards/chosen", "rewards/margins", "rewards/accuracies", "logps/rejected"]
-    for settings in [*({"loss_type": loss} for loss in LOSSES), *VARIANTS]:
-        print(settings)
-        found = run_ours("DPOTrainer", folder, mesh, {"ep": 2}, gradient_accumulation_steps=1, **common, **settings)
-        assert_same_results(found, run_parent("DPOTrainer", folder, **common, **settings), keys=keys)
+    for case, ours, theirs in zip(cases, found, expected, strict=True):
+        print(case)
+        assert theirs.logs[0]["grad_norm"] > 0
+        assert_same_results(ours, theirs, keys=keys)
 
 
 @on_ranks(2)

@@ -127,7 +127,7 @@ class WholeStream(IterableDataset[Any]):
         self._dataset = dataset
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        yield from self._dataset
 
     def set_epoch(self, epoch: int) -> None:
         """Let a shuffled stream choose this epoch's order."""

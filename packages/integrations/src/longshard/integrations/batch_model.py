@@ -45,11 +45,11 @@ class TokenOutput(ModelOutput):
 
     @override
     def __getitem__(self, key: Any) -> Any:
-        return self.logits if key == "logits" else super().__getitem__(key)
+        return self.logits if key == "logits" else super().__getitem__(key)  # type: ignore[no-untyped-call]
 
     @override
     def get(self, key: Any, default: Any = None) -> Any:
-        return self.logits if key == "logits" else super().get(key, default)
+        return self.logits if key == "logits" else super().get(key, default)  # type: ignore[no-untyped-call]
 
 
 class IndexerLoss(NamedTuple):
@@ -131,7 +131,7 @@ class BatchModel(nn.Module):
             results["loss"] = -results["log_probs"].sum() / torch.as_tensor(labels).clamp_min(1)
         if out.logits is not None:
             logits = unshard(out.logits.to(torch.promote_types(out.logits.dtype, torch.float32)), micro)
-            output = CausalLMOutput(loss=results.get("loss"), logits=logits)  # type: ignore[arg-type]
+            output = CausalLMOutput(loss=results.get("loss"), logits=logits)
             vars(output).update(results)  # not as keys, all of which a trainer takes for predictions
             return output
         if output_router_logits and self.router_loss:

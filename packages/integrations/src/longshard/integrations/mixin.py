@@ -43,6 +43,8 @@ class ParallelTrainerMixin(ShardedSaving):
         UserError: If the model is not parallelized, or a setting cannot work with it. The message names the setting.
     """
 
+    _signature_columns: Any
+
     def __init__(self, model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("model_init"):
             refuse("model_init", "Pass the result of load_pretrained as model.")
@@ -62,7 +64,7 @@ class ParallelTrainerMixin(ShardedSaving):
         export_on_save_pretrained(checked)
 
     # The parent copies this from the model, where it is the value that stops the plain trainers.
-    is_distributed_loading_by_transformers = property(lambda _: False, lambda *_: None)  # type: ignore[assignment]
+    is_distributed_loading_by_transformers = property(lambda _: False, lambda *_: None)
 
     @override
     def create_accelerator_and_postprocess(self) -> None:
@@ -91,7 +93,7 @@ class ParallelTrainerMixin(ShardedSaving):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.save_strategy != "no":  # now, and not at the first save
             check_shared(self._parallel.group, Path(self.args.output_dir))
-        return super()._prepare_for_training(*args, **kwargs)
+        return super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @override
     def _set_signature_columns_if_needed(self) -> None:
@@ -99,7 +101,7 @@ class ParallelTrainerMixin(ShardedSaving):
         super()._set_signature_columns_if_needed()
         if "shard" in self._signature_columns:
             taken = list(inspect.signature(type(self.model).forward).parameters)[1:]
-            self._signature_columns: list[str] = [*taken, "label", "label_ids", *self.label_names]
+            self._signature_columns = [*taken, "label", "label_ids", *self.label_names]
 
     @override
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,7 +120,7 @@ class ParallelTrainerMixin(ShardedSaving):
     @override
     def _run_epoch(self, model: nn.Module, epoch: int, *args: Any, **kwargs: Any) -> None:
         self._shuffling.manual_seed(epoch + (self.args.seed if self.args.data_seed is None else self.args.data_seed))
-        super()._run_epoch(model, epoch, *args, **kwargs)
+        super()._run_epoch(model, epoch, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     @override
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:

@@ -30,7 +30,7 @@ _REFERENCE = "longshard-reference"
 """The subfolder of a checkpoint for a reference model that `sync_ref_model` changes."""
 
 
-class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):
+class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):  # type: ignore[misc]
     """`trl.SFTTrainer` for a parallelized model. `ParallelTrainerMixin` says what differs.
 
     Args:
@@ -56,7 +56,7 @@ class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):
         super().__init__(_prepared(model, args, peft_config), args, *more, **kwargs)
 
 
-class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):
+class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
     """`trl.DPOTrainer` for a parallelized model. `ParallelTrainerMixin` says what differs.
 
     Args:
