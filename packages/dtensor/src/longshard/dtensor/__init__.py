@@ -1,4 +1,4 @@
-"""Devices, the mesh, which rank holds which tokens, and context parallelism on top of tensor-parallel DTensors."""
+"""Devices, the device mesh, sequence layouts, and context parallelism on top of tensor-parallel DTensors."""
 
 from .assignment import Assignment, chunk_sizes
 from .devices import get_device_handle, get_group_local_rank, mesh_device, to_device

@@ -1,4 +1,4 @@
-"""A DTensor that every rank of a CP group holds whole, and uses for its own queries only."""
+"""The DTensor of gathered keys: every rank of a CP group holds all of it, but uses it only for its own queries."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,19 +15,28 @@ _FROM_GATHERED = "longshard.from_gathered"
 
 
 class GatheredTensor(DTensor):
-    """`Replicate()` on its mesh's first dimension, the CP one.
+    """A DTensor that is `Replicate()` on its mesh's first dimension, but whose local gradients are `Partial`.
 
-    A plain DTensor takes the gradient of its local tensor to be the same on every rank, so nothing adds the ranks'
-    parts up. This one takes it to be `Partial`, and so does whatever torch computes from it and other replicas.
+    A plain DTensor assumes that the gradient of its local tensor is the same on every rank, so nothing sums the ranks'
+    parts. This class treats that gradient as `Partial` on the first (context-parallel) dimension. So does any tensor
+    that torch computes from it and from other replicated tensors. `lift` makes instances.
 
-    Those uses all go to an inner DTensor, whose gradients are therefore labelled truly. Only what torch does not show
-    to a subclass, such as a custom `autograd.Function`, differentiates the outer one. There `Replicate` could mean
-    the whole gradient or one rank's part, so backward refuses it.
+    Every operation is forwarded to an inner DTensor, whose gradients therefore have correct placements. Only code that
+    bypasses `__torch_function__`, such as a custom `autograd.Function`, differentiates the outer tensor. A `Replicate`
+    gradient there could be either the total or one rank's part, so backward raises an error.
     """
 
     __slots__ = ()
 
     def to_local(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """Get the local tensor, as `DTensor.to_local` does.
+
+        Args:
+            grad_placements: The placements of the local tensor's gradient. The first is `Partial()` by default.
+
+        Returns:
+            The local tensor, with all tokens.
+        """
         others = [Replicate() if placement.is_partial() else placement for placement in self.placements[1:]]
         with DisableTorchFunctionSubclass():
             local = DTensor.to_local(_inner(self), grad_placements=grad_placements or [Partial(), *others])
@@ -36,10 +45,19 @@ class GatheredTensor(DTensor):
         return local
 
     def full_tensor(self, *, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+        """Get the whole tensor, as `DTensor.full_tensor` does.
+
+        Args:
+            grad_placements: The placements of the result's gradient. The first is `Partial()` by default.
+
+        Returns:
+            A plain tensor of the global shape.
+        """
         whole = self.redistribute(placements=[Replicate()] * self.device_mesh.ndim)
         return whole.to_local(grad_placements=grad_placements)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        """Call `DTensor.redistribute`, and keep this class if the first placement is still `Replicate()`."""
         with DisableTorchFunctionSubclass():
             return as_gathered(DTensor.redistribute(_inner(self), *args, **kwargs))
 
@@ -47,15 +65,21 @@ class GatheredTensor(DTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        given = {id(_inner(t)): t for t in tree_leaves((args, kwargs)) if isinstance(t, DTensor)}
+        arguments_by_id = {id(_inner(t)): t for t in tree_leaves((args, kwargs)) if isinstance(t, DTensor)}
         args, kwargs = tree_map_only(GatheredTensor, _inner, (args, kwargs or {}))
         with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-        replicas = all(tensor.placements[0].is_replicate() for tensor in given.values())
+        all_replicated = all(tensor.placements[0].is_replicate() for tensor in arguments_by_id.values())
 
         def outer(tensor: DTensor) -> DTensor:
             # An in-place operation returns its caller's tensor.
-            return given[id(tensor)] if id(tensor) in given else as_gathered(tensor) if replicas else tensor
+            return (
+                arguments_by_id[id(tensor)]
+                if id(tensor) in arguments_by_id
+                else as_gathered(tensor)
+                if all_replicated
+                else tensor
+            )
 
         return (
             tree_map_only(DTensor, outer, result)
@@ -65,6 +89,7 @@ class GatheredTensor(DTensor):
 
 
 def as_gathered(inner: DTensor) -> DTensor:
+    """Wrap a DTensor in a `GatheredTensor` if its first placement is `Replicate()`, and else return it unchanged."""
     if not inner.placements[0].is_replicate() or isinstance(inner, GatheredTensor):
         return inner
     outer: DTensor = _RefuseAmbiguous.apply(inner)  # type: ignore[no-untyped-call]
@@ -74,7 +99,17 @@ def as_gathered(inner: DTensor) -> DTensor:
 
 
 def refuse_double_sum(key: DTensor) -> None:
-    """`from_local` adds up the ranks' gradients of a `Replicate()` tensor, and a gather before it would do so again."""
+    """Check that a key's gradient will be summed over the CP ranks only once.
+
+    `DTensor.from_local` sums the ranks' gradients of a `Replicate()` tensor. If its input came from a gathered key, the
+    gather's backward would sum them again.
+
+    Args:
+        key: A key that is about to be passed to an operator.
+
+    Raises:
+        UserError: If the key was made by `from_local` from the local tensor of a `GatheredTensor`.
+    """
     if isinstance(key, GatheredTensor) or not key.placements[0].is_replicate() or key.device_mesh.size(0) == 1:
         return
     nodes: list[Node | None] = [key.grad_fn]
@@ -89,7 +124,7 @@ def refuse_double_sum(key: DTensor) -> None:
                 "ranks twice. Compute on the DTensor itself, or use to_local(grad_placements=key.placements) there."
             )
         if node.name() != TO_LOCAL_NODE:
-            nodes += [earlier for earlier, _ in node.next_functions]
+            nodes += [parent for parent, _ in node.next_functions]
 
 
 def _inner(tensor: DTensor) -> DTensor:

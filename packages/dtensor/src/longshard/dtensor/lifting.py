@@ -1,4 +1,7 @@
-"""Move a rank's tokens onto the CP mesh, or the mesh that joins CP and tensor parallelism (TP), and back."""
+"""Convert between a rank's local tokens and DTensors on the context-parallel (CP) mesh.
+
+With tensor parallelism (TP), those DTensors lie on the 2-D mesh that joins CP and TP.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,17 +16,35 @@ from .torch_private import concatenate_meshes
 
 
 class TensorParallel(NamedTuple):
-    """How a local tensor is spread over the TP ranks."""
+    """Describes how a local tensor is distributed over the tensor-parallel (TP) ranks."""
 
     mesh: DeviceMesh
+    """The 1-D TP mesh."""
     placement: Placement
+    """The tensor's placement on that mesh."""
     shape: Sequence[int]
-    """Over all TP ranks; only the sharded dimension's size is read."""
+    """The shape over all TP ranks. Only the size of the sharded dimension is read."""
 
     def wrap(self, local: Tensor) -> DTensor:
+        """Make a DTensor on the TP mesh.
+
+        Args:
+            local: This rank's part.
+
+        Returns:
+            The DTensor, with this placement.
+        """
         return as_dtensor(local, self.mesh, [self.placement], self.whole_shape(local))
 
     def whole_shape(self, local: Tensor) -> list[int]:
+        """Compute a tensor's shape over all TP ranks.
+
+        Args:
+            local: This rank's part.
+
+        Returns:
+            Its shape, with the full size in the sharded dimension.
+        """
         shape = list(local.shape)
         if isinstance(self.placement, Shard):
             shape[self.placement.dim] = self.shape[self.placement.dim]
@@ -31,7 +52,17 @@ class TensorParallel(NamedTuple):
 
 
 def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
-    """`DTensor.from_local`, told the global shape: without it, every shard is silently taken to be of one size."""
+    """Call `DTensor.from_local` with a global shape. Without one, it silently assumes that all shards are equal.
+
+    Args:
+        local: This rank's part. Uneven parts must have the sizes that `torch.chunk` gives.
+        mesh: The DTensor's mesh.
+        placements: One placement for each dimension of the mesh.
+        shape: The global shape.
+
+    Returns:
+        A contiguous DTensor, whose gradient flows back to `local`.
+    """
     stride = torch.empty(shape, device="meta").stride()
     if torch.is_inference_mode_enabled():
         local = local.detach()  # torch 2.11 would call `detach_`, which its DTensor lacks
@@ -39,42 +70,63 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
 
 
 def lift(local: Tensor, cp: DeviceMesh, seq_dim: int, length: int | None, tp: TensorParallel | None = None) -> DTensor:
-    """A shard of a sequence of `length` tokens, as `Shard(seq_dim)`; with `length=None`, a gathered `Replicate()`.
+    """Wrap a local tensor as a DTensor on the CP mesh, or on the joined (CP, TP) mesh.
 
-    The gradient of a gathered `local` is this rank's part of the sum over `cp`.
+    Args:
+        local: This rank's tokens, or all tokens if they have been gathered.
+        cp: The 1-D CP mesh.
+        seq_dim: The dimension of the tokens.
+        length: The number of tokens on all ranks together. `None` says that `local` has been gathered.
+        tp: How `local` is distributed over the TP ranks, if it is.
+
+    Returns:
+        A DTensor whose first placement is `Shard(seq_dim)`. With `length=None` it is a `GatheredTensor`, and the
+        gradient of `local` is this rank's part of the sum over `cp`.
     """
     mesh = cp if tp is None else concatenate_meshes([cp, tp.mesh])
-    others, shape = ([], list(local.shape)) if tp is None else ([tp.placement], tp.whole_shape(local))
+    tp_placements, shape = ([], list(local.shape)) if tp is None else ([tp.placement], tp.whole_shape(local))
     if length is None:
-        return as_gathered(_Gathered.apply(local, mesh, others, shape))  # type: ignore[no-untyped-call]
+        return as_gathered(_FromGathered.apply(local, mesh, tp_placements, shape))  # type: ignore[no-untyped-call]
     shape[seq_dim] = length
-    return as_dtensor(local, mesh, [Shard(seq_dim % local.ndim), *others], shape)
+    return as_dtensor(local, mesh, [Shard(seq_dim % local.ndim), *tp_placements], shape)
 
 
 def lower(tensor: DTensor, tp: DeviceMesh) -> DTensor:
-    """From the joined mesh to the TP one, keeping this rank's tokens. Partial sums over CP are added up."""
+    """Move a DTensor from the joined (CP, TP) mesh to the TP mesh.
+
+    Args:
+        tensor: A DTensor on the joined mesh. If it is `Partial` on CP, it is summed over the CP ranks.
+        tp: The 1-D TP mesh.
+
+    Returns:
+        A DTensor on `tp`, with this CP rank's tokens.
+    """
     along_cp, along_tp = tensor.placements
     if along_cp.is_partial():
         tensor = tensor.redistribute(placements=[Replicate(), along_tp])
     return TensorParallel(tp, along_tp, tensor.shape).wrap(tensor.to_local())
 
 
-class _Gathered(torch.autograd.Function):
-    """`from_local`, except that backward leaves the sum over CP to the gather, which sends each rank only its part."""
+class _FromGathered(torch.autograd.Function):
+    """Like `from_local`, but backward leaves the sum over CP to the gather, which sends each rank only its shard."""
 
     @staticmethod
-    def forward(ctx: "_Context", local: Tensor, mesh: DeviceMesh, others: list[Placement], shape: list[int]) -> DTensor:
-        ctx.others = others
-        return as_dtensor(local.detach(), mesh, [Replicate(), *others], shape)
+    def forward(
+        ctx: "_Context", local: Tensor, mesh: DeviceMesh, tp_placements: list[Placement], shape: list[int]
+    ) -> DTensor:
+        ctx.tp_placements = tp_placements
+        return as_dtensor(local.detach(), mesh, [Replicate(), *tp_placements], shape)
 
     @staticmethod
     def backward(ctx: "_Context", gradient: DTensor) -> tuple[Tensor, None, None, None]:
-        is_part = gradient.placements[0] == Partial()
-        local = gradient.redistribute(placements=[Partial() if is_part else Replicate(), *ctx.others]).to_local()
-        if not is_part and gradient.device_mesh.get_local_rank(0) > 0:
-            local = torch.zeros_like(local)  # it is complete already, so one rank's counts
+        is_partial = gradient.placements[0] == Partial()
+        local = gradient.redistribute(
+            placements=[Partial() if is_partial else Replicate(), *ctx.tp_placements]
+        ).to_local()
+        if not is_partial and gradient.device_mesh.get_local_rank(0) > 0:
+            local = torch.zeros_like(local)  # The gradient is the total already, so only the first rank passes it on.
         return local, None, None, None
 
 
 class _Context(torch.autograd.function.FunctionCtx):
-    others: list[Placement]
+    tp_placements: list[Placement]

@@ -1,4 +1,4 @@
-"""The four-dimensional device mesh."""
+"""Build the four-dimensional device mesh, and slice and join its dimensions."""
 
 import os
 from datetime import timedelta
@@ -27,10 +27,27 @@ def init_mesh(
     store: Store | None = None,
     timeout: timedelta | None = None,
 ) -> DeviceMesh:
-    """Arrange all ranks as `(dp_replicate, dp_shard, cp, tp)`; `dp_shard` defaults to the ranks left over.
+    """Arrange all ranks in a mesh with the dimensions `(dp_replicate, dp_shard, cp, tp)`.
 
-    Starts the process group unless one exists, with `init_method` or `store` as in `init_process_group`. Without a
-    launcher there is one rank. `timeout` holds for every process group that is made from now on.
+    It starts the default process group unless one exists. Without a launcher such as `torchrun`, there is one rank.
+    Every rank must make this call.
+
+    Args:
+        dp_replicate: The number of data-parallel groups that each hold a full copy of the parameters.
+        dp_shard: The number of data-parallel ranks that shard the parameters. By default it takes all ranks that the
+            other dimensions leave.
+        cp: The number of context-parallel ranks, which split one sequence.
+        tp: The number of tensor-parallel ranks.
+        device_type: `"npu"`, `"cuda"` or `"cpu"`. By default it is the first of these that is available.
+        init_method: The rendezvous URL, as for `init_process_group`.
+        store: A store for the rendezvous, as for `init_process_group`.
+        timeout: The timeout of every process group that is made from now on.
+
+    Returns:
+        The mesh, whose dimensions have those four names.
+
+    Raises:
+        UserError: If the sizes do not multiply to the number of ranks, or an argument has an invalid value.
     """
     device_type = device_type or default_device_type()
     if device_type not in BACKENDS:
@@ -47,7 +64,11 @@ def init_mesh(
 
 
 def world_mesh() -> DeviceMesh:
-    """All ranks in one dimension, on the device that `init_mesh` would pick. It too starts the process group."""
+    """Arrange all ranks in one dimension, and start the default process group unless one exists.
+
+    Returns:
+        A 1-D mesh. It is on the CPU if the process group uses gloo, and otherwise on the default device type.
+    """
     if not dist.is_initialized():
         _start_process_group(default_device_type(), int(os.environ.get("WORLD_SIZE", "1")), None, None, None)
     device_type = "cpu" if dist.get_backend() == "gloo" else default_device_type()
@@ -55,7 +76,15 @@ def world_mesh() -> DeviceMesh:
 
 
 def join_dims(mesh: DeviceMesh, *names: str) -> DeviceMesh:
-    """The 1-D mesh over the named dimensions together, by default over all. Every rank of `mesh` must call this."""
+    """Flatten several dimensions of a mesh into one. Every rank of the mesh must make this call.
+
+    Args:
+        mesh: A mesh with named dimensions.
+        *names: The dimensions to join, in the mesh's order. By default all are joined.
+
+    Returns:
+        A 1-D mesh. Later calls with the same names reuse its process group.
+    """
     part = mesh[names] if names else mesh
     if part.ndim == 1:
         return part
@@ -63,7 +92,14 @@ def join_dims(mesh: DeviceMesh, *names: str) -> DeviceMesh:
 
 
 def context_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The ranks of `mesh` that share a sequence: its `"cp"` dimension if it has one, else all of them."""
+    """Find the ranks of a mesh that share a sequence.
+
+    Args:
+        mesh: A mesh with any number of dimensions.
+
+    Returns:
+        Its `"cp"` dimension if it has one, and otherwise a 1-D mesh of all its ranks.
+    """
     if mesh.ndim == 1:
         return mesh
     if mesh.mesh_dim_names:
@@ -74,7 +110,15 @@ def context_mesh(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def same_ranks(first: DeviceMesh, second: DeviceMesh) -> bool:
-    """Whether two meshes are one and the same, or 1-D over the same ranks."""
+    """Compare two meshes.
+
+    Args:
+        first: A mesh.
+        second: Another mesh.
+
+    Returns:
+        Whether they are equal, or are both 1-D with the same ranks in the same order.
+    """
     if first.ndim != 1 or second.ndim != 1:
         return first == second
     return dist.get_process_group_ranks(first.get_group()) == dist.get_process_group_ranks(second.get_group())
@@ -85,15 +129,15 @@ def _mesh_sizes(ranks: int, dp_replicate: int, dp_shard: int | None, cp: int, tp
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise UserError(f"{name} must be a positive integer, not {size!r}.")
-    taken = dp_replicate * sizes["dp_shard"] * cp * tp
-    if ranks % taken or (dp_shard is not None and taken != ranks):
-        asked = " x ".join(f"{name}={size}" for name, size in sizes.items())
+    required = dp_replicate * sizes["dp_shard"] * cp * tp
+    if ranks % required or (dp_shard is not None and required != ranks):
+        requested = " x ".join(f"{name}={size}" for name, size in sizes.items())
         raise UserError(
-            f"A mesh of {asked} does not fit the {ranks} rank(s) that are running. "
-            f"Change the sizes, or launch with `torchrun --nproc-per-node {taken}`."
+            f"A mesh of {requested} does not fit the {ranks} rank(s) that are running. "
+            f"Change the sizes, or launch with `torchrun --nproc-per-node {required}`."
         )
     if dp_shard is None:
-        sizes["dp_shard"] = ranks // taken
+        sizes["dp_shard"] = ranks // required
     return sizes
 
 
@@ -102,12 +146,12 @@ def _start_process_group(
 ) -> None:
     if device_type != "cpu":
         get_device_handle(device_type).set_device(int(os.environ.get("LOCAL_RANK", "0")))
-    alone = ranks == 1 and init_method is None and store is None
+    single_process = ranks == 1 and init_method is None and store is None
     dist.init_process_group(
         BACKENDS[device_type],
         init_method,
         timeout,
         world_size=ranks,
-        rank=0 if alone else int(os.environ["RANK"]),
-        store=HashStore() if alone else store,
+        rank=0 if single_process else int(os.environ["RANK"]),
+        store=HashStore() if single_process else store,
     )

@@ -24,7 +24,14 @@ TO_LOCAL_NODE = "_ToTorchTensorBackward"
 
 
 def concatenate_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
-    """Join slices of one mesh into a mesh that has all their dimensions, in the given order."""
+    """Join slices of one mesh into a mesh that has all their dimensions.
+
+    Args:
+        meshes: Meshes that were sliced from the same parent, such as `[mesh["cp"], mesh["tp"]]`.
+
+    Returns:
+        A mesh with their dimensions, in the given order.
+    """
     return DeviceMesh._concatenate(list(meshes))
 
 
@@ -39,5 +46,8 @@ def unflatten_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
 
 
 def set_default_timeout(timeout: timedelta) -> None:
-    """A new group takes torch's default, not the first group's timeout, and meshes make their groups lazily."""
+    """Set the timeout of all process groups that are made from now on.
+
+    A new group takes torch's default, not the timeout of the first group, and meshes make their groups lazily.
+    """
     vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
