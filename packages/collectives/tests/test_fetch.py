@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from longshard.collectives import FetchPlan, start_fetch
-from longshard.collectives.machines import group_ranks_together
+from longshard.collectives.machines import local_size_of
 from longshard.dtensor import Assignment, SequenceLayout, UserError, init_mesh
 from tests.support.events import recorded_events
 from tests.support.ranks import on_first_rank, on_ranks
@@ -129,7 +129,7 @@ def test_the_plan_chooses_the_collectives_and_predicts_their_rows(documents, col
 def test_one_documents_gradient_leaves_a_machine_once():
     layout = SequenceLayout.balanced(120, init_mesh(cp=6)["cp"])
     os.environ["LOCAL_WORLD_SIZE"] = "2" if dist.get_rank() else "3"  # the first to ask decides
-    on_first_rank(group_ranks_together, layout.mesh.get_group())
+    on_first_rank(local_size_of, layout.mesh.get_group())
     plan, shard = FetchPlan.visible(layout.assignment), torch.ones(1, 20, 2, requires_grad=True)
     with messages() as splits:
         start_fetch([shard], plan, layout.mesh).wait()[0].sum().backward()

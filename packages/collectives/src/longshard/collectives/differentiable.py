@@ -1,4 +1,4 @@
-"""Collectives with gradients, on any process group. Each returns when its result is there."""
+"""Differentiable collectives on any process group. They are blocking: each returns its result."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,15 +15,15 @@ from .exchange import start_exchange
 from .gather import GatherRoute
 from .pending import Pending
 
-_Move = Callable[[Tensor], Tensor]
+_Collective = Callable[[Tensor], Tensor]
 
 
 def differentiable_all_gather_concat(tensor: Tensor, group: dist.ProcessGroup | None, dim: int = 0) -> Tensor:
-    """Concatenate the ranks' tensors. The gradient is the sum over ranks.
+    """Concatenate the ranks' tensors. A shard's gradient is summed over the ranks.
 
     Args:
         tensor: This rank's shard. Its size in `dim` may differ between ranks.
-        group: The ranks, which all make this call. `None` means all ranks.
+        group: The process group. Every rank in it must make this call. `None` means all ranks.
         dim: The dimension to concatenate along.
 
     Returns:
@@ -43,8 +43,8 @@ def differentiable_reduce_scatter(tensor: Tensor, group: dist.ProcessGroup | Non
     """Sum the ranks' tensors in fp32 or wider, and keep this rank's chunk.
 
     Args:
-        tensor: This rank's input, of one shape on all ranks.
-        group: The ranks, which all make this call. `None` means all ranks.
+        tensor: This rank's input, with the same shape on all ranks.
+        group: The process group. Every rank in it must make this call. `None` means all ranks.
         dim: The dimension to cut, as `torch.chunk` does.
 
     Returns:
@@ -57,8 +57,8 @@ def differentiable_reduce_scatter(tensor: Tensor, group: dist.ProcessGroup | Non
     facts = {"the call": f"reduce_scatter(dim={dim})", **describe("the tensor", tensor)}
     agree(group, facts, problem=missing_dim(tensor, dim))
     route = GatherRoute(group, Assignment.of_sizes(chunk_sizes(tensor.shape[dim], group.size())), dim)
-    return _move(
-        tensor, lambda whole: route.send_back([whole]).result()[0], lambda part: route.send([part]).result()[0]
+    return _with_backward(
+        tensor, lambda whole: route.send_backward([whole]).result()[0], lambda part: route.send([part]).result()[0]
     )
 
 
@@ -68,13 +68,13 @@ def differentiable_all_to_all_single(
     output_splits: Sequence[int] | None,
     group: dist.ProcessGroup | None,
 ) -> Tensor:
-    """Exchange rows with every rank.
+    """Send some rows to every rank, and receive some from each. Backward sends the gradients the other way.
 
     Args:
         tensor: `[sum(input_splits), ...]`, with the rows for rank 0 first.
         input_splits: How many rows go to each rank. `None` means equal parts.
         output_splits: How many rows come from each rank. `None` means equal parts.
-        group: The ranks, which all make this call. `None` means all ranks.
+        group: The process group. Every rank in it must make this call. `None` means all ranks.
 
     Returns:
         `[sum(output_splits), ...]`, with the rows from rank 0 first.
@@ -104,12 +104,12 @@ def p2p_exchange(tensor: Tensor, peer_rank: int, group: dist.ProcessGroup | None
     """Swap tensors with one other rank. Only these two ranks take part.
 
     Args:
-        tensor: This rank's tensor, of one shape and dtype on both.
+        tensor: This rank's tensor, with the same shape and dtype on both ranks.
         peer_rank: The other rank, counted within the group.
         group: The group that both belong to. `None` means all ranks.
 
     Returns:
-        The other rank's tensor.
+        The other rank's tensor. Backward swaps the gradients.
 
     Raises:
         UserError: If the peer is not in the group, or its tensor has another shape or dtype.
@@ -120,38 +120,38 @@ def p2p_exchange(tensor: Tensor, peer_rank: int, group: dist.ProcessGroup | None
     if peer_rank == group.rank():
         return tensor.clone()
 
-    def swap(mine: Tensor) -> Tensor:
-        mine = mine.contiguous()
-        theirs = torch.empty_like(mine)
-        pairs = ((dist.isend, mine), (dist.irecv, theirs))
+    def swap(local: Tensor) -> Tensor:
+        local = local.contiguous()
+        remote = torch.empty_like(local)
+        pairs = ((dist.isend, local), (dist.irecv, remote))
         for work in dist.batch_isend_irecv([dist.P2POp(op, t, group=group, group_peer=peer_rank) for op, t in pairs]):
             work.wait()
-        return theirs
+        return remote
 
-    # The side group would need the whole group to meet, so the pair compares its tensors over the link itself.
+    # `agree` needs every rank of the group, so the two ranks compare their tensors with a swap of their own.
     facts = ", ".join(f"{name}: {fact}" for name, fact in describe("the tensor", tensor).items())
-    note = torch.tensor(list(facts.encode().ljust(256)[:256]), dtype=torch.uint8, device=tensor.device)
-    if (theirs := bytes(swap(note).tolist()).decode().rstrip()) != facts[:256]:
-        raise UserError(f"p2p_exchange needs the same kind of tensor on both ranks. Here, {facts}. There, {theirs}.")
-    return _move(tensor, swap, swap)
+    description = torch.tensor(list(facts.encode().ljust(256)[:256]), dtype=torch.uint8, device=tensor.device)
+    if (remote := bytes(swap(description).tolist()).decode().rstrip()) != facts[:256]:
+        raise UserError(f"p2p_exchange needs the same kind of tensor on both ranks. Here, {facts}. There, {remote}.")
+    return _with_backward(tensor, swap, swap)
 
 
-def _move(tensor: Tensor, there: _Move, back: _Move) -> Tensor:
-    moved: Tensor = _Moved.apply(tensor, there, back)  # type: ignore[no-untyped-call]
-    return moved
+def _with_backward(tensor: Tensor, forward_fn: _Collective, backward_fn: _Collective) -> Tensor:
+    output: Tensor = _LinearCollective.apply(tensor, forward_fn, backward_fn)  # type: ignore[no-untyped-call]
+    return output
 
 
 class _Context(FunctionCtx):
-    back: _Move
+    backward_fn: _Collective
 
 
-class _Moved(torch.autograd.Function):
+class _LinearCollective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, there: _Move, back: _Move) -> Tensor:
-        ctx.back = back
-        return there(tensor).detach()
+    def forward(ctx: _Context, tensor: Tensor, forward_fn: _Collective, backward_fn: _Collective) -> Tensor:
+        ctx.backward_fn = backward_fn
+        return forward_fn(tensor).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+        return ctx.backward_fn(gradient), None, None

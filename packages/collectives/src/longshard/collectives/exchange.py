@@ -1,4 +1,4 @@
-"""Send each rank its own rows, as tokens go to their experts."""
+"""An all-to-all with a different number of rows for each rank, as tokens need on the way to their experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,19 @@ from .rows import RowFormat, exchange_rows
 
 
 def incoming_splits(tensors: Sequence[Tensor], splits: Sequence[int], group: dist.ProcessGroup | None) -> list[int]:
-    """How many rows each rank has for this one, if this one has `splits[r]` for rank `r`. The hosts meet for it."""
+    """Ask the other ranks how many rows they will send to this one. It is one small exchange between the hosts.
+
+    Args:
+        tensors: The tensors to be sent, each `[sum(splits), ...]`.
+        splits: The number of rows that this rank has for each rank.
+        group: The process group. Every rank in it must make this call. `None` means all ranks.
+
+    Returns:
+        The number of rows that each rank has for this one, which `start_exchange` takes as `output_splits`.
+
+    Raises:
+        UserError: On every rank, if a rank's splits do not fit its tensors, or the ranks' row shapes or dtypes differ.
+    """
     group = group_or_world(group)
     check_list(tensors, 0)
     facts: dict[str, object] = {"the call": "incoming_splits"}
@@ -30,10 +42,22 @@ def start_exchange(
     output_splits: Sequence[int],
     group: dist.ProcessGroup | None,
 ) -> Pending:
-    """Begin to send `input_splits[r]` rows of each tensor to rank `r`, and to receive `output_splits[r]` from it.
+    """Start to send some rows of each tensor to every rank, and return at once.
 
-    All tensors travel in one collective, and the call returns at once. So it cannot compare the ranks' splits: take
-    them from `incoming_splits`, or swap those of an earlier exchange.
+    All tensors go in one collective. The call does not compare the ranks' splits, since it would have to wait for them.
+    Take `output_splits` from `incoming_splits`, or swap the splits of an earlier exchange.
+
+    Args:
+        tensors: Tensors `[sum(input_splits), ...]`, with the rows for rank 0 first. Their dtypes may differ.
+        input_splits: The number of rows that go to each rank.
+        output_splits: The number of rows that come from each rank.
+        group: The process group. Every rank in it must make this call. `None` means all ranks.
+
+    Returns:
+        A `Pending`. Its `wait()` returns tensors `[sum(output_splits), ...]`, with the rows from rank 0 first.
+
+    Raises:
+        UserError: If the splits do not fit the tensors or the size of the group.
     """
     group = group_or_world(group)
     check_list(tensors, 0)
@@ -42,7 +66,7 @@ def start_exchange(
     own = input_splits[group.rank()]
     if len(output_splits) != group.size() or min(output_splits) < 0 or output_splits[group.rank()] != own:
         raise UserError(f"output_splits must be {group.size()} sizes, with {own} for this rank, not {output_splits}.")
-    return Pending(tensors, _Route(group, input_splits, output_splits))
+    return Pending(tensors, _ExchangeRoute(group, input_splits, output_splits))
 
 
 def send_rows(
@@ -52,10 +76,10 @@ def send_rows(
     group: dist.ProcessGroup,
     order: Tensor | None = None,
 ) -> Transfer:
-    """`start_exchange` without its checks or gradients. With an `order`, the rows to send are `tensor[order]`."""
+    """Like `start_exchange`, without checks or gradients. With an `order`, it sends the rows `tensor[order]`."""
     rows = RowFormat(tensors, 0)
-    arrived, work = exchange_rows(rows.pack(tensors, sum(sent), order=order), sent, received, group)
-    return Transfer(work, lambda: rows.unpack(arrived))
+    received_rows, work = exchange_rows(rows.pack(tensors, sum(sent), order=order), sent, received, group)
+    return Transfer(work, lambda: rows.unpack(received_rows))
 
 
 def _problem(tensors: Sequence[Tensor], splits: Sequence[int], group: dist.ProcessGroup) -> str | None:
@@ -66,7 +90,7 @@ def _problem(tensors: Sequence[Tensor], splits: Sequence[int], group: dist.Proce
 
 
 @dataclass
-class _Route:
+class _ExchangeRoute:
     group: dist.ProcessGroup
     sent: Sequence[int]
     received: Sequence[int]
@@ -75,5 +99,5 @@ class _Route:
     def send(self, tensors: Sequence[Tensor]) -> Transfer:
         return send_rows(tensors, self.sent, self.received, self.group)
 
-    def send_back(self, gradients: Sequence[Tensor]) -> Transfer:
+    def send_backward(self, gradients: Sequence[Tensor]) -> Transfer:
         return send_rows(gradients, self.received, self.sent, self.group)

@@ -1,6 +1,7 @@
-"""Count what the routers of all ranks have chosen, and cut the tokens into chunks that no rank finds too large.
+"""Count the routers' choices on all ranks, and cut the tokens into chunks that are small enough for every rank.
 
-A *row* is a token on its way to one rank. A *pair* is a token and one of its experts, so a row brings one or more.
+A *row* is a token that is sent to one rank. A *pair* is a token together with one of its experts, so a row stands for
+one or more pairs.
 """
 
 from collections.abc import Sequence
@@ -12,64 +13,72 @@ import torch.distributed as dist
 from torch import Tensor
 
 KEPT_SHARE = 1.25
-"""The most pairs whose activations a rank keeps for backward, as a multiple of what even routers would give it."""
+"""The most pairs whose activations a rank keeps for backward, as a multiple of its load under uniform routing."""
 
 
 class Counts(NamedTuple):
-    """What the routers have chosen in each slice of every rank's tokens. Chunks are made of slices."""
+    """The routers' choices, counted for each slice of the ranks' tokens. A chunk consists of consecutive slices."""
 
     table: Tensor
-    """`[slices, 2 * ranks + own experts]` on the host: rows for each rank, rows from each, pairs for each expert."""
-    busiest: list[int]
-    """For each slice, the most pairs that any rank gets, or the most rows that any sends if that is more."""
+    """`[slices, 2 * ranks + own_experts]`, on the host: rows to each rank, rows from each, and pairs per expert."""
+    max_loads: list[int]
+    """For each slice, the largest number of pairs that any rank receives, or of rows that any rank sends."""
     even_load: int
-    """The pairs of the rank with the most tokens."""
+    """The number of pairs that start on the rank with the most tokens. Uniform routing gives no rank more."""
     any_flags: list[bool]
     """For each flag that came with the counts, whether any rank has set it."""
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of every rank, as one rank sees them."""
+    """One rank's view of a chunk, which takes some consecutive tokens from every rank."""
 
     tokens: slice
+    """This rank's tokens in the chunk."""
     sent: list[int]
-    """The rows for each rank."""
+    """The number of rows that go to each rank."""
     received: list[int]
-    """The rows from each rank."""
+    """The number of rows that come from each rank."""
     pairs: list[int]
-    """The pairs for each of this rank's experts."""
+    """The number of pairs for each of this rank's experts."""
     may_keep: bool
     """Whether every rank has room to keep its activations for backward."""
 
 
 def chunk_pairs(even_load: int, own_experts: int, hidden: int, *, on_cpu: bool) -> int:
-    """The most pairs that a rank computes at once, if even routers would give it `even_load` in all."""
-    values, for_each_expert = (2**21, 256) if on_cpu else (2**27, 1024)
-    most = values // hidden
-    # Eight chunks hide all but an eighth of the transfers. Below a quarter of the most, launching them costs more.
-    pairs = min(most, max(most // 4, even_load // 8))
+    """Return the most pairs that a rank computes at once, if uniform routing would give it `even_load` in all."""
+    values, min_pairs_per_expert = (2**21, 256) if on_cpu else (2**27, 1024)
+    max_pairs = values // hidden
+    # Eight chunks overlap all but an eighth of the transfers. Below a quarter of the maximum, the extra launches cost
+    # more than that saves.
+    pairs = min(max_pairs, max(max_pairs // 4, even_load // 8))
     # Each chunk reads all of the experts' weights, and adds to all of their gradients.
-    return max(pairs, for_each_expert * own_experts)
+    return max(pairs, min_pairs_per_expert * own_experts)
 
 
 def destinations(chosen: Tensor, own_experts: int, ranks: int) -> Tensor:
-    """`[tokens, k]`: the ranks that hold each token's experts, with the number of ranks in place of a repeat."""
+    """Return `[tokens, k]`: the ranks that hold each token's experts. A repeated rank is replaced by `ranks`."""
     owners = (chosen // own_experts).sort(1).values
     owners[:, 1:].masked_fill_(owners[:, 1:] == owners[:, :-1], ranks)
     return owners
 
 
 def read_counts(chosen: Tensor, own_experts: int, group: dist.ProcessGroup, flags: Sequence[bool]) -> Counts:
-    """Exchange the counts on the device, and wait for it once: a collective takes its sizes as numbers.
+    """Exchange the counts on the device, and copy them to the host, since a collective needs its sizes there.
+
+    The host waits for the device once.
 
     Args:
-        chosen: `[tokens, k]`, the experts of this rank's tokens. Rank `r` holds those from `r * own_experts` on.
-        own_experts: How many experts each rank holds.
-        group: The ranks, which all make this call.
-        flags: Equally many on every rank. They let the ranks agree on a choice without their hosts meeting.
+        chosen: `[tokens, k]`: the experts of this rank's tokens. Rank `r` holds the experts from `r * own_experts` on.
+        own_experts: The number of experts on each rank.
+        group: The process group. Every rank in it must make this call.
+        flags: Booleans to combine over the ranks with "or", which saves an exchange between the hosts. Every rank must
+            pass equally many.
+
+    Returns:
+        The counts.
     """
     ranks, tokens = group.size(), len(chosen)
-    # With a slice for each expert, the most skewed routers give a rank no more pairs in one than a rank has tokens.
+    # With one slice per expert, even the most skewed routing gives a rank no more pairs in a slice than it has tokens.
     slices = max(128, ranks * own_experts)
     slice_of = (torch.arange(tokens, device=chosen.device) * slices // max(1, tokens))[:, None]
     pairs = _histogram(slice_of, chosen, slices, ranks * own_experts).view(slices, ranks, own_experts)
@@ -89,30 +98,30 @@ def read_counts(chosen: Tensor, own_experts: int, group: dist.ProcessGroup, flag
 
 
 def plan_chunks(counts: Counts, chosen: Tensor, own_experts: int, hidden: int, ranks: int) -> list[Chunk]:
-    """Equally many chunks on every rank, for tokens that are `hidden` wide. The rest is as for `read_counts`."""
-    table, busiest, even_load, _ = counts
-    tokens, slices = len(chosen), len(busiest)
+    """Cut tokens of width `hidden` into chunks, equally many on every rank. See `read_counts` for the rest."""
+    table, max_loads, even_load, _ = counts
+    tokens, slices = len(chosen), len(max_loads)
     limit = chunk_pairs(even_load, own_experts, hidden, on_cpu=chosen.is_cpu)
-    before, chunks = [0, *accumulate(busiest)], []
-    for start, stop in pairwise(_cuts(before, limit)):
+    prefix_loads, chunks = [0, *accumulate(max_loads)], []
+    for start, stop in pairwise(_cuts(prefix_loads, limit)):
         sums = table[start:stop].sum(0).tolist()
         own_tokens = slice(-(-start * tokens // slices), -(-stop * tokens // slices))
-        may_keep = before[stop] <= max(limit, KEPT_SHARE * even_load)
+        may_keep = prefix_loads[stop] <= max(limit, KEPT_SHARE * even_load)
         chunks.append(Chunk(own_tokens, sums[:ranks], sums[ranks : 2 * ranks], sums[2 * ranks :], may_keep))
     return chunks
 
 
 def _histogram(slice_of: Tensor, values: Tensor, slices: int, bins: int) -> Tensor:
-    # Not `bincount`, which makes the host wait for the device.
+    # `bincount` would make the host wait for the device.
     cells = (slice_of * bins + values).flatten()
     ones = torch.ones_like(cells, dtype=torch.int32)
     return ones.new_zeros(slices * bins).index_add_(0, cells, ones).view(slices, bins)
 
 
-def _cuts(before: list[int], limit: int) -> list[int]:
-    """The slices at which chunks begin, and the end. `before[s]` is the load of all slices before `s`."""
+def _cuts(prefix_loads: list[int], limit: int) -> list[int]:
+    """Return the first slice of each chunk, and the end. `prefix_loads[s]` is the load of all slices before `s`."""
     cuts = [0]
-    for start, (so_far, with_it) in enumerate(pairwise(before)):
-        if before[cuts[-1]] < so_far < with_it and with_it - before[cuts[-1]] > limit:
+    for start, (load_before, load_after) in enumerate(pairwise(prefix_loads)):
+        if prefix_loads[cuts[-1]] < load_before < load_after and load_after - prefix_loads[cuts[-1]] > limit:
             cuts.append(start)
-    return [*cuts, len(before) - 1]
+    return [*cuts, len(prefix_loads) - 1]

@@ -1,6 +1,6 @@
-"""Where a layer's tokens go, and the pass that takes them there and back a chunk at a time.
+"""The routing of a layer's tokens, and the pipeline that sends them to their experts and back in chunks.
 
-While a rank computes a chunk, the one before returns and the next arrives.
+While a rank computes one chunk, the previous chunk's results return and the next chunk's tokens arrive.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,89 +19,113 @@ from .expert_counts import Chunk, Counts, destinations, plan_chunks, read_counts
 from .pending import Tensors, Transfer
 
 
-class Copies:
-    """A copy of a row for each of its keys, in the keys' order. Only the `count` lowest keys get one."""
+class RowPermutation:
+    """Repeats each row once for each of its keys, and sorts the copies by key. `sum` adds the copies up again.
+
+    Args:
+        keys: Integers `[rows, k]`, such as each token's destination ranks or experts.
+        count: The number of copies to make. Those with the highest keys are dropped.
+    """
 
     def __init__(self, keys: Tensor, count: int) -> None:
         rows, width = keys.shape
-        ordered, slots = keys.flatten().sort(stable=True)
-        self.keys, self.slots = ordered[:count], slots[:count]
-        self.sources = self.slots // width
-        sources, self._by_source = self.sources.sort(stable=True)
-        self._starts = torch.searchsorted(sources, torch.arange(rows, device=keys.device))
+        ordered, flat_indices = keys.flatten().sort(stable=True)
+        self.keys, self.flat_indices = ordered[:count], flat_indices[:count]
+        self.source_rows = self.flat_indices // width
+        source_rows, self._by_source_row = self.source_rows.sort(stable=True)
+        self._starts = torch.searchsorted(source_rows, torch.arange(rows, device=keys.device))
 
     def sum(self, copies: Tensor) -> Tensor:
         """Add up the copies of each row, in fp32 or wider."""
-        # Not `index_add_`, which on a GPU sums in the copies' dtype, and in no fixed order.
-        return functional.embedding_bag(self._by_source, copies, self._starts, mode="sum") if len(copies) else copies
+        # On a GPU, `index_add_` would accumulate in the copies' dtype, and in no fixed order.
+        return (
+            functional.embedding_bag(self._by_source_row, copies, self._starts, mode="sum") if len(copies) else copies
+        )
 
 
-class Graph(NamedTuple):
+class ChunkGraph(NamedTuple):
     """The experts' autograd graph for one chunk."""
 
-    pairs: Copies
+    pairs: RowPermutation
     tokens: Tensor
     weights: Tensor
     output: GradientEdge
 
 
 class Routing:
-    """Where one layer's tokens go in one call of the model. A recomputation can use it again."""
+    """Says where one layer's tokens go in one call of the model. A recomputation of the layer can reuse it.
+
+    Args:
+        chosen: `[tokens, k]`: the experts of this rank's tokens.
+        own_experts: The number of experts on each rank.
+        hidden: The width of a token.
+        group: The expert-parallel ranks.
+        flags: Booleans that `counts.any_flags` combines over the ranks.
+    """
 
     def __init__(
         self, chosen: Tensor, own_experts: int, hidden: int, group: dist.ProcessGroup, flags: Sequence[bool] = ()
     ) -> None:
-        """The tokens are `hidden` wide. The other arguments are those of `read_counts`."""
         self.chosen = chosen.int()
         self.own_experts = own_experts
         self.hidden = hidden
         self.group = group
         self._flags = flags
-        self.graphs: dict[int, Graph | None] = {}
-        """By chunk, until backward takes them. `None` if this rank got no tokens."""
+        self.graphs: dict[int, ChunkGraph | None] = {}
+        """The graphs that are kept for backward, by chunk. An entry is `None` if this rank received no tokens."""
 
     @cached_property
     def counts(self) -> Counts:
-        """All ranks must first read this, or `chunks`, together."""
+        """The counts of all ranks. The first read of this or of `chunks` is a collective."""
         with record_function("longshard::experts.count"):
             return read_counts(self.chosen, self.own_experts, self.group, self._flags)
 
     @cached_property
     def chunks(self) -> list[Chunk]:
+        """The chunks, in order. Every rank has equally many."""
         return plan_chunks(self.counts, self.chosen, self.own_experts, self.hidden, self.group.size())
 
-    def rows(self, chunk: Chunk) -> Copies:
-        """A chunk's tokens, once for each rank that they go to."""
-        return Copies(destinations(self.chosen[chunk.tokens], self.own_experts, self.group.size()), sum(chunk.sent))
+    def rows(self, chunk: Chunk) -> RowPermutation:
+        """Return the permutation that repeats a chunk's tokens once for each rank that they go to."""
+        return RowPermutation(
+            destinations(self.chosen[chunk.tokens], self.own_experts, self.group.size()), sum(chunk.sent)
+        )
 
-    def pairs(self, chunk: Chunk, chosen: Tensor) -> Copies:
-        """The rows that have arrived, once for each of their experts on this rank."""
+    def pairs(self, chunk: Chunk, chosen: Tensor) -> RowPermutation:
+        """Return the permutation that repeats the received rows once for each of their experts on this rank."""
         experts = chosen - self.group.rank() * self.own_experts
-        return Copies(experts.masked_fill_(experts < 0, self.own_experts), sum(chunk.pairs))
+        return RowPermutation(experts.masked_fill_(experts < 0, self.own_experts), sum(chunk.pairs))
 
 
 class Pipeline:
-    """One pass over the chunks: each goes to its experts' ranks, and what they make of it returns."""
+    """One pass over the chunks. Each is sent to its experts' ranks, and their results are sent back.
+
+    The constructor starts to send the first chunk.
+
+    Args:
+        routing: Where the tokens go.
+        tensors_of: Given a chunk's number, it returns the tensors `[tokens, ...]` from which that chunk's rows are
+            sent.
+    """
 
     def __init__(self, routing: Routing, tensors_of: Callable[[int], Sequence[Tensor]]) -> None:
-        """Sends the first chunk. `tensors_of` names the tensors, of all tokens, whose rows a chunk takes."""
         self._routing, self._tensors_of = routing, tensors_of
-        self._returning: tuple[Chunk, Copies, Transfer] | None = None
-        self._next = [self._send(0)]
+        self._returning: tuple[Chunk, RowPermutation, Transfer] | None = None
+        self._incoming = [self._send(0)]
 
     def run(self, work: Callable[[int, Tensors], Sequence[Tensor]], results: Sequence[Tensor]) -> None:
-        """Sum what `work` makes of each chunk's rows into `results`. The last chunk's part arrives in `finish`."""
+        """Call `work` on each chunk's rows, and sum its outputs into `results`. `finish` adds the last chunk's."""
         chunks, self._results = self._routing.chunks, results
         for number, chunk in enumerate(chunks):
-            rows, transfer = self._next.pop()
+            rows, transfer = self._incoming.pop()
             arrived = _wait(transfer)
-            # Only now, or on gloo the two would share the link, and this chunk would be late.
+            # The next transfer starts only now. On gloo the two would share the link, and delay this chunk.
             if number + 1 < len(chunks):
-                self._next.append(self._send(number + 1))
-            made = work(number, arrived)
+                self._incoming.append(self._send(number + 1))
+            outputs = work(number, arrived)
             del arrived, transfer
-            returning = (chunk, rows, self._start(made, chunk.received, chunk.sent)) if results else None
-            del made
+            returning = (chunk, rows, self._start(outputs, chunk.received, chunk.sent)) if results else None
+            del outputs
             self.finish()
             self._returning = returning
 
@@ -113,10 +137,10 @@ class Pipeline:
                 result[chunk.tokens] = rows.sum(returned)
         return self._results
 
-    def _send(self, number: int) -> tuple[Copies, Transfer]:
+    def _send(self, number: int) -> tuple[RowPermutation, Transfer]:
         chunk = self._routing.chunks[number]
         rows, tensors = self._routing.rows(chunk), [tensor[chunk.tokens] for tensor in self._tensors_of(number)]
-        return rows, self._start(tensors, chunk.sent, chunk.received, rows.sources)
+        return rows, self._start(tensors, chunk.sent, chunk.received, rows.source_rows)
 
     def _start(
         self, tensors: Sequence[Tensor], sent: list[int], received: list[int], order: Tensor | None = None

@@ -12,25 +12,27 @@ from longshard.dtensor import UserError
 from .arguments import check_list
 from .fetch_maps import FetchMaps, fetch_maps
 from .fetch_plan import FetchPlan
-from .machines import group_ranks_together
+from .machines import local_size_of
 from .pending import Pending, Tensors, Transfer
 from .rows import RowFormat, exchange_rows, gather_rows
 
 
 def start_fetch(tensors: Sequence[Tensor], plan: FetchPlan, mesh: DeviceMesh, dim: int = 1) -> Pending:
-    """Begin to fetch the rows that a plan gives this rank, all tensors' in one collective, and return at once.
+    """Start to fetch the rows that a plan gives this rank, and return at once.
 
-    Every rank of the mesh makes the call, with an equal plan, also one that holds or wants nothing.
+    All tensors go in one collective. Every rank of the mesh must make this call with an equal plan, even a rank that
+    holds or wants no rows.
 
     Args:
-        tensors: Tensors with this rank's rows in `dim`. Their other sizes and their dtypes may differ.
+        tensors: Tensors with this rank's `plan.held_sizes[rank]` rows in `dim`. Their other sizes and their dtypes may
+            differ.
         plan: Which rows each rank holds, and which it wants.
         mesh: The 1-D mesh of the plan's ranks.
         dim: The dimension of the rows.
 
     Returns:
-        A `Pending`, whose `wait()` gives the rows `plan.rows(rank)` of each tensor. A row's gradient is the sum over
-        the ranks that fetched it, in fp32 or wider and in a fixed order.
+        A `Pending`. Its `wait()` returns the rows `plan.rows(rank)` of each tensor. A row's gradient is summed over the
+        ranks that fetched it, in fp32 or wider and in a fixed order.
 
     Raises:
         UserError: If the mesh or a tensor does not have the plan's size.
@@ -40,95 +42,115 @@ def start_fetch(tensors: Sequence[Tensor], plan: FetchPlan, mesh: DeviceMesh, di
 
 @torch.no_grad()
 def sum_fetched(tensor: Tensor, plan: FetchPlan, mesh: DeviceMesh, dim: int = 1) -> Tensor:
-    """What a fetch's backward does: from each rank's fetched rows to this rank's shard of their sum."""
-    return _checked_route([tensor], plan, mesh, dim, fetched=True).send_back([tensor]).result()[0]
+    """Sum fetched rows back to the ranks that hold them, as the backward of `start_fetch` does.
+
+    It is blocking and not differentiable. Every rank of the mesh must make this call.
+
+    Args:
+        tensor: A tensor with this rank's `plan.sizes[rank]` fetched rows in `dim`.
+        plan: The plan of the fetch.
+        mesh: The 1-D mesh of the plan's ranks.
+        dim: The dimension of the rows.
+
+    Returns:
+        The sum over the ranks, for the `plan.held_sizes[rank]` rows that this rank holds.
+
+    Raises:
+        UserError: If the mesh or the tensor does not have the plan's size.
+    """
+    return _checked_route([tensor], plan, mesh, dim, fetched=True).send_backward([tensor]).result()[0]
 
 
 class FetchRoute:
-    """An all-to-all or an all-gather there; all-to-alls and local sums back.
+    """The `Route` of a fetch: an all-to-all or an all-gather in forward, and all-to-alls and local sums in backward.
 
-    Backward is no reduce-scatter: that sums in the gradient's dtype, in no fixed order, and on gloo sends twice the
-    bytes.
+    Backward does not use a reduce-scatter. That would accumulate in the gradient's dtype and in no fixed order, and on
+    gloo it sends twice the bytes.
     """
 
     name = "gather"
 
     def __init__(self, group: dist.ProcessGroup, plan: FetchPlan, dim: int) -> None:
         self._group, self._plan, self._dim = group, plan, dim
-        self._together = group_ranks_together(group)
+        self._local_size = local_size_of(group)
 
     def send(self, tensors: Sequence[Tensor]) -> Transfer:
+        """Launch the fetch of these shards' rows."""
         rows, maps = RowFormat(tensors, self._dim), self._maps(tensors[0])
         if self._takes_all_gather(maps):
-            everything, work = gather_rows(rows.pack(tensors, max(self._plan.held_sizes)), self._group)
+            all_rows, work = gather_rows(rows.pack(tensors, max(self._plan.held_sizes)), self._group)
             # A gather's plan may change until the wait.
-            return Transfer(work, lambda: rows.unpack(everything, order=self._maps(everything).gathered))
-        # One buffer: the rows to send, the own rows, and the rows to receive. The last two make up the result.
+            return Transfer(work, lambda: rows.unpack(all_rows, order=self._maps(all_rows).gathered))
+        # One buffer holds the rows to send, this rank's own rows, and the rows to receive. The last two are the result.
         sent, received = sum(maps.sent), sum(maps.received)
         buffer = rows.pack(tensors, sent + maps.own + received, order=maps.by_target)
         work = self._exchange(maps, buffer[:sent], maps.sent, buffer[sent + maps.own :], maps.received)
         return Transfer(work, lambda: rows.unpack(buffer[sent:], order=maps.arrived))
 
-    def send_back(self, gradients: Sequence[Tensor]) -> Transfer:
+    def send_backward(self, gradients: Sequence[Tensor]) -> Transfer:
+        """Launch the exchange that sums the fetched rows' gradients on the ranks that hold the rows."""
         maps = self._maps(gradients[0])
-        if self._takes_all_gather(maps) and 1 < self._together < self._group.size():
-            return self._send_back_by_machine(gradients, maps)
+        if self._takes_all_gather(maps) and 1 < self._local_size < self._group.size():
+            return self._send_backward_by_machine(gradients, maps)
         rows, fetched = RowFormat(gradients, self._dim), maps.own + sum(maps.received)
         buffer = rows.pack(gradients, fetched + sum(maps.sent), order=maps.by_source)
         work = self._exchange(maps, buffer[maps.own : fetched], maps.received, buffer[fetched:], maps.sent)
 
         def add_up() -> Tensors:
             pairs = zip(rows.fields(buffer[fetched:]), rows.fields(buffer[: maps.own]), strict=True)
-            places, held = maps.by_target.split([*maps.sent, maps.own]), self._plan.held_sizes[self._group.rank()]
-            return tuple(self._sum([*theirs.split(maps.sent), own], places, held) for theirs, own in pairs)
+            indices, held = maps.by_target.split([*maps.sent, maps.own]), self._plan.held_sizes[self._group.rank()]
+            return tuple(self._sum([*remote.split(maps.sent), own], indices, held) for remote, own in pairs)
 
         return Transfer(work, add_up)
 
-    def _send_back_by_machine(self, gradients: Sequence[Tensor], maps: FetchMaps) -> Transfer:
+    def _send_backward_by_machine(self, gradients: Sequence[Tensor], maps: FetchMaps) -> Transfer:
         """Sum within each machine first, so that a row's gradient leaves a machine once, as in a ring.
 
-        Each rank collects its machine's gradients for the ranks that have its local rank. The first hop is waited for
-        at once, since it takes only the fast links.
+        Each rank collects its machine's gradients for the ranks that have its local rank. The first all-to-all is
+        awaited at once, since it uses only the fast links inside a machine.
         """
-        held, rank, together = self._plan.held_sizes, self._group.rank(), self._together
-        ranks, local = len(held), rank % together
-        neighbours, peers = range(rank - local, rank - local + together), range(local, ranks, together)
-        rows, collected = RowFormat(gradients, self._dim), sum(held[local::together])
+        held, rank, local_size = self._plan.held_sizes, self._group.rank(), self._local_size
+        ranks, local_rank = len(held), rank % local_size
+        same_machine, same_local_rank = (
+            range(rank - local_rank, rank - local_rank + local_size),
+            range(local_rank, ranks, local_size),
+        )
+        rows, collected = RowFormat(gradients, self._dim), sum(held[local_rank::local_size])
 
-        def hop(packed: Tensor, sent: dict[int, int], each: int) -> Transfer:
-            splits = [sent.get(r, 0) for r in range(ranks)], [each * (r in sent) for r in range(ranks)]
+        def start_sum(packed: Tensor, sent: dict[int, int], rows_each: int) -> Transfer:
+            splits = [sent.get(r, 0) for r in range(ranks)], [rows_each * (r in sent) for r in range(ranks)]
             arrived, work = exchange_rows(packed, *splits, self._group)
             return Transfer(
-                work, lambda: tuple(self._sum(f.tensor_split(len(sent)), None, each) for f in rows.fields(arrived))
+                work, lambda: tuple(self._sum(f.tensor_split(len(sent)), None, rows_each) for f in rows.fields(arrived))
             )
 
-        shares = {neighbour: sum(held[neighbour % together :: together]) for neighbour in neighbours}
-        sums = hop(rows.scatter(gradients, sum(held), maps.by_local_rank), shares, collected).result()
-        return hop(rows.pack(sums, collected), {peer: held[peer] for peer in peers}, held[rank])
+        shares = {other: sum(held[other % local_size :: local_size]) for other in same_machine}
+        sums = start_sum(rows.scatter(gradients, sum(held), maps.by_local_rank), shares, collected).result()
+        return start_sum(rows.pack(sums, collected), {peer: held[peer] for peer in same_local_rank}, held[rank])
 
-    def _sum(self, parts: Sequence[Tensor], places: Sequence[Tensor] | None, held: int) -> Tensor:
-        """Add up parts `[rows, ...]`. One with fewer rows than the shard goes to its `places`."""
+    def _sum(self, parts: Sequence[Tensor], indices: Sequence[Tensor] | None, held: int) -> Tensor:
+        """Add up parts `[rows, ...]`. A part with fewer rows than the shard is added at its `indices`."""
         dtype = parts[0].dtype
-        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        total = parts[0].new_zeros(held, *parts[0].shape[1:], dtype=wide)
-        # A part at a time: none names a row twice, so even atomic additions have a fixed order.
+        acc_dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        total = parts[0].new_zeros(held, *parts[0].shape[1:], dtype=acc_dtype)
+        # No part names a row twice, so adding one part at a time fixes the order even of atomic additions.
         for number, part in enumerate(parts):
-            if places is None or len(part) == held:
+            if indices is None or len(part) == held:
                 total += part
             elif len(part):
-                total.index_add_(0, places[number], part.to(wide))
+                total.index_add_(0, indices[number], part.to(acc_dtype))
         return total.to(dtype).movedim(0, self._dim).contiguous()
 
     def _exchange(
-        self, maps: FetchMaps, mine: Tensor, sent: list[int], theirs: Tensor, received: list[int]
+        self, maps: FetchMaps, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]
     ) -> dist.Work | None:
-        return exchange_rows(mine, sent, received, self._group, out=theirs)[1] if maps.travels else None
+        return exchange_rows(outgoing, sent, received, self._group, out=incoming)[1] if maps.needs_collective else None
 
     def _takes_all_gather(self, maps: FetchMaps) -> bool:
         return maps.takes_all_gather
 
     def _maps(self, like: Tensor) -> FetchMaps:
-        return fetch_maps(self._plan, self._group.rank(), self._together, like.device)
+        return fetch_maps(self._plan, self._group.rank(), self._local_size, like.device)
 
 
 def _checked_route(

@@ -12,27 +12,36 @@ from .fetch_plan import FetchPlan, exclusive_cumsum, expand_runs
 
 
 class FetchMaps:
-    """Each index tensor is made, and copied to the device, when a transfer first needs it."""
+    """The sizes and index tensors of one rank's messages under a plan.
 
-    def __init__(self, plan: FetchPlan, rank: int, together: int, device: torch.device) -> None:
-        self._rank, self._together, self._device = rank, together, device
+    Each index tensor is computed, and copied to the device, when a transfer first needs it.
+
+    Args:
+        plan: The plan of all ranks.
+        rank: This rank.
+        local_size: The number of adjacent ranks that share a machine.
+        device: The device of the index tensors.
+    """
+
+    def __init__(self, plan: FetchPlan, rank: int, local_size: int, device: torch.device) -> None:
+        self._rank, self._local_size, self._device = rank, local_size, device
         self._held = plan.counts.new_tensor(plan.held_sizes)
-        self._incoming = plan.pieces.select(plan.pieces.target == rank)
-        self._outgoing = plan.pieces.select(plan.pieces.source == rank)
-        self.takes_all_gather = plan.takes_all_gather(together)
-        self.travels = bool(plan.counts.sum() > plan.counts.trace())
+        self._incoming = plan.segments.select(plan.segments.target == rank)
+        self._outgoing = plan.segments.select(plan.segments.source == rank)
+        self.takes_all_gather = plan.takes_all_gather(local_size)
+        self.needs_collective = bool(plan.counts.sum() > plan.counts.trace())
         """Whether any rank wants a row of another."""
         self.sent: list[int] = plan.counts[rank].tolist()
         self.received: list[int] = plan.counts[:, rank].tolist()
         self.own = self.sent[rank]
-        """How many of its own rows the rank wants. `sent` and `received` leave them out."""
+        """The number of its own rows that the rank wants. `sent` and `received` do not count them."""
         self.sent[rank] = self.received[rank] = 0
 
     @cached_property
     def by_target(self) -> Tensor:
         """The shard's rows that the other ranks want, rank by rank, and then those that this one wants."""
-        pieces = self._outgoing.select((self._outgoing.target == self._rank).byte().argsort(stable=True))
-        return self._expanded(pieces.offset, pieces.length)
+        segments = self._outgoing.select((self._outgoing.target == self._rank).byte().argsort(stable=True))
+        return self._expanded(segments.offset, segments.length)
 
     @cached_property
     def by_source(self) -> Tensor:
@@ -54,9 +63,9 @@ class FetchMaps:
 
     @cached_property
     def by_local_rank(self) -> Tensor:
-        """Where each fetched row lies among all shards, if those of the machines' first ranks come first, and so on."""
+        """Where each fetched row lies among all shards, if the shards are sorted by their rank within a machine."""
         source, _, _, length, offset = self._incoming
-        starts = exclusive_cumsum(self._held.view(-1, self._together).T.flatten()).view(self._together, -1)
+        starts = exclusive_cumsum(self._held.view(-1, self._local_size).T.flatten()).view(self._local_size, -1)
         return self._expanded(starts.T.flatten()[source] + offset, length)
 
     @cached_property
@@ -68,12 +77,13 @@ class FetchMaps:
         return to_device(expand_runs(starts, lengths), self._device)
 
 
-# All layers of a step share a plan, so its maps reach the device once.
+# All layers of a step share a plan, so its maps are copied to the device only once.
 _MAPS: WeakKeyDictionary[FetchPlan, dict[tuple[int, int, torch.device], FetchMaps]] = WeakKeyDictionary()
 
 
-def fetch_maps(plan: FetchPlan, rank: int, together: int, device: torch.device) -> FetchMaps:
-    known, key = _MAPS.setdefault(plan, {}), (rank, together, device)
-    if key not in known:
-        known[key] = FetchMaps(plan, *key)
-    return known[key]
+def fetch_maps(plan: FetchPlan, rank: int, local_size: int, device: torch.device) -> FetchMaps:
+    """Return a rank's `FetchMaps`, which are cached for as long as the plan lives."""
+    cache, key = _MAPS.setdefault(plan, {}), (rank, local_size, device)
+    if key not in cache:
+        cache[key] = FetchMaps(plan, *key)
+    return cache[key]

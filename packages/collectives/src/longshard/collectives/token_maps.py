@@ -1,4 +1,4 @@
-"""Between global token order, and the order in which ranks' shards follow each other in a buffer."""
+"""Index tensors that convert between global token order and a buffer in which the ranks' shards follow each other."""
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -10,20 +10,23 @@ from longshard.dtensor import Assignment, to_device
 
 
 class TokenMaps(NamedTuple):
+    """A permutation and its inverse, each int64 `[length]`."""
+
     tokens: Tensor
-    """The tokens, rank by rank."""
+    """The token in each row of the buffer."""
     packed: Tensor
-    """Each token's row among them."""
+    """The row of the buffer that holds each token."""
 
 
-# All layers of a step share an assignment, so its maps reach the device once.
+# All layers of a step share an assignment, so its maps are copied to the device only once.
 _MAPS: WeakKeyDictionary[Assignment, dict[torch.device, TokenMaps]] = WeakKeyDictionary()
 
 
 def token_maps(assignment: Assignment, device: torch.device) -> TokenMaps:
-    known = _MAPS.setdefault(assignment, {})
-    if device not in known:
+    """Return an assignment's maps on `device`. They are cached for as long as the assignment lives."""
+    cache = _MAPS.setdefault(assignment, {})
+    if device not in cache:
         order = assignment.order
         packed = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device="cpu"))
-        known[device] = TokenMaps(to_device(order, device), to_device(packed, device))
-    return known[device]
+        cache[device] = TokenMaps(to_device(order, device), to_device(packed, device))
+    return cache[device]

@@ -10,22 +10,26 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 
 def in_backward() -> bool:
-    """Whether this code runs inside a backward pass, as a recomputed forward does."""
+    """Tell whether this code runs inside a backward pass, as the recomputation of a checkpoint does.
+
+    Returns:
+        `True` during backward.
+    """
     return torch._C._current_graph_task_id() != -1
 
 
 def version_of(tensor: Tensor) -> int:
-    """A counter that each in-place write raises. Inference tensors have none, and give 0."""
+    """Return the counter that each in-place write increments. Inference tensors have none, and give 0."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """How long the group's collectives wait."""
+    """Return the timeout of the group's collectives."""
     return group._get_backend(group._device_types[0]).options._timeout
 
 
 def lazy_gloo_group(store: Store, rank: int, ranks: int, timeout: timedelta) -> dist.ProcessGroupGloo:
-    """A gloo group in which two ranks connect only when they first send to each other."""
+    """Make a gloo group in which two ranks connect only when they first send to each other."""
     gloo, interface = dist.ProcessGroupGloo, os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     options = gloo._Options()  # type: ignore[attr-defined]
     options._timeout = timeout

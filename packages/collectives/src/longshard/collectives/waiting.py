@@ -1,4 +1,4 @@
-"""Barriers after slow work, whose timeout starts again whenever the work makes progress."""
+"""Barriers for slow work. Their timeout restarts whenever the work makes progress."""
 
 import resource
 import sys
@@ -20,31 +20,34 @@ from .torch_private import timeout_of
 
 @contextmanager
 def failing_together(group: dist.ProcessGroup, channel: int = 0) -> Iterator[None]:
-    """Enclose work on files, and leave once every rank has finished it.
+    """Run a block of file work on every rank, wait for all of them, and raise any rank's error on all.
 
     The work may take longer than the group's timeout, which counts from the last time that any rank computed, read or
-    wrote. One rank's progress serves for all, since the others may be waiting for its download.
+    wrote. One rank's progress counts for all, since the others may be waiting for its download.
 
     Args:
-        group: The ranks, which all enter the block. They must not call `agree` inside it.
-        channel: As for `agree`.
+        group: The process group. Every rank in it must enter the block, and must not call `agree` inside it.
+        channel: A tag that keeps threads apart. A thread that communicates beside the main one needs its own number,
+            which must be the same on all ranks.
 
     Raises:
-        UserError: On every rank, if the block raises `UserError` or `OSError` on one.
-        RuntimeError: If ranks have finished, and the others make no progress until the timeout.
+        UserError: On every rank, if the block raises `UserError` or `OSError` on any.
+        RuntimeError: If some ranks have finished, and the others make no progress until the timeout.
     """
     problem, timeout, stalled = None, timeout_of(group).total_seconds(), list[int]()
 
-    def meet(working: bool, active: bool = False, late: bool = False) -> list[bool]:
+    def exchange_status(working: bool, active: bool = False, timed_out: bool = False) -> list[bool]:
         """Return whether any rank is working, has been active, and has failed."""
         if not stalled:
-            workers, *flags, gave_up = agree(group, {}, [working, active, problem is not None, late], channel=channel)
-            if not (any(workers) and any(gave_up)):
+            workers, *flags, timeouts = agree(
+                group, {}, [working, active, problem is not None, timed_out], channel=channel
+            )
+            if not (any(workers) and any(timeouts)):
                 return list(map(any, (workers, *flags)))
             stalled.extend(compress(dist.get_process_group_ranks(group), workers))
         raise RuntimeError(f"The ranks timed out: rank {stalled[0]} has made no progress for {timeout:g} seconds.")
 
-    with _reporting_activity(partial(meet, True), timeout):
+    with _reporting_activity(partial(exchange_status, True), timeout):
         try:
             yield
         except (UserError, OSError) as error:
@@ -53,17 +56,17 @@ def failing_together(group: dist.ProcessGroup, channel: int = 0) -> Iterator[Non
     while working:
         if active:
             deadline = time.monotonic() + timeout
-        working, active, failed = meet(working=False, late=time.monotonic() > deadline)
+        working, active, failed = exchange_status(working=False, timed_out=time.monotonic() > deadline)
     if failed:
         agree(group, {}, problem=problem, channel=channel)
 
 
 @contextmanager
 def waiting_for_all(store: Store, ranks: int, timeout: float) -> Iterator[None]:
-    """Enclose work of the main thread before the process group exists, and leave once every rank has finished it.
+    """Run a block on every rank's main thread before the process group exists, and wait for all of them.
 
     Args:
-        store: A store that all ranks share, and that has served no earlier call.
+        store: A store that all ranks share, and that no earlier call has used.
         ranks: The number of ranks.
         timeout: How many seconds to wait while no rank computes, reads or writes.
 
@@ -73,7 +76,7 @@ def waiting_for_all(store: Store, ranks: int, timeout: float) -> Iterator[None]:
     main = threading.get_ident()
 
     def report(active: bool) -> None:
-        # Polling the lock of a rank that does the work is no progress.
+        # Polling a file lock that the working rank holds does not count as progress.
         if active and not sys._current_frames()[main].f_globals["__name__"].startswith("filelock"):
             store.add("progress", 1)
 
@@ -91,7 +94,7 @@ def waiting_for_all(store: Store, ranks: int, timeout: float) -> Iterator[None]:
 
 @contextmanager
 def _reporting_activity(report: Callable[[bool], object], timeout: float) -> Iterator[None]:
-    """Have another thread `report` every few seconds whether this one has computed, or any has read or written."""
+    """Call `report` from another thread every few seconds, with whether this thread computed or any did I/O."""
     linux = sys.platform == "linux"
     clock = time.pthread_getcpuclockid(threading.get_ident()) if linux else time.CLOCK_PROCESS_CPUTIME_ID
     done = threading.Event()
@@ -100,16 +103,17 @@ def _reporting_activity(report: Callable[[bool], object], timeout: float) -> Ite
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return time.clock_gettime(clock), usage.ru_inblock, usage.ru_oublock
 
-    def watch() -> None:
-        # The worker meets a timeout or a broken connection itself, after the block. Its clock is gone if it has failed.
+    def monitor() -> None:
+        # The working thread will find a timeout or a broken connection itself, after the block. If it has failed, its
+        # clock no longer exists.
         with suppress(RuntimeError, OSError):
             before = activity()
             while not done.wait(min(timeout / 4, 5)):
                 report(before != (before := activity()))
 
-    (reporter := threading.Thread(target=watch, daemon=True)).start()
+    (reporter := threading.Thread(target=monitor, daemon=True)).start()
     try:
         yield
     finally:
         done.set()
-    reporter.join()  # not after an error, which must not wait for the other ranks
+    reporter.join()  # This is skipped after an error, which must not wait for the other ranks.
