@@ -1,13 +1,13 @@
-"""Context parallelism by declaration: the boundary mechanism, and the styles for dense attention."""
+"""Context-parallel styles for dense attention, and the module hooks on which all styles are built."""
 
+from .arguments import Arguments, Role, with_items
 from .boundary import Boundary
-from .call import Arguments, Role, with_items
 from .collective import Gather
 from .context import CallContext
 from .dense import AsyncContextParallel, ContextParallel
 from .heads import ALL_HEADS, HeadShard
 from .model_check import check_model
-from .operands import Heads, Operand, summing_gradient
+from .operands import HeadPolicy, Operand, sum_gradient_over_tp
 from .probe import ProbeOption
 from .sharing import SharedTransfer, storage_of
 from .style import BoundaryStyle
@@ -21,14 +21,14 @@ __all__ = [
     "CallContext",
     "ContextParallel",
     "Gather",
+    "HeadPolicy",
     "HeadShard",
-    "Heads",
     "Operand",
     "ProbeOption",
     "Role",
     "SharedTransfer",
     "check_model",
     "storage_of",
-    "summing_gradient",
+    "sum_gradient_over_tp",
     "with_items",
 ]

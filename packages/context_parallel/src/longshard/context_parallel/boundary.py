@@ -1,4 +1,4 @@
-"""The mechanism behind every style: hooks that move a table of roles into a module's call, and its outputs out."""
+"""The hooks behind every style. They run collectives on a module's inputs, and convert its outputs back."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -14,39 +14,50 @@ from longshard.collectives import Pending, agree, in_backward, open_side_group
 from longshard.dtensor import SequenceLayout, UserError, same_ranks
 from longshard.dtensor.torch_private import tree_leaves
 
-from .call import Arguments, Role
+from .arguments import Arguments, Role
 from .collective import Collective
 from .context import CallContext
 from .handoff import Handoff
 from .heads import ALL_HEADS, HeadShard
-from .operands import Heads, Kind, Operand, plan_heads
+from .operands import HeadPolicy, Operand, OperandKind, plan_head_placements
 from .probe import Probe, ProbeOption
-from .sharing import SharedTransfer, TransferSource
+from .sharing import SharedTransfer, TransferStore
 
 _STYLED: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
-class _Offer:
+class _Reusable:
+    """A transfer that was started earlier and can serve a role."""
+
     transfer: SharedTransfer
     pending: Pending
     has_gradient: bool
 
 
 class Boundary(ABC):
-    """Moves each role that has a collective. A subclass says what the module sees, and what its caller gets."""
+    """The hooks that one style has registered on one module.
+
+    Before each call, it finds the roles among the arguments, checks that the ranks agree on them, and runs each role's
+    collective. A subclass decides what the module receives, and what the module's caller gets back.
+
+    Args:
+        mesh: The 1-D CP mesh.
+        roles: The tensors to look for in a call. The first is the query.
+        collectives: The collective of each role that has one, by the role's name.
+    """
 
     ulysses_heads: HeadShard = ALL_HEADS
     """The part of the caller's heads that the module sees."""
     returns_tokens = False
-    """Whether every output that `measured` names must have the query's tokens in the query's dimension."""
+    """Whether every output in `outputs_to_compare` must have the query's tokens in the query's dimension."""
 
     def __init__(self, mesh: DeviceMesh, roles: Sequence[Role], collectives: Mapping[str, Collective]) -> None:
         self.mesh, self.roles = mesh, roles
-        self.sources: dict[str, list[TransferSource]] = {name: [] for name in collectives}
-        """Where to look for a role's transfer, in this order, before starting one."""
+        self.stores: dict[str, list[TransferStore]] = {name: [] for name in collectives}
+        """For each role, the handoffs and caches to search for a transfer, in order, before starting a new one."""
         self.aliases: dict[str, str] = {}
-        """Roles declared equal to an earlier one, whose transfer they use."""
+        """Roles that are declared equal to an earlier role, and so use its transfer."""
         self._collectives = collectives
         self._handoffs: dict[str, Handoff] = {}
         self._warned: set[str] = set()
@@ -54,51 +65,80 @@ class Boundary(ABC):
         self._probe: Probe | None = None
 
     @abstractmethod
-    def heads(self, context: CallContext) -> Heads:
-        """What the module needs of heads that tensor parallelism has sharded."""
+    def head_policy(self, context: CallContext) -> HeadPolicy:
+        """Return what to do with heads that tensor parallelism has sharded in this call."""
 
     @abstractmethod
     def check(self, context: CallContext) -> None:
-        """Raise `UserError` for a call that this rank can tell is wrong; every rank will. It must not communicate."""
+        """Raise `UserError` if this rank can tell that the call is wrong, without communication.
+
+        The boundary then raises the error on every rank.
+        """
 
     @abstractmethod
-    def enter(self, context: CallContext, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From each role's plain tensor, after its collective, to what the module gets."""
+    def prepare_inputs(self, context: CallContext, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Convert the roles' tensors to what the module receives.
+
+        Args:
+            context: The call.
+            tensors: Each role's plain tensor, after its collective.
+
+        Returns:
+            The module's arguments, by the same role names.
+        """
 
     @abstractmethod
-    def leave(self, context: CallContext, output: object) -> object:
-        """From the module's output to what its caller gets."""
+    def prepare_outputs(self, context: CallContext, output: object) -> object:
+        """Convert the module's output to what its caller gets.
 
-    def as_seen(self, layout: SequenceLayout) -> SequenceLayout:
-        """From the layout of the caller's queries to that of the module's."""
+        Args:
+            context: The call.
+            output: What the module returned.
+
+        Returns:
+            The result of the call.
+        """
+
+    def module_layout(self, layout: SequenceLayout) -> SequenceLayout:
+        """Return the layout of the queries that the module sees, given the caller's `layout`."""
         return layout
 
     def passes_dtensors(self, context: CallContext) -> bool:
-        """Whether the module sees DTensors."""
+        """Return whether the module receives DTensors in this call."""
         return False
 
     def masking(self, context: CallContext, queries: SequenceLayout) -> AbstractContextManager[object]:
-        """What must be active while the module runs on `queries`."""
+        """Return the context manager that must be active while the module runs on the layout `queries`."""
         return nullcontext()
 
     def needs_layout_for_masks(self, context: CallContext) -> bool:
-        """Whether to refuse a mask, because nothing in this call says where the module's queries lie."""
+        """Return whether to refuse a mask, because nothing in this call says where the module's queries lie."""
         return False
 
-    def measured(self, output: object) -> tuple[list[Tensor], Tensor | None]:
-        """What a probe compares: the outputs that may have a row for each query, and the loss."""
+    def outputs_to_compare(self, output: object) -> tuple[list[Tensor], Tensor | None]:
+        """Return what a probe compares: the outputs that may have a row for each query, and the loss, if any."""
         return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)], None
 
-    def totals_loss(self, context: CallContext) -> bool:
-        """Whether the caller gets the sum of the ranks' losses."""
+    def sums_loss(self, context: CallContext) -> bool:
+        """Return whether the caller gets the sum of the ranks' losses."""
         return False
 
-    def tell_heads(self, context: CallContext, arguments: Arguments) -> None:
-        """Narrow each `HeadShard` among the arguments to the heads that the module sees."""
-        for slot, heads in arguments.head_shards().items():
-            arguments[slot] = heads.subdivide(context.tp_heads).subdivide(self.ulysses_heads)
+    def set_head_shards(self, context: CallContext, arguments: Arguments) -> None:
+        """Replace each `HeadShard` in `arguments` by its part that the module sees in this call."""
+        for location, heads in arguments.head_shards().items():
+            arguments[location] = heads.subdivide(context.tp_heads).subdivide(self.ulysses_heads)
 
     def install(self, module: nn.Module, handoffs: Mapping[str, nn.Module | None], probe: ProbeOption) -> None:
+        """Register the hooks. Every rank of the mesh must make this call.
+
+        Args:
+            module: The module to make context-parallel.
+            handoffs: By role name, the module that produces the role's tensor. `None` means that it has no handoff.
+            probe: The style's `probe` option.
+
+        Raises:
+            UserError: If the module has a style already, a handoff is not a module, or `probe` is invalid.
+        """
         if not isinstance(probe, bool) and not callable(probe):
             raise UserError(f"probe must be True, False or a function of a SequenceLayout, not {probe!r}.")
         if module in _STYLED:
@@ -112,67 +152,82 @@ class Boundary(ABC):
         for name, producer in handoffs.items():
             if producer is not None and name in self._collectives and name not in self.aliases:
                 self._handoffs[name] = Handoff.join(producer, self._collectives[name])
-                self.sources[name].insert(0, self._handoffs[name])
-        # Innermost on both sides, so that other hooks see this rank's shards.
-        module.register_forward_pre_hook(self._before, with_kwargs=True)
-        module.register_forward_hook(self._finally, prepend=True, always_call=True)
-        module.register_forward_hook(self._after, prepend=True)
+                self.stores[name].insert(0, self._handoffs[name])
+        # These hooks run innermost on both sides, so that other hooks see this rank's shards.
+        module.register_forward_pre_hook(self._pre_hook, with_kwargs=True)
+        module.register_forward_hook(self._cleanup_hook, prepend=True, always_call=True)
+        module.register_forward_hook(self._post_hook, prepend=True)
 
     def layout_of(self, context: CallContext, operand: Operand) -> SequenceLayout:
+        """Return the call's layout, or else a contiguous one with the sizes of `operand` on the ranks."""
         return context.layout or SequenceLayout.of_sizes(operand.sizes, self.mesh)
 
-    def admit(self, context: CallContext) -> dict[str, Tensor]:
-        """Agree on the call with the other ranks, and return each role's plain tensor after its collective."""
+    def run_collectives(self, context: CallContext) -> dict[str, Tensor]:
+        """Check that the ranks agree on a call, and run or reuse each role's collective.
+
+        Args:
+            context: The call. Its layout, operands and transfers are filled in here.
+
+        Returns:
+            Each role's plain tensor after its collective, by name.
+
+        Raises:
+            UserError: On every rank, if the call is wrong on any rank, or the ranks disagree.
+        """
         try:
             self._read(context)
         except ValueError as error:
             agree(self.mesh.get_group(), {}, problem=str(error))
-        offers = {name: self._offers(context, name) for name in context.operands}
-        taken, same_as_alias = self._agree(context, offers)
+        candidates = {name: self._find_reusable(context, name) for name in context.operands}
+        reused, same_as_alias = self._agree(context, candidates)
 
         tensors = {name: operand.local() for name, operand in context.operands.items()}
-        moving = [
-            name for name, op in context.operands.items() if name in self._collectives and op.kind is not Kind.WHOLE
+        to_transfer = [
+            name
+            for name, op in context.operands.items()
+            if name in self._collectives and op.kind is not OperandKind.REPLICATED
         ]
-        for name in moving:
+        for name in to_transfer:
             shard = tensors[name]
             if (alias := context.transfers.get(self.aliases.get(name, ""))) is not None:
                 context.transfers[name] = alias if same_as_alias[name] else alias.for_inputs([shard])
-            elif (offer := taken.get(name)) is not None:
-                offer.transfer.settle_order(context.layout)
-                context.transfers[name] = offer.pending if offer.has_gradient else offer.pending.for_inputs([shard])
+            elif (candidate := reused.get(name)) is not None:
+                candidate.transfer.set_order(context.layout)
+                context.transfers[name] = (
+                    candidate.pending if candidate.has_gradient else candidate.pending.for_inputs([shard])
+                )
             else:
                 context.transfers[name] = self._collectives[name].start(
                     [shard], self.layout_of(context, context.operands[name])
                 )
-            self._note_handoff(name, context.operands[name].given)
-        for name in moving:
+            self._consume_handoff(name, context.operands[name].argument)
+        for name in to_transfer:
             tensors[name] = self._collectives[name].wait(
                 context.transfers[name], self.layout_of(context, context.operands[name])
             )
         return tensors
 
-    def _before(
+    def _pre_hook(
         self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]]:
         context = CallContext(Arguments(module.forward, args, kwargs))
         self._contexts.append(context)
-        tensors = self.admit(context)
+        tensors = self.run_collectives(context)
         if self._probe:
             self._probe.check(module, context, tensors)
-        self.tell_heads(context, context.arguments)
-        for name, tensor in self.enter(context, tensors).items():
-            context.arguments[context.slots[name]] = tensor
+        self.set_head_shards(context, context.arguments)
+        for name, tensor in self.prepare_inputs(context, tensors).items():
+            context.arguments[context.locations[name]] = tensor
         return tuple(context.arguments.args), context.arguments.kwargs
 
-    def _after(self, _module: nn.Module, _args: object, output: object) -> object:
+    def _post_hook(self, _module: nn.Module, _args: object, output: object) -> object:
         context = self._contexts[-1]
-        output = self.leave(context, output)
-        if context.refusal:
-            raise UserError(context.refusal)
+        output = self.prepare_outputs(context, output)
+        if context.deferred_error:
+            raise UserError(context.deferred_error)
         return output
 
-    def _finally(self, *_: object) -> None:
+    def _cleanup_hook(self, *_: object) -> None:
         if self._contexts:  # an earlier pre-hook may have raised before ours ran
             self._contexts.pop().cleanup.close()
 
@@ -182,63 +237,63 @@ class Boundary(ABC):
             raise UserError("A call takes at most one SequenceLayout, made on the mesh that the style was applied on.")
         context.layout = next(iter(layouts), None)
         for role in self.roles:
-            slot = context.arguments.find(role)
-            if slot is None and role.required:
+            location = context.arguments.find(role)
+            if location is None and role.required:
                 raise UserError(
                     f"The call has no {role.name}, which the style looks for at position {role.index} or under the "
                     f"keyword {role.keyword!r}. Pass it, or tell the style where it is."
                 )
-            if slot is not None and isinstance(tensor := context.arguments[slot], Tensor):
-                if other := next((name for name, used in context.slots.items() if used == slot), None):
+            if location is not None and isinstance(tensor := context.arguments[location], Tensor):
+                if other := next((name for name, used in context.locations.items() if used == location), None):
                     if context.operands[other].role.key_side != role.key_side:
-                        raise UserError(f"{other} and {role.name} both name argument {slot!r}. Give each its own.")
+                        raise UserError(f"{other} and {role.name} both name argument {location!r}. Give each its own.")
                     continue
-                context.operands[role.name], context.slots[role.name] = Operand(role, tensor, self.mesh), slot
-        plan_heads(list(context.operands.values()), self.heads(context))
+                context.operands[role.name], context.locations[role.name] = Operand(role, tensor, self.mesh), location
+        plan_head_placements(list(context.operands.values()), self.head_policy(context))
         self.check(context)
 
-    def _offers(self, context: CallContext, name: str) -> list[_Offer | None]:
-        """One entry for each of the role's sources."""
-        operand, offers = context.operands[name], list[_Offer | None]()
-        for source in self.sources.get(name, ()):
-            transfer = source.find(operand.given) if operand.unmoved else None
-            offer = transfer and transfer.offer(operand.given, self._collectives[name], context.layout)
-            offers.append(_Offer(transfer, *offer) if transfer and offer else None)
-        return offers
+    def _find_reusable(self, context: CallContext, name: str) -> list[_Reusable | None]:
+        """Return one entry for each of the role's stores: a transfer that this rank could reuse, or `None`."""
+        operand, candidates = context.operands[name], list[_Reusable | None]()
+        for store in self.stores.get(name, ()):
+            transfer = store.find(operand.argument) if operand.keeps_placement else None
+            candidate = transfer and transfer.reusable_for(operand.argument, self._collectives[name], context.layout)
+            candidates.append(_Reusable(transfer, *candidate) if transfer and candidate else None)
+        return candidates
 
     def _agree(
-        self, context: CallContext, offers: dict[str, list[_Offer | None]]
-    ) -> tuple[dict[str, _Offer], dict[str, bool]]:
-        """Returns the offers that every rank has, and the roles that are their alias's very tensor on every rank.
+        self, context: CallContext, candidates: dict[str, list[_Reusable | None]]
+    ) -> tuple[dict[str, _Reusable], dict[str, bool]]:
+        """Return the transfers that all ranks can reuse, and which roles are the same object as their alias on all.
 
-        Identity can differ by rank: `contiguous()`, for one, returns its argument only on a shard of one token.
+        Identity can differ by rank: for example, `contiguous()` returns its argument only on a one-token shard.
         """
         facts: dict[str, object] = {"the layout": context.layout and (context.layout, context.layout.assignment.digest)}
         numbers: list[int] = []
         for name, operand in context.operands.items():
-            facts |= operand.facts() | {f"the handoffs and caches of {name}": len(offers[name])}
+            facts |= operand.facts() | {f"the handoffs and caches of {name}": len(candidates[name])}
             alias = context.operands.get(self.aliases.get(name, ""))
-            numbers += [operand.shape[operand.seq_dim], alias is not None and alias.given is operand.given]
-            for offer in offers[name]:
-                numbers += [offer.transfer.serial, offer.has_gradient] if offer else [-1, False]
+            numbers += [operand.shape[operand.seq_dim], alias is not None and alias.argument is operand.argument]
+            for candidate in candidates[name]:
+                numbers += [candidate.transfer.serial, candidate.has_gradient] if candidate else [-1, False]
         answers = iter(agree(self.mesh.get_group(), facts, numbers))
 
-        taken, same_as_alias = dict[str, _Offer](), {}
+        reused, same_as_alias = dict[str, _Reusable](), {}
         for name, operand in context.operands.items():
             operand.sizes, same_as_alias[name] = next(answers), all(next(answers))
             operand.check_sizes(context.layout)
-            for offer in offers[name]:
+            for candidate in candidates[name]:
                 serials, have_gradient = next(answers), next(answers)
-                if offer and len(set(serials)) == 1:
-                    taken.setdefault(name, _Offer(offer.transfer, offer.pending, all(have_gradient)))
-        return taken, same_as_alias
+                if candidate and len(set(serials)) == 1:
+                    reused.setdefault(name, _Reusable(candidate.transfer, candidate.pending, all(have_gradient)))
+        return reused, same_as_alias
 
-    def _note_handoff(self, name: str, given: Tensor) -> None:
+    def _consume_handoff(self, name: str, argument: Tensor) -> None:
         if (handoff := self._handoffs.get(name)) is None:
             return
-        if (transfer := handoff.find(given)) is not None:
+        if (transfer := handoff.find(argument)) is not None:
             handoff.consumed(transfer)
-        elif name not in self._warned and not given.is_inference() and not in_backward():
+        elif name not in self._warned and not argument.is_inference() and not in_backward():
             self._warned.add(name)
             warnings.warn(
                 f"{name} is not the unchanged output of its handoff, so its transfer overlaps with nothing. "

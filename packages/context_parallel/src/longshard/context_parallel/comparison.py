@@ -1,4 +1,4 @@
-"""How far a styled result is from the one-process result, and how far rounding may take it."""
+"""Measure how far a context-parallel result is from the one-process result, and how far rounding may move it."""
 
 import math
 from weakref import WeakKeyDictionary
@@ -14,9 +14,9 @@ _ONE_RANK_GROUPS: WeakKeyDictionary[object, dist.ProcessGroup] = WeakKeyDictiona
 
 
 def one_rank_mesh(like: DeviceMesh) -> DeviceMesh:
-    """A mesh of this rank alone, with the dimensions of `like`. No other rank takes part in making it."""
+    """Make a mesh of this rank alone, with the dimensions of `like`. No other rank takes part in the call."""
     if dist.group.WORLD not in _ONE_RANK_GROUPS:
-        # On gloo, because NCCL may split a new group from the world's, which takes every rank.
+        # The group uses gloo, because NCCL may split a new group off the default one, which involves every rank.
         group = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
         _ONE_RANK_GROUPS[dist.group.WORLD] = group
     ranks = torch.full([1] * like.ndim, dist.get_rank(), device="cpu")
@@ -27,17 +27,20 @@ def one_rank_mesh(like: DeviceMesh) -> DeviceMesh:
 
 
 def one_rank_layout(documents: tuple[int, ...], like: DeviceMesh) -> SequenceLayout:
-    """The layout of one process, which holds every token."""
+    """Make the layout of a single process that holds every token."""
     return SequenceLayout(Assignment.contiguous(sum(documents), 1, documents), one_rank_mesh(like))
 
 
-def default_tolerance(smallest_float: int) -> float:
-    """A few times the relative rounding error of fp8, bf16 or TF32, by the bytes of the narrowest type in use."""
-    return {1: 0.15, 2: 0.03}.get(smallest_float, 0.003)
+def default_tolerance(min_float_bytes: int) -> float:
+    """Return a few times the rounding error of fp8, bf16 or TF32, given the size of the smallest dtype in use."""
+    return {1: 0.15, 2: 0.03}.get(min_float_bytes, 0.003)
 
 
 def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The L2 error over the larger of `floor` and the norm of `expected`. Masked scores and NaNs must coincide."""
+    """Return the L2 error divided by the larger of `floor` and the norm of `expected`.
+
+    It is 1 unless both tensors have their masked scores and NaNs in the same places.
+    """
     actual, expected = (tensor.detach().float() for tensor in (actual, expected))
     # Masks are also written as the dtype's minimum, which would swamp the norm.
     finite = [tensor.abs() < 1e8 for tensor in (actual, expected)]
@@ -48,7 +51,7 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> floa
 
 
 def selection_error(actual: Tensor, expected: Tensor, key_ranges: Tensor) -> float:
-    """The share of top-k indices `[..., queries, *, topk]` that only one side selected, in any order.
+    """Return the share of top-k indices `[..., queries, *, topk]` that only one side selected, in any order.
 
     `key_ranges` broadcasts against them, with `[start, end)` in its last dimension. A hand-written top-k fills spare
     slots with arbitrary masked keys, so all keys outside the range count as one.

@@ -8,28 +8,33 @@ from torch.distributed.tensor import Shard
 from longshard.collectives import Pending
 from longshard.dtensor import SequenceLayout
 
-from .call import ArgumentKey, Arguments
+from .arguments import ArgumentLocation, Arguments
 from .heads import ALL_HEADS, HeadShard
 from .operands import Operand
 
 
 @dataclass
 class CallContext:
-    """One call of the module, from its pre-hook to its last hook."""
+    """The state of one call of a styled module, from its pre-hook to its last hook."""
 
     arguments: Arguments
+    """The call's arguments, in which the boundary replaces the roles."""
     layout: SequenceLayout | None = None
-    """The caller's, if there is one among the arguments."""
+    """The layout that the caller passed, if any."""
     operands: dict[str, Operand] = field(default_factory=dict)
-    slots: dict[str, ArgumentKey] = field(default_factory=dict)
+    """The tensor of each role that the call has, by name. The query is first."""
+    locations: dict[str, ArgumentLocation] = field(default_factory=dict)
+    """Where the call passes each of those tensors."""
     transfers: dict[str, Pending] = field(default_factory=dict)
-    refusal: str | None = None
-    """An error to raise at the end of the call, unless the call raises one of its own, which says more."""
+    """The transfer of each role that has a collective."""
+    deferred_error: str | None = None
+    """An error message to raise at the end of the call. An error of the module's own says more, and wins."""
     cleanup: ExitStack = field(default_factory=ExitStack)
-    """Closed when the call ends, also by an exception."""
+    """Callbacks that run when the call ends, also if it raises."""
 
     @property
     def query(self) -> Operand:
+        """The operand of the first role."""
         return next(iter(self.operands.values()))
 
     @property

@@ -13,10 +13,13 @@ class HeadShard:
     """One of `count` equal, consecutive parts of the attention heads.
 
     Give `forward` a parameter such as `heads=ALL_HEADS`, and the style passes the part that the module sees.
+
+    Raises:
+        UserError: Unless `0 <= index < count`.
     """
 
     index: int = 0
-    """Which part this is, from 0."""
+    """The number of this part, counted from 0."""
     count: int = 1
     """The number of parts. The model has `count` times as many heads as the module sees."""
 
@@ -25,21 +28,28 @@ class HeadShard:
             raise UserError(f"A HeadShard needs 0 <= index < count, not index={self.index} and count={self.count}.")
 
     def shard(self, tensor: Tensor, dim: int = 0) -> Tensor:
-        """Select these heads.
+        """Select this part's heads from a tensor that has all heads.
 
         Args:
             tensor: Values for all of the model's heads, such as ALiBi's slopes `[heads]`.
             dim: The dimension of the heads.
 
         Returns:
-            A view of `tensor`, cut as `torch.chunk` cuts.
+            A view of `tensor`, with the size that `torch.chunk` gives this part.
         """
         return torch.split(tensor, list(chunk_sizes(tensor.shape[dim], self.count)), dim)[self.index]
 
     def subdivide(self, part: "HeadShard") -> "HeadShard":
-        """The `part` of these heads, as a part of all heads."""
+        """Split this part further.
+
+        Args:
+            part: Which share of this part's heads to take.
+
+        Returns:
+            That share, as a part of all heads.
+        """
         return HeadShard(self.index * part.count + part.index, self.count * part.count)
 
 
 ALL_HEADS = HeadShard()
-"""What a module holds in one process."""
+"""All heads, which is what a module holds in one process. Use it as the default of a parameter of `forward`."""

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from longshard.dtensor import SequenceLayout
 
-from .call import with_items
+from .arguments import with_items
 from .heads import HeadShard
 from .torch_private import disable_dispatch_modes, module_registries, saved_tensors_pack_hook
 
@@ -59,7 +59,7 @@ def map_leaves(function: Callable[[Any], Any], value: Any, depth: int = 4) -> An
 
 
 def fresh_copy(leaf: Any) -> Any:
-    """A tensor or a generator that the module may change. A tensor keeps `requires_grad`, but not its graph."""
+    """Copy a tensor or a generator, so that the module may change it. A tensor keeps `requires_grad`, not its graph."""
     if isinstance(leaf, torch.Generator):
         return leaf.clone_state()
     if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter):
@@ -83,7 +83,7 @@ def isolated(module: nn.Module, device: torch.device) -> Iterator[None]:
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        # Compiled for a second length, the module would get slower code with dynamic shapes.
+        # If it were compiled for a second length, the module would get slower code with dynamic shapes.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for parameter in module.parameters():
             stack.callback(setattr, parameter, "grad", parameter.grad)
@@ -96,9 +96,12 @@ def isolated(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def vary_constant_parameters(module: nn.Module) -> None:
-    """Inside `isolated`. Sinks that start at zero, or gains at one, would hide which head takes which."""
+    """Give different values to parameters that are constant. Call it only inside `isolated`.
+
+    Sinks that start at zero, or gains that start at one, would hide a module that gives a head another head's value.
+    """
     if any(isinstance(inner, FSDPModule) for inner in module.modules() if inner is not module):
-        return  # it may gather its parameters anew for one run, and not for the other
+        return  # An inner FSDP unit may gather its parameters again for one run, and not for the other.
     for values in (parameter.data for parameter in module.parameters()):
         writable = type(values) is Tensor and values.is_contiguous() and not values.is_inference()
         if writable and values.is_floating_point() and values.numel() > 1 and (values == values.flatten()[0]).all():
@@ -106,7 +109,7 @@ def vary_constant_parameters(module: nn.Module) -> None:
 
 
 def _restore_values(values: Tensor, saved: Tensor) -> None:
-    """A module may clamp or average a parameter in place. FSDP may have freed a gathered one since."""
+    """Undo a module's in-place change to a parameter, unless FSDP has freed the gathered parameter since."""
     if type(values) is Tensor and not values.is_meta and values.untyped_storage().size() and not values.equal(saved):
         values.copy_(saved)
 
@@ -136,15 +139,17 @@ def _copied_state(module: nn.Module) -> Iterator[None]:
 class WithoutDropout(TorchFunctionMode):
     """Turns dropout off and makes torch's random draws constant, without changing a module's training mode.
 
-    A seed would not do: a shard and the whole sequence draw different numbers of values.
+    A seed would not be enough, because a shard and the whole sequence draw different numbers of values.
+
+    Args:
+        causal: `False` also turns off `is_causal` in torch's attention.
     """
 
     def __init__(self, *, causal: bool = True) -> None:
-        """Without `causal`, it also turns off `is_causal` in torch's attention."""
         super().__init__()
         self._causal = causal
-        self.smallest_float = 4
-        """The bytes of the narrowest floating-point result so far, as under autocast; at most 4."""
+        self.min_float_bytes = 4
+        """The item size of the smallest floating-point dtype of any result so far, and at most 4."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -159,7 +164,7 @@ class WithoutDropout(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, Tensor):
             if result.is_floating_point():
-                self.smallest_float = min(self.smallest_float, result.element_size())
+                self.min_float_bytes = min(self.min_float_bytes, result.element_size())
             if name in _CONSTANT_DRAWS:
                 result.detach().fill_(_CONSTANT_DRAWS[name])
         return result

@@ -34,9 +34,9 @@ def check_model(
 ) -> dict[str, float]:
     """Check that a context-parallel model computes the outputs and gradients of one process.
 
-    This finds what no style can see, such as positions that a parent module counts from zero, or gradients that are
-    averaged where they should be summed. Every rank calls it, with the same inputs. Dropout is off, and the models'
-    gradients, buffers and random state are left as they were.
+    This finds mistakes outside the styled modules, such as positions that a parent module counts from zero, or
+    gradients that are averaged where they should be summed. Every rank must call it with the same inputs. Dropout is
+    off, and the models' gradients, buffers and random state are left as they were.
 
     Args:
         model: The model with its styles, and with tensor parallelism and `fully_shard` if it has them.
@@ -83,7 +83,7 @@ def check_model(
     errors = {name: max(report.get(name, 0.0) for report in reports) for name in errors}
     if tolerance is None:
         # In 16 bits, the rounding of many layers adds up.
-        tolerance = default_tolerance(mode.smallest_float) * (2 if mode.smallest_float < 4 else 1)
+        tolerance = default_tolerance(mode.min_float_bytes) * (2 if mode.min_float_bytes < 4 else 1)
     if wrong := [f"{name} by {error:.1%}" for name, error in errors.items() if error > tolerance]:
         advice = (
             "Look for positions, masks and reductions over tokens outside the styled modules, and use the layout"
@@ -132,7 +132,7 @@ def _default_forward(reference: nn.Module) -> Forward:
 
 
 def _plain(output: Tensor) -> Tensor:
-    """Keep a DTensor's own tokens, and complete its partial sums."""
+    """Return a DTensor's local tokens as a plain tensor, with its partial sums reduced."""
     if not isinstance(output, DTensor):
         return output
     return (
@@ -141,7 +141,7 @@ def _plain(output: Tensor) -> Tensor:
 
 
 def _weights(output: Tensor, positions: Tensor, length: int, seq_dim: int) -> Tensor:
-    """Random weights for a loss, the same for a token wherever it lies. A plain sum would hide misplaced gradients."""
+    """Return random loss weights that depend on a token's global position. A sum would hide misplaced gradients."""
     shape = [*output.shape[:seq_dim], length, *output.shape[seq_dim + 1 :]]
     noise = torch.empty(shape, device="cpu").exponential_(generator=torch.Generator().manual_seed(0)) - 1
     return noise.index_select(seq_dim, positions).to(output.device)
@@ -173,21 +173,23 @@ def _output_errors(styled: _Run, documents: list[_Run], layout: SequenceLayout, 
 
 
 def _paired_parameters(model: nn.Module, reference: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
-    """By order, since wrappers change the names."""
-    ours, theirs = list(model.parameters()), dict(reference.named_parameters())
-    if reference is model or [p.shape for p in ours] != [p.shape for p in theirs.values()]:
+    """Pair the two models' parameters by order, since wrappers change their names, and check that they are equal."""
+    model_params, reference_params = list(model.parameters()), dict(reference.named_parameters())
+    if reference is model or [p.shape for p in model_params] != [p.shape for p in reference_params.values()]:
         raise UserError("The reference must be a copy of the model, with the same parameters and without its styles.")
     pairs: dict[str, tuple[Tensor, Tensor]] = {
-        name: (mine, other) for mine, (name, other) in zip(ours, theirs.items(), strict=True)
+        name: (param, other) for param, (name, other) in zip(model_params, reference_params.items(), strict=True)
     }
     with torch.no_grad():
         errors = {
-            name: relative_error((mine.full_tensor() if isinstance(mine, DTensor) else mine).to(other.device), other)
-            for name, (mine, other) in pairs.items()
+            name: relative_error((param.full_tensor() if isinstance(param, DTensor) else param).to(other.device), other)
+            for name, (param, other) in pairs.items()
         }
     # One of the two may be the other's copy in bf16.
-    unlike = next((name for name, error in errors.items() if error > 0.01), None)
-    problem = unlike and f"The model's {unlike} is not the reference's. Give both the same weights, on every rank."
+    differing = next((name for name, error in errors.items() if error > 0.01), None)
+    problem = (
+        differing and f"The model's {differing} is not the reference's. Give both the same weights, on every rank."
+    )
     agree(_world(), {}, problem=problem)
     return pairs
 
@@ -199,7 +201,7 @@ def _world() -> dist.ProcessGroup:
 def _gradient_errors(parameters: dict[str, tuple[Tensor, Tensor]], layout: SequenceLayout) -> dict[str, float]:
     trained = {name: pair for name, pair in parameters.items() if pair[0].requires_grad}
     expected = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, (_, p) in trained.items()}
-    # Some gradients, such as that of a key's bias, are zero but for rounding.
+    # Some gradients, such as that of a key's bias, are zero except for rounding.
     floor = 0.01 * max((float(g.float().square().mean().sqrt()) for g in expected.values() if g.numel()), default=0.0)
     return {
         f"the gradient of {name}": relative_error(
@@ -212,7 +214,7 @@ def _gradient_errors(parameters: dict[str, tuple[Tensor, Tensor]], layout: Seque
 
 
 def _total_gradient(parameter: Tensor, layout: SequenceLayout) -> Tensor:
-    """The gradient for one copy of the sequence, summed over the CP ranks."""
+    """Return the gradient for one copy of the sequence, summed over the CP ranks."""
     gradient = getattr(parameter, "main_grad", None)
     gradient = parameter.grad if gradient is None else gradient
     gradient = torch.zeros_like(parameter) if gradient is None else gradient
@@ -229,7 +231,7 @@ def _total_gradient(parameter: Tensor, layout: SequenceLayout) -> Tensor:
 
 @contextmanager
 def _without_main_grads(model: nn.Module) -> Iterator[None]:
-    """`fully_shard` may accumulate gradients in `main_grad`."""
+    """Set aside the gradients that `fully_shard` has accumulated in `main_grad`, and restore them afterwards."""
     before = {parameter: vars(parameter).pop("main_grad", None) for parameter in model.parameters()}
     try:
         yield

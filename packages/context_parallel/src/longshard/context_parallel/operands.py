@@ -12,74 +12,93 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from longshard.collectives import describe
 from longshard.dtensor import SequenceLayout, TensorParallel, UserError, chunk_sizes, same_ranks
 
-from .call import Role
+from .arguments import Role
 
 
-class Kind(Enum):
+class OperandKind(Enum):
+    """The form in which a role's tensor is passed."""
+
     PLAIN = auto()
+    """A plain tensor with this rank's tokens."""
     SHARDED = auto()
-    """`Shard(seq)` on the CP mesh."""
-    WHOLE = auto()
-    """`Replicate()` on the CP mesh: a key that is gathered already."""
+    """A DTensor that is `Shard(seq_dim)` on the CP mesh."""
+    REPLICATED = auto()
+    """A DTensor that is `Replicate()` on the CP mesh: a key that has been gathered already."""
     TENSOR_PARALLEL = auto()
+    """A DTensor on a TP mesh, whose local data has this rank's tokens."""
 
 
 class Operand:
-    def __init__(self, role: Role, given: Tensor, cp: DeviceMesh) -> None:
-        if not all(-given.ndim <= dim < given.ndim for dim in (role.seq_dim, *role.head_dims)):
+    """A role's tensor in one call, and how it is distributed.
+
+    Args:
+        role: The role.
+        argument: The tensor that the caller passed.
+        cp: The 1-D CP mesh.
+
+    Raises:
+        UserError: If the tensor lacks one of the role's dimensions, or is a DTensor with an unsupported placement.
+    """
+
+    def __init__(self, role: Role, argument: Tensor, cp: DeviceMesh) -> None:
+        if not all(-argument.ndim <= dim < argument.ndim for dim in (role.seq_dim, *role.head_dims)):
             raise UserError(
-                f"{role.name} is {list(given.shape)}, with no dimension for its tokens ({role.seq_dim}) or heads. "
+                f"{role.name} is {list(argument.shape)}, with no dimension for its tokens ({role.seq_dim}) or heads. "
                 "Check the style's layout, and the argument's position."
             )
-        self.role, self.given = role, given
-        self.seq_dim = role.seq_dim % given.ndim
-        self.kind = Kind.PLAIN
-        self.arrived: TensorParallel | None = None
-        """How it lies on the TP mesh, in a call that has one."""
-        self.wanted: Placement = Replicate()
-        """How the module needs it there."""
+        self.role, self.argument = role, argument
+        self.seq_dim = role.seq_dim % argument.ndim
+        self.kind = OperandKind.PLAIN
+        self.input_tp: TensorParallel | None = None
+        """How the argument is distributed over the TP mesh, in a call that has one."""
+        self.target_placement: Placement = Replicate()
+        """The placement that the module needs on the TP mesh."""
         self.sizes: tuple[int, ...] = ()
-        """Every rank's number of tokens, once they have agreed."""
-        if isinstance(given, DTensor):
-            self._read_mesh(given, cp)
+        """The number of tokens on each rank. It is set once the ranks have compared their calls."""
+        if isinstance(argument, DTensor):
+            self._read_mesh(argument, cp)
 
     @property
     def shape(self) -> torch.Size:
-        """Of this CP rank's tokens, over all TP ranks."""
-        if isinstance(self.given, DTensor) and self.kind is Kind.SHARDED:
-            return self.given.to_local().shape
-        return self.given.shape
+        """The shape of this CP rank's tokens, over all TP ranks."""
+        if isinstance(self.argument, DTensor) and self.kind is OperandKind.SHARDED:
+            return self.argument.to_local().shape
+        return self.argument.shape
 
     @property
     def heads(self) -> int:
+        """The number of heads, over all TP ranks."""
         return math.prod(self.shape[dim] for dim in self.role.head_dims)
 
     @property
-    def unmoved(self) -> bool:
-        """Whether its local values are those it arrived with."""
-        return self.arrived is None or self.arrived.placement == self.wanted
+    def keeps_placement(self) -> bool:
+        """Whether the module needs the tensor with the TP placement that it was passed with."""
+        return self.input_tp is None or self.input_tp.placement == self.target_placement
 
     @property
     def tp(self) -> TensorParallel | None:
-        """How `local()` lies on the TP mesh."""
-        return self.arrived and self.arrived._replace(placement=self.wanted)
+        """How the result of `local()` is distributed over the TP mesh."""
+        return self.input_tp and self.input_tp._replace(placement=self.target_placement)
 
     def facts(self) -> dict[str, object]:
-        name, placement = self.role.name, self.arrived and self.arrived.placement
-        return describe(name, self.given, self.seq_dim) | {f"the kind of {name}": (self.kind.name, placement)}
+        """Return the properties that must be equal on all ranks, for `agree`."""
+        name, placement = self.role.name, self.input_tp and self.input_tp.placement
+        return describe(name, self.argument, self.seq_dim) | {f"the kind of {name}": (self.kind.name, placement)}
 
     def local(self) -> Tensor:
-        tensor = self.given
-        if isinstance(tensor, DTensor) and self.kind is not Kind.TENSOR_PARALLEL:
-            tensor = tensor.to_local(grad_placements=[Partial()] if self.kind is Kind.WHOLE else None)
-        if self.arrived and not self.unmoved:
-            tensor = tensor if isinstance(tensor, DTensor) else self.arrived.wrap(tensor)
-            tensor = tensor.redistribute(placements=[self.wanted])
+        """Return this rank's plain tensor, redistributed over the TP ranks as the module needs it."""
+        tensor = self.argument
+        if isinstance(tensor, DTensor) and self.kind is not OperandKind.TENSOR_PARALLEL:
+            tensor = tensor.to_local(grad_placements=[Partial()] if self.kind is OperandKind.REPLICATED else None)
+        if self.input_tp and not self.keeps_placement:
+            tensor = tensor if isinstance(tensor, DTensor) else self.input_tp.wrap(tensor)
+            tensor = tensor.redistribute(placements=[self.target_placement])
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def check_sizes(self, layout: SequenceLayout | None) -> None:
+        """Raise `UserError` unless the ranks' sizes are those of `layout`, or without one of `torch.chunk`."""
         name, sizes = self.role.name, list(self.sizes)
-        if self.kind is Kind.WHOLE:
+        if self.kind is OperandKind.REPLICATED:
             if len({*sizes, layout.length if layout else sizes[0]}) > 1:
                 raise UserError(f"{name} is Replicate(), but its lengths are {sizes}. It must hold every token.")
         elif layout is None:
@@ -93,76 +112,86 @@ class Operand:
                 f"The ranks hold {sizes} tokens of {name}, but the layout gives them {list(layout.sizes)}. "
                 "Cut the tensor with layout.shard(tensor, dim)."
             )
-        elif self.kind is Kind.SHARDED and (layout.assignment.order.diff() != 1).any():
+        elif self.kind is OperandKind.SHARDED and (layout.assignment.order.diff() != 1).any():
             raise UserError(f"{name} is a Shard, which is in rank order, and the layout is not. Pass a plain tensor.")
 
-    def _read_mesh(self, given: DTensor, cp: DeviceMesh) -> None:
-        mesh, placement = given.device_mesh, given.placements[0]
+    def _read_mesh(self, argument: DTensor, cp: DeviceMesh) -> None:
+        mesh, placement = argument.device_mesh, argument.placements[0]
         if mesh.ndim != 1:
             raise UserError(
                 f"{self.role.name} is a DTensor on a {mesh.ndim}-D mesh. Pass it on the CP mesh or on the TP mesh."
             )
         if mesh != cp and not (mesh.size() > 1 and same_ranks(mesh, cp)):
-            self.kind, self.arrived = Kind.TENSOR_PARALLEL, TensorParallel(mesh, placement, given.shape)
+            self.kind, self.input_tp = OperandKind.TENSOR_PARALLEL, TensorParallel(mesh, placement, argument.shape)
         elif placement.is_shard(self.seq_dim):
-            self.kind = Kind.SHARDED
+            self.kind = OperandKind.SHARDED
         elif placement.is_replicate() and self.role.key_side:
-            self.kind = Kind.WHOLE
+            self.kind = OperandKind.REPLICATED
         else:
             raise UserError(
                 f"{self.role.name} is {placement!r} on the CP mesh. Redistribute it to Shard({self.seq_dim}) first."
             )
 
 
-class Heads(Enum):
-    """What a module needs of heads that TP has sharded."""
+class HeadPolicy(Enum):
+    """What a boundary does with heads that tensor parallelism has sharded."""
 
-    AS_THEY_ARE = auto()
-    """It gets DTensors, and so can tell."""
-    WHOLE = auto()
-    """It sums over them."""
-    LIKE_THE_QUERY = auto()
-    """It gets plain tensors, and treats each head on its own."""
+    KEEP = auto()
+    """Leave them as they are. The module receives DTensors, whose placements describe the sharding."""
+    GATHER = auto()
+    """Gather them, because the module sums over all heads."""
+    MATCH_QUERY = auto()
+    """Shard every role's heads as the query's. The module gets plain tensors, and treats each head separately."""
 
 
-def plan_heads(operands: Sequence[Operand], heads: Heads) -> None:
-    """If any operand is on a TP mesh, note how each arrived there and how it is wanted. The first is the query."""
-    meshes = {operand.arrived.mesh for operand in operands if operand.arrived}
+def plan_head_placements(operands: Sequence[Operand], policy: HeadPolicy) -> None:
+    """Set each operand's `input_tp` and `target_placement`, if any is on a TP mesh. The first is the query."""
+    meshes = {operand.input_tp.mesh for operand in operands if operand.input_tp}
     if not meshes:
         return
     if len(meshes) > 1:
         raise UserError("The arguments are DTensors on different tensor-parallel meshes. Put them on one.")
     (mesh,), query = meshes, operands[0]
-    # Statistics hold the key heads in one dimension and the rest in another. TP shards the former, if several.
-    which = 0 if any(operand.role.key_side and operand.heads > 1 for operand in operands) else -1
-    dims = {op: op.role.head_dims[which] % len(op.shape) for op in operands if op.role.head_dims}
-    split = query.arrived is not None and query in dims and query.arrived.placement.is_shard(dims[query])
+    # Softmax statistics have one dimension for the key heads, and one for the query heads of each. TP shards the first
+    # if there are several key heads.
+    head_axis = 0 if any(operand.role.key_side and operand.heads > 1 for operand in operands) else -1
+    dims = {op: op.role.head_dims[head_axis] % len(op.shape) for op in operands if op.role.head_dims}
+    query_is_sharded = query.input_tp is not None and query in dims and query.input_tp.placement.is_shard(dims[query])
     for operand in operands:
-        follows = split and operand in dims and (operand.heads > 1 or not operand.role.key_side)
-        if operand.arrived is None:
+        follows_query = query_is_sharded and operand in dims and (operand.heads > 1 or not operand.role.key_side)
+        if operand.input_tp is None:
             whole = TensorParallel(mesh, Replicate(), operand.shape)
-            operand.arrived = _infer(operand, dims[operand], query, whole) if follows else whole
-        placement, shape = operand.arrived.placement, operand.arrived.shape
-        if heads is Heads.AS_THEY_ARE and placement.is_shard() and not placement.is_shard(operand.seq_dim):
-            operand.wanted = placement
-        elif heads is Heads.LIKE_THE_QUERY and follows:
+            operand.input_tp = _infer_plain_tp(operand, dims[operand], query, whole) if follows_query else whole
+        placement, shape = operand.input_tp.placement, operand.input_tp.shape
+        if policy is HeadPolicy.KEEP and placement.is_shard() and not placement.is_shard(operand.seq_dim):
+            operand.target_placement = placement
+        elif policy is HeadPolicy.MATCH_QUERY and follows_query:
             if shape[dims[operand]] % mesh.size():
                 raise UserError(
                     f"{operand.role.name} has {shape[dims[operand]]} heads, which {mesh.size()} TP ranks cannot share. "
                     "Use a TP size that divides them."
                 )
-            operand.wanted = Shard(dims[operand])
+            operand.target_placement = Shard(dims[operand])
 
 
-def summing_gradient(operand: Operand, tensor: Tensor, query: Operand) -> Tensor:
-    """A plain tensor that serves several TP ranks' heads gets a part of its gradient from each."""
-    if (tp := operand.tp) is None or query.wanted.is_replicate() or not tp.placement.is_replicate():
+def sum_gradient_over_tp(operand: Operand, tensor: Tensor, query: Operand) -> Tensor:
+    """Sum a plain tensor's gradient over the TP ranks, if each of them uses it for its own query heads.
+
+    Args:
+        operand: The tensor's operand.
+        tensor: Its plain tensor, as the module receives it.
+        query: The query's operand.
+
+    Returns:
+        A tensor with the same values.
+    """
+    if (tp := operand.tp) is None or query.target_placement.is_replicate() or not tp.placement.is_replicate():
         return tensor
     return tp.wrap(tensor).to_local(grad_placements=[Partial()])
 
 
-def _infer(plain: Operand, dim: int, query: Operand, whole: TensorParallel) -> TensorParallel:
-    """Beside a query whose heads TP has sharded, it has all of them, or just the local ones as a plain output does."""
+def _infer_plain_tp(plain: Operand, dim: int, query: Operand, whole: TensorParallel) -> TensorParallel:
+    """Infer from its size whether a plain tensor beside a TP-sharded query has all heads, or only the local ones."""
     if plain.role.key_side:
         raise UserError(f"TP has sharded the query's heads, so pass {plain.role.name} as a DTensor on its mesh too.")
     if plain.heads == query.heads:

@@ -1,4 +1,4 @@
-"""Call a module on a probe's tokens: as its style shows them to this rank, or whole."""
+"""Call a module on a probe's tokens, either on the shard that its style gives this rank or on all of them."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -23,19 +23,19 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Result:
-    """What one run returned, as far as the style answers for it."""
+class RunOutput:
+    """The outputs of one run that a probe compares."""
 
     tensors: list[Tensor] = field(default_factory=list)
     loss: Tensor | None = None
     error: str | None = None
-    """The exception that it raised instead."""
-    smallest_float: int = 4
-    """The bytes of the narrowest floating-point type that it used."""
+    """The exception that the module raised, if it did."""
+    min_float_bytes: int = 4
+    """The item size of the smallest floating-point dtype that the run used."""
 
 
 @dataclass(frozen=True)
-class Runner:
+class ProbeRunner:
     """Runs one probe. It calls `forward` directly, so hooks, handoffs and caches never see the probe."""
 
     boundary: "Boundary"
@@ -44,7 +44,7 @@ class Runner:
     layout: SequenceLayout
     """The probe's tokens, over the CP mesh."""
     roles: Mapping[str, Tensor]
-    """All of those tokens."""
+    """Each role's tensor, with all of those tokens."""
     all_heads: bool
     """Whether `roles` have all heads, or only as many as the module sees."""
     other_arguments: Callable[[SequenceLayout], Mapping[Any, object]]
@@ -52,19 +52,19 @@ class Runner:
     masked: bool = True
     """Whether torch's attention is causal where the module asks for that, and stays within documents."""
 
-    def sharded(self) -> Result:
-        """The run on this rank's queries and heads."""
-        queries = self.boundary.as_seen(self.layout)
+    def sharded(self) -> RunOutput:
+        """Run the module on this rank's queries and heads."""
+        queries = self.boundary.module_layout(self.layout)
         return self._call(partial(self._shard, queries), queries, whole=False)
 
-    def whole(self, *, advance_random_state: bool = False) -> Result:
-        """The run on everything. A module that is written for DTensors gets those, if it fails on plain tensors."""
+    def whole(self, *, advance_random_state: bool = False) -> RunOutput:
+        """Run the module on all tokens. If it fails on plain tensors and normally gets DTensors, try those."""
         queries = one_rank_layout(self.layout.assignment.documents, self.layout.mesh)
         call = partial(self._call, queries=queries, whole=True, advance_random_state=advance_random_state)
         result = call(lambda _, tensor: tensor)
         if result.error and self.boundary.passes_dtensors(self.context):
-            for alone in (True, False):
-                if not (retried := call(partial(self._whole_dtensor, alone))).error:
+            for single_rank in (True, False):
+                if not (retried := call(partial(self._whole_dtensor, single_rank))).error:
                     return retried
         return result
 
@@ -80,15 +80,15 @@ class Runner:
         length = None if operand.role.key_side else queries.length
         return lift(tensor, queries.mesh, operand.seq_dim, length, operand.tp)
 
-    def _whole_dtensor(self, alone: bool, operand: Operand, tensor: Tensor) -> Tensor:
-        """On a mesh of this rank alone; or replicated on the real one, where the module's parameters may lie."""
+    def _whole_dtensor(self, single_rank: bool, operand: Operand, tensor: Tensor) -> Tensor:
+        """Wrap a tensor on a mesh of this rank alone, or replicate it on the real mesh, where parameters may lie."""
         mesh = concatenate_meshes([self.layout.mesh, operand.tp.mesh]) if operand.tp else self.layout.mesh
         placements: list[Placement] = [Replicate()] * mesh.ndim
-        if alone and not operand.role.key_side:
+        if single_rank and not operand.role.key_side:
             placements[0] = Shard(operand.seq_dim)
-        if alone and operand.tp:
+        if single_rank and operand.tp:
             placements[1] = operand.tp.placement
-        return as_dtensor(tensor, one_rank_mesh(mesh) if alone else mesh, placements, tensor.shape)
+        return as_dtensor(tensor, one_rank_mesh(mesh) if single_rank else mesh, placements, tensor.shape)
 
     def _call(
         self,
@@ -97,8 +97,8 @@ class Runner:
         *,
         whole: bool,
         advance_random_state: bool = False,
-    ) -> Result:
-        context, device, mode = self.context, self.context.query.given.device, WithoutDropout(causal=self.masked)
+    ) -> RunOutput:
+        context, device, mode = self.context, self.context.query.argument.device, WithoutDropout(causal=self.masked)
         try:
             with isolated(self.module, device):
                 if self.all_heads:
@@ -113,20 +113,20 @@ class Runner:
                 for name, tensor in self.roles.items():
                     operand = context.operands[name]
                     if id(tensor) not in converted:  # a value that is the key stays one tensor with it
-                        fresh = tensor.detach().requires_grad_(operand.given.requires_grad).clone()
+                        fresh = tensor.detach().requires_grad_(operand.argument.requires_grad).clone()
                         converted[id(tensor)] = convert(operand, fresh)
-                    arguments[context.slots[name]] = converted[id(tensor)]
-                for slot, _ in context.arguments.layouts():
-                    arguments[slot] = queries
+                    arguments[context.locations[name]] = converted[id(tensor)]
+                for location, _ in context.arguments.layouts():
+                    arguments[location] = queries
                 if not (whole and self.all_heads):
-                    self.boundary.tell_heads(context, arguments)
+                    self.boundary.set_head_shards(context, arguments)
                 with mode, self.boundary.masking(context, queries) if self.masked else nullcontext():
                     output = self.module.forward(*arguments.args, **arguments.kwargs)
-                tensors, loss = self.boundary.measured(output)
+                tensors, loss = self.boundary.outputs_to_compare(output)
                 tensors, loss = [_per_token(t) for t in tensors], None if loss is None else _loss_part(loss, whole)
         except Exception as error:  # the module is the user's, and anything may go wrong at another length
-            return Result(error=f"{type(error).__name__}: {error}".splitlines()[0].rstrip("."))
-        return Result(tensors, loss, smallest_float=mode.smallest_float)
+            return RunOutput(error=f"{type(error).__name__}: {error}".splitlines()[0].rstrip("."))
+        return RunOutput(tensors, loss, min_float_bytes=mode.min_float_bytes)
 
 
 def _per_token(tensor: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def _per_token(tensor: Tensor) -> Tensor:
 
 
 def _loss_part(loss: Tensor, whole: bool) -> Tensor:
-    """A part of the loss such that the CP ranks' parts add up to it; of a whole run, all of it."""
+    """Return this rank's term of the loss's sum over the CP ranks. For a whole run, that is the whole loss."""
     loss = loss.detach()
     if not isinstance(loss, DTensor):
         return loss.reshape(())

@@ -1,4 +1,4 @@
-"""A transfer that later boundaries may use, if they are given the very values that it carries."""
+"""A transfer that later boundaries can reuse, if they receive the same values that it was started on."""
 
 import weakref
 from collections.abc import Callable
@@ -18,14 +18,20 @@ from .torch_private import awaited
 
 
 class SharedTransfer:
-    """A started collective and the identity of its source. Its buffers are freed with the source's memory."""
+    """A started collective, with the identity of its source tensor. Its buffers are freed with that tensor's memory.
+
+    Args:
+        source: The tensor that was sent.
+        collective: The collective that was started.
+        pending: Its result.
+        serial: A number that is the same on every rank, by which the ranks check that they reuse the same transfer.
+    """
 
     def __init__(self, source: Tensor, collective: Collective, pending: Pending, serial: int) -> None:
         self.collective = collective
         self.serial = serial
-        """The same on every rank, so that they can tell whether they mean the same transfer."""
         self.users = 0
-        self._storage = weakref.ref(storage_of(source), self.releaser())
+        self._storage = weakref.ref(storage_of(source), self.release_callback())
         self._view, self._version = _view(source), _version(source)
         self._values: Pending | None = pending.for_inputs([source.detach()])
         self._order: int | None = None
@@ -36,34 +42,48 @@ class SharedTransfer:
 
     @property
     def orphaned(self) -> bool:
+        """Whether the source's memory has been freed."""
         return self._storage() is None
 
-    def is_of(self, tensor: Tensor) -> bool:
+    def has_source(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is the same view of the same storage as the source."""
         return self._storage() is storage_of(tensor) and self._view == _view(tensor)
 
-    def carries(self, tensor: Tensor) -> bool:
-        # An in-place write keeps a tensor's identity. An inference tensor has no version that would betray one.
-        return self.is_of(tensor) and self._version is not None and self._version == _version(tensor)
+    def has_values_of(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is the source, and has not been written to since the transfer started."""
+        # An in-place write keeps a tensor's identity, and an inference tensor has no version counter to reveal it.
+        return self.has_source(tensor) and self._version is not None and self._version == _version(tensor)
 
-    def offer(
+    def reusable_for(
         self, tensor: Tensor, collective: Collective, layout: SequenceLayout | None
     ) -> tuple[Pending, bool] | None:
-        """The transfer, if it serves, and whether its gradient goes to `tensor` already."""
-        if self._values is None or collective != self.collective or not self.carries(tensor):
+        """Check whether a boundary can use this transfer in place of a new one.
+
+        Args:
+            tensor: The tensor that the boundary would send.
+            collective: The collective that it would start.
+            layout: The layout of its call, if there is one.
+
+        Returns:
+            The transfer's `Pending`, and whether its gradient already goes to `tensor`. `None` if it cannot be used.
+        """
+        if self._values is None or collective != self.collective or not self.has_values_of(tensor):
             return None
-        if self._values.written_to or self._order not in (None, _order(layout)):
+        if self._values.modified_in_place or self._order not in (None, _order(layout)):
             return None
         return (self._with_gradient[tensor], True) if tensor in self._with_gradient else (self._values, False)
 
-    def settle_order(self, layout: SequenceLayout | None) -> None:
+    def set_order(self, layout: SequenceLayout | None) -> None:
+        """Record that the result has the token order of `layout`, so that it is not reused for another order."""
         self._order = _order(layout)
 
     def release(self) -> None:
+        """Drop the references to the buffers. The transfer cannot be reused afterwards."""
         self._values = None
         self._with_gradient.clear()
 
-    def releaser(self) -> Callable[..., None]:
-        """A callback for hooks and finalizers, which does not keep the transfer alive."""
+    def release_callback(self) -> Callable[..., None]:
+        """Return a callback for hooks and finalizers that calls `release`, without keeping the transfer alive."""
         method = weakref.WeakMethod(self.release)
 
         def release(*_: object) -> None:
@@ -73,13 +93,22 @@ class SharedTransfer:
         return release
 
 
-class TransferSource(Protocol):
-    """Where a boundary looks for a transfer before it starts its own."""
+class TransferStore(Protocol):
+    """A handoff or a cache, in which a boundary looks for a transfer before it starts its own."""
 
-    def find(self, tensor: Tensor) -> SharedTransfer | None: ...
+    def find(self, tensor: Tensor) -> SharedTransfer | None:
+        """Return a transfer that may have been started on `tensor`, if there is one."""
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    """Get the memory behind a tensor.
+
+    Args:
+        tensor: A plain tensor or a DTensor.
+
+    Returns:
+        The storage of its local values.
+    """
     return _local(tensor).untyped_storage()
 
 

@@ -1,4 +1,4 @@
-"""What all styles have in common."""
+"""The base class of all styles."""
 
 from abc import abstractmethod
 from typing import ClassVar, TypeVar
@@ -11,18 +11,18 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 class BoundaryStyle(ParallelStyle):
-    """A style holds options only, so one may be applied to many modules."""
+    """A `ParallelStyle` that registers a `Boundary`. It holds only options, so it can be applied to many modules."""
 
-    shown: ClassVar[tuple[str, ...]]
-    """The options in its `repr`."""
+    repr_options: ClassVar[tuple[str, ...]]
+    """The names of the options that `repr` shows."""
 
     @abstractmethod
     def apply(self, module: Module, device_mesh: DeviceMesh) -> Module:
-        """Register the style's hooks on a module.
+        """Register the style's hooks on a module. Every rank of the mesh must make this call.
 
         Args:
             module: The module. Its code does not change.
-            device_mesh: The CP mesh. One of several dimensions means its `"cp"` dimension, or else all its ranks.
+            device_mesh: The CP mesh. If it has several dimensions, its `"cp"` dimension is used, or else all its ranks.
 
         Returns:
             `module`.

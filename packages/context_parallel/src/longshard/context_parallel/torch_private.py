@@ -14,18 +14,18 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 
 def saved_tensors_pack_hook() -> Callable[..., object] | None:
-    """The pack hook of the innermost `saved_tensors_hooks`. A non-reentrant checkpoint sets one."""
+    """Return the pack hook of the innermost `saved_tensors_hooks`. A non-reentrant checkpoint sets one."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks else None
 
 
 def in_function_forward() -> bool:
-    """Whether this code runs in the forward of an `autograd.Function`, as under a reentrant checkpoint."""
+    """Return whether this code runs in the forward of an `autograd.Function`, as under a reentrant checkpoint."""
     return not torch._C._is_fwd_grad_enabled()
 
 
 def in_selective_checkpoint() -> bool:
-    """Whether this code runs under selective checkpointing, whose two passes must call the same operators."""
+    """Return whether this code runs under selective checkpointing, whose two passes must call the same operators."""
     modes = _get_current_dispatch_mode_stack()
     return any(isinstance(mode, _CachingTorchDispatchMode | _CachedTorchDispatchMode) for mode in modes)
 
@@ -36,33 +36,33 @@ def disable_dispatch_modes() -> AbstractContextManager[object]:
 
 
 def module_registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts that hold a module's own buffers, parameters and children, in this order."""
+    """Return the dicts that hold a module's own buffers, parameters and children, in this order."""
     return module._buffers, module._parameters, module._modules
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., object]]:
-    """The hooks that run before and after a module's own forward and backward."""
+    """Return the hooks that run before and after a module's own forward and backward."""
     tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     return [hook for table in tables for hook in table.values()]
 
 
 def output_hooks(module: nn.Module) -> list[Callable[..., object]]:
-    """The hooks that see a module's output: its own forward hooks, and those for all modules."""
+    """Return the hooks that see a module's output: its own forward hooks, and those for all modules."""
     return [*module._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
 def run_backward(loss: Tensor) -> None:
-    """`loss.backward()`, except that an active `TorchFunctionMode` also applies to what backward recomputes."""
+    """Run `loss.backward()`, with any active `TorchFunctionMode` applied to what backward recomputes."""
     _engine_run_backward(
         (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False for the meta and fake tensors with which a model is traced or planned."""
+    """Return `False` for the meta and fake tensors with which a model is traced or planned."""
     return not tensor.is_meta and not is_fake(tensor)
 
 
 def awaited(tensor: Tensor) -> Tensor:
-    """The result of an asynchronous redistribute has no memory of its own until it is awaited."""
+    """Wait for the result of an asynchronous redistribute, which has no memory of its own until then."""
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor

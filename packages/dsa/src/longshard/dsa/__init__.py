@@ -1,4 +1,8 @@
-"""Context-parallel DeepSeek Sparse Attention: as one function, as styles for modules, and as operators on DTensors."""
+"""Context-parallel DeepSeek Sparse Attention (DSA): as one function, as styles, and as operators on DTensors.
+
+In shapes, `B` is the batch size, `S` the number of queries on this rank, `T` the number of keys that it fetches, `N`
+the number of heads, `G` of key heads, and `I` of indexer heads. `D` and `V` are the widths of a key and a value.
+"""
 
 from .cache import DSASequenceReplicateCache
 from .operators import (

@@ -14,7 +14,7 @@ from longshard.context_parallel import (
     Boundary,
     CallContext,
     Gather,
-    Heads,
+    HeadPolicy,
     Operand,
     Role,
     SharedTransfer,
@@ -22,7 +22,7 @@ from longshard.context_parallel import (
 )
 from longshard.dtensor import UserError, context_mesh
 
-from .lifted import lifted
+from .conversion import module_inputs
 
 Value = TypeVar("Value")
 
@@ -36,30 +36,34 @@ class CacheSlot:
         self._serial = 0
 
     def find(self, tensor: Tensor) -> SharedTransfer | None:
+        """Return the stored gather. The boundary checks whether it was made from `tensor`."""
         return self.transfer
 
-    def keep(self, context: CallContext, name: str, collective: Gather) -> None:
+    def store(self, context: CallContext, name: str, collective: Gather) -> None:
+        """Store the gather of the role `name` in this call."""
         self._serial += 1
         operand = context.operands[name]
         self.description = _describe(operand, collective)
-        if name in context.transfers and operand.unmoved:
-            self.transfer = SharedTransfer(operand.given, collective, context.transfers[name], self._serial)
-            self.transfer.settle_order(context.layout)
+        if name in context.transfers and operand.keeps_placement:
+            self.transfer = SharedTransfer(operand.argument, collective, context.transfers[name], self._serial)
+            self.transfer.set_order(context.layout)
 
 
 class DSASequenceReplicateCache:
-    """Pass one for each layer, as `shared_replicate_cache=`, to its attention style and its loss style.
+    """Lets a layer's indexer loss reuse the keys that its attention has gathered.
 
-    A gather is reused only for the same storage, view and version of a tensor. The attention begins an interval and the
-    loss ends it. Without a loss, the buffers go when backward reaches the attention, or when its keys or its outputs
-    are freed.
+    Make one for each layer, and pass it as `shared_replicate_cache=` to the layer's attention style and loss style.
+
+    A gather is reused only for the same storage, view and version of a tensor. Attention fills the cache, and the loss
+    empties it. Without a loss, the buffers are freed when backward reaches the attention, or when its keys or its
+    outputs are freed.
     """
 
     def __init__(self) -> None:
         self.slots: defaultdict[str, CacheSlot] = defaultdict(CacheSlot)
 
     def begin(self) -> None:
-        """Start an interval, with nothing cached."""
+        """Start a new forward pass of the layer, with an empty cache."""
         self.clear()
 
     def clear(self) -> None:
@@ -86,43 +90,47 @@ class DSASequenceReplicateCache:
             return value
         boundary = _Replication(slot_name, self.slots[slot_name], Gather(context_mesh(device_mesh), seq_dim))
         context = CallContext(Arguments(lambda value: value, [value], {}))
-        return boundary.enter(context, boundary.admit(context))[slot_name]
+        return boundary.prepare_inputs(context, boundary.run_collectives(context))[slot_name]
 
     def release_after(self, outputs: Sequence[Tensor]) -> None:
-        """Let the present buffers go when backward reaches one of `outputs`, or when all of these are freed."""
+        """Free the cached buffers when backward reaches one of some tensors, or when all of them are freed.
+
+        Args:
+            outputs: The outputs of attention.
+        """
         for slot in self.slots.values():
             if slot.transfer is not None and outputs:
-                lease = _Lease()
-                weakref.finalize(lease, slot.transfer.releaser())
+                lifetime = _Lifetime()
+                weakref.finalize(lifetime, slot.transfer.release_callback())
                 for output in outputs:
-                    weakref.finalize(storage_of(output), id, lease)
+                    weakref.finalize(storage_of(output), id, lifetime)
                     _release_in_backward(output, slot.transfer)
 
 
-class _Lease:
-    """Lives for as long as any finalizer holds it."""
+class _Lifetime:
+    """An object that lives for as long as any output's finalizer holds it."""
 
 
 def _release_in_backward(tensor: Tensor, transfer: SharedTransfer | None) -> None:
     if transfer is not None and tensor.grad_fn is not None:
-        tensor.register_hook(transfer.releaser())
+        tensor.register_hook(transfer.release_callback())
 
 
 def _describe(operand: Operand, collective: Gather) -> str:
     ranks = collective.mesh.mesh.tolist()
-    return f"{operand.given.dtype} {list(operand.shape)}, with seq_dim={operand.seq_dim}, on the ranks {ranks}"
+    return f"{operand.argument.dtype} {list(operand.shape)}, with seq_dim={operand.seq_dim}, on the ranks {ranks}"
 
 
 class _Replication(Boundary):
-    """A boundary of one role, around nothing."""
+    """A boundary with one role and no module, through which `replicate` uses the styles' checks and gather."""
 
     def __init__(self, name: str, slot: CacheSlot, collective: Gather) -> None:
         super().__init__(collective.mesh, [Role(name, 0, None, collective.seq_dim, key_side=True)], {name: collective})
-        self.sources[name].append(slot)
+        self.stores[name].append(slot)
         self._name, self._slot, self._collective = name, slot, collective
 
-    def heads(self, context: CallContext) -> Heads:
-        return Heads.AS_THEY_ARE
+    def head_policy(self, context: CallContext) -> HeadPolicy:
+        return HeadPolicy.KEEP
 
     def check(self, context: CallContext) -> None:
         held, given = self._slot.description, _describe(context.query, self._collective)
@@ -132,11 +140,11 @@ class _Replication(Boundary):
                 "Call begin() between batches, and give each layer a cache of its own."
             )
 
-    def enter(self, context: CallContext, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        self._slot.keep(context, self._name, self._collective)
-        gathered = lifted(context, tensors, self.mesh)
+    def prepare_inputs(self, context: CallContext, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        self._slot.store(context, self._name, self._collective)
+        gathered = module_inputs(context, tensors, self.mesh)
         _release_in_backward(gathered[self._name], self._slot.transfer)
         return gathered
 
-    def leave(self, context: CallContext, output: object) -> object:
+    def prepare_outputs(self, context: CallContext, output: object) -> object:
         return output

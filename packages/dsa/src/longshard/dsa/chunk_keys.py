@@ -1,4 +1,4 @@
-"""The keys of a layer that works in chunks: each chunk makes its own tokens', and they travel together."""
+"""The keys of a layer that works in chunks. Each chunk computes its own tokens' keys, and one fetch carries all."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
@@ -12,17 +12,17 @@ from .pooling import CompressorSteps, with_pooling
 from .recomputing import GradientSums
 from .refetch import own_graph
 from .steps import AttentionSteps
-from .visible import Arriving, VisibleKeys
+from .visible import PendingKeys, VisibleKeys
 
 
 class ChunkKeys:
-    """Attention's keys, or the indexer's: their fetch, and their gradients' way back to the chunks.
+    """Holds the fetch of attention's or the indexer's keys, and routes their gradients back to the chunks.
 
     Args:
         differentiable: Whether to record the graphs that `gradients` needs.
     """
 
-    pending: Arriving
+    pending: PendingKeys
 
     def __init__(self, *, differentiable: bool) -> None:
         self.graph = own_graph if differentiable else torch.no_grad
@@ -37,23 +37,25 @@ class ChunkKeys:
         """Run a step for every chunk, and return its tensors for all tokens."""
         with self.graph():
             parts = list(zip(*(step(cast(CompressorSteps, each)) for each in steps), strict=True))
-            own = [torch.cat([part.detach() for part in kind], 1) for kind in parts]
+            own = [torch.cat([part.detach() for part in chunk_parts], 1) for chunk_parts in parts]
             if torch.is_grad_enabled():
                 self._parts += parts
                 self._own += [each.requires_grad_() for each in own]
         return own
 
     def parts(self) -> list[Tensor]:
-        """The chunks' tensors whose graphs `gradients` will hand out."""
-        return [part for kind in self._parts for part in kind]
+        """Return the chunks' tensors that `gradients` will yield."""
+        return [part for chunk_parts in self._parts for part in chunk_parts]
 
-    def seen(self, runs: Sequence[slice]) -> list[Tensor]:
-        """These rows of the fetched tensors, each as a leaf."""
-        cuts = ([fetched.detach()[:, run] for run in runs] for fetched in self.pending.wait())
-        return [(torch.cat(cut, 1) if cut[1:] else cut[0]).requires_grad_() for cut in cuts]
+    def select_rows(self, runs: Sequence[slice]) -> list[Tensor]:
+        """Return these rows of each fetched tensor, as autograd leaves."""
+        selections = ([fetched.detach()[:, run] for run in runs] for fetched in self.pending.wait())
+        return [
+            (torch.cat(selection, 1) if selection[1:] else selection[0]).requires_grad_() for selection in selections
+        ]
 
     def add_gradients(self, runs: Sequence[slice], gradients: Sequence[Tensor | None]) -> None:
-        """Add up the gradients of what `seen` returned."""
+        """Add up the gradients of what `select_rows` returned."""
         self._sums = self._sums or [torch.zeros_like(each, dtype=wide_dtype(each)) for each in self.pending.wait()]
         for total, gradient in zip(self._sums, gradients, strict=True):
             if gradient is not None:
@@ -61,7 +63,7 @@ class ChunkKeys:
                     total[:, run] += part
 
     def gradients(self, sums: GradientSums) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
-        """For each chunk, the tensors that it made, and their gradients summed over the ranks.
+        """Yield, for each chunk, the tensors that it computed, and their gradients summed over the ranks.
 
         The gradients of the parameters that pool entries go to `sums`.
         """
@@ -76,8 +78,8 @@ class ChunkKeys:
 def start_keys(
     steps: Sequence[AttentionSteps], visible: VisibleKeys, keys: ChunkKeys, index_keys: ChunkKeys | None = None
 ) -> None:
-    """Begin to fetch the keys of all chunks' `steps`, and the indexer's if they are asked for."""
-    joined = with_pooling(cast(AttentionSteps, _Joined(steps, keys, index_keys)), visible)
+    """Start to fetch the keys of all chunks' `steps`, and the indexer's keys if `index_keys` is given."""
+    joined = with_pooling(cast(AttentionSteps, _JoinedSteps(steps, keys, index_keys)), visible)
     if index_keys is not None:
         with index_keys.graph():
             index_keys.pending = visible.start([joined.index_key()])
@@ -85,8 +87,8 @@ def start_keys(
         keys.pending = visible.start_keys(joined.keys())
 
 
-class _Joined:
-    """The key-side steps of all chunks, as those of one call. A group of tokens may span two chunks."""
+class _JoinedSteps:
+    """Presents the key-side steps of all chunks as those of one call, since a pooled group may span two chunks."""
 
     def __init__(self, steps: Sequence[AttentionSteps], keys: ChunkKeys, index_keys: ChunkKeys | None) -> None:
         self._steps, self._keys, self._index_keys = steps, keys, index_keys

@@ -4,7 +4,7 @@
     backward   keys of all chunks, one fetch; then for each chunk: recompute and differentiate; then the keys' gradients
 
 No chunk takes part in a collective, so ranks may differ in their numbers of chunks. The indexer loss trains nothing but
-the indexer, so forward takes its gradients on to the indexer's weights, and backward only scales these.
+the indexer, so forward already computes the gradients of the indexer's weights, and backward only scales them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ from longshard.kernels.custom_ops.replay import Kept, keeping
 from .chunk_keys import ChunkKeys, start_keys
 from .patterns import KeyPattern
 from .queries import IndexOperands
-from .recomputing import GradientSums, same_conditions, uncached_autocast
+from .recomputing import GradientSums, capture_recompute_context, uncached_autocast
 from .refetch import own_graph
 from .schedule import AttentionResult
 from .steps import AttentionSteps
@@ -35,26 +35,29 @@ from .visible import visible_keys
 class ChunkedLayer:
     """One call of a layer, as three functions that do not mix tokens.
 
-    Each takes a chunk's `[B, n, ...]` tensors, and then the chunk's place among this rank's tokens.
+    Each takes a chunk's `[B, n, ...]` tensors, and then the slice of this rank's tokens that the chunk covers.
     """
 
     before: Callable[[Tensor, slice], Tensor]
-    """From the layer's input to attention's."""
+    """Computes attention's input from the layer's input."""
     steps: Callable[[Tensor, slice], AttentionSteps]
-    """From attention's input."""
+    """Makes attention's steps from attention's input."""
     after: Callable[[Tensor, Tensor, slice], Tensor]
-    """From the layer's input and attention's output to the result."""
+    """Computes the layer's output from its input and attention's output."""
     layout: SequenceLayout
     pattern: KeyPattern | None = None
     chunk_tokens: int
     topk: int | None
     """How many keys the indexer selects, if it does."""
     loss_factor: float | None
-    """If there is an indexer loss: about what backward will multiply it by, so that half precision rounds alike."""
+    """Roughly what backward will multiply the indexer loss by, so that half precision rounds alike, or `None`.
+
+    `None` means that there is no indexer loss.
+    """
     recomputes: bool
-    """False if only the indexer trains. The input then gets zeros for a gradient, which lead backward on."""
+    """False if only the indexer trains. The input's gradient is then zero, and serves only to continue backward."""
     keeps_output: bool
-    """Whether to save attention's results where they are narrow, so that its kernel does not run again."""
+    """Whether to save attention's results if they are small, so that backward does not run its kernel again."""
 
     def __call__(self, hidden: Tensor, topk_indices: Tensor | None, parameters: Sequence[Tensor]) -> AttentionResult:
         """Run the layer. It saves its input and the indices, and the gradients of the indexer's weights.
@@ -63,7 +66,7 @@ class ChunkedLayer:
             hidden: The layer's input, `[B, S, ...]`.
             topk_indices: An earlier layer's selection, as rows of the fetched keys. Without it or `topk`, attention is
                 dense.
-            parameters: Those that the three functions use, and that require a gradient.
+            parameters: The parameters that the three functions use, and that require a gradient.
 
         Returns:
             The result, the indexer loss and the selection.
@@ -77,7 +80,7 @@ class _Chunk(NamedTuple):
     keys: tuple[slice, ...]
     """The fetched rows that its queries see. The kernels get only these, since some of their work grows with them."""
     ranges: Tensor
-    """Counted from the first of these."""
+    """The queries' key ranges, counted from the first of those rows."""
 
 
 def _chunks(layer: ChunkedLayer) -> Iterator[_Chunk]:
@@ -104,7 +107,7 @@ def _steps_with_graph(layer: ChunkedLayer, hidden: Tensor, rows: slice) -> Atten
 def _forward(
     layer: ChunkedLayer, hidden: Tensor, indices: Tensor | None, sums: GradientSums, kept: Kept | None
 ) -> AttentionResult:
-    """It runs without a graph, but for the indexer's, which is differentiated into `sums`."""
+    """Run forward without a graph, except for the indexer's, which is differentiated into `sums`."""
     chunks, has_loss = list(_chunks(layer)), layer.loss_factor is not None
     steps = [_steps_with_graph(layer, hidden, chunk.rows) for chunk in chunks]
     topk = layer.topk if indices is None else None
@@ -119,19 +122,19 @@ def _forward(
         if has_loss or topk:
             with index_keys.graph():
                 index_query, weights = steps.index_query()
-            index = IndexOperands(index_query, index_keys.seen(chunk.keys[:1])[0], weights)
-        own = None
+            index = IndexOperands(index_query, index_keys.select_rows(chunk.keys[:1])[0], weights)
+        chunk_indices = None
         if indices is not None and topk:
-            own = kernels.lightning_indexer(*index, topk=topk, key_ranges=chunk.ranges[:, :2])
-            indices[:, chunk.rows] = _shifted(own, chunk.keys[0].start)
+            chunk_indices = kernels.lightning_indexer(*index, topk=topk, key_ranges=chunk.ranges[:, :2])
+            indices[:, chunk.rows] = _shifted(chunk_indices, chunk.keys[0].start)
         elif indices is not None:
-            own = _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
-        seen = [key.detach() for key in keys.seen(chunk.keys)]
+            chunk_indices = _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
+        chunk_keys = [key.detach() for key in keys.select_rows(chunk.keys)]
         with keeping(kept):
-            heads, stats = queries.attend(seen, own, chunk.ranges, has_loss, check_indices=False)
+            heads, stats = queries.attend(chunk_keys, chunk_indices, chunk.ranges, has_loss, check_indices=False)
         if layer.loss_factor is not None:
             with own_graph():
-                loss = queries.indexer_loss(seen, own, chunk.ranges, stats, index, check_indices=False)
+                loss = queries.indexer_loss(chunk_keys, chunk_indices, chunk.ranges, stats, index, check_indices=False)
             losses.append(loss.detach())
             d_key = sums.backward([loss], [torch.full_like(loss, layer.loss_factor)], [index.key])
             index_keys.add_gradients(chunk.keys[:1], d_key)
@@ -153,7 +156,7 @@ def _backward(
     sums: GradientSums,
     kept: Iterator[Tensor | None] | None,
 ) -> Tensor:
-    """It draws random numbers in forward's order. Only the graph of the keys spans all chunks."""
+    """Recompute and differentiate each chunk, with forward's random numbers. Only the keys' graph spans chunks."""
     chunks, d_hidden = list(_chunks(layer)), torch.zeros_like(hidden)
     inputs = [_leaf(hidden[:, chunk.rows]) for chunk in chunks]
     with torch.no_grad():  # with several residual streams, its graph would hold four times the layer's input
@@ -164,13 +167,13 @@ def _backward(
     sums.retain(keys.parts())
 
     def differentiate(chunk: _Chunk, steps: AttentionSteps, given: Tensor, leaf: Tensor) -> Tensor | None:
-        queries, seen = steps.queries(), keys.seen(chunk.keys)
-        own = None if indices is None else _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
+        queries, chunk_keys = steps.queries(), keys.select_rows(chunk.keys)
+        chunk_indices = None if indices is None else _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
         with keeping(kept):
-            heads = queries.attend(seen, own, chunk.ranges, check_indices=False)[0]
+            heads = queries.attend(chunk_keys, chunk_indices, chunk.ranges, check_indices=False)[0]
         output = layer.after(given, steps.output(heads), chunk.rows)
         del steps, queries, heads  # so that backward frees each after its last use
-        d_given, d_leaf, *d_keys = sums.backward([output], [d_output[:, chunk.rows]], [given, leaf, *seen])
+        d_given, d_leaf, *d_keys = sums.backward([output], [d_output[:, chunk.rows]], [given, leaf, *chunk_keys])
         keys.add_gradients(chunk.keys, d_keys)
         if d_given is not None:
             d_hidden[:, chunk.rows] = d_given
@@ -190,7 +193,7 @@ class _Context(FunctionCtx):
     layer: ChunkedLayer
     shape: torch.Size
     parameters: tuple[Tensor, ...]
-    conditions: Callable[[], AbstractContextManager[None]]
+    recompute_context: Callable[[], AbstractContextManager[None]]
 
 
 class _Chunked(torch.autograd.Function):
@@ -198,7 +201,12 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: _Context, layer: ChunkedLayer, hidden: Tensor, given: Tensor | None, *parameters: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        ctx.layer, ctx.shape, ctx.parameters, ctx.conditions = layer, hidden.shape, parameters, same_conditions(hidden)
+        ctx.layer, ctx.shape, ctx.parameters, ctx.recompute_context = (
+            layer,
+            hidden.shape,
+            parameters,
+            capture_recompute_context(hidden),
+        )
         sums, kept = GradientSums(parameters), Kept()
         with uncached_autocast(hidden.device):
             keeps = layer.keeps_output and layer.recomputes
@@ -218,6 +226,6 @@ class _Chunked(torch.autograd.Function):
         if layer.recomputes:
             hidden, indices, *kept = saved[count:]
             assert hidden is not None
-            with ctx.conditions(), own_graph():
+            with ctx.recompute_context(), own_graph():
                 d_hidden = _backward(layer, hidden.detach(), indices, d_output, sums, iter(kept) if kept else None)
         return None, d_hidden, None, *sums.take()

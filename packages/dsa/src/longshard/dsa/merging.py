@@ -1,4 +1,4 @@
-"""One softmax over several sets of keys and a sink, from attention on each set alone."""
+"""Merge attention over several sets of keys, and a sink, into one softmax."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**26
-"""How many of an output's values are upcast at a time."""
+"""The number of output values that are upcast at a time."""
 
 
 class Merged(NamedTuple):
@@ -20,7 +20,7 @@ class Merged(NamedTuple):
     """`[B, S, N]`: the log-sum-exp over all keys and the sink, without a gradient."""
 
     def head_weights(self, lse: Tensor) -> Tensor:
-        """The `head_weights` with which an indexer imitates the merged softmax, on the set that has this `lse`."""
+        """Return the indexer loss's `head_weights` under the merged softmax, for the key set that has this `lse`."""
         return (lse.detach() - self.lse).softmax(-1)
 
 
@@ -41,7 +41,7 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Te
 
 
 def token_pieces(heads: Tensor) -> list[slice]:
-    """Cut the tokens of `[B, S, N, V]`, so that temporaries stay small, and on a CPU in its cache."""
+    """Split the tokens of `[B, S, N, V]` into slices, so that temporaries stay small and fit in a CPU's cache."""
     size = max(1, (_CPU_VALUES if heads.is_cpu else _ACCELERATOR_VALUES) // max(1, heads[:, :1].numel()))
     return [slice(first, first + size) for first in range(0, heads.shape[1], size)]
 
@@ -56,10 +56,10 @@ class _WeightedSum(torch.autograd.Function):
         ctx.save_for_backward(shares, *outputs)
         merged = torch.empty_like(outputs[0])
         for rows in token_pieces(merged):
-            total = outputs[0][:, rows] * shares[0, :, rows, :, None]
+            acc = outputs[0][:, rows] * shares[0, :, rows, :, None]
             for output, share in zip(outputs[1:], shares[1:], strict=True):
-                total.addcmul_(output[:, rows], share[:, rows, :, None])
-            merged[:, rows] = total
+                acc.addcmul_(output[:, rows], share[:, rows, :, None])
+            merged[:, rows] = acc
         return merged
 
     @staticmethod

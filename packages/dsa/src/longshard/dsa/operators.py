@@ -1,8 +1,8 @@
 """The operators of `longshard.kernels`, on DTensors too.
 
 The query decides how the work is split: by tokens on a mesh dimension where it is sharded on them, and by heads where
-attention's are. Every other argument is brought into line, the kernel runs on local tensors, and its results become
-DTensors again.
+attention's are. Every other argument is redistributed to match, the kernel runs on local tensors, and its results
+become DTensors again.
 """
 
 import functools
@@ -23,29 +23,29 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class _Form(Enum):
+class _TensorKind(Enum):
     QUERY = auto()
-    """Tokens, then heads."""
+    """A tensor with a dimension of tokens, and then one of heads."""
     KEY = auto()
     INDICES = auto()
     STATS = auto()
-    """Key heads, tokens, then the heads of each."""
+    """A tensor with a dimension of key heads, one of tokens, and one of the query heads of each key head."""
     LOSS = auto()
     TARGET = auto()
-    """A result like the indices, which is a mean over the heads."""
+    """A result that has the shape of the indices, and is a mean over the heads."""
 
 
-_FORMS = {
-    **dict.fromkeys(["query", "query_rope", "query_index", "weights", "head_weights"], _Form.QUERY),
-    **dict.fromkeys(["key", "value", "key_rope", "key_index"], _Form.KEY),
-    **dict.fromkeys(["softmax_max", "softmax_sum", "softmax_max_index", "softmax_sum_index"], _Form.STATS),
-    **dict.fromkeys(["topk_indices", "target"], _Form.INDICES),
+_KINDS = {
+    **dict.fromkeys(["query", "query_rope", "query_index", "weights", "head_weights"], _TensorKind.QUERY),
+    **dict.fromkeys(["key", "value", "key_rope", "key_index"], _TensorKind.KEY),
+    **dict.fromkeys(["softmax_max", "softmax_sum", "softmax_max_index", "softmax_sum_index"], _TensorKind.STATS),
+    **dict.fromkeys(["topk_indices", "target"], _TensorKind.INDICES),
 }
-_OPTIONAL_RESULTS = {"return_lse": _Form.QUERY, "return_target": _Form.TARGET}
+_OPTIONAL_RESULTS = {"return_lse": _TensorKind.QUERY, "return_target": _TensorKind.TARGET}
 
 
-class _Split:
-    """How one call is spread over the query's mesh."""
+class _CallSharding:
+    """Says how one call is split over the query's mesh."""
 
     def __init__(self, query: DTensor, key: DTensor, by_heads: bool) -> None:
         self._mesh, self._tokens = query.device_mesh, query.ndim - 3
@@ -67,19 +67,19 @@ class _Split:
         if self._heads % ranks or (self._key_heads > 1 and self._key_heads % ranks):
             raise UserError(f"{ranks} ranks cannot share {self._heads} heads with {self._key_heads} key heads evenly.")
 
-    def local(self, tensor: DTensor, form: _Form) -> Tensor:
-        placements = self._placements_of(form)
-        # What several ranks read whole gets a part of its gradient from each.
+    def local(self, tensor: DTensor, kind: _TensorKind) -> Tensor:
+        placements = self._placements_of(kind)
+        # A tensor that several ranks read in full gets a partial gradient from each.
         pairs = zip(placements, self._placements, strict=True)
         gradients = [Partial() if own.is_replicate() and not split.is_replicate() else own for own, split in pairs]
-        if form is _Form.KEY and gradients[0].is_partial():
+        if kind is _TensorKind.KEY and gradients[0].is_partial():
             refuse_double_sum(tensor)
         if list(tensor.placements) != placements:
             tensor = tensor.redistribute(placements=placements)
         return tensor.to_local(grad_placements=gradients)
 
     def ranges(self, key_ranges: Tensor | None) -> Tensor | None:
-        """For this rank's queries, from those of all queries or of just these."""
+        """Return the key ranges of this rank's queries, given those of all queries or of just these."""
         if isinstance(key_ranges, DTensor):
             key_ranges = key_ranges.full_tensor()
         if key_ranges is None:
@@ -94,38 +94,38 @@ class _Split:
                     key_ranges = key_ranges.split(sizes, -2)[self._mesh.get_local_rank(dim)]
         return key_ranges
 
-    def wrap(self, local: Tensor, form: _Form) -> DTensor:
-        shape, placements = list(local.shape), self._placements_of(form)
+    def wrap(self, local: Tensor, kind: _TensorKind) -> DTensor:
+        shape, placements = list(local.shape), self._placements_of(kind)
         for dim, (placement, split) in enumerate(zip(placements, self._placements, strict=True)):
             if isinstance(placement, Shard):
                 by_tokens = split.is_shard(self._tokens)
                 shape[placement.dim] = self._queries if by_tokens else shape[placement.dim] * self._mesh.size(dim)
-        if form is _Form.TARGET:
+        if kind is _TensorKind.TARGET:
             local = local / self._head_shards
         return as_dtensor(local, self._mesh, placements, shape)
 
-    def _placements_of(self, form: _Form) -> list[Placement]:
+    def _placements_of(self, kind: _TensorKind) -> list[Placement]:
         tokens, grouped, whole = self._tokens, self._key_heads > 1, Replicate()
         by_tokens, by_heads = {
-            _Form.QUERY: (Shard(tokens), Shard(tokens + 1)),
-            _Form.KEY: (whole, Shard(tokens + 1) if grouped else whole),
-            _Form.INDICES: (Shard(tokens), whole),
-            _Form.STATS: (Shard(tokens + 1), Shard(tokens if grouped else tokens + 2)),
-            _Form.TARGET: (Shard(tokens), Partial()),
-            _Form.LOSS: (Partial(), Partial()),
-        }[form]
+            _TensorKind.QUERY: (Shard(tokens), Shard(tokens + 1)),
+            _TensorKind.KEY: (whole, Shard(tokens + 1) if grouped else whole),
+            _TensorKind.INDICES: (Shard(tokens), whole),
+            _TensorKind.STATS: (Shard(tokens + 1), Shard(tokens if grouped else tokens + 2)),
+            _TensorKind.TARGET: (Shard(tokens), Partial()),
+            _TensorKind.LOSS: (Partial(), Partial()),
+        }[kind]
         return [by_tokens if p.is_shard(tokens) else by_heads if p.is_shard() else whole for p in self._placements]
 
 
 def _on_dtensors(
-    kernel: Callable[Parameters, Result], results: Sequence[_Form], *, by_heads: bool = False
+    kernel: Callable[Parameters, Result], results: Sequence[_TensorKind], *, by_heads: bool = False
 ) -> Callable[Parameters, Result]:
     signature = inspect.signature(kernel)
 
     @functools.wraps(kernel)
     def operator(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         arguments = signature.bind(*args, **kwargs).arguments
-        tensors = {name: value for name, value in arguments.items() if name in _FORMS and value is not None}
+        tensors = {name: value for name, value in arguments.items() if name in _KINDS and value is not None}
         plain = [name for name, tensor in tensors.items() if not isinstance(tensor, DTensor)]
         if len(plain) == len(tensors):
             return kernel(*args, **kwargs)
@@ -135,27 +135,27 @@ def _on_dtensors(
                 + (f" in which {', '.join(plain)} is plain. " if plain else ". ")
                 + "Tell the style where each role is passed."
             )
-        split = _Split(tensors["query"], tensors["key"], by_heads)
-        arguments.update({name: split.local(tensor, _FORMS[name]) for name, tensor in tensors.items()})
+        split = _CallSharding(tensors["query"], tensors["key"], by_heads)
+        arguments.update({name: split.local(tensor, _KINDS[name]) for name, tensor in tensors.items()})
         if tensors.get("value") is tensors["key"]:
             arguments["value"] = arguments["key"]
-        # Beside top-k indices, no ranges means "not told", rather than causal.
+        # With top-k indices, missing ranges mean that the ranges are unknown, not that they are causal.
         if "topk_indices" not in tensors or arguments.get("key_ranges") is not None:
             arguments["key_ranges"] = split.ranges(arguments.get("key_ranges"))
         local = cast(Callable[..., Any], kernel)(**arguments)
         if len(results) == 1:
             return cast(Result, split.wrap(local, results[0]))
-        asked_for = [form for option, form in _OPTIONAL_RESULTS.items() if arguments.get(option)]
+        asked_for = [kind for option, kind in _OPTIONAL_RESULTS.items() if arguments.get(option)]
         return cast(Result, tuple(map(split.wrap, local, [*results, *asked_for])))
 
     return operator
 
 
-_ATTENTION = (_Form.QUERY, _Form.STATS, _Form.STATS)
+_ATTENTION = (_TensorKind.QUERY, _TensorKind.STATS, _TensorKind.STATS)
 
-lightning_indexer = _on_dtensors(kernels.lightning_indexer, [_Form.INDICES])
+lightning_indexer = _on_dtensors(kernels.lightning_indexer, [_TensorKind.INDICES])
 sparse_attention = _on_dtensors(kernels.sparse_attention, _ATTENTION, by_heads=True)
-sparse_indexer_loss = _on_dtensors(kernels.sparse_indexer_loss, [_Form.LOSS])
+sparse_indexer_loss = _on_dtensors(kernels.sparse_indexer_loss, [_TensorKind.LOSS])
 dense_attention = _on_dtensors(kernels.dense_attention, _ATTENTION, by_heads=True)
-indexer_softmax_stats = _on_dtensors(kernels.indexer_softmax_stats, [_Form.STATS, _Form.STATS])
-dense_indexer_loss = _on_dtensors(kernels.dense_indexer_loss, [_Form.LOSS])
+indexer_softmax_stats = _on_dtensors(kernels.indexer_softmax_stats, [_TensorKind.STATS, _TensorKind.STATS])
+dense_indexer_loss = _on_dtensors(kernels.dense_indexer_loss, [_TensorKind.LOSS])

@@ -1,4 +1,4 @@
-"""Attention over a window and compressed entries: which rows travel for it, as a pure function of integers.
+"""Plan the fetches of a layer that attends to a sliding window and to compressed entries.
 
 An *entry* is a key that pools a group of a document's tokens. It belongs to the rank that holds the group's last token.
 That rank's *halo* is the rows of its groups that other ranks hold.
@@ -17,15 +17,18 @@ from longshard.dtensor import Assignment, UserError
 
 @dataclass(frozen=True)
 class KeyPattern:
-    """The keys of a layer that sees a window of tokens, and its document's earlier tokens only as entries.
+    """Describes a layer whose queries see a sliding window of tokens, and compressed entries of their document.
+
+    An entry is one key that pools a group of consecutive tokens, as in DeepSeek-V4.
 
     Args:
-        window: How many tokens a query sees, itself included.
-        rate: The tokens in a group. A query sees the entries of the groups that are complete. 0 means no entries.
-        overlap: How many earlier groups an entry pools beside its own.
+        window: The number of tokens that a query sees, itself included.
+        rate: The number of tokens in a group. A query sees the entries of the groups that are complete. 0 means that
+            there are no entries.
+        overlap: The number of earlier groups that an entry pools in addition to its own.
 
     Raises:
-        UserError: If a number is out of range.
+        UserError: If `window` is below 1, or another number is negative.
     """
 
     window: int
@@ -38,11 +41,18 @@ class KeyPattern:
 
     @property
     def span(self) -> int:
-        """The tokens that an entry pools."""
+        """The number of tokens that an entry pools."""
         return (1 + self.overlap) * self.rate
 
     def entries(self, tokens: int) -> int:
-        """The entries of a document of so many tokens."""
+        """Count the entries of a document.
+
+        Args:
+            tokens: The document's length.
+
+        Returns:
+            Its number of complete groups.
+        """
         return tokens // self.rate if self.rate else 0
 
 
@@ -50,25 +60,25 @@ class Groups(NamedTuple):
     """The tokens of a rank's `E` entries."""
 
     rows: Tensor
-    """int64 `[E, span]`: rows of the halo's fetch. The document's first token stands in for those before it."""
+    """int64 `[E, span]`: rows of the halo's fetch. Positions before a document's start repeat its first token."""
     positions: Tensor
     """int64 `[E]`: where each entry's own group begins in its document."""
 
 
 class PatternPlans:
-    """A layer's three fetches. They need no process group, so any number of ranks can be planned.
+    """The three fetches of a layer with a `KeyPattern`. They need no process group.
 
     Args:
         assignment: Which tokens each rank holds.
-        pattern: The layer's keys.
+        pattern: The layer's window and entries.
     """
 
     window: FetchPlan
-    """Of tokens: those in the windows of a rank's queries."""
+    """Fetches the tokens in the windows of a rank's queries."""
     halo: FetchPlan
-    """Of tokens: those that a rank's entries pool, and its own tokens between them."""
+    """Fetches the tokens that a rank's entries pool, and its own tokens between them."""
     entries: FetchPlan
-    """Of entries: those that a rank's queries see."""
+    """Fetches the entries that a rank's queries see."""
 
     def __init__(self, assignment: Assignment, pattern: KeyPattern) -> None:
         self._assignment, self._pattern = assignment, pattern
@@ -78,26 +88,48 @@ class PatternPlans:
         self._held = held.split(counts)
         self.window = FetchPlan.visible(assignment, pattern.window)
 
-        pools, pooled = held[:, 0] < held[:, 1], torch.zeros_like(runs)
-        first, last = self._last_tokens[held[pools, 0]], self._last_tokens[held[pools, 1] - 1]
+        has_entries, pooled = held[:, 0] < held[:, 1], torch.zeros_like(runs)
+        first, last = self._last_tokens[held[has_entries, 0]], self._last_tokens[held[has_entries, 1] - 1]
         start = torch.maximum(first + 1 - pattern.span, assignment.document_starts(first))
-        pooled[pools] = torch.stack([start, last + 1], 1)
+        pooled[has_entries] = torch.stack([start, last + 1], 1)
         self.halo = FetchPlan(assignment.runs, pooled.split(counts))
 
         earliest = self._entries_before(assignment.document_starts(runs[:, 0].contiguous()))
         self.entries = FetchPlan(self._held, torch.stack([earliest, held[:, 1]], 1).split(counts))
 
     def window_ranges(self, rank: int) -> Tensor:
-        """int32 `[S, 2]`: the tokens `[start, end)` of the whole sequence in the window of each of a rank's queries."""
+        """List the window of each of a rank's queries.
+
+        Args:
+            rank: The rank, counted within the ranks that share the sequence.
+
+        Returns:
+            int32 `[S, 2]`: ranges `[start, end)` of the whole sequence's tokens.
+        """
         start, end = self._assignment.key_ranges(rank).long().T
         return torch.stack([torch.maximum(start, end - self._pattern.window), end], 1).int()
 
     def entry_ranges(self, rank: int) -> Tensor:
-        """int32 `[S, 2]`: the entries `[start, end)` of the whole sequence that each of a rank's queries sees."""
+        """List the entries that each of a rank's queries sees.
+
+        Args:
+            rank: The rank, counted within the ranks that share the sequence.
+
+        Returns:
+            int32 `[S, 2]`: ranges `[start, end)` of the whole sequence's entries.
+        """
         return self._entries_before(self._assignment.key_ranges(rank).long()).int()
 
     def groups(self, rank: int) -> Groups:
-        """What a rank pools."""
+        """List the tokens that each of a rank's `E` entries pools.
+
+        Args:
+            rank: The rank, counted within the ranks that share the sequence.
+
+        Returns:
+            `rows`, int64 `[E, span]`, which are rows of the halo's fetch, and `positions`, int64 `[E]`, where each
+            entry's own group begins in its document.
+        """
         start, end = self._held[rank].T
         last = self._last_tokens[expand_runs(start, end - start)]
         first = self._assignment.document_starts(last)
@@ -110,7 +142,7 @@ class PatternPlans:
 
 
 def _last_tokens(documents: tuple[int, ...], rate: int) -> Tensor:
-    """Of every complete group, ascending."""
+    """Return the last token of every complete group, ascending."""
     lengths = torch.tensor(documents, dtype=torch.int64, device="cpu")
     counts = lengths // rate if rate else torch.zeros_like(lengths)
     numbers = expand_runs(torch.ones_like(counts), counts)

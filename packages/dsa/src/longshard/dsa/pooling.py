@@ -17,42 +17,65 @@ class CompressorSteps(AttentionSteps, Protocol):
     """
 
     def entry_rows(self) -> Tensor:
-        """Returns `[B, S, 1 + overlap, W]`: a token's row for each entry that pools it, the latest entry's first."""
+        """Compute each token's contributions to the entries that pool it.
+
+        Returns:
+            `[B, S, 1 + overlap, W]`, for any width `W`: one row for each such entry, the latest entry's first.
+        """
 
     def pool(self, groups: Tensor, positions: Tensor) -> Tensor:
-        """Returns this rank's entries, `[B, E, 1, D]`.
+        """Pool the rows of `entry_rows` into this rank's `E` entries.
 
-        `groups` is `[B, E, span, W]`: the rows of each entry's tokens, in order. `positions` is `[E]`: where each
-        entry's own group begins in its document. Rows from before a document's start must get no weight.
+        Args:
+            groups: `[B, E, span, W]`: the rows of each entry's tokens, in order. Rows from before a document's start
+                must get no weight.
+            positions: `[E]`: where each entry's own group begins in its document.
+
+        Returns:
+            The entries, `[B, E, 1, D]`.
         """
 
     def pool_index(self, groups: Tensor, positions: Tensor) -> Tensor:
-        """Returns the indexer's keys for these entries, in the same way."""
+        """Pool the rows of `index_key` into the indexer's keys for the same entries.
+
+        Args:
+            groups: `[B, E, span, W]`: the rows of each entry's tokens, in order. Rows from before a document's start
+                must get no weight.
+            positions: `[E]`: where each entry's own group begins in its document.
+
+        Returns:
+            The indexer's keys, `[B, E, 1, D]`.
+        """
 
 
 class PooledSteps:
-    """`CompressorSteps` as plain `AttentionSteps`, whose keys are the window's and this rank's entries."""
+    """Adapts `CompressorSteps` to plain `AttentionSteps`, by fetching the halos and pooling the entries."""
 
     def __init__(self, steps: CompressorSteps, visible: WindowedKeys) -> None:
         self._steps, self._visible = steps, visible
         self._started: tuple[Sequence[Tensor], Callable[[], Tensor]] | None = None
 
     def index_key(self) -> Tensor:
+        """Return the indexer's keys for this rank's entries."""
         pooled = self._visible.start_pooling(self._steps.index_key(), self._steps.pool_index)
-        self._started = self._start_keys()  # while the halo travels
+        self._started = self._start_keys()  # this overlaps with the halo's fetch
         return pooled()
 
     def keys(self) -> Sequence[Tensor]:
+        """Return the window's key and this rank's entries."""
         (window, pooled), self._started = self._started or self._start_keys(), None
         return [*window, pooled()]
 
     def queries(self) -> Queries:
+        """Return the wrapped steps' queries."""
         return self._steps.queries()
 
     def index_query(self) -> tuple[Tensor, Tensor]:
+        """Return the wrapped steps' index query and head weights."""
         return self._steps.index_query()
 
     def output(self, heads: Tensor) -> Tensor:
+        """Apply the wrapped steps' output projection."""
         return self._steps.output(heads)
 
     def _start_keys(self) -> tuple[Sequence[Tensor], Callable[[], Tensor]]:
@@ -61,7 +84,7 @@ class PooledSteps:
 
 
 def with_pooling(steps: AttentionSteps, visible: VisibleKeys) -> AttentionSteps:
-    """Steps whose keys are ready to be fetched. Those that have been through here come back as they are."""
+    """Wrap `CompressorSteps` in `PooledSteps`. Other steps, also those that are wrapped already, pass through."""
     if isinstance(visible, WindowedKeys) and visible.pattern.rate and hasattr(steps, "pool"):
         return PooledSteps(cast(CompressorSteps, steps), visible)
     return steps

@@ -17,19 +17,20 @@ class IndexOperands(NamedTuple):
     """The arguments of `lightning_indexer`."""
 
     query: Tensor
-    """`[B, S, I, D]`."""
+    """The indexer's query, `[B, S, I, D]`."""
     key: Tensor
-    """`[B, T, 1, D]`."""
+    """The indexer's key, `[B, T, 1, D]`."""
     weights: Tensor
-    """`[B, S, I]`."""
+    """The weight of each indexer head, `[B, S, I]`."""
 
 
 class SoftmaxStats(NamedTuple):
-    """What attention tells the indexer loss about its softmax."""
+    """The statistics of attention's softmax, which the indexer loss needs."""
 
     row_max: Tensor
-    """`[B, G, S, N / G]`, as is the sum."""
+    """`[B, G, S, N / G]`: the largest logit of each query and head."""
     row_sum: Tensor
+    """`[B, G, S, N / G]`: the sum of `exp(logit - row_max)` for each query and head."""
     target: Tensor | None = None
     """`[B, S, 1, topk]`: the probabilities averaged over the heads. Without them, the loss computes them again."""
     head_weights: Tensor | None = None
@@ -37,12 +38,7 @@ class SoftmaxStats(NamedTuple):
 
 
 class Queries(Protocol):
-    """One form of attention.
-
-    In every method, `keys` holds the fetched tensors in the order of `AttentionSteps.keys`, and `key_ranges` is
-    `[S, 2]`. `topk_indices` is `[B, S, 1, topk]`, or `None` for dense attention. `check_indices` is passed on to
-    the kernels.
-    """
+    """A layer's queries, with the kernels for one form of attention. Implement it to add another form."""
 
     def attend(
         self,
@@ -53,15 +49,35 @@ class Queries(Protocol):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Returns the heads' outputs, `[B, S, N, V]`, and their softmax statistics.
+        """Compute attention.
 
-        `with_target` says that an indexer loss follows, so the statistics should hold the target if they can.
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, in the order of `AttentionSteps.keys`.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means dense
+                attention.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            with_target: Whether an indexer loss follows. The statistics should then include its target if they can.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            The heads' outputs, `[B, S, N, V]`, and their softmax statistics.
         """
 
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Returns the statistics of `attend`, where the output is not needed."""
+        """Compute only the softmax statistics of `attend`.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, in the order of `AttentionSteps.keys`.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means dense
+                attention.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            The statistics, without a target.
+        """
 
     def indexer_loss(
         self,
@@ -73,15 +89,29 @@ class Queries(Protocol):
         *,
         check_indices: bool = True,
     ) -> Tensor:
-        """Returns the KL divergence of the index scores from the attention, summed over the queries."""
+        """Compute the KL divergence between the attention probabilities and the softmax of the index scores.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, in the order of `AttentionSteps.keys`.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means dense
+                attention.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            stats: The statistics that `attend` returned for the same arguments.
+            index: The indexer's query, fetched key and head weights.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            A scalar: the sum over this rank's queries.
+        """
 
 
 class GroupedQueries(NamedTuple):
-    """Grouped-query attention. The keys are a key `[B, T, G, D]` and a value `[B, T, G, V]`."""
+    """The `Queries` of grouped-query attention. The keys are a key `[B, T, G, D]` and a value `[B, T, G, V]`."""
 
     query: Tensor
-    """`[B, S, N, D]`, after RoPE."""
+    """The query, `[B, S, N, D]`, after RoPE."""
     scale: float
+    """The factor on the logits, usually `D ** -0.5`."""
 
     def attend(
         self,
@@ -92,6 +122,7 @@ class GroupedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
+        """Run `sparse_attention`, or `dense_attention` if there are no indices. See `Queries.attend`."""
         key, value = keys
         if topk_indices is None:
             results = kernels.dense_attention(self.query, key, value, scale=self.scale, key_ranges=key_ranges)
@@ -111,6 +142,7 @@ class GroupedQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
+        """Run `attend`, and discard its output. See `Queries.softmax_stats`."""
         return self.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
     def indexer_loss(
@@ -123,6 +155,7 @@ class GroupedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
+        """Run `sparse_indexer_loss`, or `dense_indexer_loss` if there are no indices. See `Queries.indexer_loss`."""
         if topk_indices is not None:
             tensors = (self.query, keys[0], *index, topk_indices, *stats[:2])
             return kernels.sparse_indexer_loss(
@@ -135,17 +168,21 @@ class GroupedQueries(NamedTuple):
 
 
 class LatentQueries(NamedTuple):
-    """Latent attention. The keys are a latent `[B, T, 1, C]` and a rope key `[B, T, 1, R]`, which all heads share."""
+    """The `Queries` of multi-head latent attention (MLA).
+
+    The keys are a latent `[B, T, 1, C]` and a rope key `[B, T, 1, R]`, which all heads share.
+    """
 
     query: Tensor
-    """`[B, S, N, D]`: the part without RoPE."""
+    """`[B, S, N, D]`: the part of the query without RoPE."""
     query_rope: Tensor
-    """`[B, S, N, R]`."""
+    """`[B, S, N, R]`: the part of the query with RoPE applied."""
     key_expansion: Tensor
-    """`[C, N, D]`: turns the latent into each head's key."""
+    """`[C, N, D]`: the matrix that turns the latent into each head's key."""
     value_expansion: Tensor
-    """`[C, N, V]`."""
+    """`[C, N, V]`: the matrix that turns the latent into each head's value."""
     scale: float
+    """The factor on the logits."""
     sinks: Tensor | None = None
     """`[N]`: each head's logit for one more key, which has no value. It is not scaled."""
 
@@ -158,6 +195,7 @@ class LatentQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
+        """Run `latent_attention`, and merge any sinks into its softmax. See `Queries.attend`."""
         latent, key_rope = keys
         with_target = with_target and topk_indices is not None
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
@@ -180,7 +218,7 @@ class LatentQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Of the keys alone, without the sinks."""
+        """Compute the statistics of the keys alone, without the sinks. See `Queries.softmax_stats`."""
         without_values = self._replace(value_expansion=self.value_expansion[..., :0], sinks=None)
         return without_values.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
@@ -194,6 +232,7 @@ class LatentQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
+        """Run `latent_indexer_loss`. See `Queries.indexer_loss`."""
         latent, key_rope = keys
         tensors = (self.query, latent, self.key_expansion, *index, *stats[:2], self.query_rope, key_rope)
         return kernels.latent_indexer_loss(

@@ -1,4 +1,4 @@
-"""What it takes to run a computation again in backward, a part at a time."""
+"""Helpers for recomputing a layer in backward, one part at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +24,7 @@ class GradientSums:
         self._retained.update(node for node in graph_nodes(tensors) if node.next_functions)
 
     def add(self, number: int, gradient: Tensor) -> None:
+        """Add a gradient to the sum of the parameter at index `number`."""
         if number in self._sums:
             self._sums[number].add_(gradient)
         else:
@@ -37,48 +38,52 @@ class GradientSums:
         if not pairs:
             return [None] * len(inputs)
         outputs, d_outputs = zip(*pairs, strict=True)
-        is_their_own = all(output.grad_fn in self._retained for output in outputs)
-        retains = not is_their_own and not self._retained.isdisjoint(graph_nodes(outputs))
-        found = torch.autograd.grad(outputs, [*inputs, *self._parameters], d_outputs, retains, allow_unused=True)
-        for number, gradient in enumerate(found[len(inputs) :]):
+        all_retained = all(output.grad_fn in self._retained for output in outputs)
+        retain_graph = not all_retained and not self._retained.isdisjoint(graph_nodes(outputs))
+        gradients = torch.autograd.grad(
+            outputs, [*inputs, *self._parameters], d_outputs, retain_graph, allow_unused=True
+        )
+        for number, gradient in enumerate(gradients[len(inputs) :]):
             if gradient is not None:
                 self.add(number, gradient)
-        return found[: len(inputs)]
+        return gradients[: len(inputs)]
 
     def take(self) -> list[Tensor | None]:
-        """Each parameter's sum in its own dtype, or `None` if it has had no gradient."""
+        """Return each parameter's sum in the parameter's dtype, or `None` if it has had no gradient, and reset."""
         return [self._sums.pop(n).to(p.dtype) if n in self._sums else None for n, p in enumerate(self._parameters)]
 
 
 def graph_nodes(tensors: Iterable[Tensor]) -> list[Node]:
-    """The autograd nodes that a backward from these tensors would reach, each once."""
+    """Return the autograd nodes that a backward from these tensors would reach, each once."""
     nodes = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
     seen = set(nodes)
     for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
     return nodes
 
 
 def uncached_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """The present autocast, to enter now or later. Its cache would hand out weights that were cast without a graph."""
-    kind = device.type
-    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False)
+    """Return the current autocast without its cache, which would hand out weights that were cast without a graph."""
+    device_type = device.type
+    return torch.autocast(
+        device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type), cache_enabled=False
+    )
 
 
-def same_conditions(tensor: Tensor) -> Callable[[], AbstractContextManager[None]]:
-    """Returns a maker of contexts with the present autocast and random state, on the CPU and on `tensor`'s device."""
-    kind, autocast = tensor.device.type, uncached_autocast(tensor.device)
+def capture_recompute_context(tensor: Tensor) -> Callable[[], AbstractContextManager[None]]:
+    """Return a function whose context restores the current autocast and random state, also on `tensor`'s device."""
+    device_type, autocast = tensor.device.type, uncached_autocast(tensor.device)
     host_state, (devices, device_states) = torch.get_rng_state(), get_device_states(tensor)
 
     @contextmanager
-    def conditions() -> Iterator[None]:
-        with torch.random.fork_rng(devices, device_type=kind), autocast:
+    def recompute_context() -> Iterator[None]:
+        with torch.random.fork_rng(devices, device_type=device_type), autocast:
             torch.set_rng_state(host_state)
             if devices:
-                set_device_states(devices, device_states, device_type=kind)
+                set_device_states(devices, device_states, device_type=device_type)
             yield
 
-    return conditions
+    return recompute_context

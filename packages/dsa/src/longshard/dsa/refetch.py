@@ -1,4 +1,4 @@
-"""Keep nothing of the fetched keys' size between a layer's forward and its backward."""
+"""Free a layer's fetched keys after forward, and fetch them again for backward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,33 +15,33 @@ from longshard.context_parallel.torch_private import saved_tensors_pack_hook
 from longshard.dtensor import SequenceLayout
 
 from .queries import IndexOperands, SoftmaxStats
-from .visible import Arriving, VisibleKeys
+from .visible import PendingKeys, VisibleKeys
 
 
 class _SavedShards:
-    """One layer's key shards and, once backward draws near, their second fetch."""
+    """One layer's key shards, and their second fetch once backward has started it."""
 
     def __init__(self, shards: Sequence[Tensor], visible: VisibleKeys, previous_layer: "_SavedShards | None") -> None:
         self._shards = [shard.detach() for shard in shards]
         self._visible = visible
         self._previous_layer = previous_layer
-        self._pending: Arriving | None = None
+        self._pending: PendingKeys | None = None
 
-    def start(self) -> Arriving:
+    def start(self) -> PendingKeys:
         if self._pending is None:
             self._pending = self._visible.start_keys(self._shards)
         return self._pending
 
     def fetch(self, number: int, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
-        """The view of fetched tensor `number` that a kernel had saved."""
+        """Return the view of the fetched tensor `number` that a kernel had saved."""
         keys = self.start().wait()[number]
         if self._previous_layer is not None:
-            self._previous_layer.start()  # travels during this layer's backward
+            self._previous_layer.start()  # this overlaps with the current layer's backward
         return keys.as_strided(shape, strides, offset)
 
 
 class _NeedsKeys(torch.autograd.Function):
-    """Makes every rank join the second fetch. A rank's data choose its kernel, which may save a copy or nothing."""
+    """Makes every rank join the second fetch. Depending on its data, a rank's kernel may save a copy or nothing."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, heads: Tensor, keys: Tensor) -> Tensor:
@@ -69,7 +69,10 @@ class Refetcher:
 
     @property
     def active(self) -> bool:
-        """False in a checkpointed layer, which keeps no keys anyway, and must save the same in both its runs."""
+        """Whether refetching applies now. It does not on one rank, without gradients, or in a checkpointed layer.
+
+        A checkpointed layer keeps no keys anyway, and must save the same tensors in both of its runs.
+        """
         if self.layout.mesh.size() == 1 or not torch.is_grad_enabled() or in_backward():
             return False
         return saved_tensors_pack_hook() is None
@@ -81,8 +84,18 @@ class Refetcher:
         shards: Sequence[Tensor],
         fetched: Sequence[Tensor],
     ) -> tuple[Tensor, SoftmaxStats]:
-        """`attend()`, for which autograd saves `shards` in place of what was `fetched` from them."""
-        # By storage, since a tensor without rows has no address, and a view may have another.
+        """Run attention, and have autograd save the key shards in place of the fetched keys.
+
+        Args:
+            attend: Runs attention on `fetched`.
+            visible: The plan by which the keys were fetched.
+            shards: This rank's key-side tensors, each `[B, S, ...]`.
+            fetched: The result of their fetch, each `[B, T, ...]`.
+
+        Returns:
+            The result of `attend()`.
+        """
+        # Tensors are matched by storage, since an empty tensor has no address, and a view may have another.
         numbers = {id(keys.untyped_storage()): number for number, keys in enumerate(fetched)}
         saved = _SavedShards(shards, visible, self._last_layer)
 
@@ -97,7 +110,7 @@ class Refetcher:
             return _NeedsKeys.apply(heads, fetched[0].detach()), stats  # type: ignore[no-untyped-call]
 
     def begin_backward(self) -> None:
-        """Start the last layer's fetch early, and let go of it. Call this when backward begins."""
+        """Start the last layer's fetch early. Call this just before backward."""
         last, self._last_layer = self._last_layer, None
         if last is not None:
             last.start()
@@ -106,7 +119,7 @@ class Refetcher:
 def with_sharded_key_gradient(
     loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, own_key: Tensor, visible: VisibleKeys
 ) -> Tensor:
-    """`loss_of(index)`, keeping for backward only this rank's shard of the index key's gradient.
+    """Return `loss_of(index)`, and keep for backward only this rank's shard of the index key's gradient.
 
     An indexer loss computes its gradients in forward, and would keep one for every fetched key.
     """
@@ -121,7 +134,7 @@ def with_sharded_key_gradient(
 def loss_and_gradients(
     loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, visible: VisibleKeys
 ) -> tuple[Tensor, IndexOperands]:
-    """`loss_of(index)`, detached, and its gradients. The key's is this rank's shard of the sum over the ranks."""
+    """Return `loss_of(index)`, detached, and its gradients. The key's is summed over the ranks and sharded."""
     with own_graph():
         leaves = IndexOperands(*(tensor.detach().requires_grad_() for tensor in index))
         loss = loss_of(leaves)
@@ -131,6 +144,6 @@ def loss_and_gradients(
 
 @contextmanager
 def own_graph() -> Iterator[None]:
-    """Record a graph that is differentiated at once, out of reach of a checkpoint around it."""
+    """Record a graph that will be differentiated at once, and hide it from an enclosing activation checkpoint."""
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         yield

@@ -6,21 +6,21 @@ from typing import NamedTuple
 from longshard.context_parallel import Role
 
 
-class Place(NamedTuple):
-    """Where a role's tensor stands in the module's call."""
+class ArgumentSpec(NamedTuple):
+    """The position and the keyword under which a style looks for a role's tensor."""
 
     position: int | None
     keyword: str | None = None
 
 
-INDEXER = {"query": Place(0), "key": Place(1), "weights": Place(2)}
+INDEXER = {"query": ArgumentSpec(0), "key": ArgumentSpec(1), "weights": ArgumentSpec(2)}
 ATTENTION = {
-    "query": Place(0),
-    "key": Place(1),
-    "value": Place(2),
-    "topk": Place(3),
-    "query_rope": Place(4, "query_rope"),
-    "key_rope": Place(5, "key_rope"),
+    "query": ArgumentSpec(0),
+    "key": ArgumentSpec(1),
+    "value": ArgumentSpec(2),
+    "topk": ArgumentSpec(3),
+    "query_rope": ArgumentSpec(4, "query_rope"),
+    "key_rope": ArgumentSpec(5, "key_rope"),
 }
 _LOSS_POSITIONS = {
     # role: (sparse, dense)
@@ -38,7 +38,7 @@ _LOSS_POSITIONS = {
     "key_rope": (9, 11),
 }
 LOSSES = {
-    variant: {name: Place(positions[column]) for name, positions in _LOSS_POSITIONS.items()}
+    variant: {name: ArgumentSpec(positions[column]) for name, positions in _LOSS_POSITIONS.items()}
     for column, variant in enumerate(("sparse", "dense"))
 }
 
@@ -46,13 +46,13 @@ _KEY_SIDE = ("key", "value", "key_rope", "key_indexer")
 _REQUIRED = ("query", "key", "value", "key_indexer")
 
 
-def make_role(name: str, place: Place, table: Mapping[str, Place], seq_dim: int) -> Role:
-    """A role of `table`, at the `place` that the user chose."""
+def make_role(name: str, spec: ArgumentSpec, table: Mapping[str, ArgumentSpec], seq_dim: int) -> Role:
+    """Build the role `name` of `table`, with the position and keyword that the user chose in `spec`."""
     # The loss's index query has heads of its own, which say nothing about the attention query's.
     index_side = "indexer" in name or (name == "weights" and "query_indexer" in table)
     head_dims: tuple[int, ...] = () if index_side or name == "topk" else (seq_dim + 1,)
     if name.startswith("softmax"):
         head_dims, seq_dim = head_dims and (seq_dim, seq_dim + 2), seq_dim + 1
-    configured = any(chosen not in (None, default) for chosen, default in zip(place, table[name], strict=True))
+    configured = any(chosen not in (None, default) for chosen, default in zip(spec, table[name], strict=True))
     required = name in _REQUIRED or configured
-    return Role(name, *place, seq_dim, head_dims, key_side=name in _KEY_SIDE, required=required, positive="sum" in name)
+    return Role(name, *spec, seq_dim, head_dims, key_side=name in _KEY_SIDE, required=required, positive="sum" in name)

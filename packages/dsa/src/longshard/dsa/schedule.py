@@ -26,9 +26,9 @@ class AttentionResult(NamedTuple):
     output: Tensor
     """The result of `AttentionSteps.output`."""
     indexer_loss: Tensor | None
-    """The sum over this rank's queries, if it was asked for."""
+    """The indexer's loss, summed over this rank's queries, or `None` if it was not requested."""
     topk_indices: Tensor | None
-    """int32 `[B, S, 1, topk]`: any keys that were selected or given, numbered as `local_indices` says."""
+    """int32 `[B, S, 1, topk]`: the keys that were selected or given, if any, numbered as `local_indices` says."""
 
 
 def context_parallel_attention(
@@ -49,7 +49,7 @@ def context_parallel_attention(
     """Run one attention layer on a sequence that is split over ranks.
 
     Queries stay on their rank. The keys that they see are fetched once, for attention and loss together, while the
-    queries are computed and the indexer selects. Their gradients travel back in the same way during backward. Every
+    queries are computed and the indexer selects. Backward overlaps their gradients' exchange likewise. Every
     rank of the layout's mesh must make the call, with the same options. Each gets its own tokens' part of the
     parameters' gradients, so sum those over the ranks.
 
@@ -60,12 +60,12 @@ def context_parallel_attention(
             then `WindowedQueries`. With entries, `steps` are `CompressorSteps`.
         topk: How many keys the indexer selects for each query. Without it or `topk_indices`, attention is dense.
         topk_indices: `[B, S, 1, topk]`, an earlier selection to use. Nothing is selected then.
-        local_indices: The indices, given and returned, are rows of the fetched keys instead of positions in the whole
-            sequence. That spares renumbering them, and a second copy.
+        local_indices: Whether the indices, both given and returned, are rows of the fetched keys instead of positions
+            in the whole sequence. That avoids renumbering and copying them.
         check_indices: Whether to check the values of `topk_indices`, for which an NPU's host must wait. Turn it off
             only for a selection that this function returned for the same layout.
-        dense: Attend to all visible keys even if there is a selection, which is then only observed and returned.
-        indexer_loss: Also compute the indexer's loss, over the keys that attention sees.
+        dense: Whether to attend to all visible keys. A selection is then only observed and returned.
+        indexer_loss: Whether to compute the indexer's loss, over the keys that attention sees.
         refetcher: Frees the fetched keys after forward, and fetches them again for backward. Share one among the
             layers of a forward pass.
         observer: Called before attention, if there is a selection. `visible_keys` describes the keys' rows.
@@ -87,7 +87,7 @@ def context_parallel_attention(
     runs_indexer = indexer_loss or (topk is not None and topk_indices is None)
     check_indices = check_indices and given is not None  # a new selection needs no check
 
-    # The order matters: backward, too, overlaps only the work between a fetch's start and its wait.
+    # The order matters: forward and backward both overlap only the work between a fetch's start and its wait.
     if runs_indexer:
         own_index_key = steps.index_key()
         pending_index_key = visible.start([own_index_key])

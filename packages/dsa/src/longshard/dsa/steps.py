@@ -1,4 +1,4 @@
-"""What a model hands to the schedule: one call of a layer, as five steps."""
+"""The five steps in which a model describes one call of a layer to `context_parallel_attention`."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -17,16 +17,39 @@ class AttentionSteps(Protocol):
     """
 
     def index_key(self) -> Tensor:
-        """Returns the indexer's key, `[B, S, 1, D]`, whose visible rows are then fetched."""
+        """Compute the indexer's key, whose visible rows are then fetched.
+
+        Returns:
+            `[B, S, 1, D]`, after RoPE.
+        """
 
     def keys(self) -> Sequence[Tensor]:
-        """Returns the key-side tensors, each `[B, S, ...]`. They are fetched in one collective."""
+        """Compute the key-side tensors of attention, which are then fetched in one collective.
+
+        Returns:
+            Tensors `[B, S, ...]`, in the order that the result of `queries` expects.
+        """
 
     def queries(self) -> Queries:
-        """Returns the queries. This runs while the keys travel."""
+        """Compute the queries. This overlaps with the fetch of the keys.
+
+        Returns:
+            `GroupedQueries`, `LatentQueries`, `WindowedQueries`, or your own implementation of `Queries`.
+        """
 
     def index_query(self) -> tuple[Tensor, Tensor]:
-        """Returns the indexer's query, `[B, S, I, D]`, and its head weights, `[B, S, I]`, with all scales in them."""
+        """Compute the indexer's query and head weights.
+
+        Returns:
+            The query, `[B, S, I, D]`, and the weights, `[B, S, I]`. They must include all scale factors.
+        """
 
     def output(self, heads: Tensor) -> Tensor:
-        """Returns the layer's output, from the heads' outputs `[B, S, N, V]`."""
+        """Compute the layer's output, usually with the output projection.
+
+        Args:
+            heads: The heads' outputs, `[B, S, N, V]`.
+
+        Returns:
+            What `context_parallel_attention` returns as its `output`.
+        """

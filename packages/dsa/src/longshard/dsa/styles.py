@@ -12,7 +12,7 @@ from longshard.dtensor import UserError, context_mesh
 
 from .boundaries import AttentionBoundary, DSABoundary, LossBoundary
 from .cache import DSASequenceReplicateCache
-from .roles import ATTENTION, INDEXER, LOSSES, Place, make_role
+from .roles import ATTENTION, INDEXER, LOSSES, ArgumentSpec, make_role
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -20,12 +20,12 @@ _SEQ_DIMS = {"BSND": 1, "TND": 0}
 
 
 class _DSAStyle(BoundaryStyle):
-    shown: ClassVar[tuple[str, ...]] = ("layout", "mode", "use_local_output")
+    repr_options: ClassVar[tuple[str, ...]] = ("layout", "mode", "use_local_output")
 
     def __init__(
         self,
-        table: Mapping[str, Place],
-        places: Mapping[str, tuple[int | Literal["auto"] | None, str | None]],
+        table: Mapping[str, ArgumentSpec],
+        specs: Mapping[str, tuple[int | Literal["auto"] | None, str | None]],
         layout: str,
         mode: str,
         use_local_output: bool,
@@ -38,7 +38,7 @@ class _DSAStyle(BoundaryStyle):
         self.layout, self.mode, self.use_local_output = layout.upper(), mode, use_local_output
         self.seq_dim = _SEQ_DIMS[self.layout]
         self.probe, self._table = probe, table
-        for name, (index, keyword) in places.items():
+        for name, (index, keyword) in specs.items():
             position = table[name].position if index == "auto" else index
             if position is not None and not (isinstance(position, int) and position >= 0):
                 raise UserError(f"{name}_index cannot be {index!r}. It is a position that counts from 0, or None.")
@@ -54,30 +54,38 @@ class _DSAStyle(BoundaryStyle):
     def _boundary(self, gather: Gather, roles: list[Role]) -> DSABoundary: ...
 
     def _install(self, module: Module, device_mesh: DeviceMesh, **handoffs: nn.Module | None) -> Module:
-        places = {
-            name: Place(getattr(self, f"{name}_index"), getattr(self, f"{name}_kwarg_name")) for name in self._table
+        specs = {
+            name: ArgumentSpec(getattr(self, f"{name}_index"), getattr(self, f"{name}_kwarg_name"))
+            for name in self._table
         }
         roles = [
-            make_role(name, place, self._table, self.seq_dim) for name, place in places.items() if place != (None, None)
+            make_role(name, spec, self._table, self.seq_dim) for name, spec in specs.items() if spec != (None, None)
         ]
         self._boundary(Gather(context_mesh(device_mesh), self.seq_dim), roles).install(module, handoffs, self.probe)
         return module
 
 
 class DSAIndexerContextParallel(_DSAStyle):
-    """Context parallelism for an indexer, `module(query, key, weights)`. The key is gathered.
+    """Makes an indexer, `module(query, key, weights)`, context-parallel. The key is gathered.
+
+    Each tensor of the call is a *role*, which the style finds by its keyword or else by its position. A role whose
+    position and keyword are both `None` is left alone. Shapes are those of `"BSND"`.
 
     Args:
-        layout: `"BSND"`, or `"TND"` for tensors without a batch dimension.
-        mode: Only `"colossal"`: queries stay on their rank, and keys are gathered.
-        use_local_output: Return plain tensors instead of DTensors.
-        <role>_index: The role's position in the module's call. A role with no position and no keyword is left alone.
-        <role>_kwarg_name: The role's keyword, which takes precedence.
-        probe: Whether the first call compares the module's sharded result with its whole result; or a function from a
-            short `SequenceLayout` to the module's other arguments for it, by name.
+        layout: `"BSND"` for tensors `[batch, tokens, heads, width]`, or `"TND"` for tensors without a batch dimension.
+        mode: Only `"colossal"` is supported: queries stay on their rank, and keys are gathered.
+        use_local_output: Whether to return plain tensors instead of DTensors.
+        query_index: The position of the indexer's query, `[B, S, I, D]`.
+        key_index: The position of the indexer's key, `[B, S, 1, D]`.
+        weights_index: The position of the head weights, `[B, S, I]`.
+        query_kwarg_name: The keyword of the query.
+        key_kwarg_name: The keyword of the key.
+        weights_kwarg_name: The keyword of the head weights.
+        probe: Whether the first call checks that the module gives the same result sharded and whole. It may also be a
+            function that takes a short `SequenceLayout`, and returns the module's other arguments for it, by name.
 
     Raises:
-        UserError: If an option has none of the values above.
+        UserError: If an option has an invalid value.
     """
 
     def __init__(
@@ -94,38 +102,51 @@ class DSAIndexerContextParallel(_DSAStyle):
         weights_kwarg_name: str | None = None,
         probe: ProbeOption = True,
     ) -> None:
-        places = {
+        specs = {
             "query": (query_index, query_kwarg_name),
             "key": (key_index, key_kwarg_name),
             "weights": (weights_index, weights_kwarg_name),
         }
-        super().__init__(INDEXER, places, layout, mode, use_local_output, probe)
+        super().__init__(INDEXER, specs, layout, mode, use_local_output, probe)
 
     def _boundary(self, gather: Gather, roles: list[Role]) -> DSABoundary:
         return DSABoundary(gather, roles, self.use_local_output)
 
 
 class DSASparseAttentionContextParallel(_DSAStyle):
-    """Context parallelism for attention, `module(query, key, value, topk, query_rope, key_rope)`.
+    """Makes attention, `module(query, key, value, topk, query_rope, key_rope)`, context-parallel.
 
     The key, the value and the rope key are gathered.
 
+    Each tensor of the call is a *role*, which the style finds by its keyword or else by its position. A role whose
+    position and keyword are both `None` is left alone. Shapes are those of `"BSND"`.
+
     Args:
-        layout: `"BSND"`, or `"TND"` for tensors without a batch dimension.
-        mode: Only `"colossal"`: queries stay on their rank, and keys are gathered.
-        use_local_output: Return plain tensors instead of DTensors.
+        layout: `"BSND"` for tensors `[batch, tokens, heads, width]`, or `"TND"` for tensors without a batch dimension.
+        mode: Only `"colossal"` is supported: queries stay on their rank, and keys are gathered.
+        use_local_output: Whether to return plain tensors instead of DTensors.
         shared_replicate_cache: The layer's cache, through which the loss reuses these gathers.
-        share_key_value: Declares key and value equal, so that one buffer serves both.
-        <role>_index: The role's position in the module's call. A role with no position and no keyword is left alone.
-        <role>_kwarg_name: The role's keyword, which takes precedence.
-        probe: Whether the first call compares the module's sharded result with its whole result; or a function from a
-            short `SequenceLayout` to the module's other arguments for it, by name.
+        share_key_value: Whether the key and the value are equal, so that one buffer serves both. It needs a cache.
+        query_index: The position of the query, `[B, S, N, D]`.
+        key_index: The position of the key, `[B, S, G, D]`.
+        value_index: The position of the value, `[B, S, G, V]`.
+        topk_index: The position of the top-k indices, `[B, S, 1, topk]`.
+        query_rope_index: The position of the rope query, `[B, S, N, R]`.
+        key_rope_index: The position of the rope key, `[B, S, G, R]`.
+        query_kwarg_name: The keyword of the query.
+        key_kwarg_name: The keyword of the key.
+        value_kwarg_name: The keyword of the value.
+        topk_kwarg_name: The keyword of the top-k indices.
+        query_rope_kwarg_name: The keyword of the rope query.
+        key_rope_kwarg_name: The keyword of the rope key.
+        probe: Whether the first call checks that the module gives the same result sharded and whole. It may also be a
+            function that takes a short `SequenceLayout`, and returns the module's other arguments for it, by name.
 
     Raises:
-        UserError: If an option has none of the values above, or `share_key_value` has no cache.
+        UserError: If an option has an invalid value, or `share_key_value` is set without a cache.
     """
 
-    shown = (*_DSAStyle.shown, "share_key_value")
+    repr_options = (*_DSAStyle.repr_options, "share_key_value")
 
     def __init__(
         self,
@@ -149,7 +170,7 @@ class DSASparseAttentionContextParallel(_DSAStyle):
         key_rope_kwarg_name: str | None = "key_rope",
         probe: ProbeOption = True,
     ) -> None:
-        places = {
+        specs = {
             "query": (query_index, query_kwarg_name),
             "key": (key_index, key_kwarg_name),
             "value": (value_index, value_kwarg_name),
@@ -157,7 +178,7 @@ class DSASparseAttentionContextParallel(_DSAStyle):
             "query_rope": (query_rope_index, query_rope_kwarg_name),
             "key_rope": (key_rope_index, key_rope_kwarg_name),
         }
-        super().__init__(ATTENTION, places, layout, mode, use_local_output, probe)
+        super().__init__(ATTENTION, specs, layout, mode, use_local_output, probe)
         if share_key_value and shared_replicate_cache is None:
             raise UserError("share_key_value=True needs shared_replicate_cache=DSASequenceReplicateCache().")
         self.shared_replicate_cache, self.share_key_value = shared_replicate_cache, share_key_value
@@ -169,29 +190,54 @@ class DSASparseAttentionContextParallel(_DSAStyle):
 
 
 class DSAIndexerLossContextParallel(_DSAStyle):
-    """Context parallelism for a module with the arguments of `sparse_indexer_loss` or `dense_indexer_loss`.
+    """Makes a module with the arguments of `sparse_indexer_loss` or `dense_indexer_loss` context-parallel.
 
     The key, the index key and the rope key are gathered. The module returns a loss that is summed over its queries:
     alone, as `(loss, ...)`, or as `(d_query_index, d_key_index, d_weights, loss, ...)`. With local outputs, the loss is
-    the total over ranks, and `d_key_index` is summed over them and cut to this rank's shard.
+    the total over the ranks, and `d_key_index` is summed over them and cut to this rank's shard.
+
+    Each tensor of the call is a *role*, which the style finds by its keyword or else by its position. A role whose
+    position and keyword are both `None` is left alone. Shapes are those of `"BSND"`. A position of `"auto"` means the
+    role's position in the operator of `loss_variant`.
 
     Args:
-        layout: `"BSND"`, or `"TND"` for tensors without a batch dimension.
-        mode: Only `"colossal"`: queries stay on their rank, and keys are gathered.
-        use_local_output: Return plain tensors instead of DTensors.
+        layout: `"BSND"` for tensors `[batch, tokens, heads, width]`, or `"TND"` for tensors without a batch dimension.
+        mode: Only `"colossal"` is supported: queries stay on their rank, and keys are gathered.
+        use_local_output: Whether to return plain tensors instead of DTensors.
         loss_variant: `"sparse"` or `"dense"`, for the operator whose arguments the module takes.
         shared_replicate_cache: The layer's cache, which holds attention's gathers.
-        <role>_index: The role's position in the module's call. A role with no position and no keyword is left alone.
-            `"auto"` means its position in the operator of `loss_variant`.
-        <role>_kwarg_name: The role's keyword, which takes precedence.
-        probe: Whether the first call compares the module's sharded result with its whole result; or a function from a
-            short `SequenceLayout` to the module's other arguments for it, by name.
+        query_index: The position of attention's query, `[B, S, N, D]`.
+        key_index: The position of attention's key, `[B, S, G, D]`.
+        query_indexer_index: The position of the indexer's query, `[B, S, I, D]`.
+        key_indexer_index: The position of the indexer's key, `[B, S, 1, D]`.
+        weights_index: The position of the indexer's head weights, `[B, S, I]`.
+        topk_index: The position of the top-k indices, `[B, S, 1, topk]`. Only the sparse loss has them.
+        softmax_max_index: The position of attention's row maxima, `[B, G, S, N / G]`.
+        softmax_sum_index: The position of attention's row sums, `[B, G, S, N / G]`.
+        softmax_max_indexer_index: The position of the indexer's row maxima. Only the dense loss has them.
+        softmax_sum_indexer_index: The position of the indexer's row sums. Only the dense loss has them.
+        query_rope_index: The position of the rope query, `[B, S, N, R]`.
+        key_rope_index: The position of the rope key, `[B, S, G, R]`.
+        query_kwarg_name: The keyword of attention's query.
+        key_kwarg_name: The keyword of attention's key.
+        query_indexer_kwarg_name: The keyword of the indexer's query.
+        key_indexer_kwarg_name: The keyword of the indexer's key.
+        weights_kwarg_name: The keyword of the head weights.
+        topk_kwarg_name: The keyword of the top-k indices.
+        softmax_max_kwarg_name: The keyword of attention's row maxima.
+        softmax_sum_kwarg_name: The keyword of attention's row sums.
+        softmax_max_indexer_kwarg_name: The keyword of the indexer's row maxima.
+        softmax_sum_indexer_kwarg_name: The keyword of the indexer's row sums.
+        query_rope_kwarg_name: The keyword of the rope query.
+        key_rope_kwarg_name: The keyword of the rope key.
+        probe: Whether the first call checks that the module gives the same result sharded and whole. It may also be a
+            function that takes a short `SequenceLayout`, and returns the module's other arguments for it, by name.
 
     Raises:
-        UserError: If an option has none of the values above.
+        UserError: If an option has an invalid value.
     """
 
-    shown = (*_DSAStyle.shown, "loss_variant")
+    repr_options = (*_DSAStyle.repr_options, "loss_variant")
 
     def __init__(
         self,
@@ -230,7 +276,7 @@ class DSAIndexerLossContextParallel(_DSAStyle):
         if loss_variant.lower() not in LOSSES:
             raise UserError(f"loss_variant must be {' or '.join(LOSSES)}, not {loss_variant!r}.")
         self.loss_variant, self.shared_replicate_cache = loss_variant.lower(), shared_replicate_cache
-        places: dict[str, tuple[int | Literal["auto"] | None, str | None]] = {
+        specs: dict[str, tuple[int | Literal["auto"] | None, str | None]] = {
             "query": (query_index, query_kwarg_name),
             "key": (key_index, key_kwarg_name),
             "query_indexer": (query_indexer_index, query_indexer_kwarg_name),
@@ -244,7 +290,7 @@ class DSAIndexerLossContextParallel(_DSAStyle):
             "query_rope": (query_rope_index, query_rope_kwarg_name),
             "key_rope": (key_rope_index, key_rope_kwarg_name),
         }
-        super().__init__(LOSSES[self.loss_variant], places, layout, mode, use_local_output, probe)
+        super().__init__(LOSSES[self.loss_variant], specs, layout, mode, use_local_output, probe)
         self.stats_seq_dim = self.seq_dim + 1
         """The dimension of the tokens in the softmax statistics."""
 
@@ -253,27 +299,35 @@ class DSAIndexerLossContextParallel(_DSAStyle):
 
 
 class AsyncDSAIndexerContextParallel(DSAIndexerContextParallel):
-    """The gather starts when the handoff, the module that produces the key, returns."""
+    """A `DSAIndexerContextParallel` whose gather overlaps with compute.
+
+    It takes the same options. Each gather starts when its *handoff* returns, which is the module that produces the
+    tensor. Roles and styles that name the same handoff share one gather.
+    """
 
     def apply(self, module: Module, device_mesh: DeviceMesh, *, key_handoff: nn.Module | None = None) -> Module:
-        """Register the hooks on `module` and on its handoffs.
+        """Register the style's hooks on a module and on its handoffs. Every rank of the mesh must make this call.
 
         Args:
             module: The module to style.
-            device_mesh: The CP mesh. One of several dimensions means its `"cp"` dimension, or else all its ranks.
+            device_mesh: The CP mesh. If it has several dimensions, its `"cp"` dimension is used, or else all its ranks.
             key_handoff: The module that produces the key. Without one, the gather starts at `module`.
 
         Returns:
             `module`.
 
         Raises:
-            UserError: If the module has a style already, or a handoff is no module.
+            UserError: If the module has a style already, or a handoff is not a module.
         """
         return self._install(module, device_mesh, key=key_handoff)
 
 
 class AsyncDSASparseAttentionContextParallel(DSASparseAttentionContextParallel):
-    """Each gather starts when its handoff returns. Roles and styles that name one handoff share one gather."""
+    """A `DSASparseAttentionContextParallel` whose gathers overlap with compute.
+
+    It takes the same options. Each gather starts when its *handoff* returns, which is the module that produces the
+    tensor. Roles and styles that name the same handoff share one gather.
+    """
 
     def apply(
         self,
@@ -284,26 +338,30 @@ class AsyncDSASparseAttentionContextParallel(DSASparseAttentionContextParallel):
         value_handoff: nn.Module | None = None,
         key_rope_handoff: nn.Module | None = None,
     ) -> Module:
-        """Register the hooks on `module` and on its handoffs.
+        """Register the style's hooks on a module and on its handoffs. Every rank of the mesh must make this call.
 
         Args:
             module: The module to style.
-            device_mesh: The CP mesh. One of several dimensions means its `"cp"` dimension, or else all its ranks.
+            device_mesh: The CP mesh. If it has several dimensions, its `"cp"` dimension is used, or else all its ranks.
             key_handoff: The module that produces the key. Without one, the gather starts at `module`.
-            value_handoff: The same for the value.
-            key_rope_handoff: The same for the rope key.
+            value_handoff: The module that produces the value.
+            key_rope_handoff: The module that produces the rope key.
 
         Returns:
             `module`.
 
         Raises:
-            UserError: If the module has a style already, or a handoff is no module.
+            UserError: If the module has a style already, or a handoff is not a module.
         """
         return self._install(module, device_mesh, key=key_handoff, value=value_handoff, key_rope=key_rope_handoff)
 
 
 class AsyncDSAIndexerLossContextParallel(DSAIndexerLossContextParallel):
-    """Each gather starts when its handoff returns. Roles and styles that name one handoff share one gather."""
+    """A `DSAIndexerLossContextParallel` whose gathers overlap with compute.
+
+    It takes the same options. Each gather starts when its *handoff* returns, which is the module that produces the
+    tensor. Roles and styles that name the same handoff share one gather.
+    """
 
     def apply(
         self,
@@ -314,20 +372,20 @@ class AsyncDSAIndexerLossContextParallel(DSAIndexerLossContextParallel):
         key_indexer_handoff: nn.Module | None = None,
         key_rope_handoff: nn.Module | None = None,
     ) -> Module:
-        """Register the hooks on `module` and on its handoffs.
+        """Register the style's hooks on a module and on its handoffs. Every rank of the mesh must make this call.
 
         Args:
             module: The module to style.
-            device_mesh: The CP mesh. One of several dimensions means its `"cp"` dimension, or else all its ranks.
+            device_mesh: The CP mesh. If it has several dimensions, its `"cp"` dimension is used, or else all its ranks.
             key_handoff: The module that produces the key. Without one, the gather starts at `module`.
-            key_indexer_handoff: The same for the index key.
-            key_rope_handoff: The same for the rope key.
+            key_indexer_handoff: The module that produces the index key.
+            key_rope_handoff: The module that produces the rope key.
 
         Returns:
             `module`.
 
         Raises:
-            UserError: If the module has a style already, or a handoff is no module.
+            UserError: If the module has a style already, or a handoff is not a module.
         """
         return self._install(
             module, device_mesh, key=key_handoff, key_indexer=key_indexer_handoff, key_rope=key_rope_handoff

@@ -14,33 +14,39 @@ from .patterns import KeyPattern, PatternPlans
 from .windowed import ENTRIES, WINDOW, ZERO_ROW
 
 
-class Arriving(Protocol):
-    """Keys on their way."""
+class PendingKeys(Protocol):
+    """A fetch of keys that has been started."""
 
     def wait(self) -> Sequence[Tensor]:
-        """Later calls return the same tensors."""
+        """Wait for the keys, and return them. Later calls return the same tensors."""
 
 
 class SeenKeys(NamedTuple):
     """The part of the fetched keys that some of a rank's queries see."""
 
     runs: tuple[slice, ...]
-    """Of fetched rows. The first holds those that an indexer selects from."""
+    """Slices of the fetched rows. The first holds the rows that an indexer selects from."""
     ranges: Tensor
     """The queries' key ranges, if the runs are laid end to end."""
 
 
 def _seen(ranges: Tensor, first_row: int = 0) -> tuple[slice, Tensor]:
-    """The rows that `ranges` span, and the ranges if those rows begin at `first_row`."""
+    """Return the rows that `ranges` span, and the ranges renumbered so that those rows begin at `first_row`."""
     start, stop = map(int, ranges.aminmax())
     return slice(start, stop), ranges + (first_row - start)
 
 
 class VisibleKeys:
-    """What `context_parallel_attention` fetches for one layout. Get it from `visible_keys`."""
+    """Describes the keys that `context_parallel_attention` fetches for one layout. Get it from `visible_keys`.
+
+    Args:
+        layout: Which tokens this rank holds.
+        plan: The plan that fetches the keys.
+        ranges: int32 `[S, 2]`: the keys `[start, end)` of the whole sequence that each query sees.
+    """
 
     plan: FetchPlan
-    """Of the keys that an indexer selects from."""
+    """The plan that fetches the keys that an indexer selects from."""
     key_ranges: Tensor
     """int32 `[S, 2]`, on the host: the fetched rows `[start, end)` that each query sees."""
 
@@ -54,30 +60,72 @@ class VisibleKeys:
         self._length = layout.length
 
     def start(self, shards: Sequence[Tensor]) -> Pending:
-        """Begin to fetch the visible rows of tensors `[B, S, ...]`."""
+        """Start to fetch the visible rows of some tensors.
+
+        Args:
+            shards: This rank's rows, each `[B, S, ...]`.
+
+        Returns:
+            A `Pending`, whose `wait()` returns tensors `[B, T, ...]`.
+        """
         return start_fetch(shards, self.plan, self._mesh, dim=1)
 
-    def start_keys(self, shards: Sequence[Tensor]) -> Arriving:
-        """Begin to fetch what attention reads, from the result of `AttentionSteps.keys`."""
+    def start_keys(self, shards: Sequence[Tensor]) -> PendingKeys:
+        """Start to fetch what attention reads.
+
+        Args:
+            shards: The result of `AttentionSteps.keys`.
+
+        Returns:
+            An object whose `wait()` returns the `keys` that `Queries` take.
+        """
         return self.start(shards)
 
     def seen_by(self, queries: slice) -> SeenKeys:
-        """What a run of this rank's queries, of at least one, needs of the fetched keys."""
+        """Find the part of the fetched keys that some of this rank's queries see.
+
+        Args:
+            queries: A non-empty slice of this rank's queries.
+
+        Returns:
+            `runs`, which are slices of the fetched rows, and the queries' `ranges` if those runs are concatenated.
+        """
         run, ranges = _seen(self.key_ranges[queries])
         return SeenKeys((run,), ranges)
 
     def sum_to_shard(self, gradient: Tensor) -> Tensor:
-        """From the gradient of the fetched rows to this rank's shard of its sum over the ranks."""
+        """Sum a gradient of the fetched rows over the ranks. Every rank must make this call.
+
+        Args:
+            gradient: `[B, T, ...]`.
+
+        Returns:
+            The sum for this rank's own rows, `[B, S, ...]`.
+        """
         return sum_fetched(gradient, self.plan, self._mesh, dim=1)
 
     def to_positions(self, indices: Tensor) -> Tensor:
-        """Turn top-k indices `[B, S, 1, topk]` from fetched rows into positions in the whole sequence."""
+        """Convert top-k indices from rows of the fetched keys to positions in the whole sequence.
+
+        Args:
+            indices: int32 `[B, S, 1, topk]`. Negative values stay as they are.
+
+        Returns:
+            The positions, in the same shape.
+        """
         if not self._is_shifted:
             return indices
         return torch.where(indices < 0, indices, indices + self._shifts_for(indices))
 
     def to_rows(self, indices: Tensor) -> Tensor:
-        """The reverse of `to_positions`. A key that its query does not see stays outside the query's range."""
+        """Convert top-k indices from positions in the whole sequence to rows of the fetched keys.
+
+        Args:
+            indices: int32 `[B, S, 1, topk]`. Negative values stay as they are.
+
+        Returns:
+            The rows, in the same shape. A key that its query does not see stays outside the query's range.
+        """
         if not self._is_shifted:
             return indices
         rows = indices - self._shifts_for(indices)
@@ -103,21 +151,21 @@ class WindowedKeys(VisibleKeys):
         window = self.plans.window.renumber(rank, self.plans.window_ranges(rank)) + zero_row + 1
         self.key_ranges = torch.cat([self.key_ranges, window, window.new_full((len(window), 1), zero_row)], 1)
         rows, self._positions = self.plans.groups(rank)
-        # A token has a row for each entry that pools it, and the place in the group says which.
+        # A token has a row for each entry that pools it. Its position in the span says which row to take.
         self._group_rows = rows * (1 + pattern.overlap) + torch.arange(pattern.span, device="cpu") // max(
             1, pattern.rate
         )
         self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def start_pooling(self, rows: Tensor, pool: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Tensor]:
-        """Begin to fetch the halo of `CompressorSteps.entry_rows`. The result waits, and returns the own entries."""
+        """Start to fetch the halo of `rows`. Return a function that waits for it and pools this rank's entries."""
         if rows.ndim != 4 or rows.shape[2] != 1 + self.pattern.overlap:
             raise UserError(f"Rows to be pooled must be [B, S, {1 + self.pattern.overlap}, W], not {list(rows.shape)}.")
         pending, device = start_fetch([rows], self.plans.halo, self._mesh, dim=1), rows.device
         if device not in self._on_device:
             with torch.inference_mode(False):  # a later call with this layout may save them for backward
-                rows_there = to_device(self._group_rows.flatten().clone(), device)
-                self._on_device[device] = rows_there, to_device(self._positions.clone(), device)
+                device_rows = to_device(self._group_rows.flatten().clone(), device)
+                self._on_device[device] = device_rows, to_device(self._positions.clone(), device)
         group_rows, positions = self._on_device[device]
 
         def pooled() -> Tensor:
@@ -126,17 +174,17 @@ class WindowedKeys(VisibleKeys):
 
         return pooled
 
-    def start_keys(self, shards: Sequence[Tensor]) -> Arriving:
-        """Begin to fetch the table, from this rank's part of the window's key, and from any entries."""
+    def start_keys(self, shards: Sequence[Tensor]) -> PendingKeys:
+        """Start to fetch the table, from this rank's shard of the window's key and from its entries, if any."""
         if len(shards) != 1 + bool(self.pattern.rate):
             raise UserError(
                 f"For {self.pattern}, keys() returns one tensor, and a layer with entries has CompressorSteps."
             )
         window = start_fetch(shards[:1], self.plans.window, self._mesh, dim=1)
-        return _Table(window, self.start(shards[1:]) if self.pattern.rate else None)
+        return _PendingTable(window, self.start(shards[1:]) if self.pattern.rate else None)
 
     def seen_by(self, queries: slice) -> SeenKeys:
-        """The runs make up a smaller table of the same form."""
+        """Find the rows that these queries see. Concatenated, the runs form a smaller table of the same structure."""
         ranges = self.key_ranges[queries]
         entries, entry_ranges = _seen(ranges[:, ENTRIES])
         count, zero_row = entries.stop - entries.start, int(ranges[0, ZERO_ROW])
@@ -145,8 +193,8 @@ class WindowedKeys(VisibleKeys):
         return SeenKeys((entries, slice(zero_row, zero_row + 1), window), ranges)
 
 
-class _Table:
-    """Two fetches rather than one, since only that of the entries should ever become an all-gather."""
+class _PendingTable:
+    """A table from two fetches. They are separate, because only that of the entries should become an all-gather."""
 
     def __init__(self, window: Pending, entries: Pending | None) -> None:
         self._window, self._entries = window, entries
@@ -162,7 +210,7 @@ class _Table:
         return [self._tables[has_graph]]
 
 
-_KNOWN: WeakKeyDictionary[SequenceLayout, dict[KeyPattern | None, VisibleKeys]] = WeakKeyDictionary()
+_VISIBLE_KEYS: WeakKeyDictionary[SequenceLayout, dict[KeyPattern | None, VisibleKeys]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -176,11 +224,11 @@ def visible_keys(layout: SequenceLayout, pattern: KeyPattern | None = None) -> V
     Returns:
         The fetch's plan, and the queries' key ranges in the fetched rows.
     """
-    known = _KNOWN.setdefault(layout, {})
-    if pattern not in known:
-        known[pattern] = (
+    cache = _VISIBLE_KEYS.setdefault(layout, {})
+    if pattern not in cache:
+        cache[pattern] = (
             VisibleKeys(layout, FetchPlan.visible(layout.assignment), layout.key_ranges)
             if pattern is None
             else WindowedKeys(layout, pattern)
         )
-    return known[pattern]
+    return cache[pattern]

@@ -3,8 +3,8 @@
 The fetched keys are one table `[B, T, 1, D]`, which is also the values: the entries, a row of zeros, and the window's
 tokens. `key_ranges` has five columns, all rows of that table: a query's entries, its window, and the row of zeros.
 
-As a rule one sparse kernel attends to all three, also where no indexer selects: it is the kernel that is fast for many
-heads on one wide key, and it leaves one output. Only very many entries go to the dense kernel, which needs no indices.
+Normally one sparse kernel attends to all three, even if no indexer selects. That kernel is fast for many heads on one
+wide key, and saves only one output. The dense kernel is used only if the entries are too many to list as indices.
 """
 
 from collections.abc import Sequence
@@ -25,19 +25,24 @@ from .queries import IndexOperands, SoftmaxStats
 ENTRIES, WINDOW, ZERO_ROW = slice(0, 2), slice(2, 4), slice(4, 5)
 """The columns of `key_ranges`."""
 SINK_CHANNELS = 16
-"""Two would do, but a GPU loads only rows that are so aligned at full speed."""
+"""The channels that are appended for the sink. Two would be enough, but a GPU loads aligned rows faster."""
 _QUERY_BYTES_AN_INDEX = 8
-"""So that the indices of all visible entries take at most half as much memory as the queries."""
+"""Entries are listed only if a query has this many bytes for each int32 index: twice the indices' memory."""
 
 
 class WindowedQueries(NamedTuple):
-    """Attention with one softmax over a window, entries and a sink. An indexer selects among the entries."""
+    """The `Queries` of a layer with a `KeyPattern`: one softmax over a window, compressed entries and a sink.
+
+    An indexer selects among the entries. The methods take `keys` and `key_ranges` as `visible_keys(layout, pattern)`
+    provides them: one table `[B, T, 1, D]` that is both key and value, and ranges `[S, 5]`.
+    """
 
     query: Tensor
-    """`[B, S, N, D]`, after RoPE."""
+    """The query, `[B, S, N, D]`, after RoPE."""
     sinks: Tensor
     """`[N]`: each head's logit for a key without a value. It is not scaled."""
     scale: float
+    """The factor on the logits."""
 
     def attend(
         self,
@@ -48,19 +53,20 @@ class WindowedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
+        """Attend to the window, the sink, and the selected or else all visible entries. See `Queries.attend`."""
         if topk_indices is not None and check_indices:
             start, end = to_device(key_ranges, topk_indices.device)[None, :, None, ENTRIES].chunk(2, -1)
             is_seen = (topk_indices >= start) & (topk_indices < end)
             require(is_seen | (topk_indices < 0), "topk_indices names an entry that its query does not see.")
-        if (chosen := self._chosen(topk_indices, key_ranges)) is None:
+        if (entry_indices := self._entry_indices(topk_indices, key_ranges)) is None:
             return self._attend_densely(keys[0], key_ranges)
         check_indices = check_indices and topk_indices is not None
-        return self._attend_sparsely(keys[0], chosen, key_ranges, with_target, check_indices)
+        return self._attend_sparsely(keys[0], entry_indices, key_ranges, with_target, check_indices)
 
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Of the entries alone."""
+        """Compute the statistics of the entries alone. See `Queries.softmax_stats`."""
         tensors, ranges = (self.query, keys[0], keys[0]), key_ranges[:, ENTRIES]
         if topk_indices is None:
             return SoftmaxStats(*kernels.dense_attention(*tensors, scale=self.scale, key_ranges=ranges)[1:])
@@ -79,9 +85,12 @@ class WindowedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
-        """The target sums the heads' probabilities, whose denominators hold the window and the sink."""
+        """Compute the loss over the entries. See `Queries.indexer_loss`.
+
+        The target sums the heads' probabilities, whose denominators include the window and the sink.
+        """
         tensors, ranges = (self.query, keys[0][:, : index.key.shape[1]], *index), key_ranges[:, ENTRIES]
-        if (chosen := self._chosen(topk_indices, key_ranges)) is None:
+        if (entry_indices := self._entry_indices(topk_indices, key_ranges)) is None:
             index_stats = kernels.indexer_softmax_stats(*index, key_ranges=ranges)
             return kernels.dense_indexer_loss(
                 *tensors, *stats[:2], *index_stats, self.scale, key_ranges=ranges, head_weights=stats.head_weights
@@ -93,20 +102,20 @@ class WindowedQueries(NamedTuple):
         total = target.sum(-1, keepdim=True)
         target = target / total.masked_fill_(total == 0, 1)  # a query without entries adds nothing
         return kernels.sparse_indexer_loss(
-            *tensors, chosen, *stats[:2], scale=self.scale, target=target, check_indices=False
+            *tensors, entry_indices, *stats[:2], scale=self.scale, target=target, check_indices=False
         )
 
-    def _chosen(self, topk_indices: Tensor | None, key_ranges: Tensor) -> Tensor | None:
-        """The selection. Without one, all visible entries if they are few enough to list."""
+    def _entry_indices(self, topk_indices: Tensor | None, key_ranges: Tensor) -> Tensor | None:
+        """Return the selection. Without one, list all visible entries, or return `None` if they are too many."""
         if topk_indices is not None:
             return topk_indices
         ranges, query_bytes = key_ranges[:, ENTRIES], self.query.shape[2:].numel() * self.query.itemsize
-        return self._listed(ranges) if listed_entries(_longest(ranges), query_bytes) else None
+        return self._list_rows(ranges) if listed_entries(_longest(ranges), query_bytes) else None
 
-    def _listed(self, ranges: Tensor) -> Tensor:
-        """All rows of these ranges, as indices `[B, S, 1, slots]`."""
+    def _list_rows(self, ranges: Tensor) -> Tensor:
+        """Return all rows of these ranges as indices `[B, S, 1, count]`."""
         start, end = to_device(ranges, self.query.device)[None, :, None].chunk(2, -1)
-        rows = start + torch.arange(_slots(_longest(ranges)), dtype=start.dtype, device=start.device)
+        rows = start + torch.arange(_padded_count(_longest(ranges)), dtype=start.dtype, device=start.device)
         return rows.masked_fill_(rows >= end, -1).expand(len(self.query), -1, -1, -1)
 
     def _attend_densely(self, table: Tensor, key_ranges: Tensor) -> tuple[Tensor, SoftmaxStats]:
@@ -116,32 +125,37 @@ class WindowedQueries(NamedTuple):
                 self.query, table, table, scale=self.scale, key_ranges=ranges, return_lse=True
             )
 
-        near, _, _, near_lse = attend(WINDOW)
-        far, row_max, row_sum, far_lse = attend(ENTRIES)
-        merged = merge_attention([near, far], [near_lse, far_lse], self.sinks)
-        return merged.output, SoftmaxStats(row_max, row_sum, head_weights=merged.head_weights(far_lse))
+        window_output, _, _, window_lse = attend(WINDOW)
+        entry_output, row_max, row_sum, entry_lse = attend(ENTRIES)
+        merged = merge_attention([window_output, entry_output], [window_lse, entry_lse], self.sinks)
+        return merged.output, SoftmaxStats(row_max, row_sum, head_weights=merged.head_weights(entry_lse))
 
     def _attend_sparsely(
-        self, table: Tensor, chosen: Tensor, key_ranges: Tensor, with_target: bool, check_indices: bool
+        self, table: Tensor, entry_indices: Tensor, key_ranges: Tensor, with_target: bool, check_indices: bool
     ) -> tuple[Tensor, SoftmaxStats]:
-        """One kernel sees all three, so that there is one output, and the target has the right denominators."""
-        zero_row, recent = int(key_ranges[0, ZERO_ROW]) if len(key_ranges) else 0, self._listed(key_ranges[:, WINDOW])
-        slots = torch.cat([torch.full_like(recent[..., :1], zero_row), recent, chosen], -1)
+        """Attend to sink, window and entries in one kernel, so that the target has the right denominators."""
+        zero_row, window_indices = (
+            int(key_ranges[0, ZERO_ROW]) if len(key_ranges) else 0,
+            self._list_rows(key_ranges[:, WINDOW]),
+        )
+        indices = torch.cat([torch.full_like(window_indices[..., :1], zero_row), window_indices, entry_indices], -1)
         output, row_max, row_sum, *target = kernels.sparse_attention(
             self.query,
             table,
             table,
-            slots,
+            indices,
             *self._sink_channels(table, zero_row),
             scale=self.scale,
             return_target=with_target,
             check_indices=check_indices,
         )
-        return output, SoftmaxStats(row_max, row_sum, target[0][..., 1 + recent.shape[-1] :] if target else None)
+        return output, SoftmaxStats(
+            row_max, row_sum, target[0][..., 1 + window_indices.shape[-1] :] if target else None
+        )
 
     def _sink_channels(self, table: Tensor, zero_row: int) -> tuple[Tensor, Tensor]:
-        """More channels of the query and the key, which give the row of zeros the sink's logit, and no other any."""
-        # Expanded before it is rounded, so that the tokens' gradients are summed in fp32.
+        """Return extra query and key channels that give the row of zeros the sink's logit, and other rows 0."""
+        # Expand before the downcast, so that the tokens' gradients are summed in fp32.
         exact = (self.sinks.to(wide_dtype(table)) / self.scale).expand(self.query.shape[:3])
         rounded = exact.to(table.dtype)
         residual = (exact - rounded).detach().to(table.dtype)
@@ -151,14 +165,14 @@ class WindowedQueries(NamedTuple):
 
 
 def listed_entries(entries: int, query_bytes: int) -> int:
-    """How many indices a query gets for so many visible entries, or 0 if they are too many to list."""
-    return _slots(entries) if _slots(entries) * _QUERY_BYTES_AN_INDEX <= query_bytes else 0
+    """Return how many indices a query gets for this many visible entries, or 0 if they are too many to list."""
+    return _padded_count(entries) if _padded_count(entries) * _QUERY_BYTES_AN_INDEX <= query_bytes else 0
 
 
 def _longest(ranges: Tensor) -> int:
     return int(ranges.diff().max()) if len(ranges) else 0
 
 
-def _slots(rows: int) -> int:
-    """Enough for so many rows. Each number makes a kind of call that is checked once, so it is a power of two."""
+def _padded_count(rows: int) -> int:
+    """Round `rows` up to a power of two, because the kernels check each new number of indices once."""
     return 1 << max(0, rows - 1).bit_length()
