@@ -1,4 +1,4 @@
-"""Which part of a sharded tensor each rank holds, worked out without asking the ranks."""
+"""Compute which part of a sharded tensor each rank holds, without communication."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ Box = tuple[range, ...]
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
-    """How a tensor lies on the ranks. Those that are sharded alike share one instance, which caches can key on."""
+    """Says how a tensor is distributed. Tensors that are sharded alike share one instance, which caches can key on."""
 
     own: Box
     """This rank's part, which may be empty."""
@@ -25,46 +25,49 @@ class Boxes:
     """For each whole copy of the tensor, the parts that are not empty, by global rank."""
 
 
-_KNOWN: WeakKeyDictionary[DeviceMesh, dict[object, Boxes]] = WeakKeyDictionary()
+_BOXES: WeakKeyDictionary[DeviceMesh, dict[object, Boxes]] = WeakKeyDictionary()
 
 
 def boxes_of(tensor: Tensor) -> Boxes:
     """Find every rank's part of a tensor.
 
     Args:
-        tensor: One that `fully_shard` has sharded, or a plain one, for which the first rank stands for all.
+        tensor: A tensor that `fully_shard` has sharded, or a plain one, which counts as the first rank's.
 
     Returns:
         The parts.
+
+    Raises:
+        RuntimeError: If this rank's shard does not have the size that its placements imply.
     """
     if not isinstance(tensor, DTensor):
         whole = tuple(map(range, tensor.shape))
         return Boxes(whole, [{0: whole}])
-    known = _KNOWN.setdefault(tensor.device_mesh, {})
+    cache = _BOXES.setdefault(tensor.device_mesh, {})
     dims = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
-    if (key := (tensor.shape, dims)) not in known:
-        known[key] = _cut(tensor.shape, dims, tensor.device_mesh)
-    local, sizes = local_part(tensor), tuple(map(len, known[key].own))
-    if local.shape != sizes and (local.numel() or all(sizes)):  # a save would be wrong without a sign
+    if (key := (tensor.shape, dims)) not in cache:
+        cache[key] = _compute_boxes(tensor.shape, dims, tensor.device_mesh)
+    local, sizes = local_part(tensor), tuple(map(len, cache[key].own))
+    if local.shape != sizes and (local.numel() or all(sizes)):  # a checkpoint would be silently wrong
         raise RuntimeError(f"A shard of {tensor.placements} has the shape {local.shape}, where {sizes} is expected.")
-    return known[key]
+    return cache[key]
 
 
-def _cut(shape: Size, dims: tuple[int | None, ...], mesh: DeviceMesh) -> Boxes:
-    """`dims` has, for each dimension of the mesh, the tensor's dimension that it shards."""
+def _compute_boxes(shape: Size, dims: tuple[int | None, ...], mesh: DeviceMesh) -> Boxes:
+    """Compute every rank's part. `dims` has, for each dimension of the mesh, the tensor dimension that it shards."""
     grid, replicas = mesh.mesh, defaultdict[object, dict[int, Box]](dict)
 
     def box(coordinate: tuple[int, ...]) -> Box:
         held = list(map(range, shape))
-        # From the last mesh dimension: FSDP cuts what expert parallelism has left to a rank.
-        for dim, place, ranks in reversed(list(zip(dims, coordinate, grid.shape, strict=True))):
+        # Start from the last mesh dimension, because FSDP shards the part that expert parallelism has left to a rank.
+        for dim, index, ranks in reversed(list(zip(dims, coordinate, grid.shape, strict=True))):
             if dim is not None:
                 size = -(-len(held[dim]) // ranks)
-                held[dim] = held[dim][place * size : (place + 1) * size]
+                held[dim] = held[dim][index * size : (index + 1) * size]
         return tuple(held)
 
     for rank, coordinate in zip(grid.flatten().tolist(), product(*map(range, grid.shape)), strict=True):
-        replica = replicas[tuple(place for dim, place in zip(dims, coordinate, strict=True) if dim is None)]
+        replica = replicas[tuple(index for dim, index in zip(dims, coordinate, strict=True) if dim is None)]
         if all(held := box(coordinate)):
             replica[rank] = held
     return Boxes(box(tuple(mesh.get_coordinate() or ())), list(replicas.values()))

@@ -1,4 +1,4 @@
-"""Repairs to FSDP2's defaults. Every use of its private attributes is in this file."""
+"""Patches to FSDP2's behaviour. Every use of its private attributes is in this file."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -13,17 +13,24 @@ from torch.distributed.tensor import DTensor
 
 from longshard.collectives import in_backward
 
+from .locations import ParamLocation
 from .main_grad import set_main_grad
-from .owners import Place
 from .tensors import local_part
 from .torch_private import sharded_like
-from .unused import note_use
+from .unused import record_use
 
 Result = TypeVar("Result")
 
 
-def adjust(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collection[Place]) -> None:
-    """For a unit that FSDP2 has just been applied to."""
+def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collection[ParamLocation]) -> None:
+    """Patch a unit that FSDP2 has just been applied to.
+
+    Args:
+        modules: The unit's modules.
+        sums: Whether gradients are summed over the ranks, and not averaged.
+        main_grad: Whether gradients accumulate in `main_grad`.
+        plain: The parameters that forward must see as plain tensors, although they have a source layout.
+    """
     unit = next(module for module in modules if isinstance(module, FSDPModule))
     if sums:
         unit.set_gradient_divide_factor(1.0)
@@ -31,7 +38,7 @@ def adjust(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collect
     if (group := param_group(unit)) is None:
         return
     _reduce_unused_parameters(unit, group)
-    _note_uses(group)
+    _record_uses(group)
     _gather_outside_inference_mode(group)
     _gather_as_plain(group, plain)
     if main_grad:
@@ -43,16 +50,17 @@ def adjust(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collect
 
 
 def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
-    """The parameters that `unit` gathers and reduces together, if it has any."""
+    """Return the parameters that `unit` gathers and reduces together, if it has any."""
     return unit._get_fsdp_state()._fsdp_param_group
 
 
 def call_with_inner_units(
     function: Callable[[Tensor], Result], hidden: Tensor, module: nn.Module, excluded: Collection[nn.Module]
 ) -> Result:
-    """`function(hidden)`, as one call of each unit inside `module`, however often it and its backward call them.
+    """Run `function(hidden)` as a single call of each unit inside `module`, except those in `excluded`.
 
-    Each is gathered and reduced once, so ranks may differ in the number of calls.
+    Each unit is gathered and reduced once, however often the function and its backward call it. So the ranks may differ
+    in their numbers of calls.
     """
     inner = [each for each in module.modules() if each is not module and each not in excluded]
     states = [(unit, unit._get_fsdp_state()) for unit in inner if isinstance(unit, FSDPModule)]
@@ -78,62 +86,64 @@ def _reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
         def skip_frozen_then_reduce(*unused: object) -> None:
             # FSDP2 learns that a parameter is frozen when it gathers it. A unit that has not run since would get
             # zeros for a gradient, and the optimizer would go on moving it.
-            for entry in group.fsdp_params:
-                if not entry.sharded_param.requires_grad and hasattr(entry, "_unsharded_param"):
-                    entry.unsharded_param.requires_grad_(False)
+            for fsdp_param in group.fsdp_params:
+                if not fsdp_param.sharded_param.requires_grad and hasattr(fsdp_param, "_unsharded_param"):
+                    fsdp_param.unsharded_param.requires_grad_(False)
             reduce(*unused)
 
         group.post_backward = skip_frozen_then_reduce  # type: ignore[method-assign]
     else:  # torch 2.11
 
         def fill_then_reduce(*unused: object) -> None:
-            for entry in group.fsdp_params if group.is_unsharded else ():
-                whole = entry.unsharded_param
-                if whole.requires_grad and whole.grad is None:
-                    whole.grad = torch.zeros_like(whole)
+            for fsdp_param in group.fsdp_params if group.is_unsharded else ():
+                unsharded = fsdp_param.unsharded_param
+                if unsharded.requires_grad and unsharded.grad is None:
+                    unsharded.grad = torch.zeros_like(unsharded)
             reduce(*unused)
 
         group.post_backward = fill_then_reduce  # type: ignore[method-assign]
 
 
-def _note_uses(group: FSDPParamGroup) -> None:
+def _record_uses(group: FSDPParamGroup) -> None:
     reduce = group.post_backward
 
-    def note_then_reduce(*unused: object) -> None:
-        for entry in group.fsdp_params:
-            has_gradient = hasattr(entry, "_unsharded_param") and entry.unsharded_param.grad is not None
-            note_use(entry.sharded_param, has_gradient or entry.unsharded_accumulated_grad is not None)
+    def record_then_reduce(*unused: object) -> None:
+        for fsdp_param in group.fsdp_params:
+            has_gradient = hasattr(fsdp_param, "_unsharded_param") and fsdp_param.unsharded_param.grad is not None
+            record_use(fsdp_param.sharded_param, has_gradient or fsdp_param.unsharded_accumulated_grad is not None)
         reduce(*unused)
 
-    group.post_backward = note_then_reduce  # type: ignore[method-assign]
+    group.post_backward = record_then_reduce  # type: ignore[method-assign]
 
 
 def _allow_unfreezing(group: FSDPParamGroup, *_: object) -> None:
-    """A pre-hook. FSDP2 reads a unit's gradient dtype once, from what trains then: a frozen unit would have none."""
-    if group._orig_dtype is None and any(entry.sharded_param.requires_grad for entry in group.fsdp_params):
+    """Set an unfrozen unit's gradient dtype. FSDP2 reads it only once, from the parameters that train then."""
+    if group._orig_dtype is None and any(fsdp_param.sharded_param.requires_grad for fsdp_param in group.fsdp_params):
         group._init_mp_dtypes()
 
 
 def _reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
-    """A pre-hook. When reentrant checkpoints recompute a unit twice in one backward, FSDP2 reduces only the first."""
+    """Reduce again if reentrant checkpoints recompute a unit twice in one backward. FSDP2 reduces only once."""
     if group._training_state is TrainingState.POST_BACKWARD and group.is_unsharded:
-        group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward takes it up
+        group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward reduces it
 
 
 def _reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
-    """A hook. Left whole, a unit would hide its parameters from `zero_grad`, and miss the optimizer's next step."""
+    """Reshard after a `no_grad` forward. Otherwise `zero_grad` and the next step would miss the real parameters."""
     # It is still in its forward only inside `call_with_inner_units`.
     if not torch.is_grad_enabled() and not in_backward() and group._training_state is not TrainingState.FORWARD:
         group.reshard()
 
 
 def _accumulate_in_main_grad(group: FSDPParamGroup) -> None:
-    """For the length of each reduction, lend `main_grad` to FSDP2 as `.grad`, and keep it from casting down."""
+    """Pass `main_grad` to FSDP2 as `.grad` during each reduction, and keep FSDP2 from downcasting it."""
     reduce = group.post_backward
 
     def reduce_into_main_grad(*unused: object) -> None:
         params = [
-            cast(DTensor, entry.sharded_param) for entry in group.fsdp_params if entry.sharded_param.requires_grad
+            cast(DTensor, fsdp_param.sharded_param)
+            for fsdp_param in group.fsdp_params
+            if fsdp_param.sharded_param.requires_grad
         ]
         if params:
             group._orig_dtype = group._reduce_dtype = torch.promote_types(params[0].dtype, torch.float32)
@@ -151,15 +161,15 @@ def _accumulate_in_main_grad(group: FSDPParamGroup) -> None:
     group.post_backward = reduce_into_main_grad  # type: ignore[method-assign]
 
 
-def _gather_as_plain(group: FSDPParamGroup, places: Collection[Place]) -> None:
-    """These parameters became DTensors only to describe their layout. Their modules compute with plain tensors."""
-    for entry in group.fsdp_params:
-        if Place(entry._module_info.module, entry._module_info.param_name) in places:
-            entry.is_dtensor, entry._unsharded_dtensor_spec = False, None
+def _gather_as_plain(group: FSDPParamGroup, locations: Collection[ParamLocation]) -> None:
+    """Gather these parameters as plain tensors. They became DTensors only to describe their layout."""
+    for fsdp_param in group.fsdp_params:
+        if ParamLocation(fsdp_param._module_info.module, fsdp_param._module_info.param_name) in locations:
+            fsdp_param.is_dtensor, fsdp_param._unsharded_dtensor_spec = False, None
 
 
 def _gather_outside_inference_mode(group: FSDPParamGroup) -> None:
-    """The first gather makes buffers for good. Made in inference mode, they could never be written to again."""
+    """Gather outside inference mode. The first gather makes lasting buffers, which must stay writable."""
     wait = group.wait_for_unshard
 
     def wait_for_unshard() -> None:

@@ -13,7 +13,10 @@ from longshard.dtensor import get_device_handle
 
 
 class Handle(Protocol):
-    def wait(self) -> object: ...
+    """Asynchronous work, such as the result of `dist.all_reduce(..., async_op=True)`."""
+
+    def wait(self) -> object:
+        """Wait for the work, or make the current stream wait for it."""
 
 
 # A queue, because a callback may set a handle while another is being set.
@@ -27,17 +30,28 @@ def _side_stream(_device: object) -> torch.Stream:
 
 
 def side_stream() -> torch.Stream:
+    """Return the current device's stream for finishing reductions."""
     return _side_stream(get_device_handle().current_device())
 
 
 def grad_ready_stream() -> AbstractContextManager[object]:
-    """A context in which work goes to the side stream."""
+    """Switch to the side stream on which gradient reductions are finished.
+
+    Returns:
+        A context manager. Device work inside it runs on that stream.
+    """
     context: AbstractContextManager[object] = get_device_handle().stream(side_stream())
     return context
 
 
 def set_grad_reduce_handle(handle: Handle | None, post_process: Callable[[], object] | None = None) -> None:
-    """Finish the reduction in flight, then let this be the one. `post_process` runs once, after `handle.wait()`."""
+    """Finish the reduction that is in flight on the side stream, and register the next one.
+
+    Args:
+        handle: The next reduction, as any object with a `wait()` method. With `None`, nothing is awaited.
+        post_process: A function that runs once, on the side stream, after `handle.wait()`. It may register another
+            handle, and is not repeated if it raises.
+    """
     try:
         _finish()
     finally:

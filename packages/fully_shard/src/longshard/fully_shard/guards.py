@@ -1,4 +1,4 @@
-"""Habits from one device that would go wrong, unnoticed, on a sharded module."""
+"""Catch single-device habits that would silently go wrong on a sharded module."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -15,8 +15,8 @@ _REPLACED = "longshard_replaced"
 _CHECKED = "longshard_checked"
 
 
-def retire(param: Tensor) -> None:
-    """Its module has a new parameter. An optimizer that still holds this one would train nothing."""
+def mark_replaced(param: Tensor) -> None:
+    """Mark a parameter that its module no longer uses, so that an optimizer that still holds it raises."""
     vars(param)[_REPLACED] = True
     _watch_optimizers()
 
@@ -29,7 +29,7 @@ def _watch_optimizers() -> None:
             raise RuntimeError(
                 "This optimizer was made before the model was sharded, so it would change nothing. Make it afterwards."
             )
-        # Other libraries' optimizers may keep masters or round stochastically.
+        # Other libraries' optimizers may keep master weights or round stochastically.
         if type(optimizer).__module__.startswith("torch.") and not hasattr(optimizer, _CHECKED):
             _warn_of_rounding(optimizer, params)
 
@@ -37,9 +37,9 @@ def _watch_optimizers() -> None:
 
 
 def _warn_of_rounding(optimizer: Optimizer, params: list[Tensor]) -> None:
-    narrow = [param for param in params if isinstance(param, DTensor) and param.dtype.itemsize < 4]
-    param = next((param for param in narrow if param.grad is not None), None)
-    if param is not None or not narrow:
+    low_precision = [param for param in params if isinstance(param, DTensor) and param.dtype.itemsize < 4]
+    param = next((param for param in low_precision if param.grad is not None), None)
+    if param is not None or not low_precision:
         setattr(optimizer, _CHECKED, True)
     if param is not None:
         dtype = str(param.dtype).removeprefix("torch.")
@@ -52,16 +52,20 @@ def _warn_of_rounding(optimizer: Optimizer, params: list[Tensor]) -> None:
 
 
 def refuse_foreign_shards(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
-    """A pre-hook of `load_state_dict`. `torch.save` keeps one rank's shards, and torch loads them on any rank."""
+    """Refuse another rank's shards in `load_state_dict`. `torch.save` keeps one rank's, and any rank loads them."""
     for name, param in module.named_parameters(prefix.rstrip(".")):
         saved = state.get(name)
-        if isinstance(saved, DTensor) and isinstance(param, DTensor) and _place(saved) not in ([], _place(param)):
+        if (
+            isinstance(saved, DTensor)
+            and isinstance(param, DTensor)
+            and _shard_coordinate(saved) not in ([], _shard_coordinate(param))
+        ):
             raise UserError(
                 f"The state dict holds another rank's shard of {name}: torch.save keeps only the saving rank's part. "
                 "Save and load with torch.distributed.checkpoint, on every rank."
             )
 
 
-def _place(tensor: DTensor) -> list[int]:
-    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
-    return [place for place, placement in places if not placement.is_replicate()]
+def _shard_coordinate(tensor: DTensor) -> list[int]:
+    pairs = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return [index for index, placement in pairs if not placement.is_replicate()]

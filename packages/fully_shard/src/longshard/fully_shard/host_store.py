@@ -1,4 +1,4 @@
-"""Keep what backward needs in pinned host memory, layer by layer, without the host ever waiting for the device.
+"""Offload the tensors that backward needs to pinned host memory, layer by layer, without blocking the host.
 
 Copies run on a side stream. A layer's tensors leave while the next layer computes, and return while the next layer
 runs its backward. Device memory is allocated and freed on the compute stream only, after that has waited for the copy.
@@ -24,7 +24,7 @@ def _copy_stream(device: torch.device) -> torch.Stream:
 
 
 class _Copy:
-    """A saved tensor: on the host, and at times on the device too."""
+    """A saved tensor, which is on the host and sometimes also on the device."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.source = weakref.ref(tensor)
@@ -35,7 +35,7 @@ class _Copy:
         self._copy(self._on_host, self._on_device)
 
     def release(self) -> None:
-        """Give the device's memory back."""
+        """Free the copy on the device."""
         self._wait()
         self._on_device = None
 
@@ -77,21 +77,21 @@ class HostStore:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """The context of one layer's forward. A tensor that it saves again, or after the layer before, moves once."""
-        previous, own = self._previous, _Layer()
+        """Offload what one layer's forward saves. A tensor that it or the previous layer has saved is copied once."""
+        previous, current = self._previous, _Layer()
 
         def pack(tensor: Tensor) -> Callable[[], Tensor]:
             if tensor.is_cpu or not tensor.numel():
                 return tensor.detach().detach
-            copy = own.get(id(tensor)) or previous.get(id(tensor))
+            copy = current.get(id(tensor)) or previous.get(id(tensor))
             if copy is None or copy.source() is not tensor:
                 copy = _Copy(tensor)
-            own[id(tensor)] = copy
+            current[id(tensor)] = copy
             return partial(unpack, copy)
 
         def unpack(copy: _Copy) -> Tensor:
             tensor = copy.fetch()
-            for each in own.values():
+            for each in current.values():
                 each.prefetch()
             for each in previous.values():
                 each.prefetch()
@@ -101,4 +101,4 @@ class HostStore:
             yield
         for copy in previous.values():
             copy.release()
-        self._previous = own
+        self._previous = current

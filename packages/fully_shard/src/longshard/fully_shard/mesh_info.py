@@ -1,4 +1,4 @@
-"""Which of a mesh's dimensions shards parameters, and which holds copies of them."""
+"""Say which dimension of a mesh shards the parameters, and which replicates them."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,17 @@ from longshard.dtensor import UserError, concatenate_meshes
 
 @dataclass
 class DataParallelMeshInfo:
+    """Names the dimensions of a mesh that shard and replicate parameters. `fully_shard` takes it as its `mesh`.
+
+    Args:
+        mesh: A mesh with any number of dimensions.
+        shard_mesh_dim: The index of the dimension over which parameters are sharded.
+        replicate_mesh_dim: The index of the dimension over which they are replicated.
+
+    Raises:
+        UserError: If neither dimension is given, both are the same, or one is out of range.
+    """
+
     mesh: DeviceMesh
     shard_mesh_dim: int | None = None
     replicate_mesh_dim: int | None = None
@@ -24,7 +35,13 @@ class DataParallelMeshInfo:
 
 @dataclass
 class FSDPMeshInfo(DataParallelMeshInfo):
-    """Parameters are sharded over `shard_mesh_dim`."""
+    """A `DataParallelMeshInfo` that shards parameters. It requires `shard_mesh_dim`.
+
+    Attributes:
+        shard_mesh_size: The number of ranks in that dimension.
+        shard_process_group: Their process group.
+        shard_mesh_rank: This rank's number within it.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,7 +54,13 @@ class FSDPMeshInfo(DataParallelMeshInfo):
 
 @dataclass
 class DDPMeshInfo(DataParallelMeshInfo):
-    """Parameters are copied over `replicate_mesh_dim`."""
+    """A `DataParallelMeshInfo` that replicates parameters. It requires `replicate_mesh_dim`.
+
+    Attributes:
+        replicate_mesh_size: The number of ranks in that dimension.
+        replicate_process_group: Their process group.
+        replicate_mesh_rank: This rank's number within it.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,11 +73,11 @@ class DDPMeshInfo(DataParallelMeshInfo):
 
 @dataclass
 class HSDPMeshInfo(FSDPMeshInfo, DDPMeshInfo):
-    """Both."""
+    """Shards over one dimension and replicates over another. It has the attributes of both its base classes."""
 
 
 def mesh_info_of(mesh: DeviceMesh | DataParallelMeshInfo) -> DataParallelMeshInfo:
-    """The info in the form that FSDP2 takes: its mesh has just the dimensions in use, (replicate, shard)."""
+    """Normalize `fully_shard`'s `mesh` for FSDP2, to a mesh of just the dimensions in use: (replicate, shard)."""
     if isinstance(mesh, DataParallelMeshInfo):
         given, dims = mesh, [dim for dim in (mesh.replicate_mesh_dim, mesh.shard_mesh_dim) if dim is not None]
         mesh = given.mesh

@@ -10,18 +10,22 @@ from longshard.dtensor import UserError
 
 @dataclass(frozen=True)
 class MixedPrecisionPolicy:
-    """The dtypes that a unit computes and reduces in. Its sharded parameters keep their own."""
+    """Sets the dtypes in which a unit computes and reduces. Its sharded parameters keep their own dtype.
+
+    Raises:
+        UserError: If `apply_grad_on_fp32_main_grad` is combined with a `reduce_dtype` other than fp32.
+    """
 
     param_dtype: torch.dtype | None = None
-    """Of the gathered parameters, and so of forward and backward."""
+    """The dtype of the gathered parameters, and therefore of forward and backward. `None` means no cast."""
     reduce_dtype: torch.dtype | None = None
-    """Of the gradient reduction; by default `param_dtype`."""
+    """The dtype in which gradients are reduced. By default it is `param_dtype`."""
     output_dtype: torch.dtype | None = None
-    """Of the unit's floating-point outputs."""
+    """The dtype to which the unit's floating-point outputs are cast. `None` means no cast."""
     cast_forward_inputs: bool = True
     """Whether floating-point inputs are cast to `param_dtype`."""
     apply_grad_on_fp32_main_grad: bool = False
-    """Reduce and accumulate gradients in fp32, in `param.main_grad`, and leave `.grad` at `None`.
+    """Whether to reduce and accumulate gradients in fp32, in `param.main_grad`. `.grad` then stays `None`.
 
     Step with `MainGradOptimizer`, and clip with this package's `clip_grad_norm_`.
     """
@@ -33,7 +37,7 @@ class MixedPrecisionPolicy:
 
 @dataclass(frozen=True)
 class OffloadPolicy:
-    """Nothing is offloaded."""
+    """The default policy, under which nothing is offloaded."""
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,21 @@ class CPUOffloadPolicy(OffloadPolicy):
     """Sharded parameters and their gradients stay on the host, and so does the optimizer's work."""
 
     pin_memory: bool = True
-    """Pinned memory lets the copies overlap with compute. Without an accelerator there is nothing to pin for."""
+    """Whether to use pinned memory, so that the copies overlap with compute. It is ignored on a CPU mesh."""
 
 
 @dataclass(frozen=True)
 class CommFusionPolicy:
-    """How the gradients of `replicate_params` are all-reduced. A unit's sharded parameters are always fused."""
+    """Sets how the gradients of `replicate_params` are all-reduced. A unit's sharded parameters are always fused.
+
+    Raises:
+        UserError: If `comm_fusion_zero_copy` is set without `enable_comm_fusion`.
+    """
 
     enable_comm_fusion: bool = False
-    """In buckets, instead of one by one."""
+    """Whether to all-reduce a unit's gradients in buckets of 32 MiB, instead of one by one."""
     comm_fusion_zero_copy: bool = False
-    """The gradients are views of their bucket, instead of copies."""
+    """Whether the gradients are views of their bucket, instead of copies."""
 
     def __post_init__(self) -> None:
         if self.comm_fusion_zero_copy and not self.enable_comm_fusion:
@@ -59,11 +67,28 @@ class CommFusionPolicy:
 
 
 def offloads(policy: object) -> bool:
+    """Tell whether an offload policy keeps parameters on the host.
+
+    Args:
+        policy: An offload policy of this package or of torch.
+
+    Returns:
+        Whether it is a `CPUOffloadPolicy`.
+    """
     return isinstance(policy, CPUOffloadPolicy | fsdp.CPUOffloadPolicy)
 
 
 def check_policies(precision: object, offload: object, fusion: object) -> None:
-    """`True`, or a class in place of its instance, would otherwise mean the default. torch's own policies serve too."""
+    """Check the types of `fully_shard`'s policies. `True`, or a class, would otherwise act as the default.
+
+    Args:
+        precision: A `MixedPrecisionPolicy` of this package or of torch.
+        offload: An `OffloadPolicy` of this package or of torch.
+        fusion: A `CommFusionPolicy`.
+
+    Raises:
+        UserError: If one of them is not an instance of its class.
+    """
     for name, policy, kinds in (
         ("mp_policy", precision, (MixedPrecisionPolicy, fsdp.MixedPrecisionPolicy)),
         ("offload_policy", offload, (OffloadPolicy, fsdp.OffloadPolicy)),

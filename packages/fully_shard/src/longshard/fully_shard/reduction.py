@@ -24,15 +24,17 @@ _BUCKET_BYTES = 32 * 2**20
 
 @dataclass(frozen=True)
 class Reducer:
+    """Sums or averages the gradients of one unit's replicated parameters over `group`."""
+
     group: dist.ProcessGroup
     mean: bool
     precision: MixedPrecisionPolicy
     fusion: CommFusionPolicy
 
     def launch(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        """Takes each parameter's local gradient. The sums reach the parameters by the next `wait_grad_handle`."""
+        """Start to all-reduce each parameter's local gradient. The results are in place after `wait_grad_handle`."""
         for params in self._buckets(gradients):
-            # By default at least fp32: these parameters are few and small, and never cast.
+            # The default is at least fp32, since these parameters are few and small, and are never cast.
             dtype = self.precision.reduce_dtype or torch.promote_types(params[0].dtype, torch.float32)
             with record_function("longshard::all_reduce"):
                 bucket = torch.cat([gradients[param].flatten() for param in params]).to(dtype)
@@ -64,8 +66,8 @@ class Reducer:
         bucket = bucket if main else bucket.to(params[0].dtype)
         for param, flat in zip(params, bucket.split([local_part(param).numel() for param in params]), strict=True):
             part = flat.view_as(local_part(param))
-            if (earlier := get_gradient(param)) is not None:
-                local_part(earlier).add_(part)
+            if (accumulated := get_gradient(param)) is not None:
+                local_part(accumulated).add_(part)
                 continue
             if len(params) > 1 and not self.fusion.comm_fusion_zero_copy:
                 part = part.clone()

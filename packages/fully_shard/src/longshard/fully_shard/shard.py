@@ -1,4 +1,4 @@
-"""`fully_shard`."""
+"""`fully_shard`, which checks its arguments, applies FSDP2, and adds this package's hooks."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict
@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from longshard.dtensor import UserError, as_dtensor, concatenate_meshes, join_dims, mesh_device, world_mesh
 
 from . import fsdp2
-from .guards import refuse_foreign_shards, retire
+from .guards import mark_replaced, refuse_foreign_shards
+from .locations import ParamLocation, locations_of, replace
 from .main_grad import set_main_grad, use_main_grads
 from .mesh_info import DataParallelMeshInfo, DDPMeshInfo, FSDPMeshInfo, mesh_info_of
-from .owners import Place, places_of, replace
 from .policies import CommFusionPolicy, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies, offloads
 from .reduction import Reducer
 from .replicated import Replica, ReplicatedParams
@@ -26,9 +26,9 @@ from .tensors import local_part
 from .unused import skip_unused_in_optimizers
 
 Unit = TypeVar("Unit", bound=nn.Module | list[nn.Module])
-_OWN_DTYPES, _NO_OFFLOAD, _NO_FUSION = MixedPrecisionPolicy(), OffloadPolicy(), CommFusionPolicy()
-_IGNORES = "longshard_ignores"
-"""An attribute of a unit's parameters, old and new: the arguments that would now come too late for them."""
+_NO_CASTS, _NO_OFFLOAD, _NO_FUSION = MixedPrecisionPolicy(), OffloadPolicy(), CommFusionPolicy()
+_TOO_LATE = "longshard_ignores"
+"""An attribute of a unit's parameters, old and new: the arguments of a later call that could not affect them."""
 
 
 def fully_shard(
@@ -37,7 +37,7 @@ def fully_shard(
     mesh: DeviceMesh | DataParallelMeshInfo | None = None,
     reshard_after_forward: bool = True,
     shard_placement_fn: Callable[[nn.Parameter], Shard | None] | None = None,
-    mp_policy: MixedPrecisionPolicy = _OWN_DTYPES,
+    mp_policy: MixedPrecisionPolicy = _NO_CASTS,
     offload_policy: OffloadPolicy = _NO_OFFLOAD,
     ignored_params: Collection[nn.Parameter] | None = None,
     replicate_params: Collection[nn.Parameter] | None = None,
@@ -45,10 +45,34 @@ def fully_shard(
     source_shard_infos: Mapping[nn.Parameter, SourceShardMetaInfo] | None = None,
     gradient_reduction: Literal["mean", "sum"] = "mean",
 ) -> Unit:
-    """Shard the parameters of a module, or of a list of modules as one unit, in place. Apply it from the inside out.
+    """Shard a module's parameters over the ranks with FSDP2, in place.
 
-    A 1-D mesh shards, a 2-D mesh is (replicate, shard), and a mesh info says which is which. Ranks that split one
-    sequence need `gradient_reduction="sum"`. Gradients are complete when `backward()` returns.
+    Apply it from the inside out. Each call makes one *unit*, which is gathered and reduced as a whole, from the
+    parameters that no inner unit has taken. Every rank must make the same calls, before the optimizer is made.
+    Gradients are complete when `backward()` returns.
+
+    Args:
+        module: A module, or a list of modules that form one unit. Modules that share a parameter must be in one unit.
+        mesh: A 1-D mesh to shard over, a 2-D (replicate, shard) mesh, or a mesh info that names those dimensions. By
+            default all ranks shard.
+        reshard_after_forward: Whether to free the gathered parameters between forward and backward, also in the root
+            unit. A forward without gradients always frees them.
+        shard_placement_fn: A function that returns a parameter's `Shard`. `None` means `Shard(0)`.
+        mp_policy: The dtypes of the compute and of the gradient reduction. By default nothing is cast.
+        offload_policy: `CPUOffloadPolicy()` keeps the sharded parameters and their gradients on the host.
+        ignored_params: Parameters to leave alone. Their gradients are not reduced.
+        replicate_params: Parameters that stay whole on every rank, and are never cast or offloaded. Their gradients are
+            all-reduced.
+        comm_fusion_policy: How the gradients of `replicate_params` are bucketed.
+        source_shard_infos: The layouts of plain parameters that tensor or expert parallelism has split already.
+        gradient_reduction: `"mean"` or `"sum"` over the ranks. Ranks that split one sequence need `"sum"`.
+
+    Returns:
+        `module`.
+
+    Raises:
+        UserError: If the module has been sharded already, a parameter belongs to an earlier unit, or an argument is
+            invalid or would have no effect.
     """
     if gradient_reduction not in ("mean", "sum"):
         raise UserError(f'gradient_reduction must be "mean" or "sum", not {gradient_reduction!r}.')
@@ -57,24 +81,24 @@ def fully_shard(
         raise UserError("fully_shard takes one or more modules that it has not been applied to yet.")
     info = mesh_info_of(world_mesh() if mesh is None else mesh)
     check_policies(mp_policy, offload_policy or _NO_OFFLOAD, comm_fusion_policy)
-    mp_policy = MixedPrecisionPolicy(**asdict(mp_policy))  # torch's own serves too
+    mp_policy = MixedPrecisionPolicy(**asdict(mp_policy))  # this also accepts torch's own policy
     ignored, replicated = set(ignored_params or ()), set(replicate_params or ())
     _check(info, mp_policy, offload_policy, ignored, replicated, source_shard_infos or {})
-    owned = {param: places for param, places in places_of(modules).items() if param not in ignored}
-    if tied := next((places[0] for param, places in owned.items() if hasattr(param, _IGNORES)), None):
+    owned = {param: locations for param, locations in locations_of(modules).items() if param not in ignored}
+    if tied := next((locations[0] for param, locations in owned.items() if hasattr(param, _TOO_LATE)), None):
         raise UserError(f"{tied} is shared with an earlier unit. Make its modules one unit, by passing them as a list.")
     sources = {param: _source(param, (source_shard_infos or {}).get(param)) for param in owned}
 
-    replicas, plain = dict[Tensor, Replica](), list[Place]()
-    for param, places in owned.items():
-        source, whole = sources[param], cast(Tensor, param)
+    replicas, plain = dict[Tensor, Replica](), list[ParamLocation]()
+    for param, locations in owned.items():
+        source, tensor = sources[param], cast(Tensor, param)
         if source and not isinstance(param, DTensor):
-            whole = replace(places, source.distribute(param, str(places[0])))
-            plain += [] if source.origin_is_dtensor else places
+            tensor = replace(locations, source.distribute(param, str(locations[0])))
+            plain += [] if source.origin_is_dtensor else locations
         if param in replicated or not isinstance(info, FSDPMeshInfo):
-            replicas[replace(places, _replicate(whole, info.mesh))] = Replica(places, source)
+            replicas[replace(locations, _replicate(tensor, info.mesh))] = Replica(locations, source)
 
-    originals = {places[0].get(): param for param, places in owned.items()}
+    originals = {locations[0].get(): param for param, locations in owned.items()}
     fsdp.fully_shard(
         modules,
         mesh=info.mesh,
@@ -84,16 +108,16 @@ def fully_shard(
         offload_policy=_torch_offload(offload_policy, info.mesh),
         ignored_params=ignored | cast(set[nn.Parameter], set(replicas)),
     )
-    fsdp2.adjust(modules, gradient_reduction == "sum", mp_policy.apply_grad_on_fp32_main_grad, plain)
+    fsdp2.patch_unit(modules, gradient_reduction == "sum", mp_policy.apply_grad_on_fp32_main_grad, plain)
     skip_unused_in_optimizers()
 
-    for original, places in owned.items():
-        current = places[0].get()
-        late = {"replicate_params": current not in replicas, "source_shard_infos": sources[original] is None}
-        vars(original)[_IGNORES] = late | {"ignored_params": True}
-        vars(current)[_IGNORES] = late
+    for original, locations in owned.items():
+        current = locations[0].get()
+        too_late = {"replicate_params": current not in replicas, "source_shard_infos": sources[original] is None}
+        vars(original)[_TOO_LATE] = too_late | {"ignored_params": True}
+        vars(current)[_TOO_LATE] = too_late
         if current is not original:
-            retire(original)
+            mark_replaced(original)
         if current in replicas:
             _copy_from_first(current, join_dims(info.mesh).get_group(), info.mesh)
         elif isinstance(info, DDPMeshInfo):
@@ -102,7 +126,7 @@ def fully_shard(
             set_main_grad(current, None)
     for each in modules:
         each.register_load_state_dict_pre_hook(refuse_foreign_shards)
-        if own := [replicas[param] for param in places_of([each]) if param in replicas]:
+        if own := [replicas[param] for param in locations_of([each]) if param in replicas]:
             group = join_dims(info.mesh).get_group()
             ReplicatedParams(each, own, Reducer(group, gradient_reduction == "mean", mp_policy, comm_fusion_policy))
         if mp_policy.apply_grad_on_fp32_main_grad or any(hasattr(p, "main_grad") for p in each.parameters()):
@@ -125,7 +149,7 @@ def _check(
     for name, params in named.items():
         if others := [param for param in params if not isinstance(param, Tensor)]:
             raise UserError(f"{name} must hold the parameters themselves, not a {type(others[0]).__name__}.")
-        if any(getattr(param, _IGNORES, {}).get(name) for param in params):
+        if any(getattr(param, _TOO_LATE, {}).get(name) for param in params):
             raise UserError(f"{name} holds a parameter that an earlier fully_shard has taken. Pass it to that call.")
     if not isinstance(info, FSDPMeshInfo) and (precision.param_dtype or offloads(offload)):
         raise UserError(
@@ -151,7 +175,7 @@ def _replicate(param: Tensor, mesh: DeviceMesh) -> DTensor:
 
 
 def _copy_from_first(param: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh) -> None:
-    """Replicas that start from different random weights would stay different, unnoticed."""
+    """Broadcast the first rank's values. Replicas with different random weights would silently stay different."""
     if not param.is_meta and group.size() > 1 and (local := local_part(param).detach()).numel():
         moved = local.to(mesh_device(mesh))
         dist.broadcast(moved, group=group, group_src=0)

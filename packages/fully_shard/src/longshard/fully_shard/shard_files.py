@@ -32,17 +32,17 @@ METADATA = ".metadata"
 
 
 class StagedShards(DefaultSavePlanner):
-    """A copy in host memory of what this rank saves. Replicas take turns, so each value is copied once.
+    """A copy in host memory of what this rank saves. The replicas share the tensors, so each value is copied once.
 
     Args:
-        shared: The tensors that every rank has, under the same keys. Of a plain one, the first rank's is saved.
+        shared: The tensors that every rank has, under the same keys. For a plain tensor, the first rank's is saved.
         own: Plain tensors under keys that no other rank uses.
     """
 
     def __init__(self, shared: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
         super().__init__()
         self._rank, self._copies = dist.get_rank(), dict[str, Tensor]()
-        self._items, self._described = list[WriteItem](), list[tuple[str, TensorStorageMetadata]]()
+        self._items, self._metadata_entries = list[WriteItem](), list[tuple[str, TensorStorageMetadata]]()
         loads, chunks_of = Counter[int](), cache(_chunks)
         for key, tensor in [*sorted(shared.items()), *own.items()]:  # all ranks must choose the same replicas
             boxes, properties = boxes_of(tensor), TensorProperties(tensor.dtype)
@@ -54,7 +54,7 @@ class StagedShards(DefaultSavePlanner):
                 self._items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
                 self._copies[key] = local_part(tensor).detach().to("cpu", copy=True)
             if key in own or self._rank == 0:
-                self._described.append((key, TensorStorageMetadata(properties, tensor.shape, chunks_of(boxes))))
+                self._metadata_entries.append((key, TensorStorageMetadata(properties, tensor.shape, chunks_of(boxes))))
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
         """Hand a copy over to torch's writer."""
@@ -76,26 +76,30 @@ class StagedShards(DefaultSavePlanner):
         except (RuntimeError, MemoryError) as error:
             # torch.save reports a full disk as a wrong position in its archive.
             raise OSError(str(error.__context__ or error) or repr(error)) from error
-        places = [(result.index, result.storage_data) for result in results]
-        _part(folder, self._rank).write_bytes(pickle.dumps([pickle.dumps(self._described), pickle.dumps(places)]))
-        return {place.relative_path for _, place in places}
+        storage_entries = [(result.index, result.storage_data) for result in results]
+        _part(folder, self._rank).write_bytes(
+            pickle.dumps([pickle.dumps(self._metadata_entries), pickle.dumps(storage_entries)])
+        )
+        return {storage.relative_path for _, storage in storage_entries}
 
 
 def join_metadata(folder: Path, ranks: int) -> None:
     """Turn the parts that this many ranks have written into `.metadata`. One rank calls this."""
     files = [_part(folder, rank) for rank in range(ranks)]
     # The ranks' pickles are nested as they are. Loading the file unpickles them, and gives a plain `Metadata`.
-    described, places = (
+    metadata_entries, storage_entries = (
         cast(Any, _CalledOnLoad(dict, _CalledOnLoad(chain, *(_CalledOnLoad(pickle.loads, part) for part in parts))))
         for parts in zip(*(pickle.loads(file.read_bytes()) for file in files), strict=True)
     )
-    (folder / METADATA).write_bytes(pickle.dumps(Metadata(described, planner_data={}, storage_data=places)))
+    (folder / METADATA).write_bytes(
+        pickle.dumps(Metadata(metadata_entries, planner_data={}, storage_data=storage_entries))
+    )
     for file in files:
         file.unlink()
 
 
 class StoredShards:
-    """A checkpoint that any mesh has written. torch's `load` would send every rank's plan to the first rank too."""
+    """Reads a checkpoint that any mesh has written. Unlike torch's `load`, it sends no plans to the first rank."""
 
     def __init__(self, folder: Path) -> None:
         self._reader = FileSystemReader(folder)
@@ -104,7 +108,7 @@ class StoredShards:
         """The shape and the dtype of each tensor."""
 
     def read_into(self, tensors: dict[str, Tensor]) -> None:
-        """Fill this rank's parts of the tensors, without meeting the other ranks."""
+        """Fill this rank's parts of the tensors, without communication."""
         planner = DefaultLoadPlanner()
         planner.set_up_planner(tensors, self._metadata)
         self._reader.set_up_storage_reader(self._metadata, False)
@@ -112,7 +116,7 @@ class StoredShards:
 
 
 class _CalledOnLoad:
-    """Is unpickled as the result of a call."""
+    """An object that is unpickled as the result of calling a function."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._call = function, arguments

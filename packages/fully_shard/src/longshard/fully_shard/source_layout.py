@@ -13,8 +13,16 @@ from longshard.dtensor import UserError, as_dtensor, chunk_sizes
 
 @dataclass(frozen=True)
 class SourceShardMetaInfo:
+    """Describes how tensor or expert parallelism has split a plain parameter before `fully_shard`.
+
+    Raises:
+        UserError: Unless there is one `Shard` or `Replicate` for each dimension of the mesh.
+    """
+
     mesh: DeviceMesh
+    """The mesh over which the parameter is split. Slice it from the same parent as the sharding mesh."""
     placements: Sequence[Placement]
+    """The parameter's placement on each dimension of that mesh."""
     origin_is_dtensor: bool = False
     """Whether the module computes with a DTensor. Otherwise its forward gets this rank's part as a plain tensor."""
 
@@ -25,10 +33,29 @@ class SourceShardMetaInfo:
 
     @classmethod
     def of(cls, parameter: DTensor) -> "SourceShardMetaInfo":
+        """Read the layout of a parameter that is a DTensor already.
+
+        Args:
+            parameter: The parameter.
+
+        Returns:
+            Its mesh and placements, with `origin_is_dtensor=True`.
+        """
         return cls(parameter.device_mesh, parameter.placements, origin_is_dtensor=True)
 
     def distribute(self, part: Tensor, name: str) -> DTensor:
-        """The whole parameter, of which this rank holds `part`. The parts may be uneven, so the ranks add them up."""
+        """Wrap this rank's part of a parameter as a DTensor. Every rank of the mesh must make this call.
+
+        Args:
+            part: This rank's part. The parts may be uneven, so the ranks exchange their sizes.
+            name: What an error message calls the parameter.
+
+        Returns:
+            A detached DTensor with the global shape.
+
+        Raises:
+            UserError: If the parts' sizes are not those of `torch.chunk`, or their other dimensions or dtypes differ.
+        """
         shape = list(part.shape)
         for dim, placement in reversed(list(enumerate(self.placements))):
             sharded = placement.dim if isinstance(placement, Shard) else None

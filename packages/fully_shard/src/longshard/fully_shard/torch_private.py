@@ -11,7 +11,7 @@ from torch.distributed.tensor._dtensor_spec import TensorMeta
 
 
 def registered_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """The module's own table of parameters. Unlike `setattr`, it takes tensors that are no `Parameter`."""
+    """Return the module's own dict of parameters. Unlike `setattr`, it accepts tensors that are not `Parameter`s."""
     return cast(dict[str, Tensor], module._parameters)
 
 

@@ -1,4 +1,7 @@
-"""A parameter that no rank has used gets zeros in backward. They must not reach the optimizer, which would decay it."""
+"""Hide the parameters that no rank has used from the optimizer.
+
+Backward gives them gradients of zeros, for which the optimizer would still apply weight decay and momentum.
+"""
 
 from collections import defaultdict
 from functools import cache
@@ -21,17 +24,17 @@ from .tensors import local_part
 _UNUSED = "longshard_unused"
 """An attribute of a parameter: whether this rank has added nothing to its gradient."""
 _COMPARED: WeakKeyDictionary[Optimizer, dict[DeviceMesh, int]] = WeakKeyDictionary()
-"""The numbers of parameters on which the ranks have agreed."""
+"""For each optimizer and mesh, the number of parameters that the ranks have checked to be equal."""
 
 
-def note_use(param: Tensor, used: bool) -> None:
-    """Call it before each reduction into the parameter's gradient."""
+def record_use(param: Tensor, used: bool) -> None:
+    """Record whether this rank has a gradient for the parameter. Call it before each reduction."""
     vars(param)[_UNUSED] = not used and (get_gradient(param) is None or getattr(param, _UNUSED, False))
 
 
 @cache
 def skip_unused_in_optimizers() -> None:
-    """From now on, each optimizer's step begins with a small all-reduce."""
+    """Register a hook that starts each optimizer's step with a small all-reduce, to find the unused parameters."""
     register_optimizer_step_pre_hook(_drop_unused_gradients)
 
 
@@ -49,7 +52,7 @@ def _drop_unused_gradients(optimizer: Optimizer, *_: object) -> None:
             for ranks in groups:
                 agree(ranks, {"the optimizer's parameters": len(params)})
             compared[mesh] = len(params)
-        unused = _on_all_ranks([_has_only_filler(param) for param in params], groups, mesh_device(mesh))
+        unused = _on_all_ranks([_has_only_zero_fill(param) for param in params], groups, mesh_device(mesh))
         for param, drop in zip(params, unused, strict=True):
             vars(param)[_UNUSED] = False
             if drop:
@@ -58,7 +61,7 @@ def _drop_unused_gradients(optimizer: Optimizer, *_: object) -> None:
 
 
 def _on_all_ranks(flags: list[bool], groups: list[dist.ProcessGroup], device: torch.device) -> list[bool]:
-    """Which flags are set on every rank. A rank that has set none knows that, so its host waits for nothing."""
+    """Return which flags are set on every rank. A rank that has set none knows that, and its host does not wait."""
     shared = torch.zeros(len(flags), dtype=torch.int32, device=device)
     if any(flags):
         shared.copy_(torch.tensor(flags))
@@ -67,7 +70,7 @@ def _on_all_ranks(flags: list[bool], groups: list[dist.ProcessGroup], device: to
     return shared.bool().tolist() if any(flags) else flags
 
 
-def _has_only_filler(param: Tensor) -> bool:
+def _has_only_zero_fill(param: Tensor) -> bool:
     # A penalty on the sharded parameter itself adds to its gradient outside the unit.
     gradient = get_gradient(param)
     return getattr(param, _UNUSED, False) and gradient is not None and not local_part(gradient).any()
