@@ -1,4 +1,4 @@
-"""A DSA layer of modules, styled in any of the ways that the library offers, and its one-process twin."""
+"""A DSA layer of modules, styled in any of the ways that the library offers, and its one-process reference."""
 
 import torch
 import torch.distributed as dist
@@ -6,7 +6,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from longshard import dsa, kernels
-from longshard.dtensor import SequenceLayout, init_mesh
+from longshard.dtensor import Assignment, SequenceLayout, init_mesh
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import dsa_layer, leaves, random_inputs, with_gradients
 
@@ -82,7 +82,7 @@ class Case:
         self.dim, self.topk = len(batch), topk
         self.whole = leaves(random_inputs(sum(documents), batch=batch, **shapes))
         self.local = leaves({name: self.layout.shard(t, self.dim) for name, t in self.whole.items()})
-        self.key_ranges = SequenceLayout.contiguous(sum(documents), init_mesh()["cp"], documents).key_ranges
+        self.key_ranges = Assignment.contiguous(sum(documents), 1, documents).key_ranges(0)
 
     def expected(self, change=lambda tensors: tensors):
         results = dsa_layer(

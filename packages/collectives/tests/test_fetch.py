@@ -156,13 +156,13 @@ def test_no_plan_sends_more_between_machines_than_a_ring(documents):
         ([[(0, 4)]], [[0, 1, 2]], "integer pairs"),
     ],
 )
-def test_bad_plans(held, wanted, message):
+def test_malformed_plans_are_refused(held, wanted, message):
     with pytest.raises(UserError, match=message):
         FetchPlan(held, wanted)
 
 
 @on_ranks(1)
-def test_bad_arguments():
+def test_arguments_that_do_not_fit_the_plan_are_refused():
     mesh, plan = init_mesh(), FetchPlan([[(0, 4)]], [[(1, 2)]])
     with pytest.raises(UserError, match="no rank 1"):
         plan.rows(1)

@@ -37,8 +37,8 @@ def test_gather_undoes_shard_and_sums_gradients(ranks):
         assert [t.requires_grad for t in gathered] == [t.requires_grad for t in shards]
         if trained := [t for t in gathered if t.requires_grad]:
             torch.autograd.backward(trained, [t.detach() * (dist.get_rank() + 1) for t in trained])
-        for shard in shards:
-            assert not shard.requires_grad or torch.equal(shard.grad, shard * sum(range(ranks + 1)))
+        for shard in (shard for shard in shards if shard.requires_grad):
+            assert torch.equal(shard.grad, shard * sum(range(ranks + 1)))
 
 
 @on_ranks(3)
@@ -94,7 +94,7 @@ def test_a_write_after_start_is_not_sent():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
-def test_activation_checkpointing(reentrant):
+def test_a_checkpointed_gather_sums_gradients(reentrant):
     layout = small_layout()
     shard = shard_of_ones(layout)
     checkpoint(lambda x: start_gather([x], layout).wait()[0].square(), shard, use_reentrant=reentrant).sum().backward()
@@ -114,7 +114,7 @@ def test_gathered_memory_is_freed_without_the_garbage_collector():
 
 
 @on_ranks(2)
-def test_bad_arguments():
+def test_invalid_arguments_are_refused():
     layout = small_layout()
     with pytest.raises(ValueError, match=r"layout\.shard"):
         start_gather([torch.ones(1, 11, 3)], layout)

@@ -23,6 +23,11 @@ def test_two_threads_gather_values_of_unlike_sizes_at_once(ranks):
     gather(0)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(gather, range(2)))
+
+
+@pytest.mark.parametrize("ranks", [3, 6])
+@on_ranks()
+def test_gather_on_first_gives_the_other_ranks_nothing(ranks):
     values = ["x" * 500 * rank for rank in range(ranks)]
     assert gather_on_first(dist.group.WORLD, values[dist.get_rank()]) == ([] if dist.get_rank() else values)
 

@@ -17,7 +17,7 @@ from tests.support.compare import assert_near
 from tests.support.events import recorded_events
 from tests.support.ranks import on_ranks
 
-EITHER = (False, True)
+EITHER, DEGREES = (False, True), (1, 2, 4)
 TABLE = torch.arange(50.0)[:, None, None]
 
 
@@ -72,7 +72,7 @@ def check(run, one_process, layout):
 
 @pytest.mark.parametrize(("ranks", "degree"), [(1, None), (2, None), (2, 1), (3, 3), (3, 1), (4, None), (4, 2), (4, 1)])
 @on_ranks()
-def test_every_mode_and_layout(ranks, degree):
+def test_every_degree_and_layout_equals_one_process(ranks, degree):
     warnings.simplefilter("error", UserWarning)
     mesh = cp_mesh()
     for function, overlap in itertools.product((sdpa, causal), EITHER):
@@ -103,37 +103,64 @@ def head_by_head(query, key, value):
     return output
 
 
-@pytest.mark.parametrize("degree", [1, 2, 4])
 @on_ranks(4)
-def test_other_kinds_of_module(degree):
-    mesh = cp_mesh()
-    style = partial(styled, mesh=mesh, ulysses_degree=degree)
-    plain, packed = SequenceLayout.contiguous(14, mesh), SequenceLayout.balanced(21, mesh, [15, 6])
-    check(partial(style(with_own_mask), layout=packed), causal, packed)
-    capped = partial(by_hand, mask=lambda scores: scores * scores.sigmoid())
-    check(style(capped), capped, plain)
-    check(style(head_by_head), sdpa, plain)
-    padded = partial(by_hand, mask=lambda scores: scores.masked_fill(torch.arange(14) > 9, -1e9))
-    check(style(padded), padded, plain)
-    check(lambda *x: style(lambda *y: (causal(*y).flatten(2), None))(*x)[0], lambda *x: causal(*x).flatten(2), plain)
-    for reentrant, overlap in itertools.product(EITHER, EITHER):
-        check(partial(checkpoint, style(causal, overlap=overlap), use_reentrant=reentrant), causal, plain)
+def test_a_module_may_build_its_own_mask_from_the_layout():
+    layout = SequenceLayout.balanced(21, cp_mesh(), [15, 6])
+    for degree in DEGREES:
+        check(partial(styled(with_own_mask, layout.mesh, ulysses_degree=degree), layout=layout), causal, layout)
 
-    def from_dtensors(*shards):
-        output = style(causal)(*(as_dtensor(t, mesh, [Shard(1)], (2, 14, *t.shape[2:])) for t in shards))
+
+@on_ranks(4)
+def test_hand_written_attention_equals_one_process():
+    layout = SequenceLayout.contiguous(14, cp_mesh())
+    capped = partial(by_hand, mask=lambda scores: scores * scores.sigmoid())
+    padded = partial(by_hand, mask=lambda scores: scores.masked_fill(torch.arange(14) > 9, -1e9))
+    for degree in DEGREES:
+        for function, expected in ((capped, capped), (head_by_head, sdpa), (padded, padded)):
+            check(styled(function, layout.mesh, ulysses_degree=degree), expected, layout)
+
+
+@on_ranks(4)
+def test_the_first_output_may_have_flattened_heads_and_be_in_a_tuple():
+    layout = SequenceLayout.contiguous(14, cp_mesh())
+    for degree in DEGREES:
+        run = styled(lambda *x: (causal(*x).flatten(2), None), layout.mesh, ulysses_degree=degree)
+        check(lambda *x, run=run: run(*x)[0], lambda *x: causal(*x).flatten(2), layout)
+
+
+@on_ranks(4)
+def test_a_styled_module_may_be_checkpointed():
+    layout = SequenceLayout.contiguous(14, cp_mesh())
+    for degree, reentrant, overlap in itertools.product(DEGREES, EITHER, EITHER):
+        run = styled(causal, layout.mesh, overlap, ulysses_degree=degree)
+        check(partial(checkpoint, run, use_reentrant=reentrant), causal, layout)
+
+
+@on_ranks(4)
+def test_dtensor_inputs_give_a_dtensor():
+    mesh = cp_mesh()
+
+    def run(degree, *shards):
+        tensors = (as_dtensor(t, mesh, [Shard(1)], (2, 14, *t.shape[2:])) for t in shards)
+        output = styled(causal, mesh, ulysses_degree=degree)(*tensors)
         assert output.placements == (Shard(1),)
         return output.to_local()
 
-    check(from_dtensors, causal, plain)
+    for degree in DEGREES:
+        check(partial(run, degree), causal, SequenceLayout.contiguous(14, mesh))
 
-    options = {"qkv_indices": (), "qkv_kwarg_names": ("q", "k", "v"), "ulysses_degree": degree}
-    module = Wrapped(partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True))
-    ContextParallel(seq_dim=2, head_dim=1, **options).apply(module, mesh)
-    check(
-        lambda *x: module(**{n: t.transpose(1, 2) for n, t in zip("qkv", x, strict=True)}).transpose(1, 2),
-        causal,
-        plain,
-    )
+
+@on_ranks(4)
+def test_inputs_may_be_keywords_and_have_their_heads_first():
+    mesh = cp_mesh()
+
+    def run(degree, *shards):
+        module = Wrapped(partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True))
+        ContextParallel(2, 1, degree, qkv_indices=(), qkv_kwarg_names=("q", "k", "v")).apply(module, mesh)
+        return module(**{name: t.transpose(1, 2) for name, t in zip("qkv", shards, strict=True)}).transpose(1, 2)
+
+    for degree in DEGREES:
+        check(partial(run, degree), causal, SequenceLayout.contiguous(14, mesh))
 
 
 @on_ranks(2)
@@ -190,15 +217,20 @@ def test_async_all_to_alls_start_at_the_handoffs():
 
 
 @on_ranks(4)
-def test_what_cannot_be_made_right_raises():
+def test_a_degree_that_does_not_divide_the_heads_or_ranks_is_refused():
     mesh = cp_mesh()
     layout = SequenceLayout.contiguous(28, mesh)
-    local = inputs(layout)[1]
     for overlap in EITHER:
         with pytest.raises(ValueError, match="ulysses_degree=4 does not divide 6 heads"):
             styled(causal, mesh, overlap)(*inputs(layout, (12, 6, 6))[1])
     with pytest.raises(ValueError, match="does not divide the 4 CP ranks"):
         styled(causal, mesh, ulysses_degree=3)
+
+
+@on_ranks(4)
+def test_a_module_that_cannot_be_made_right_is_refused():
+    mesh = cp_mesh()
+    local = inputs(SequenceLayout.contiguous(28, mesh))[1]
     for message, function in [
         ("mask of its own", lambda q, k, v: sdpa(q, k, v, attn_mask=torch.ones(q.shape[1], 28).bool().tril())),
         ("differs by", lambda *x: causal(*x) + by_hand(*x, mask=lambda s: s * torch.ones(s.shape[-2:]).tril())),
@@ -212,8 +244,15 @@ def test_what_cannot_be_made_right_raises():
         for degree in (1, 2):
             with pytest.raises(ValueError, match=message):
                 styled(function, mesh, ulysses_degree=degree)(*local)
+    assert_near(causal(*local)[:, 0], local[2][:, 0].repeat_interleave(2, 1))  # no mask is left in force
+
+
+@on_ranks(2)
+def test_a_layout_in_a_container_and_a_missing_value_are_refused():
+    mesh = cp_mesh()
+    layout = SequenceLayout.contiguous(28, mesh)
+    local = inputs(layout)[1]
     with pytest.raises(ValueError, match="argument of its own"):
         styled(causal, mesh)(*local, extras={"layout": layout})
     with pytest.raises(ValueError, match="The call has no value"):
         ContextParallel().apply(Wrapped(causal), mesh)(*local[:2])
-    assert_near(causal(*local)[:, 0], local[2][:, 0].repeat_interleave(2, 1))  # no mask is left in force

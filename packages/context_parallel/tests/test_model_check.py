@@ -62,7 +62,7 @@ def test_a_right_model_passes_and_is_left_as_it_was():
 
 
 @on_ranks(2)
-def test_what_no_style_can_see_is_found():
+def test_mistakes_outside_the_styled_modules_are_found():
     mesh = cp_mesh()
     layout = SequenceLayout.contiguous(25, mesh)
     with pytest.raises(ValueError, match=r"output 0 by .*Look for positions"):
@@ -75,7 +75,7 @@ def test_what_no_style_can_see_is_found():
 
 
 @on_ranks(2)
-def test_bad_arguments():
+def test_a_wrong_reference_and_outputs_without_tokens_are_refused():
     mesh = cp_mesh()
     (model, reference), layout = models(mesh), SequenceLayout.contiguous(25, mesh)
     with pytest.raises(ValueError, match=r"embed\.weight is not the reference's"):
@@ -87,7 +87,7 @@ def test_bad_arguments():
 
 
 @on_ranks(4)
-def test_with_data_parallelism_tensor_parallelism_and_mixed_precision():
+def test_a_model_with_data_parallelism_and_main_gradients_passes():
     mesh = init_mesh(cp=2)
     (model, reference), layout = models(mesh), SequenceLayout.balanced(25, mesh["cp"], [16, 9])
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, apply_grad_on_fp32_main_grad=True)
@@ -95,6 +95,9 @@ def test_with_data_parallelism_tensor_parallelism_and_mixed_precision():
     assert 1e-4 < max(check_model(model, reference, TOKENS, layout).values()) < 0.03
     assert all(p.main_grad is None and p.grad is None for p in model.parameters())
 
+
+@on_ranks(4)
+def test_a_model_with_tensor_parallelism_passes():
     mesh = init_mesh(cp=2, tp=2)
     (model, reference), layout = models(mesh), SequenceLayout.balanced(25, mesh["cp"], [16, 9])
     plan = {"query": ColwiseParallel(), "key": ColwiseParallel(), "value": ColwiseParallel(), "out": RowwiseParallel()}

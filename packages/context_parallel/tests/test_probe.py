@@ -126,6 +126,9 @@ def test_a_module_learns_which_heads_it_holds():
     for degree in (1, 2, 4):
         assert_right(Alibi(), Alibi(), layout, layout, degree=degree)
 
+
+@on_ranks(4)
+def test_a_module_learns_which_heads_it_holds_under_tensor_parallelism():
     mesh, whole = init_mesh(cp=2, tp=2), whole_inputs(12)
     layout, mine = SequenceLayout.contiguous(12, mesh["cp"]), HeadShard(mesh["tp"].get_local_rank(), 2)
     plain = [mine.shard(layout.shard(tensor, 1), 2) for tensor in whole]
@@ -221,10 +224,18 @@ def test_where_no_probe_can_be_built_the_style_asks_for_one():
         assert_right(hidden_mask, causal, layout, *arguments, degree=1)
     for probe in (False, lambda short: {"bias": partial(mask_of, short)}):
         assert_right(hidden_mask, causal, layout, layout, bias=arguments[1], degree=1, probe=probe)
+
+
+@on_ranks(2)
+def test_a_mask_beside_gathered_keys_needs_a_layout():
     with pytest.raises(ValueError, match="mask of its own"):
-        run(attend, SequenceLayout.contiguous(20, layout.mesh), torch.full((10, 20), -torch.inf).triu(1), degree=1)
+        run(attend, SequenceLayout.contiguous(20, cp_mesh()), torch.full((10, 20), -torch.inf).triu(1), degree=1)
+
+
+@on_ranks(1)
+def test_an_invalid_probe_option_is_refused():
     with pytest.raises(ValueError, match="probe must be"):
-        run(causal, layout, probe="yes")
+        run(causal, SequenceLayout.contiguous(4, cp_mesh()), probe="yes")
 
 
 @on_ranks(2)

@@ -19,7 +19,7 @@ from tests.support.styled_dsa import Case, Layer, Wrapped, cp_mesh
         ({"value_index": 2}, TypeError, "unexpected keyword argument 'value_index'"),
     ],
 )
-def test_bad_options(options, error, message):
+def test_invalid_options_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         dsa.DSAIndexerLossContextParallel(**options)
 
@@ -56,19 +56,29 @@ def test_one_ranks_mistake_raises_on_all_and_the_next_call_works(overlap):
 
 
 @on_ranks(2)
-def test_other_mistakes():
-    mesh, x = cp_mesh(), torch.ones(1, 2, 1, 4)
-    module = dsa.DSASparseAttentionContextParallel().apply(Wrapped(lambda *_, **__: None), mesh)
+def test_a_second_style_is_refused():
+    mesh = cp_mesh()
+    module = dsa.DSASparseAttentionContextParallel().apply(Wrapped(print), mesh)
     with pytest.raises(ValueError, match="already"):
         dsa.DSAIndexerContextParallel().apply(module, mesh)
+
+
+@on_ranks(2)
+def test_a_role_that_the_style_cannot_find_is_refused():
+    mesh, x = cp_mesh(), torch.ones(1, 2, 1, 4)
     with pytest.raises(ValueError, match="no key_rope"):
-        module(x, x, x, query_rope=x, k_pe=x)
+        dsa.DSASparseAttentionContextParallel().apply(Wrapped(print), mesh)(x, x, x, query_rope=x, k_pe=x)
     with pytest.raises(ValueError, match="under the keyword 'w'"):
         dsa.DSAIndexerContextParallel(weights_kwarg_name="w").apply(Wrapped(print), mesh)(x, x)
     with pytest.raises(ValueError, match="weights is plain"):
         dsa.DSAIndexerContextParallel(weights_index=None).apply(Wrapped(dsa.lightning_indexer), mesh)(x, x, x, topk=1)
     with pytest.raises(ValueError, match="no key_rope, which the style looks for at position 7"):
         dsa.DSASparseAttentionContextParallel(key_rope_index=7).apply(Wrapped(print), mesh)(x, x, x)
+
+
+@on_ranks(2)
+def test_the_wrong_tensor_layout_is_refused():
+    mesh, x = cp_mesh(), torch.ones(1, 2, 1, 4)
     for layout, tensor, right in (("BSND", torch.ones(2, 1, 4), "TND"), ("TND", x, "BSND")):
         module = dsa.DSASparseAttentionContextParallel(layout=layout).apply(Wrapped(dsa.dense_attention), mesh)
         with pytest.raises(ValueError, match=f'layout="{right}"'):
@@ -94,7 +104,7 @@ def rewrapped(query, key):
 
 
 @on_ranks(2)
-def test_a_key_gradient_that_cannot_be_told_is_refused():
+def test_an_ambiguous_key_gradient_is_refused():
     mesh = cp_mesh()
     for message, function in [
         ("labelled Replicate", lambda q, k: Vendor.apply(k)),

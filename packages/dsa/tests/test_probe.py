@@ -49,7 +49,7 @@ def select(module, case, **arguments):
 
 
 @on_ranks(2)
-def test_an_indexer_with_a_mask_of_its_own():
+def test_an_indexer_passes_only_if_its_mask_uses_global_positions():
     mesh = cp_mesh()
     for length, topk in ((14, 5), (640, 300)):
         case = Case(mesh, [length], batch=(1,))
@@ -62,7 +62,11 @@ def test_an_indexer_with_a_mask_of_its_own():
             select(Indexer(lambda _, layout: layout.positions, topk), case, layout=case.layout),
         ):
             assert torch.equal(indices, case.layout.shard(expected, 1))
-    packed = Case(mesh, [12, 14], balanced=True)
+
+
+@on_ranks(2)
+def test_an_indexer_that_mixes_documents_is_refused():
+    packed = Case(cp_mesh(), [12, 14], balanced=True)
     with pytest.raises(ValueError, match="values of another"):
         select(Indexer(lambda _, layout: layout.positions), packed, layout=packed.layout)
 
@@ -85,18 +89,11 @@ def test_attention_and_the_loss_are_probed_too():
     def numbering(query, *others, **options):
         return dsa.sparse_attention(query * torch.arange(query.shape[1])[:, None, None].cos(), *others, **options)
 
-    def averaging(query, *others, **options):
-        return dsa.sparse_indexer_loss(query, *others, **options) / query.shape[1]
-
     def squaring(*tensors, **options):
         return dsa.sparse_indexer_loss(*tensors, **options).square()
 
     mesh = cp_mesh()
     case = Case(mesh, [9, 5], balanced=True)
-    layer = Layer(mesh)
-    layer.sparse_indexer_loss.function = averaging  # its caller may divide the total by the number of ranks
-    with pytest.warns(match="about 2 times the loss of one process"):
-        layer(case.local, case.layout)
     for name, function in (("sparse_attention", numbering), ("sparse_indexer_loss", squaring)):
         layer = Layer(mesh, overlap=True, cache=True)
         layer.get_submodule(name).function = function
@@ -104,6 +101,20 @@ def test_attention_and_the_loss_are_probed_too():
             layer(case.local, case.layout)
     layer.sparse_indexer_loss.function = dsa.sparse_indexer_loss
     case.check(layer(case.local, case.layout))
+
+
+@on_ranks(2)
+def test_a_loss_that_is_a_mean_gets_a_warning():
+    """It is not an error, because the caller may divide the total by the number of ranks."""
+
+    def averaging(query, *others, **options):
+        return dsa.sparse_indexer_loss(query, *others, **options) / query.shape[1]
+
+    mesh = cp_mesh()
+    case, layer = Case(mesh, [9, 5], balanced=True), Layer(mesh)
+    layer.sparse_indexer_loss.function = averaging
+    with pytest.warns(match="about 2 times the loss of one process"):
+        layer(case.local, case.layout)
 
 
 @on_ranks(3)

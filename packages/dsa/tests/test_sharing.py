@@ -232,7 +232,7 @@ def test_each_of_a_shared_key_and_value_gets_its_own_gradient():
 
 
 @on_ranks(2)
-def test_replicate():
+def test_replicate_reuses_a_gather_only_for_the_same_unchanged_tensor():
     mesh, cache, key = cp_mesh(), dsa.DSASequenceReplicateCache(), torch.full((1, 2, 3), float(dist.get_rank()))
 
     def address(tensor):
@@ -244,6 +244,12 @@ def test_replicate():
     assert held[0].placements == (Replicate(),)
     assert held[0].to_local()[0, :, 0].tolist() == [0, 0, 1, 1]
     assert address(key) != address(key.add_(1)) != address(key.clone())
+
+
+@on_ranks(2)
+def test_a_slot_refuses_another_kind_of_tensor_until_the_cache_is_emptied():
+    mesh, cache, key = cp_mesh(), dsa.DSASequenceReplicateCache(), torch.ones(1, 2, 3)
+    cache.replicate("key", key, mesh, 1)
     for other, seq_dim in ((key[..., :2], 1), (key.double(), 1), (key, 2)):
         with pytest.raises(ValueError, match="slot 'key' holds"):
             cache.replicate("key", other, mesh, seq_dim)

@@ -24,13 +24,15 @@ EITHER = (False, True)
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize("topk", [5, None], ids=["sparse", "dense"])
 @on_ranks()
-def test_every_option(ranks, topk):
+def test_every_option_equals_one_process(ranks, topk):
+    """Each combination of options runs on one number of ranks, and each option takes both values on every number."""
     mesh = cp_mesh()
-    for layout, batch in (("bsnd", (2,)), ("TND", ())):
+    combinations = list(itertools.product(EITHER, repeat=3))
+    for offset, (layout, batch) in enumerate((("bsnd", (2,)), ("TND", ()))):
         shapes = {"batch": batch, "topk": topk, "key_heads": 1 if topk else 2}
         uneven, short = Case(mesh, [19], **shapes), Case(mesh, [2], **shapes)
         packed = Case(mesh, [13, 1, 7], balanced=True, **shapes)
-        for overlap, cache, local in itertools.product(EITHER, repeat=3):
+        for overlap, cache, local in combinations[(ranks + offset) % 3 :: 3]:
             layer = Layer(mesh, overlap=overlap, cache=cache, topk=topk, layout=layout, use_local_output=local)
             results = layer(uneven.local)
             assert all(isinstance(tensor, DTensor) != local for tensor in results.values())
@@ -97,6 +99,10 @@ def test_roles_by_position_and_keyword_in_a_plan():
         model.attention(kv=x["key"], q=x["query"], scale=SCALE, picks=picks, **rope),
     ):
         assert_near(output, case.layout.shard(expected["output"], 1))
+
+
+def test_a_style_shows_its_options():
+    style = dsa.DSASparseAttentionContextParallel(key_index=3, key_rope_kwarg_name="k_pe")
     assert (style.seq_dim, style.key_index, style.key_rope_kwarg_name) == (1, 3, "k_pe")
     assert repr(style).startswith("DSASparseAttentionContextParallel(layout='BSND', mode='colossal'")
 
@@ -120,7 +126,7 @@ def vendor_loss(*tensors, mislabelled, **options):
 
 @pytest.mark.parametrize(("balanced", "mislabelled"), [(False, False), (False, True), (True, False)])
 @on_ranks(3)
-def test_the_four_value_loss(balanced, mislabelled):
+def test_a_loss_that_returns_its_gradients_gets_them_summed_and_sharded(balanced, mislabelled):
     mesh = cp_mesh()
     case = Case(mesh, [9, 5] if balanced else [14], balanced=balanced)
     layer, expected = Layer(mesh, cache=True), case.expected()

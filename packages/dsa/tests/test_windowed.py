@@ -118,7 +118,12 @@ def test_every_transfer_has_compute_between_its_start_and_its_wait():
     names = [name.rpartition(".")[2] for name in events if name.startswith(("step.", "longshard::gather."))]
     halos = "index_rows start rows start key wait pool start wait pool"
     assert " ".join(names) == f"{halos} start start query index_query weights wait wait wait"
-    assert visible_keys(layout, KeyPattern(3, 2, 1)) is visible_keys(layout, PATTERN), "planned once for all layers"
+
+
+@on_ranks(1)
+def test_layers_with_equal_patterns_share_one_plan():
+    layout = layout_of([31])
+    assert visible_keys(layout, KeyPattern(3, 2, 1)) is visible_keys(layout, PATTERN)
 
 
 @on_ranks(2)
@@ -129,8 +134,13 @@ def test_a_selection_can_be_given_again_and_is_checked():
     assert torch.equal(context_parallel_attention(steps, layout, pattern=PATTERN, topk_indices=indices).output, output)
     with pytest.raises(ValueError, match="an entry that its query does not see"):
         context_parallel_attention(steps, layout, pattern=PATTERN, topk_indices=indices + 15)
+
+
+@on_ranks(1)
+def test_rows_that_do_not_fit_the_overlap_are_refused():
+    layout = layout_of([9])
     with pytest.raises(UserError, match="Rows to be pooled"):
-        context_parallel_attention(steps, layout, pattern=KeyPattern(3, 2))
+        context_parallel_attention(make(layout)[1], layout, pattern=KeyPattern(3, 2))
 
 
 @on_ranks(1)

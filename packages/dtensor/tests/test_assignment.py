@@ -16,7 +16,7 @@ def random_documents(rng, length, typical):
 
 @pytest.mark.parametrize("assign", [Assignment.contiguous, Assignment.balanced])
 @pytest.mark.parametrize("seed", range(40))
-def test_every_token_once_with_its_documents_keys(assign, seed):
+def test_each_token_is_held_once_and_sees_its_documents_keys(assign, seed):
     rng = random.Random(seed)
     ranks, length = rng.randint(1, 9), rng.choice([0, 1, 2, rng.randint(3, 9), rng.randint(10, 400)])
     documents = random_documents(rng, length, rng.choice([2, 20, 200]))
@@ -58,7 +58,7 @@ def cut_documents(assignment):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_halving_cuts_one_short_document_at_most(seed):
+def test_a_bisection_cuts_one_short_document_at_most(seed):
     rng = random.Random(seed)
     documents = [rng.randint(100, 1000) for _ in range(48)]
     assert_balanced(4, documents)
@@ -70,7 +70,7 @@ def test_documents_that_share_out_evenly_stay_whole(documents):
     assert cut_documents(Assignment.balanced(sum(documents), 4, documents)) == []
 
 
-def test_one_document_with_most_work_and_few_tokens():
+def test_one_document_with_most_work_and_few_tokens_is_balanced():
     assert_balanced(4, [3] * 2000 + [2000] + [2] * 4000)
 
 
@@ -78,6 +78,6 @@ def test_one_document_with_most_work_and_few_tokens():
     ("length", "documents", "message"),
     [(5, [2, 2], "add up to 4"), (5, [7, -2], "negative"), (-1, None, "between 0"), (2**31, None, "2,147,483,647")],
 )
-def test_bad_lengths(length, documents, message):
+def test_invalid_lengths_are_refused(length, documents, message):
     with pytest.raises(ValueError, match=message):
         Assignment.balanced(length, 2, documents)

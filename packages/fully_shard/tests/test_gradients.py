@@ -11,7 +11,7 @@ from tests.support.ranks import on_ranks
 
 @pytest.mark.parametrize(("ranks", "shape"), [(1, (1,)), (3, (3,)), (4, (2, 2)), (2, (2, 1))], ids=str)
 @on_ranks()
-def test_sum_and_mean(ranks, shape):
+def test_summed_and_averaged_gradients_equal_one_process(ranks, shape):
     mesh = mesh_of(*shape)
     for reduction, divisor in (("sum", 1), ("mean", ranks)):
         model, reference = network(), network()
@@ -25,7 +25,7 @@ def test_sum_and_mean(ranks, shape):
 
 @pytest.mark.parametrize("torch_has_the_switch", [True, False])
 @on_ranks(2)
-def test_a_parameter_that_one_rank_skips(torch_has_the_switch):
+def test_a_parameter_that_one_rank_skips_counts_as_zero_there(torch_has_the_switch):
     if not torch_has_the_switch and hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         del FSDPModule.set_reduce_scatter_unused_params
     model, reference = (Branches([network(), network()]) for _ in range(2))

@@ -31,6 +31,11 @@ def test_mesh_infos_decide_the_layout():
         reference(batch[ranks]).sin().sum().backward()
         assert {p.placements for p in model.parameters()} == {placements}
         assert_same_gradients(model, gradients(reference))
+
+
+@on_ranks(1)
+def test_a_mesh_info_requires_its_dimensions():
+    mesh = mesh_of(1, 1)
     for kind, dims in [
         (fs.DataParallelMeshInfo, ()),
         (fs.FSDPMeshInfo, (None, 0)),
@@ -74,6 +79,11 @@ def test_a_source_layout_gives_the_global_shape_gradients_and_checkpoint(dim, si
         dcp.save(model.state_dict(), checkpoint_id=tmp_path / str(as_dtensor))
         dcp.load(loaded := {"weight": torch.empty_like(weight)}, checkpoint_id=tmp_path / str(as_dtensor))
         assert torch.equal(loaded["weight"], weight)
+
+
+@on_ranks(1)
+def test_a_source_layout_is_frozen():
+    info = fs.SourceShardMetaInfo(mesh_of(1), [Shard(0)], origin_is_dtensor=True)
     with pytest.raises(dataclasses.FrozenInstanceError):
         info.origin_is_dtensor = False
 

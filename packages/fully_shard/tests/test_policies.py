@@ -143,6 +143,9 @@ def test_offload_reaches_fsdp_and_pins_nothing_without_an_accelerator():
     for policy, offloaded in ((fs.OffloadPolicy(), False), (fs.CPUOffloadPolicy(), True)):
         model = fs.fully_shard(network(), mesh=mesh_of(2), offload_policy=policy)
         assert {(p.offload_to_cpu, p.pin_memory) for p in fsdp2.param_group(model).fsdp_params} == {(offloaded, False)}
+
+
+def test_pin_memory_is_passed_on_for_an_accelerator():
     accelerator = type("Mesh", (), {"device_type": "cuda"})
     pinned = [fs.shard._torch_offload(fs.CPUOffloadPolicy(pin), accelerator).pin_memory for pin in (True, False)]
     assert pinned == [True, False]
@@ -150,7 +153,7 @@ def test_offload_reaches_fsdp_and_pins_nothing_without_an_accelerator():
 
 @pytest.mark.parametrize(("fusion", "all_reduces", "buffers"), [((), 4, 4), ((True,), 1, 4), ((True, True), 1, 1)])
 @on_ranks(2)
-def test_replicated_parameters(fusion, all_reduces, buffers):
+def test_replicated_parameters_train_as_in_one_process_under_each_fusion(fusion, all_reduces, buffers):
     model, reference, batch, seen = network(), network(), torch.randn(2, 4, 3), []
     nn.init.constant_(model[3].bias, dist.get_rank())  # the first rank's values win
     names = [name for name, _ in model.named_parameters() if name[0] != "0"]
@@ -215,22 +218,36 @@ def test_replicated_parameters_under_checkpointing_inside_and_around_units(reent
 
 
 @on_ranks(2)
-def test_the_remaining_arguments():
+def test_shard_placement_fn_chooses_the_dimension():
+    layer = nn.Linear(4, 6)
+    fs.fully_shard(layer, shard_placement_fn=lambda p, weight=layer.weight: Shard(1) if p is weight else None)
+    assert (layer.weight.placements, layer.bias.placements) == ((Shard(1),), (Shard(0),))
+
+
+@on_ranks(2)
+def test_reshard_after_forward_decides_whether_parameters_stay_gathered():
+    for reshard in (False, True):
+        layer = fs.fully_shard(nn.Linear(4, 6), reshard_after_forward=reshard)
+        layer(torch.ones(4))
+        assert isinstance(layer.weight, DTensor) == reshard
+
+
+@on_ranks(2)
+def test_ignored_parameters_are_left_as_they_are():
     model, reference, batch = network(), network(), torch.randn(4, 3)
-    wide = nn.Linear(4, 6)
-    fs.fully_shard(
-        wide, shard_placement_fn=lambda p, w=wide.weight: Shard(1) if p is w else None, reshard_after_forward=False
-    )
-    assert (wide.weight.placements, wide.bias.placements) == ((Shard(1),), (Shard(0),))
-    wide(torch.ones(4))
-    assert not isinstance(wide.weight, DTensor)
-    taken = model[2].bias
-    fs.fully_shard(model, ignored_params={model[0].bias})
-    fs.fully_shard(nn.Sequential(wide), ignored_params=set(wide.parameters()))
+    fs.fully_shard(model[2])
+    fs.fully_shard(model, ignored_params={model[0].bias, *model[2].parameters()})
     for each in (model, reference):
         each(batch).sin().sum().backward()
     assert not isinstance(model[0].bias, DTensor)
     assert_same_gradients(model, gradients(reference))
+
+
+@on_ranks(2)
+def test_arguments_that_are_invalid_or_come_too_late_are_refused():
+    model = network()
+    taken = model[2].bias
+    fs.fully_shard(model)
     for message, call in [
         ("not been applied", lambda: fs.fully_shard(model)),
         ("earlier fully_shard", lambda: fs.fully_shard(nn.Sequential(model), replicate_params={model[2].bias})),

@@ -1,3 +1,5 @@
+"""The blocking collectives, the all-to-all and the exchange of rows, against one process."""
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,7 +24,7 @@ def check(collective, everyones_outputs, shapes):
 
 @RANKS
 @on_ranks()
-def test_differentiable_collectives(ranks):
+def test_each_differentiable_collective_equals_one_process(ranks):
     rank, world = dist.get_rank(), dist.group.WORLD
     check(
         lambda t: collectives.differentiable_all_gather_concat(t, world, dim=1),
@@ -75,7 +77,7 @@ def test_ranks_count_within_a_subgroup():
 
 @pytest.mark.parametrize("async_op", [False, True])
 @on_ranks(2)
-def test_allocating_collectives(async_op):
+def test_allocating_collectives_return_their_output_and_work(async_op):
     rank = dist.get_rank()
     for collective, shape, expected in [
         (collectives.all_gather_single, (4, 1), [0, 1, 10, 11]),
@@ -126,8 +128,12 @@ def test_an_exchange_of_uneven_rows_there_and_back():
     back.sum().backward()
     assert torch.equal(back, values * targets[:, None])
     assert torch.equal(values.grad, targets[:, None].float().expand(-1, 2))
+
+
+@on_ranks(3)
+def test_an_exchange_refuses_splits_that_do_not_fit():
     with pytest.raises(ValueError, match="On rank 2: The splits"):
-        collectives.incoming_splits([values[:3]], splits, world)
+        collectives.incoming_splits([torch.ones(3)], [1, 1, 2 if dist.get_rank() == 2 else 1], dist.group.WORLD)
     for message, arguments in [
         ("list of tensors", (torch.ones(3, 3), [1] * 3, [1] * 3, None)),
         ("output_splits must be 3 sizes", ([torch.ones(3)], [1] * 3, [3], None)),
@@ -138,6 +144,6 @@ def test_an_exchange_of_uneven_rows_there_and_back():
 
 
 @on_ranks(2)
-def test_agree_on_more_numbers_than_a_note_holds():
+def test_agree_on_more_numbers_than_one_message_holds():
     answers = collectives.agree(dist.group.WORLD, {}, [n * (dist.get_rank() + 1) for n in range(100)])
     assert answers == [(n, 2 * n) for n in range(100)]
