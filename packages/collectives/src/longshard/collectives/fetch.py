@@ -111,10 +111,8 @@ class FetchRoute:
         """
         held, rank, local_size = self._plan.held_sizes, self._group.rank(), self._local_size
         ranks, local_rank = len(held), rank % local_size
-        same_machine, same_local_rank = (
-            range(rank - local_rank, rank - local_rank + local_size),
-            range(local_rank, ranks, local_size),
-        )
+        same_machine = range(rank - local_rank, rank - local_rank + local_size)
+        same_local_rank = range(local_rank, ranks, local_size)
         rows, collected = RowFormat(gradients, self._dim), sum(held[local_rank::local_size])
 
         def start_sum(packed: Tensor, sent: dict[int, int], rows_each: int) -> Transfer:

@@ -131,7 +131,7 @@ class Probe:
         for length in lengths:
             result = compare_at(length)
             if result.passed and length < min(2 * result.topk, real.length):
-                # With so few keys the indexer has selected nearly all, whatever their scores.
+                # With so few keys, the indexer has selected nearly all of them, whatever their scores.
                 longer = compare_at(_probe_length(real, 2 * result.topk))
                 result = result if longer.outcome is Outcome.FAILED else longer
             # Truncated arguments, or an offset that the module holds for the real length, may explain a difference.

@@ -88,7 +88,8 @@ def make_role_tensors(
         shape = operand.tp.whole_shape(tensor) if head_parts and operand.tp else list(tensor.shape)
         if head_parts and head_parts > 1:
             sharded = operand.tp is not None and operand.tp.placement.is_shard()
-            shape[role.head_dims[0]] *= 1 if sharded else head_parts  # TP's shape is that before the all-to-all
+            # A TP-sharded shape already counts the heads from before the all-to-all.
+            shape[role.head_dims[0]] *= 1 if sharded else head_parts
         # Cross-attention's keys have a length of their own.
         own_length = role.key_side and shape[dim] != real.length
         shape[dim] = shape[dim] if own_length else sample.layout.length

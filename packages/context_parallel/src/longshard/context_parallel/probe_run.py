@@ -112,7 +112,7 @@ class ProbeRunner:
                 converted: dict[int, Tensor] = {}
                 for name, tensor in self.roles.items():
                     operand = context.operands[name]
-                    if id(tensor) not in converted:  # a value that is the key stays one tensor with it
+                    if id(tensor) not in converted:  # a value and a key that are one tensor stay one
                         fresh = tensor.detach().requires_grad_(operand.argument.requires_grad).clone()
                         converted[id(tensor)] = convert(operand, fresh)
                     arguments[context.locations[name]] = converted[id(tensor)]

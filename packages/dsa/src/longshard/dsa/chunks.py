@@ -159,32 +159,37 @@ def _backward(
     """Recompute and differentiate each chunk, with forward's random numbers. Only the keys' graph spans chunks."""
     chunks, d_hidden = list(_chunks(layer)), torch.zeros_like(hidden)
     inputs = [_leaf(hidden[:, chunk.rows]) for chunk in chunks]
-    with torch.no_grad():  # with several residual streams, its graph would hold four times the layer's input
+    # With several residual streams, the graph of `before` would hold four times the layer's input.
+    with torch.no_grad():
         leaves = [_leaf(layer.before(each, chunk.rows)) for each, chunk in zip(inputs, chunks, strict=True)]
     steps = [layer.steps(leaf, chunk.rows) for leaf, chunk in zip(leaves, chunks, strict=True)]
     keys = ChunkKeys(differentiable=True)
     start_keys(steps, visible_keys(layer.layout, layer.pattern), keys)
     sums.retain(keys.parts())
 
-    def differentiate(chunk: _Chunk, steps: AttentionSteps, given: Tensor, leaf: Tensor) -> Tensor | None:
+    def differentiate(chunk: _Chunk, steps: AttentionSteps, chunk_input: Tensor, leaf: Tensor) -> Tensor | None:
         queries, chunk_keys = steps.queries(), keys.select_rows(chunk.keys)
         chunk_indices = None if indices is None else _shifted(indices[:, chunk.rows], -chunk.keys[0].start)
         with keeping(kept):
             heads = queries.attend(chunk_keys, chunk_indices, chunk.ranges, check_indices=False)[0]
-        output = layer.after(given, steps.output(heads), chunk.rows)
+        output = layer.after(chunk_input, steps.output(heads), chunk.rows)
         del steps, queries, heads  # so that backward frees each after its last use
-        d_given, d_leaf, *d_keys = sums.backward([output], [d_output[:, chunk.rows]], [given, leaf, *chunk_keys])
+        d_chunk_input, d_leaf, *d_keys = sums.backward(
+            [output], [d_output[:, chunk.rows]], [chunk_input, leaf, *chunk_keys]
+        )
         keys.add_gradients(chunk.keys, d_keys)
-        if d_given is not None:
-            d_hidden[:, chunk.rows] = d_given
+        if d_chunk_input is not None:
+            d_hidden[:, chunk.rows] = d_chunk_input
         return d_leaf
 
     d_leaves = [differentiate(chunk, steps.pop(0), *each) for chunk, *each in zip(chunks, inputs, leaves, strict=True)]
-    for chunk, given, leaf, (parts, d_parts) in zip(chunks, inputs, leaves, keys.gradients(sums), strict=True):
+    for chunk, chunk_input, leaf, (parts, d_parts) in zip(chunks, inputs, leaves, keys.gradients(sums), strict=True):
         terms = [d_leaves.pop(0), *sums.backward(parts, d_parts, [leaf])]
         d_normed = reduce(torch.add, (term for term in terms if term is not None))
-        if (d_given := sums.backward([layer.before(given, chunk.rows)], [d_normed], [given])[0]) is not None:
-            d_hidden[:, chunk.rows] += d_given
+        if (
+            d_chunk_input := sums.backward([layer.before(chunk_input, chunk.rows)], [d_normed], [chunk_input])[0]
+        ) is not None:
+            d_hidden[:, chunk.rows] += d_chunk_input
     return d_hidden
 
 
@@ -199,7 +204,7 @@ class _Context(FunctionCtx):
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context, layer: ChunkedLayer, hidden: Tensor, given: Tensor | None, *parameters: Tensor
+        ctx: _Context, layer: ChunkedLayer, hidden: Tensor, earlier_indices: Tensor | None, *parameters: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         ctx.layer, ctx.shape, ctx.parameters, ctx.recompute_context = (
             layer,
@@ -210,10 +215,10 @@ class _Chunked(torch.autograd.Function):
         sums, kept = GradientSums(parameters), Kept()
         with uncached_autocast(hidden.device):
             keeps = layer.keeps_output and layer.recomputes
-            output, loss, indices = _forward(layer, hidden.detach(), given, sums, kept if keeps else None)
+            output, loss, indices = _forward(layer, hidden.detach(), earlier_indices, sums, kept if keeps else None)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*sums.take(), *([hidden, indices, *kept] if layer.recomputes else []))  # type: ignore[arg-type]
-        return output, loss, indices if given is None else None
+        return output, loss, indices if earlier_indices is None else None
 
     @staticmethod
     @once_differentiable

@@ -12,7 +12,7 @@ from longshard.dtensor import SequenceLayout, UserError, as_dtensor, lift, lower
 
 def module_inputs(context: CallContext, tensors: dict[str, Tensor], cp: DeviceMesh) -> dict[str, Tensor]:
     """Wrap the roles as DTensors. With a layout they stay plain, since `Shard` cannot describe its order."""
-    # A value that is the key stays one tensor with it, so that the operators read it once.
+    # If the value and the key are one tensor, they stay one, so that the operators read it once.
     converted: dict[int, Tensor] = {}
     for name, tensor in tensors.items():
         operand = context.operands[name]

@@ -15,7 +15,7 @@ class Merged(NamedTuple):
     """What `merge_attention` returns."""
 
     output: Tensor
-    """`[B, S, N, V]`."""
+    """The merged output, `[B, S, N, V]`."""
     lse: Tensor
     """`[B, S, N]`: the log-sum-exp over all keys and the sink, without a gradient."""
 

@@ -1,8 +1,7 @@
 """The operators of `longshard.kernels`, on DTensors too.
 
-The query decides how the work is split: by tokens on a mesh dimension where it is sharded on them, and by heads where
-attention's are. Every other argument is redistributed to match, the kernel runs on local tensors, and its results
-become DTensors again.
+The query's placements decide how the work is split: by tokens, and in attention also by heads. Every other argument is
+redistributed to match, the kernel runs on local tensors, and its results become DTensors again.
 """
 
 import functools
@@ -154,8 +153,38 @@ def _on_dtensors(
 _ATTENTION = (_TensorKind.QUERY, _TensorKind.STATS, _TensorKind.STATS)
 
 lightning_indexer = _on_dtensors(kernels.lightning_indexer, [_TensorKind.INDICES])
+"""`longshard.kernels.lightning_indexer`, which selects each query's top-k keys, also on DTensors.
+
+It has that function's arguments, shapes and results. The tensors must be all plain, or all DTensors on one mesh, or it
+raises `UserError`. On DTensors, the indices are sharded by tokens as the query is.
+"""
 sparse_attention = _on_dtensors(kernels.sparse_attention, _ATTENTION, by_heads=True)
+"""`longshard.kernels.sparse_attention`, which attends to the selected keys, also on DTensors.
+
+It has that function's arguments, shapes and results. The tensors must be all plain, or all DTensors on one mesh, or it
+raises `UserError`. On DTensors, the results are sharded by tokens and heads as the query is.
+"""
 sparse_indexer_loss = _on_dtensors(kernels.sparse_indexer_loss, [_TensorKind.LOSS])
+"""`longshard.kernels.sparse_indexer_loss`, the indexer's loss over the selected keys, also on DTensors.
+
+It has that function's arguments, shapes and results. The tensors must be all plain, or all DTensors on one mesh, or it
+raises `UserError`. On DTensors, the loss is `Partial` over the ranks that split the queries.
+"""
 dense_attention = _on_dtensors(kernels.dense_attention, _ATTENTION, by_heads=True)
+"""`longshard.kernels.dense_attention`, which attends to all visible keys, also on DTensors.
+
+It has that function's arguments, shapes and results. The tensors must be all plain, or all DTensors on one mesh, or it
+raises `UserError`. On DTensors, the results are sharded by tokens and heads as the query is.
+"""
 indexer_softmax_stats = _on_dtensors(kernels.indexer_softmax_stats, [_TensorKind.STATS, _TensorKind.STATS])
+"""`longshard.kernels.indexer_softmax_stats`, the row maxima and sums of the index scores, also on DTensors.
+
+It has that function's arguments, shapes and results. The tensors must be all plain, or all DTensors on one mesh, or it
+raises `UserError`. On DTensors, the results are sharded by tokens as the query is.
+"""
 dense_indexer_loss = _on_dtensors(kernels.dense_indexer_loss, [_TensorKind.LOSS])
+"""`longshard.kernels.dense_indexer_loss`, the indexer's loss over all visible keys, also on DTensors.
+
+It has that function's arguments, shapes and results. The tensors must be all plain, or all DTensors on one mesh, or it
+raises `UserError`. On DTensors, the loss is `Partial` over the ranks that split the queries.
+"""

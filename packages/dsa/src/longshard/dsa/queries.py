@@ -205,7 +205,8 @@ class LatentQueries(NamedTuple):
             topk_indices=topk_indices,
             key_ranges=key_ranges,
             return_lse=self.sinks is not None,
-            # The kernel's target counts all heads alike, but a head counts less the more of it goes to its sink.
+            # The kernel's target weights all heads equally, but a head must count less if its sink takes more of its
+            # softmax.
             return_target="auto" if with_target and self.sinks is None else False,
             check_indices=check_indices,
         )

@@ -50,7 +50,7 @@ class _NeedsKeys(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        _ = ctx.saved_tensors  # unpacking them fetches
+        _ = ctx.saved_tensors  # unpacking the saved tensors runs the fetch
         return gradient, None
 
 

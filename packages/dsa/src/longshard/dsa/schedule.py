@@ -80,12 +80,12 @@ def context_parallel_attention(
     """
     if refetcher is not None and refetcher.layout is not layout:
         raise UserError("The Refetcher was made for another layout. Make a new one for each forward pass.")
-    visible, given = visible_keys(layout, pattern), topk_indices
+    visible, earlier_indices = visible_keys(layout, pattern), topk_indices
     steps, ranges = with_pooling(steps, visible), visible.key_ranges
-    if given is not None and not local_indices:
-        topk_indices = visible.to_rows(given)
+    if earlier_indices is not None and not local_indices:
+        topk_indices = visible.to_rows(earlier_indices)
     runs_indexer = indexer_loss or (topk is not None and topk_indices is None)
-    check_indices = check_indices and given is not None  # a new selection needs no check
+    check_indices = check_indices and earlier_indices is not None  # a new selection needs no check
 
     # The order matters: forward and backward both overlap only the work between a fetch's start and its wait.
     if runs_indexer:
@@ -118,5 +118,5 @@ def context_parallel_attention(
         else:
             loss = with_sharded_key_gradient(loss_of, index, own_index_key, visible) if refetcher else loss_of(index)
     if topk_indices is not None and not local_indices:
-        topk_indices = visible.to_positions(topk_indices) if given is None else given
+        topk_indices = visible.to_positions(topk_indices) if earlier_indices is None else earlier_indices
     return AttentionResult(output, loss, topk_indices)

@@ -130,7 +130,7 @@ def _reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
 
 def _reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
     """Reshard after a `no_grad` forward. Otherwise `zero_grad` and the next step would miss the real parameters."""
-    # It is still in its forward only inside `call_with_inner_units`.
+    # A group is still in the forward state here only inside `call_with_inner_units`.
     if not torch.is_grad_enabled() and not in_backward() and group._training_state is not TrainingState.FORWARD:
         group.reshard()
 

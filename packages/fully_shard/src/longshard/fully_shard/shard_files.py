@@ -1,7 +1,7 @@
 """Write and read the files of `torch.distributed.checkpoint`, without planning on one rank for all.
 
 torch's `save` sends every rank's plan and results to the first rank. For 3,000 tensors on 256 ranks that is minutes of
-Python, at each save. Here a rank knows by itself what it writes, and pickles its own entries of `.metadata`.
+Python, at each save. Here each rank works out what it writes, and pickles its own entries of `.metadata`.
 """
 
 import pickle
