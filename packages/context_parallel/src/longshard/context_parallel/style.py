@@ -35,4 +35,4 @@ class BoundaryStyle(ParallelStyle):
         return self.apply(module, device_mesh)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self.shown)})"
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self.repr_options)})"
