@@ -56,11 +56,19 @@ class Arguments:
         return [*range(len(self.args)), *self.kwargs]
 
     def location_of(self, name: str) -> ArgumentLocation:
-        """Return the position of the parameter `name` if the call passes it by position, and otherwise its keyword."""
+        """Return the position of the parameter `name` if the call passes it by position, and otherwise its keyword.
+
+        Args:
+            name: The name of a parameter of `forward`.
+        """
         return self._names.index(name) if name in self._names[: len(self.args)] else name
 
     def replaced(self, values: Mapping[ArgumentLocation, object]) -> "Arguments":
-        """Return a copy with `values` in place of the call's arguments at those locations."""
+        """Return a copy with `values` in place of the call's arguments at those locations.
+
+        Args:
+            values: The new arguments, by position or keyword.
+        """
         other = copy.copy(self)
         other.args, other.kwargs = list(self.args), dict(self.kwargs)
         for location, value in values.items():

@@ -66,13 +66,20 @@ class Boundary(ABC):
 
     @abstractmethod
     def head_policy(self, context: CallContext) -> HeadPolicy:
-        """Return what to do with heads that tensor parallelism has sharded in this call."""
+        """Return what to do with heads that tensor parallelism has sharded in this call.
+
+        Args:
+            context: The call.
+        """
 
     @abstractmethod
     def check(self, context: CallContext) -> None:
         """Raise `UserError` if this rank can tell that the call is wrong, without communication.
 
         The boundary then raises the error on every rank.
+
+        Args:
+            context: The call.
         """
 
     @abstractmethod
@@ -100,31 +107,61 @@ class Boundary(ABC):
         """
 
     def module_layout(self, layout: SequenceLayout) -> SequenceLayout:
-        """Return the layout of the queries that the module sees, given the caller's `layout`."""
+        """Return the layout of the queries that the module sees, given the caller's `layout`.
+
+        Args:
+            layout: Which tokens each CP rank holds.
+        """
         return layout
 
     def passes_dtensors(self, context: CallContext) -> bool:
-        """Return whether the module receives DTensors in this call."""
+        """Return whether the module receives DTensors in this call.
+
+        Args:
+            context: The call.
+        """
         return False
 
     def masking(self, context: CallContext, queries: SequenceLayout) -> AbstractContextManager[object]:
-        """Return the context manager that must be active while the module runs on the layout `queries`."""
+        """Return the context manager that must be active while the module runs on the layout `queries`.
+
+        Args:
+            context: The call.
+            queries: The layout of the queries that the module sees.
+        """
         return nullcontext()
 
     def needs_layout_for_masks(self, context: CallContext) -> bool:
-        """Return whether to refuse a mask, because nothing in this call says where the module's queries lie."""
+        """Return whether to refuse a mask, because nothing in this call says where the module's queries lie.
+
+        Args:
+            context: The call.
+        """
         return False
 
     def outputs_to_compare(self, output: object) -> tuple[list[Tensor], Tensor | None]:
-        """Return what a probe compares: the outputs that may have a row for each query, and the loss, if any."""
+        """Return what a probe compares: the outputs that may have a row for each query, and the loss, if any.
+
+        Args:
+            output: What the module returned.
+        """
         return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)], None
 
     def sums_loss(self, context: CallContext) -> bool:
-        """Return whether the caller gets the sum of the ranks' losses."""
+        """Return whether the caller gets the sum of the ranks' losses.
+
+        Args:
+            context: The call.
+        """
         return False
 
     def set_head_shards(self, context: CallContext, arguments: Arguments) -> None:
-        """Replace each `HeadShard` in `arguments` by its part that the module sees in this call."""
+        """Replace each `HeadShard` in `arguments` by its part that the module sees in this call.
+
+        Args:
+            context: The call.
+            arguments: The arguments to change, in place.
+        """
         for location, heads in arguments.head_shards().items():
             arguments[location] = heads.subdivide(context.tp_heads).subdivide(self.ulysses_heads)
 
@@ -159,7 +196,12 @@ class Boundary(ABC):
         module.register_forward_hook(self._post_hook, prepend=True)
 
     def layout_of(self, context: CallContext, operand: Operand) -> SequenceLayout:
-        """Return the call's layout, or else a contiguous one with the sizes of `operand` on the ranks."""
+        """Return the call's layout, or else a contiguous one with the sizes of `operand` on the ranks.
+
+        Args:
+            context: The call.
+            operand: One of the call's operands.
+        """
         return context.layout or SequenceLayout.of_sizes(operand.sizes, self.mesh)
 
     def run_collectives(self, context: CallContext) -> dict[str, Tensor]:

@@ -46,11 +46,21 @@ class Gather:
     """The dimension of the tokens."""
 
     def start(self, shards: Sequence[Tensor], layout: SequenceLayout) -> Pending:
-        """Call `start_gather` on this rank's shards, and return its `Pending`."""
+        """Call `start_gather` on this rank's shards, and return its `Pending`.
+
+        Args:
+            shards: Tensors with this rank's tokens in `seq_dim`.
+            layout: Which tokens each CP rank holds.
+        """
         return start_gather(shards, layout, self.seq_dim)
 
     def wait(self, pending: Pending, layout: SequenceLayout) -> Tensor:
-        """Wait for the first gathered tensor, and return it in the global order of `layout`."""
+        """Wait for the first gathered tensor, and return it in the global order of `layout`.
+
+        Args:
+            pending: The result of `start`.
+            layout: Which tokens each CP rank holds.
+        """
         return pending.wait(layout)[0]
 
 

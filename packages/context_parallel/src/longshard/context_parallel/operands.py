@@ -96,7 +96,11 @@ class Operand:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def check_sizes(self, layout: SequenceLayout | None) -> None:
-        """Raise `UserError` unless the ranks' sizes are those of `layout`, or without one of `torch.chunk`."""
+        """Raise `UserError` unless the ranks' sizes are those of `layout`, or without one of `torch.chunk`.
+
+        Args:
+            layout: The call's layout, if it has one.
+        """
         name, sizes = self.role.name, list(self.sizes)
         if self.kind is OperandKind.REPLICATED:
             if len({*sizes, layout.length if layout else sizes[0]}) > 1:

@@ -46,11 +46,19 @@ class SharedTransfer:
         return self._storage() is None
 
     def has_source(self, tensor: Tensor) -> bool:
-        """Return whether `tensor` is the same view of the same storage as the source."""
+        """Return whether `tensor` is the same view of the same storage as the source.
+
+        Args:
+            tensor: A plain tensor or a DTensor.
+        """
         return self._storage() is storage_of(tensor) and self._view == _view(tensor)
 
     def has_values_of(self, tensor: Tensor) -> bool:
-        """Return whether `tensor` is the source, and has not been written to since the transfer started."""
+        """Return whether `tensor` is the source, and has not been written to since the transfer started.
+
+        Args:
+            tensor: A plain tensor or a DTensor.
+        """
         # An in-place write keeps a tensor's identity, and an inference tensor has no version counter to reveal it.
         return self.has_source(tensor) and self._version is not None and self._version == _version(tensor)
 
@@ -74,7 +82,11 @@ class SharedTransfer:
         return (self._with_gradient[tensor], True) if tensor in self._with_gradient else (self._values, False)
 
     def set_order(self, layout: SequenceLayout | None) -> None:
-        """Record that the result has the token order of `layout`, so that it is not reused for another order."""
+        """Record that the result has the token order of `layout`, so that it is not reused for another order.
+
+        Args:
+            layout: The call's layout, if it has one.
+        """
         self._order = _order(layout)
 
     def release(self) -> None:

@@ -122,7 +122,19 @@ class GroupedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Run `sparse_attention`, or `dense_attention` if there are no indices. See `Queries.attend`."""
+        """Run `sparse_attention`, or `dense_attention` if there are no indices.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
+                selection.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            with_target: Whether an indexer loss follows. The statistics then include its target if they can.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            The heads' outputs, `[B, S, N, V]`, and their softmax statistics.
+        """
         key, value = keys
         if topk_indices is None:
             results = kernels.dense_attention(self.query, key, value, scale=self.scale, key_ranges=key_ranges)
@@ -142,7 +154,18 @@ class GroupedQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Run `attend`, and discard its output. See `Queries.softmax_stats`."""
+        """Run `attend`, and discard its output.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
+                selection.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            The statistics, without a target.
+        """
         return self.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
     def indexer_loss(
@@ -155,7 +178,20 @@ class GroupedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
-        """Run `sparse_indexer_loss`, or `dense_indexer_loss` if there are no indices. See `Queries.indexer_loss`."""
+        """Run `sparse_indexer_loss`, or `dense_indexer_loss` if there are no indices.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
+                selection.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            stats: The statistics that `attend` returned for the same arguments.
+            index: The indexer's query, fetched key and head weights.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            A scalar: the KL divergence, summed over this rank's queries.
+        """
         if topk_indices is not None:
             tensors = (self.query, keys[0], *index, topk_indices, *stats[:2])
             return kernels.sparse_indexer_loss(
@@ -195,7 +231,19 @@ class LatentQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Run `latent_attention`, and merge any sinks into its softmax. See `Queries.attend`."""
+        """Run `latent_attention`, and merge any sinks into its softmax.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
+                selection.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            with_target: Whether an indexer loss follows. The statistics then include its target if they can.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            The heads' outputs, `[B, S, N, V]`, and their softmax statistics.
+        """
         latent, key_rope = keys
         with_target = with_target and topk_indices is not None
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
@@ -219,7 +267,18 @@ class LatentQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Compute the statistics of the keys alone, without the sinks. See `Queries.softmax_stats`."""
+        """Compute the statistics of the keys alone, without the sinks.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
+                selection.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            The statistics, without a target.
+        """
         without_values = self._replace(value_expansion=self.value_expansion[..., :0], sinks=None)
         return without_values.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
@@ -233,7 +292,20 @@ class LatentQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
-        """Run `latent_indexer_loss`. See `Queries.indexer_loss`."""
+        """Run `latent_indexer_loss`.
+
+        Args:
+            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
+            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
+                selection.
+            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
+            stats: The statistics that `attend` returned for the same arguments.
+            index: The indexer's query, fetched key and head weights.
+            check_indices: Whether the kernels check the values of `topk_indices`.
+
+        Returns:
+            A scalar: the KL divergence, summed over this rank's queries.
+        """
         latent, key_rope = keys
         tensors = (self.query, latent, self.key_expansion, *index, *stats[:2], self.query_rope, key_rope)
         return kernels.latent_indexer_loss(

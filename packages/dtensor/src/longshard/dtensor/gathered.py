@@ -57,7 +57,15 @@ class GatheredTensor(DTensor):
         return whole.to_local(grad_placements=grad_placements)
 
     def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
-        """Call `DTensor.redistribute`, and keep this class if the first placement is still `Replicate()`."""
+        """Call `DTensor.redistribute`, and keep this class if the first placement is still `Replicate()`.
+
+        Args:
+            *args: The positional arguments of `DTensor.redistribute`.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The redistributed tensor.
+        """
         with DisableTorchFunctionSubclass():
             return as_gathered(DTensor.redistribute(_inner(self), *args, **kwargs))
 
