@@ -91,5 +91,5 @@ def _main(rank, size, store, name, arguments, prepare):
         os.environ.update(CUDA_VISIBLE_DEVICES="")
         dist.init_process_group(prepare() if prepare else "gloo", store, timedelta(seconds=_SECONDS // 2), size, rank)
     inspect.unwrap(pkgutil.resolve_name(name))(**arguments)
-    if store:
+    if store and dist.is_initialized():  # an example may have destroyed the group
         dist.barrier()
