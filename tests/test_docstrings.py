@@ -21,6 +21,8 @@ def public_callables(module):
                 function = getattr(value, "__func__", value)
                 if not inspect.isfunction(function) or getattr(function, "__override__", False):
                     continue
+                if function.__name__ == "<lambda>":  # the default of a field
+                    continue
                 if attribute == "__init__" and Path(function.__code__.co_filename).exists():  # not a dataclass's
                     yield name, function, f"{member.__doc__}{function.__doc__}"
                 elif not attribute.startswith("_"):

@@ -54,10 +54,10 @@ def test_with_context_data_and_expert_parallelism(tmp_path, kind):
 
 
 @on_ranks(2)
-def test_with_replicas(tmp_path):
+def test_with_replicas_and_steps_that_are_not_logged(tmp_path):
     folder = save_model(tmp_path)
-    expected = run_parent("Trainer", folder, gradient_accumulation_steps=4)
-    assert_same_results(run_ours("Trainer", folder, init_mesh(dp_replicate=2)), expected)
+    expected = run_parent("Trainer", folder, gradient_accumulation_steps=4, logging_steps=10)
+    assert_same_results(run_ours("Trainer", folder, init_mesh(dp_replicate=2), logging_steps=10), expected)
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,12 @@ class ParallelTrainerMixin(ShardedSaving):
         self._batch_model.indexer_losses.clear()  # those of a callback's own calls
         return batches, labels
 
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        # The parent averages the ranks' losses only when it logs, so its `train_loss` would differ between them.
+        loss: Tensor = self.accelerator.gather(super().training_step(*args, **kwargs)).mean()
+        return loss
+
     def _add_own_losses(self, loss: Tensor) -> Tensor:
         """Add the indexer loss of the micro-batch, as its share of the mean over all the step's tokens."""
         if self._batch_model.router_loss:
