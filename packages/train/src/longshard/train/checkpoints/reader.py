@@ -138,7 +138,7 @@ class CheckpointReader:
         return _Shard(file, start + int(layout.storage_offset()) * layout.itemsize, layout.stride())
 
 
-class _Window(io.RawIOBase, IO[bytes]):  # type: ignore[misc]
+class _Window(io.RawIOBase, IO[bytes]):
     """Presents `length` bytes of a file, from `start` on, as a file of their own."""
 
     def __init__(self, file: IO[bytes], start: int, length: int) -> None:

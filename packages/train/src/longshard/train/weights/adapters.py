@@ -79,7 +79,9 @@ def write_adapter(
 ) -> None:
     """Do the work of `export_adapter`, with the weights that `values` reads. The model need not be parallelized."""
     group, base = values.group, local_folder(model.name_or_path)
-    (config,) = map(deepcopy, model.peft_config.values())
+    adapter = adapter_of(model)
+    assert adapter is not None
+    config = deepcopy(adapter[1])
     config.inference_mode, config.task_type, config.modules_to_save = True, "CAUSAL_LM", modules_to_save(model)
     with export_folder(group, folder, overwrite, adapter=True) as hidden:
         with failing_together(group):
