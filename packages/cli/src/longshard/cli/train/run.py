@@ -106,7 +106,7 @@ class Run:
             with failing_together(self._group):
                 if self._is_first:
                     stack.enter_context(output.lock())
-            stack.callback(lambda: self._metrics and self._metrics.close(ending))
+            stack.callback(lambda: self._metrics.close(ending) if self._metrics else None)
             check_shared(self._group, output.folder)  # now, and not only at the first save
             with failing_together(self._group):
                 output.read()  # another command may have written to the folder before it was locked

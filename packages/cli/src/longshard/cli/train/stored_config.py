@@ -87,7 +87,7 @@ def _is_generated(file: Path) -> bool:
     return text == _with_header(text.split("\n", _HEADER.count("\n"))[-1])
 
 
-def _plain(value: object) -> object:
+def _plain(value: object) -> Any:
     if isinstance(value, list):
         return list(map(_plain, value))
     if isinstance(value, Path):
