@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
 _SECONDS_BETWEEN_LINES = 10
+_WIDTH_FOR_ONE_LINE = 115
 
 Sample = list[Any]
 """A measurement as checkpoints store it: when it was taken, the LM loss, and the three recalls or `None`."""
@@ -70,16 +71,15 @@ class Display:
 
     def step(self, metrics: StepMetrics) -> None:
         """Show a step's metrics."""
-        text = (
-            f"{metrics.stage:6} LM {metrics.lm_loss:.3f}  indexer {metrics.indexer_loss:.3f}  "
-            f"{metrics.tokens_per_second:,.0f} tok/s  {metrics.peak_memory_gib:.1f} GiB"
-        )
+        losses = f"{metrics.stage:6} LM {metrics.lm_loss:.3f}  indexer {metrics.indexer_loss:.3f}"
+        speed = f"{metrics.tokens_per_second:,.0f} tok/s  {metrics.peak_memory_gib:.1f} GiB"
         if metrics.tflops is not None and metrics.seconds_left is not None:
-            text += f"  {metrics.tflops:.3g} TFLOPS  {_duration(metrics.seconds_left)} left"
-        self._bar.update(self._task, completed=metrics.step, description=text)
+            speed += f"  {metrics.tflops:.3g} TFLOPS  {_duration(metrics.seconds_left)} left"
+        gap = "  " if self._console.width >= _WIDTH_FOR_ONE_LINE else "\n"
+        self._bar.update(self._task, completed=metrics.step, description=f"{losses}{gap}{speed}")
         if self._bar.disable and (time.monotonic() >= self._next_line or metrics.step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self.say(f"step {metrics.step}/{self._steps}  {text}")
+            self.say(f"step {metrics.step}/{self._steps}  {losses}  {speed}")
         if metrics.eval_lm_loss is not None and metrics.eval_indexer_loss is not None:
             self.held_out(metrics.step, metrics.eval_lm_loss, metrics.eval_indexer_loss)
 
