@@ -46,6 +46,14 @@ def test_every_page_with_python_is_run():
     assert {name for name, text in PAGES.items() if "```python" in text} - elsewhere == tested & PAGES.keys()
 
 
+def test_the_tests_that_the_page_on_development_names_exist():
+    files = [*DOCS.parent.glob("packages/*/tests/*.py"), *DOCS.parent.glob("tests/*.py")]
+    defined = {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
+    named = set(re.findall(r"`(test_\w+)`", PAGES["development"]))
+    assert named
+    assert not named - defined
+
+
 def training_inputs(folder):
     """Save a model in `folder`, make that the working directory, and return the variables that the pages assume."""
     on_first_rank(tiny_model().save_pretrained, folder / "my-model")
