@@ -42,11 +42,7 @@ RUNS = {
 
 
 def export(run, output, *flags):
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        return CliRunner().invoke(app, ["export", "--run", str(run), "--output", str(output), *map(str, flags)])
-    finally:
-        signal.signal(signal.SIGTERM, handler)
+    return CliRunner().invoke(app, ["export", "--run", str(run), "--output", str(output), *map(str, flags)])
 
 
 def exported(run, output, *flags):
@@ -251,6 +247,13 @@ def test_an_output_that_holds_something_is_left_alone(tmp_path, run):
     assert contents(tmp_path / "out") == {"notes.txt": b"mine"}
 
 
+def test_sigterm_leaves_nothing(tmp_path, run):
+    terminate = mock.Mock(side_effect=lambda *_: signal.raise_signal(signal.SIGTERM))
+    with mock.patch("longshard.models.parallel_writer.write_index", terminate):
+        assert export(run, tmp_path / "out").exit_code == 143
+    assert list(tmp_path.iterdir()) == [run]
+
+
 def test_a_failed_write_leaves_nothing(tmp_path, run):
     with mock.patch("longshard.models.parallel_writer.write_index", side_effect=OSError("No space left on device")):
         assert "No space left" in refusal(run, tmp_path / "out")
@@ -264,7 +267,7 @@ def test_a_failed_write_leaves_nothing(tmp_path, run):
         (".", "out", "", "has no run.json"),
         ("run/checkpoints/step-00000001", "out", "", "choose the checkpoint with --step"),
         ("run", "run/adapter", "", "where the run itself writes"),
-        ("run", "run/run.json/out", "", "cannot be written"),
+        ("run", "run/run.json/out", "", "cannot be a folder"),
         ("run", "out", "--merge", "needs a run with LoRA"),
         ("run", "out", "--model ./nowhere", "is not a folder"),
         ("run", "out", "--chat-template nowhere", "cannot be read"),

@@ -1,7 +1,6 @@
 """Whatever interrupts a run, the same command ends with the weights of an unbroken one."""
 
 import json
-import os
 import resource
 import shutil
 import signal
@@ -63,50 +62,79 @@ def in_process(output, **flags):
     return CliRunner().invoke(app, command_line(output, **flags))
 
 
-def test_killed_before_inside_and_after_a_save(tmp_path, tmp_path_factory, flags, unbroken):
-    """With evaluation and TensorBoard, which the unbroken run had not."""
+@pytest.fixture(scope="module")
+def held_out(tmp_path_factory):
     texts = ["9 times 9 is 81.", "Nine times nine is eighty-one, and nine times ten is ninety."]
-    held_out = write_rows(tmp_path_factory.mktemp("held") / "out.jsonl", [{"text": text} for text in texts])
+    return write_rows(tmp_path_factory.mktemp("held") / "out.jsonl", [{"text": text} for text in texts])
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory, flags, held_out):
+    """A run that was killed before, inside and after a save. It also evaluates, and writes to TensorBoard."""
+    output = tmp_path_factory.mktemp("killed")
     flags = flags | {"eval_data": held_out, "eval_every": 5, "tensorboard": True}
     for moment in (
-        lambda: logged(tmp_path) >= 1,
-        lambda: any(tmp_path.glob("checkpoints/.step-*6.partial/*")) or logged(tmp_path) >= 8,
-        lambda: logged(tmp_path) >= 11,
+        lambda: logged(output) >= 1,
+        lambda: any(output.glob("checkpoints/.step-*6.partial/*")) or logged(output) >= 8,
+        lambda: logged(output) >= 11,
     ):
-        assert interrupt(tmp_path, flags, moment, signal.SIGKILL)[0] == -signal.SIGKILL
-    assert "Resuming after step" in train(tmp_path, **flags)
-    assert_same_run(tmp_path, unbroken)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-00000010", "step-00000012"]  # noqa: PTH208
+        assert interrupt(output, flags, moment, signal.SIGKILL)[0] == -signal.SIGKILL
+    assert "Resuming after step" in train(output, **flags)
+    return output
 
-    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    evaluations = {line["step"]: line["eval_lm_loss"] for line in lines if "eval_lm_loss" in line}
-    assert list(evaluations) == [5, 10, 12]
-    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+
+def evaluations_of(output):
+    lines = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line for line in lines if "eval_lm_loss" in line}
+
+
+def test_a_killed_run_ends_as_the_unbroken_one(killed, unbroken):
+    assert_same_run(killed, unbroken)
+
+
+def test_kills_leave_no_partial_checkpoint(killed):
+    assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step-00000010", "step-00000012"]
+
+
+def test_after_kills_tensorboard_shows_each_step_and_evaluation_once(killed):
+    board = EventAccumulator(str(killed / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("lm_loss")] == list(range(1, STEPS + 1))
-    assert {event.step: event.value for event in board.Scalars("eval_lm_loss")} == pytest.approx(evaluations)
+    expected = {step: evaluations_of(killed)[step]["eval_lm_loss"] for step in (5, 10, 12)}
+    assert {event.step: event.value for event in board.Scalars("eval_lm_loss")} == pytest.approx(expected)
+
+
+def test_the_last_evaluation_gives_the_losses_of_transformers_on_the_export(killed, held_out):
     documents = [
         {"input_ids": torch.tensor(ids), "labels": torch.tensor(ids)} for ids, _ in documents_of(corpus_of(held_out))
     ]
-    expected = one_process(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), documents, "sparse")
-    found = (lines[-1]["eval_lm_loss"], lines[-1]["eval_indexer_loss"])
-    assert found == pytest.approx((float(expected.lm_loss), float(expected.indexer_loss)), rel=1e-3)
+    expected = one_process(AutoModelForCausalLM.from_pretrained(killed / "model"), documents, "sparse")
+    found = [evaluations_of(killed)[STEPS][name] for name in ("eval_lm_loss", "eval_indexer_loss")]
+    assert found == pytest.approx([float(expected.lm_loss), float(expected.indexer_loss)], rel=1e-3)
 
 
-def test_sigterm_saves_and_other_meshes_resume(tmp_path, flags, unbroken):
-    first = tmp_path / "first"
-    code, printed = interrupt(first, flags | {"save_every": 0}, lambda: logged(first) >= 3, signal.SIGTERM)
+@pytest.fixture(scope="module")
+def stopped(tmp_path_factory, flags):
+    """A run that got SIGTERM, its exit code, and what it printed."""
+    output = tmp_path_factory.mktemp("stopped")
+    return output, *interrupt(output, flags | {"save_every": 0}, lambda: logged(output) >= 3, signal.SIGTERM)
+
+
+def test_sigterm_saves_and_stops_without_an_export(stopped):
+    output, code, printed = stopped
     assert code == 143
-    assert f"Saved step {logged(first)} and stopped" in printed
-    assert not (first / "model").exists()
-    meshes = {
-        "one": {"cp": 1},
-        "four": {"ranks": 4, "cp": 4, "ep": 2},
-        "copies": {"ranks": 4, "replicas": 2, "offload": True},
-    }
-    for name, mesh in meshes.items():
-        shutil.copytree(first, tmp_path / name)
-        assert f"Resuming after step {logged(first)}" in train_forked(tmp_path / name, **(flags | mesh))
-        assert_same_run(tmp_path / name, unbroken, 1e-3)
+    assert f"Saved step {logged(output)} and stopped" in printed
+    assert not (output / "model").exists()
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [{"cp": 1}, {"ranks": 4, "cp": 4, "ep": 2}, {"ranks": 4, "replicas": 2, "offload": True}],
+    ids=["one rank", "cp and ep", "replicas"],
+)
+def test_another_mesh_resumes_to_the_same_end(tmp_path, flags, unbroken, stopped, mesh):
+    output = shutil.copytree(stopped[0], tmp_path / "run")
+    assert f"Resuming after step {logged(stopped[0])}" in train_forked(output, **(flags | mesh))
+    assert_same_run(output, unbroken, 1e-3)
 
 
 def unfinished_copy(unbroken, output):

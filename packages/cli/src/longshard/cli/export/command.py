@@ -1,7 +1,5 @@
 """The flags of `longshard export`, and their help."""
 
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +8,7 @@ from typer import Option
 
 from ..errors import one_message
 from ..flags import ConfigFlag
-from ..launch.rank import importing
+from ..launch.rank import ending_on_sigterm, importing
 from ..options import Precision
 from .options import ExportOptions
 
@@ -66,6 +64,5 @@ def export(
         with importing():
             from .run import export_checkpoint
 
-        # As an exception, so that the unfinished folder is deleted.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-        export_checkpoint(options, typer.echo)
+        with ending_on_sigterm():  # so that the unfinished folder is deleted
+            export_checkpoint(options, typer.echo)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from ..errors import fail
 from ..options import PRESET, Precision
+from ..paths import check_model, check_output, check_tokenizer, expand_home
 from ..train.record import MODEL_DIGEST, RECORD, TextSettings, parse_record
 
 _LEFT_IN_AN_EMPTY_FOLDER = {".export.partial", "lost+found"}
@@ -63,8 +64,9 @@ class ExportOptions:
                 "--tokenizer or --chat-template names others."
             )
         if tokenizer:
-            text = text._replace(tokenizer=_existing("--tokenizer", tokenizer), tokenizer_digest=None)
-        elif text.tokenizer and _is_missing_folder(text.tokenizer):
+            check_tokenizer(expand_home(tokenizer), None)
+            text = text._replace(tokenizer=expand_home(tokenizer), tokenizer_digest=None)
+        elif text.tokenizer and _has_moved(text.tokenizer):
             fail(f"The run's tokenizer is no longer in {text.tokenizer}. Name its new place with --tokenizer.")
         if chat_template:
             text = text._replace(chat_template=_read_template(chat_template.expanduser()))
@@ -118,11 +120,12 @@ def _choose_step(run: Path, step: int | None) -> int:
 def _check_output(output: Path, run: Path) -> None:
     if any(output.resolve().is_relative_to((run / name).resolve()) for name in ("model", "adapter", "checkpoints")):
         fail(f"--output {output} is where the run itself writes, and would be replaced. Choose another folder.")
-    if output.exists() and (not output.is_dir() or {each.name for each in output.iterdir()} - _LEFT_IN_AN_EMPTY_FOLDER):
+    check_output(output)
+    if output.exists() and {each.name for each in output.iterdir()} - _LEFT_IN_AN_EMPTY_FOLDER:
         fail(f"--output {output} exists, and is not an empty folder. Choose another: nothing is overwritten.")
     existing = next(folder for folder in (output.resolve(), *output.resolve().parents) if folder.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        fail(f"--output {output} cannot be written, because {existing} is not a folder that you may write to.")
+    if not os.access(existing, os.W_OK):
+        fail(f"--output {output} cannot be written, because you may not write to {existing}.")
 
 
 def _choose_model(run: Path, record: dict[str, Any], given: str | None) -> str:
@@ -131,23 +134,18 @@ def _choose_model(run: Path, record: dict[str, Any], given: str | None) -> str:
             fail(f"{run} began with the preset, not with {given}. Leave --model out.")
         return PRESET
     if given:
-        return _existing("--model", given)
+        check_model(expand_home(given))
+        return expand_home(given)
     if not (recorded := record.get("model")):
         fail(f"{run} has not recorded where the model that it began with is. Name that with --model.")
-    if _is_missing_folder(recorded):
+    if _has_moved(recorded):
         fail(f"The model that the run began with is no longer in {recorded}. Name its new place with --model.")
     return str(recorded)
 
 
-def _existing(flag: str, given: str) -> str:
-    if _is_missing_folder(name := os.path.expanduser(given)):  # noqa: PTH111
-        fail(f"{flag} {given} is not a folder.")
-    return name
-
-
-def _is_missing_folder(name: str) -> bool:
-    """Tell whether a name can only be a path, and no name on the hub, and has no folder."""
-    return (name.startswith((".", "/")) or name.count("/") > 1) and not Path(name).is_dir()
+def _has_moved(recorded: str) -> bool:
+    """Tell whether a recorded folder is gone. The record has a folder's absolute path, and a hub name as it is."""
+    return Path(recorded).is_absolute() and not Path(recorded).is_dir()
 
 
 def _read_template(file: Path) -> str:
