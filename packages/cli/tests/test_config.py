@@ -68,6 +68,11 @@ def test_a_mapping_gives_the_templates_variables():
     assert json.loads(options.chat_template_kwargs) == {"enable_thinking": False, "date": "2026-01-02"}
 
 
+def test_only_jsons_numbers_are_numbers_in_a_mapping():
+    options = train_options("output: run\nchat-template-kwargs: {a: [12:30, 010, '1', 'off', 1e-5, 7, True, null]}")
+    assert json.loads(options.chat_template_kwargs) == {"a": ["12:30", "010", "1", "off", 1e-5, 7, True, None]}
+
+
 @pytest.mark.parametrize("config_first", [True, False])
 def test_flags_win_even_with_their_default_values(config_first):
     Path("run.yaml").write_text("output: run\nsteps: 7\nseed: 3\noffload: true\ndata: [a.txt, b.txt]")
@@ -99,6 +104,7 @@ def test_relative_paths_start_at_the_working_directory(tmp_path):
         ("seq-len: 5\nseq_len: 6", "line 2: seq_len sets --seq-len a second time"),
         ("recall: true\nno-recall: true", "a second time"),
         ("chat-template-kwargs: {a: 1, a: 2}", "a is set a second time"),
+        ("chat-template-kwargs: {thinking: no}", "Write true or false"),
         ("steps: 0", "line 1: steps cannot be 0"),
         ("steps: 2.5", "steps cannot be 2.5"),
         ("steps: true", "steps cannot be true"),
@@ -161,6 +167,15 @@ def test_stored_paths_are_absolute_and_hub_names_are_not(tmp_path, monkeypatch):
     options = options_of("train", "--config", here / "run/config.yaml")
     assert (options.output, options.model, options.tokenizer) == (here / "run", f"{here}/my/model", "org/name")
     assert options.data == [f"{here}/a.txt", f"{tmp_path}/work [[]1]/b*.txt", f"hf:{here}/my::train", "hf:org/name"]
+
+
+def test_the_file_of_a_moved_run_needs_an_output():
+    stored()
+    Path("run/run.json").touch()
+    Path("run").rename("moved")
+    result = CliRunner().invoke(app, ["train", "--config", "moved/config.yaml"])
+    assert (result.exit_code, "pass --output moved" in result.stderr) == (1, True)
+    assert options_of("train", "--config", "moved/config.yaml", "--output", "new").output == Path("new")
 
 
 def test_permission_for_new_data_is_not_stored():

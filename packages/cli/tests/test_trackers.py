@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -105,6 +106,23 @@ def test_mlflow_gets_a_changed_flag_as_a_tag(mlflow_run):
     assert [(mlflow_run / name).read_text() for name in ("params/steps", "tags/resumed.steps")] == ["3", "4"]
 
 
+def test_the_stored_flags_of_a_run_that_has_grown_say_that_they_only_resume_it(resumed):
+    assert "does not repeat it" in (resumed / "config.yaml").read_text()
+    assert "does not repeat it" not in (resumed / "config.old-1.yaml").read_text()
+
+
+def test_a_moved_folder_keeps_its_run_and_a_copy_does_not(tmp_path):
+    def service(name):
+        return trackers._MLflow(SimpleNamespace(output=tmp_path / name), 1, is_new=False)
+
+    (tmp_path / "first").mkdir()
+    service("first")._store_id("mlflow", "abc")
+    shutil.copytree(tmp_path / "first", tmp_path / "copy")
+    assert [service(name)._stored_id("mlflow") for name in ("first", "copy")] == ["abc", None]
+    (tmp_path / "first").rename(tmp_path / "moved")
+    assert service("moved")._stored_id("mlflow") == "abc"
+
+
 def fail_in_step_2():
     log = tracking.TensorBoardTracker.log
 
@@ -135,17 +153,17 @@ def test_a_tracker_that_hangs_holds_nothing_up(tmp_path, text):
 
 
 def fail_to_start():
-    tracking.TensorBoardTracker.start = mock.Mock(side_effect=RuntimeError("not logged in"))
+    tracking.TensorBoardTracker.start = mock.Mock(side_effect=RuntimeError("http://ann:secret@server is down"))
 
 
 def test_a_tracker_that_cannot_start_stops_a_new_run(tmp_path, text):
     with Command(command_line(tmp_path, data=text, tensorboard=True, **SMALL), fail_to_start) as command:
         code, printed = command.finish()
-    assert (code, "Error: TensorBoard could not be started: not logged in" in printed) == (1, True)
+    assert (code, "Error: TensorBoard could not be started: http://server is down" in printed) == (1, True)
 
 
 def test_a_tracker_that_cannot_start_does_not_stop_a_resumed_run(tmp_path, text, resumed):
     shutil.copytree(resumed, tmp_path, dirs_exist_ok=True)
     printed = train(tmp_path, fail_to_start, data=text, tensorboard=True, **SMALL | {"steps": 5})
-    assert printed.count("TensorBoard has failed (not logged in)") == 1
+    assert printed.count("TensorBoard has failed (http://server is down)") == 1
     assert read_metrics(tmp_path, "step") == [1, 2, 3, 4, 5]

@@ -5,6 +5,7 @@ at types, by which `1e-5` is a string, `010` is 8 and `no` is false, never reach
 """
 
 import json
+import re
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ COMMA_SEPARATED, JSON = ",...", "JSON"
 """A flag whose metavar ends in one of these also takes a YAML list or a YAML mapping, respectively."""
 
 _NULL = "tag:yaml.org,2002:null"
+_ORIGINS = f"{__name__}.origins"
+_JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 
 
 class _BadEntryError(Exception):
@@ -37,15 +40,23 @@ def read_config_files(context: typer.Context, files: list[Path] | None) -> list[
     values: dict[str, object] = {}
     for file in files or ():
         try:
-            values |= _read_values(context, file.expanduser().read_bytes())
+            own = _read_values(context, file.expanduser().read_bytes())
         except OSError as error:
             raise typer.BadParameter(f"{file} cannot be read ({error.strerror}).") from error
         except (yaml.YAMLError, RecursionError) as error:
             raise typer.BadParameter(f"{file} is not valid YAML: {_describe(error)}") from error
         except _BadEntryError as error:
             raise typer.BadParameter(f"{file}, {error}") from error
+        values |= own
+        context.meta.setdefault(_ORIGINS, {}).update(dict.fromkeys(own, file.expanduser()))
     context.default_map = {name: value for name, value in values.items() if value is not None}
     return files
+
+
+def config_file_of(context: typer.Context, name: str) -> Path | None:
+    """Return the `--config` file that a flag's value comes from, or `None` if it comes from none."""
+    source = context.get_parameter_source(name)
+    return context.meta.get(_ORIGINS, {}).get(name) if source and source.name == "DEFAULT_MAP" else None
 
 
 def _describe(error: Exception) -> str:
@@ -125,10 +136,7 @@ def _flag_value(flag: Any, key: str, node: Node, *, negated: bool) -> object:
         return state != negated
     metavar = flag.metavar or ""
     if isinstance(node, MappingNode) and metavar == JSON:
-        try:
-            return json.dumps(yaml.SafeLoader("").construct_document(node), default=str, ensure_ascii=False)
-        except (ValueError, TypeError) as error:
-            raise _BadEntryError(node, f"{key} cannot be written as JSON ({error}).") from error
+        return json.dumps(_json_value(node), ensure_ascii=False)
     takes_list = flag.multiple or metavar.endswith(COMMA_SEPARATED)
     items = node.value if isinstance(node, SequenceNode) and takes_list else [node]
     if not all(isinstance(item, ScalarNode) and item.tag != _NULL for item in items):
@@ -136,3 +144,17 @@ def _flag_value(flag: Any, key: str, node: Node, *, negated: bool) -> object:
         raise _BadEntryError(node, f"{key} takes {wanted}. Put text with brackets, braces or ': ' in quotes.")
     texts = [item.value for item in items]
     return (texts if flag.multiple else ",".join(texts)) if texts else None
+
+
+def _json_value(node: Node) -> object:
+    """Return a node as data. Only what JSON would read as a number, a boolean or null is not text."""
+    if isinstance(node, MappingNode):
+        return {key.value: _json_value(value) for key, value in node.value}
+    if isinstance(node, SequenceNode):
+        return list(map(_json_value, node.value))
+    if node.tag == _NULL:
+        return None
+    is_quoted, text = getattr(node, "style", None) is not None, node.value.lower()
+    if not is_quoted and text in ("yes", "no", "on", "off"):  # as text, even "no" would count as true in a template
+        raise _BadEntryError(node, f"{node.value} may be a switch or text. Write true or false, or put it in quotes.")
+    return json.loads(text) if not is_quoted and _JSON_LITERAL.fullmatch(text) else node.value

@@ -189,9 +189,15 @@ def run_executed() -> None:
 
 def _can_use_device(options: RankOptions) -> bool:
     """Select this rank's device. That fails if some library has initialized the accelerator before the fork."""
+    import torch
+
     from longshard.dtensor import get_device_handle
 
+    if hasattr(torch, "npu"):  # counting the devices has called Ascend's runtime, which may hang after a fork
+        return False
     try:
+        if torch.cuda.is_available():  # torch's optimizers ask CUDA for its stream even with --device cpu
+            torch.cuda.init()
         get_device_handle(options.device and options.device.value).set_device(int(os.environ["LOCAL_RANK"]))
     except RuntimeError:
         return False

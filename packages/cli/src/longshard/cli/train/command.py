@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from ..config_file import COMMA_SEPARATED
-from ..errors import one_message
+from ..config_file import COMMA_SEPARATED, config_file_of
+from ..errors import fail, one_message
 from ..flags import (
     DATA_HELP,
     DATA_PANEL,
@@ -39,6 +39,7 @@ from ..flags import (
 from ..launch.rank import Job, importing
 from ..options import LONGEST, PRESET, Precision, StageName
 from .options import DECAY, EVAL_EVERY, PROJECT, Schedule, TrackerName, TrainOptions
+from .record import RECORD
 
 EXAMPLE = "Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10"
 
@@ -48,6 +49,15 @@ _LOGGING, _SAVING = "Trackers and profiling", "Checkpoints and export"
 
 def _learning_rate(stages: str, default: str) -> Any:
     return Option(min=0, help=f"The peak learning rate of {stages}.", show_default=default, rich_help_panel=_OPTIMIZER)
+
+
+def _check_config_is_in_place(file: Path | None, output: Path) -> None:
+    """Refuse the config of a run that was copied or moved, which would train in the run's former folder."""
+    if file and (file.parent / RECORD).exists() and file.parent.resolve() != output.resolve():
+        fail(
+            f"{file} is in the folder of a run, but its output is another folder, {output}. To go on with the run "
+            f"beside the file, pass --output {file.parent}. Otherwise pass the --output that you mean."
+        )
 
 
 def train(
@@ -306,6 +316,7 @@ def train(
     if context.args:
         context.fail(f"{context.args[0]} follows no flag. Repeat --data for each source, and put a glob in quotes.")
     with one_message():
+        _check_config_is_in_place(config_file_of(context, "output"), options.output)
         options.check()
         with importing():
             from ..launch.start import launch

@@ -192,7 +192,8 @@ class Run:
             if self._is_first:
                 # The default batch size depends on the number of ranks, which may differ when the run is repeated.
                 options = replace(self._options, batch_size=self._output.batch_size)
-                store_config(options, self._display.say)
+                has_changed = bool(self._output.grown or self._output.record["data_since"])
+                store_config(options, self._display.say, has_changed=has_changed)
                 self._metrics = Metrics(options, steps_done, self._display.say)
 
     def _end(self) -> None:

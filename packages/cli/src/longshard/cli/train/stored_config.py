@@ -18,8 +18,13 @@ from ..paths import HUB_DATA, expand_home
 from .options import TrainOptions
 
 _HEADER = """\
-# To resume this run: longshard train --config THIS_FILE. To repeat it, add another --output.
+# The flags of this run's latest command. To resume the run: longshard train --config THIS_FILE
 # null stands for the flag's default. Once you edit this file, longshard never replaces it. Checksum: {}
+"""
+_REPEATS = "# To repeat the run, add another --output.\n"
+_ONLY_RESUMES = """\
+# The run was given more steps or new data on its way, so this file alone does not repeat it.
+# The flags of its earlier commands are in the files config.old-N.yaml.
 """
 
 
@@ -36,14 +41,15 @@ def flag_values(options: TrainOptions) -> dict[str, Any]:
     return {name.replace("_", "-"): value for name, value in values.items()}
 
 
-def store_config(options: TrainOptions, say: Callable[[str], None]) -> None:
+def store_config(options: TrainOptions, say: Callable[[str], None], *, has_changed: bool = False) -> None:
     """Write the run's flags into its folder. No file is lost, and a failure is only a warning.
 
     A `config.yaml` that the user has written or edited stays as it is, and the flags go to `config.run-1.yaml`. An
-    earlier command's file with other flags is kept as `config.old-N.yaml`.
+    earlier command's file with other flags is kept as `config.old-N.yaml`. `has_changed` says that the run has
+    been given more steps or new data, so that its latest flags alone do not repeat it.
     """
     body = yaml.dump(flag_values(options), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
-    folder, text = options.output, _with_header(body)
+    folder, text = options.output, _with_header((_ONLY_RESUMES if has_changed else _REPEATS) + body)
     try:
         names = (f"config.run-{number}.yaml" if number else "config.yaml" for number in count())
         file = next(path for name in names if _is_free(path := folder / name) or _is_generated(path))

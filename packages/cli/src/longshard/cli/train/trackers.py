@@ -4,13 +4,16 @@ Each tracker works in a thread of its own. A server that is slow or down then ca
 the other ranks would wait only until their timeout.
 """
 
+import json
 import os
 import queue
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, ClassVar
 
 from typing_extensions import override
@@ -58,11 +61,25 @@ class _Service(ABC):
         self._tracker.finish()
 
     def _stored_id(self, name: TrackerName) -> str | None:
-        file = self._folder / f"{name}-run-id"
-        return file.read_text().strip() if file.exists() and not self._is_new else None
+        """Return the id of the run to continue. A moved folder keeps its run, and a copy gets one of its own."""
+        run_id, origin = _read_id(self._folder, name)
+        is_copy = origin.exists() and not origin.samefile(self._folder) and _read_id(origin, name)[0] == run_id
+        return None if self._is_new or is_copy else run_id
 
     def _store_id(self, name: TrackerName, run_id: str) -> None:
-        durable.write_text(self._folder / f"{name}-run-id", f"{run_id}\n")
+        durable.write_text(self._folder / f"{name}-run.json", json.dumps({"id": run_id, "folder": str(self._folder)}))
+
+
+def _read_id(folder: Path, name: TrackerName) -> tuple[str | None, Path]:
+    """Return the id that a run's folder holds for a tracker, and where that folder was when it got the id."""
+    file = folder / f"{name}-run.json"
+    stored = json.loads(file.read_bytes()) if file.exists() else {}
+    return stored.get("id"), Path(stored.get("folder", folder))
+
+
+def _without_logins(problem: object) -> str:
+    """Return an error's message without the user and the password that a URL in it may hold."""
+    return re.sub(r"://\S*@", "://", str(problem))
 
 
 class _TensorBoard(_Service):
@@ -171,7 +188,7 @@ class Tracker:
         is_late = not wait([self._started], seconds).done
         if problem := f"no answer in {seconds:g} seconds" if is_late else self._started.exception():
             if must:
-                raise UserError(f"{self._service.title} could not be started: {problem}")
+                raise UserError(f"{self._service.title} could not be started: {_without_logins(problem)}")
             self._warn(problem)
 
     def log(self, entry: Mapping[str, Any]) -> None:
@@ -201,7 +218,8 @@ class Tracker:
 
     def _warn(self, problem: object) -> None:
         if not self._has_warned:
-            self._say(f"Warning: {self._service.title} has failed ({problem}). metrics.jsonl still gets every step.")
+            cause = _without_logins(problem)
+            self._say(f"Warning: {self._service.title} has failed ({cause}). metrics.jsonl still gets every step.")
         self._has_warned = True
 
     def _submit(self, call: Callable[[], object]) -> Future[None]:
