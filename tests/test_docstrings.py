@@ -21,7 +21,7 @@ def public_callables(module):
                 function = getattr(value, "__func__", value)
                 if not inspect.isfunction(function) or getattr(function, "__override__", False):
                     continue
-                if function.__name__ == "<lambda>":  # the default of a field
+                if function.__name__ == "<lambda>" or function.__module__ == "typing":  # a default; a protocol's stub
                     continue
                 if attribute == "__init__" and Path(function.__code__.co_filename).exists():  # not a dataclass's
                     yield name, function, f"{member.__doc__}{function.__doc__}"
