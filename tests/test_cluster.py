@@ -10,8 +10,8 @@ from longshard.planning import host_memory, peak_memory, traffic
 from longshard.train import parallelize, shard_batch
 from tests.support import pretend
 from tests.support.compare import relative_error, whole
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.pretend.full_size import Run, simulate
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 UNLIKE = [[60, 30], [5] * 9]
 """The documents of two CP groups. Only the first has any that is longer than top-k."""

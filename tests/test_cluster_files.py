@@ -9,7 +9,7 @@ from longshard.fully_shard import CPUOffloadPolicy, local_part
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallelize, shard_batch
 from tests.support import pretend
 from tests.support.compare import whole
-from tests.support.stock_models import packed, random_documents, stored_weights, tiny_model
+from tests.support.hf_models import packed, random_documents, stored_weights, tiny_model
 
 
 @pytest.mark.parametrize("offload", [False, True], ids=["on the device", "offloaded, with LoRA"])

@@ -12,9 +12,9 @@ from longshard.dtensor import devices, init_mesh, mesh_device
 from longshard.train import parallelize, shard_batch
 from tests.support import pretend
 from tests.support.compare import assert_same_gradients, relative_error
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.networks import gradients, network
 from tests.support.ranks import on_device
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 BF16 = fs.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 

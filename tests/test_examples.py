@@ -16,14 +16,14 @@ from longshard.dtensor import SequenceLayout, init_mesh
 from tests.support.command import torchrun
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import latent_inputs, random_inputs
-from tests.support.manual import DOCS, PAGES, run_page
-from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import (
+from tests.support.hf_models import (
     packed,
     padded,
     random_documents,
     tiny_model,
 )
+from tests.support.manual import DOCS, PAGES, run_page
+from tests.support.ranks import on_first_rank, on_ranks
 
 EXAMPLES = sorted(set(DOCS.glob("examples/*.py")) - set(DOCS.glob("examples/sft*")))  # the integrations test those
 

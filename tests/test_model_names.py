@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from tests.support.stock_models import GATED_TYPES, GROUPED_TYPES, MODEL_TYPES, tiny_model
+from tests.support.hf_models import GATED_TYPES, GROUPED_TYPES, LATENT_TYPES, tiny_model
 
 PACKAGES = Path(__file__).parents[1] / "packages"
 # Plain words that longshard uses for things of its own, and the settings that every tokenizer has too.
@@ -17,7 +17,7 @@ ORDINARY |= {"use_cache", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 def names_in_models():
     names = set()
-    for model in map(tiny_model, MODEL_TYPES + GATED_TYPES + GROUPED_TYPES):
+    for model in map(tiny_model, LATENT_TYPES + GATED_TYPES + GROUPED_TYPES):
         tensors = [*model.state_dict(), *dict(model.named_buffers())]
         names |= {part for name in tensors for part in name.split(".") if not part.isdigit()}
         names |= {*model.config.to_dict(), *model.config.attribute_map}

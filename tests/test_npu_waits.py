@@ -12,8 +12,8 @@ from longshard.train import indexer_recall, parallelize, shard_batch
 from tests.support import npu_stand_in, pretend
 from tests.support.compare import relative_error, whole
 from tests.support.dsa_inputs import FULL_SIZES, SCALE, leaves, sized_inputs
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.pretend import memory
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 
 def install_stand_in():

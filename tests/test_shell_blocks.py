@@ -19,9 +19,9 @@ from longshard.cli import app
 from longshard.data import byte_tokenizer
 from tests.support.command import read_metrics
 from tests.support.dense_models import save_dense
+from tests.support.hf_models import tiny_model
 from tests.support.manual import DOCS, PAGES, blocks, run_page, shell_lines
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import tiny_model
 
 ROOT = DOCS.parent
 # The pages on the trainers and on adding a model type have tests of their own.

@@ -9,9 +9,9 @@ from transformers import AutoTokenizer
 from longshard.data import byte_tokenizer
 from tests.support.command import torchrun
 from tests.support.dense_models import save_converted
+from tests.support.hf_models import stored_weights
 from tests.support.manual import DOCS, blocks
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import stored_weights
 from tests.support.trainers import launched, make_trainer, rows_for, run, save_model
 
 

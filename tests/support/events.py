@@ -1,6 +1,7 @@
 """Record which operators a piece of code runs, in their order."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,9 +12,14 @@ from torch.utils._pytree import tree_map_only
 def recorded_events():
     """Yields a list that afterwards holds the names of the profiler's events."""
     names = []
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
-    names += [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
+    # The raw events, because `profile.events()` takes longer to build its tree than most tests take to run.
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: (event.start_ns(), -event.end_ns()))
+    # An operator that redispatches is recorded a second time, inside its first event.
+    for previous, event in pairwise([None, *events]):
+        if previous is None or previous.name() != event.name() or previous.end_ns() < event.end_ns():
+            names.append(event.name())
 
 
 @contextmanager

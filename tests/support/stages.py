@@ -6,7 +6,7 @@ import torch.distributed as dist
 from longshard.train import parallelize, set_stage, shard_batch
 from longshard.train.parallel import chunked
 from tests.support.compare import assert_near, assert_same_gradients
-from tests.support.stock_models import one_process, packed
+from tests.support.hf_models import one_process, packed
 
 STAGES = ["dense", "base", "sparse", "frozen"]
 

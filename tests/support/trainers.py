@@ -16,8 +16,8 @@ from longshard.integrations import transformers as our_transformers
 from longshard.integrations import trl as our_trl
 from longshard.train import load_pretrained
 from tests.support.compare import assert_near, whole
+from tests.support.hf_models import VOCABULARY, tiny_dense_model, tiny_model
 from tests.support.ranks import on_first_rank
-from tests.support.stock_models import VOCABULARY, tiny_dense_model, tiny_model
 
 KINDS = ["Trainer", "SFTTrainer", "DPOTrainer"]
 OURS = {"Trainer": our_transformers.Trainer, "SFTTrainer": our_trl.SFTTrainer, "DPOTrainer": our_trl.DPOTrainer}

@@ -19,8 +19,8 @@ from longshard.train.schedule import Phase
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, command_line, read_metrics, train_forked, train_on_these_ranks
 from tests.support.compare import assert_near
+from tests.support.hf_models import tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -17,8 +17,8 @@ from longshard.models import from_pretrained, spec_of
 from longshard.train import export_pretrained, indexer_recall, load_pretrained, parallelize, shard_batch
 from tests.support.corpora import write_rows
 from tests.support.dense_models import save_converted
+from tests.support.hf_models import IndexerRecorder, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import IndexerTap, packed, random_documents, tiny_model
 
 DOCUMENTS = random_documents([90, 17, 3, 33], unlabelled=0) + random_documents([25])
 SEQ_LEN = 40
@@ -93,7 +93,7 @@ def recall_in_transformers(model):
     for layer in spec.layers(model):
         if layer.indexer is not None:
             layer.attention.register_forward_hook(lambda _module, _inputs, outputs: heads.append(outputs[1][0]))
-    with IndexerTap(model, dense=True) as tap, torch.no_grad():
+    with IndexerRecorder(model, dense=True) as tap, torch.no_grad():
         for piece in PIECES:
             model(piece["input_ids"][None], use_cache=False)
     for (scores, best_first, _), probabilities in zip(tap.records, heads, strict=True):
@@ -113,7 +113,7 @@ def test_a_model_with_its_own_indexers_gives_the_results_of_transformers(inputs,
     export_pretrained(parallelize(tiny_model(model_type, vocab_size=257, **changes), init_mesh(cp=2)), folder)
     reference = from_pretrained(folder, attn_implementation="eager")
     assert_losses_of(reference, evaluate(inputs, tmp_path, folder, "--ep", 2, "--no-recall"))
-    with IndexerTap(reference, dense=True):
+    with IndexerRecorder(reference, dense=True):
         assert_losses_of(reference, results := evaluate(inputs, tmp_path, folder, "--cp", 2, "--stage", "base"))
     assert results["recall"] == pytest.approx(recall_in_transformers(reference), rel=1e-4)
 

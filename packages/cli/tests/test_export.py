@@ -22,9 +22,9 @@ from longshard.models import weight_files
 from tests.support.command import train_forked, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.dense_models import edit_json, save_converted
+from tests.support.hf_models import stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.released_models import save_release
-from tests.support.stock_models import stored_weights, tiny_model
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 LORA = {"lora_rank": 2, "merge": True}

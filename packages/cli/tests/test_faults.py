@@ -29,8 +29,8 @@ from longshard.train import parallelize
 from longshard.train.checkpoints.store import Store
 from tests.support import faulty_ranks
 from tests.support.command import Command, command_line, logged
+from tests.support.hf_models import tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import tiny_model
 
 
 def mesh_options(timeout, cp=1, replicas=1):

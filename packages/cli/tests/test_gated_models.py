@@ -7,8 +7,8 @@ import torch
 
 from longshard.models import from_pretrained
 from tests.support.command import read_metrics, train_on_these_ranks
+from tests.support.hf_models import GATED_TYPES, stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import GATED_TYPES, stored_weights, tiny_model
 
 
 @pytest.mark.parametrize("model_type", GATED_TYPES)

@@ -13,8 +13,8 @@ from longshard.cli.train.trainer import Trainer
 from longshard.data import byte_tokenizer
 from tests.support.command import read_metrics, train_on_these_ranks
 from tests.support.corpora import write_rows
+from tests.support.hf_models import tiny_dense_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import tiny_dense_model
 
 
 class Runs:

@@ -10,7 +10,7 @@ from longshard.cli.inputs import read_model
 from longshard.data import byte_tokenizer, encoding
 from tests.support.command import command_line
 from tests.support.corpora import write_rows
-from tests.support.stock_models import tiny_model
+from tests.support.hf_models import tiny_model
 
 
 def test_a_tokenizer_must_extend_the_models_own(tmp_path):

@@ -24,8 +24,8 @@ from longshard.train.stages import Stage
 from tests.support.command import command_line, read_metrics, train_on_these_ranks
 from tests.support.dense_models import TOPK, save_converted
 from tests.support.events import dispatched
+from tests.support.hf_models import packed, random_documents
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import packed, random_documents
 from tests.support.verifying import failed_groups
 
 GROUPED = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from longshard.cli import app
-from tests.support.stock_models import tiny_model
+from tests.support.hf_models import tiny_model
 
 
 def plan(words, code=0):

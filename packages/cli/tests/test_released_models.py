@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from tests.support.command import read_metrics, train_on_these_ranks
 from tests.support.compare import assert_near
+from tests.support.hf_models import stored_weights
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.released_models import save_release
-from tests.support.stock_models import stored_weights
 
 TABLE = "layers.0.ffn.gate.tid2eid"
 

@@ -23,7 +23,7 @@ from tests.support.command import (
 )
 from tests.support.compare import assert_near
 from tests.support.corpora import corpus_of, documents_of, write_rows
-from tests.support.stock_models import one_process, stored_weights
+from tests.support.hf_models import one_process, stored_weights
 
 STEPS = 12
 

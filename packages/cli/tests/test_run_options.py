@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from longshard.cli import app
 from tests.support.command import command_line, read_metrics, train_forked, train_on_these_ranks
 from tests.support.corpora import write_rows
+from tests.support.hf_models import stored_weights, tiny_dense_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import stored_weights, tiny_dense_model
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from longshard.cli.train import throughput
 from longshard.cli.train.display import StepMetrics
 from longshard.cli.train.throughput import Throughput
 from tests.support.command import train_forked
-from tests.support.stock_models import tiny_dense_model, tiny_model
+from tests.support.hf_models import tiny_dense_model, tiny_model
 
 
 def counter(config, ranks=1, **flags):

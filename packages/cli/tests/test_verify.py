@@ -21,9 +21,9 @@ from longshard.models import MoE, build_on_meta, latent, registry, rope, spec_of
 from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
+from tests.support.hf_models import tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import use_chunks_of
-from tests.support.stock_models import tiny_model
 from tests.support.verifying import failed_groups
 
 

@@ -25,9 +25,9 @@ class Scaling:
     def parameters(self):
         return [self.scales]
 
-    def __call__(self, tokens, experts, weights, sizes, *, unread):
+    def __call__(self, tokens, experts, weights, sizes, *, backward_only):
         assert experts.bincount(minlength=len(self.scales)).tolist() == sizes
-        self.calls.append((len(tokens), unread))
+        self.calls.append((len(tokens), backward_only))
         return tokens.sin() * self.scales.float()[experts].to(tokens.dtype) * weights[:, None]
 
 

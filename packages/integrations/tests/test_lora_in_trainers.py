@@ -8,8 +8,8 @@ import transformers
 from longshard.dtensor import init_mesh
 from longshard.train import export_pretrained, load_pretrained, parallelize
 from tests.support.compare import assert_near, whole
+from tests.support.hf_models import tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import tiny_model
 from tests.support.trainers import (
     PARENTS,
     assert_same_results,

@@ -9,8 +9,8 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.integrations import accelerator, mixin, saving
 from longshard.train import parallelize
+from tests.support.hf_models import tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import tiny_model
 from tests.support.trainers import CONFIGS, KINDS, OURS, PARENTS, launched, make_trainer
 
 REFUSED = {"deepspeed": {"zero_optimization": {}}, "fsdp": True, "fp16": True, "bf16_full_eval": True}

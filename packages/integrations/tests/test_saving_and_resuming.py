@@ -16,8 +16,8 @@ from longshard.dtensor import init_mesh
 from longshard.integrations.transformers import StageCallback
 from longshard.train import load_pretrained
 from tests.support.compare import assert_near, whole
+from tests.support.hf_models import stored_weights
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import stored_weights
 from tests.support.trainers import launched, make_trainer, run, save_model
 
 SAVING = {

@@ -36,7 +36,7 @@ def test_fast_cpu_products_stay_in_fp32():
 
 
 def test_fast_cpu_products_restore_the_setting_that_they_change(monkeypatch):
-    monkeypatch.setattr(kernels.cpu_products, "_stays_exact", lambda: True)  # on any processor
+    monkeypatch.setattr(kernels.cpu_matmuls, "_stays_exact", lambda: True)  # on any processor
     setting = torch.backends.mkldnn.matmul
     before = setting.fp32_precision
     with kernels.fast_cpu_products():

@@ -142,7 +142,7 @@ def test_dense_operators_match_the_reference_on_padded_shapes(size):
 
 
 def test_sparse_latent_attention_absorbs_a_piece_of_the_queries_at_a_time(monkeypatch):
-    monkeypatch.setattr(absorbed, "queries_a_piece", lambda *_, **__: 8)
+    monkeypatch.setattr(absorbed, "queries_per_piece", lambda *_, **__: 8)
     assert_agrees(latent_layer, latent_inputs(SIZE, RANGES), "torch", topk=1024, key_ranges=RANGES)
     assert max(query_ends[-1] for name, query_ends, _ in npu_stand_in.CALLS if "sparse" in name) == 8
 

@@ -82,10 +82,10 @@ def attend(tensors, indices, ranges, backend, dtype=None):
 @pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "mixed"])
 def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypatch):
     monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
-    monkeypatch.setattr(short_documents, "MOST_QUERIES", 256)
-    monkeypatch.setattr(dense_backward, "DENSE_WEIGHTS", 1)
-    monkeypatch.setattr(dense, "SCORES", 2**14)
-    monkeypatch.setattr(expanded, "values_a_piece", lambda _: 1)
+    monkeypatch.setattr(short_documents, "MAX_MASKED_QUERIES", 256)
+    monkeypatch.setattr(dense_backward, "DENSE_SCRATCH", 1)
+    monkeypatch.setattr(dense, "SCORE_SCRATCH", 2**14)
+    monkeypatch.setattr(expanded, "values_per_piece", lambda _: 1)
     ranges = packed(3, 150, 110, 121) + 5
     ranges[::7, 1] = ranges[::7, 0]
     if mixed_with_gathers:
@@ -112,7 +112,7 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
 @pytest.mark.parametrize("form", ["latent", "grouped"])
 def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
     monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
-    monkeypatch.setattr(short_documents, "MOST_QUERIES", 128)
+    monkeypatch.setattr(short_documents, "MAX_MASKED_QUERIES", 128)
     ranges = torch.cat([packed(128), torch.tensor([[9, 9]] * 2)])
     x = (latent_inputs if form == "latent" else random_inputs)(130, 128, batch=(), heads=2, dtype=torch.float16)
     indices = (ranges[:, None, 1:] - 1).where(ranges.diff()[:, None] > 0, -1)

@@ -80,7 +80,7 @@ def check(tensors, dtype, **options):
 @DTYPES
 @pytest.mark.parametrize("seed", range(12))
 def test_any_shape_and_key_ranges_match_the_reference(seed, dtype, monkeypatch, deterministic):
-    monkeypatch.setattr(indexer, "SCORES", 100)
+    monkeypatch.setattr(indexer, "SCORE_SCRATCH", 100)
     monkeypatch.setattr(sparse, "SPARSE_SCRATCH", 100)
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -218,7 +218,7 @@ def test_dense_attention_matches_the_reference_over_many_tiles_of_packed_documen
 
 @pytest.mark.parametrize(("width", "groups"), [(16, 1), (256, 2)], ids=["narrow", "wide"])
 def test_dense_gradients_add_up_over_chunks(width, groups, monkeypatch):
-    monkeypatch.setattr(dense_backward, "DENSE_WEIGHTS", 1)
+    monkeypatch.setattr(dense_backward, "DENSE_SCRATCH", 1)
     # The last tile of queries goes back to the first keys, and no query sees the third tile of keys.
     ends = torch.cat([torch.arange(128) + 100, torch.arange(128) + 385, torch.arange(9)])
     ranges = torch.stack([torch.where(ends > 384, 384, 0), ends], 1)

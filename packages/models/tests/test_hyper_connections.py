@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from longshard.dsa import merging
 from longshard.models import spec_of
 from tests.support.compare import assert_near
-from tests.support.stock_models import tiny_model
+from tests.support.hf_models import tiny_model
 
 pytestmark = [
     pytest.mark.parametrize("model_type", ["deepseek_v4", "hy_v4"]),

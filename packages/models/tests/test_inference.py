@@ -14,7 +14,7 @@ from longshard.models.reference import load_reference
 from longshard.models.weight_files import WeightFiles
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, TOPK, edit_json, save_converted
-from tests.support.stock_models import GATED_TYPES, one_process, tiny_model
+from tests.support.hf_models import GATED_TYPES, one_process, tiny_model
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
 

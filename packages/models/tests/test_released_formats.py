@@ -11,8 +11,8 @@ from longshard.models import build_on_meta, convert, read_config
 from longshard.models.exporting import write_config
 from longshard.models.stored_tensors import check_weights, stored_tensors
 from longshard.models.weight_files import WeightFiles
+from tests.support.hf_models import tiny_model
 from tests.support.released_models import FLASH, TINY, released_tensors, save_release
-from tests.support.stock_models import tiny_model
 
 DENSE, EXPERT, TABLE = "layers.1.attn.wq_b", "layers.2.ffn.experts.3.w2", "layers.0.ffn.gate.tid2eid"
 

@@ -8,14 +8,14 @@ from transformers import AutoConfig
 
 from longshard.dtensor import UserError
 from longshard.models import model_types, register, spec_of, transformers_private
-from tests.support.stock_models import GATED_TYPES, GROUPED_TYPES, MODEL_TYPES, TOPK, tiny_dense_model, tiny_model
+from tests.support.hf_models import GATED_TYPES, GROUPED_TYPES, LATENT_TYPES, TOPK, tiny_dense_model, tiny_model
 
 
 def test_every_built_in_type_is_tested():
-    assert set(model_types()) == {"deepseek_v4", *MODEL_TYPES, *GATED_TYPES, *GROUPED_TYPES}
+    assert set(model_types()) == {"deepseek_v4", *LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES}
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES + GATED_TYPES + GROUPED_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES + GATED_TYPES + GROUPED_TYPES)
 def test_the_sizes_are_those_of_the_tensors(model_type):
     model = tiny_model(model_type)
     spec = spec_of(model.config)
@@ -84,7 +84,7 @@ def test_a_checkpoint_with_other_options_is_told_from_the_default(options, is_de
     assert transformers_private.has_default_checkpoint(model.model.layers[0]) == is_default
 
 
-@pytest.mark.parametrize("model_type", [*MODEL_TYPES, "qwen3_moe"])
+@pytest.mark.parametrize("model_type", [*LATENT_TYPES, "qwen3_moe"])
 def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
     model = tiny_model(model_type)
     experts = spec_of(model.config).moes(model)[0].experts

@@ -10,8 +10,8 @@ from longshard.planning import Job, Weights, peak_memory, traffic
 from longshard.train import parallelize, shard_batch
 from longshard.train.stages import Stage
 from tests.support.events import dispatched
+from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import packed, random_documents, tiny_model
 
 
 def parallelize_and_plan(mesh, stage, **options):

@@ -6,8 +6,8 @@ from longshard.dtensor import init_mesh
 from longshard.train import shard_batch, shard_microbatches, unshard
 from longshard.train.batches.documents import read_documents
 from tests.support import pretend
+from tests.support.hf_models import packed, padded, random_documents
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import packed, padded, random_documents
 
 DOCUMENTS = random_documents([4, 1, 1, 6])
 

@@ -17,9 +17,9 @@ from longshard.models import GroupedAttention, registry
 from longshard.train import parallelize, set_stage, shard_batch
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.events import dispatched
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import check_stages, share_of, use_chunks_of
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 
 def gradients_of(model):

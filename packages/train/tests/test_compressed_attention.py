@@ -17,9 +17,9 @@ from longshard.train.parallel.lora import adapted_layers, add_lora
 from longshard.train.parallel.units import BF16
 from tests.support.compare import assert_same_gradients, relative_error, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE, TWO_LAYERS, tiny_compressed_model
+from tests.support.hf_models import one_process, packed, random_documents
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages, use_chunks_of
-from tests.support.stock_models import one_process, packed, random_documents
 
 OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 """As under bf16, the fp32 modules and parameters get FSDP units of their own, but the results stay exact."""

@@ -10,8 +10,8 @@ from longshard.train import parallelize, set_stage, shard_batch
 from tests.support import pretend
 from tests.support.compare import relative_error, whole
 from tests.support.compressed_models import TWO_LAYERS, tiny_compressed_model
+from tests.support.hf_models import one_process, packed, random_documents
 from tests.support.stages import share_of, use_chunks_of
-from tests.support.stock_models import one_process, packed, random_documents
 
 
 @pytest.mark.parametrize(("cp", "offload"), [(2, False), (1, True)], ids=["refetched", "offloaded"])

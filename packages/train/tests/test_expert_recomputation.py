@@ -24,9 +24,9 @@ from tests.support.compare import assert_same_gradients
 from tests.support.compiling import compile_layers
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import share_of, use_chunks_of
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 SAVING = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default, torch.ops.aten.topk.default])
 CHECKPOINTS = {

@@ -13,9 +13,9 @@ from tests.support import npu_stand_in
 from tests.support.compare import assert_near, relative_error, whole
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
+from tests.support.hf_models import LATENT_TYPES, one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import check_stages, share_of
-from tests.support.stock_models import MODEL_TYPES, one_process, packed, random_documents, tiny_model
 
 
 def routers(model):
@@ -25,10 +25,10 @@ def routers(model):
 @pytest.mark.parametrize(
     ("model_type", "sizes", "ep", "checkpointing"),
     [
-        (MODEL_TYPES[0], {"cp": 2}, 2, None),
-        (MODEL_TYPES[1], {"cp": 2}, 4, {"use_reentrant": False}),
-        (MODEL_TYPES[0], {"cp": 4}, 4, None),
-        (MODEL_TYPES[1], {"dp_replicate": 2, "cp": 2}, 2, {"use_reentrant": True}),
+        (LATENT_TYPES[0], {"cp": 2}, 2, None),
+        (LATENT_TYPES[1], {"cp": 2}, 4, {"use_reentrant": False}),
+        (LATENT_TYPES[0], {"cp": 4}, 4, None),
+        (LATENT_TYPES[1], {"dp_replicate": 2, "cp": 2}, 2, {"use_reentrant": True}),
     ],
     ids=str,
 )

@@ -30,8 +30,8 @@ from longshard.train import (
 )
 from tests.support.compare import assert_near, whole
 from tests.support.dense_models import IDS, SHAPES, edit_json, save_converted, save_dense
+from tests.support.hf_models import stored_weights, tiny_dense_model, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import stored_weights, tiny_dense_model, tiny_model
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 OLD_KEYS = {"rope_scaling": YARN, "rope_theta": 5000, "max_position_embeddings": 256}

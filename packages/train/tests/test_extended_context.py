@@ -15,24 +15,24 @@ from longshard.models.weight_files import WeightFiles
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, relative_error
 from tests.support.dense_models import save_converted
-from tests.support.ranks import on_ranks
-from tests.support.released_models import TINY, save_release
-from tests.support.stock_models import (
+from tests.support.hf_models import (
     GATED_TYPES,
     GROUPED_TYPES,
-    MODEL_TYPES,
+    LATENT_TYPES,
     one_process,
     packed,
     random_documents,
     tiny_model,
 )
+from tests.support.ranks import on_ranks
+from tests.support.released_models import TINY, save_release
 
 SHORT = {"max_position_embeddings": 12}
 OLDER_KEYS = {"type": "yarn", "factor": 2, "original_max_position_embeddings": 6, "mscale": 0.7, "mscale_all_dim": 1.0}
 DOCUMENTS = random_documents([41])
 
 
-@pytest.fixture(params=[*MODEL_TYPES, *GATED_TYPES, *GROUPED_TYPES, "deepseek_v4", "V3.2's release", "V4's release"])
+@pytest.fixture(params=[*LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES, "deepseek_v4", "V3.2's release", "V4's release"])
 def source(request, tmp_path):
     """A model of 12 positions. The last two have YaRN already, in the keys of transformers 4."""
     if (name := request.param) == "V4's release":

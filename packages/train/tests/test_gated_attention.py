@@ -14,9 +14,9 @@ from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from longshard.train.parallel.units import BF16
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
+from tests.support.hf_models import GATED_TYPES, one_process, packed, random_documents, stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages, use_chunks_of
-from tests.support.stock_models import GATED_TYPES, one_process, packed, random_documents, stored_weights, tiny_model
 
 OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 """As under bf16, the fp32 modules and parameters get FSDP units of their own, but the results stay exact."""

@@ -8,9 +8,9 @@ from longshard.kernels import backend_choices
 from longshard.train import parallelize, shard_batch, shard_microbatches, unshard
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.compiling import compile_layers
+from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, check_stages, share_of
-from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 
 YARN = {
     "rope_type": "yarn",
@@ -22,7 +22,7 @@ YARN = {
 }
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @pytest.mark.parametrize(
     ("ranks", "sizes"),
     [(1, {}), (2, {"cp": 2}), (3, {"cp": 3}), (4, {"cp": 2}), (4, {"cp": 2, "dp_replicate": 2})],
@@ -33,7 +33,7 @@ def test_gradients_match_in_every_stage(model_type, ranks, sizes):
     check_stages(tiny_model(model_type), init_mesh(**sizes), random_documents([29, 1, 4, 17, 2]))
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @pytest.mark.parametrize("reentrant", [False, True])
 @on_ranks(2)
 def test_gradients_match_under_activation_checkpointing(model_type, reentrant):
@@ -41,7 +41,7 @@ def test_gradients_match_under_activation_checkpointing(model_type, reentrant):
     check_stages(tiny_model(model_type), init_mesh(cp=2), documents, checkpointing={"use_reentrant": reentrant})
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @on_ranks(2)
 def test_gradients_match_with_yarn_biases_and_tied_embeddings(model_type):
     changes = {"rope_parameters": YARN, "max_position_embeddings": 64, "attention_bias": True}
@@ -155,14 +155,14 @@ def test_gradients_match_for_a_loss_on_unsharded_logits():
     assert_same_gradients(model, expected.gradients)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @on_ranks(2)
 def test_gradients_match_when_dense_attention_expands_the_latent(model_type):
     check_stages(tiny_model(model_type, kv_lora_rank=40), init_mesh(cp=2), random_documents([70, 9]), STAGES[:2])
     assert {"in_blocks" in each.shape for each in backend_choices()} == {True}
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @on_ranks(2)
 def test_documents_within_top_k_need_no_selection(model_type):
     check_stages(tiny_model(model_type), init_mesh(cp=2), random_documents([TOPK, 3, TOPK]), STAGES[2:])

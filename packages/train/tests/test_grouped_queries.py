@@ -27,10 +27,10 @@ from longshard.train import (
     update_routing_bias,
 )
 from tests.support.compare import assert_near, assert_same_gradients, whole
+from tests.support.hf_models import TOPK, one_process, packed, random_documents, tiny_dense_model, tiny_model
 from tests.support.masked_attention import MaskedLayer
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages
-from tests.support.stock_models import TOPK, one_process, packed, random_documents, tiny_dense_model, tiny_model
 
 DOCUMENTS = random_documents([29, 4, 17])
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)

@@ -9,8 +9,8 @@ from longshard.dsa.windowed import WINDOW, WindowedQueries
 from longshard.dtensor import init_mesh
 from longshard.train import parallelize, set_stage, shard_batch
 from tests.support.compare import relative_error
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 
 def without_the_window(queries, key_ranges):

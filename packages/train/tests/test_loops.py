@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MainGradOptimizer
 from longshard.train import Checkpoints, load_pretrained, parallel_state, parallelize, set_stage, shard_batch
+from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import packed, random_documents, tiny_model
 
 
 def backward(model):

@@ -13,9 +13,9 @@ from longshard.models.specs import deepseek_v32
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from longshard.train.checkpoints import state
 from tests.support.compare import assert_near, whole
+from tests.support.hf_models import LATENT_TYPES, packed, random_documents, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages
-from tests.support.stock_models import MODEL_TYPES, packed, random_documents, tiny_model
 
 MLPS = [f"{mlp}.{part}_proj" for mlp in ("mlp", "shared_experts") for part in ("gate", "up", "down")]
 EVERY_PROJECTION = [*deepseek_v32.SPEC.lora_targets, *MLPS]
@@ -24,9 +24,9 @@ EVERY_PROJECTION = [*deepseek_v32.SPEC.lora_targets, *MLPS]
 @pytest.mark.parametrize(
     ("model_type", "sizes", "options"),
     [
-        (MODEL_TYPES[0], {"cp": 2}, {"ep": 4}),
-        (MODEL_TYPES[1], {"cp": 2, "dp_replicate": 2}, {"ep": 2, "checkpointing": {"use_reentrant": True}}),
-        (MODEL_TYPES[1], {"cp": 4}, {"refetch_keys": True}),
+        (LATENT_TYPES[0], {"cp": 2}, {"ep": 4}),
+        (LATENT_TYPES[1], {"cp": 2, "dp_replicate": 2}, {"ep": 2, "checkpointing": {"use_reentrant": True}}),
+        (LATENT_TYPES[1], {"cp": 4}, {"refetch_keys": True}),
     ],
     ids=str,
 )

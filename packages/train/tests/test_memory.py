@@ -16,8 +16,8 @@ from longshard.train import parallelize, set_stage, shard_batch, unshard
 from longshard.train.parallel import head
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
+from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 
 
 def live_indices():
@@ -173,7 +173,7 @@ def test_a_checkpoint_around_all_layers_recomputes_their_attention_in_stage_dens
     assert_same_gradients(model, expected.gradients)
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @pytest.mark.parametrize("stage", ["base", "dense", "sparse"])
 @on_ranks(2)
 def test_refetched_keys_are_freed_after_forward_and_come_back_a_layer_ahead(model_type, stage):

@@ -9,8 +9,8 @@ from longshard.fully_shard.host_store import HostStore
 from longshard.train import parallelize, shard_microbatches
 from tests.support import pretend
 from tests.support.compare import relative_error, whole
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.stages import share_of, use_chunks_of
-from tests.support.stock_models import one_process, packed, random_documents, tiny_model
 
 
 @pytest.mark.parametrize(("stage", "cp", "ep"), [("sparse", 1, 2), ("base", 2, 1)])

@@ -12,8 +12,8 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MainGradOptimizer, MixedPrecisionPolicy, local_part
 from longshard.train import Checkpoints, parallelize, set_stage, shard_batch, update_routing_bias
 from tests.support.compare import assert_near
+from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import packed, random_documents, tiny_model
 
 STAGES = ["base", "dense", "sparse", "sparse"]
 

@@ -10,8 +10,8 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, set_stage, shard_batch
 from tests.support.events import recorded_events
+from tests.support.hf_models import TOPK, VOCABULARY, IndexerRecorder, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import TOPK, VOCABULARY, IndexerTap, packed, random_documents, tiny_model
 
 MATMULS = ("aten::mm", "aten::bmm", "aten::addmm")
 
@@ -136,7 +136,7 @@ def test_set_stage_works_after_wrapping_freezing_and_inference():
 def test_recall_is_dense_attentions_mass():
     mesh, reference, documents = init_mesh(cp=2), tiny_model(), random_documents([25, 4, 12])
     reference.set_attn_implementation("eager")
-    with IndexerTap(reference, dense=True) as tap, torch.no_grad():
+    with IndexerRecorder(reference, dense=True) as tap, torch.no_grad():
         for document in documents:
             reference(input_ids=document["input_ids"][None])
     shares = [

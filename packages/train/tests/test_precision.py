@@ -9,16 +9,16 @@ from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, shard_batch
 from longshard.train.parallel.units import default_precision
 from tests.support.compare import relative_error, whole
+from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import check_stages
-from tests.support.stock_models import MODEL_TYPES, TOPK, one_process, packed, random_documents, tiny_model
 
 
 def joined(gradients):
     return torch.cat([whole(gradient).flatten().float() for gradient in gradients if gradient is not None])
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("model_type", LATENT_TYPES)
 @pytest.mark.parametrize("stage", ["base", "dense", "sparse"])
 @on_ranks(2)
 def test_bf16_gradients_are_as_close_to_fp32_as_those_of_transformers(model_type, stage, tmp_path):

@@ -10,9 +10,9 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, set_stage, shard_batch
 from tests.support.compressed_models import TWO_LAYERS, tiny_compressed_model
+from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES
-from tests.support.stock_models import packed, random_documents, tiny_model
 
 _MARKS = "torch.distributed.fsdp._fully_shard._fsdp_param_group.record_function"
 """What FSDP tells the profiler, which itself would take many times as long."""

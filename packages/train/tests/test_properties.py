@@ -20,12 +20,10 @@ from longshard.train import parallelize, shard_microbatches
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE
 from tests.support.experts import limit_chunks
-from tests.support.ranks import on_ranks
-from tests.support.stages import STAGES, share_of, use_chunks_of
-from tests.support.stock_models import (
+from tests.support.hf_models import (
     GATED_TYPES,
     GROUPED_TYPES,
-    MODEL_TYPES,
+    LATENT_TYPES,
     TOPK,
     one_process,
     packed,
@@ -33,9 +31,11 @@ from tests.support.stock_models import (
     random_documents,
     tiny_model,
 )
+from tests.support.ranks import on_ranks
+from tests.support.stages import STAGES, share_of, use_chunks_of
 
 CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "24")), 8
-FAMILIES = [MODEL_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES]
+FAMILIES = [LATENT_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES]
 if types := os.environ.get("LONGSHARD_TYPES"):
     FAMILIES = [[model_type] for model_type in types.split(",")]
 COLLATORS = [
@@ -87,7 +87,7 @@ def random_model(rng, family, ep):
     shape = {"tie_word_embeddings": rng.random() < 0.2, "attention_bias": rng.random() < 0.3}
     if model_type == "deepseek_v4":
         return tiny_model(model_type, n_routed_experts=experts, **shape, **compressed_shape(rng)), ep
-    if model_type in MODEL_TYPES + GATED_TYPES:
+    if model_type in LATENT_TYPES + GATED_TYPES:
         return tiny_model(model_type, n_routed_experts=experts, kv_lora_rank=rng.choice([14, 40]), **shape), ep
     shape |= {"num_key_value_heads": divisor(rng, 6), "index_head_dim": rng.choice([4, 8])}
     if model_type == "qwen3_moe":

@@ -9,9 +9,9 @@ from longshard.dtensor import UserError, init_mesh
 from longshard.models import GroupedAttention, ModulePaths, grouped_sizes, grouped_spec, register
 from longshard.train import export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near
+from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import check_stages
-from tests.support.stock_models import packed, random_documents, tiny_model
 
 
 class Olmo2Attention(GroupedAttention):

@@ -12,9 +12,9 @@ from longshard.dtensor import init_mesh
 from longshard.models import weight_files
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, whole
+from tests.support.hf_models import stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.released_models import TINY, save_release
-from tests.support.stock_models import stored_weights, tiny_model
 
 IDS = torch.arange(140)[None] * 7 % 257  # past one entry of the heavily compressed layer
 

@@ -7,7 +7,7 @@ import torch
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.kernels import cpu_products
+from longshard.kernels import cpu_matmuls
 from longshard.models import spec_of
 from longshard.models.rms_norm import rms_norm
 from longshard.train import parallelize, set_stage, shard_batch
@@ -15,9 +15,9 @@ from longshard.train.parallel.upcast_matmuls import linear, upcast_slow_matmuls
 from tests.support.compare import assert_near, relative_error, whole
 from tests.support.compressed_models import tiny_compressed_model
 from tests.support.events import dispatched
+from tests.support.hf_models import GROUPED_TYPES, LATENT_TYPES, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES
-from tests.support.stock_models import GROUPED_TYPES, MODEL_TYPES, packed, random_documents, tiny_model
 
 
 def results(function, *tensors):
@@ -25,7 +25,7 @@ def results(function, *tensors):
     return output, *torch.autograd.grad(output, tensors, torch.linspace(-1, 2, output.numel()).view_as(output))
 
 
-@pytest.mark.parametrize("model_type", [*MODEL_TYPES, *GROUPED_TYPES, "deepseek_v4"])
+@pytest.mark.parametrize("model_type", [*LATENT_TYPES, *GROUPED_TYPES, "deepseek_v4"])
 @pytest.mark.parametrize(
     ("dtype", "weight_dtype"), [(torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)], ids=str
 )
@@ -44,7 +44,7 @@ def test_the_rms_norm_equals_each_types_own(model_type, dtype, weight_dtype):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_an_upcast_linear_equals_torchs(autocast, monkeypatch):
-    monkeypatch.setattr(cpu_products, "_native_dtypes", lambda: (False, False))
+    monkeypatch.setattr(cpu_matmuls, "_native_dtypes", lambda: (False, False))
     dtype = torch.float32 if autocast else torch.bfloat16
     tensors = [torch.randn(shape).to(dtype).requires_grad_() for shape in [(2, 9, 24), (7, 24), (7,)]]
     with torch.autocast("cpu", enabled=autocast):
@@ -55,7 +55,7 @@ def test_an_upcast_linear_equals_torchs(autocast, monkeypatch):
 
 
 def test_a_block_diagonal_linear_is_upcast_too(monkeypatch):
-    monkeypatch.setattr(cpu_products, "_native_dtypes", lambda: (False, False))
+    monkeypatch.setattr(cpu_matmuls, "_native_dtypes", lambda: (False, False))
     module = tiny_compressed_model().model.layers[0].self_attn.o_a_proj.bfloat16()
     hidden = torch.randn(1, 9, 2, 32).bfloat16().requires_grad_()
     expected = results(lambda: module(hidden), hidden, module.weight)
@@ -76,7 +76,7 @@ def test_a_cpu_without_bf16_instructions_multiplies_in_fp32(experts):
     parallelize(model, mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 
     def gradient(model, stage, has_instructions):
-        cpu_products._native_dtypes = lambda: (has_instructions,) * 2
+        cpu_matmuls._native_dtypes = lambda: (has_instructions,) * 2
         set_stage(model, stage)
         model.zero_grad()
         with torch.profiler.profile(record_shapes=True) as profile:  # it sees inside the custom operators too

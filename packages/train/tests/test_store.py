@@ -20,8 +20,8 @@ from longshard.train.checkpoints.log import StepLog
 from longshard.train.checkpoints.reader import CheckpointReader
 from longshard.train.checkpoints.store import Store
 from tests.support.compare import whole
+from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
-from tests.support.stock_models import packed, random_documents, tiny_model
 
 
 def save(store, *steps):

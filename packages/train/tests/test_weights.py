@@ -20,8 +20,8 @@ from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import folders, parallel_writer, weight_files, weight_writer
 from longshard.train import Checkpoints, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, whole
+from tests.support.hf_models import one_process, packed, random_documents, stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stock_models import one_process, packed, random_documents, stored_weights, tiny_model
 
 PREDICTION = "model.layers.3.eh_proj.weight"
 

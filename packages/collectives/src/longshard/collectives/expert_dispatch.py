@@ -28,7 +28,9 @@ class Experts(Protocol):
     def parameters(self) -> list[Tensor]:
         """Return the tensors that `__call__` computes with."""
 
-    def __call__(self, tokens: Tensor, experts: Tensor, weights: Tensor, sizes: list[int], *, unread: bool) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, experts: Tensor, weights: Tensor, sizes: list[int], *, backward_only: bool
+    ) -> Tensor:
         """Apply to each token its expert, and scale the result by its weight.
 
         Args:
@@ -36,7 +38,7 @@ class Experts(Protocol):
             experts: `[pairs]`: each pair's expert, counted from this rank's first expert.
             weights: `[pairs]`: each pair's routing weight.
             sizes: How many pairs each expert has.
-            unread: Whether only the result's backward is needed, so that its values may be arbitrary.
+            backward_only: Whether only the result's backward is needed, so that its values may be arbitrary.
 
         Returns:
             `[pairs, hidden]`.
@@ -116,7 +118,9 @@ class Dispatch:
         tokens = rows.index_select(0, pairs.source_rows).requires_grad_(inputs_need_grad)
         weights = weights.flatten().index_select(0, pairs.flat_indices).requires_grad_(inputs_need_grad)
         with _recording(record), self._autocast():
-            output = self._experts(tokens, pairs.keys, weights, chunk.pairs, unread=not needs_output).to(rows.dtype)
+            output = self._experts(tokens, pairs.keys, weights, chunk.pairs, backward_only=not needs_output).to(
+                rows.dtype
+            )
             graph = ChunkGraph(pairs, tokens, weights, get_gradient_edge(output)) if record else None
         return pairs.sum(output.detach()) if needs_output else rows, graph
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longshard.dtensor import Assignment, UserError
 
-from .machines import ranks_together
+from .machines import ranks_per_block
 
 Runs = Tensor | Sequence[tuple[int, int]]
 """Integers `[runs, 2]`, on the host. Each pair stands for the rows `[start, end)`."""
@@ -181,7 +181,7 @@ class FetchPlan:
             to others, as `forward_between` and `backward_between`.
         """
         ranks, length = len(self.sizes), sum(self.held_sizes)
-        local_size = ranks_together(range(ranks), ranks_per_machine)
+        local_size = ranks_per_block(range(ranks), ranks_per_machine)
         pairs, between_machines = self._counts_between(1), self._counts_between(local_size)
         direct = Traffic(*(int(counts.sum(dim).max()) for counts in (pairs, between_machines) for dim in (1, 0)))
         if not self.takes_all_gather(local_size):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 _LOCAL_SIZES: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
 
-def ranks_together(ranks: Iterable[int], ranks_per_machine: int) -> int:
+def ranks_per_block(ranks: Iterable[int], ranks_per_machine: int) -> int:
     """Return the size of the largest equal blocks of these ascending global ranks that each lie on one machine."""
     return math.gcd(*Counter(rank // ranks_per_machine for rank in ranks).values())
 
@@ -29,5 +29,5 @@ def local_size_of(group: dist.ProcessGroup) -> int:
         # Machines may differ, so the first rank that asks decides for all. None has to wait for another.
         store, proposed = group.get_group_store(), os.environ.get("LOCAL_WORLD_SIZE", "8")
         decided = store.compare_set("longshard/ranks_per_machine", "", proposed)
-        _LOCAL_SIZES[group] = ranks_together(dist.get_process_group_ranks(group), int(decided))
+        _LOCAL_SIZES[group] = ranks_per_block(dist.get_process_group_ranks(group), int(decided))
     return _LOCAL_SIZES[group]

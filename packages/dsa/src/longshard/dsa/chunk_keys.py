@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from longshard.kernels.backend import wide_dtype
+from longshard.kernels.backend import accumulation_dtype
 
 from .pooling import CompressorSteps, with_pooling
 from .recomputing import GradientSums
@@ -56,7 +56,9 @@ class ChunkKeys:
 
     def add_gradients(self, runs: Sequence[slice], gradients: Sequence[Tensor | None]) -> None:
         """Add up the gradients of what `select_rows` returned."""
-        self._sums = self._sums or [torch.zeros_like(each, dtype=wide_dtype(each)) for each in self.pending.wait()]
+        self._sums = self._sums or [
+            torch.zeros_like(each, dtype=accumulation_dtype(each)) for each in self.pending.wait()
+        ]
         for total, gradient in zip(self._sums, gradients, strict=True):
             if gradient is not None:
                 for run, part in zip(runs, gradient.split([run.stop - run.start for run in runs], 1), strict=True):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from longshard.kernels.backend import wide_dtype
+from longshard.kernels.backend import accumulation_dtype
 
 
 class GradientSums:
@@ -28,7 +28,7 @@ class GradientSums:
         if number in self._sums:
             self._sums[number].add_(gradient)
         else:
-            self._sums[number] = gradient.to(wide_dtype(gradient), copy=True)
+            self._sums[number] = gradient.to(accumulation_dtype(gradient), copy=True)
 
     def backward(
         self, outputs: Sequence[Tensor], d_outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from longshard import kernels
 from longshard.dtensor import to_device
 from longshard.kernels.arguments import require
-from longshard.kernels.backend import wide_dtype
+from longshard.kernels.backend import accumulation_dtype
 
 from .merging import merge_attention
 from .queries import IndexOperands, SoftmaxStats
@@ -191,7 +191,7 @@ class WindowedQueries(NamedTuple):
     def _sink_channels(self, table: Tensor, zero_row: int) -> tuple[Tensor, Tensor]:
         """Return extra query and key channels that give the row of zeros the sink's logit, and other rows 0."""
         # Expand before the downcast, so that the tokens' gradients are summed in fp32.
-        exact = (self.sinks.to(wide_dtype(table)) / self.scale).expand(self.query.shape[:3])
+        exact = (self.sinks.to(accumulation_dtype(table)) / self.scale).expand(self.query.shape[:3])
         rounded = exact.to(table.dtype)
         residual = (exact - rounded).detach().to(table.dtype)
         key = table.new_zeros(*table.shape[:3], SINK_CHANNELS)

@@ -6,7 +6,7 @@ its rope part, a value, an index key and a latent.
 """
 
 from .choice import Choice, backend_choices, register_backend
-from .cpu_products import fast_cpu_products
+from .cpu_matmuls import fast_cpu_products
 from .latent_operators import latent_attention, latent_indexer_loss
 from .operators import (
     dense_attention,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .backend import AttentionInputs, AttentionOutputs, IndexerInputs, SoftmaxStats, Teacher, wide_dtype
+from .backend import AttentionInputs, AttentionOutputs, IndexerInputs, SoftmaxStats, Teacher, accumulation_dtype
 from .ranges import to_device
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -132,7 +132,7 @@ class CallContext:
         check_target: bool = True,
     ) -> Teacher:
         """Check what a loss is given about attention, and normalize the head weights."""
-        flat_stats, dtype = self._stats(*stats), wide_dtype(attention.query)
+        flat_stats, dtype = self._stats(*stats), accumulation_dtype(attention.query)
         if target is not None:
             if indices is None:
                 raise ValueError("Only a sparse loss takes a target. Pass topk_indices too, or no target.")

@@ -30,9 +30,9 @@ __all__ = [
 
 SPARSE_SCRATCH = 2**30
 """The most half-precision values, such as probabilities, that sparse attention on a GPU holds between its kernels."""
-DENSE_WEIGHTS = 2**30
+DENSE_SCRATCH = 2**30
 """The most gradients of logits that a dense backward on a GPU holds at once."""
-SCORES = 2**27
+SCORE_SCRATCH = 2**27
 """The most index scores and target probabilities that a GPU holds at once."""
 
 
@@ -299,7 +299,7 @@ class Backend(Protocol):
         """Compute the indexer loss on a latent and its key expansion. The call is dense if `indices` is `None`."""
 
 
-def wide_dtype(tensor: Tensor) -> torch.dtype:
+def accumulation_dtype(tensor: Tensor) -> torch.dtype:
     """Return the dtype of statistics, losses and accumulators: fp32, or fp64 for fp64 inputs."""
     return torch.promote_types(tensor.dtype, torch.float32)
 

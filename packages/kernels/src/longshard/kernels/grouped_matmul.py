@@ -9,7 +9,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.nn import functional
 
 from .backend import without_autocast
-from .cpu_products import matmul_dtype
+from .cpu_matmuls import matmul_dtype
 
 
 class Groups(NamedTuple):
@@ -22,19 +22,19 @@ class Groups(NamedTuple):
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups, *, unread: bool = False) -> Tensor:
+def grouped_linear(rows: Tensor, weight: Tensor, groups: Groups, *, backward_only: bool = False) -> Tensor:
     """Compute `rows @ weight[g].T` for the rows of each group `g`.
 
     Args:
         rows: `[rows, in]`, in the order of their groups.
         weight: `[groups, out, in]`, in the dtype of `rows`.
         groups: Which rows belong to which group. A group may be empty.
-        unread: Whether only the result's backward is wanted. Its values are then not computed.
+        backward_only: Whether only the result's backward is wanted. Its values are then not computed.
 
     Returns:
         `[rows, out]`.
     """
-    output: Tensor = _GroupedLinear.apply(rows, weight, groups, unread)  # type: ignore[no-untyped-call]
+    output: Tensor = _GroupedLinear.apply(rows, weight, groups, backward_only)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -91,11 +91,11 @@ class _Context(FunctionCtx):
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, rows: Tensor, weight: Tensor, groups: Groups, unread: bool) -> Tensor:
+    def forward(ctx: _Context, rows: Tensor, weight: Tensor, groups: Groups, backward_only: bool) -> Tensor:
         for_rows, for_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(rows if for_weight else None, weight if for_rows else None, groups.ends)  # type: ignore[arg-type]
         ctx.sizes = groups.sizes
-        if unread:
+        if backward_only:
             return rows.new_empty_strided((len(rows), weight.shape[1]), (0, 0))
         with without_autocast(rows.device):
             return _matmul(rows, weight.mT, groups)

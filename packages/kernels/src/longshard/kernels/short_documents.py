@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import wide_dtype
+from .backend import accumulation_dtype
 from .custom_ops.attention import AttentionGradients, ForwardResults, Passes, PassesFor, Problem
 from .ranges import TILE, tile_ranges
 
-MOST_QUERIES = 2**14
+MAX_MASKED_QUERIES = 2**14
 """The most queries in a masked run. This bounds its mask, and its expanded keys."""
 MIN_SAVING = 2**37
 """The multiply-adds that a masked run must save to make up for its launches. They take about half a millisecond."""
@@ -94,7 +94,7 @@ def _gathered(ranges: Tensor, rows: slice) -> Run:
 
 def _candidates(ranges: Tensor, topk: int, costs: Costs, forced: bool) -> list[tuple[slice, slice, float]]:
     """List the runs of tiles that are cheaper under a mask, each with its queries, its keys and its saving."""
-    max_keys = MOST_QUERIES + topk * costs.gathered / costs.masked
+    max_keys = MAX_MASKED_QUERIES + topk * costs.gathered / costs.masked
     found: list[tuple[slice, slice, float]] = []
     for tile, (first, last) in enumerate(tile_ranges(ranges)[:, :2].tolist()):
         rows, keys = slice(tile * TILE, min((tile + 1) * TILE, len(ranges))), slice(first, last)
@@ -104,7 +104,7 @@ def _candidates(ranges: Tensor, topk: int, costs: Costs, forced: bool) -> list[t
         if found:
             old_rows, old_keys, old_saving = found[-1]
             both = slice(min(first, old_keys.start), max(last, old_keys.stop)) if first < last else old_keys
-            fits = rows.stop - old_rows.start <= MOST_QUERIES and both.stop - both.start <= max_keys
+            fits = rows.stop - old_rows.start <= MAX_MASKED_QUERIES and both.stop - both.start <= max_keys
             if old_rows.stop == rows.start and fits:
                 found.pop()
                 rows, keys, saving = slice(old_rows.start, rows.stop), both, old_saving + saving
@@ -144,7 +144,7 @@ def _backward(
     if len(pieces) == 1 and len(pieces[0][1].kv) == len(problem.kv):
         return gradients(*pieces[0])
     d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in problem[:2])
-    d_kv = problem.kv.new_zeros(problem.kv.shape, dtype=wide_dtype(problem.kv))
+    d_kv = problem.kv.new_zeros(problem.kv.shape, dtype=accumulation_dtype(problem.kv))
     for run, piece in pieces:
         d_query[run.rows], d_query_rope[run.rows], d_piece = gradients(run, piece)
         d_kv[run.keys] += d_piece

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from longshard.dsa import KeyPattern, WindowedQueries
-from longshard.kernels.backend import wide_dtype
+from longshard.kernels.backend import accumulation_dtype
 
 from .normed_rotation import normed_rotation
 from .rope import Angles, rotate_last_pairs
@@ -117,7 +117,7 @@ class CompressedAttention:
         heads, scorer = indexer.q_b_proj(self._query_latent.detach()), indexer.scorer
         query = rotate_last_pairs(heads.unflatten(2, (-1, indexer.head_dim)), self.angles)
         weights = scorer.weights_proj(self.hidden.detach().to(scorer.weights_proj.weight.dtype))
-        return query, weights.to(wide_dtype(weights)) * (scorer.softmax_scale * scorer.weights_scaling)
+        return query, weights.to(accumulation_dtype(weights)) * (scorer.softmax_scale * scorer.weights_scaling)
 
     def output(self, heads: Tensor) -> Tensor:
         """Project the heads' outputs, `[B, S, N, head_dim]`, to `[B, S, hidden size]`."""
@@ -139,7 +139,7 @@ def _pool_entries(module: _Pooling, groups: Tensor, positions: Tensor) -> Tensor
     """Average each group's values, weighted by a softmax of the gates over its tokens, separately for each channel."""
     values, gates = groups.chunk(2, 3)
     bias = module.position_bias.unflatten(1, (-1, module.head_dim)).transpose(0, 1).flatten(0, 1)
-    gates = gates + bias.to(wide_dtype(gates))
+    gates = gates + bias.to(accumulation_dtype(gates))
     if earlier := len(bias) - module.compress_rate:
         before_start = positions[:, None] + torch.arange(-earlier, module.compress_rate, device=groups.device) < 0
         gates = gates.masked_fill(before_start[:, :, None], -torch.inf)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from longshard.dsa.merging import token_pieces
-from longshard.kernels.backend import wide_dtype, without_autocast
+from longshard.kernels.backend import accumulation_dtype, without_autocast
 
 
 class _HyperConnection(nn.Module):
@@ -69,14 +69,14 @@ def independent_hyper_connection(module: nn.Module, hidden_streams: Tensor) -> t
 def hyper_head(module: nn.Module, x: Tensor) -> Tensor:
     """Replace the `forward` of the module that joins the streams, `[B, S, C, D]`, after the last layer."""
     head = cast(_HyperHead, module)
-    logits = _NormedLinear.apply(x, head.hc_fn.to(wide_dtype(x)), head.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    logits = _NormedLinear.apply(x, head.hc_fn.to(accumulation_dtype(x)), head.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
     weighted_sum: Tensor = _WeightedSum.apply(x, (logits * head.hc_scale + head.hc_base).sigmoid() + head.eps)  # type: ignore[no-untyped-call]
     return weighted_sum
 
 
 def _logits(module: _HyperConnection, streams: Tensor, sizes: list[int]) -> list[Tensor]:
     """Project the streams to logits, split those into parts of the given sizes, and scale and shift each part."""
-    weight = module.fn.to(wide_dtype(streams))
+    weight = module.fn.to(accumulation_dtype(streams))
     logits = _NormedLinear.apply(streams, weight, module.input_norm.variance_epsilon)  # type: ignore[no-untyped-call]
     parts = zip(logits.split(sizes, -1), module.scale.unbind(), module.base.split(sizes), strict=True)
     return [part * scale + base for part, scale, base in parts]

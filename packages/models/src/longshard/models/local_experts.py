@@ -35,7 +35,9 @@ class LocalExperts:
         """Return the weights of this rank's experts."""
         return list(self._module.parameters())
 
-    def __call__(self, tokens: Tensor, experts: Tensor, weights: Tensor, sizes: list[int], *, unread: bool) -> Tensor:
+    def __call__(
+        self, tokens: Tensor, experts: Tensor, weights: Tensor, sizes: list[int], *, backward_only: bool
+    ) -> Tensor:
         """Run the tokens, which are sorted by expert, through their experts, and weight the results."""
         if self._is_patched or (gate := gate_of_grouped_experts(self._module)) is None:
             return self._forward(tokens, experts[:, None].long(), weights[:, None])
@@ -45,5 +47,7 @@ class LocalExperts:
         up, down = cast(Tensor, self._module.gate_up_proj), cast(Tensor, self._module.down_proj)
         activations = gate(grouped_linear(tokens.to(up.dtype), up, groups))
         # The routing weights are applied before the last matmul, so that backward does not need its result.
-        output: Tensor = grouped_linear((activations * weights[:, None]).to(down.dtype), down, groups, unread=unread)
+        output: Tensor = grouped_linear(
+            (activations * weights[:, None]).to(down.dtype), down, groups, backward_only=backward_only
+        )
         return output

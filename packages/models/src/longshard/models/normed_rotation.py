@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from longshard.dsa.merging import token_pieces
-from longshard.kernels.backend import wide_dtype
+from longshard.kernels.backend import accumulation_dtype
 
 from .rope import Angles, rotate_last_pairs
 
@@ -24,7 +24,7 @@ class _NormedRotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, heads: Tensor, cos: Tensor, sin: Tensor, epsilon: float) -> Tensor:
         output, rotary = torch.empty_like(heads), slice(-cos.shape[-1], None)
-        inverse_rms = heads.new_empty(*heads.shape[:3], 1, dtype=wide_dtype(heads))
+        inverse_rms = heads.new_empty(*heads.shape[:3], 1, dtype=accumulation_dtype(heads))
         for rows in token_pieces(heads):
             norm = torch.linalg.vector_norm(heads[:, rows], dim=3, keepdim=True, dtype=inverse_rms.dtype)
             inverse_rms[:, rows] = (norm.square() / heads.shape[3] + epsilon).rsqrt()

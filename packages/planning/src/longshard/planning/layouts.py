@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from longshard.collectives import FetchPlan
-from longshard.collectives.machines import ranks_together
+from longshard.collectives.machines import ranks_per_block
 from longshard.dsa.patterns import KeyPattern, PatternPlans
 from longshard.dtensor import Assignment
 
@@ -87,15 +87,15 @@ def balance(length: int, document: int, ranks: int) -> Balance | None:
 
 
 def _all_gather(rows: int, ranks: int, ranks_per_machine: int) -> FetchRows:
-    together, sent = ranks_together(range(ranks), ranks_per_machine), (ranks - 1) * -(-rows // ranks)
-    between = sent / together if together < ranks else 0
+    local_size, sent = ranks_per_block(range(ranks), ranks_per_machine), (ranks - 1) * -(-rows // ranks)
+    between = sent / local_size if local_size < ranks else 0
     return FetchRows(rows, sent, sent, between, between)
 
 
 def _planned(plan: FetchPlan, ranks_per_machine: int) -> FetchRows:
-    together = ranks_together(range(len(plan.sizes)), ranks_per_machine)
+    local_size = ranks_per_block(range(len(plan.sizes)), ranks_per_machine)
     forward, backward, *by_machine = plan.traffic(ranks_per_machine)
-    return FetchRows(max(plan.sizes), forward, backward, *(rows / together for rows in by_machine))
+    return FetchRows(max(plan.sizes), forward, backward, *(rows / local_size for rows in by_machine))
 
 
 def _assignment(length: int, document: int, ranks: int) -> Assignment | None:

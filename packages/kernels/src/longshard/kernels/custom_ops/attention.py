@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..backend import wide_dtype
+from ..backend import accumulation_dtype
 from .registration import register
 from .replay import replayable
 
@@ -53,7 +53,7 @@ class ForwardResults(NamedTuple):
 
 def allocate_forward_results(query: Tensor, value_width: int, *, sparse: bool, target_width: int = 0) -> ForwardResults:
     """Allocate uninitialised results for a query `[S, N, D]`."""
-    row_max = query.new_empty(query.shape[:2], dtype=wide_dtype(query))
+    row_max = query.new_empty(query.shape[:2], dtype=accumulation_dtype(query))
     residual = query.new_empty(*row_max.shape, 0 if sparse or query.itemsize > 2 else value_width)
     output, target = query.new_empty(*row_max.shape, value_width), row_max.new_empty(len(query), target_width)
     return ForwardResults(output, row_max, torch.empty_like(row_max), residual, target)

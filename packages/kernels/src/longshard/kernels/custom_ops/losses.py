@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from ..backend import AttentionInputs, IndexerInputs, SoftmaxStats, Teacher, wide_dtype
+from ..backend import AttentionInputs, IndexerInputs, SoftmaxStats, Teacher, accumulation_dtype
 from ..ranges import KeyBlock
 from .registration import register
 
@@ -54,7 +54,7 @@ class LossProblem(NamedTuple):
     def allocate_results(self) -> LossResults:
         """Allocate the loss and its gradients, filled with zeros."""
         # They stay in fp32 until backward has scaled them. In fp16, small gradients would vanish before loss scaling.
-        loss = self.index_query.new_zeros((), dtype=wide_dtype(self.index_query))
+        loss = self.index_query.new_zeros((), dtype=accumulation_dtype(self.index_query))
         d_query, d_key, d_weights = (
             loss.new_zeros(t.shape[0] if self.with_gradients else 0, *t.shape[1:]) for t in self[:3]
         )

@@ -8,7 +8,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch.library import custom_op
 
 from ..backend import without_autocast
-from ..cpu_products import fast_cpu_products
+from ..cpu_matmuls import fast_cpu_products
 
 
 def register(name: str, schema: str, compute: Callable[..., object], fake: Callable[..., object]) -> CustomOpDef:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..backend import IndexerInputs, wide_dtype
+from ..backend import IndexerInputs, accumulation_dtype
 from .registration import register
 
 Select = Callable[[IndexerInputs, Tensor, Tensor], None]
@@ -43,5 +43,5 @@ def _allocate_indices(query: Tensor, key: Tensor, weights: Tensor, ranges: Tenso
 
 
 def _allocate_stats(query: Tensor, key: Tensor, weights: Tensor, ranges: Tensor) -> tuple[Tensor, Tensor]:
-    row_max = query.new_zeros(query.shape[0], dtype=wide_dtype(query))
+    row_max = query.new_zeros(query.shape[0], dtype=accumulation_dtype(query))
     return row_max, row_max.clone()

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..backend import wide_dtype
-from ..cpu_products import matmul_dtype
+from ..backend import accumulation_dtype
+from ..cpu_matmuls import matmul_dtype
 from ..custom_ops.attention import ForwardResults, Problem
 from ..custom_ops.losses import LossProblem, LossResults
 from .problem import Kernels, LatentGradients, LatentProblem
@@ -40,7 +40,7 @@ def backward(
     """Return the gradients. If `out` is given, those of the query and the rope query are written into it."""
     query, query_rope, latent, key_rope, key_expansion, value_expansion, *_ = problem
     d_query, d_query_rope = out or (query.new_empty(query.shape), query_rope.new_empty(query_rope.shape))
-    acc_dtype = wide_dtype(query)
+    acc_dtype = accumulation_dtype(query)
     to_key, to_value = (_matrices(expansion.transpose(0, 1)) for expansion in (key_expansion, value_expansion))
     d_to_key, d_to_value = torch.zeros_like(to_key, dtype=acc_dtype), torch.zeros_like(to_value, dtype=acc_dtype)
     rank, from_value = latent.shape[2], to_value.mT.contiguous()
@@ -72,7 +72,7 @@ def loss(kernels: Kernels, problem: LossProblem) -> LossResults:
     return loss_sum, d_query, d_key, d_weights
 
 
-def queries_a_piece(width: int, keys: int, *, on_cpu: bool) -> int:
+def queries_per_piece(width: int, keys: int, *, on_cpu: bool) -> int:
     """Return the number of queries in a piece. `width` counts the values of one absorbed query over all heads."""
     # Each piece also goes once through all keys, which must stay a small part of its work.
     step = max((_CPU_VALUES if on_cpu else _ACCELERATOR_VALUES) // max(1, width), keys // 32, 1)
@@ -89,7 +89,7 @@ def _pieces(problem: LatentProblem) -> Iterator[tuple[slice, Problem]]:
 
 def _absorbed(query: Tensor, expansion: Tensor, keys: int) -> Iterator[tuple[slice, Tensor]]:
     rank, heads, _ = expansion.shape
-    step = queries_a_piece(rank * heads, keys, on_cpu=query.is_cpu)
+    step = queries_per_piece(rank * heads, keys, on_cpu=query.is_cpu)
     from_key = _matrices(expansion.permute(1, 2, 0))
     for first in range(0, len(query), step):
         rows = slice(first, first + step)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ..backend import exp_, wide_dtype
-from ..cpu_products import matmul_dtype
+from ..backend import accumulation_dtype, exp_
+from ..cpu_matmuls import matmul_dtype
 from ..custom_ops.attention import ForwardResults, Passes, Problem
 from ..custom_ops.losses import LossProblem, LossResults, sum_over_blocks
 from ..ranges import KeyBlock, key_blocks
@@ -58,7 +58,11 @@ def backward(
     block: KeyBlock | None = None,
 ) -> LatentGradients:
     """Return the gradients, expanding each piece again. `block` is as in `forward`."""
-    (groups, blocks), (inputs, matrix), acc_dtype = _cut(problem, block), _factors(problem), wide_dtype(d_output)
+    (groups, blocks), (inputs, matrix), acc_dtype = (
+        _cut(problem, block),
+        _factors(problem),
+        accumulation_dtype(d_output),
+    )
     d_query, d_query_rope = (t.new_zeros(t.shape, dtype=acc_dtype if len(blocks) > 1 else None) for t in problem[:2])
     d_inputs, d_matrix = (tensor.new_zeros(tensor.shape, dtype=acc_dtype) for tensor in (inputs, matrix))
     for heads in groups:
@@ -90,18 +94,18 @@ def loss(kernels: Kernels, problem: LossProblem) -> LossResults:
     return sum_over_blocks(problem, _blocks(problem.ranges, matrix[0].numel(), on_cpu=matrix.is_cpu), of_block)
 
 
-def heads_a_piece(heads: int, queries: int, keys: int, width: int, *, on_cpu: bool) -> int:
+def heads_per_piece(heads: int, queries: int, keys: int, width: int, *, on_cpu: bool) -> int:
     """Return the number of heads in a piece.
 
     `width` counts the values of one head's key, rope key and value. If `queries` is 0, all keys must fit in one piece.
     """
     if on_cpu and queries:
         return heads
-    fitting, busy = values_a_piece(on_cpu) // max(1, keys * width), -(-_BUSY_ROWS // queries) if queries else 1
+    fitting, busy = values_per_piece(on_cpu) // max(1, keys * width), -(-_BUSY_ROWS // queries) if queries else 1
     return min(heads, max(fitting, busy))
 
 
-def values_a_piece(on_cpu: bool) -> int:
+def values_per_piece(on_cpu: bool) -> int:
     """Return the largest number of values in one piece of expanded keys."""
     return _CPU_VALUES if on_cpu else _ACCELERATOR_VALUES
 
@@ -110,13 +114,13 @@ def _cut(problem: LatentProblem, block: KeyBlock | None) -> tuple[list[slice], l
     """Return the groups of heads, and the blocks of keys."""
     (queries, heads, key), on_cpu = problem.query.shape, problem.query.is_cpu
     width = key + problem.key_rope.shape[2] + problem.value_expansion.shape[2]
-    step = heads_a_piece(heads, 0 if block else queries, len(problem.latent), width, on_cpu=on_cpu)
+    step = heads_per_piece(heads, 0 if block else queries, len(problem.latent), width, on_cpu=on_cpu)
     groups = [slice(first, first + step) for first in range(0, heads, step)]
     return groups, [block] if block else list(_blocks(problem.indices_or_ranges, step * width, on_cpu=on_cpu))
 
 
 def _blocks(ranges: Tensor, values_per_key: int, *, on_cpu: bool) -> Iterator[KeyBlock]:
-    return key_blocks(ranges, max(256, values_a_piece(on_cpu) // values_per_key // 256 * 256))
+    return key_blocks(ranges, max(256, values_per_piece(on_cpu) // values_per_key // 256 * 256))
 
 
 def _factors(problem: LatentProblem) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ It needs sparse `Kernels` that set `keeps_output`.
 
 from torch import Tensor
 
-from ..backend import wide_dtype
+from ..backend import accumulation_dtype
 from ..custom_ops.attention import ForwardResults, PassesFor
 from ..ranges import KeyBlock
 from ..short_documents import Costs, Run, gathered_cost, masked_cost, runs
@@ -52,7 +52,7 @@ def backward(
             d_query[rows], d_query_rope[rows], *others = expanded.backward(
                 masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece)
             )
-        sums = sums or [tensor.new_zeros(tensor.shape, dtype=wide_dtype(tensor)) for tensor in problem[2:6]]
+        sums = sums or [tensor.new_zeros(tensor.shape, dtype=accumulation_dtype(tensor)) for tensor in problem[2:6]]
         for acc in (sums[0][run.keys], sums[1][run.keys], *sums[2:]):
             acc += others.pop(0)
     return problem.downcast(d_query, d_query_rope, *sums)

@@ -6,7 +6,15 @@ Its memory is quadratic in the length, and autograd derives its gradients. `back
 import torch
 from torch import Tensor
 
-from ..backend import AttentionInputs, AttentionOutputs, Expansions, IndexerInputs, SoftmaxStats, Teacher, wide_dtype
+from ..backend import (
+    AttentionInputs,
+    AttentionOutputs,
+    Expansions,
+    IndexerInputs,
+    SoftmaxStats,
+    Teacher,
+    accumulation_dtype,
+)
 
 
 def lightning_indexer(indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
@@ -92,11 +100,11 @@ def _selected(indices: Tensor, key: Tensor) -> Tensor:
 def _index_scores(indexer: IndexerInputs) -> Tensor:
     # The scores are rounded only at the end, so that equal keys tie wherever they lie in the matmul.
     query, key, weights = (t.double() for t in indexer)
-    return (weights[..., None] * (query @ key.T).relu()).sum(1).to(wide_dtype(indexer.query))
+    return (weights[..., None] * (query @ key.T).relu()).sum(1).to(accumulation_dtype(indexer.query))
 
 
 def _for_each_head(key_side: Tensor, heads: int) -> Tensor:
-    return key_side.to(wide_dtype(key_side)).repeat_interleave(heads // key_side.shape[1], 1)
+    return key_side.to(accumulation_dtype(key_side)).repeat_interleave(heads // key_side.shape[1], 1)
 
 
 def _logits(attention: AttentionInputs) -> Tensor:

@@ -6,7 +6,7 @@ Inside a tile, the query side is `[G, queries * N / G, width]` and the key side 
 import torch
 from torch import Tensor
 
-from ..backend import exp_, wide_dtype
+from ..backend import accumulation_dtype, exp_
 from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
 from .tiles import biased_blocks, scaled_query, shared_key_tiles
 
@@ -22,7 +22,7 @@ def _by_query(grouped: Tensor, heads: int) -> Tensor:
 
 def key_heads_first(kv: Tensor) -> Tensor:
     """Upcast `[T, G, width]`, and return it as a contiguous `[G, T, width]`."""
-    return kv.transpose(0, 1).to(wide_dtype(kv)).contiguous()
+    return kv.transpose(0, 1).to(accumulation_dtype(kv)).contiguous()
 
 
 def block_logits(q: Tensor, block: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backend import IndexerInputs, wide_dtype
+from ..backend import IndexerInputs, accumulation_dtype
 from ..ranges import RangeTile
 from .tiles import biased_blocks, shared_key_tiles
 
@@ -17,7 +17,7 @@ _LANES = 64
 def scored_tiles(indexer: IndexerInputs, ranges: Tensor) -> Iterator[tuple[RangeTile, Tensor]]:
     """Yield each tile with its scores `[queries, span]`, which are -inf for a key outside the query's range."""
     query, key, weights = indexer
-    key = pad(key.to(wide_dtype(key)), (0, 0, 0, _LANES))
+    key = pad(key.to(accumulation_dtype(key)), (0, 0, 0, _LANES))
     for tile in shared_key_tiles(ranges, query.shape[1], key):
         q, head_weights = query[tile.rows].to(key.dtype).contiguous(), weights[tile.rows, None].to(key.dtype)
         scores = key.new_empty(len(q), len(tile.span))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backend import wide_dtype
+from ..backend import accumulation_dtype
 from ..ranges import RangeTile, range_tiles
 
 
@@ -57,7 +57,7 @@ def biased_blocks(tile: RangeTile, like: Tensor) -> Iterator[tuple[slice, Tensor
 
 def gatherable(keys: Tensor) -> Tensor:
     """Upcast keys `[T, G, width]`, and put a row of zeros before them, which unused slots read."""
-    return pad(keys.to(wide_dtype(keys)), (0, 0, 0, 0, 1, 0))
+    return pad(keys.to(accumulation_dtype(keys)), (0, 0, 0, 0, 1, 0))
 
 
 class GatheredTile(NamedTuple):
@@ -120,4 +120,4 @@ def merge_heads(grouped: Tensor, groups: int) -> Tensor:
 
 def scaled_query(query: Tensor, query_rope: Tensor, rows: slice, scale: float) -> Tensor:
     """Return these queries beside their rope parts, `[queries, N, D + R]`, upcast and multiplied by `scale`."""
-    return torch.cat([query[rows], query_rope[rows]], 2).to(wide_dtype(query)).mul_(scale)
+    return torch.cat([query[rows], query_rope[rows]], 2).to(accumulation_dtype(query)).mul_(scale)

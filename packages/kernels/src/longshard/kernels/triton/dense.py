@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backend import SCORES
+from ..backend import SCORE_SCRATCH
 from ..custom_ops.attention import ForwardResults, Problem
 from ..custom_ops.losses import LossProblem
 from ..ranges import TILE
@@ -48,7 +48,7 @@ def target(problem: LossProblem, slots: Slots) -> Tensor:
 
 def _fill_target(problem: Problem, all_slots: Slots, results: ForwardResults) -> None:
     """Compute the target of all keys in range, which needs no mask, and gather that of the selected keys."""
-    for rows, slots in all_slots.chunks(all_slots.width, SCORES):
+    for rows, slots in all_slots.chunks(all_slots.width, SCORE_SCRATCH):
         operands = Operands(problem._replace(query=problem.query[rows], query_rope=problem.query_rope[rows]))
         in_range = _target(operands, slots, results.row_max[rows], results.row_sum[rows])
         columns = (problem.indices_or_ranges[rows] - slots.ranges[:, :1]).clamp_min_(0).long()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..backend import DENSE_WEIGHTS
+from ..backend import DENSE_SCRATCH
 from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
 from ..ranges import TILE, tile_spans, whole_tiles
 from . import dense_backward_kernels as kernels
@@ -98,7 +98,7 @@ def gradients(
 
 def _chunk_size(queries: int, keys: int, heads: int) -> tuple[int, int]:
     """Return a chunk's numbers of queries and keys. The squarer it is, the fewer sums pass from chunk to chunk."""
-    pairs = max(TILE**2, DENSE_WEIGHTS // heads)
+    pairs = max(TILE**2, DENSE_SCRATCH // heads)
     max_rows = min(max(2 * math.isqrt(pairs), pairs // whole_tiles(keys)), pairs // TILE)
     rows = whole_tiles(blocks_of(queries, blocks_of(queries, max_rows)))
     return rows, min(whole_tiles(keys), max(1, pairs // rows // TILE) * TILE)

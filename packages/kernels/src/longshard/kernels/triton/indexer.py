@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..backend import SCORES, IndexerInputs
+from ..backend import SCORE_SCRATCH, IndexerInputs
 from ..custom_ops.losses import LossProblem, LossResults, sum_over_blocks
 from ..ranges import key_blocks, longest_range
 from . import dense, launching, row_kernels, sparse
@@ -32,7 +32,7 @@ def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
     launch = Launch(top_k, Budget(0, 0, 0), indices.device, LANES=lanes)
     # A query with no more than top-k keys takes them all, whatever their scores.
     scored = all_slots.ranges * (all_slots.ranges.diff() > topk)
-    for rows, slots in all_slots.chunks(all_slots.width + lanes, SCORES):
+    for rows, slots in all_slots.chunks(all_slots.width + lanes, SCORE_SCRATCH):
         scores = _scores(indexer, rows, slots._replace(ranges=scored[rows]))
         scratch = indices.new_empty(len(slots.ranges), lanes + slots.width // 32)
         outputs = {"scratch": scratch, "indices": indices[rows], "topk": topk, "WORDS": launch.blocks.inner}
@@ -43,7 +43,7 @@ def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
 def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
     """Fill `row_max` and `row_sum` `[S]`."""
     indexer, all_slots = _with_contiguous_key(indexer), Slots.of_ranges(ranges, row_max.device)
-    for rows, slots in all_slots.chunks(all_slots.width, SCORES):
+    for rows, slots in all_slots.chunks(all_slots.width, SCORE_SCRATCH):
         stats = {"row_maxes": row_max[rows], "row_sums": row_sum[rows]}
         _each_row(row_kernels.softmax_stats, _scores(indexer, rows, slots), slots, **stats)
 
@@ -93,7 +93,7 @@ def _loss(
     # A sparse target comes in a part for each key head, and for each block of its heads.
     buffers = 2 if problem.indices is None else 4 + problem.kv.shape[1]
     words = blocks_of(padded(indexer.query.shape[1]), 32) * problem.with_gradients
-    for rows, slots in all_slots.chunks((buffers + words) * all_slots.width, SCORES):
+    for rows, slots in all_slots.chunks((buffers + words) * all_slots.width, SCORE_SCRATCH):
         part, signs = problem.of_queries(rows), slots.ranges.new_empty(len(slots.ranges), words, slots.width)
         scores = _scores(indexer, rows, slots, signs if problem.with_gradients else None)
         if part.index_max is None or part.index_sum is None:

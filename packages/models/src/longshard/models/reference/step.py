@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..spec import is_indexer
 from .outcome import Choices, Document, Outcome, ReferenceChoices
-from .tap import IndexerCall, IndexerTap
+from .tap import IndexerCall, IndexerRecorder
 
 
 def reference_step(
@@ -38,7 +38,7 @@ def reference_step(
     labels = max(1, sum(int((document["labels"][1:] >= 0).sum()) for document in documents))
     tokens = sum(len(document["input_ids"]) for document in documents)
     losses, logits, own_choices = [], [], []
-    with IndexerTap(model, dense=stage in ("base", "dense")) as tap:
+    with IndexerRecorder(model, dense=stage in ("base", "dense")) as tap:
         for number, document in enumerate(documents):
             tap.records.clear()
             if choices:

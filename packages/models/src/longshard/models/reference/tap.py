@@ -32,7 +32,7 @@ class IndexerCall(NamedTuple):
     """Attention's probabilities, averaged over the heads, `[1, tokens, keys]`. A window and a sink take the rest."""
 
 
-class IndexerTap:
+class IndexerRecorder:
     """A context in which a model's indexers run with gradients, and each of their calls is recorded.
 
     The model can be told to `follow` another program's choices. Two correct programs choose differently at a near-tie,

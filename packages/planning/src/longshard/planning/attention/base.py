@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from longshard.kernels.backend import DENSE_WEIGHTS, SCORES, SPARSE_SCRATCH
+from longshard.kernels.backend import DENSE_SCRATCH, SCORE_SCRATCH, SPARSE_SCRATCH
 
 from ..job import Job, LayerInfo
 from ..layouts import FetchRows
@@ -111,7 +111,7 @@ class AttentionCost(ABC):
 
     def _dense_loss_work(self, queries: int) -> float:
         """Count the output, the index query's fp32 gradient (its running sum and one block's), and the scores."""
-        sizes, scores = self.sizes, 4 * min(SCORES, 2 * queries * self.fetch.held) * self.job.on_gpu
+        sizes, scores = self.sizes, 4 * min(SCORE_SCRATCH, 2 * queries * self.fetch.held) * self.job.on_gpu
         return queries * (self.itemsize * sizes.output + 8 * sizes.index_heads * sizes.index_dim) + scores
 
     def _multiplied_widths(self) -> tuple[int, int]:
@@ -153,7 +153,7 @@ class AttentionCost(ABC):
     def _dense_scratch(self, queries: int) -> int:
         """Count a GPU's scratch memory, which holds the logits' gradients for some of the queries."""
         values = queries * self.job.longest_document * self.sizes.heads
-        return self.itemsize * min(DENSE_WEIGHTS, values) * self.job.on_gpu
+        return self.itemsize * min(DENSE_SCRATCH, values) * self.job.on_gpu
 
     def _sparse_scratch(self, queries: int, slots: int) -> int:
         """Count a GPU's scratch memory: per selected key, each head's probability and logit gradient, and one row."""

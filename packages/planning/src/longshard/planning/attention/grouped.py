@@ -2,7 +2,7 @@
 
 from typing_extensions import override
 
-from longshard.kernels.short_documents import MOST_QUERIES
+from longshard.kernels.short_documents import MAX_MASKED_QUERIES
 
 from .base import AttentionCost, Workspace
 
@@ -31,5 +31,5 @@ class GroupedCost(AttentionCost):
         if not self.selects:
             return dense + queries * 4 * sizes.query
         # Under a mask they also compute the output and its residual again.
-        masked = min(queries, MOST_QUERIES) * (4 * sizes.query + 2 * self.itemsize * sizes.output)
+        masked = min(queries, MAX_MASKED_QUERIES) * (4 * sizes.query + 2 * self.itemsize * sizes.output)
         return max(dense + masked, self._sparse_scratch(queries, sizes.topk))

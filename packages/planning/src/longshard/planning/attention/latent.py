@@ -2,8 +2,8 @@
 
 from typing_extensions import override
 
-from longshard.kernels.latent.absorbed import queries_a_piece
-from longshard.kernels.latent.expanded import heads_a_piece, values_a_piece
+from longshard.kernels.latent.absorbed import queries_per_piece
+from longshard.kernels.latent.expanded import heads_per_piece, values_per_piece
 from longshard.kernels.npu import indices_for_dense_loss
 
 from .base import AttentionCost, Workspace
@@ -74,15 +74,15 @@ class LatentCost(AttentionCost):
 
     def _piece(self, queries: int) -> int:
         """The queries that are absorbed at once."""
-        return min(queries, queries_a_piece(self._absorbed, self.fetch.held, on_cpu=self.job.on_cpu))
+        return min(queries, queries_per_piece(self._absorbed, self.fetch.held, on_cpu=self.job.on_cpu))
 
     def _heads_per_piece(self, queries: int) -> int:
         """The heads whose keys are expanded at once."""
         width = (self.sizes.query + self.sizes.output) // self.sizes.heads
-        return heads_a_piece(self.sizes.heads, queries, self.fetch.held, width, on_cpu=self.job.on_cpu)
+        return heads_per_piece(self.sizes.heads, queries, self.fetch.held, width, on_cpu=self.job.on_cpu)
 
     def _expanded_table(self, queries: int) -> tuple[int, bool]:
         """The bytes of one piece of expanded keys, and whether it is only a block of the keys."""
-        sizes, most = self.sizes, values_a_piece(self.job.on_cpu)
+        sizes, most = self.sizes, values_per_piece(self.job.on_cpu)
         whole = self.fetch.held * (sizes.query + sizes.output) // sizes.heads * self._heads_per_piece(queries)
         return self.itemsize * min(whole, most), whole > most

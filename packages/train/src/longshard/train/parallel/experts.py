@@ -137,11 +137,11 @@ class ParallelMoE:
             link = dispatch.connect(tokens, weights, send=not recomputing)
             # A reentrant checkpoint recomputes its layer to the end, although only the next layer reads the result.
             reentrant = recomputing and not has_pack_hook and torch.is_grad_enabled()
-            unread = reentrant and self._consumers.only_add() and not any(routing.counts.any_flags)
+            backward_only = reentrant and self._consumers.only_add() and not any(routing.counts.any_flags)
 
         def work(link: Tensor) -> Tensor:
             output = dispatch.attach(link)
-            if unread:
+            if backward_only:
                 output.detach().fill_(torch.nan)  # so that an unexpected read shows
                 return output
             any_pack_hook, any_hook = routing.counts.any_flags
@@ -153,7 +153,7 @@ class ParallelMoE:
 
         shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
         with _hidden_from_checkpoint():
-            if unread and not any(tensor.requires_grad for tensor in (link, *self._experts.parameters())):
+            if backward_only and not any(tensor.requires_grad for tensor in (link, *self._experts.parameters())):
                 routed = work(link)  # FSDP would gather the experts, and hold them until backward ends
             else:
                 routed = self._moe.experts(link, work)

@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from longshard.kernels import fast_cpu_products
 from longshard.kernels.backend import without_autocast
-from longshard.kernels.cpu_products import matmul_dtype
+from longshard.kernels.cpu_matmuls import matmul_dtype
 from longshard.models.token_blocks import in_token_blocks
 
 from ..batches.documents import IGNORED_LABEL

@@ -10,13 +10,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlatt
 from longshard.models import spec_of
 from longshard.models.indexer import add_indexers
 from longshard.models.reference.step import reference_step
-from longshard.models.reference.tap import IndexerTap as IndexerTap
+from longshard.models.reference.tap import IndexerRecorder as IndexerRecorder
 from tests.support.compressed_models import tiny_compressed_model
 from tests.support.masked_attention import masked_step
 
-MODEL_TYPES = ["deepseek_v32", "glm_moe_dsa"]
+LATENT_TYPES = ["deepseek_v32", "glm_moe_dsa"]
 GATED_TYPES = ["hy_v4", "axk2"]
-"""Latent attention as in `MODEL_TYPES`, with a gate on its output."""
+"""Latent attention as in `LATENT_TYPES`, with a gate on its output."""
 GROUPED_TYPES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
 VOCABULARY, TOPK = 61, 6
 _SHAPE = {
@@ -74,7 +74,7 @@ def tiny_model(model_type="deepseek_v32", **changes):
         return tiny_compressed_model(**changes)
     if model_type in ("glm_moe_dsa", "hy_v4"):
         changes.setdefault("indexer_types", ["full", "full", "shared"])
-    if model_type not in MODEL_TYPES + GATED_TYPES:
+    if model_type not in LATENT_TYPES + GATED_TYPES:
         changes = ADDED_INDEXERS | changes
     return _random_model(model_type, changes)
 
@@ -85,7 +85,7 @@ def tiny_dense_model(model_type, **changes):
 
 
 def _random_model(model_type, changes):
-    shape = (_SHAPE if model_type in MODEL_TYPES + GATED_TYPES else _GROUPED_SHAPE) | _OF_TYPE.get(model_type, {})
+    shape = (_SHAPE if model_type in LATENT_TYPES + GATED_TYPES else _GROUPED_SHAPE) | _OF_TYPE.get(model_type, {})
     torch.manual_seed(1)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | changes)))
     add_indexers(model)
