@@ -224,6 +224,12 @@ def test_another_model_is_refused(tmp_path, history, run):
     assert "differs, in its config or its weights" in refusal(run, tmp_path / "out", "--model", tmp_path / "other")
 
 
+def test_a_whole_checkpoint_takes_a_named_model_with_the_same_config_and_other_weights(tmp_path, history):
+    other = shutil.copytree(history / "start", tmp_path / "other")
+    save_file({key: tensor + 1 for key, tensor in stored_weights(other).items()}, other / "model.safetensors")
+    assert_same_export(exported(history / "run", tmp_path / "out", "--model", other), history / "run/model")
+
+
 def test_a_changed_tokenizer_is_refused(tmp_path, history, run):
     changed = shutil.copytree(history / "tokenizer", tmp_path / "changed")
     edit_json(changed / "tokenizer_config.json", eos_token="<end>")

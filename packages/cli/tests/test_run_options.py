@@ -8,6 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from longshard.cli import app
+from longshard.data import byte_tokenizer
 from tests.support.command import command_line, read_metrics, train_forked, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.hf_models import stored_weights, tiny_dense_model
@@ -112,6 +113,8 @@ def extended(tmp_path_factory, inputs, flags):
     """A finished run with LoRA on sequences that are longer than its model's positions, and its flags."""
     output = tmp_path_factory.mktemp("extended") / "run"
     own = {"data": inputs / "a.jsonl", "seq_len": 64, "extend_context": 128, "lora_rank": 2, "schedule": "wsd"}
+    (tokenizer := byte_tokenizer()).model_max_length = 32
+    tokenizer.save_pretrained(own.setdefault("tokenizer", output.with_name("tokenizer")))
     train_forked(output, steps=2, **flags | own)
     return output, flags | own | {"steps": 2}
 
@@ -119,6 +122,10 @@ def extended(tmp_path_factory, inputs, flags):
 def test_an_extended_context_under_lora_is_merged_into_a_model_that_has_it(extended):
     config = json.loads((extended[0] / "model/config.json").read_text())
     assert (config["max_position_embeddings"], config["rope_parameters"]["factor"]) == (128, 4)
+
+
+def test_the_exported_tokenizer_truncates_at_the_extended_context(extended):
+    assert json.loads((extended[0] / "model/tokenizer_config.json").read_text())["model_max_length"] == 128
 
 
 @pytest.mark.parametrize(

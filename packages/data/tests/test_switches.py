@@ -24,6 +24,8 @@ def test_a_row_is_trained_if_it_is_turned_on_or_the_column_is_no_switch(tmp_path
 def test_a_csv_file_spells_its_switches_as_text(tmp_path):
     (tmp_path / "a.csv").write_text("text,train\na,0\nbb,1\nccc,False\ndddd,TRUE\neeeee,\n")
     assert corpus_of(tmp_path / "a.csv").lengths.tolist() == [3, 5, 6]
+    (tmp_path / "b.csv").write_text("text,masked,loss\na,true,\nbb,false,0\nccc,,False\n")
+    assert corpus_of(tmp_path / "b.csv").lengths.tolist() == [3]
 
 
 @pytest.mark.parametrize("column", [{"weight": 0.5}, {"sample_weight": 2}, {"train": "no"}, {"loss_mask": [0, 1]}])

@@ -47,6 +47,14 @@ def test_a_stable_rate_does_not_drop_into_the_longer_schedules_warmup():
     assert rates == [1.0] * 750 + rates_of(stable(1000), 801)
 
 
+def test_a_stage_that_grows_again_before_its_next_step_still_has_its_rate():
+    assert stable(10_000, grown=Growth(100, 1.0)).rate(100) == 1
+
+
+def test_a_decay_begins_no_earlier_than_the_step_at_which_the_stage_grew():
+    assert rates_of(stable(103, grown=Growth(100, 1.0)), 101) == [0.75, 0.5, 0.25]
+
+
 def test_a_rate_that_has_decayed_rises_to_its_peak_again_and_decays_at_the_new_end():
     rates = rates_of(stable(300, grown=Growth(100, stable(100).rate(100))), 100)
     assert max(after - before for before, after in pairwise(rates)) <= 1 / 30 + 0.01

@@ -85,6 +85,8 @@ def read_model(
         if tokenizer:
             check_extends(encoder, tokenizer, model)
     check_ep(ep, spec_of(config).sizes(config).experts)
+    if context:  # otherwise the exported tokenizer would truncate at the old length
+        encoder.model_max_length = max(encoder.model_max_length, context)
     if chat_template:
         with naming(chat_template):
             encoder.chat_template = chat_template.expanduser().read_text("utf-8-sig")

@@ -34,6 +34,7 @@ def is_trained(row: Row, document_columns: tuple[str, ...], notes: Counter[str],
     for column in sorted(_NAMES.intersection(row).difference(document_columns)):
         name, value = column.lower(), row[column]
         if name in _SKIPPED_IF:
+            value = {"true": True, "false": False}.get(value.strip().lower()) if isinstance(value, str) else value
             value = int(value is not _SKIPPED_IF[name])
         elif isinstance(value, str):
             value = _SPELLINGS.get(value.strip().lower(), value)
@@ -46,7 +47,7 @@ def is_trained(row: Row, document_columns: tuple[str, ...], notes: Counter[str],
             raise DataError(
                 f"its {column!r} is {str(value)[:40]}, but a row can only be trained (1) or skipped (0). To weight "
                 "rows, put them in separate files and pass --data-weights. To skip single answers, give those "
-                "messages a 'weight' of 0. To ignore the column, name the one to train on with --text-column."
+                "messages a 'weight' of 0. To ignore all values but 0, name the column to train on with --text-column."
             )
         notes[f"rows have a {column!r} that is ignored"] += 1
     return True

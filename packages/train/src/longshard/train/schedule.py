@@ -60,7 +60,7 @@ class Phase:
         """
         done, rising = step - self.steps.start, round(self.warmup * len(self.steps))
         # The longer schedule has a longer warm-up too. A stable rate that has reached its peak must not drop into it.
-        skips_warmup = self.grown is not None and step > self.grown.step and self.shape != Shape.COSINE
+        skips_warmup = self.grown is not None and step >= self.grown.step and self.shape != Shape.COSINE
         if done < rising and not skips_warmup:
             rate = self.peak_rate * (done + 1) / rising
         else:
@@ -77,5 +77,7 @@ class Phase:
             progress = (done - rising) / max(1, len(self.steps) - rising - 1)
             return _COSINE_FLOOR + (1 - _COSINE_FLOOR) * (1 + math.cos(math.pi * progress)) / 2
         falling = round(self.decay * len(self.steps)) if self.shape == Shape.WSD else 0
+        if self.grown is not None:  # a decay that began in the past would make the rate jump
+            falling = min(falling, self.steps[-1] - self.grown.step)
         # The line reaches zero one step after the last, so that no step is wasted.
         return min(1.0, (len(self.steps) - done) / (falling + 1))

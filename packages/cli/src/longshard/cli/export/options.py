@@ -27,6 +27,8 @@ class ExportOptions:
     dtype: Precision
     writes_adapter: bool
     model: str
+    sufficient_config: str | None
+    """The digest of a config with which `model` may have other weights: `--model` was given, and there is no LoRA."""
     text: TextSettings
     settings: dict[str, Any]
     """The `settings` of the run's record."""
@@ -80,6 +82,7 @@ class ExportOptions:
             dtype=dtype or Precision(record.get("export_dtype", Precision.FP32)),
             writes_adapter=has_lora and not merge,
             model=_choose_model(run, record, model),
+            sufficient_config=record.get("config_digest") if model and not has_lora else None,
             text=text,
             settings=record["settings"],
             notes=notes,

@@ -1,5 +1,7 @@
 """What `longshard export` does once its flags are checked."""
 
+import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,7 +20,7 @@ from longshard.train.weights.export import write_model
 from ..inputs import ModelInputs, read_model
 from ..lora import lora_config
 from ..options import PRESET, Precision
-from ..train.record import MODEL_DIGEST
+from ..train.record import MODEL_DIGEST, config_digest
 from .options import ExportOptions, describe_kept, kept_checkpoints
 
 
@@ -63,7 +65,7 @@ def _read_model(options: ExportOptions) -> ModelInputs:
     """Read the config and the tokenizer that the run had, and refuse files that have changed since."""
     text, name = options.text, options.model
     if options.settings[MODEL_DIGEST] != PRESET:
-        _check_same_model(name, options.settings[MODEL_DIGEST])
+        _check_same_model(name, options.settings[MODEL_DIGEST], options.sufficient_config)
     inputs = read_model(name, text.tokenizer, None, 1, 1, [], context=options.settings.get("--extend-context"))
     if text.tokenizer_digest not in (None, tokenizer_digest(inputs.tokenizer.name_or_path)):
         raise UserError(
@@ -75,12 +77,15 @@ def _read_model(options: ExportOptions) -> ModelInputs:
     return inputs
 
 
-def _check_same_model(name: str, digest: str) -> None:
+def _check_same_model(name: str, digest: str, sufficient_config: str | None) -> None:
     advice = "Name an unchanged copy of that with --model."
     try:
-        found = WeightFiles(name).digest()
+        found = (files := WeightFiles(name)).digest()
     except (ValueError, OSError) as error:
         raise UserError(f"{name} cannot be read as the model that the run began with. {advice}\n{error}") from error
+    # A whole checkpoint takes no weights from the folder, except those of a prediction layer.
+    if config_digest(files.folder) == sufficient_config and not any(map(files.is_prediction_layer, files.entries)):
+        return
     if not found.startswith(digest):
         raise UserError(
             f"{name} differs, in its config or its weights, from the model that the run began with. {advice}"
@@ -113,6 +118,8 @@ def _one_rank() -> Iterator[dist.ProcessGroup]:
     if dist.is_initialized():  # a program of the user's has called the command
         group = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     else:
+        # gloo listens even when it is alone, and by default on the host's public address.
+        os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
         group = dist.group.WORLD
     try:

@@ -22,7 +22,7 @@ from ..lora import lora_config
 from ..options import LONGEST, PRESET, Packing
 from .inputs import Inputs
 from .options import Schedule, TrainOptions
-from .record import FORMAT, MODEL_DIGEST, RECORD, TextSettings, parse_record
+from .record import FORMAT, MODEL_DIGEST, RECORD, TextSettings, config_digest, parse_record
 from .schedule import peak_rate, phases
 
 _TOKENS = "the digest of --data's tokens"
@@ -115,7 +115,8 @@ class Output:
             self.record["data_since"] = steps_done
         # After a fall back to an earlier checkpoint, a stable rate must not be held at what its later decay reached.
         if self.grown and steps_done < self.grown.step and self._settings_before["--schedule"] != Schedule.COSINE:
-            self.record["grown"] = None
+            last = phases(self._options)[-1]
+            self.record["grown"] = Growth(steps_done, last.peak_rate) if steps_done in last.steps else None
         if (options := self._options).steps > self._steps_before:
             schedule, decay = Schedule(self._settings_before["--schedule"]), self._settings_before.get("--decay")
             shorter = phases(replace(options, steps=self._steps_before, schedule=schedule, decay=decay), self.grown)[-1]
@@ -205,6 +206,8 @@ class Output:
         self.record["texts"] = [each for each in self.record.get("texts", ()) if each["since"] < since]
         self.record["texts"].append(text._asdict())
         self.record |= {"model": _absolute(options.model, PRESET), "export_dtype": options.export_dtype}
+        if weights := self._inputs.model.weights:
+            self.record["config_digest"] = config_digest(weights.folder)
 
     def _write(self) -> None:
         try:

@@ -1,5 +1,6 @@
 """Read `run.json`, the record of a run. It imports nothing slow, so `longshard export` checks its flags at once."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,13 @@ class TextSettings(NamedTuple):
     chat_template: str | None
     """The content of `--chat-template`."""
     stops_at_end_of_turn: bool
+
+
+def config_digest(model: Path) -> str:
+    """Hash the settings of a model's folder: its config, and those of its added indexers."""
+    files = (model / "config.json", model / "indexer/config.json")
+    settings = [json.loads(file.read_bytes()) for file in files if file.exists()]
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def parse_record(file: Path) -> dict[str, Any] | None:
