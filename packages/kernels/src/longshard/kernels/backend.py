@@ -96,7 +96,8 @@ class Expansions(NamedTuple):
 
     def expand_values(self, latent: Tensor) -> Tensor:
         """Return the values `[T, N, V]` of a latent `[T, 1, C]`."""
-        return torch.tensordot(latent[:, 0], self.value, 1)
+        values: Tensor = torch.tensordot(latent[:, 0], self.value, 1)
+        return values
 
 
 class SoftmaxStats(NamedTuple):
