@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from longshard.data import byte_tokenizer
@@ -25,26 +26,29 @@ def trainers(tokens: int = 4096, vocabulary: int = 8192, steps: int = 6) -> None
     """Steps of `Trainer` and `SFTTrainer` in stage sparse on 2 ranks. The loop makes a step after each of theirs."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     for name in ("Trainer", "SFTTrainer"):
-        theirs, own, difference = on_ranks(2, _take_turns, name, tokens, vocabulary, steps)[0]
+        theirs, own, differences = on_ranks(2, _take_turns, name, tokens, vocabulary, steps)[0]
         ratio = statistics.median(a / b for a, b in zip(theirs, own, strict=True))
         print(f"{name:11}{statistics.median(theirs):7.3f} s, the loop {statistics.median(own):7.3f} s: {ratio:.3f}x")
-        check("the last losses differ by", difference, 1e-3)
+        print("The steps' losses differ by", *(f"{each:.0e}" for each in differences))
+        # Rounding later changes some top-k choices, and Adam makes whole steps of that.
+        check("the losses after one update differ by", differences[1], 1e-4)
 
 
 class _OwnLoop(TrainerCallback):
     """Times the trainer from the end of one call to the start of the next, and a step of the loop in each call."""
 
-    def __init__(self, model: Any, mesh: Any, ids: torch.Tensor) -> None:
+    def __init__(self, model: Any, mesh: Any, ids: Tensor) -> None:
         self.model, self.mesh, self.batches = model, mesh, [{"input_ids": ids, "labels": ids}] * _ACCUMULATION
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=_RATE, weight_decay=0, fused=True)
         self.moments: list[float] = []
+        self.losses: list[Tensor] = []
 
     def on_step_end(self, *_: object, **__: object) -> None:
         self._note_moment()
-        self.loss = torch.zeros(())
+        self.losses.append(torch.zeros(()))
         for micro in shard_microbatches(self.batches, self.mesh):
             (out := self.model(**micro)).loss.backward()
-            self.loss += out.lm_loss.detach()
+            self.losses[-1] += out.lm_loss.detach()
         clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -55,7 +59,7 @@ class _OwnLoop(TrainerCallback):
         self.moments.append(time.perf_counter())
 
 
-def _take_turns(name: str, tokens: int, vocabulary: int, steps: int) -> tuple[list[float], list[float], float]:
+def _take_turns(name: str, tokens: int, vocabulary: int, steps: int) -> tuple[list[float], list[float], list[float]]:
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # accelerate asks, although the ranks have met
@@ -82,4 +86,5 @@ def _take_turns(name: str, tokens: int, vocabulary: int, steps: int) -> tuple[li
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     intervals = torch.tensor(loop.moments, dtype=torch.float64).diff().tolist()[1:]  # without the first steps
-    return intervals[::2], intervals[1::2], abs(trainer.state.log_history[-2]["loss"] - float(loop.loss))
+    pairs = zip(trainer.state.log_history[:-1], loop.losses, strict=True)
+    return intervals[::2], intervals[1::2], [abs(log["loss"] - float(loss)) for log, loss in pairs]
