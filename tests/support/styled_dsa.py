@@ -1,20 +1,15 @@
 """A DSA layer of modules, styled in any of the ways that the library offers, and its one-process reference."""
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from longshard import dsa, kernels
-from longshard.dtensor import Assignment, SequenceLayout, init_mesh
+from longshard.dtensor import Assignment, SequenceLayout
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import dsa_layer, leaves, random_inputs, with_gradients
 
 KEYS = ("key", "key_rope", "key_index")
-
-
-def cp_mesh():
-    return init_mesh(cp=dist.get_world_size())["cp"]
 
 
 class Wrapped(nn.Module):

@@ -12,9 +12,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from longshard.context_parallel import AsyncContextParallel, ContextParallel
-from longshard.dtensor import SequenceLayout, as_dtensor, init_mesh
+from longshard.dtensor import SequenceLayout, as_dtensor
 from tests.support.compare import assert_near
 from tests.support.events import recorded_events
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
 
 EITHER, DEGREES = (False, True), (1, 2, 4)
@@ -36,10 +37,6 @@ class Wrapped(nn.Module):
 
     def forward(self, q, k=None, v=None, **kwargs):
         return self.function(*(t for t in (q, k, v) if t is not None), **kwargs)
-
-
-def cp_mesh():
-    return init_mesh(cp=dist.get_world_size())["cp"]
 
 
 def styled(function, mesh, overlap=False, **options):

@@ -17,8 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from longshard.context_parallel import ALL_HEADS, ContextParallel, HeadShard
 from longshard.dtensor import SequenceLayout, as_dtensor, init_mesh
 from tests.support.compare import assert_near
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
-from tests.support.styled_dsa import cp_mesh
 
 HEADS, WIDTH = 4, 8
 WRONG = "wrong under its context-parallel style"

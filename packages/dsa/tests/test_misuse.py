@@ -5,8 +5,9 @@ from torch.distributed.tensor import DTensor
 
 from longshard import dsa
 from longshard.dtensor import SequenceLayout
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
-from tests.support.styled_dsa import Case, Layer, Wrapped, cp_mesh
+from tests.support.styled_dsa import Case, Layer, Wrapped
 
 
 @pytest.mark.parametrize(

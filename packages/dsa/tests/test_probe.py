@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor, distribute_module
 from longshard import dsa, kernels
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import SCALE, leaves
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
-from tests.support.styled_dsa import Case, Layer, cp_mesh
+from tests.support.styled_dsa import Case, Layer
 
 WRONG = "wrong under its context-parallel style"
 

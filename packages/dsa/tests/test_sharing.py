@@ -15,8 +15,9 @@ from longshard import dsa
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import leaves
 from tests.support.events import recorded_events
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
-from tests.support.styled_dsa import KEYS, Case, Layer, Wrapped, cp_mesh
+from tests.support.styled_dsa import KEYS, Case, Layer, Wrapped
 
 SHARING = pytest.mark.parametrize(
     "sharing", [{"overlap": True}, {"cache": True}, {"overlap": True, "cache": True}], ids="+".join

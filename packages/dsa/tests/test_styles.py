@@ -15,8 +15,9 @@ from longshard.dtensor import as_dtensor, init_mesh
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import SCALE
 from tests.support.events import recorded_events
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
-from tests.support.styled_dsa import Case, Layer, Wrapped, cp_mesh
+from tests.support.styled_dsa import Case, Layer, Wrapped
 
 EITHER = (False, True)
 

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from longshard.context_parallel import ContextParallel, check_model
 from longshard.dtensor import SequenceLayout, init_mesh, join_dims
 from longshard.fully_shard import MixedPrecisionPolicy, fully_shard
+from tests.support.meshes import cp_mesh
 from tests.support.ranks import on_ranks
-from tests.support.styled_dsa import cp_mesh
 
 
 class Attention(nn.Module):
