@@ -88,12 +88,12 @@ def windowed_operators() -> Iterator[Case]:
         attend, pairs = partial(layer.attend, indices, layer is csa), QUERIES * (keys + v4.WINDOW)
         (output, stats), seen = attend(), keys + v4.WINDOW + 1
         if kind == "dense":  # the window's launches are the same kernels, and see too few keys to count
-            call = partial(kernels.dense_attention, layer.queries.query, layer.kv, layer.kv, return_lse=True)
+            call = partial(kernels.dense_attention, layer.queries.query, layer.table, layer.table, return_lse=True)
             attend, pairs, seen = partial(call, scale=SCALE, key_ranges=layer.ranges[:, :2]), QUERIES * keys, keys
             output = attend()[0]
         yield Case(f"{kind} forward, {name}", pairs * 2 * logit, attend, seen)
         yield Case(
-            f"{kind} backward, {name}", pairs * 5 * logit, _backward(output, layer.queries.query, layer.kv), seen
+            f"{kind} backward, {name}", pairs * 5 * logit, _backward(output, layer.queries.query, layer.table), seen
         )
         if layer is csa:
             useful = QUERIES * keys * (3 * score + logit * (kind == "dense"))
