@@ -155,7 +155,7 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
 
 
 def _prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfig | None") -> PreTrainedModel:
-    """Return the model to train. Everything that can be refused is, before the adapter makes `model` unusable."""
+    """Return the model to train. The arguments are checked first, because an adapter makes `model` unusable."""
     checked = checked_model(model)
     if lora is None:
         return checked

@@ -1,7 +1,6 @@
 """What `longshard export` does once its flags are checked."""
 
 import os
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,6 +17,7 @@ from longshard.train.weights.adapters import write_adapter
 from longshard.train.weights.export import write_model
 
 from ..inputs import ModelInputs, read_model
+from ..launch.loopback import loopback_interface
 from ..lora import lora_config
 from ..options import PRESET, Precision
 from ..train.record import MODEL_DIGEST, config_digest
@@ -119,7 +119,7 @@ def _one_rank() -> Iterator[dist.ProcessGroup]:
         group = dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
     else:
         # gloo listens even when it is alone, and by default on the host's public address.
-        os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback_interface()
         dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
         group = dist.group.WORLD
     try:

@@ -1,7 +1,6 @@
 """Start a command's ranks, or join those that torchrun has started."""
 
 import os
-import socket
 import sys
 from contextlib import nullcontext
 from datetime import timedelta
@@ -10,6 +9,7 @@ import torch.distributed as dist
 
 from ..options import is_under_torchrun
 from ..placement import count_ranks
+from .loopback import loopback_interface
 from .rank import Inputs, Job, Launcher, Options, ending_on_sigterm, hide_progress_bars, use_threads_of_environment
 from .rendezvous import fresh_store
 from .supervisor import run_ranks
@@ -35,7 +35,7 @@ def launch(job: Job[Options, Inputs]) -> int:
         return _join_torchrun(job)
     ranks = count_ranks(job.options, None)
     # A local run listens on loopback only. Its rendezvous goes through files, not through torch's TCP store.
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    loopback = loopback_interface()
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, HCCL_SOCKET_IFNAME=loopback)
     if ranks == 1:
         use_threads_of_environment()
