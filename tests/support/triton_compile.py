@@ -1,29 +1,35 @@
 """Compile the kernels at real models' shapes for one GPU architecture, without a GPU.
 
-`python -m tests.support.triton_compile 90` prints each kernel's shared memory, registers and spills.
+`python -m tests.support.triton_compile 90` prints each kernel's shared memory, registers, spills and races.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 import triton
+from filelock import FileLock
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longshard import kernels
 from longshard.kernels import choice, short_documents
 from longshard.kernels import triton as backend
 from longshard.kernels.triton import launching
+from tests.support import sass
 from tests.support.dsa_inputs import SIZES, dsa_layer, leaves, sized_inputs, with_gradients
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -36,7 +42,7 @@ class Launched(NamedTuple):
     arguments: dict[str, Any]
 
     def compile(self) -> Any:
-        return self.kernel.warmup(grid=self.grid, **self.arguments)
+        return self.kernel.warmup(grid=self.grid, **self.arguments, **launching.OPTIONS)
 
     def variant(self) -> str:
         """Describe the code that it compiles to, apart from the number of heads, which changes only addresses."""
@@ -66,23 +72,32 @@ def recording(architecture: int) -> Iterator[list[Launched]]:
     driver = mock.Mock(get_current_device=lambda: 0, get_current_target=lambda: GPUTarget("cuda", architecture, 32))
     triton.runtime.driver.set_active(driver)
     gpu = (divmod(architecture, 10), SHARED_BYTES[architecture])
+    devices = {"cpu": ["triton"], "meta": ["triton"]}
     with (
         mock.patch.multiple(launching, run=lambda *launch: launches.append(Launched(*launch)), gpu_of=lambda _: gpu),
         mock.patch.object(backend, "unsupported_reason", return_value=None),
-        mock.patch.multiple(choice, _FOR_DEVICE={"cpu": "triton", "meta": "triton"}, _failed_check=lambda *_: None),
+        mock.patch.multiple(choice, _FOR_DEVICE=devices, _failed_check=lambda *_: None),
         mock.patch("longshard.kernels.arguments.require"),  # nothing has filled the indices
     ):
         yield launches
 
 
-def layer(size, topk, expanded):
-    x = leaves(sized_inputs(size, 16, 16, torch.bfloat16, expanded=expanded))
+def every_call(size, dtype=torch.bfloat16):
+    """Make the calls that a model of this size makes in any stage."""
+    for topk, expanded in ((size.topk, False), (None, False), (None, True)):
+        layer(size, topk, expanded, dtype)
+    layer_with_target(size, dtype)
+    masked_attention(size, dtype)
+
+
+def layer(size, topk, expanded, dtype=torch.bfloat16):
+    x = leaves(sized_inputs(size, 16, 16, dtype, expanded=expanded))
     x["weights"] = x["weights"].float()  # as in training
     with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
 
 
-def layer_with_target(size):
-    x, indices = leaves(sized_inputs(size, 16, 16, torch.bfloat16)), torch.zeros(16, 1, size.topk, dtype=torch.int32)
+def layer_with_target(size, dtype):
+    x, indices = leaves(sized_inputs(size, 16, 16, dtype)), torch.zeros(16, 1, size.topk, dtype=torch.int32)
     tensors = (x["query"], x["key"], x.get("value", x["key"]), indices, x["query_rope"], x["key_rope"])
     lse = kernels.sparse_attention(*tensors, scale=1.0, return_lse=True, return_target=True, backend="triton")[3]
     lse.sum().backward()
@@ -101,8 +116,8 @@ def layer_with_keywords(size):
         kernels.sparse_indexer_loss(*sides, *index, indices, *stats, **given, **options)
 
 
-def masked_attention(size):
-    x = leaves(sized_inputs(size, 16, 16, torch.bfloat16, expanded=True))
+def masked_attention(size, dtype):
+    x = leaves(sized_inputs(size, 16, 16, dtype, expanded=True))
     indices, ranges = torch.zeros(16, 1, size.topk, dtype=torch.int32), torch.tensor([[0, 16]] * 16)
     tensors = (x["query"], x["key"], x["value"], indices, x["query_rope"], x["key_rope"])
     forced = short_documents.FORCE_MASK.set(True)
@@ -116,7 +131,8 @@ def cuobjdump(compiled: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile() as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        return subprocess.check_output([tools.cuobjdump.path, option, file.name], text=True, env=variables)
+        command = [tools.cuobjdump.path, option, file.name]
+        return subprocess.run(command, text=True, env=variables, capture_output=True, check=True).stdout
 
 
 def resources(compiled: Any) -> dict[str, int]:
@@ -124,15 +140,57 @@ def resources(compiled: Any) -> dict[str, int]:
     return {"shared": compiled.metadata.shared, "registers": registers, "spilled": spilled}
 
 
+@cache
+def races(compiled: Any) -> list[str]:
+    """List the kernel's instructions that overwrite an operand of a running matmul. See `sass.py`."""
+    # Disassembling takes as long as compiling, and only a left operand in registers is at risk.
+    if not re.search(r"wgmma\.mma_async[^;{]*\{[^}]*\},\s*\{", compiled.asm["ptx"]):
+        return []
+    return [str(each) for each in sass.races(cuobjdump(compiled, "-sass"))]
+
+
+def objection(launch: Launched) -> str | None:
+    """Compile a launch for the active GPU without running it, and say why it must not run, if so."""
+    try:
+        compiled = launch.compile()
+    except PTXASError:
+        return "needs too many registers"
+    device = next(value.device for value in launch.arguments.values() if torch.is_tensor(value))
+    if compiled.metadata.shared > launching.gpu_of(device)[1]:
+        return "needs too much shared memory"
+    return "has a race" if races(compiled) else None
+
+
+def with_triton(wanted: str) -> dict[str, str]:
+    """The variables of a process that compiles with this version. Any but the environment's own gets a folder there."""
+    variables = {**os.environ, "TRITON_INTERPRET": "0"}
+    if f"{version('triton')}.".startswith(f"{wanted}."):
+        return variables
+    folder = Path(sys.prefix, f"triton-{wanted}")
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            print(f"Installing Triton {wanted} into {folder} ...", flush=True)
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={folder}"]
+            subprocess.run([*pip, f"triton=={wanted}.*"], check=True)
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def with_query_gradients_race(folder: Path) -> dict[str, str]:
+    """The variables of a process whose sparse backward lacks its wait, under a Triton that then makes it race."""
+    variables = with_triton("3.7")
+    planted = shutil.copytree(Path(kernels.__file__).parent, folder / "longshard/kernels")
+    source = planted / "triton/sparse_kernels.py"
+    source.write_text(source.read_text().replace("awaited(", "("))
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), variables.get("PYTHONPATH")]))}
+
+
 if __name__ == "__main__":
     with recording(int(sys.argv[1])) as launches:
         for size in (SIZES[name] for name in ("deepseek", "glm", "qwen3")):
-            for topk, expanded in ((size.topk, False), (None, False), (None, True)):
-                layer(size, topk, expanded)
-            layer_with_target(size)
-            masked_attention(size)
+            every_call(size)
         layer_with_keywords(size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
     for launch in {launch.variant(): launch for launch in launches}.values():
-        print(json.dumps({"launch": launch.name, **resources(launch.compile())}))
+        compiled = launch.compile()
+        print(json.dumps({"launch": launch.name, **resources(compiled), "races": races(compiled)}))

@@ -18,7 +18,7 @@ from .real_step import real_step
 from .saving import export, saving
 from .scaling import growth, length, million, ranks
 from .startup import startup
-from .static import static
+from .static import races, static
 from .stock import dtypes, stages, stock, threads
 from .trainers import trainers
 from .v4 import v4
@@ -53,6 +53,7 @@ for command in (
     startup,
     trainers,
     static,
+    races,
     gpu,
 ):
     app.command()(command)

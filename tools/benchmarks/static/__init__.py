@@ -1,37 +1,31 @@
-"""What the Triton kernels can reach on a Hopper GPU, by their machine code. It needs no GPU."""
+"""What the Triton kernels' machine code for a Hopper GPU shows. It needs no GPU."""
 
-import os
 import subprocess
 import sys
-from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
+
+from tests.support.triton_compile import with_triton
+
+VERSIONS = "3.6,3.7,3.9"
+"""The versions of Triton that come with torch 2.11, 2.13 and 2.16."""
 
 
-def static(triton: str = "3.6,3.9", models: str = "deepseek,glm,v4", only: str = "", kernels: bool = False) -> None:
+def static(triton: str = VERSIONS, models: str = "deepseek,glm,v4", only: str = "", kernels: bool = False) -> None:
     """Compile the kernels for Hopper with each version of Triton, and fail if a figure misses its target.
 
     `only` limits it to the operators whose names start so, and `kernels` also prints each kernel's counts.
     """
-    options = ["--models", models, "--only", only, *["--kernels"] * kernels]
-    failed = [
-        subprocess.run([sys.executable, "-m", f"{__name__}.table", *options], env=_with_triton(wanted)).returncode
-        for wanted in triton.split(",")
-    ]
-    sys.exit(any(failed))
+    _run_with_each(triton, "table", "--models", models, "--only", only, *["--kernels"] if kernels else [])
 
 
-def _with_triton(wanted: str) -> dict[str, str]:
-    """The variables of a process that compiles with this version. Any but the environment's own gets a folder there."""
-    variables = {**os.environ, "TRITON_INTERPRET": "0"}
-    try:
-        if f"{version('triton')}.".startswith(f"{wanted}."):
-            return variables
-    except PackageNotFoundError:
-        pass
-    folder = Path(sys.prefix, f"triton-{wanted}")
-    if not folder.exists():
-        print(f"Installing Triton {wanted} into {folder} ...", flush=True)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={folder}"]
-        if subprocess.run([*pip, f"triton=={wanted}.*"]).returncode:
-            sys.exit(f"Triton {wanted} could not be installed; pip's message is above.")
-    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+def races(triton: str = VERSIONS, kernel: str = "") -> None:
+    """Compile every kernel that the models and the tuner can launch on Hopper, and fail if one has a race.
+
+    `kernel` limits it to the kernels whose names start so.
+    """
+    _run_with_each(triton, "scan", "--kernel", kernel)
+
+
+def _run_with_each(versions: str, module: str, *options: str) -> None:
+    command = [sys.executable, "-m", f"{__name__}.{module}", *options]
+    codes = [subprocess.run(command, env=with_triton(wanted)).returncode for wanted in versions.split(",")]
+    sys.exit(any(codes))

@@ -7,28 +7,12 @@ operations on its tensor cores, moves 128 bytes of shared memory, and issues 4 w
 import re
 from typing import NamedTuple
 
+from tests.support.sass import Instruction, instructions
+
 OPERATIONS_PER_CYCLE = 4096
 _SHARED_BYTES_PER_CYCLE, _ISSUED_PER_CYCLE = 128, 4
 _MMA_SYNC_RATE = 0.63
 """The share of `wgmma`'s rate that the older `mma.sync` reaches on Hopper."""
-
-_LINE = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);")
-
-
-class Instruction(NamedTuple):
-    address: int
-    opcode: str
-    operands: str
-
-    def bytes_per_warp(self) -> int:
-        """Return the bytes that one warp moves with this load, store or atomic."""
-        kind, *flags = self.opcode.split(".")
-        if kind in ("LDSM", "STSM"):  # one, two or four matrices of 8 x 8
-            return 128 * {"2": 2, "4": 4}.get(flags[-1], 1)
-        for flag in flags:
-            if match := re.fullmatch(r"(?:[USF]|BF)?(8|16|32|64|128)(?:x(\d))?", flag):
-                return 32 * int(match[1]) // 8 * int(match[2] or 1)
-        return 32 * 4
 
 
 class Loop(NamedTuple):
@@ -52,13 +36,9 @@ class Loop(NamedTuple):
 
 def hot_loops(listing: str, warps: int) -> list[Loop]:
     """The innermost loops with matmuls in a listing of `cuobjdump -sass`. If none has any, all innermost loops."""
-    code = [Instruction(int(line["address"], 16), line["opcode"], line["operands"]) for line in _LINE.finditer(listing)]
+    code = instructions(listing)
     end = max(each.address for each in code if each.opcode == "EXIT")  # after it, waits for barriers jump back
-    spans: dict[int, int] = {}
-    for address, opcode, operands in code:
-        target = re.search(r"0x[0-9a-f]+", operands) if opcode.startswith("BRA") else None
-        if target and int(target[0], 16) < address < end:
-            spans[int(target[0], 16)] = address
+    spans = {each.target: each.address for each in code if each.target is not None and each.target < each.address < end}
     loops = {
         span: _count([each for each in code if span[0] <= each.address <= span[1]], warps) for span in spans.items()
     }
@@ -70,11 +50,11 @@ def _count(body: list[Instruction], warps: int) -> Loop:
     operations = mma_sync = spills = shared = written = 0
     tensor_cycles = 0.0
     for instruction in body:
-        kind = instruction.opcode.split(".")[0]
+        kind = instruction.kind
         if shape := re.match(r"HGMMA\.64x(\d+)x(\d+)", instruction.opcode):
             # Four warps share the instruction. They read its right operand from shared memory, and often the left.
             columns, depth = int(shape[1]), int(shape[2])
-            left_rows = 64 if instruction.operands.split(",")[1].strip().startswith("gdesc") else 0
+            left_rows = 64 if instruction.operands[1].startswith("gdesc") else 0
             operations += 2 * 16 * columns * depth
             tensor_cycles += 2 * 16 * columns * depth / OPERATIONS_PER_CYCLE
             shared += 2 * (columns + left_rows) * depth // 4

@@ -9,14 +9,14 @@ import triton
 import typer
 
 from tests.support.dsa_inputs import FULL_SIZES, Size
-from tests.support.triton_compile import SHARED_BYTES, recording, resources
+from tests.support.triton_compile import SHARED_BYTES, races, recording, resources
 
 from . import cases
 from .launches import Work, launched, work_of
 from .machine_code import OPERATIONS_PER_CYCLE
 
 TARGETS_HOLD_FOR = "3.6."
-"""Other versions of Triton must only fit the shared memory, and keep `mma.sync` and spills out of the hot loops."""
+"""Other versions of Triton must only fit, have no races, and keep `mma.sync` and spills out of the hot loops."""
 CEILINGS = {"scoring": 0.9, "sparse forward": 0.6, "sparse backward": 0.6, "dense backward": 0.5}
 MAX_EXECUTED = 1.1
 MAX_KEY_GRADIENT_MB = 4.72
@@ -105,6 +105,8 @@ def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:
     loops = [loop for work in {work.launch.name: work for work in works}.values() for loop in work.loops]
     slow = sum(loop.mma_sync + loop.spills for loop in loops)
     yield Figure("mma.sync and spills in hot loops", slow, 0, most=0, in_every_version=True)
+    racing = sum(len(races(compiled)) for compiled in {work.launch.compile() for work in works})
+    yield Figure("writes to a running matmul's registers", racing, 0, most=0, in_every_version=True)
     shared = max(work.launch.compile().metadata.shared for work in works)
     yield Figure("shared memory, bytes", shared, 0, most=SHARED_BYTES[90], in_every_version=True)
     executed = sum(work.iterations * work.loop.operations for work in works)

@@ -12,6 +12,7 @@ import triton.language as tl
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e38)
 """A running maximum starts here. It is finite, because -inf minus -inf is NaN for a row that has seen no key yet."""
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -37,6 +38,19 @@ def at_least_one_step(first: tl.tensor, last: tl.tensor) -> tl.tensor:
     last = tl.maximum(last, first + 1)
     tl.assume(first < last)
     return last
+
+
+@triton.jit
+def awaited(product: tl.tensor) -> tl.tensor:
+    """Return an fp32 matmul's result unchanged, once that matmul and all earlier ones have finished.
+
+    On Hopper, a matmul whose result is only carried into a loop's next trip runs on into that trip. If its left operand
+    is in registers, Triton 3.6 and 3.7 overwrite those meanwhile (triton-lang/triton#9433). Any other use of the result
+    makes the compiler wait, and an empty piece of assembly is a use that costs no instruction.
+    """
+    if _INTERPRETED:
+        return product
+    return tl.inline_asm_elementwise("", "=r,0", [product], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit

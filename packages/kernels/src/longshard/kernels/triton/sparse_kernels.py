@@ -10,7 +10,7 @@ computed twice. So the kernels that need 8 warps have no such chain.
 import triton
 import triton.language as tl
 
-from .blocks import LOG2E, LOWEST, at_least_one_step, load, load_lse, softmax_step, store, store_stats
+from .blocks import LOG2E, LOWEST, at_least_one_step, awaited, load, load_lse, softmax_step, store, store_stats
 
 # fmt: off
 
@@ -169,7 +169,9 @@ def sparse_query_gradient(
         store(d_logits + places, exists, d_tile, KEYS)
         acc = tl.dot(d_tile, load(kv_rows, used, D, DP), acc)
         if R:
-            acc_rope = tl.dot(d_tile, load(kv_rows + D, used, R, RP), acc_rope)
+            acc_rope = awaited(tl.dot(d_tile, load(kv_rows + D, used, R, RP), acc_rope))
+        else:
+            acc = awaited(acc)
     store(d_query + row * D, exists, acc, D)
     store(d_query_rope + row * R, exists, acc_rope, R)
 
