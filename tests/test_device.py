@@ -25,24 +25,32 @@ def local_gradients(model):
 
 @pytest.mark.parametrize("stage", ["base", "dense", "sparse"])
 @pytest.mark.parametrize(
-    ("model_type", "offload"),
-    [("deepseek_v32", None), ("deepseek_v32", fs.CPUOffloadPolicy()), ("qwen3_moe", None)],
-    ids=["latent", "offload", "grouped"],
+    ("model_type", "options"),
+    [
+        ("deepseek_v32", {}),
+        ("deepseek_v32", {"offload_policy": fs.CPUOffloadPolicy()}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"offload_activations": True}),
+    ],
+    ids=["latent", "offload", "grouped", "offloaded activations"],
 )
 @on_device
-def test_a_bf16_step_on_the_devices_own_backend_is_as_exact_as_that_of_transformers(stage, model_type, offload):
+def test_a_bf16_step_on_the_devices_own_backend_is_as_exact_as_that_of_transformers(stage, model_type, options):
     mesh, model, documents = init_mesh(), tiny_model(model_type), random_documents([90, 120, 70, 110, 100])
     exact, hugging_face = (
         one_process(m, documents, stage).gradients for m in (model, tiny_model(model_type).bfloat16())
     )
-    parallelize(model, mesh, stage=stage, mp_policy=BF16, offload_policy=offload, activation_checkpointing=True)
+    parallelize(model, mesh, stage=stage, mp_policy=BF16, activation_checkpointing=True, **options)
     model(**shard_batch(packed(documents), mesh)).loss.backward()
     ours, hugging_face, exact = (
         torch.cat([g.flatten() for g in each.values()]) for each in (local_gradients(model), hugging_face, exact)
     )
     assert relative_error(ours, exact) <= 1.5 * relative_error(hugging_face, exact)
-    assert {fs.local_part(p).device.type for p in model.parameters()} == {"cpu" if offload else mesh.device_type}
-    assert {each.backend for each in kernels.backend_choices()} == {"triton" if mesh.device_type == "cuda" else "numba"}
+    home = "cpu" if "offload_policy" in options else mesh.device_type
+    assert {fs.local_part(p).device.type for p in model.parameters()} == {home}
+    for each in kernels.backend_choices():
+        on_cuda = "flash" if each.operator == "dense_attention" else "triton"
+        assert each.backend == (on_cuda if mesh.device_type == "cuda" else "numba"), each
     assert fs.clip_grad_norm_(model.parameters(), 1.0).item() == pytest.approx(ours.norm().item(), rel=1e-4)
     torch.optim.AdamW(model.parameters(), fused=True).step()
 

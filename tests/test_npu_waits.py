@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 from longshard import kernels
 from longshard.dtensor import init_mesh
-from longshard.kernels.npu import segments
+from longshard.kernels.npu import limits
 from longshard.train import indexer_recall, parallelize, shard_batch
 from tests.support import npu_stand_in, pretend
 from tests.support.compare import relative_error, whole
@@ -57,7 +57,7 @@ def test_a_models_dense_attention_runs_on_the_vendors_kernels_and_no_stage_waits
 @pretend.on_ranks(1, "npu")
 def test_the_vendors_sparse_kernels_wait_only_to_check_indices():
     install_stand_in()
-    segments.MAX_KEYS = 1100  # the last two queries see more
+    limits.MAX_KEYS = 1100  # the last two queries see more
     ranges = torch.tensor([[0, 1], [0, 2], [2, 5], [2, 9], [2, 1200], [2, 1201]])
     size = FULL_SIZES["deepseek"]._replace(heads=32, index_heads=8)
     x = leaves({name: each.to("npu") for name, each in sized_inputs(size, 6, 1201, torch.bfloat16).items()})

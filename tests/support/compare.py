@@ -2,6 +2,9 @@
 
 from torch.distributed.tensor import DTensor
 
+BF16_TOLERANCE = 1.5e-2
+"""For a kernel's results and gradients in bf16, where each rounding alone is off by up to 0.4%."""
+
 
 def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()

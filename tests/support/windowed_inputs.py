@@ -18,13 +18,13 @@ class WindowedLayer(NamedTuple):
 
     @classmethod
     def of(cls, queries, tokens, rate, dtype, device="cpu", heads=HEADS):
-        """Logits and scores are near 1. In every dtype the values are those of fp16."""
+        """Logits and scores are near 1. In every dtype the values are those of bf16."""
         generator, ends = torch.Generator().manual_seed(0), torch.arange(tokens - queries, tokens) + 1
 
         def draw(*shape, spread=1.0, dtype=dtype):
             if device == "meta":
                 return torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
-            return (spread * torch.randn(shape, generator=generator)).half().to(device, dtype).requires_grad_()
+            return (spread * torch.randn(shape, generator=generator)).bfloat16().to(device, dtype).requires_grad_()
 
         entries, recent = tokens // rate, torch.stack([(ends - WINDOW).clamp_min(0), ends])
         recent += entries + 1 - int(recent.min())

@@ -7,12 +7,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from longshard import kernels
-from longshard.kernels import choice, npu, tiled
+from longshard.kernels import choice, flash, npu, self_check, short_documents, tiled
 from longshard.kernels.backend import CallKind
 from longshard.kernels.custom_ops.attention import register_attention
 from longshard.kernels.self_check import mismatch
-from tests.support import npu_stand_in
-from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, dsa_layer, leaves, sized_inputs, with_gradients
+from longshard.kernels.triton import dense
+from tests.support import flash_stand_in, npu_stand_in
+from tests.support.compare import assert_near
+from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, SCALE, dsa_layer, leaves, sized_inputs, with_gradients
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
@@ -32,19 +34,76 @@ def chosen():
 @pytest.mark.parametrize("name", ["triton", "npu"], ids=["triton", "ascend"])
 @pytest.mark.filterwarnings("error:The .* backend failed")
 def test_a_sound_backend_passes_its_check_for_every_operator(name, monkeypatch):
-    device, size, dtype = DEVICE, PRESET_SIZE._replace(topk=8), torch.float16
+    device, size, dtype = DEVICE, PRESET_SIZE._replace(topk=8), torch.bfloat16
     if DEVICE == "cuda":
-        size, dtype = FULL_SIZES["deepseek"], torch.bfloat16
+        size = FULL_SIZES["deepseek"]
     if name == "npu":
         npu_stand_in.install()
-        device, size = "cpu", FULL_SIZES["deepseek"]._replace(heads=32, index_heads=8, topk=1024)
-    monkeypatch.setitem(choice._FOR_DEVICE, device, name)
+        device, size, dtype = "cpu", FULL_SIZES["deepseek"]._replace(heads=32, index_heads=8, topk=1024), torch.float16
+    monkeypatch.setitem(choice._FOR_DEVICE, device, [name])
     for topk in (size.topk, None):
         x = sized_inputs(size, 3, 3, dtype, expanded=not topk, device=device)
         x["weights"] = x["weights"].float()  # as in training
         with torch.inference_mode():
             dsa_layer(kernels, x, topk=topk, key_ranges=torch.tensor([[0, 1], [0, 2], [0, 3]]))
     assert list(chosen().values()) == [name] * 6
+
+
+@pytest.fixture
+def _as_on_cuda(monkeypatch):
+    """Give the device CUDA's backends, and a first-use check that is short enough for the interpreter."""
+    monkeypatch.setitem(choice._FOR_DEVICE, DEVICE, choice._FOR_DEVICE["cuda"])
+    monkeypatch.setattr(self_check, "_cases", lambda *_: [self_check._Case(torch.tensor([[0, 2], [2, 3], [2, 12]]))])
+    flash_stand_in.use(monkeypatch)
+
+
+def attend(size, topk=None, ranges=None, scale=SCALE):
+    """Attend on six tokens, check the output, and return the backend and the reason."""
+    x = sized_inputs(size, 6, 6, torch.bfloat16, expanded=size.latent <= 256, device=DEVICE)
+    tensors, options = [x["query"], x["key"], x.get("value", x["key"])], {"scale": scale, "key_ranges": ranges}
+    if topk:
+        tensors.append(torch.arange(topk, device=DEVICE).expand(6, 1, topk))
+    operator = kernels.sparse_attention if topk else kernels.dense_attention
+    found = operator(*tensors, **options)[0]
+    choice_made = kernels.backend_choices()[-1]
+    assert_near(found, operator(*tensors, **options, backend="reference")[0], 1e-2)
+    return choice_made[2:]
+
+
+@pytest.mark.usefixtures("_as_on_cuda")
+@pytest.mark.filterwarnings("error:The .* backend failed")
+def test_dense_attention_on_cuda_takes_torchs_own_kernels_where_they_can_run_it():
+    size = PRESET_SIZE._replace(heads=2)
+    assert attend(size) == ("flash", f"the fastest on {DEVICE}")
+    assert attend(size, topk=4) == ("triton", f"the fastest on {DEVICE}")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert attend(size) == ("triton", "not flash: torch's FlashAttention is turned off")
+    assert attend(size, scale=-SCALE) == ("triton", "not flash: it takes a positive scale")
+    assert attend(size._replace(latent=512))[0] == "triton"
+
+
+@pytest.mark.usefixtures("_as_on_cuda")
+def test_each_backend_that_fails_its_check_gives_way_to_the_next_and_torch_comes_last(monkeypatch):
+    monkeypatch.setattr(flash, "_options", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="The flash backend failed.*The triton backend is next"):
+        assert attend(PRESET_SIZE._replace(heads=2))[0] == "triton"
+    monkeypatch.setattr(dense, "mask_arguments", lambda *_, **__: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="backend failed"):
+        backend, reason = attend(PRESET_SIZE._replace(heads=1))
+    assert (backend, [part.split(":")[0] for part in reason.split("; ")]) == ("torch", ["not flash", "not triton"])
+
+
+@pytest.mark.usefixtures("_as_on_cuda")
+def test_if_only_the_masked_kernels_fail_sparse_attention_gathers_on_triton(monkeypatch):
+    monkeypatch.setattr(dense, "mask_arguments", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
+    with pytest.warns(RuntimeWarning, match="under a mask, it raised ZeroDivisionError"):
+        assert attend(PRESET_SIZE._replace(heads=2), topk=4, ranges=torch.tensor([[0, 6]] * 6))[0] == "triton_gather"
+
+
+def test_a_backend_with_one_operator_refuses_the_others():
+    with pytest.raises(ValueError, match="it has only dense_attention"):
+        dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.bfloat16), topk=4, backend="flash")
 
 
 SPARSE = tiled.OPERATORS._attend["sparse"]
@@ -70,7 +129,7 @@ def plant_fault(monkeypatch, fault):
     monkeypatch.setattr(npu, "OPERATORS", changed(_attend={**tiled.OPERATORS._attend, "sparse": sparse}))
     monkeypatch.setattr(npu, "unsupported_reason", lambda kind: "too wide" if kind.width > 32 else None)
     monkeypatch.setattr(npu, "unsupported_keys_reason", lambda *_: None)
-    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
+    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["npu"])
     return calls
 
 
@@ -139,8 +198,8 @@ def test_a_wrong_choice_of_keys_fails_the_check(spoil):
 
 @pytest.mark.filterwarnings("error:The .* backend failed")
 def test_the_choice_is_made_while_a_graph_is_compiled(monkeypatch):
-    monkeypatch.setitem(choice._FOR_DEVICE, DEVICE, "triton")
-    x = leaves(sized_inputs(PRESET_SIZE, 3, 3, torch.float16, device=DEVICE))
+    monkeypatch.setitem(choice._FOR_DEVICE, DEVICE, ["triton"])
+    x = leaves(sized_inputs(PRESET_SIZE, 3, 3, torch.bfloat16, device=DEVICE))
 
     def layer(x, **options):
         query, key, index = x["query"], x["key"], (x["query_index"], x["key_index"], x["weights"])

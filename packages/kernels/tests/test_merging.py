@@ -10,20 +10,20 @@ from longshard.kernels.custom_ops.attention import register_attention
 from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.self_check import mismatch
 from tests.support import npu_stand_in
-from tests.support.compare import assert_near
+from tests.support.compare import BF16_TOLERANCE, assert_near
 from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs, sized_inputs
 from tests.support.events import dispatched
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
-BACKENDS = ["reference", "torch", "numba", "triton"]
+ON_A_GPU = torch.cuda.device_count() > 0
+BACKENDS = ["reference", "torch", "numba", "triton in bf16", *([] if ON_A_GPU else ["triton"])]
 # The batch's two rows have 18 queries, and a piece of the absorbed form has 16.
 QUERIES, KEYS, HEADS, TOPK = 9, 24, 6, 4
 EXPANDED_QUERIES = 14
 """With fewer, the absorbed form would be cheaper."""
 SPARSE_FORMS = ["sparse", "sparse grouped", "sparse latent"]
 FORMS = [*SPARSE_FORMS, "dense", "dense grouped", "dense latent", "dense latent expanded"]
-ON_A_GPU = torch.cuda.device_count() > 0
 
 
 class Layer:
@@ -31,8 +31,9 @@ class Layer:
 
     def __init__(self, form, backend):
         self.sparse, self.latent = "sparse" in form, "latent" in form
-        device, dtype = ("cuda", torch.float16) if backend == "triton" and ON_A_GPU else ("cpu", torch.float32)
-        self.tolerance = 2e-5 if dtype == torch.float32 else 5e-3
+        backend, _, half = backend.partition(" in ")
+        device, dtype = "cuda" if backend == "triton" and ON_A_GPU else "cpu", torch.bfloat16 if half else torch.float32
+        self.tolerance = BF16_TOLERANCE if half else 2e-5
         options, self.queries = {"batch": (2,), "dtype": dtype}, EXPANDED_QUERIES if "expanded" in form else QUERIES
         if self.latent:
             x = latent_inputs(self.queries, KEYS, rank=40 if "expanded" in form else 7, **options)
@@ -232,7 +233,7 @@ def test_dense_attention_has_no_target():
 
 def test_ascend_leaves_the_log_sum_exp_to_torch(monkeypatch):
     npu_stand_in.install()
-    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
+    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["npu"])
     x = sized_inputs(FULL_SIZES["deepseek"]._replace(heads=2), 3, 3, torch.float16, expanded=True)
     tensors = [x[name] for name in ("query", "key", "value", "query_rope", "key_rope")]
     kernels.dense_attention(*tensors, scale=SCALE, return_lse=True)

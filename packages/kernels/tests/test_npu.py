@@ -9,7 +9,7 @@ from longshard import kernels
 from longshard.kernels import choice, npu
 from longshard.kernels.backend import CallKind
 from longshard.kernels.latent import absorbed, expanded
-from longshard.kernels.npu import segments
+from longshard.kernels.npu import limits
 from tests.support import npu_stand_in
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import (
@@ -78,7 +78,7 @@ def longest_segment(kernel):
 
 @pytest.mark.parametrize("topk", [1024, None], ids=["sparse", "dense"])
 @pytest.mark.parametrize(
-    ("limits", "dtype"),
+    ("changes", "dtype"),
     [
         ({}, torch.bfloat16),
         ({"MAX_SEGMENTS": 2}, torch.float16),
@@ -87,15 +87,15 @@ def longest_segment(kernel):
     ],
     ids=["one call", "few segments", "few keys and queries", "some rows are too long"],
 )
-def test_calls_within_the_vendors_limits_match_the_reference(topk, limits, dtype, monkeypatch):
-    for name, limit in limits.items():
-        monkeypatch.setattr(segments, name, limit)
+def test_calls_within_the_vendors_limits_match_the_reference(topk, changes, dtype, monkeypatch):
+    for name, limit in changes.items():
+        monkeypatch.setattr(limits, name, limit)
     assert_agrees(dsa_layer, inputs(dtype=dtype, expanded=not topk), topk=topk, key_ranges=RANGES)
-    assert (len(called("npu_sparse_flash_attention_grad" if topk else "npu_fusion_attention")) > 1) == bool(limits)
+    assert (len(called("npu_sparse_flash_attention_grad" if topk else "npu_fusion_attention")) > 1) == bool(changes)
     for name, query_ends, key_ends in npu_stand_in.CALLS:
-        assert len(query_ends) <= segments.MAX_SEGMENTS
-        assert key_ends[-1] <= segments.MAX_KEYS or name == "npu_lightning_indexer"
-        assert "sparse_lightning" not in name or query_ends[-1] <= segments.MAX_LOSS_QUERIES
+        assert len(query_ends) <= limits.MAX_SEGMENTS
+        assert key_ends[-1] <= limits.MAX_KEYS or name == "npu_lightning_indexer"
+        assert "sparse_lightning" not in name or query_ends[-1] <= limits.MAX_LOSS_QUERIES
 
 
 def test_a_row_past_the_real_limit_takes_only_its_selected_keys_and_leaves_the_others_alone():
@@ -114,7 +114,7 @@ def test_a_row_past_the_real_limit_takes_only_its_selected_keys_and_leaves_the_o
 @pytest.mark.parametrize("name", OTHER_RANGES)
 @pytest.mark.parametrize("max_keys", [16, 1000])
 def test_dense_operators_match_the_reference_on_windows_and_blocks(name, max_keys, monkeypatch):
-    monkeypatch.setattr(segments, "MAX_KEYS", max_keys)
+    monkeypatch.setattr(limits, "MAX_KEYS", max_keys)
     ranges = OTHER_RANGES[name]
     assert_agrees(dsa_layer, inputs(SIZE._replace(heads=2), torch.float16, True, ranges), key_ranges=ranges)
 
@@ -167,7 +167,7 @@ def test_dense_latent_attention_and_its_loss_take_a_block_of_keys_at_a_time(quer
 
 
 def test_at_glm_5s_widths_attention_runs_here_even_if_the_loss_cannot(monkeypatch):
-    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
+    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["npu"])
     monkeypatch.setattr(choice, "_CHOICES", {})
     ends = torch.arange(1, 801)
     ranges = torch.stack([torch.zeros_like(ends), ends], 1)
@@ -201,7 +201,7 @@ def test_statistics_alone_need_no_values():
     ("size", "results"), [(SIZE, 3), (SIZE._replace(latent=32), 4)], ids=["taken", "left to torch"]
 )
 def test_an_optional_target_never_costs_the_vendors_kernels(size, results, monkeypatch):
-    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", "npu")
+    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["npu"])
     x, ranges = inputs(size, ranges=RANGES[:10]), RANGES[:10]
     indices = kernels.lightning_indexer(x["query_index"], x["key_index"], x["weights"], topk=1024, key_ranges=ranges)
     tensors = (x["query"], x["key"], x["key"], indices, x["query_rope"], x["key_rope"])

@@ -11,7 +11,7 @@ from longshard.kernels.backend import CallKind
 from longshard.kernels.latent import absorbed, expanded, hybrid
 from longshard.kernels.short_documents import Costs, gathered_cost, masked_cost, runs
 from longshard.kernels.triton import dense, dense_backward, sparse
-from tests.support.compare import assert_near
+from tests.support.compare import BF16_TOLERANCE, assert_near
 from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
@@ -90,7 +90,7 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
     ranges[::7, 1] = ranges[::7, 0]
     if mixed_with_gathers:
         ranges = torch.cat([ranges, torch.tensor([[2, 3000], [9, 9], [2, 3001]])])
-    options = {"batch": (), "heads": 2, "dtype": torch.float16} | (
+    options = {"batch": (), "heads": 2, "dtype": torch.bfloat16} | (
         {"key_heads": 2, "value": 3} if form == "grouped" else {}
     )
     x = (latent_inputs if form == "latent" else random_inputs)(len(ranges), int(ranges.max()), **options)
@@ -106,7 +106,7 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
     found, expected = attend(x, indices, ranges, "triton"), attend(x, indices, ranges, "torch", torch.float32)
     assert set(rows) == {256, 128}
     for name, tensor in found.items():
-        assert_near(tensor, expected[name], 4e-3, name)
+        assert_near(tensor, expected[name], BF16_TOLERANCE, name)
 
 
 @pytest.mark.parametrize("form", ["latent", "grouped"])
@@ -114,7 +114,7 @@ def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
     monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     monkeypatch.setattr(short_documents, "MAX_MASKED_QUERIES", 128)
     ranges = torch.cat([packed(128), torch.tensor([[9, 9]] * 2)])
-    x = (latent_inputs if form == "latent" else random_inputs)(130, 128, batch=(), heads=2, dtype=torch.float16)
+    x = (latent_inputs if form == "latent" else random_inputs)(130, 128, batch=(), heads=2, dtype=torch.bfloat16)
     indices = (ranges[:, None, 1:] - 1).where(ranges.diff()[:, None] > 0, -1)
     indices = torch.cat([indices, (indices - 1).clamp_min(-1), torch.full((130, 1, 10), -1)], 2)
     gathered, original = [], sparse.Selection.of
@@ -122,13 +122,13 @@ def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
     found, expected = attend(x, indices, ranges, "triton"), attend(x, indices, ranges, "torch", torch.float32)
     assert set(gathered) == {2}
     for name, tensor in found.items():
-        assert_near(tensor, expected[name], 4e-3, name)
+        assert_near(tensor, expected[name], BF16_TOLERANCE, name)
 
 
 def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(monkeypatch):
     monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     ranges, keys = torch.cat([packed(128), torch.tensor([[0, 2999]])]), 2999
-    x = latent_inputs(len(ranges), keys, batch=(), heads=2, dtype=torch.float16)
+    x = latent_inputs(len(ranges), keys, batch=(), heads=2, dtype=torch.bfloat16)
     held, original = [], absorbed.backward
 
     def backward(*arguments):
@@ -148,7 +148,7 @@ def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(
 )
 def test_the_first_use_check_reaches_the_masked_kernels(sizes, monkeypatch):
     shape = CallKind(
-        "sparse_attention", torch.empty(0, device=DEVICE).device, torch.float16, heads=2, width=16, topk=8, **sizes
+        "sparse_attention", torch.empty(0, device=DEVICE).device, torch.bfloat16, heads=2, width=16, topk=8, **sizes
     )
     original, cases = dense.mask_arguments, self_check._cases
     monkeypatch.setattr(self_check, "_cases", lambda *arguments: cases(*arguments)[:1])

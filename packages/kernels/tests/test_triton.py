@@ -1,19 +1,19 @@
 """The Triton kernels against the reference: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import json
 import os
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
+import triton
+import triton.language as tl
+from triton.runtime.errors import OutOfResources
 
 from longshard import kernels
 from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.triton import dense, dense_backward, indexer, launching, sparse
 from longshard.kernels.triton.accumulator import Accumulator
-from tests.support.compare import assert_near
+from tests.support.compare import BF16_TOLERANCE, assert_near
 from tests.support.dsa_inputs import (
     FULL_SIZES,
     PRESET_SIZE,
@@ -27,16 +27,15 @@ from tests.support.dsa_inputs import (
     sized_inputs,
     with_gradients,
 )
-from tests.support.triton_compile import SHARED_BYTES
 
 # The kernels compute on the unwritten ends of their buffers, and then mask the results.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 ON_GPU = torch.cuda.device_count() > 0
 DEVICE = "cuda" if ON_GPU else "cpu"
-TOLERANCES = {torch.float16: 4e-3} | ({torch.bfloat16: 3e-2} if ON_GPU else {torch.float32: 1e-5})
+TOLERANCES = {torch.bfloat16: BF16_TOLERANCE, torch.float16: 4e-3} | ({} if ON_GPU else {torch.float32: 1e-5})
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-HALF = torch.bfloat16 if ON_GPU else torch.float16
+HALF = torch.bfloat16
 REAL_SIZES = SIZES | {"preset": PRESET_SIZE, "20 heads": FULL_SIZES["glm"]._replace(heads=20)}
 
 
@@ -100,7 +99,7 @@ def test_any_shape_and_key_ranges_match_the_reference(seed, dtype, monkeypatch, 
     check(random_inputs(queries, keys, batch=batch, dtype=dtype, **shapes), dtype, topk=topk, key_ranges=ranges)
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in TOLERANCES if dtype.itemsize == 2], ids=str)
+@pytest.mark.parametrize("dtype", [HALF, torch.float16] if ON_GPU else [HALF], ids=str)
 @pytest.mark.parametrize("form", ["sparse", "dense", "expanded"])
 @pytest.mark.parametrize("size", REAL_SIZES.values(), ids=REAL_SIZES)
 def test_the_shapes_of_real_models_match_the_reference(size, form, dtype):
@@ -118,14 +117,14 @@ def test_the_latent_operators_match_the_reference_in_pieces(topk, rank, monkeypa
     for form in (absorbed, expanded):
         monkeypatch.setattr(form, "_ACCELERATOR_VALUES" if ON_GPU else "_CPU_VALUES", 1)
     ranges = torch.stack([torch.arange(30) * 9, torch.arange(30) + 250], 1).sort().values
-    tensors = latent_inputs(30, 280, batch=(), heads=2, rank=rank, dtype=torch.float16)
-    check(tensors, torch.float16, layer=latent_layer, topk=topk, key_ranges=ranges)
+    tensors = latent_inputs(30, 280, batch=(), heads=2, rank=rank, dtype=HALF)
+    check(tensors, HALF, layer=latent_layer, topk=topk, key_ranges=ranges)
 
 
 @pytest.mark.parametrize("topk", [3, None])
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (4, 0), (4, 5)])
 def test_nothing_to_see_gives_zeros(topk, queries, keys):
-    tensors = random_inputs(queries, keys, dtype=torch.float16)
+    tensors = random_inputs(queries, keys, dtype=HALF)
     results = run(tensors, "triton", topk=topk, key_ranges=torch.zeros(queries, 2, dtype=torch.int32))
     assert (results.pop("indices", torch.tensor(-1)) == -1).all()
     assert not any(tensor.any() for tensor in results.values())
@@ -133,7 +132,7 @@ def test_nothing_to_see_gives_zeros(topk, queries, keys):
 
 def test_ties_go_to_the_earlier_key():
     ends = torch.arange(1, 151, 1 if ON_GPU else 4)
-    x = {n: t.round().to(DEVICE) for n, t in random_inputs(len(ends), 150, batch=(), dtype=torch.float16).items()}
+    x = {n: t.round().to(DEVICE) for n, t in random_inputs(len(ends), 150, batch=(), dtype=HALF).items()}
     index, ranges = (x["query_index"], x["key_index"], x["weights"]), torch.stack([0 * ends, ends], 1)
     assert torch.equal(
         *(kernels.lightning_indexer(*index, topk=4, key_ranges=ranges, backend=b) for b in ("triton", "reference"))
@@ -261,8 +260,8 @@ def test_the_log_sum_exp_without_values_has_a_gradient():
 
 def test_a_query_past_two_to_the_31_elements_is_reached():
     # The queries lie 2**30 values apart, in memory that is otherwise never touched.
-    x = {name: t.to(DEVICE) for name, t in random_inputs(3, batch=(), rope=0, dtype=torch.float16).items()}
-    spread = torch.empty(2**31 + 60, dtype=torch.float16, device=DEVICE).as_strided((3, 6, 10), (2**30, 10, 1))
+    x = {name: t.to(DEVICE) for name, t in random_inputs(3, batch=(), rope=0, dtype=HALF).items()}
+    spread = torch.empty(2**31 + 60, dtype=HALF, device=DEVICE).as_strided((3, 6, 10), (2**30, 10, 1))
     found, expected = (
         kernels.dense_attention(query, x["key"], x["key"], scale=0.3, backend="triton")[0]
         for query in (spread.copy_(x["query"]), x["query"])
@@ -270,11 +269,12 @@ def test_a_query_past_two_to_the_31_elements_is_reached():
     assert torch.equal(found, expected)
 
 
-@pytest.mark.parametrize("topk", [16, None])
+@pytest.mark.parametrize("topk", [512 if ON_GPU else 16, None])
 def test_deterministic_gradients_repeat_bit_for_bit(topk, deterministic):
     deterministic(True)
-    length = 4000 if ON_GPU else 12
-    tensors = sized_inputs(PRESET_SIZE, length, length, torch.float16)
+    # With fewer than 64 heads, Hopper would run no asynchronous matmul, and so could show no race.
+    size, length = (FULL_SIZES["glm"], 2000) if ON_GPU else (PRESET_SIZE, 12)
+    tensors = sized_inputs(size, length, length, HALF)
     torch.testing.assert_close(run(tensors, "triton", topk=topk), run(tensors, "triton", topk=topk), rtol=0, atol=0)
 
 
@@ -284,11 +284,53 @@ def test_fixed_point_sums_do_not_hide_an_overflow(bound, deterministic):
     assert Accumulator(torch.empty(3), lambda: torch.tensor(bound)).result().isnan().all()
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_full_size_launch_compiles_and_fits(architecture):
-    command = [sys.executable, "-m", "tests.support.triton_compile", str(architecture)]
-    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    launches = [json.loads(line) for line in printed.splitlines()]
-    names = {each["launch"].split()[0] for each in launches}
-    assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "mask_bits", "dense_target"}
-    assert [each for each in launches if each["shared"] > SHARED_BYTES[architecture]] == []
+@pytest.fixture
+def largest_step(monkeypatch):
+    """Stand in for a GPU that refuses each kernel whose loop reads more than so many keys or queries at a time."""
+    run_kernel, limits = launching.run, []
+
+    def run_if_it_fits(name, kernel, grid, arguments):
+        step = arguments.get("QUERIES" if name.startswith("dense_backward") else "KEYS", arguments.get("INNER", 0))
+        if "num_stages" in arguments and step > limits[0]:
+            raise OutOfResources(step, limits[0], "shared memory")
+        run_kernel(name, kernel, grid, arguments)
+
+    monkeypatch.setattr(launching, "run", run_if_it_fits)
+    monkeypatch.setattr(launching, "_TOO_LARGE", {})
+    return limits.append
+
+
+@pytest.mark.parametrize("topk", [40, None], ids=["sparse", "dense"])
+def test_a_kernel_that_does_not_fit_gets_smaller_blocks(topk, largest_step):
+    largest_step(32)
+    check(sized_inputs(PRESET_SIZE, 3, 70, HALF), HALF, topk=topk, key_ranges=torch.tensor([[0, 9], [0, 69], [1, 70]]))
+    refused = {name.split()[0] for name, _ in launching._TOO_LARGE}
+    own = {"sparse_forward", "sparse_key_gradient"} if topk else {"dense_forward", "dense_backward", "dense_matmul"}
+    assert refused >= {"index_scores", "index_gradients", *own}
+
+
+def test_a_kernel_that_fits_with_no_blocks_raises(largest_step):
+    largest_step(8)
+    with pytest.raises(OutOfResources):
+        run(sized_inputs(PRESET_SIZE, 3, 3, HALF), "triton")
+
+
+@pytest.mark.skipif(ON_GPU, reason="It tests the interpreter.")
+def test_the_interpreter_computes_in_bf16_as_torch_does():
+    values, results = torch.randn(3, 16, 16), torch.empty(3, 16, 16)
+    values[0, 0, :4] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, torch.inf, -1e-30])  # the first two are ties
+    bf16_operations[(1,)](values, results)
+    first, second, third = values.bfloat16()
+    torch.testing.assert_close(results[0], first.float(), rtol=0, atol=0)
+    torch.testing.assert_close(results[1], (-(second * third) - second).maximum(third).float(), rtol=0, atol=0)
+    torch.testing.assert_close(results[2], second.float() @ third.float())
+
+
+@triton.jit
+def bf16_operations(values, results):
+    places = 16 * tl.arange(0, 16)[:, None] + tl.arange(0, 16)[None, :]
+    second, third = tl.load(values + 256 + places).to(tl.bfloat16), tl.load(values + 512 + places).to(tl.bfloat16)
+    tl.store(results + places, tl.load(values + places).to(tl.bfloat16))
+    mixed = -(second * third) - second
+    tl.store(results + 256 + places, tl.where(mixed > third, mixed, third))
+    tl.store(results + 512 + places, tl.dot(second, third))

@@ -5,16 +5,16 @@ import torch
 
 from longshard import kernels
 from longshard.kernels.triton import launching, sparse
-from tests.support.compare import assert_near
-from tests.support.dsa_inputs import SCALE, latent_inputs, leaves, random_inputs
+from tests.support.compare import BF16_TOLERANCE, assert_near
+from tests.support.dsa_inputs import SCALE, SIZES, latent_inputs, leaves, random_inputs, sized_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
 
-def inputs(queries, keys, make=random_inputs, **options):
-    return {name: t.to(DEVICE) for name, t in make(queries, keys, batch=(), dtype=torch.float16, **options).items()}
+def inputs(queries, keys, make=random_inputs, dtype=torch.bfloat16, **options):
+    return {name: t.to(DEVICE) for name, t in make(queries, keys, batch=(), dtype=dtype, **options).items()}
 
 
 def attend(tensors, indices, backend):
@@ -34,7 +34,7 @@ def attend(tensors, indices, backend):
 def check(tensors, indices):
     found, expected = attend(tensors, indices, "triton"), attend(tensors, indices, "reference")
     for name, tensor in found.items():
-        assert_near(tensor, expected[name], 4e-3, name)
+        assert_near(tensor, expected[name], BF16_TOLERANCE, name)
     return found
 
 
@@ -57,9 +57,25 @@ def test_more_heads_to_a_key_head_than_a_program_takes(monkeypatch):
     check(inputs(2, 9, heads=40, key_heads=2, value=3), torch.rand(2, 9).argsort()[:, :6])
 
 
-def test_gradients_repeat_bit_for_bit_without_deterministic_mode():
-    length = 3000 if DEVICE == "cuda" else 4
-    tensors, indices = inputs(length, 40), torch.rand(length, 40).argsort()[:, :20]
+def selection(queries, keys, topk):
+    """Random indices, of which the first query's last half are unused."""
+    indices = torch.rand(queries, keys).argsort()[:, :topk]
+    indices[0, topk // 2 :] = -1
+    return indices
+
+
+@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+def test_the_target_and_the_log_sum_exp_at_real_widths_match_the_reference(size):
+    queries, keys, topk = (77, 3000, size.topk) if DEVICE == "cuda" else (2, 70, 66)
+    check(sized_inputs(size, queries, keys, torch.bfloat16, device=DEVICE), selection(queries, keys, topk))
+
+
+@pytest.mark.parametrize("rope", [64, 0])
+def test_gradients_repeat_bit_for_bit_without_deterministic_mode(rope):
+    # With fewer than 64 heads, Hopper would run no asynchronous matmul, and so could show no race.
+    size = SIZES["glm"]._replace(latent=512 if rope else 128, rope=rope)
+    queries, keys, topk = (3000, 3000, size.topk) if DEVICE == "cuda" else (3, 40, 20)
+    tensors, indices = sized_inputs(size, queries, keys, torch.bfloat16, device=DEVICE), selection(queries, keys, topk)
     first, second = (attend(tensors, indices, "triton") for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in ("query", "query_rope", "key", "key_rope"))
 
@@ -72,12 +88,12 @@ def test_the_latent_backward_does_not_run_forward_again(monkeypatch):
         for backend in ("triton", "reference")
     ]
     monkeypatch.delattr(sparse.kernels, "sparse_forward")
-    assert_near(*(torch.autograd.grad(output.sum(), x["to_value"])[0] for output in outputs), 4e-3)
+    assert_near(*(torch.autograd.grad(output.sum(), x["to_value"])[0] for output in outputs), BF16_TOLERANCE)
 
 
 def test_a_heavy_target_overflows_neither_fp16_nor_the_fixed_point_sums(monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    tensors, indices = inputs(3, 9, rope=0), torch.arange(9, device=DEVICE).expand(3, 1, 9)
+    tensors, indices = inputs(3, 9, rope=0, dtype=torch.float16), torch.arange(9, device=DEVICE).expand(3, 1, 9)
     stats, target = torch.ones(2, 1, 3, 6, device=DEVICE), 300.0 * (indices == 2)
 
     def gradients(x, backend):

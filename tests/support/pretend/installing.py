@@ -74,6 +74,8 @@ def _device_module(device_type):
         current_stream=lambda *_: stream,
         synchronize=lambda *_: stream.synchronize(),
         max_memory_allocated=lambda *_: log.current().peak,
+        memory_allocated=lambda *_: log.held_bytes(),
+        get_device_name=lambda *_: "the pretend accelerator",
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         # The kernels draw from the CPU's generator.
         get_rng_state=lambda *_: torch.get_rng_state(),

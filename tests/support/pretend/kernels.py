@@ -1,13 +1,20 @@
-"""Triton's and Ascend's kernels on shapes alone. They count a launch, and compute nothing."""
+"""The kernels of a GPU and of Ascend: on shapes alone, where they count a launch, or for a GPU also with values."""
+
+import dataclasses
 
 import torch
+from torch.utils._pytree import tree_map
 
-from longshard.kernels import choice
+from longshard.kernels import choice, flash
+from tests.support import flash_stand_in
 
-from . import log, memory
+from . import installing, log, memory
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def install(device_type):
+    """Give an installed device the kernels that compute nothing."""
     choice._failed_check = lambda *_: None  # a backend's first use compares values
     if device_type == "npu":
         for name, results in _ASCEND.items():
@@ -15,8 +22,46 @@ def install(device_type):
         return
     from longshard.kernels import triton
 
-    choice._FOR_DEVICE["pretend"] = "triton"
+    _take_cudas_backends()
     triton.unsupported_reason, triton.launching.run = lambda *_: None, _launch
+    for name, results in (("_flash_attention_forward", _flash), ("_flash_attention_backward", _flash_backward)):
+        _LIBRARY.impl(name, _counted(name, results), "PrivateUse1")
+
+
+def install_with_values():
+    """Install the device as a GPU, with Triton's kernels in its interpreter and a stand-in for FlashAttention."""
+    from longshard.kernels.triton import launching
+    from tests.support import triton_interpreter
+
+    flash_stand_in.install()  # first, because the device gets a kernel for each one that the CPU has
+    installing.install()
+    triton_interpreter.install()
+    _take_cudas_backends()
+    run = launching.run
+    launching.run = lambda name, kernel, grid, arguments: run(name, kernel, grid, tree_map(_on_host, arguments))
+
+
+def _take_cudas_backends():
+    choice._FOR_DEVICE["pretend"], flash.has_kernels = choice._FOR_DEVICE["cuda"], lambda _: True
+
+
+def _on_host(argument):
+    if torch.is_tensor(argument):
+        assert memory.on_device(argument), "A kernel has got a tensor on the host."
+        return memory.backing(argument)
+    return dataclasses.replace(argument, base=_on_host(argument.base)) if hasattr(argument, "base") else argument
+
+
+def _flash(query, *_, **__):
+    return *_like(query), query.new_empty(query.shape[1], len(query), dtype=torch.float32), None, None, None
+
+
+def _flash_backward(_d_output, query, key, value, _output, _lse, query_starts, *_, **__):
+    """It also allocates what the kernel holds while it runs: fp32 sums, and the keys' gradients for every head."""
+    gradients, (queries, heads, width) = _like(query, key, value), query.shape
+    _sums = query.new_empty(queries + 128 * (len(query_starts) - 1), heads, width, dtype=torch.float32)
+    _by_head = query.new_empty(2 * len(key) * (heads > key.shape[1]), heads, width)
+    return gradients
 
 
 def _launch(_name, kernel, _grid, arguments):

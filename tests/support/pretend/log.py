@@ -82,6 +82,10 @@ def current():
     return _STATE.log
 
 
+def held_bytes():
+    return _STATE.total
+
+
 @contextmanager
 def recording():
     """Yield a log of what happens in the block. Its peaks include what was allocated before."""

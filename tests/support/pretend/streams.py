@@ -1,6 +1,7 @@
 """Streams and events. Work runs at once, so only the host can get ahead: it may read a copy before waiting for it."""
 
 import contextlib
+import time
 
 from . import log
 
@@ -38,7 +39,10 @@ class _Queue:
 
 class Event(_Queue):
     def record(self, stream=None):
-        pass
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end._time - self._time)
 
     def wait(self, stream=None):
         pass

@@ -106,7 +106,8 @@ class SoftmaxStats(NamedTuple):
     They are fp32, or fp64 for fp64 inputs. Both are 0 for a query without keys.
 
     Attributes:
-        max: Each row's largest logit. It has no gradient.
+        max: Each row's largest logit. If attention's kernel gives only the log-sum-exp, it may be that instead, or any
+            value between the two. It has no gradient.
         sum: Each row's sum of `exp(logit - max)`. If `CallKind.lse` is set, it must be differentiable with `max` held
             constant, so that `max + log(sum)` has the right gradient.
     """
@@ -170,6 +171,7 @@ class CallKind(NamedTuple):
         head_weights: Whether the loss is given head weights.
         head_width: In sparse latent attention, the width of a head's expanded key.
         head_value: In sparse latent attention, the width of a head's expanded value.
+        nonpositive_scale: Whether the logits' scale is zero or negative.
     """
 
     operator: str
@@ -191,6 +193,7 @@ class CallKind(NamedTuple):
     head_weights: bool = False
     head_width: int = 0
     head_value: int = 0
+    nonpositive_scale: bool = False
 
     @classmethod
     def of(
@@ -209,7 +212,9 @@ class CallKind(NamedTuple):
             query, key, query_rope = attention[:3]
             kind = kind._replace(dtype=query.dtype, heads=query.shape[1], key_heads=key.shape[1], width=key.shape[2])
             kind = kind._replace(
-                rope=query_rope.shape[2], value=None if value is None or value is key else value.shape[2]
+                rope=query_rope.shape[2],
+                value=None if value is None or value is key else value.shape[2],
+                nonpositive_scale=attention.scale <= 0,
             )
         if indexer:
             _, heads, width = indexer.query.shape

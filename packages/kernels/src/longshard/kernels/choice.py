@@ -18,8 +18,17 @@ from .self_check import mismatch
 
 _LOG = logging.getLogger("longshard.kernels")
 _PORTABLE: dict[str, Backend] = {"reference": reference, "torch": tiled.OPERATORS}
-_DEVICE_BACKENDS = {"numba": ".fused", "triton": ".triton", "npu": ".npu"}
-_FOR_DEVICE = {"cpu": "numba", "cuda": "triton", "npu": "npu"}
+_DEVICE_BACKENDS = {
+    "numba": ".fused",
+    "flash": ".flash",
+    "triton": ".triton",
+    "triton_gather": ".triton.gather",
+    "npu": ".npu",
+}
+_FOR_DEVICE = {"cpu": ["numba"], "cuda": ["flash", "triton", "triton_gather"], "npu": ["npu"]}
+"""Each device's built-in backends, the best first."""
+_ONLY_OPERATOR = {"flash": "dense_attention", "triton_gather": "sparse_attention"}
+"""The backends that have a single operator."""
 
 
 class DeviceBackend(Protocol):
@@ -83,7 +92,7 @@ def register_backend(name: str, backend: object, *, default_for: str | None = No
             kind of call, or `None` if it can.
         default_for: A device type, such as `"cuda"`, on which `backend=None` tries this backend first. Each kind of
             call is then compared with the `"torch"` backend at its first use. A call that the backend does not support,
-            or gets wrong, goes to the device's built-in backend.
+            or gets wrong, goes to the device's built-in backends.
 
     Raises:
         ValueError: If `name` is empty or a built-in backend's, `backend` is a class or has none of the operators, or
@@ -119,7 +128,7 @@ def returns_target(name: str | None, kind: CallKind, wanted: bool | Literal["aut
     """
     if wanted != "auto":
         return bool(wanted)
-    for candidate in _candidates(name, kind.device):
+    for candidate in _candidates(name, kind):
         if candidate == "npu" or candidate in _REGISTERED:  # all the others support the target
             for with_target in (True, False):
                 if _refusal(candidate, name is None, *kind._replace(target=with_target)) is None:
@@ -127,24 +136,29 @@ def returns_target(name: str | None, kind: CallKind, wanted: bool | Literal["aut
     return True
 
 
-def preferred(name: str | None, device: torch.device) -> str:
-    """Return the backend that was asked for, or else the device's built-in one."""
-    return name or _FOR_DEVICE.get(device.type, "torch")
+def is_preferred(backend: str, name: str | None, device: torch.device) -> bool:
+    """Return whether `backend` is the one that was asked for, or else one of the device's built-in ones."""
+    return backend == name if name else backend in _FOR_DEVICE.get(device.type, [])
 
 
-def _candidates(name: str | None, device: torch.device) -> list[str]:
+def _candidates(name: str | None, kind: CallKind) -> list[str]:
     """List the backends to try, in order."""
     if name:
         return [name]
-    registered = [_REGISTERED_FOR_DEVICE[device.type]] if device.type in _REGISTERED_FOR_DEVICE else []
-    return [*registered, preferred(None, device), "torch"]
+    device = kind.device.type
+    registered = [_REGISTERED_FOR_DEVICE[device]] if device in _REGISTERED_FOR_DEVICE else []
+    return [*registered, *(each for each in _FOR_DEVICE.get(device, []) if _has_operator(each, kind)), "torch"]
+
+
+def _has_operator(name: str, kind: CallKind) -> bool:
+    return _ONLY_OPERATOR.get(name, kind.operator) == kind.operator
 
 
 def _choose(name: str | None, kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> Backend:
     if name is not None and name not in (names := [*_PORTABLE, *_DEVICE_BACKENDS, *_REGISTERED]):
         raise ValueError(f"backend must be None or one of {', '.join(names)}, not {name!r}.")
     refusals = []
-    for chosen in _candidates(name, kind.device):
+    for chosen in _candidates(name, kind):
         if chosen in _PORTABLE:
             break
         refusal = _refusal(chosen, name is None, *kind) or _named(chosen).unsupported_keys_reason(kind, ranges, indices)
@@ -178,6 +192,8 @@ def _refusal(name: str, checked: bool, *fields: Any) -> str | None:
     `fields` are those of a `CallKind`: `torch.compile` runs this while it traces, and can pass only constants.
     """
     kind = CallKind(*fields)
+    if not _has_operator(name, kind):
+        return f"it has only {_ONLY_OPERATOR[name]}"
     if reason := (None if name in _REGISTERED else _load(name)) or _named(name).unsupported_reason(kind):
         return reason
     return _failed_check(name, kind, torch.are_deterministic_algorithms_enabled()) if checked else None
@@ -198,7 +214,8 @@ def _failed_check(name: str, kind: CallKind, _deterministic: bool) -> str | None
     """Run the first-use check once for each kind of call, and again in deterministic mode, which runs other code."""
     # Ascend's backward always reads the rounded output, so keys that share a mean would always fail there.
     if fault := mismatch(_named(name).OPERATORS, tiled.OPERATORS, kind, shared_mean=name != "npu"):
-        successor = preferred(None, kind.device) if name in _REGISTERED else "torch"
+        candidates = _candidates(None, kind)
+        successor = candidates[candidates.index(name) + 1]
         message = f"The {name} backend failed its check of {kind.operator} ({kind}): {fault}."
-        warnings.warn(f"{message} The {successor} backend takes over.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{message} The {successor} backend is next.", RuntimeWarning, stacklevel=2)
     return fault

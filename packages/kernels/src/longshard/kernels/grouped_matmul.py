@@ -58,9 +58,10 @@ def _matmul(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         outputs: list[Tensor] = torch.ops.npu.npu_grouped_matmul(
             [left], [right], group_list=groups.ends.long(), split_item=3, group_type=2 * sums_rows, group_list_type=0
         )
-        return outputs[0]
+        return _zero_empty_groups(outputs[0], groups) if sums_rows else outputs[0]
     if count > 1 and _has_cuda_kernel(left, right):
-        return functional.grouped_mm(left, right, offs=groups.ends)
+        output = functional.grouped_mm(left, right, offs=groups.ends)
+        return _zero_empty_groups(output, groups) if sums_rows else output
 
     if count == 1:
         sizes = [len(right if sums_rows else left)]
@@ -81,6 +82,17 @@ def _matmul(left: Tensor, right: Tensor, groups: Groups) -> Tensor:
         else:
             out.copy_(first.to(dtype) @ second.to(dtype))
     return output
+
+
+def _zero_empty_groups(sums: Tensor, groups: Groups) -> Tensor:
+    """Write the sums over no rows, which torch's kernel is reported to leave unwritten on a B200 (pytorch#172439)."""
+    if groups.sizes is None:
+        is_empty = groups.ends.diff(prepend=groups.ends.new_zeros(1)) == 0
+        return sums.masked_fill_(is_empty[:, None, None], 0)
+    for group, size in enumerate(groups.sizes):
+        if not size:
+            sums[group].zero_()
+    return sums
 
 
 class _Context(FunctionCtx):

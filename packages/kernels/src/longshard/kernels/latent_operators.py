@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .arguments import CallContext
 from .backend import AttentionInputs, CallKind, Expansions, IndexerInputs
-from .choice import dispatch, preferred, returns_target
+from .choice import dispatch, is_preferred, returns_target
 from .latent.problem import expansion_is_faster
 
 
@@ -134,7 +134,7 @@ def latent_indexer_loss(
     indices, ranges = call.visible_keys(topk_indices, key_ranges, check_indices)
     teacher = call.teacher(attention, (softmax_max, softmax_sum), head_weights, target, indices, check_indices)
     expansions = _expansions(call, attention, key_expansion.detach(), None, indices)
-    if indices is None and ranges is not None and preferred(backend, query.device) == "npu":
+    if indices is None and ranges is not None and is_preferred("npu", backend, query.device):
         from .npu import all_keys  # imported late, because no other device needs that package
 
         # Ascend's dense loss takes only expanded keys. Where those are too wide, its sparse loss may take its place.

@@ -74,6 +74,8 @@ class Problem(NamedTuple):
     """Whether a sparse forward fills `ForwardResults.target`."""
     ranges: Tensor | None = None
     """The ranges of a sparse call, if the backend asked for them."""
+    is_block: bool = False
+    """Whether the queries may also see keys outside `kv`, which backward's statistics and output then include."""
 
     @classmethod
     def of(

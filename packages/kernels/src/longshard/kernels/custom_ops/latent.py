@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from ..latent import absorbed, expanded, hybrid
-from ..latent.problem import Form, Kernels, LatentGradients, LatentProblem
-from .attention import ForwardResults, PassesFor, incoming_gradients, saved_for_backward
+from ..latent.problem import Form, LatentGradients, LatentProblem
+from .attention import ForwardResults, Passes, PassesFor, incoming_gradients, saved_for_backward
 from .registration import register
 from .replay import replayable
 
@@ -24,16 +24,17 @@ class _Context(FunctionCtx):
 
 
 def register_latent(
-    name: str, kernels: Kernels, form: Form, masked: PassesFor | None = None
+    name: str, kernels: Passes, form: Form, masked: PassesFor | None = None, *, keeps_output: bool = False
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Make a differentiable operator that returns the output, then the `ForwardResults` that backward needs.
 
-    A call that has key ranges beside its indices runs `masked` for its short documents.
+    A call that has key ranges beside its indices runs `masked` for its short documents. `keeps_output` is
+    that of the `Kernels`.
     """
     module = expanded if form == "expanded" else absorbed
 
     def allocate(*inputs: Any) -> tuple[Tensor, ...]:
-        output, saved = LatentProblem(*inputs[:-1]).allocate_results(form, kernels.keeps_output)
+        output, saved = LatentProblem(*inputs[:-1]).allocate_results(form, keeps_output)
         return output, *saved
 
     @replayable

@@ -15,7 +15,47 @@ from .losses import call_loss, register_loss
 from .selection import ComputeStats, Select, register_selection, register_stats
 
 
-class CustomOperators:
+class DenseAttentionOperators:
+    """The part of a `Backend` that runs dense attention, also on a latent, as `torch.library` custom operators.
+
+    Args:
+        prefix: The start of the operators' names, which must differ between backends.
+        dense: The kernels of dense attention.
+    """
+
+    masks = False
+    """Whether sparse attention runs short documents on the dense kernels, under a mask."""
+    _needs_ranges = False
+
+    def __init__(self, prefix: str, dense: Passes) -> None:
+        self._attend = {"dense": register_attention(f"{prefix}dense_attention", *dense, sparse=False)}
+        forms: list[Form] = ["dense", "expanded"]
+        self._latent = {form: register_latent(f"{prefix}{form}_latent_attention", dense, form) for form in forms}
+
+    def dense_attention(self, attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
+        """Attend with the dense kernels."""
+        return _attend(self._attend["dense"], attention, value, ranges, False, None)
+
+    def latent_attention(
+        self,
+        attention: AttentionInputs,
+        expansions: Expansions,
+        indices: Tensor | None,
+        ranges: Tensor | None,
+        with_target: bool,
+    ) -> AttentionOutputs:
+        """Attend in the absorbed or the expanded form, one piece at a time."""
+        query, latent, query_rope, key_rope, scale = attention
+        tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
+        operator = self._latent[_form(expansions, indices)]
+        keys, kernel_ranges = (
+            (ranges, None) if indices is None else (indices, ranges if self.masks or self._needs_ranges else None)
+        )
+        output, *saved = operator(*tensors, keys, scale, with_target, kernel_ranges)
+        return _outputs(ForwardResults(*saved)._replace(output=output), with_target)
+
+
+class CustomOperators(DenseAttentionOperators):
     """A `Backend` whose operators are `torch.library` custom operators.
 
     Args:
@@ -36,26 +76,31 @@ class CustomOperators:
         dense: Kernels,
         masked: PassesFor | None = None,
     ) -> None:
-        self.masks = masked is not None
-        self._needs_ranges = sparse.needs_ranges
-        routed_passes = masked and partial(routed, Passes(sparse.forward, sparse.backward), masked)
+        super().__init__(prefix, dense.passes)
+        self.masks, self._needs_ranges = masked is not None, sparse.needs_ranges
         self._select = register_selection(f"{prefix}lightning_indexer", select)
         self._index_stats = register_stats(f"{prefix}indexer_softmax_stats", softmax_stats)
-        self._attend, self._loss, self._latent, self._latent_loss = {}, {}, {}, {}
-        for name, kernels in (("sparse", sparse), ("dense", dense)):
-            self._attend[name] = register_attention(
-                f"{prefix}{name}_attention",
-                kernels.forward,
-                kernels.backward,
-                sparse=name == "sparse",
-                routed=routed_passes,
-            )
-            self._loss[name] = register_loss(f"{prefix}{name}_indexer_loss", kernels.loss)
-        forms: dict[Form, Kernels] = {"sparse": sparse, "dense": dense, "expanded": dense}
-        for form, kernels in forms.items():
-            self._latent[form] = register_latent(f"{prefix}{form}_latent_attention", kernels, form, masked)
-            loss = partial(expanded.loss if form == "expanded" else absorbed.loss, kernels)
-            self._latent_loss[form] = register_loss(f"{prefix}{form}_latent_indexer_loss", loss)
+        self._attend["sparse"] = register_attention(
+            f"{prefix}sparse_attention",
+            *sparse.passes,
+            sparse=True,
+            routed=masked and partial(routed, sparse.passes, masked),
+        )
+        self._latent["sparse"] = register_latent(
+            f"{prefix}sparse_latent_attention", sparse.passes, "sparse", masked, keeps_output=sparse.keeps_output
+        )
+        self._loss = {
+            name: register_loss(f"{prefix}{name}_indexer_loss", kernels.loss)
+            for name, kernels in (("sparse", sparse), ("dense", dense))
+        }
+        latent_losses = {
+            "sparse": partial(absorbed.loss, sparse),
+            "dense": partial(absorbed.loss, dense),
+            "expanded": partial(expanded.loss, dense),
+        }
+        self._latent_loss = {
+            form: register_loss(f"{prefix}{form}_latent_indexer_loss", loss) for form, loss in latent_losses.items()
+        }
 
     def lightning_indexer(self, indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
         """Select the top-k keys with the `select` kernel."""
@@ -80,10 +125,6 @@ class CustomOperators:
         kernel_ranges = ranges if self._needs_ranges else None
         return call_loss(self._loss["sparse"], attention, indexer, teacher, kernel_ranges, indices)
 
-    def dense_attention(self, attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
-        """Attend with the dense kernels."""
-        return _attend(self._attend["dense"], attention, value, ranges, False, None)
-
     def indexer_softmax_stats(self, indexer: IndexerInputs, ranges: Tensor) -> SoftmaxStats:
         """Compute the indexer's statistics with the `softmax_stats` kernel."""
         return SoftmaxStats(*self._index_stats(*indexer, ranges))
@@ -98,24 +139,6 @@ class CustomOperators:
     ) -> Tensor:
         """Compute the dense loss, and its gradients in the same pass."""
         return call_loss(self._loss["dense"], attention, indexer, teacher, ranges, None, index_stats)
-
-    def latent_attention(
-        self,
-        attention: AttentionInputs,
-        expansions: Expansions,
-        indices: Tensor | None,
-        ranges: Tensor | None,
-        with_target: bool,
-    ) -> AttentionOutputs:
-        """Attend in the absorbed or the expanded form, one piece at a time."""
-        query, latent, query_rope, key_rope, scale = attention
-        tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
-        operator = self._latent[_form(expansions, indices)]
-        keys, kernel_ranges = (
-            (ranges, None) if indices is None else (indices, ranges if self.masks or self._needs_ranges else None)
-        )
-        output, *saved = operator(*tensors, keys, scale, with_target, kernel_ranges)
-        return _outputs(ForwardResults(*saved)._replace(output=output), with_target)
 
     def latent_indexer_loss(
         self,

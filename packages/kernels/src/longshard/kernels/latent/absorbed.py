@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backend import accumulation_dtype
 from ..cpu_matmuls import matmul_dtype
-from ..custom_ops.attention import ForwardResults, Problem
+from ..custom_ops.attention import ForwardResults, Passes, Problem
 from ..custom_ops.losses import LossProblem, LossResults
 from .problem import Kernels, LatentGradients, LatentProblem
 
@@ -18,7 +18,7 @@ from .problem import Kernels, LatentGradients, LatentProblem
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**28
 
 
-def forward(kernels: Kernels, problem: LatentProblem, output: Tensor, saved: ForwardResults) -> None:
+def forward(kernels: Passes, problem: LatentProblem, output: Tensor, saved: ForwardResults) -> None:
     """Fill `output` `[S, N, V]`, and those tensors of `saved` that are not empty."""
     to_value = _matrices(problem.value_expansion.transpose(0, 1))
     for rows, piece in _pieces(problem):
@@ -30,7 +30,7 @@ def forward(kernels: Kernels, problem: LatentProblem, output: Tensor, saved: For
 
 
 def backward(
-    kernels: Kernels,
+    kernels: Passes,
     problem: LatentProblem,
     d_output: Tensor,
     d_lse: Tensor | None,

@@ -23,7 +23,7 @@ _BUSY_ROWS = 2**16
 
 
 def forward(
-    kernels: Kernels | Passes,
+    kernels: Passes,
     problem: LatentProblem,
     output: Tensor,
     saved: ForwardResults,
@@ -50,7 +50,7 @@ def forward(
 
 
 def backward(
-    kernels: Kernels | Passes,
+    kernels: Passes,
     problem: LatentProblem,
     d_output: Tensor,
     d_lse: Tensor | None,
@@ -68,6 +68,7 @@ def backward(
     for heads in groups:
         for each in blocks:
             piece, own = _piece(problem, inputs, matrix, heads, each), (each.rows, heads)
+            piece = piece._replace(is_block=len(blocks) > 1)
             incoming = d_output[own], None if d_lse is None else d_lse[own]
             *d_queries, d_kv = kernels.backward(piece, *incoming, _of_heads(saved, heads).of_queries(each.rows))
             d_query[own].add_(d_queries[0])

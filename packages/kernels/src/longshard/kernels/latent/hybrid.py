@@ -6,15 +6,15 @@ It needs sparse `Kernels` that set `keeps_output`.
 from torch import Tensor
 
 from ..backend import accumulation_dtype
-from ..custom_ops.attention import ForwardResults, PassesFor
+from ..custom_ops.attention import ForwardResults, Passes, PassesFor
 from ..ranges import KeyBlock
 from ..short_documents import Costs, Run, gathered_cost, masked_cost, runs
 from . import absorbed, expanded
-from .problem import Kernels, LatentGradients, LatentProblem
+from .problem import LatentGradients, LatentProblem
 
 
 def forward(
-    masked: PassesFor, ranges: Tensor, kernels: Kernels, problem: LatentProblem, output: Tensor, saved: ForwardResults
+    masked: PassesFor, ranges: Tensor, kernels: Passes, problem: LatentProblem, output: Tensor, saved: ForwardResults
 ) -> None:
     """Fill `output` `[S, N, V]` and `saved`, with the cheaper form for each run of queries."""
     for run in _runs(problem, ranges) or [Run(slice(None))]:
@@ -30,7 +30,7 @@ def forward(
 def backward(
     masked: PassesFor,
     ranges: Tensor,
-    kernels: Kernels,
+    kernels: Passes,
     problem: LatentProblem,
     d_output: Tensor,
     d_lse: Tensor | None,

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from ..custom_ops.attention import Backward, Forward, ForwardResults, allocate_forward_results
+from ..custom_ops.attention import Backward, Forward, ForwardResults, Passes, allocate_forward_results
 from ..custom_ops.losses import LossProblem, LossResults
 
 Form = Literal["sparse", "dense", "expanded"]
@@ -24,6 +24,11 @@ class Kernels(NamedTuple):
     """Whether the sparse latent form must save forward's output, because this backward does not recompute it."""
     needs_ranges: bool = False
     """Whether the sparse kernels must be given the key ranges beside the indices."""
+
+    @property
+    def passes(self) -> Passes:
+        """Attention's two functions."""
+        return Passes(self.forward, self.backward)
 
 
 class LatentProblem(NamedTuple):

@@ -7,7 +7,8 @@ from ..backend import CallKind
 from ..custom_ops.operators import CustomOperators
 from ..latent.problem import Kernels
 from ..ranges import to_device
-from . import dense, indexer, segments, sparse
+from ..segmented.calls import copies_too_much
+from . import dense, indexer, limits, sparse
 
 OPERATORS = CustomOperators(
     "npu_",
@@ -67,9 +68,9 @@ def unsupported_keys_reason(kind: CallKind, ranges: Tensor | None, indices: Tens
         return "it needs key_ranges beside topk_indices"
     host = ranges.cpu()
     sizes = host.diff()
-    if kind.operator == "lightning_indexer" and (sizes > segments.MAX_INDEXER_KEYS).any():
-        return f"a query may see {segments.MAX_INDEXER_KEYS:,} keys at most"
-    if segments.copies_too_much(host, causal=bool(kind.topk)):
+    if kind.operator == "lightning_indexer" and (sizes > limits.MAX_INDEXER_KEYS).any():
+        return f"a query may see {limits.MAX_INDEXER_KEYS:,} keys at most"
+    if copies_too_much(host, causal=bool(kind.topk)):
         return f"the key ranges are not causal runs of documents{'' if kind.topk else ', nor windows'}"
     if indices is not None:
         # The vendor does not look for -1: it reads as many indices as the query has keys.

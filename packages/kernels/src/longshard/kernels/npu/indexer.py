@@ -4,24 +4,25 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..backend import IndexerInputs
 from ..custom_ops.attention import ForwardResults
 from ..custom_ops.losses import LossProblem, LossResults
 from ..latent.expanded import merge
 from ..ranges import to_device
-from . import segments
-from .segments import LOWER_RIGHT, VendorCall, add_rows
+from ..segmented.calls import Call, add_rows
+from ..segmented.dense import padded
+from . import limits
+from .limits import LOWER_RIGHT
 
 HEADS, WIDTH = (8, 16, 32, 64), 128
 
 
 def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
     """Fill `indices` `[S, topk]` with each query's best keys, in ascending order."""
-    device, past_all_keys = indices.device, segments.MAX_INDEXER_KEYS
+    device, past_all_keys = indices.device, limits.MAX_INDEXER_KEYS
     starts = to_device(ranges[:, :1].int(), device)
-    for planned in segments.causal_calls(ranges.cpu()):
+    for planned in limits.causal_calls(ranges.cpu()):
         call, (query_ends, key_ends) = planned.to(device), planned.ends_on(device)
         local, _ = torch.ops.npu.npu_lightning_indexer(
             *_operands(indexer, call),
@@ -45,7 +46,7 @@ def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_s
         nothing = maxima.new_empty(len(maxima), 1, 0)
         return ForwardResults(nothing, maxima[:, None], sums[:, None], nothing, nothing[:, 0])
 
-    def stats(call: VendorCall) -> ForwardResults:
+    def stats(call: Call) -> ForwardResults:
         maxima, sums = torch.ops.npu.npu_dense_lightning_indexer_softmax_lse(
             *_operands(indexer, call),
             actual_seq_qlen=call.query_ends,
@@ -55,14 +56,14 @@ def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_s
         )
         return as_attention(maxima[0], sums[0])
 
-    calls = (call.to(row_max.device) for call in segments.dense_calls(ranges.cpu(), segments.MAX_KEYS))
+    calls = (call.to(row_max.device) for call in limits.dense_calls(ranges.cpu(), limits.MAX_KEYS))
     merge(((call.queries, stats(call)) for call in calls), as_attention(row_max, row_sum))
 
 
 def add_loss(
     kernel: Callable[..., LossResults],
     problem: LossProblem,
-    call: VendorCall,
+    call: Call,
     attention: Sequence[Tensor],
     others: Sequence[Tensor],
     results: LossResults,
@@ -94,14 +95,7 @@ def add_loss(
         add_rows(d_weights, call.queries, gradients[2][:, :heads])
 
 
-def padded(tensor: Tensor, *sizes: int) -> Tensor:
-    """Return the tensor contiguous, with its last dimensions padded with zeros to these sizes."""
-    missing = [size - has for size, has in zip(sizes, tensor.shape[-len(sizes) :], strict=True)]
-    amounts = [amount for after in reversed(missing) for amount in (0, after)]
-    return (pad(tensor, amounts) if any(missing) else tensor).contiguous()
-
-
-def _operands(indexer: IndexerInputs, call: VendorCall) -> tuple[Tensor, Tensor, Tensor]:
+def _operands(indexer: IndexerInputs, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """Pad a small indexer to a size that the vendor takes. Heads and channels of zeros change no score."""
     query, key, weights = indexer
     heads = next(count for count in HEADS if count >= query.shape[1])

@@ -9,9 +9,10 @@ from torch import Tensor
 from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
 from ..custom_ops.losses import LossProblem, LossResults
 from ..ranges import to_device
-from . import segments
+from ..segmented.calls import Call, add_rows
+from . import limits
 from .indexer import add_loss
-from .segments import LOWER_RIGHT, VendorCall, add_rows
+from .limits import LOWER_RIGHT
 
 _ABSORBED = 2
 """The vendor's `attention_mode` for one key head with a rope part."""
@@ -72,33 +73,31 @@ def loss(problem: LossProblem) -> LossResults:
     """Compute the loss and its gradients, in calls of at most `MAX_LOSS_QUERIES` queries."""
     assert problem.indices is not None
     results, kernel = problem.allocate_results(), torch.ops.npu.npu_sparse_lightning_indexer_grad_kl_loss
-    for call, indices in _calls(problem.ranges, problem.indices, segments.MAX_LOSS_QUERIES):
+    for call, indices in _calls(problem.ranges, problem.indices, limits.MAX_LOSS_QUERIES):
         stats = [tensor[call.queries][None].float() for tensor in (problem.row_max, problem.row_sum)]
         add_loss(kernel, problem, call, _operands(problem, call), [indices, *stats], results)
     return results
 
 
-def _calls(
-    ranges: Tensor | None, indices: Tensor, max_queries: int | None = None
-) -> Iterator[tuple[VendorCall, Tensor]]:
+def _calls(ranges: Tensor | None, indices: Tensor, max_queries: int | None = None) -> Iterator[tuple[Call, Tensor]]:
     """Yield each call with its indices `[queries, 1, topk]`, which count from their segment's first key.
 
     A query that sees more keys than a call takes becomes a segment of its own, with just the keys that it selected.
     """
     assert ranges is not None
     host, device, topk = ranges.cpu(), indices.device, indices.shape[1]
-    long, starts = host.diff() > segments.MAX_KEYS, to_device(host[:, :1].int(), device)
-    for call in (each.to(device) for each in segments.causal_calls(host.masked_fill(long, 0), max_queries)):
+    long, starts = host.diff() > limits.MAX_KEYS, to_device(host[:, :1].int(), device)
+    for call in (each.to(device) for each in limits.causal_calls(host.masked_fill(long, 0), max_queries)):
         yield call, (indices[call.queries].int() - starts[call.queries]).clamp_(min=-1)[:, None].contiguous()
     if long.any():
-        step = min(segments.MAX_SEGMENTS, segments.MAX_KEYS // topk)
+        step = min(limits.MAX_SEGMENTS, limits.MAX_KEYS // topk)
         in_order = torch.arange(topk, dtype=torch.int32, device=device).repeat(step, 1, 1)
         for rows in to_device(long.nonzero()[:, 0], device).split(step):
             ends = list(range(1, len(rows) + 1))
-            yield VendorCall(rows, indices[rows].flatten(), ends, [end * topk for end in ends]), in_order[: len(rows)]
+            yield Call(rows, indices[rows].flatten(), ends, [end * topk for end in ends]), in_order[: len(rows)]
 
 
-def _operands(problem: Problem | LossProblem, call: VendorCall) -> _Operands:
+def _operands(problem: Problem | LossProblem, call: Call) -> _Operands:
     key, key_rope = problem.kv[call.keys].tensor_split([problem.query.shape[2]], 2)
     tensors = (problem.query[call.queries], key, problem.query_rope[call.queries], key_rope)
     return _Operands(*(tensor.contiguous() for tensor in tensors))

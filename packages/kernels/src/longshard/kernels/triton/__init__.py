@@ -17,6 +17,8 @@ OPERATORS = CustomOperators(
     Kernels(dense.forward, dense_backward.backward, indexer.dense_loss),
     masked.passes,
 )
+INTERPRETER_DTYPES = {torch.float16, torch.float32}
+"""Triton's interpreter computes wrongly in bf16. The tests mend it, and then add that dtype."""
 
 
 def unsupported_keys_reason(kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> None:
@@ -28,7 +30,7 @@ def unsupported_reason(kind: CallKind) -> str | None:
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
         return f"it needs Triton 3.6 or newer, not {triton.__version__}"
     if triton.knobs.runtime.interpret:
-        dtypes = {torch.float16, torch.float32}  # the interpreter's bf16 matmuls are wrong
+        dtypes = INTERPRETER_DTYPES
     elif kind.device.type == "cuda" and torch.cuda.get_device_capability(kind.device) >= (8, 0):
         dtypes = {torch.float16, torch.bfloat16}
     else:

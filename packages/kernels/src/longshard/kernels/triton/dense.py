@@ -10,7 +10,7 @@ from ..ranges import TILE
 from . import dense_kernels as kernels
 from . import launching
 from .dense_operands import Operands, mask_arguments, result_arguments
-from .launching import Budget, Launch, blocks_of, padded
+from .launching import Budget, Launch, blocks_of, padded, shrinking_blocks
 from .slots import Slots, device_ranges
 
 
@@ -19,6 +19,7 @@ def forward(problem: Problem) -> ForwardResults:
     return attend(problem, problem.allocate_results(sparse=False), problem.indices_or_ranges, None)
 
 
+@shrinking_blocks
 def attend(problem: Problem, results: ForwardResults, ranges: Tensor, indices: Tensor | None) -> ForwardResults:
     """Fill `results`. If `indices` are given, the keys in range that they do not name are masked."""
     if not len(problem.query) or not len(problem.kv):

@@ -14,7 +14,7 @@ from ..ranges import TILE, tile_spans, whole_tiles
 from . import dense_backward_kernels as kernels
 from . import launching
 from .dense_operands import Operands, mask_arguments, padded_heads, result_arguments, tiles
-from .launching import Budget, Launch, blocks_of, padded
+from .launching import Budget, Launch, blocks_of, padded, shrinking_blocks
 from .slots import device_ranges
 
 _DELTAS = 32
@@ -33,6 +33,7 @@ def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: 
     return gradients(problem, d_output, d_lse, results, problem.indices_or_ranges, None)
 
 
+@shrinking_blocks
 def gradients(
     problem: Problem,
     d_output: Tensor,

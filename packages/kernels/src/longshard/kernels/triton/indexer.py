@@ -13,7 +13,7 @@ from ..ranges import key_blocks, longest_range
 from . import dense, launching, row_kernels, sparse
 from . import indexer_kernels as kernels
 from .accumulator import Accumulator, norms
-from .launching import Budget, Launch, blocks_of, padded
+from .launching import Budget, Launch, blocks_of, padded, shrinking_blocks
 from .slots import Slots, packed
 from .top_k_kernel import top_k
 
@@ -25,6 +25,7 @@ _BLOCK_KEYS_PER_HEAD = 512
 """With so many keys in a block for each indexer head, a chunk of the dense loss has hundreds of programs."""
 
 
+@shrinking_blocks
 def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
     """Fill `indices` `[S, topk]` with each query's best keys."""
     all_slots, topk = Slots.of_ranges(ranges, indices.device), indices.shape[1]
@@ -40,6 +41,7 @@ def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
         del scores, scratch  # before the next chunk's are allocated
 
 
+@shrinking_blocks
 def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
     """Fill `row_max` and `row_sum` `[S]`."""
     indexer, all_slots = _with_contiguous_key(indexer), Slots.of_ranges(ranges, row_max.device)
@@ -73,6 +75,7 @@ def sparse_loss(problem: LossProblem) -> LossResults:
     return _loss(problem._replace(target=target), slots, lambda part, _: cast(Tensor, part.target), target_sums)
 
 
+@shrinking_blocks
 def _loss(
     problem: LossProblem,
     all_slots: Slots,

@@ -11,7 +11,7 @@ from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
 from ..custom_ops.losses import LossProblem
 from . import launching, sparse_sums
 from . import sparse_kernels as kernels
-from .launching import Budget, Launch, blocks_of, padded
+from .launching import Budget, Launch, blocks_of, padded, shrinking_blocks
 from .slots import Selection, Slots, query_chunks
 
 AnyProblem = TypeVar("AnyProblem", Problem, LossProblem)
@@ -22,6 +22,7 @@ _GATHERED_PER_REGISTER = 3
 """A gather's addresses and masks take about one register for so many values."""
 
 
+@shrinking_blocks
 def forward(problem: Problem) -> ForwardResults:
     """Compute `softmax(logits) @ value` and the softmax's statistics, and the target if that is wanted."""
     problem, results = _contiguous(problem), problem.allocate_results(sparse=True)
@@ -34,6 +35,7 @@ def forward(problem: Problem) -> ForwardResults:
     return results
 
 
+@shrinking_blocks
 def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: ForwardResults) -> AttentionGradients:
     """Compute the gradients, one chunk of queries at a time. The output is neither read nor written."""
     problem, d_output, whole = _contiguous(problem), d_output.contiguous(), Selection.of(problem.indices_or_ranges)

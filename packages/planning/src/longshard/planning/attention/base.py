@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from longshard.kernels import flash
 from longshard.kernels.backend import DENSE_SCRATCH, SCORE_SCRATCH, SPARSE_SCRATCH
 
 from ..job import Job, LayerInfo
@@ -150,8 +151,19 @@ class AttentionCost(ABC):
         """Count the gradients of the queries and the output. Sparse kernels let the latter replace the output."""
         return queries * self.itemsize * (self.sizes.query + self.sizes.output * (not self.selects))
 
+    def _flash_work(self, queries: int, heads: int, key_heads: int) -> int:
+        """Count what one call of FlashAttention's backward holds for so many heads, besides its inputs."""
+        width = flash.kernel_width(self.sizes.query // self.sizes.heads, self.sizes.output // self.sizes.heads)
+        queries, keys = (min(count, flash.keys_per_call(heads, width)) for count in (queries, self.fetch.held))
+        # The query has a gradient, and its fp32 sums. The key and the value each have a copy and a gradient, which for
+        # grouped heads is first written for every head.
+        for_keys = self.itemsize * (4 * key_heads + 2 * heads * (heads > key_heads))
+        # Where a rank's runs of queries share keys, the calls' gradients are added up in fp32.
+        for_keys += 8 * key_heads * (self.job.cp > 1)
+        return width * (queries * heads * (self.itemsize + 4) + keys * for_keys)
+
     def _dense_scratch(self, queries: int) -> int:
-        """Count a GPU's scratch memory, which holds the logits' gradients for some of the queries."""
+        """Count Triton's scratch memory, which holds the logits' gradients for some of the queries."""
         values = queries * self.job.longest_document * self.sizes.heads
         return self.itemsize * min(DENSE_SCRATCH, values) * self.job.on_gpu
 

@@ -24,12 +24,12 @@ class GroupedCost(AttentionCost):
         )
 
     def _scratch(self, queries: int) -> int:
+        sizes = self.sizes
         if not self.job.on_gpu:
             return 0
-        # The dense kernels, which short documents take in every stage, sum the query's gradient in fp32.
-        sizes, dense = self.sizes, self._dense_scratch(queries)
         if not self.selects:
-            return dense + queries * 4 * sizes.query
-        # Under a mask they also compute the output and its residual again.
+            return self._flash_work(queries, sizes.heads, sizes.heads * sizes.keys // (sizes.query + sizes.output))
+        # Short documents take Triton's dense kernels, which sum the query's gradient in fp32, and under a mask also
+        # compute the output and its residual again.
         masked = min(queries, MAX_MASKED_QUERIES) * (4 * sizes.query + 2 * self.itemsize * sizes.output)
-        return max(dense + masked, self._sparse_scratch(queries, sizes.topk))
+        return max(self._dense_scratch(queries) + masked, self._sparse_scratch(queries, sizes.topk))

@@ -41,7 +41,9 @@ class LatentCost(AttentionCost):
         # Over several blocks of keys, the expanded form sums the query's gradient in fp32.
         table, in_blocks = self._expanded_table(queries)
         sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks
-        return Workspace(gradients + sums + 2 * table + self._dense_scratch(queries), self.key_values * (itemsize + 4))
+        heads = self._heads_per_piece(queries)
+        kernel = self._flash_work(queries, heads, heads) * self.job.on_gpu
+        return Workspace(gradients + sums + 2 * table + kernel, self.key_values * (itemsize + 4))
 
     @override
     def _dense_forward_work(self, queries: int) -> float:

@@ -1,15 +1,15 @@
-"""Turn key ranges into the vendor's segments, in calls that stay within its limits.
+"""Turn key ranges into segments, in calls that stay within a library's limits.
 
-The one mask that all of the vendor's kernels take is causal from the lower right: in a segment of `S` queries and `T`
-keys, query `i` sees the first `T - S + i + 1` keys. So a run of consecutive queries of one document is a segment, with
-the keys from the document's start to the run's end. Any further key would shift the mask, and let queries see the
-future.
+A segment is a run of queries with a run of keys, which FlashAttention calls a sequence. The one mask that all libraries
+take is causal from the lower right: in a segment of `S` queries and `T` keys, query `i` sees the first `T - S + i + 1`
+keys. So a run of consecutive queries of one document is a segment, with the keys from the document's start to the run's
+end. Any further key would shift the mask, and let queries see the future.
 
 A sliding window, or a block of keys that all of its queries see, is such a segment plus a triangle. That triangle is a
-segment too, once its queries and its keys are both reversed.
+segment too, once its queries and its keys are both reversed. Kernels that also run without a mask take a block whole.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -19,57 +19,67 @@ from torch import Tensor
 
 from ..ranges import key_blocks, to_device
 
-MAX_SEGMENTS, MAX_KEYS, MAX_LOSS_QUERIES, MAX_INDEXER_KEYS = 256, 128 * 1024, 8 * 1024, 8 * 1024**2
-LOWER_RIGHT = 3
-"""The vendor's `sparse_mode` for its causal mask."""
-
 Rows = slice | Tensor
 """Rows of a tensor. A slice is used where possible, because it needs no gather."""
 
 
-class VendorCall(NamedTuple):
+class Limits(NamedTuple):
+    """The most that one call may hold."""
+
+    segments: int
+    queries: int
+    keys: int
+    only_causal: bool = True
+    """Whether the kernels always apply the causal mask."""
+
+
+class Call(NamedTuple):
     """The segments of one call, laid end to end. A query occurs once in a call, but a key may occur several times."""
 
     queries: Rows
     keys: Rows
     query_ends: list[int]
     key_ends: list[int]
+    is_causal: bool = True
+    key_span: range = range(0)
+    """The keys from the call's lowest to its highest."""
 
-    def to(self, device: torch.device) -> "VendorCall":
+    def to(self, device: torch.device) -> "Call":
         """Move the rows that are tensors to the device."""
         queries, keys = (rows if isinstance(rows, slice) else to_device(rows, device) for rows in self[:2])
         return self._replace(queries=queries, keys=keys)
 
-    def ends_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return the queries' and the keys' ends as tensors, for the kernels that take them so."""
-        queries, keys = (to_device(torch.tensor(ends, dtype=torch.int32, device="cpu"), device) for ends in self[2:])
+    def ends_on(self, device: torch.device, *, from_zero: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the queries' and the keys' ends as int32 tensors. With `from_zero`, a 0 comes before them."""
+        start = [0] if from_zero else []
+        queries, keys = (
+            to_device(torch.tensor(start + ends, dtype=torch.int32, device="cpu"), device) for ends in self[2:4]
+        )
         return queries, keys
 
 
-def add_rows(acc: Tensor, rows: Rows, part: Tensor) -> None:
-    """Add `part` to these rows of `acc`, which may repeat."""
+def add_rows(acc: Tensor, rows: Rows, part: Tensor, first: int = 0) -> None:
+    """Add `part` to these rows, which may repeat. `acc` holds the rows from number `first` on."""
     if isinstance(rows, slice):
-        acc[rows].add_(part)
+        acc[rows.start - first : rows.stop - first].add_(part)
     else:
-        acc.index_add_(0, rows, part.to(acc.dtype))
+        acc.index_add_(0, rows - first if first else rows, part.to(acc.dtype))
 
 
-def causal_calls(ranges: Tensor, max_queries: int | None = None) -> list[VendorCall]:
+def causal_calls(ranges: Tensor, limits: Limits) -> list[Call]:
     """Plan calls in which each query meets all of its keys at once. Queries without keys are left out.
 
-    A segment with over `MAX_KEYS` keys gets a call of its own. `ranges` and the results are on the host.
+    A segment with too many keys gets a call of its own. `ranges` and the results are on the host.
     """
-    return _planned(_runs(ranges, causal=True), min(max_queries or MAX_KEYS, MAX_KEYS), MAX_SEGMENTS, MAX_KEYS)
+    return _planned(_runs(ranges, causal=True), limits)
 
 
-def dense_calls(ranges: Tensor, max_keys: int) -> list[VendorCall]:
-    """Plan calls of at most `max_keys` keys each. A query's keys may be spread over several."""
-    max_keys = min(max_keys, MAX_KEYS)
-    if (ranges.diff() <= max_keys).all():
-        runs = _runs(ranges, causal=False)
-        return _planned(runs, max_keys, MAX_SEGMENTS, max_keys)
-    blocks = (ranges.clamp(block.keys.start, block.keys.stop) for block in key_blocks(ranges, max_keys))
-    return [call for block in blocks for call in dense_calls(block, max_keys)]
+def dense_calls(ranges: Tensor, limits: Limits) -> list[Call]:
+    """Plan calls in which no query sees too many keys. A query's keys may be spread over several."""
+    if (ranges.diff() <= limits.keys).all():
+        return _planned(_runs(ranges, causal=False), limits)
+    blocks = (ranges.clamp(block.keys.start, block.keys.stop) for block in key_blocks(ranges, limits.keys))
+    return [call for block in blocks for call in dense_calls(block, limits)]
 
 
 def copies_too_much(ranges: Tensor, *, causal: bool) -> bool:
@@ -96,6 +106,7 @@ class _Run(NamedTuple):
 class _Segment(NamedTuple):
     queries: range
     keys: range
+    is_causal: bool = True
 
 
 def _runs(ranges: Tensor, *, causal: bool) -> tuple[_Run, ...]:
@@ -113,15 +124,16 @@ def _runs(ranges: Tensor, *, causal: bool) -> tuple[_Run, ...]:
     return tuple(map(_Run._make, fields[seeing[firsts]].tolist()))
 
 
-def _segments(run: _Run, max_queries: int) -> Iterator[_Segment]:
+def _segments(run: _Run, limits: Limits) -> Iterator[_Segment]:
     causal = run.start_step < run.end_step
-    step = max_queries if causal else min(max_queries, run.end - run.start)
+    unmasked = not limits.only_causal and run.start_step == run.end_step == 0
+    step = limits.queries if causal or unmasked else min(limits.queries, run.end - run.start)
     for done in range(0, run.queries, step):
         queries = range(run.first + done, run.first + min(done + step, run.queries))
         start, last_end = run.start + done * run.start_step, run.end + (done + len(queries) - 1) * run.end_step
         keys, extra = range(start, last_end), len(queries) - 1
-        if causal:
-            yield _Segment(queries, keys)
+        if causal or unmasked:
+            yield _Segment(queries, keys, causal)
         elif run.start_step > run.end_step:
             yield _Segment(queries[::-1], keys[::-1])
         else:
@@ -132,14 +144,15 @@ def _segments(run: _Run, max_queries: int) -> Iterator[_Segment]:
 
 
 @lru_cache(maxsize=256)  # all layers make the same calls, so the loop over the documents runs only once
-def _planned(runs: tuple[_Run, ...], max_queries: int, max_segments: int, max_keys: int) -> list[VendorCall]:
-    segments = [segment for run in runs for segment in _segments(run, max_queries)]
+def _planned(runs: tuple[_Run, ...], limits: Limits) -> list[Call]:
+    segments = [segment for run in runs for segment in _segments(run, limits)]
     calls = []
-    for direction in (1, -1):  # the directions get separate calls, so that no call has a query twice
+    # A call has one mask. The directions get separate calls too, so that no call has a query twice.
+    for kind in ((1, True), (-1, True), (1, False)):
         taken, queries, keys = list[_Segment](), 0, 0
-        for segment in (each for each in segments if each.queries.step == direction):
+        for segment in (each for each in segments if (each.queries.step, each.is_causal) == kind):
             queries, keys = queries + len(segment.queries), keys + len(segment.keys)
-            if taken and (len(taken) == max_segments or queries > max_queries or keys > max_keys):
+            if taken and (len(taken) == limits.segments or queries > limits.queries or keys > limits.keys):
                 calls.append(_call(taken))
                 taken, queries, keys = [], len(segment.queries), len(segment.keys)
             taken.append(segment)
@@ -147,9 +160,12 @@ def _planned(runs: tuple[_Run, ...], max_queries: int, max_segments: int, max_ke
     return calls
 
 
-def _call(segments: Iterable[_Segment]) -> VendorCall:
-    queries, keys = zip(*segments, strict=True)
-    return VendorCall(_rows(queries), _rows(keys), *(list(accumulate(map(len, side))) for side in (queries, keys)))
+def _call(segments: list[_Segment]) -> Call:
+    queries, keys, _ = zip(*segments, strict=True)
+    query_ends, key_ends = (list(accumulate(map(len, side))) for side in (queries, keys))
+    edges = [edge for part in keys for edge in (part[0], part[-1])]
+    span = range(min(edges), max(edges) + 1)
+    return Call(_rows(queries), _rows(keys), query_ends, key_ends, segments[0].is_causal, span)
 
 
 def _rows(parts: tuple[range, ...]) -> Rows:
