@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from longshard.context_parallel import AsyncContextParallel, ContextParallel
+from longshard.context_parallel.masking import _attend_lower_right
 from longshard.dtensor import SequenceLayout, as_dtensor
 from tests.support.compare import assert_near
 from tests.support.events import recorded_events
@@ -253,3 +254,14 @@ def test_a_layout_in_a_container_and_a_missing_value_are_refused():
         styled(causal, mesh)(*local, extras={"layout": layout})
     with pytest.raises(ValueError, match="The call has no value"):
         ContextParallel().apply(Wrapped(causal), mesh)(*local[:2])
+
+
+def test_the_causal_mask_for_cuda_takes_no_memory_for_each_query_and_key():
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+    query, key = torch.randn(1, 2, 30, 8), torch.randn(1, 2, 70, 8)
+    mask = _attend_lower_right(lambda *arguments: arguments[3], query.as_subclass(OnCuda), key, key)
+    assert mask.untyped_storage().nbytes() <= 8
+    found = scaled_dot_product_attention(query, key, key, mask)
+    assert_near(found, scaled_dot_product_attention(query, key, key, torch.ones(30, 70).tril(40).bool()))

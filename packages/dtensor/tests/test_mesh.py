@@ -33,6 +33,12 @@ def test_joined_dimensions_make_their_group_once():
     assert join_dims(mesh).get_group() is join_dims(mesh).get_group()
 
 
+@on_ranks(2)
+def test_keys_do_not_queue_behind_parameters_when_cp_spans_all_ranks():
+    mesh = init_mesh(cp=2)
+    assert mesh["cp"].get_group() is not join_dims(mesh, "dp_shard", "cp").get_group()
+
+
 @on_ranks(1)
 def test_the_default_device_without_an_accelerator_is_the_cpu():
     assert get_device_handle() is torch.cpu

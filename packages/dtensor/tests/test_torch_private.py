@@ -19,6 +19,6 @@ def test_meshes_and_the_node_of_to_local():
     joined = torch_private.concatenate_meshes([mesh["cp"], mesh["tp"]])
     assert joined.mesh_dim_names == ("cp", "tp")
     assert torch_private.flatten_mesh(mesh, "all").mesh_dim_names == ("all",)
-    assert torch_private.unflatten_mesh(mesh["cp"], {"a": 1, "b": 1}).mesh_dim_names == ("a", "b")
+    assert torch_private.unflatten_mesh(mesh["cp"], {"a": 1, "b": 1}, {"b": "gloo"}).mesh_dim_names == ("a", "b")
     local = DTensor.from_local(torch.ones(2, requires_grad=True), mesh["cp"]).to_local()
     assert local.grad_fn.name() == torch_private.TO_LOCAL_NODE

@@ -8,6 +8,7 @@ from longshard.fully_shard import MixedPrecisionPolicy, clip_grad_norm_, local_p
 from longshard.kernels import grouped_matmul
 from longshard.train import parallelize, shard_batch, update_routing_bias
 from longshard.train.checkpoints import state
+from longshard.train.meshes import ParameterMeshes
 from longshard.train.parallel import upcast_matmuls
 from tests.support import npu_stand_in
 from tests.support.compare import assert_near, relative_error, whole
@@ -168,3 +169,9 @@ def test_an_ep_that_does_not_divide_is_refused():
     for experts, sizes, ep in ((3, {}, 2), (4, {}, 4), (4, {"dp_replicate": 2}, 2), (4, {}, 0)):
         with pytest.raises(ValueError, match="ep must divide"):
             parallelize(tiny_model(n_routed_experts=experts), init_mesh(**sizes), ep=ep)
+
+
+@on_ranks(2)
+def test_tokens_do_not_queue_behind_parameters_when_ep_spans_all_ranks():
+    meshes = ParameterMeshes.of(init_mesh(), ep=2)
+    assert meshes.ep.get_group() is not meshes.dense.get_group()

@@ -112,7 +112,10 @@ def _attend_lower_right(attend: Callable[..., Tensor], query: Tensor, key: Tenso
     if queries == keys:
         return attend(query, key, value, is_causal=True)
     if query.is_cuda:
-        return attend(query, key, value, causal_lower_right(queries, keys))
+        # torch takes the two lengths for the sizes of a tensor, and would ask the host for 8 bytes for each pair.
+        mask = causal_lower_right(1, 1)
+        mask.seq_len_q, mask.seq_len_kv = queries, keys
+        return attend(query, key, value, mask)
     # With the queries reversed, the mask depends on row + column only, so it is a view of one vector.
     diagonals = torch.cat([query.new_zeros(keys), query.new_full((queries - 1,), -torch.inf)])
     return attend(query.flip(-2), key, value, diagonals.as_strided((queries, keys), (1, 1))).flip(-2)

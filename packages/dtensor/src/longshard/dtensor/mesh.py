@@ -2,7 +2,7 @@
 
 import os
 from datetime import timedelta
-from typing import cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -60,7 +60,17 @@ def init_mesh(
         set_default_timeout(timeout)
     if not dist.is_initialized():
         _start_process_group(device_type, ranks, init_method, store, timeout)
-    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    shape, names = tuple(sizes.values()), tuple(sizes)
+    return init_device_mesh(device_type, shape, mesh_dim_names=names, backend_override=own_process_group("cp"))
+
+
+def own_process_group(dim: str) -> dict[str | int, Any]:
+    """Return the `backend_override` that gives this dimension of a mesh a process group of its own.
+
+    torch hands the default group to every dimension that spans all ranks. A group runs its collectives one after
+    another, so keys or tokens would queue behind the parameters that FSDP is fetching for the next layer.
+    """
+    return {dim: dist.get_backend()}
 
 
 def world_mesh() -> DeviceMesh:

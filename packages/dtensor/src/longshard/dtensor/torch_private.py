@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch._C import DisableTorchFunctionSubclass
@@ -40,9 +41,9 @@ def flatten_mesh(mesh: DeviceMesh, name: str) -> DeviceMesh:
     return mesh._flatten(name)
 
 
-def unflatten_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
-    """Split a 1-D mesh into dimensions of these names and sizes."""
-    return mesh._unflatten(0, tuple(sizes.values()), tuple(sizes))
+def unflatten_mesh(mesh: DeviceMesh, sizes: dict[str, int], backend_override: dict[Any, Any]) -> DeviceMesh:
+    """Split a 1-D mesh into dimensions of these names and sizes. The override is that of `init_device_mesh`."""
+    return mesh._unflatten(0, tuple(sizes.values()), tuple(sizes), backend_override)
 
 
 def set_default_timeout(timeout: timedelta) -> None:

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from longshard.dtensor import UserError, concatenate_meshes, join_dims, mesh_device
+from longshard.dtensor.mesh import own_process_group
 from longshard.dtensor.torch_private import unflatten_mesh
 
 
@@ -57,5 +58,5 @@ class ParameterMeshes(NamedTuple):
         dense = with_replicas(shard)
         if ep == 1:
             return cls(dense, None, dense)
-        split = unflatten_mesh(shard, {"expert_shard": shard.size() // ep, "ep": ep})
+        split = unflatten_mesh(shard, {"expert_shard": shard.size() // ep, "ep": ep}, own_process_group("ep"))
         return cls(dense, split["ep"], with_replicas(split["expert_shard"]))
