@@ -66,9 +66,9 @@ def sized_inputs(size, queries, keys, dtype, *, expanded=False, device="cpu"):
     } | ({"value": (keys, groups, size.value)} if expanded else {})
     spreads = dict.fromkeys(["query", "query_rope"], width**-0.5 / SCALE)
     spreads["weights"] = (size.index_heads * size.index_width) ** -0.5
-    generator = torch.Generator(device).manual_seed(0)
-    draw = partial(torch.randn, generator=generator, device=device)
-    return {name: (spreads.get(name, 1) * draw(shape)).to(dtype) for name, shape in shapes.items()}
+    generator = torch.Generator("cuda" if device == "cuda" else "cpu").manual_seed(0)
+    draw = partial(torch.randn, generator=generator, device=generator.device)
+    return {name: (spreads.get(name, 1) * draw(shape)).to(device, dtype) for name, shape in shapes.items()}
 
 
 def leaves(tensors, dtype=None):

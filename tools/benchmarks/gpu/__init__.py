@@ -1,66 +1,81 @@
-"""`tools/benchmark gpu`: the device tests, whole training steps and the kernels' rates, on one CUDA device."""
+"""`tools/benchmark gpu`: everything that needs a CUDA device. It imports no torch, so that it can fail at once."""
 
-import os
-import subprocess
-import sys
-import time
+import tempfile
 from enum import StrEnum
-from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-MODELS = ["glm", "deepseek", "qwen3"]
-_TESTS = ["packages/kernels/tests/test_triton.py", "packages/kernels/tests/test_choice.py", "tests/test_device.py"]
-_SECONDS = 240
-"""The limit for one process. A kernel that hangs then costs only its own results."""
+from .environment import problems
+from .report import Report
+from .tasks import Runner, Settings, Task
+
+MODELS = ["deepseek", "qwen3", "glm"]
+TRIALS = 12
+"""The most block sizes that the tuner tries for a kernel."""
 
 
 class Part(StrEnum):
+    """The parts in the order in which they run, which is the worst risk first."""
+
+    RACE = "race"
+    JOB = "job"
     TESTS = "tests"
-    STEPS = "steps"
     KERNELS = "kernels"
+    STEPS = "steps"
     TUNE = "tune"
+
+
+_NEEDS = {
+    Part.TESTS: ["pytest", "transformers"],
+    Part.STEPS: ["transformers"],
+    Part.JOB: ["longshard"],
+}
+"""The distributions that a part needs besides torch and Triton. `longshard` stands for all of its dependencies."""
 
 
 def gpu(
     parts: Annotated[list[Part] | None, typer.Argument(help="By default, all but tune.")] = None,
+    output: Annotated[Path, typer.Option(help="The folder for results.jsonl and a tuned table.")] = Path("runs/gpu"),
+    minutes: Annotated[float, typer.Option(help="Each part is stopped after this time.")] = 9,
     profile: Annotated[bool, typer.Option(help="List the kernels that the time goes to.")] = False,
+    rehearse: Annotated[bool, typer.Option(help="Run every part on the CPU, at a tiny size.")] = False,
 ) -> None:
-    """Run the device tests, time whole steps beside transformers, and time each kernel. Needs no network."""
-    if _finish(_start("-c", "import sys, torch; sys.exit(not torch.cuda.is_available())")):
-        raise typer.BadParameter("torch finds no CUDA device")
-    parts, began = parts or [Part.TESTS, Part.STEPS, Part.KERNELS], time.monotonic()
-    if Part.TUNE in parts and _start("-m", f"{__package__}.tune").wait():
-        sys.exit("The tuning has failed.")
-    timed = [part for part in parts if part in (Part.STEPS, Part.KERNELS)]
-    timings = [("-m", f"{__package__}.{part}", model, *["--profile"] * profile) for part in timed for model in MODELS]
-
-    # Compiling takes longer than measuring, so small runs of everything first fill Triton's cache side by side.
-    warm_ups = [_start(*timing, "--small", quiet=True) for timing in timings]
-    failed = ["tests"] if Part.TESTS in parts and _finish(_start(*_pytest())) else []
-    for warm_up in warm_ups:
-        _finish(warm_up)
-    failed += [" ".join(timing[1:]) for timing in timings if _finish(_start(*timing))]
-    print(f"\nFinished in {time.monotonic() - began:.0f} s.")
+    """Check and time longshard on one CUDA device. It needs no network, and installs nothing."""
+    chosen = [part for part in Part if (part in parts if parts else rehearse or part is not Part.TUNE)]
+    needed = ["torch", "triton", *(name for part in chosen for name in _NEEDS.get(part, []))]
+    if found := problems(needed, with_gpu=not rehearse):
+        raise SystemExit("\n".join(["This environment cannot run the benchmark:", *found]))
+    output.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for part in chosen:
+        with tempfile.TemporaryDirectory(prefix="longshard-gpu-") as scratch:
+            report = Report(output.resolve() / "results.jsonl", part, rehearse)
+            runner = Runner(Settings(report, Path(scratch), rehearse, profile), 60 * minutes)
+            groups = _tasks(part, rehearse)
+            for group in groups:
+                runner.run(group, is_last=group is groups[-1])
+            failed += runner.finish()
     if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
+        raise SystemExit(f"Failed: {', '.join(failed)}. The details are in {output / 'results.jsonl'}.")
 
 
-def _pytest() -> list[str]:
-    workers = ["--numprocesses", str(min(12, os.cpu_count() or 1)), "--dist", "worksteal"] if find_spec("xdist") else []
-    return ["-m", "pytest", "--quiet", "--tb=short", *workers, *_TESTS, "-k", "not compiles and not ascend"]
-
-
-def _start(*arguments: str, quiet: bool = False) -> subprocess.Popen[bytes]:
-    output = subprocess.DEVNULL if quiet else None
-    return subprocess.Popen([sys.executable, "-u", *arguments], stdout=output, stderr=output)
-
-
-def _finish(process: subprocess.Popen[bytes]) -> int:
-    try:
-        return process.wait(_SECONDS)
-    except subprocess.TimeoutExpired:
-        print(f"Stopped after {_SECONDS} s.", flush=True)
-        process.kill()
-        return process.wait()
+def _tasks(part: Part, rehearse: bool) -> list[list[Task]]:
+    """List a part's tasks, in groups that run at the same time."""
+    models = MODELS[:2] if rehearse else MODELS  # at a tiny size, GLM-5 is like DeepSeek-V3.2
+    match part:
+        case Part.RACE:
+            return [[Task(".race:repeat_backward")]]
+        case Part.JOB:
+            on_device = [[Task(f".job:{name}")] for name in ("convert", "train", "resume", "export", "evaluate")]
+            return [*on_device, [Task(".job:follow_the_cpu", on_device=False)]] if rehearse else on_device
+        case Part.TESTS:
+            return [[Task(".tests:run_tests", on_device=False)]]
+        case Part.KERNELS:
+            return [[Task(".kernels:time_operators", (model,))] for model in models]
+        case Part.STEPS:
+            return [[Task(".steps:time_steps", (model,))] for model in models]
+        case Part.TUNE:
+            trials = list(range(2 if rehearse else TRIALS))
+            return [[Task(".tune:check", (trial,)) for trial in trials], [Task(".tune:time_trials", (trials,))]]

@@ -4,4 +4,5 @@ import typer
 
 from . import gpu
 
-typer.run(gpu)
+if __name__ == "__main__":  # a task's process imports this module too
+    typer.run(gpu)

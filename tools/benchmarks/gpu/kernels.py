@@ -1,158 +1,114 @@
-"""Each operator's time and rate in bf16, through the public functions, at one model's sizes."""
+"""Each operator's time and rate at one model's widths, beside FlashMLA and torch's own attention."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
-from typing import NamedTuple
 
 import torch
-import typer
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from longshard import kernels
-from tests.support.dsa_inputs import SCALE, SIZES, Size, leaves, sized_inputs
+from tests.support.dsa_inputs import SCALE
 
-from .timing import matmul_tflops, print_profile, seconds
+from . import cases
+from .cases import TOLERANCE, Case, Operands, Work, gradients, size_of
+from .tasks import Settings
+from .timing import matmul_tflops, record_profile, seconds
 
-
-class Case(NamedTuple):
-    name: str
-    operations: float
-    """The usual count, in which backward has five matmuls, however many the kernels run."""
-    work: Callable[[], object]
+Contender = tuple[Case, str, Callable[[], Work]]
+"""A case, the name of what runs it, and a function that prepares that."""
 
 
-def main(model: str, small: bool = False, profile: bool = False) -> None:
-    """With `profile`, also print which kernels each case spends its time in."""
-    size, queries = SIZES[model], 4096 if small else 8192
-    print(f"\n{model} on {torch.cuda.get_device_name()}, whose matmul reaches {matmul_tflops():.0f} TFLOPS")
-    print(f"{f'The last {queries:,} queries of':44}{'keys':>10}{'ms':>9}{'TFLOPS':>8}")
-    own = cases(size, queries, [queries] if small else [queries, 2**17, 2**20])
-    baselines = ((queries, case) for case in _baselines(size, queries)) if size.key_heads else ()
-    for keys, case in chain(own, baselines):
-        took = seconds(case.work)
-        print(f"{case.name:44}{keys:10,}{1000 * took:9.2f}{case.operations / took / 1e12:8.0f}")
-        if profile:
-            print_profile(case.work)
+def time_operators(settings: Settings, model: str) -> None:
+    size, limit = size_of(model, tiny=settings.is_rehearsal), matmul_tflops(settings)
+    queries, long, longest = (2, 4, 6) if settings.is_rehearsal else (8192, 2**17, 2**20)
+    sdpa = [SDPBackend.MATH] if settings.is_rehearsal else [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    documents = [3] if settings.is_rehearsal else [4096, 8192, 16384]
+    groups = [
+        (_sparse, long, {}),
+        (partial(_dense, sdpa), queries, {"expanded": True}),
+        (_selection, long, {}),
+        (_sparse, long, {"similar": True}),
+        *((_documents, tokens, {"queries": tokens}) for tokens in documents),
+        (_selection, longest, {}),
+    ]
+    for contenders, keys, changes in groups:
+        label = f"{model}, {keys:,} keys{', similar queries' if 'similar' in changes else ''}"
+        with settings.report.attempt(label):
+            for case, backend, prepare in contenders(Operands(size, **{"queries": queries, "keys": keys} | changes)):
+                with settings.report.attempt(name := f"{label}, {case.name}, {backend}"):
+                    _time(name, case, prepare, limit, settings)
 
 
-def cases(size: Size, queries: int, lengths: list[int]) -> Iterator[tuple[int, Case]]:
-    """The operators on the last `queries` tokens of a document of each length."""
-    for keys in lengths:
-        found = _sparse_cases(size, queries, keys, similar=False)
-        yield from ((keys, case) for case in found)
-        if keys == 2**17:
-            yield from ((keys, case) for case in _sparse_cases(size, queries, keys, similar=True))
-    yield from ((queries, case) for case in _dense_cases(size, queries))
-    for tokens in (queries // 2, queries, 2 * queries):
-        yield from ((tokens, case) for case in _document_cases(size, tokens))
-
-
-def _sparse_cases(size: Size, queries: int, keys: int, *, similar: bool) -> Iterator[Case]:
-    """With `similar`, neighbouring queries select mostly the same keys, as in a trained model."""
-    x, ranges = _inputs(size, queries, keys, expanded=False)
-    if similar:
-        for name in ("query_index", "weights"):
-            x[name].data = 0.97 * x[name][::64].repeat_interleave(64, 0) + 0.25 * x[name]
-    attention, rope, index = _operands(x)
-    options = {"key_ranges": ranges, "backend": "triton"}
-    select = partial(kernels.lightning_indexer, *index, topk=size.topk, **options)
-    indices, options = select(), {"backend": "triton"}  # without key ranges, attention always gathers
-    attend = partial(kernels.sparse_attention, *attention, indices, *rope, scale=SCALE, **options)
-    output, *stats = attend()
-    loss = partial(kernels.sparse_indexer_loss, *attention[:2], *index, indices, *stats, *rope, scale=SCALE, **options)
-
-    shared = float(torch.isin(indices[-1], indices[-2]).float().mean())
-    pairs, (score, logit, weighted_sum) = int((indices >= 0).sum()), _operations(x)
-    if not similar:
-        yield Case("index scores and top-k", int(ranges.diff().sum()) * score, select)
-    if keys > 2**17:  # attention's time no longer changes
+def _time(name: str, case: Case, prepare: Callable[[], Work], limit: float, settings: Settings) -> None:
+    try:
+        work = prepare()
+    except _UnavailableError as error:
+        settings.report.add(name, unavailable=str(error)[:200])
         return
-    note = f", {shared:.0%} shared keys"
-    yield Case("sparse forward" + note, pairs * (logit + weighted_sum), attend)
-    yield Case("with the target" + note, pairs * (logit + weighted_sum), partial(attend, return_target=True))
-    yield Case("sparse backward" + note, pairs * (3 * logit + 2 * weighted_sum), _backward(output, [*attention, *rope]))
-    yield Case("sparse loss" + note, pairs * (logit + 3 * score), loss)
+    error, took = case.error(work()), seconds(work, settings)
+    rate = case.operations / took / 1e12
+    settings.report.compare(name, error, TOLERANCE, ms=1000 * took, tflops=rate, of_matmul=rate / limit)
+    record_profile(name, work, settings)
 
 
-def _dense_cases(size: Size, tokens: int) -> Iterator[Case]:
-    x, ranges = _inputs(size, tokens, tokens, expanded=True)
-    attention, rope, index = _operands(x)
-    options = {"key_ranges": ranges, "backend": "triton"}
-    attend = partial(kernels.dense_attention, *attention, *rope, scale=SCALE, **options)
-    index_stats = partial(kernels.indexer_softmax_stats, *index, **options)
-    output, *stats = attend()
-    loss = partial(kernels.dense_indexer_loss, *attention[:2], *index, *stats, *index_stats(), SCALE, *rope, **options)
-
-    pairs, (score, logit, weighted_sum) = int(ranges.diff().sum()), _operations(x)
-    yield Case("index scores and statistics", pairs * score, index_stats)
-    yield Case("dense forward", pairs * (logit + weighted_sum), attend)
-    yield Case("dense backward", pairs * (3 * logit + 2 * weighted_sum), _backward(output, [*attention, *rope]))
-    yield Case("dense loss", pairs * (logit + 3 * score), loss)
+class _UnavailableError(Exception):
+    """Another library is missing, or has no kernel for these widths. That is no failure of longshard."""
 
 
-def _document_cases(size: Size, tokens: int) -> Iterator[Case]:
-    """Sparse attention on a whole document, as training calls it: with short rows under a mask, and all gathered."""
-    x, ranges = _inputs(size, tokens, tokens, expanded=False)
-    (query, key, value), rope, index = _operands(x)
-    indices = kernels.lightning_indexer(*index, topk=size.topk, key_ranges=ranges, backend="triton")
-    inputs, attend = [query, key, value], kernels.sparse_attention
-    if size.latent:
-        shapes = (
-            (tokens, size.heads, size.nope),
-            (size.latent, size.heads, size.nope),
-            (size.latent, size.heads, size.value),
-        )
-        query, *expansions = ((query.new_empty(shape).normal_() / 16).requires_grad_() for shape in shapes)
-        inputs, attend = [query, key, *expansions], kernels.latent_attention
-    options = dict(zip(["query_rope", "key_rope"], rope, strict=False)) | {"topk_indices": indices, "scale": SCALE}
-
-    def step(key_ranges: Tensor | None) -> None:
-        output = attend(*inputs, **options, key_ranges=key_ranges, return_target=True, backend="triton")[0]
-        torch.autograd.grad(output, [*inputs, *rope], output)
-
-    _, logit, weighted_sum = _operations(x)
-    operations = int((indices >= 0).sum()) * (4 * logit + 3 * weighted_sum)
-    yield Case("a whole document, masked where that pays", operations, partial(step, ranges))
-    yield Case("a whole document, gathered", operations, partial(step, None))
+def _ours(case: Case) -> Iterator[Contender]:
+    return ((case, backend, partial(case.prepare, backend)) for backend in case.backends)
 
 
-def _baselines(size: Size, tokens: int) -> Iterator[Case]:
-    """Yield torch's own fused kernels, on the same causal grouped-query attention."""
-    x, ranges = _inputs(size, tokens, tokens, expanded=True)
-    tensors = [tensor.detach()[None].transpose(1, 2).requires_grad_() for tensor in _operands(x)[0]]
-    forward = int(ranges.diff().sum()) * sum(_operations(x)[1:])
-    for name, backend in (("FlashAttention-2", SDPBackend.FLASH_ATTENTION), ("cuDNN", SDPBackend.CUDNN_ATTENTION)):
-        attend = partial(scaled_dot_product_attention, *tensors, is_causal=True, enable_gqa=True)
+def _selection(x: Operands) -> Iterator[Contender]:
+    return _ours(cases.selection(x))
+
+
+def _documents(x: Operands) -> Iterator[Contender]:
+    return (contender for case in cases.documents(x) for contender in _ours(case))
+
+
+def _sparse(x: Operands) -> Iterator[Contender]:
+    for case in cases.sparse(x):
+        yield from _ours(case)
+        if case.name == "sparse forward" and x.size.latent:
+            yield case, "FlashMLA", partial(_flash_mla, x)
+
+
+def _dense(sdpa: list[SDPBackend], x: Operands) -> Iterator[Contender]:
+    for case in cases.dense(x):
+        yield from _ours(case)
+        if case.name in ("dense forward", "dense backward"):
+            for backend in sdpa:
+                yield case, f"torch's {backend.name}", partial(_sdpa, x, backend, case.name == "dense backward")
+
+
+def _flash_mla(x: Operands) -> Work:
+    try:
+        from flash_mla import flash_mla_sparse_fwd
+    except (ImportError, OSError) as error:
+        raise _UnavailableError(error) from error
+    query, kv = (torch.cat(pair, 2).detach() for pair in zip(x.attention, x.rope, strict=False))
+    # Only its earlier kernels take a rope part.
+    return lambda: flash_mla_sparse_fwd(query, kv, x.indices, SCALE, x.size.latent, use_legacy=True)[:1]
+
+
+def _sdpa(x: Operands, backend: SDPBackend, is_backward: bool) -> Work:
+    """Joining the rope parts is not timed, but splitting their gradients is."""
+    query, key, value = x.attention
+    if x.rope:
+        query, key = (torch.cat(pair, 2) for pair in zip((query, key), x.rope, strict=True))
+    if backend == SDPBackend.FLASH_ATTENTION:  # it takes one width for all
+        value = pad(value, (0, query.shape[2] - value.shape[2]))
+    tensors = [tensor[None].transpose(1, 2) for tensor in (query, key, value)]
+
+    def attend() -> list[Tensor]:
         with sdpa_kernel(backend):
-            yield Case(f"{name} forward", forward, attend)
-            yield Case(f"{name} backward", 2.5 * forward, _backward(attend(), tensors))
+            output = scaled_dot_product_attention(*tensors, is_causal=True, scale=SCALE, enable_gqa=True)
+        return [output[0].transpose(0, 1)[..., : x.attention[2].shape[2]]]
 
-
-def _inputs(size: Size, queries: int, keys: int, *, expanded: bool) -> tuple[dict[str, Tensor], Tensor]:
-    x = sized_inputs(size, queries, keys, torch.bfloat16, expanded=expanded, device="cuda")
-    ends = torch.arange(keys - queries, keys) + 1
-    return leaves(x | {"weights": x["weights"].float()}), torch.stack([torch.zeros_like(ends), ends], 1)
-
-
-def _operands(x: dict[str, Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-    """Return the operators' arguments in three lists: query, key and value; the rope parts, if any; the indexer's."""
-    rope = [x["query_rope"], x["key_rope"]] if x["key_rope"].numel() else []
-    return [x["query"], x["key"], x.get("value", x["key"])], rope, [x["query_index"], x["key_index"], x["weights"]]
-
-
-def _operations(x: dict[str, Tensor]) -> tuple[int, int, int]:
-    """Count the operations for one query and one key: of the index score, the logits, and the weighted values."""
-    heads, value = x["query"].shape[1], x.get("value", x["key"]).shape[2]
-    logits = x["query"][0].numel() + x["query_rope"][0].numel()
-    return 2 * x["query_index"][0].numel(), 2 * logits, 2 * heads * value
-
-
-def _backward(output: Tensor, inputs: list[Tensor]) -> Callable[[], object]:
-    return partial(torch.autograd.grad, output, list(set(inputs)), torch.randn_like(output), retain_graph=True)
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    try:
+        (output,) = attend()
+    except RuntimeError as error:
+        raise _UnavailableError(error) from error
+    return gradients(output, x.attention + x.rope) if is_backward else attend

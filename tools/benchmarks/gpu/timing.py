@@ -1,38 +1,62 @@
-"""Time work on a CUDA device."""
+"""Time work on the accelerator."""
 
 import statistics
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 
 import torch
 
+from longshard.dtensor import get_device_handle
+from longshard.dtensor.devices import default_device_type
 
-def seconds(work: Callable[[], object], *, at_least: float = 0.1) -> float:
-    """The median of three or more calls that last `at_least` seconds together, after one call that warms up."""
-    work()
+from .tasks import Settings
+
+
+def seconds(work: Callable[[], object], settings: Settings) -> float:
+    """The median of three or more calls that last a tenth of a second together. The caller has warmed the work up."""
+    calls, duration = (1, 0) if settings.is_rehearsal else (3, 0.1)
     began, spans = time.monotonic(), []
-    while len(spans) < 3 or time.monotonic() - began < at_least:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
+    while len(spans) < calls or time.monotonic() - began < duration:
+        start = event()
         work()
-        end.record()
-        end.synchronize()
+        (end := event()).synchronize()
         spans.append(start.elapsed_time(end) / 1000)
     return statistics.median(spans)
 
 
-def matmul_tflops() -> float:
-    """The device's practical limit: a bf16 matmul of 8,192 cubed, on random values."""
-    square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-    return 2 * len(square) ** 3 / seconds(lambda: square @ square) / 1e12
+def event() -> torch.cuda.Event:
+    """Mark the present point of the device's work."""
+    marker = get_device_handle().Event(enable_timing=True)
+    marker.record()
+    return marker
 
 
-def print_profile(work: Callable[[], object]) -> None:
-    """The kernels that take over 1% of the device's time."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+def matmul_tflops(settings: Settings) -> float:
+    """Measure and record the device's practical limit: a bf16 matmul of 8,192 cubed, on random values."""
+    size = 32 if settings.is_rehearsal else 8192
+    square = torch.randn(size, size, device=default_device_type(), dtype=torch.bfloat16)
+    column = square[:, :1].float()
+    expected = square.float() @ column
+    error = float(((square @ square)[:, :1] - expected).norm() / expected.norm())
+    rate = 2 * size**3 / seconds(lambda: square @ square, settings) / 1e12
+    software = {
+        "device": get_device_handle().get_device_name(),
+        "torch": torch.__version__,
+        "triton": version("triton"),
+    }
+    settings.report.compare("matmul", error, 1e-2, tflops=rate, **software)
+    return rate
+
+
+def record_profile(name: str, work: Callable[[], object], settings: Settings) -> None:
+    """With `--profile`, record the kernels that take over 1% of the device's time."""
+    if not settings.profile:
+        return
+    activity = torch.profiler.ProfilerActivity.CPU if settings.is_rehearsal else torch.profiler.ProfilerActivity.CUDA
+    with torch.profiler.profile(activities=[activity]) as profile:
         work()
-        torch.cuda.synchronize()
-    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
-    least = sum(event.device_time_total for event in events) / 100
-    for event in (event for event in events if event.device_time_total > least):
-        print(f"{event.device_time_total / 1000:12.2f} ms{event.count:6} x {event.key[:110]}")
+        get_device_handle().synchronize()
+    times = {f"{each.count} x {each.key[:60]}": each.device_time_total / 1000 for each in profile.key_averages()}
+    slowest = sorted((key for key in times if times[key] > sum(times.values()) / 100), key=times.get, reverse=True)
+    settings.report.add(f"profile of {name}", ms={key: round(times[key], 2) for key in slowest})
