@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from longshard.cli import app
+from longshard.cli.eval.json_file import write_results
 from longshard.dtensor import init_mesh
 from longshard.models import from_pretrained, spec_of
 from longshard.train import export_pretrained, indexer_recall, load_pretrained, parallelize, shard_batch
@@ -130,7 +132,9 @@ def test_a_sample_of_the_sequences_can_be_evaluated_without_recall(inputs, tmp_p
     [
         ("dense", ("--stage", "frozen"), "longshard convert --model"),
         ("sparse", ("--json", "missing/result.json"), "a folder that exists"),
-        ("sparse", ("--json", "held.jsonl"), "part of --data"),
+        ("sparse", ("--json", "held.jsonl"), "not an earlier result"),
+        ("sparse", ("--json", "sparse/config.json"), "not an earlier result"),
+        ("sparse", ("--json", "sparse/model.safetensors"), "not an earlier result"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(inputs, monkeypatch, model, flags, message):
@@ -138,3 +142,30 @@ def test_a_mistake_is_refused_before_any_work(inputs, monkeypatch, model, flags,
     result = invoke(inputs, model, *flags)
     assert result.exit_code == 1
     assert message in result.output
+
+
+RESULTS = {"lm_loss": 1.0, "loss_by_position": []}
+
+
+def test_an_earlier_result_is_replaced_through_its_link_and_stays_private(tmp_path):
+    (file := tmp_path / "result.json").touch(0o600)
+    (link := tmp_path / "link.json").symlink_to(file)
+    for loss in (2.0, 3.0):
+        write_results(link, RESULTS | {"lm_loss": loss})
+    assert (json.loads(file.read_text())["lm_loss"], file.stat().st_mode & 0o777, link.is_symlink()) == (3, 0o600, True)
+
+
+def test_a_pipe_and_the_commands_own_output_are_written_to_and_not_replaced(tmp_path, capfd):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        write_results(pipe, RESULTS)
+        assert (json.load(reader), pipe.is_fifo()) == (RESULTS, True)
+    os.write(1, b"The table.\n")  # into a regular file, as with a shell's `>`
+    write_results(Path("/dev/stdout"), RESULTS)
+    assert capfd.readouterr().out == f"The table.\n{json.dumps(RESULTS, indent=2)}\n"
+
+
+def test_a_file_that_appears_during_the_evaluation_is_not_replaced(tmp_path):
+    (file := tmp_path / "metrics.jsonl").write_text('{"lm_loss": 1.0}\n')
+    with pytest.raises(ValueError, match="not an earlier result"):
+        write_results(file, RESULTS)

@@ -160,20 +160,20 @@ def test_every_process_group_gets_the_timeout(tmp_path):
 def test_what_is_not_finite_is_never_saved(tmp_path, text, where):
     """On one rank only, in step 3."""
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE="2")
-    clip, calls = trainer.clip_grad_norm_, []
+    clip, calls = trainer.clip_gradients, []
 
-    def spoiling_clip(parameters, limit):
-        calls.append(parameters := list(parameters))
+    def spoiling_clip(model, limit):
+        calls.append(parameters := list(model.parameters()))
         spoiled = parameters[0].grad.to_local()[: (len(calls), dist.get_rank()) == (3, 1)]
         if where == "gradient":
             spoiled.fill_(torch.nan)
-        norm = clip(parameters, limit)
+        norm = clip(model, limit)
         spoiled.fill_(torch.nan)
         return norm
 
     flags = {"data": text, "cp": 2, "seq_len": 20, "steps": 5, "save_every": 1, "recall": False}
     with (
-        mock.patch.object(trainer, "clip_grad_norm_", spoiling_clip),
+        mock.patch.object(trainer, "clip_gradients", spoiling_clip),
         mock.patch("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache"),
     ):
         result = CliRunner().invoke(app, command_line(tmp_path / "run", **flags))

@@ -1,19 +1,27 @@
 """A folder that holds a run meets other data, more steps, damage, a full disk or a second command."""
 
+import errno
 import json
+import logging
 import shutil
 from unittest import mock
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from longshard.cli import app
 from longshard.cli.train.output import Output
 from longshard.cli.train.trainer import Trainer
 from longshard.data import byte_tokenizer
+from longshard.models import convert
+from longshard.train.checkpoints.store import Store
 from tests.support.command import read_metrics, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.hf_models import tiny_dense_model
+from tests.support.hub import Hub
 from tests.support.ranks import on_ranks
 
 
@@ -161,3 +169,118 @@ def test_only_chats_add_the_end_of_turn_to_the_stop_tokens(tmp_path):
     for folder, stops in [("text/model", 2), ("run/model", [2, 257]), ("run/adapter", [2, 257])]:
         assert json.loads((tmp_path / folder / "generation_config.json").read_text())["eos_token_id"] == stops
         assert (tmp_path / folder / "tokenizer.json").read_bytes() == (tmp_path / "start/tokenizer.json").read_bytes()
+
+
+def weights_of(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*.safetensors")}
+
+
+@pytest.mark.parametrize(
+    ("lost", "more"),
+    [(["checkpoints", "generation_config.json"], {}), (["step-*5"], {"steps": 7}), (["checkpoints"], {"steps": 7})],
+    ids=["a small file and all checkpoints", "the last checkpoint", "all checkpoints"],
+)
+@on_ranks(1)
+def test_weights_are_never_replaced_by_a_run_that_does_not_descend_from_them(tmp_path, history, lost, more):
+    runs = Runs(tmp_path)
+    shutil.copytree(history / "new", runs.output, ignore=shutil.ignore_patterns(*lost))
+    weights, metrics = weights_of(runs.output), read_metrics(runs.output, "step")
+    assert "holds the only weights of step 5" in runs.refusal(data=runs.new, **NEW_DATA | more)
+    assert (weights_of(runs.output), read_metrics(runs.output, "step")) == (weights, metrics)
+    (runs.output / "model").rename(tmp_path / "kept")  # as the message advises
+    runs.train(data=runs.new, **NEW_DATA | more)
+
+
+@on_ranks(1)
+def test_a_run_whose_last_checkpoint_fails_exports_and_ends_with_an_error(tmp_path):
+    runs, publish = Runs(tmp_path), Store.publish
+
+    def fill_the_disk_at_the_end(store, step, *rest):
+        if step == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        publish(store, step, *rest)
+
+    with mock.patch.object(Store, "publish", fill_the_disk_at_the_end):
+        assert "the last step has no checkpoint" in runs.refusal(save_every=1)
+    assert "This run is finished" in runs.train(save_every=1)
+    assert "its newest checkpoint is of step 1" in runs.refusal(save_every=1, steps=3)
+
+
+@on_ranks(1)
+def test_a_run_says_when_a_kernel_compiles(tmp_path):
+    step = Trainer.step
+
+    def compile_first(*arguments):
+        logging.getLogger("longshard.kernels.compiling").info("Compiling, please wait.")
+        return step(*arguments)
+
+    with mock.patch.object(Trainer, "step", compile_first):
+        assert "Compiling, please wait." in Runs(tmp_path).train(steps=1)
+
+
+@on_ranks(1)
+def test_added_indexers_have_a_norm_of_their_own_in_stage_sparse(tmp_path):
+    runs = Runs(tmp_path)
+    convert(tmp_path / "start", tmp_path / "sparse", topk=4)
+    runs.train(model=tmp_path / "sparse", stage="sparse", dense_steps=1, recall=False)
+    warm_up, sparse = map(json.loads, (runs.output / "metrics.jsonl").read_text().splitlines())
+    assert "indexer_grad_norm" not in warm_up
+    assert 0 < sparse["indexer_grad_norm"] != sparse["grad_norm"]
+
+
+@pytest.mark.parametrize("flags", [{}, {"lora_rank": 2}], ids=["whole", "lora"])
+@on_ranks(1)
+def test_a_run_keeps_its_commit_of_a_hub_model(tmp_path, flags):
+    runs, hub = Runs(tmp_path), Hub(tmp_path / "hub")
+    first = hub.push("acme/tiny", tmp_path / "start")
+    runs.train("unbroken", steps=3, schedule="constant", **flags)
+    runs.train(model="acme/tiny", schedule="constant", **flags)
+    tiny_dense_model("llama", vocab_size=300, num_hidden_layers=2).save_pretrained(tmp_path / "other")
+    hub.push("acme/tiny", tmp_path / "other")
+    runs.train(model="acme/tiny", steps=3, schedule="constant", **flags)
+    assert read_metrics(runs.output, "lm_loss") == read_metrics(tmp_path / "unbroken", "lm_loss")
+    assert not app(["export", "--run", str(runs.output), "--output", str(tmp_path / "again")], standalone_mode=False)
+    for folder in (runs.output / ("adapter" if flags else "model"), tmp_path / "again"):
+        assert (folder / "tokenizer.json").read_bytes() == (tmp_path / "start/tokenizer.json").read_bytes()
+        if flags:
+            config = json.loads((folder / "adapter_config.json").read_text())
+            assert (config["base_model_name_or_path"], config["revision"]) == ("acme/tiny", first)
+        else:
+            assert json.loads((folder / "config.json").read_text())["vocab_size"] == 260
+
+
+def chats_on_a_base_model(runs, tied):
+    """Give the model an end of turn whose rows are those of the unused tokens, and return flags that train on chats."""
+    model = tiny_dense_model("llama", vocab_size=260, num_hidden_layers=1, tie_word_embeddings=tied)
+    for module in (model.model.embed_tokens, model.lm_head):
+        module.weight.data[257:] = module.weight.data[:256].mean(0)
+    model.save_pretrained(runs.folder / "start")
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+    return {"data": write_rows(runs.folder / "chats.jsonl", [{"messages": turns}]), "lora_rank": 2, "base_lr": 0.05}
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@on_ranks(1)
+def test_lora_teaches_a_base_model_its_untrained_end_of_turn(tmp_path, tied):
+    runs = Runs(tmp_path)
+    flags = chats_on_a_base_model(runs, tied) | {"merge": True, "schedule": "constant"}
+    assert "<end>: untrained in this model" in runs.train(steps=20, **flags)
+    runs.train(steps=30, **flags)
+    assert not app(
+        ["export", "--run", str(runs.output), "--output", str(tmp_path / "again"), "--merge"], standalone_mode=False
+    )
+    ids = AutoTokenizer.from_pretrained(tmp_path / "start")("?<end>!", return_tensors="pt").input_ids
+    base, merged, again = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("start", "run/model", "again")
+    )
+    for model in (merged, again, PeftModel.from_pretrained(base, runs.output / "adapter")):
+        assert model(ids).logits[0, -1].softmax(0)[257] > 0.5
+        torch.testing.assert_close(model(ids).logits, merged(ids).logits, rtol=0, atol=1e-4)
+
+
+@on_ranks(1)
+def test_chats_that_an_adapter_cannot_learn_are_refused_as_new_data(tmp_path):
+    runs = Runs(tmp_path)
+    flags = chats_on_a_base_model(runs, tied=False)
+    assert "untrained" not in runs.train(**flags | {"data": runs.old})
+    assert "The new chats need <end>" in runs.refusal(**flags, steps=3, new_data=True)

@@ -121,10 +121,10 @@ def use_threads_and_note_each_reading(file):
     torch.ones(2**20).exp()  # this starts OpenMP's threads, which a fork does not inherit
     read = Inputs.read
 
-    def noted(options):
+    def noted(*arguments):
         with file.open("a") as notes:
             print(os.getpid(), file=notes)
-        return read(options)
+        return read(*arguments)
 
     Inputs.read = noted
 

@@ -7,8 +7,9 @@ import transformers
 
 from longshard.dtensor import init_mesh
 from longshard.integrations.transformers import StageCallback
-from longshard.train import load_pretrained, shard_microbatches
+from longshard.train import load_pretrained, parallelize, shard_microbatches
 from tests.support.compare import assert_near, whole
+from tests.support.hf_models import tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.trainers import launched, make_trainer, rows_for, run, run_ours, save_model, tokenizer
 
@@ -111,3 +112,19 @@ def test_early_stopping_and_the_best_model_wait_for_the_end_of_the_warm_up(tmp_p
     )
     trainer.train()
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-4")
+
+
+@on_ranks(2)
+def test_added_indexers_are_clipped_and_logged_apart(tmp_path):
+    def step(max_grad_norm):
+        with launched():
+            model = parallelize(tiny_model("llama"), init_mesh(cp=2), stage="sparse")
+            found = run(make_trainer("Trainer", model, tmp_path, max_steps=1, max_grad_norm=max_grad_norm))
+        parts = ([g.flatten() for name, g in found.gradients.items() if ("indexer" in name) == side] for side in (0, 1))
+        return [found.logs[0]["grad_norm"], found.logs[0]["indexer_grad_norm"]], [
+            float(torch.cat(p).norm()) for p in parts
+        ]
+
+    (logged, norms), (logged_with_clip, clipped) = step(0), step(0.01)
+    assert logged == logged_with_clip == pytest.approx(norms, rel=1e-4)
+    assert clipped == pytest.approx([0.01, 0.01], rel=1e-3)

@@ -78,3 +78,26 @@ def test_the_reference_keeps_the_first_weights_of_added_indexers(tmp_path):
         trainer.train()
     assert not any(torch.equal(whole(model.get_parameter(name)), weight) for name, weight in before.items())
     assert_near(torch.stack(trainer.compute_ref_log_probs(trainer.ref_model, batch)), expected, 1e-6)
+
+
+@on_ranks(2)
+def test_peft_config_without_targets_takes_those_of_the_parent_and_may_train_tokens(tmp_path):
+    folder, config = save_model(tmp_path, "llama"), peft.LoraConfig(r=4, trainable_token_indices=[2, 4])
+    with launched():
+        model = load_pretrained(folder, init_mesh(cp=2), stage="base")
+        trainer = make_trainer("SFTTrainer", model, tmp_path, given={"peft_config": config})
+        trainer.save_model(tmp_path / "start")
+        found = run(trainer)
+    assert config.target_modules is None
+    theirs = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config).get_base_model()
+    assert {name for name in found.gradients if "lora_A" in name} == {
+        name for name in theirs.state_dict() if "lora_A" in name
+    }
+
+    def parent():
+        return run(
+            make_trainer("SFTTrainer", with_saved_adapter(folder, tmp_path / "start"), tmp_path, classes=PARENTS)
+        )
+
+    for ours, expected in zip(found.logs[:2], on_one_process(parent).logs, strict=False):
+        assert [ours["loss"], ours["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=2e-4)

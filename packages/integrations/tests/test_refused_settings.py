@@ -105,3 +105,14 @@ def test_the_methods_that_we_override_still_exist(ours, parent):
     overridden = [name for name, member in members.items() if getattr(member, "__override__", False)]
     assert overridden
     assert [name for name in overridden if not hasattr(parent, name)] == []
+
+
+@pytest.mark.parametrize("parent", ["GRPOTrainer", "RLOOTrainer", "RewardTrainer", "DPOTrainer", "Seq2SeqTrainer"])
+def test_a_parent_that_was_never_compared_with_the_mixin_is_refused(parent):
+    """TRL's DPO needs more than the mixin, namely longshard's own class."""
+
+    class UsersSubclass(getattr(transformers if parent == "Seq2SeqTrainer" else trl, parent)):
+        pass
+
+    with pytest.raises(ValueError, match=f"'s {parent} does not work"):
+        type("Mixed", (mixin.ParallelTrainerMixin, UsersSubclass), {})(model=None)

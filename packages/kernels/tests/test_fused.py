@@ -338,6 +338,14 @@ def test_a_kernel_runs_when_its_cache_fails(fault, monkeypatch, tmp_path):
     assert compiling.entry_point(kernel(), 2)(2)
 
 
+def test_a_kernel_says_when_it_is_compiled_and_not_when_it_is_cached(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    with caplog.at_level("INFO", "longshard.kernels.compiling"):
+        for _ in range(2):
+            compiling.entry_point(compiling.kernel(lambda number: number > 1), 2)
+    assert [message.split(" for ")[0] for message in caplog.messages] == ["Compiling a kernel"]
+
+
 AT_EXIT = """
 import atexit, torch
 from longshard import kernels

@@ -174,7 +174,11 @@ def test_what_is_refused_leaves_the_model_as_it_was():
     mesh, model = init_mesh(), tiny_model()
     for message, config in [
         ("use_dora", LoraConfig(use_dora=True)),
-        ("modules_to_save", LoraConfig(modules_to_save=["norm"])),
+        ("modules_to_save names", LoraConfig(modules_to_save=["mlp.gate"])),
+        ("modules_to_save names", LoraConfig(modules_to_save=["shared_experts"])),
+        ("distinct ids below", LoraConfig(trainable_token_indices=[10**6])),
+        ("may name only", LoraConfig(trainable_token_indices={"o_proj": [1]})),
+        ("Choose one", LoraConfig(trainable_token_indices=[1], modules_to_save=["embed_tokens"])),
         ("init_lora_weights", LoraConfig(init_lora_weights="pissa")),
         ("cannot drop out", LoraConfig(lora_dropout=0.1)),
         ("wk cannot drop out", LoraConfig(lora_dropout=0.1, target_modules=["wk", "o_proj"])),

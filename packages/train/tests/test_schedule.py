@@ -42,6 +42,14 @@ def test_a_cosine_that_has_grown_warms_up_to_the_longer_curve(warmup):
     assert rates[10:] == rates_of(longer, 110)
 
 
+@pytest.mark.parametrize("reached", [0.3, 1.0], ids=["in its warm-up", "at its peak"])
+def test_a_cosine_does_not_drop_into_the_longer_schedules_warmup(reached):
+    longer = Phase("sparse", range(1, 2001), peak_rate=1.0, warmup=0.1)
+    rates = rates_of(replace(longer, grown=Growth(9, reached)), 9)
+    assert rates[:192] == sorted(rates[:192])
+    assert (rates[0], rates[191:]) == (reached, rates_of(longer, 200))
+
+
 def test_a_stable_rate_does_not_drop_into_the_longer_schedules_warmup():
     rates = rates_of(stable(1000, grown=Growth(50, 1.0)), 51)
     assert rates == [1.0] * 750 + rates_of(stable(1000), 801)

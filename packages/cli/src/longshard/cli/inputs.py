@@ -1,6 +1,6 @@
 """Read and check a command's model, tokenizer and data, before any rank waits for another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +10,7 @@ from longshard.data import Corpus, Sources, naming
 from longshard.data.tokenizing import check_extends, read_tokenizer, template_variables
 from longshard.dtensor import UserError
 from longshard.models import Sizes, build_on_meta, read_config, require_indexers, spec_of
+from longshard.models.hub import find_snapshot
 from longshard.models.preset import preset_config
 from longshard.models.weight_files import WeightFiles
 from longshard.models.yarn import extend_context
@@ -31,6 +32,10 @@ class ModelInputs(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     weights: WeightFiles | None
     """`None` for the preset, which has no stored weights."""
+    snapshot: Path | None
+    """The folder in the hub's cache that the model is read from, or `None` for a local model."""
+    revisions: dict[str, str]
+    """The commits of the model and of the tokenizer, by their names, as far as they come from the hub."""
 
     @property
     def sizes(self) -> Sizes:
@@ -59,18 +64,25 @@ def read_model(
     stages: Sequence[Stage],
     *,
     context: int | None = None,
+    revisions: Mapping[str, str] | None = None,
 ) -> ModelInputs:
     """Read what the flags of these names point to. Of the weights, only the headers are read.
+
+    A name on the hub stands for its commit in `revisions`, or else for the newest.
 
     Raises:
         UserError: If something cannot be read, or the model cannot run at this length, `ep` or in one of the stages.
     """
+    names = [name for name in (model, tokenizer) if name and name not in (PRESET, "bytes")]
+    snapshots = {name: found for name in names if (found := find_snapshot(name, (revisions or {}).get(name)))}
+    snapshot, tokenizer = snapshots.get(model), tokenizer and str(snapshots.get(tokenizer, tokenizer))
     if model == PRESET:
         encoder = read_tokenizer(tokenizer or "bytes")
         config, weights = preset_config(encoder), None
         config = extend_context(config, context) if context else config
     else:
-        config = read_config(model)
+        config = read_config(folder := str(snapshot or model))
+        config.name_or_path = model
         config = extend_context(config, context) if context else config
         for stage in stages:  # before any weights are downloaded
             choose_stage(stage, config, model)
@@ -79,18 +91,18 @@ def read_model(
                 f"--seq-len {seq_len} is past the model's {positions} positions. "
                 "To train on longer sequences, pass --extend-context to longshard train."
             )
-        weights = WeightFiles(model)
+        weights = WeightFiles(find_snapshot(model, snapshot and snapshot.name, with_weights=True) or model)
         matching_pieces(build_on_meta(config), weights)
-        encoder = read_tokenizer(tokenizer or model)
+        encoder = read_tokenizer(tokenizer or folder)
         if tokenizer:
-            check_extends(encoder, tokenizer, model)
+            check_extends(encoder, tokenizer, folder)
     check_ep(ep, spec_of(config).sizes(config).experts)
     if context:  # otherwise the exported tokenizer would truncate at the old length
         encoder.model_max_length = max(encoder.model_max_length, context)
     if chat_template:
         with naming(chat_template):
             encoder.chat_template = chat_template.expanduser().read_text("utf-8-sig")
-    return ModelInputs(config, encoder, weights)
+    return ModelInputs(config, encoder, weights, snapshot, {name: each.name for name, each in snapshots.items()})
 
 
 def read_corpus(

@@ -1,5 +1,6 @@
 """Turn the LoRA flags into peft's config, and check it against the model."""
 
+from copy import copy
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,15 @@ def lora_config(rank: int | None, alpha: float | None, targets: str | None) -> "
 
     names = [name for name in map(str.strip, (targets or "").split(",")) if name]
     return LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=names or None)  # type: ignore[arg-type]
+
+
+def with_token_rows(lora: "LoraConfig | None", config: PreTrainedConfig, ids: list[int]) -> "LoraConfig | None":
+    """Return the adapter's config with these tokens' rows of the embedding and the head to train too."""
+    if lora is None or not ids:
+        return lora
+    paths, lora = spec_of(config).paths, copy(lora)
+    lora.trainable_token_indices = ids if config.tie_word_embeddings else {paths.embedding: ids, paths.head: ids}
+    return lora
 
 
 def check_lora(lora: "LoraConfig", config: PreTrainedConfig, stages: list[Stage]) -> PreTrainedModel:

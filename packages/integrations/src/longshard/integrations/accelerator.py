@@ -4,7 +4,7 @@ The ranks of a CP group get the same batch, and compute the same loss and metric
 is plain data parallelism, which the trainers' own code handles.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,9 +19,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from longshard.dtensor import join_dims
-from longshard.fully_shard import clip_grad_norm_
 
 from .batch_model import BatchModel
+
+Clip = Callable[[Iterable[Tensor], float, float], Tensor]
 
 
 class MeshAccelerator(Accelerator):  # type: ignore[misc]
@@ -32,20 +33,24 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
     _data_group: dist.ProcessGroup
     _leads_cp_group: bool
     _before_backward: Callable[[Tensor], Tensor]
+    _clip: Clip
 
     @classmethod
-    def adopt(cls, accelerator: Accelerator, mesh: DeviceMesh, before_backward: Callable[[Tensor], Tensor]) -> None:
+    def adopt(
+        cls, accelerator: Accelerator, mesh: DeviceMesh, before_backward: Callable[[Tensor], Tensor], clip: Clip
+    ) -> None:
         """Turn a trainer's accelerator into one of this class. A trainer has no option to choose the class.
 
         Args:
             accelerator: The accelerator, which changes in place.
             mesh: The model's mesh.
             before_backward: Takes this data rank's share of the trainer's loss, and returns the loss to differentiate.
+            clip: Does the work of `clip_grad_norm_`.
         """
         accelerator.__class__ = cls
         accelerator._data_group = join_dims(mesh, "dp_replicate", "dp_shard").get_group()
         accelerator._leads_cp_group = mesh["cp"].get_local_rank() == 0
-        accelerator._before_backward = before_backward
+        accelerator._before_backward, accelerator._clip = before_backward, clip
         accelerator.dataloader_config.dispatch_batches = False
 
     @property
@@ -77,7 +82,7 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
 
     @override
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-        return clip_grad_norm_(parameters, max_norm, norm_type)
+        return self._clip(parameters, max_norm, norm_type)
 
     @override
     def autocast(self, *_: object) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from longshard.models import build_on_meta
 from longshard.models.stored_tensors import named_tensors
 from longshard.train import parallel_state, parallelize
 from longshard.train.parallel.lora import adapter_of
+from longshard.train.parallel.token_rows import reset_token_rows
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -50,8 +51,10 @@ def with_adapter(model: PreTrainedModel, config: "LoraConfig") -> PreTrainedMode
             setattr(adapted.get_submodule(path), attribute, tensors[name])
         elif tensor.is_meta:  # an adapter is not
             load_into_param(tensor, tensors[name.replace(".base_layer.", ".")])
+    reset_token_rows(adapted)
     adapted.generation_config = model.generation_config
     new_state = parallel_state(adapted)
     new_state.freezer.hold(state.stage)  # to watch the parameters that have just left the meta device
+    new_state.snapshot = state.snapshot
     new_state.routing_bias_moved, state.replaced = state.routing_bias_moved, True
     return adapted

@@ -1,7 +1,7 @@
 """`ParallelTrainerMixin`, which lets a subclass of transformers' `Trainer` train a parallelized model."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ from typing_extensions import override
 
 from longshard.collectives import agree
 from longshard.models.folders import check_shared
-from longshard.train import parallel_state
+from longshard.train import clip_gradients, parallel_state
 from longshard.train.stages import Stage
 
 from .accelerator import MeshAccelerator, WholeStream
 from .batch_model import BatchModel
 from .padding import count_tokens, with_predicted_labels
 from .saving import ShardedSaving, export_on_save_pretrained
-from .settings import check_accelerator, check_arguments, checked_model, refuse
+from .settings import check_accelerator, check_arguments, check_parents, checked_model, refuse
 
 
 class ParallelTrainerMixin(ShardedSaving):
@@ -40,12 +40,16 @@ class ParallelTrainerMixin(ShardedSaving):
         **kwargs: The parent trainer's keyword arguments.
 
     Raises:
-        UserError: If the model is not parallelized, or a setting cannot work with it. The message names the setting.
+        UserError: If the model is not parallelized, a setting cannot work with it, or a parent is a trainer of
+            transformers or TRL that longshard does not support. The message names the cause.
     """
 
     _signature_columns: Any
+    _compared_parents = frozenset(["transformers.trainer", "trl.trainer.base_trainer", "trl.trainer.sft_trainer"])
+    """The modules of the libraries' trainers whose results the tests compare with this mixin's."""
 
     def __init__(self, model: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
+        check_parents(type(self), self._compared_parents)
         if kwargs.get("model_init"):
             refuse("model_init", "Pass the result of load_pretrained as model.")
         checked = checked_model(model)
@@ -57,6 +61,7 @@ class ParallelTrainerMixin(ShardedSaving):
         self._step_tokens, self._step_batches = 0, 1
         self._indexer_loss_sum: Tensor | float = 0.0
         self._indexer_steps: set[int] = set()
+        self._indexer_grad_norm: Tensor | None = None
         self._shuffling = torch.Generator()
         use_cache = checked.config.use_cache
         super().__init__(checked, *args, **kwargs)
@@ -70,7 +75,7 @@ class ParallelTrainerMixin(ShardedSaving):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         check_accelerator(self.accelerator, self._parallel)
-        MeshAccelerator.adopt(self.accelerator, self._parallel.mesh, self._add_own_losses)
+        MeshAccelerator.adopt(self.accelerator, self._parallel.mesh, self._add_own_losses, self._clip)
         self.gather_function = partial(  # the parent has bound the original method
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
@@ -183,8 +188,17 @@ class ParallelTrainerMixin(ShardedSaving):
         self._batch_model.indexer_losses.clear()
         return loss
 
+    def _clip(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        """Return the norm that the parent logs. That of added indexers is kept for `log`."""
+        norm, self._indexer_grad_norm = clip_gradients(
+            self._batch_model.module, max_norm, norm_type, parameters=parameters
+        )
+        return norm
+
     @override
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "grad_norm" in logs and self._indexer_grad_norm is not None:
+            logs["indexer_grad_norm"] = float(self._indexer_grad_norm)
         if "loss" in logs and self._indexer_steps:
             logs["indexer_loss"] = float(self._indexer_loss_sum) / len(self._indexer_steps)
             self._indexer_loss_sum, self._indexer_steps = 0.0, set()

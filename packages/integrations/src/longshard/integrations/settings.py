@@ -1,10 +1,11 @@
 """Refuse the trainers' settings that cannot work with a parallelized model, each by its name."""
 
 import os
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from accelerate import Accelerator
-from transformers import PreTrainedModel, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from longshard.dtensor import UserError
 from longshard.train import ParallelState, parallel_state
@@ -49,6 +50,21 @@ def checked_model(model: Any, name: str = "model") -> PreTrainedModel:
     if getattr(policy, "apply_grad_on_fp32_main_grad", False):
         raise UserError("The trainers step on `.grad`, so leave apply_grad_on_fp32_main_grad out of the mp_policy.")
     return inner
+
+
+def check_parents(trainer: type, compared: Collection[str]) -> None:
+    """Refuse the trainers of transformers and TRL outside the modules `compared`. A user's own classes pass.
+
+    They call the model and the accelerator in ways of their own. GRPO's would ignore its temperature, and skip prompts.
+    """
+    for parent in trainer.__mro__:
+        library = parent.__module__.partition(".")[0]
+        if issubclass(parent, Trainer) and library in ("transformers", "trl") and parent.__module__ not in compared:
+            refuse(
+                f"{library}'s {parent.__name__}",
+                "It could train something else than it does alone. longshard.integrations has Trainer, SFTTrainer "
+                "and DPOTrainer, which you may subclass.",
+            )
 
 
 def check_arguments(args: TrainingArguments, state: ParallelState) -> None:

@@ -1,5 +1,6 @@
 """TRL's trainers for a parallelized model. Their losses and metrics are TRL's own code, run on per-token results."""
 
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,8 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
     Raises:
         UserError: If a model is not parallelized, or a setting cannot work with it.
     """
+
+    _compared_parents = ParallelTrainerMixin._compared_parents | {"trl.trainer.dpo_trainer"}
 
     def __init__(
         self,
@@ -161,6 +164,11 @@ def _prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfi
         return checked
     if args is not None:
         check_arguments(args, parallel_state(checked))
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_TARGETS
+
+    if not getattr(lora, "target_modules", True):  # as under TRL. For a type that peft lacks, the spec's targets serve
+        lora = copy(lora)
+        lora.target_modules = PEFT_TARGETS.get(checked.config.model_type)
     set_seed(TrainingArguments.seed if args is None else args.seed)  # as TRL does before it draws an adapter
     return with_adapter(checked, lora)
 

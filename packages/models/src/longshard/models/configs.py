@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from longshard.dtensor import UserError
 
 from . import quantization
+from .hub import is_hub_name
 from .indexer import add_indexers
 from .indexer_files import read_settings
 from .registry import spec_of
@@ -58,7 +59,7 @@ def read_config_as_saved(name: str | Path) -> PreTrainedConfig:
 def parse_config(name: str | Path) -> PreTrainedConfig:
     """Read a config of any type that transformers has. One that would run code from the hub is refused."""
     path = Path(name)
-    is_local = isinstance(name, Path) or name.startswith((".", "/")) or name.count("/") > 1 or path.exists()
+    is_local = not is_hub_name(name)
     if is_local and not (path.is_file() or (path / "config.json").is_file()):
         raise UserError(f"{name} is not a folder with a config.json.{_where_the_model_is(path)}")
     try:

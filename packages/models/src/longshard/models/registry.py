@@ -112,6 +112,7 @@ def check_modules(model: nn.Module, config: PreTrainedConfig) -> None:
     sizes, head = spec.sizes(config), dict(model.named_modules()).get(spec.paths.head)
     if head is None:
         raise UserError(f"{type(model).__name__} has no language-model head. Load it with AutoModelForCausalLM.")
+    head = getattr(head, "original_module", head)  # peft's wrapper of a head that trains, which `parallelize` removes
     if not isinstance(head, nn.Linear) or head.bias is not None:
         raise UserError(
             f"{spec.paths.head} must be a plain linear layer without a bias. Leave it out of adapters and wrappers."

@@ -4,6 +4,7 @@ from longshard.dtensor import UserError
 
 from .batches.sharding import shard_batch, shard_microbatches, unshard
 from .checkpoints.manager import Checkpoints
+from .clipping import GradientNorms, clip_gradients
 from .parallel.causal_lm import ParallelOutput
 from .parallel.parallelize import parallelize, set_stage
 from .parallel.recall import Recall, indexer_recall
@@ -15,10 +16,12 @@ from .weights.loading import load_pretrained
 
 __all__ = [
     "Checkpoints",
+    "GradientNorms",
     "ParallelOutput",
     "ParallelState",
     "Recall",
     "UserError",
+    "clip_gradients",
     "export_adapter",
     "export_pretrained",
     "indexer_recall",

@@ -59,9 +59,8 @@ class Phase:
         In a stage that has grown, the rate rises from where it stood until it meets the longer schedule.
         """
         done, rising = step - self.steps.start, round(self.warmup * len(self.steps))
-        # The longer schedule has a longer warm-up too. A stable rate that has reached its peak must not drop into it.
-        skips_warmup = self.grown is not None and step >= self.grown.step and self.shape != Shape.COSINE
-        if done < rising and not skips_warmup:
+        # The longer schedule has a longer warm-up too, into which the rate must not drop.
+        if done < rising and self.grown is None:
             rate = self.peak_rate * (done + 1) / rising
         else:
             rate = self.peak_rate * self._share_of_peak(done, rising)
@@ -74,7 +73,7 @@ class Phase:
     def _share_of_peak(self, done: int, rising: int) -> float:
         """Return the rate divided by its peak once `done` steps are made, of which `rising` were the warm-up."""
         if self.shape == Shape.COSINE:
-            progress = (done - rising) / max(1, len(self.steps) - rising - 1)
+            progress = max(0, done - rising) / max(1, len(self.steps) - rising - 1)
             return _COSINE_FLOOR + (1 - _COSINE_FLOOR) * (1 + math.cos(math.pi * progress)) / 2
         falling = round(self.decay * len(self.steps)) if self.shape == Shape.WSD else 0
         if self.grown is not None:  # a decay that began in the past would make the rate jump

@@ -8,6 +8,7 @@ from typing_extensions import override
 from ..errors import fail
 from ..options import PRESET, RankOptions, StageName, check_template_variables
 from ..paths import check_data, check_model, check_tokenizer
+from .json_file import refusal
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class EvalOptions(RankOptions):
         check_template_variables(self.chat_template_kwargs)
         if self.model == PRESET:
             fail("The preset has no trained weights to evaluate. Name a run's model, as in --model RUN/model.")
-        if self.json and (self.json.is_dir() or not self.json.parent.is_dir()):
-            fail(f"--json must name a file in a folder that exists, not {self.json}.")
+        if problem := self.json and refusal(self.json):
+            fail(problem)
 
     @override
     def check_machine(self) -> None:

@@ -1,7 +1,5 @@
 """What `longshard eval` does on each rank."""
 
-import json
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,16 +7,18 @@ import torch.distributed as dist
 from rich.console import Console
 
 from longshard.data import WholeSequences, find_sources
-from longshard.dtensor import UserError, mesh_device
+from longshard.dtensor import mesh_device
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import Sizes, durable, read_config, spec_of
+from longshard.models import Sizes, read_config, spec_of
 from longshard.train import indexer_recall, load_pretrained
 from longshard.train.stages import Stage
 
 from ..batches import micro_batches
 from ..inputs import read_corpus, read_model
 from ..launch.rank import Launcher
+from ..notices import saying_what_compiles
 from ..placement import join_mesh, precision_policy
+from .json_file import write_results
 from .options import EvalOptions
 from .results import Totals, show
 
@@ -33,20 +33,22 @@ class Inputs(NamedTuple):
     seq_len: int
     sequences: WholeSequences
     notes: list[str]
+    revision: str | None
+    """The commit of a hub model, whose tokenizer has been read."""
 
 
 def prepare(options: EvalOptions, _ranks: int | None) -> Inputs:
     """Read and check the model and the data."""
     found = find_sources(options.data, held_out=True)
-    if options.json and options.json.resolve() in (file.resolve() for file in found.sources if isinstance(file, Path)):
-        raise UserError(f"--json would overwrite {options.json}, which is part of --data.")
     config = read_config(options.model)
     sizes = spec_of(config).sizes(config)
     stage = Stage(options.stage or (Stage.FROZEN if sizes.topk else Stage.BASE))
     seq_len = options.seq_len or min(sizes.max_positions, _LONGEST_DEFAULT)
     model = read_model(options.model, options.tokenizer, options.chat_template, seq_len, options.ep, [stage])
     corpus, notes = read_corpus("--data", found, options, model)
-    return Inputs(sizes, stage, seq_len, WholeSequences(corpus, seq_len, seed=0), notes)
+    return Inputs(
+        sizes, stage, seq_len, WholeSequences(corpus, seq_len, seed=0), notes, model.revisions.get(options.model)
+    )
 
 
 @torch.no_grad()
@@ -59,6 +61,7 @@ def work(options: EvalOptions, inputs: Inputs, launcher: Launcher) -> int:
     model = load_pretrained(
         options.model,
         mesh,
+        revision=inputs.revision,
         dtype=policy.param_dtype or torch.float32,  # nothing trains, so no weight needs an fp32 master copy
         stage=Stage.FROZEN if inputs.stage.attends_sparsely else Stage.BASE,
         mp_policy=policy,
@@ -67,7 +70,7 @@ def work(options: EvalOptions, inputs: Inputs, launcher: Launcher) -> int:
     )
     numbers, batch_size = range(inputs.sequences.per_epoch)[: options.sequences], mesh.size() // options.cp
     totals = Totals(inputs.seq_len, inputs.sizes)
-    with console.status("") as status:
+    with console.status("") as status, saying_what_compiles(console.print):
         for first in numbers[::batch_size]:
             status.update(f"Sequence {first + 1:,} of {len(numbers):,}")
             (micro,) = micro_batches(inputs.sequences, numbers[first : first + batch_size], batch_size, mesh)
@@ -81,6 +84,6 @@ def work(options: EvalOptions, inputs: Inputs, launcher: Launcher) -> int:
     results |= totals.results(mesh_device(mesh))
     show(console, results, sparse=inputs.stage.attends_sparsely, entries=inputs.sizes.window > 0)
     if options.json and dist.get_rank() == 0:
-        durable.write_text(options.json.resolve(), json.dumps(results, indent=2) + "\n")
+        write_results(options.json, results)
     dist.destroy_process_group()
     return 0

@@ -32,6 +32,10 @@ class ExportOptions:
     text: TextSettings
     settings: dict[str, Any]
     """The `settings` of the run's record."""
+    lora_tokens: list[int]
+    """The tokens whose rows the run trains beside its adapter."""
+    revisions: dict[str, str]
+    """The commits that the run has read from the hub, by the names of their models."""
     notes: list[str]
     """Lines for the user on what had to be assumed."""
 
@@ -85,6 +89,8 @@ class ExportOptions:
             sufficient_config=record.get("config_digest") if model and not has_lora else None,
             text=text,
             settings=record["settings"],
+            lora_tokens=record.get("lora_tokens", []),
+            revisions=record.get("revisions", {}),
             notes=notes,
         )
 

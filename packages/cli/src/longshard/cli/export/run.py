@@ -10,6 +10,7 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from longshard.dtensor import UserError
 from longshard.models.exporting import BASE_CONFIG, tokenizer_digest
+from longshard.models.hub import find_snapshot
 from longshard.models.weight_files import WeightFiles
 from longshard.train.checkpoints.reader import CheckpointReader, DamagedCheckpointError
 from longshard.train.checkpoints.stored_model import StoredModel
@@ -18,7 +19,7 @@ from longshard.train.weights.export import write_model
 
 from ..inputs import ModelInputs, read_model
 from ..launch.loopback import loopback_interface
-from ..lora import lora_config
+from ..lora import lora_config, with_token_rows
 from ..options import PRESET, Precision
 from ..train.record import MODEL_DIGEST, config_digest
 from .options import ExportOptions, describe_kept, kept_checkpoints
@@ -39,11 +40,20 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
         say(note)
     settings, output, stops = options.settings, options.output, options.text.stops_at_end_of_turn
     rank, alpha, targets = (settings.get(f"--lora-{name}") for name in ("rank", "alpha", "targets"))
-    lora, inputs = lora_config(rank, alpha, ",".join(targets or ())), _read_model(options)
+    inputs = _read_model(options)
+    lora = with_token_rows(lora_config(rank, alpha, ",".join(targets or ())), inputs.config, options.lora_tokens)
     with _open_checkpoint(options, say) as checkpoint, _one_rank() as group:
         stored = StoredModel(group, checkpoint, inputs.config, lora, inputs.weights)
         if options.writes_adapter:
-            write_adapter(stored.model, stored, output, tokenizer=inputs.tokenizer, overwrite=False, add_stops=stops)
+            write_adapter(
+                stored.model,
+                stored,
+                output,
+                snapshot=inputs.snapshot,
+                tokenizer=inputs.tokenizer,
+                overwrite=False,
+                add_stops=stops,
+            )
         else:
             stored.check_base()
             write_model(
@@ -65,8 +75,9 @@ def _read_model(options: ExportOptions) -> ModelInputs:
     """Read the config and the tokenizer that the run had, and refuse files that have changed since."""
     text, name = options.text, options.model
     if options.settings[MODEL_DIGEST] != PRESET:
-        _check_same_model(name, options.settings[MODEL_DIGEST], options.sufficient_config)
-    inputs = read_model(name, text.tokenizer, None, 1, 1, [], context=options.settings.get("--extend-context"))
+        _check_same_model(name, options.revisions.get(name), options.settings[MODEL_DIGEST], options.sufficient_config)
+    context = options.settings.get("--extend-context")
+    inputs = read_model(name, text.tokenizer, None, 1, 1, [], context=context, revisions=options.revisions)
     if text.tokenizer_digest not in (None, tokenizer_digest(inputs.tokenizer.name_or_path)):
         raise UserError(
             f"The tokenizer files in {text.tokenizer or name} have changed since the run read them. Name an unchanged "
@@ -77,10 +88,10 @@ def _read_model(options: ExportOptions) -> ModelInputs:
     return inputs
 
 
-def _check_same_model(name: str, digest: str, sufficient_config: str | None) -> None:
+def _check_same_model(name: str, revision: str | None, digest: str, sufficient_config: str | None) -> None:
     advice = "Name an unchanged copy of that with --model."
     try:
-        found = (files := WeightFiles(name)).digest()
+        found = (files := WeightFiles(find_snapshot(name, revision, with_weights=True) or name)).digest()
     except (ValueError, OSError) as error:
         raise UserError(f"{name} cannot be read as the model that the run began with. {advice}\n{error}") from error
     # A whole checkpoint takes no weights from the folder, except those of a prediction layer.

@@ -27,6 +27,7 @@ class StepMetrics(NamedTuple):
     tokens: int
     tokens_per_second: float
     peak_memory_gib: float
+    indexer_grad_norm: float | None = None
     expert_overload: float | None = None
     idle_experts: int | None = None
     eval_lm_loss: float | None = None

@@ -1,7 +1,8 @@
 """Everything that a run reads before it starts."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -25,6 +26,7 @@ from ..lora import check_lora, lora_config
 from ..options import Packing
 from .options import TrainOptions
 from .schedule import stage_steps
+from .untrained_tokens import untrained_tokens
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Inputs:
     sequences: SequenceStream
     held_out: SequenceStream | None
     held_digest: str | None
+    untrained_tokens: list[int]
+    """Under LoRA on chats, the ids of the template's tokens that the model has never learned."""
     notes: list[str]
     """Lines for the user on how much data there is, and what is left out of it."""
 
@@ -52,8 +56,11 @@ class Inputs:
         return any(corpus.prompted.any() for corpus in self.corpora.values())
 
     @classmethod
-    def read(cls, options: TrainOptions) -> Self:
-        """Read and check the model, the tokenizer and the data. Raises `UserError` or `DataError` on bad input."""
+    def read(cls, options: TrainOptions, revisions: Mapping[str, str]) -> Self:
+        """Read and check the model, the tokenizer and the data. Raises `UserError` or `DataError` on bad input.
+
+        `revisions` are the commits to take from the hub, by the names of their models.
+        """
         named = _named_sources(options)
         held = find_sources(options.eval_data or [], options.output, held_out=True)
         found = {label: _without_held_out(label, sources, held) for label, sources in named.items()}
@@ -66,6 +73,7 @@ class Inputs:
             options.ep,
             stages,
             context=context,
+            revisions=revisions,
         )
         if options.routing_bias_rate and spec_of(model.config).routing_bias is None:
             raise UserError(f"A {model.config.model_type} model has no routing bias. Leave out --routing-bias-rate.")
@@ -93,7 +101,8 @@ class Inputs:
         # It is packed alike under any --seed, so that runs can be compared.
         held_out = pack(held_corpus, options.seq_len, 0) if held_corpus else None
         held_digest = held_corpus.digest[:16] if held_corpus else None
-        return cls(model, corpora, sequences, held_out, held_digest, notes + held_notes)
+        inputs = cls(model, corpora, sequences, held_out, held_digest, [], notes + held_notes)
+        return replace(inputs, untrained_tokens=untrained_tokens(model)) if lora and inputs.has_prompts else inputs
 
 
 def _named_sources(options: TrainOptions) -> dict[str, Sources]:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 from torch.distributed import ProcessGroup
 
 from longshard.data import MixedSequences
@@ -37,6 +38,12 @@ def with_packing(options: TrainOptions) -> TrainOptions:
     earlier = _read_record(options.output)
     stored = earlier["settings"]["--packing"] if earlier and _has_begun(options.output) else Packing.WHOLE
     return replace(options, packing=Packing(options.packing or stored))
+
+
+def recorded_revisions(folder: Path) -> dict[str, str]:
+    """Return the commits that the run in this folder has read from the hub, by the names of their models."""
+    earlier = _read_record(folder)
+    return dict(earlier.get("revisions", {})) if earlier and _has_begun(folder) else {}
 
 
 def identify_model(options: TrainOptions, inputs: Inputs, group: ProcessGroup | None = None) -> str:
@@ -76,7 +83,9 @@ class Output:
         # would be mistaken for the new adapter's.
         self.wants_model = not options.lora_rank or options.merge or bool(options.extend_context) or self.model.exists()
         self.result = self.model if self.wants_model else self.adapter
-        self._exports = [self.adapter] * bool(options.lora_rank) + [self.model] * self.wants_model
+        self._exports = [self.adapter] if options.lora_rank else []
+        if self.wants_model:
+            self._exports.append(self.model)
         self._wanted = [options.steps, options.export_dtype if self.wants_model else "adapter"]
         self.batch_size: int = options.batch_size or earlier.get("batch_size", self._data_ranks)
         """A default stays what it was when the run began, however many ranks there are now."""
@@ -92,10 +101,13 @@ class Output:
         self.record: dict[str, Any] = {"format": FORMAT, "exported": None, "data_since": 0, "grown": None} | earlier
         """What `run.json` is to hold. The manual describes its entries."""
         self.record |= {"settings": settings, "steps": options.steps, "batch_size": self.batch_size}
+        # A run that has begun keeps the parameters that its checkpoints have.
+        self.record.setdefault("lora_tokens", [] if earlier else self._inputs.untrained_tokens)
         changed = [name for name, now in settings.items() if self._settings_before.get(name) != now]
         self.has_new_data = not _OF_DATA.isdisjoint(changed)
         if self._leads:
             self._refuse_changes(changed)
+            self._refuse_unlearnable_data()
         self._check_steps_left((self.record["exported"] or [0])[0])
 
     def lock(self) -> AbstractContextManager[object]:
@@ -106,6 +118,21 @@ class Output:
             return FileLock(self.folder / ".lock").acquire(timeout=5)
         except Timeout:
             raise UserError(f"Another longshard train is writing to {self.folder}.") from None
+
+    def check_descends(self, steps_done: int) -> None:
+        """Refuse to go on from a step before that of the exported weights, which the run would then replace."""
+        exported_step = self.record["exported"][0] if self.record["exported"] else self._steps_before
+        kept = [folder for folder in (self.model, self.adapter) if _has_weights(folder)]
+        if not kept or steps_done >= exported_step:
+            return
+        start = f"its newest checkpoint is of step {steps_done}" if steps_done else "it has no checkpoint"
+        use = f"pass --model {self.model} with another --output" if self.model in kept else "merge them with peft"
+        damage = " Some of the export's files are missing or damaged." if self.was_exported else ""
+        raise UserError(
+            f"{kept[0]} holds the only weights of step {exported_step}, and this run cannot go on from them, because "
+            f"{start}.{damage} To train those weights further, {use}. To go on from step {steps_done} all the same, "
+            f"first move {' and '.join(map(str, kept))} away."
+        )
 
     def begin(self, steps_done: int) -> None:
         """Record the run, and what changes from the step that it resumes from."""
@@ -193,6 +220,25 @@ class Output:
                 f"Repeat its settings to resume it, or choose another --output.{advice}"
             )
 
+    def _refuse_unlearnable_data(self) -> None:
+        frozen = [each for each in self._inputs.untrained_tokens if each not in self.record["lora_tokens"]]
+        if self.has_new_data and frozen:
+            raise UserError(
+                f"The new chats need {self._token_names(frozen)}, which the model has never learned, and which this "
+                "run's adapter cannot train. Export the run with --merge, and start another run from that model."
+            )
+
+    def token_notes(self) -> list[str]:
+        """Return a line on the tokens whose rows train beside the adapter, if there are any."""
+        if not (ids := self.record["lora_tokens"]):
+            return []
+        return [
+            f"{self._token_names(ids)}: untrained in this model, so these rows of the embedding and the head train too."
+        ]
+
+    def _token_names(self, ids: list[int]) -> str:
+        return ", ".join(self._inputs.model.tokenizer.convert_ids_to_tokens(ids))
+
     def _record_sources(self) -> None:
         """Record what `longshard export` needs besides a checkpoint. Checkpoints of earlier data keep their own."""
         options, tokenizer, since = self._options, self._inputs.model.tokenizer, self.record["data_since"]
@@ -206,6 +252,7 @@ class Output:
         self.record["texts"] = [each for each in self.record.get("texts", ()) if each["since"] < since]
         self.record["texts"].append(text._asdict())
         self.record |= {"model": _absolute(options.model, PRESET), "export_dtype": options.export_dtype}
+        self.record["revisions"] = self.record.get("revisions", {}) | self._inputs.model.revisions
         if weights := self._inputs.model.weights:
             self.record["config_digest"] = config_digest(weights.folder)
 
@@ -228,6 +275,15 @@ def _absolute(name: str, built_in: str) -> str:
 
 def _rounded(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+def _has_weights(folder: Path) -> bool:
+    """Tell whether any weight file of an export can still be read."""
+    for file in folder.rglob("*.safetensors"):
+        with suppress(FileNotFoundError, SafetensorError):
+            safe_open(file, "pt")  # it compares the header with the file's length
+            return True
+    return False
 
 
 def _has_begun(folder: Path) -> bool:

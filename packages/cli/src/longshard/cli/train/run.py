@@ -20,13 +20,14 @@ from longshard.train.checkpoints.state import check_finite
 from longshard.train.parallel.lora import adapted_layers
 
 from ..launch.rank import Launcher
+from ..notices import saying_what_compiles
 from ..options import Precision
 from ..placement import join_mesh
 from .display import Display, Sample
 from .inputs import Inputs
 from .metrics import Metrics
 from .options import TrainOptions
-from .output import Output, identify_model, with_packing
+from .output import Output, identify_model, recorded_revisions, with_packing
 from .profiling import profiling
 from .schedule import phases
 from .stored_config import store_config
@@ -55,7 +56,7 @@ def prepare(options: TrainOptions, ranks: int | None) -> Prepared:
     if problem := options.tracker_problem():
         raise UserError(problem)
     options = with_packing(options)
-    inputs, digest = Inputs.read(options), None
+    inputs, digest = Inputs.read(options, recorded_revisions(options.output)), None
     if ranks:
         digest = identify_model(options, inputs)
         Output(options, inputs, ranks // options.cp, digest)
@@ -102,7 +103,7 @@ class Run:
     def complete(self) -> bool:
         """Train and export. Returns `False` if the run was asked to stop before its end, and has saved."""
         output, ending = self._output, Ending.FAILED
-        with ExitStack() as stack:
+        with saying_what_compiles(self._display.say), ExitStack() as stack:
             with failing_together(self._group):
                 if self._is_first:
                     stack.enter_context(output.lock())
@@ -129,7 +130,8 @@ class Run:
         throughput = Throughput(self._options, config, self._mesh.size()) if self._is_first else None
         trainer = Trainer(self._options, self._inputs, self._mesh, output)
         progress = self._resume(trainer.checkpoints)
-        self._display.say("\n".join(self._inputs.notes + output.epoch_notes(progress.step, progress.sequences)))
+        epoch_notes = output.epoch_notes(progress.step, progress.sequences)
+        self._display.say("\n".join([*self._inputs.notes, *epoch_notes, *output.token_notes()]))
         has_steps_left = progress.step < self._options.steps
         with self._keeping_the_save(trainer.checkpoints), self._display:
             if not self._train(trainer, progress, throughput):
@@ -137,8 +139,13 @@ class Run:
         if output.lacks_evaluation and not has_steps_left:
             self._evaluate_end(trainer)
         self._display.recall(progress.samples, self._inputs.model.sizes.topk)
-        self._finish_save(trainer.checkpoints)
+        is_saved = self._finish_save(trainer.checkpoints)
         self._export(trainer)
+        if not is_saved:
+            raise UserError(
+                f"The trained {output.result.name} is in {output.result}, but the last step has no checkpoint, so this "
+                "run cannot be made longer."
+            )
         return True
 
     def _evaluate_export(self) -> None:
@@ -166,16 +173,12 @@ class Run:
     def _resume(self, checkpoints: Checkpoints) -> Progress:
         output = self._output
         step, notes = checkpoints.resume(report=self._display.say)
+        with failing_together(self._group):
+            output.check_descends(step)
         if step:
             self._display.say(f"Resuming after step {step}, from {output.checkpoints}")
         elif output.was_exported:
             self._display.say(f"{output.result} is damaged or gone, and there is no checkpoint. The run starts again.")
-        elif output.record["exported"] and (output.model.exists() or output.adapter.exists()):
-            advice = f"Choose another --output, with --model {output.model}."
-            raise UserError(
-                f"{output.folder} holds a finished run without checkpoints, so it cannot go on. "
-                + (advice if output.model.exists() else "peft can merge its adapter.")
-            )
         self._begin(step)
         if output.grown and output.grown.step == step:
             self._display.say(
@@ -261,11 +264,14 @@ class Run:
             self._display.say(f"{choice.operator} runs on {choice.backend}: {choice.reason}")
         self._backends_reported = len(choices)
 
-    def _finish_save(self, checkpoints: Checkpoints) -> None:
+    def _finish_save(self, checkpoints: Checkpoints) -> bool:
+        """Wait for the checkpoint under way. Returns `False` if there was one, and it failed."""
         try:
             checkpoints.wait()
         except OSError as error:
             self._display.say(f"Warning: {error}")
+            return False
+        return True
 
     def _export(self, trainer: Trainer) -> None:
         with failing_together(self._group):

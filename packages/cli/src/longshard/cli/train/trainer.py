@@ -12,15 +12,22 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from longshard.data import SequenceStream
 from longshard.dtensor import UserError, get_device_handle, mesh_device
-from longshard.fully_shard import clip_grad_norm_
 from longshard.models.weight_files import WeightFiles
-from longshard.train import Checkpoints, indexer_recall, parallelize, update_routing_bias
+from longshard.train import (
+    Checkpoints,
+    clip_gradients,
+    indexer_recall,
+    parallel_state,
+    parallelize,
+    update_routing_bias,
+)
 from longshard.train.schedule import Phase
 from longshard.train.weights.adapters import read_adapter
 from longshard.train.weights.loading import allocate, read_weights
 
 from ..batches import micro_batches
 from ..inputs import ModelInputs, choose_stage
+from ..lora import with_token_rows
 from ..placement import compute_dtype, parallel_options
 from .display import Sample, StepMetrics
 from .inputs import Inputs
@@ -38,7 +45,7 @@ class Trainer:
         self._options, self._mesh, self._batch_size = options, mesh, output.batch_size
         self._sequences = inputs.sequences
         torch.manual_seed(options.seed)
-        self.model = _build_model(options, inputs.model, mesh)
+        self.model = _build_model(options, inputs.model, mesh, output.record["lora_tokens"])
         groups = [
             {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": options.weight_decay},
             {"params": [p for p in self.model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
@@ -66,9 +73,10 @@ class Trainer:
             out.loss.backward()
             losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
             loads.append(out.expert_load)
-        norm = float(clip_grad_norm_(self.model.parameters(), self._options.clip or math.inf))
+        norms = clip_gradients(self.model, self._options.clip or math.inf)
+        norm, indexer_norm = float(norms.model), None if norms.indexers is None else float(norms.indexers)
         lm_loss, indexer_loss = losses.tolist()
-        if not all(map(math.isfinite, (lm_loss, indexer_loss, norm))):
+        if not all(map(math.isfinite, (lm_loss, indexer_loss, norm, indexer_norm or 0))):
             raise UserError(f"Step {step}'s loss or gradient is not finite. Try a lower rate, with another --output.")
         for group in self._optimizer.param_groups:
             group["lr"] = rate
@@ -80,7 +88,17 @@ class Trainer:
         tokens, memory = micro["shard"].totals.tokens, self._peak_memory_gib()
         speed = tokens / (time.perf_counter() - began)
         return StepMetrics(
-            step, phase.stage, lm_loss, indexer_loss, rate, norm, tokens, speed, memory, *_load_metrics(load)
+            step,
+            phase.stage,
+            lm_loss,
+            indexer_loss,
+            rate,
+            norm,
+            tokens,
+            speed,
+            memory,
+            indexer_norm,
+            *_load_metrics(load),
         )
 
     @torch.no_grad()
@@ -122,14 +140,19 @@ def _load_metrics(load: torch.Tensor) -> tuple[float | None, int | None]:
     return float(load.max() * load.shape[1] / load[0].sum()), int((load == 0).sum())
 
 
-def _build_model(options: TrainOptions, inputs: ModelInputs, mesh: DeviceMesh) -> PreTrainedModel:
+def _build_model(
+    options: TrainOptions, inputs: ModelInputs, mesh: DeviceMesh, lora_tokens: list[int]
+) -> PreTrainedModel:
     """Build the parallelized model. The preset gets random weights, and any other's are allocated but not read."""
     settings = parallel_options(options, mesh)
     settings["stage"] = choose_stage(None, inputs.config, options.model)  # until the run sets its own
     settings["indexer_loss_weight"] = options.indexer_loss_weight
+    settings["lora"] = with_token_rows(settings["lora"], inputs.config, lora_tokens)
     if inputs.weights is None:
         preset: PreTrainedModel = AutoModelForCausalLM.from_config(inputs.config)
         return parallelize(preset, mesh, **settings)
     # Weights under an adapter need no fp32 master, and are in no checkpoint.
     dtype = compute_dtype(settings) if options.lora_rank else torch.float32
-    return allocate(inputs.config, mesh, dtype, settings)
+    model = allocate(inputs.config, mesh, dtype, settings)
+    parallel_state(model).snapshot = inputs.snapshot
+    return model

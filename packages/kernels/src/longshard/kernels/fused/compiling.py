@@ -1,6 +1,7 @@
 """Detect the processor that the kernels are compiled for, and compile and cache them."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 
@@ -26,6 +28,7 @@ TILE_VECTORS = 5 if LANES == 16 else 3
 # Numba's cache notices a change only in the kernel's own file, and not in the functions that it calls.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES + repr(sorted(FEATURES)).encode()).hexdigest()[:12]
+_LOG = logging.getLogger("longshard.kernels.compiling")
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -48,11 +51,26 @@ def kernel(function: Callable[..., bool]) -> Any:
     return dispatcher
 
 
+class _Notice(event.Listener):
+    """Logs that a kernel is being compiled. Numba sends no event for one that it finds in its cache."""
+
+    def __init__(self, dispatcher: Any) -> None:
+        self._dispatcher = dispatcher
+
+    def on_start(self, started: Any) -> None:
+        if started.data["dispatcher"] is self._dispatcher:
+            _LOG.info("Compiling a kernel for this processor. That takes a few seconds, and the result is cached.")
+
+    def on_end(self, _ended: Any) -> None:
+        pass
+
+
 def entry_point(dispatcher: Any, *arguments: object) -> Callable[..., bool]:
     """Compile a kernel for these arguments' types, or load it from the cache. The result checks no types."""
     signature = tuple(map(numba.typeof, arguments))
     try:
-        dispatcher.compile(signature)
+        with event.install_listener("numba:compile", _Notice(dispatcher)):
+            dispatcher.compile(signature)
     except (OSError, EOFError, UnpicklingError):
         # The disk is full, or a cached file is damaged or unreadable. Numba has no public way to turn its cache off.
         dispatcher._cache.disable()

@@ -18,6 +18,7 @@ from longshard.models.token_blocks import in_token_blocks
 
 from ..batches.documents import IGNORED_LABEL
 from .logit_statistics import LogitStatistics
+from .token_rows import effective_weight
 from .upcast_matmuls import linear
 
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**22, 2**27
@@ -42,7 +43,7 @@ class ParallelHead:
             Without targets, the logits, `[1, n, vocabulary]`. Otherwise `[1, n, 1]` in fp32 or wider: the
             log-probability of each target, and 0 where there is none. The statistics are further columns.
         """
-        weight, device = self._module.weight, hidden.device.type
+        weight, device = effective_weight(self._module), hidden.device.type
         hidden = hidden.to(weight.dtype)  # a type may keep its head in fp32
         if targets is None:
             return linear(hidden, weight)

@@ -5,7 +5,7 @@ Indexers that `convert` has added get no adapters. They have not been pretrained
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -16,7 +16,9 @@ from longshard.models import build_on_meta, is_indexer, spec_of
 from longshard.models.indexer import has_added_indexers
 from longshard.models.spec import is_adapter
 
+from .saved_modules import added_indexer_modules, checked_saved_modules, wrapped_copies
 from .state import parallel_state
+from .token_rows import add_token_rows, modules_with_token_rows, token_ids_by_module
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 _IMPLEMENTED = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout", "init_lora_weights"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "modules_to_tie"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
 }
 
@@ -40,7 +43,7 @@ class LoraLinear(nn.Module):
 
 
 def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
-    """Add adapters in place, and freeze all else but added indexers.
+    """Add adapters in place, and freeze all else but added indexers and what `config` names to train.
 
     Args:
         model: A model that is not parallelized yet. It may be on the meta device.
@@ -49,29 +52,31 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
     Raises:
         UserError: If the model has an adapter, or `config` asks for what is not implemented.
     """
-    from peft import inject_adapter_in_model
-
     if adapter_of(model):
         raise UserError("This model has an adapter already. Leave `lora` out to train that one.")
     config = deepcopy(config)
     config.inference_mode = False  # as an exported config has it
-    _check_config(config, model.config)
-    config.modules_to_save = None
+    _check_config(config)
     config.target_modules = config.target_modules or list(spec_of(model.config).lora_targets)
-    if in_full := modules_to_save(model):
-        excluded = config.exclude_modules or []
-        is_pattern = isinstance(excluded, str)
-        config.exclude_modules = rf"{excluded}|.*\.({'|'.join(in_full)})" if is_pattern else [*excluded, *in_full]
+    token_indices, config.trainable_token_indices = config.trainable_token_indices, None
+    token_ids = token_ids_by_module(model, token_indices) if token_indices else {}
+    _exclude(config, _indexer_suffixes(model))
+    # The adapter is tried on a meta copy first, so that a refusal leaves the model as it was. There peft also shows
+    # which modules it takes `modules_to_save` to name.
+    _inject(config, trial := build_on_meta(model.config))
+    check_adapter(trial)
+    saved = checked_saved_modules(trial)
+    if both := token_ids.keys() & saved:
+        raise UserError(f"{min(both)} is in modules_to_save and in trainable_token_indices. Choose one.")
+    _exclude(config, saved)
+    config.modules_to_save, config.ensure_weight_tying = None, False
     trainable = [p for module in added_indexer_modules(model).values() for p in module.parameters() if p.requires_grad]
-    # The adapter is tried on a meta copy first, so that a refusal leaves the model as it was.
-    for each in (build_on_meta(model.config), model):
-        try:
-            inject_adapter_in_model(deepcopy(config), each)
-        except ValueError as error:
-            raise UserError(f"peft cannot add this adapter. {error}") from error
-        check_adapter(each)
-    for parameter in trainable:
+    _inject(config, model)
+    for parameter in (*trainable, *(p for name in saved for p in model.get_submodule(name).parameters())):
         parameter.requires_grad_()
+    own = next(iter(model.peft_config.values()))
+    own.modules_to_save, own.trainable_token_indices = saved or None, token_indices
+    add_token_rows(model, token_ids)
     for _, layer in adapted_layers(model):
         if layer.base_layer.weight.is_meta:  # no file will fill them
             for adapter in (layer.lora_A, layer.lora_B):
@@ -79,17 +84,41 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
             layer.reset_lora_parameters("default", config.init_lora_weights)
 
 
-def adopt_adapter(model: PreTrainedModel) -> None:
-    """Let the added indexers of a model that peft has adapted train in full, as after `add_lora`.
+def _inject(config: "LoraConfig", model: PreTrainedModel) -> None:
+    from peft import inject_adapter_in_model
 
-    peft has frozen them, or, when it loaded an exported adapter, has put the trained copies beside them in a wrapper.
+    try:
+        inject_adapter_in_model(deepcopy(config), model)
+    except ValueError as error:
+        raise UserError(f"peft cannot add this adapter. {error}") from error
+
+
+def _exclude(config: "LoraConfig", names: list[str]) -> None:
+    """Keep the modules whose names end so from getting adapters."""
+    if names:
+        excluded = config.exclude_modules or []
+        is_pattern = isinstance(excluded, str)
+        config.exclude_modules = rf"{excluded}|(.*\.)?({'|'.join(names)})" if is_pattern else [*excluded, *names]
+
+
+def adopt_adapter(model: PreTrainedModel) -> None:
+    """Bring a model that peft has adapted into the form that `add_lora` gives.
+
+    peft has frozen the added indexers, and has put wrappers around the modules and the rows that train in full.
     """
-    if (adapter := adapter_of(model)) is None or not has_added_indexers(model.config):
+    if (adapter := adapter_of(model)) is None:
         return
-    for name, module in list(model.named_modules()):
-        if isinstance(copies := getattr(module, "modules_to_save", None), nn.ModuleDict):
-            model.set_submodule(name, copies[adapter[0]])
-    adapter[1].modules_to_save = None
+    (adapter_name, config), spec = adapter, spec_of(model.config)
+    config.modules_to_save, config.ensure_weight_tying = checked_saved_modules(model) or None, False
+    token_ids = token_ids_by_module(model, config.trainable_token_indices) if config.trainable_token_indices else {}
+    layers = {name: cast(Any, model.get_submodule(name)).token_adapter for name in token_ids}
+    for name, module in (wrapped_copies(model) | {name: layer.base_layer for name, layer in layers.items()}).items():
+        model.set_submodule(name, module)
+    if model.config.tie_word_embeddings:
+        spec.head(model).weight = spec.embedding(model).weight
+    add_token_rows(model, token_ids)
+    for name, module in modules_with_token_rows(model):
+        module.lora_tokens.detach().copy_(layers[name].trainable_tokens_delta[adapter_name].detach())
     for module in added_indexer_modules(model).values():
         module.requires_grad_()
 
@@ -103,21 +132,26 @@ def upcast_trained(model: PreTrainedModel) -> None:
         module.to(torch.promote_types(next(module.parameters()).dtype, torch.float32))
 
 
-def added_indexer_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Find the projections and norms of the indexers that `convert` has added, keyed by name."""
-    modules = model.named_modules() if has_added_indexers(model.config) else ()
-    return {name: module for name, module in modules if is_indexer(name) and list(module.parameters(recurse=False))}
-
-
 def modules_to_save(model: PreTrainedModel) -> list[str] | None:
-    """Return the value of peft's `modules_to_save` that makes it load the added indexers with the adapter."""
-    return sorted({".".join(name.split(".")[-2:]) for name in added_indexer_modules(model)}) or None
+    """Return the value of peft's `modules_to_save` that makes it load all that trains in full with the adapter."""
+    return [*_indexer_suffixes(model), *_saved_modules(model)] or None
+
+
+def _indexer_suffixes(model: PreTrainedModel) -> list[str]:
+    return sorted({".".join(name.split(".")[-2:]) for name in added_indexer_modules(model)})
+
+
+def _saved_modules(model: nn.Module) -> list[str]:
+    """List the full names of the modules that the adapter's config has named to train in full."""
+    adapter = adapter_of(model)
+    return list(adapter[1].modules_to_save or ()) if adapter else []
 
 
 def trains_under_lora(model: nn.Module, parameter_name: str) -> bool:
-    """Whether a parameter is part of an adapter or of an added indexer. LoRA's checkpoints and exports hold these."""
-    config = cast(PreTrainedConfig, model.config)
-    return is_adapter(parameter_name) or (has_added_indexers(config) and is_indexer(parameter_name))
+    """Whether a parameter is part of an adapter, or trains in full beside it. LoRA's checkpoints hold these."""
+    if is_adapter(parameter_name) or parameter_name.rpartition(".")[0] in _saved_modules(model):
+        return True
+    return has_added_indexers(cast(PreTrainedConfig, model.config)) and is_indexer(parameter_name)
 
 
 def trained_base_weights(model: nn.Module) -> list[str]:
@@ -159,10 +193,11 @@ def check_adapter(model: PreTrainedModel) -> None:
         if layer.merged_adapters:
             raise UserError(f"The adapter of {name} is merged, so it would not train. Unmerge it.")
     for config in configs.values():
-        _check_config(config, model.config)
+        _check_config(config)
+    checked_saved_modules(model)
 
 
-def _check_config(config: "LoraConfig", model_config: PreTrainedConfig) -> None:
+def _check_config(config: "LoraConfig") -> None:
     from peft import LoraConfig
 
     if not isinstance(config, LoraConfig):
@@ -171,9 +206,8 @@ def _check_config(config: "LoraConfig", model_config: PreTrainedConfig) -> None:
         raise UserError("The adapter was loaded for inference, so it would not train. Load it with is_trainable=True.")
     plain = vars(LoraConfig())
     refused = [name for name, value in vars(config).items() if name not in _IMPLEMENTED and value != plain.get(name)]
-    if has_added_indexers(model_config) and all(map(is_indexer, config.modules_to_save or ())):
-        refused = [name for name in refused if name != "modules_to_save"]  # as `export_adapter` writes it
     # The other initialisations read the base weights, or change them.
-    refused += ["init_lora_weights"] * (config.init_lora_weights not in (True, False, "gaussian"))
+    if config.init_lora_weights not in (True, False, "gaussian"):
+        refused.append("init_lora_weights")
     if refused := [name for name in refused if getattr(config, name)]:
         raise UserError(f"longshard does not implement LoRA with {refused[0]}={getattr(config, refused[0])!r}.")

@@ -1,6 +1,7 @@
 """The state of a parallelized model. It is kept in an attribute, since other libraries replace `forward`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch.distributed as dist
 from torch import nn
@@ -37,6 +38,7 @@ class ParallelState:
         stage_was_set: Whether `set_stage` has been called.
         routing_bias_moved: Whether the routing bias differs from the one that the model was loaded with.
         replaced: Whether a trainer has moved the weights to a new model that has an adapter.
+        snapshot: If `load_pretrained` has read the model from the hub, the folder of that commit in the hub's cache.
     """
 
     mesh: DeviceMesh
@@ -55,6 +57,7 @@ class ParallelState:
     stage_was_set: bool = False
     routing_bias_moved: bool = False
     replaced: bool = False
+    snapshot: Path | None = None
 
 
 def parallel_state(model: nn.Module) -> ParallelState:

@@ -1,5 +1,6 @@
 """Write a LoRA adapter as a folder that peft loads, and read such a folder back."""
 
+import json
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -11,20 +12,24 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from longshard.collectives import failing_together
+from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param, local_part
 from longshard.fully_shard.boxes import boxes_of
+from longshard.models import spec_of
 from longshard.models.exporting import local_folder, write_base_config, write_generation_config, write_tokenizer
-from longshard.models.folders import ADAPTER_WEIGHTS, export_folder
+from longshard.models.folders import ADAPTER_WEIGHTS, CONFIG, export_folder
 from longshard.models.parallel_writer import ShardedItem, write_together
 from longshard.models.stored_tensors import named_tensors
 
 from ..meshes import gathered
 from ..parallel.lora import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state
+from ..parallel.token_rows import ROWS, WithTokenRows
 from .pieces import Piece, holders_of
 from .values import WeightValues
+
+_PREFIX = "base_model.model."
 
 
 def export_adapter(
@@ -37,8 +42,10 @@ def export_adapter(
 ) -> None:
     """Write a parallelized model's adapter so that `PeftModel.from_pretrained` loads it. Every rank calls this.
 
-    Indexers that `convert` has added are written whole, as peft's `modules_to_save`. vLLM ignores an adapter on
-    `kv_b_proj`, which is a default target, so give it the merged model from `export_pretrained`.
+    Indexers that `convert` has added are written whole, as peft's `modules_to_save`. So are the embedding
+    and the head if they have been resized, and the base model must then be resized alike before peft loads the adapter.
+    vLLM ignores an adapter on `kv_b_proj`, which is a default target, so give it the merged model from
+    `export_pretrained`.
 
     peft's format cannot hold a change of RoPE, such as that of `extend_context`. After one, the subfolder
     `base_config/` gets the config with which the base model must be loaded, and the adapter names no base model, so
@@ -64,8 +71,16 @@ def export_adapter(
             f"Training has changed {changed}, which an adapter cannot hold: on the base model, it would compute "
             "something else. Use export_pretrained, which merges the adapter."
         )
-    values = WeightValues.of(model)
-    write_adapter(model, values, folder, tokenizer=tokenizer, overwrite=overwrite, add_stops=stop_at_end_of_turn)
+    values, snapshot = WeightValues.of(model), parallel_state(model).snapshot
+    write_adapter(
+        model,
+        values,
+        folder,
+        snapshot=snapshot,
+        tokenizer=tokenizer,
+        overwrite=overwrite,
+        add_stops=stop_at_end_of_turn,
+    )
 
 
 def write_adapter(
@@ -73,12 +88,16 @@ def write_adapter(
     values: WeightValues,
     folder: str | Path,
     *,
+    snapshot: Path | None,
     tokenizer: PreTrainedTokenizerBase | None,
     overwrite: bool,
     add_stops: bool,
 ) -> None:
-    """Do the work of `export_adapter`, with the weights that `values` reads. The model need not be parallelized."""
-    group, base = values.group, local_folder(model.name_or_path)
+    """Do the work of `export_adapter`, with the weights that `values` reads. The model need not be parallelized.
+
+    `snapshot` is the folder in the hub's cache that the base model was read from, if it was.
+    """
+    group, base = values.group, snapshot or local_folder(model.name_or_path)
     adapter = adapter_of(model)
     assert adapter is not None
     config = deepcopy(adapter[1])
@@ -88,11 +107,14 @@ def write_adapter(
             if group.rank() == 0:
                 needs_other_config = base is not None and write_base_config(model.config, hidden, base)
                 config.base_model_name_or_path = None if needs_other_config else model.name_or_path or None
+                config.revision = snapshot.name if snapshot else config.revision
                 config.save_pretrained(str(hidden))
                 if tokenizer is not None:
                     write_tokenizer(tokenizer, hidden)
                     write_generation_config(model.config, hidden, base, tokenizer if add_stops else None)
-        items = [_item(values, key, *named) for key, named in _stored_parameters(model).items()]
+            is_resized = group.rank() == 0 and _is_resized(model, base)
+        stored = _stored_parameters(model) | (_embeddings(model) if any(agree(group, {}, [is_resized])[0]) else {})
+        items = [_item(values, key, *named) for key, named in stored.items()]
         # peft reads only one file.
         write_together(group, values.device, hidden, [], {ADAPTER_WEIGHTS: items})
 
@@ -113,12 +135,36 @@ def read_adapter(model: PreTrainedModel, folder: Path) -> None:
 
 def _stored_parameters(model: PreTrainedModel) -> dict[str, tuple[str, Tensor]]:
     """Map each key of peft's file to the name and the parameter that it holds."""
-    adapter = next(iter(model.peft_config))
-    return {
-        f"base_model.model.{name.replace(f'.{adapter}.weight', '.weight')}": (name, tensor)
-        for name, tensor in named_tensors(model)
-        if trains_under_lora(model, name) and isinstance(tensor, nn.Parameter)
-    }
+    adapter, stored = next(iter(model.peft_config)), {}
+    tied_rows = f"{spec_of(model.config).paths.head}.{ROWS}" if model.config.tie_word_embeddings else None
+    for name, tensor in named_tensors(model):
+        if trains_under_lora(model, name) and isinstance(tensor, nn.Parameter) and name != tied_rows:
+            key = name.replace(f".{adapter}.weight", ".weight").replace(ROWS, "token_adapter.trainable_tokens_delta")
+            stored[_PREFIX + key] = name, cast(Tensor, tensor)
+    return stored
+
+
+def _is_resized(model: PreTrainedModel, base: Path | None) -> bool:
+    if base is None or not (file := base / CONFIG).is_file():
+        return False
+    size: int = model.config.vocab_size
+    return bool(json.loads(file.read_bytes()).get("vocab_size", size) != size)
+
+
+def _embeddings(model: PreTrainedModel) -> dict[str, tuple[str, Tensor]]:
+    """List the weights of the embedding and the head as `_stored_parameters` does."""
+    paths, stored = spec_of(model.config).paths, {}
+    for path in (paths.embedding, paths.head):
+        module = model.get_submodule(path)
+        wrapper = ".token_adapter.base_layer" if hasattr(module, ROWS) else ""
+        stored[f"{_PREFIX}{path}{wrapper}.weight"] = f"{path}.weight", cast(Tensor, module.weight)
+    return stored
+
+
+def trained_rows(module: WithTokenRows) -> dict[int, Tensor]:
+    """Return all of a module's trained rows on the host, by their token ids. Merging puts them into the weight."""
+    rows = module.lora_tokens.detach()
+    return dict(zip(module.token_ids, (gathered(rows) if isinstance(rows, DTensor) else rows).cpu(), strict=True))
 
 
 def lora_factors(layer: LoraLinear) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,9 @@ from longshard.models.weight_files import WeightFiles
 from longshard.models.weight_writer import DTYPES
 
 from ..parallel.lora import adapted_layers
-from .adapters import lora_factors
+from ..parallel.state import parallel_state
+from ..parallel.token_rows import modules_with_token_rows
+from .adapters import lora_factors, trained_rows
 from .loading import expand_home
 from .pieces import Piece, pieces_of
 from .values import WeightValues
@@ -68,7 +70,7 @@ def export_pretrained(
         folder,
         tokenizer=tokenizer,
         dtype=dtype,
-        source=(model.name_or_path or "") if source is None else source,
+        source=(parallel_state(model).snapshot or model.name_or_path or "") if source is None else source,
         overwrite=overwrite,
         add_stops=stop_at_end_of_turn,
     )
@@ -116,6 +118,14 @@ def own_items(
     """List the model's tensors to write: those of the folder itself, and those of its subfolder for indexers."""
     spec, reader = spec_of(model.config), values or WeightValues.of(model)
     adapters = {layer.base_layer.weight: lora_factors(layer) for _, layer in adapted_layers(model)}
+    tokens = {module.weight: trained_rows(module) for _, module in modules_with_token_rows(model)}
+
+    def with_tokens(piece: Piece, rows: slice) -> Tensor:
+        values = reader.read(piece, rows).to(torch.promote_types(piece.tensor.dtype, torch.float32), copy=True)
+        for token, row in tokens[piece.tensor].items():
+            if rows.start <= token < rows.stop:
+                values[token - rows.start] = row
+        return values
 
     def merged(piece: Piece, rows: slice) -> Tensor:
         (up, down), first, device = adapters[piece.tensor], piece.own_rows.start, reader.device
@@ -124,7 +134,9 @@ def own_items(
 
     def item_of(piece: Piece) -> ShardedItem:
         is_cast = isinstance(piece.tensor, nn.Parameter) and not spec.is_fp32_parameter(piece.name)
-        read = partial(merged if piece.tensor in adapters else reader.read, piece)
+        read = partial(
+            merged if piece.tensor in adapters else with_tokens if piece.tensor in tokens else reader.read, piece
+        )
         stored = dtype if dtype and is_cast else piece.tensor.dtype
         return ShardedItem(piece.key, piece.shape, stored, piece.replicas, read)
 

@@ -7,15 +7,17 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longshard.collectives import failing_together
+from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError, mesh_device
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part, offloads
 from longshard.models import build_on_meta, read_config, yarn
+from longshard.models.hub import find_snapshot
 from longshard.models.stored_tensors import check_weights
 from longshard.models.weight_files import WeightFiles, row_chunks
 
 from ..parallel.parallelize import parallelize
 from ..parallel.state import parallel_state
+from ..parallel.token_rows import reset_token_rows
 from .pieces import Piece, pieces_of
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ def load_pretrained(
     name: str | Path,
     mesh: DeviceMesh,
     *,
+    revision: str | None = None,
     dtype: torch.dtype = torch.float32,
     extend_context: int | None = None,
     stage: str = "sparse",
@@ -59,6 +62,8 @@ def load_pretrained(
     Args:
         name: A folder or a hub name. The indexers that `convert` has added to it are loaded too.
         mesh: The result of `longshard.dtensor.init_mesh`.
+        revision: For a hub name, a branch, a tag or a commit. The default is `main`. The model's exports take their
+            files from the same commit, and an adapter records it.
         dtype: The dtype of the parameters. Block-scaled FP8 and FP4 weights are upcast to it.
         extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
         stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. All but the first need a model with indexers.
@@ -81,7 +86,9 @@ def load_pretrained(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UserError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
     name = expand_home(name)
-    config = read_config(name)
+    snapshot = find_snapshot(name, revision)
+    config = read_config(snapshot or name)
+    config.name_or_path = str(name)
     if extend_context is not None:
         config = yarn.extend_context(config, extend_context)
     options = ParallelOptions(
@@ -96,8 +103,11 @@ def load_pretrained(
         lora=lora,
     )
     model = allocate(config, mesh, dtype, options)
-    with failing_together(parallel_state(model).group):  # it may download them
-        files = WeightFiles(name)
+    state = parallel_state(model)
+    state.snapshot, commit = snapshot, snapshot and snapshot.name
+    agree(state.group, {"the model's commit on the hub": commit})
+    with failing_together(state.group):  # it may download them
+        files = WeightFiles(find_snapshot(name, commit, with_weights=True) or name)
     read_weights(model, files)
     return model
 
@@ -131,6 +141,7 @@ def read_weights(model: PreTrainedModel, files: WeightFiles) -> None:
         for piece in matching_pieces(model, files):
             for rows in row_chunks(piece.own_rows, piece.shape):
                 piece.local(rows).copy_(files.read(piece.key, rows, piece.expert if piece.fused else None))
+    reset_token_rows(model)
 
 
 def matching_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:

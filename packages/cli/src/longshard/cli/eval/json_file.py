@@ -1,0 +1,58 @@
+"""Write `--json` without harming what is there. It imports nothing slow, so a bad path fails at once."""
+
+import json
+import os
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+_MAX_BYTES = 2**20
+"""A result has a few thousand. A larger file is not read to find out that it is none."""
+
+
+def refusal(file: Path) -> str | None:
+    """Say why the results must not be written to this path, if so."""
+    if file.is_dir() or not file.resolve().parent.is_dir():
+        return f"--json must name a file in a folder that exists, not {file}."
+    if file.exists() and not _is_stream(file) and not _is_result(file):
+        return f"--json would overwrite {file}, which is not an earlier result. Choose another name."
+    return None
+
+
+def write_results(file: Path, results: dict[str, object]) -> None:
+    """Write to a pipe or a terminal, or else replace an earlier result atomically."""
+    from longshard.dtensor import UserError
+    from longshard.models import durable
+
+    if problem := refusal(file):  # something may have been put there during the evaluation
+        raise UserError(problem)
+    text = json.dumps(results, indent=2) + "\n"
+    if file.exists() and _is_stream(file):
+        with file.open("a") as stream:
+            stream.write(text)
+        return
+    durable.partial_name(file := file.resolve()).write_text(text)
+    if file.exists():
+        shutil.copymode(file, durable.partial_name(file))
+    durable.publish(file)
+
+
+def _is_stream(file: Path) -> bool:
+    """Tell whether it is a pipe, a character device, or the file that this command's own output is redirected to."""
+    found = file.stat()
+    for descriptor in (1, 2):
+        with suppress(OSError):  # it may be closed
+            if os.path.samestat(found, os.fstat(descriptor)):
+                return True
+    return stat.S_ISFIFO(found.st_mode) or stat.S_ISCHR(found.st_mode)
+
+
+def _is_result(file: Path) -> bool:
+    """An empty file counts too, since `mktemp` makes one."""
+    if not file.is_file() or file.stat().st_size > _MAX_BYTES:
+        return False
+    try:
+        return not file.stat().st_size or {"lm_loss", "loss_by_position"} <= json.loads(file.read_bytes()).keys()
+    except (ValueError, AttributeError):
+        return False
