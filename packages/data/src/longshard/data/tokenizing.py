@@ -4,9 +4,12 @@ import json
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from transformers.utils.hub import has_file
 
 from .byte_level import byte_tokenizer
 from .errors import DataError
+from .kimi import KimiTokenizer, is_kimi
 
 
 def read_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -15,7 +18,8 @@ def read_tokenizer(name: str) -> PreTrainedTokenizerBase:
         return byte_tokenizer()
     advice = f"{name} has no tokenizer that can be read. Name one with --tokenizer: a folder, a hub name or 'bytes'."
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        kind = KimiTokenizer if is_kimi(get_tokenizer_config(name)) else AutoTokenizer
+        tokenizer: PreTrainedTokenizerBase = kind.from_pretrained(name, trust_remote_code=False)
     except (ValueError, OSError) as error:
         raise DataError(f"{advice}\n{error}") from error
     # Without its files, a tokenizer may load all the same, and turn every text into nothing.
@@ -28,7 +32,14 @@ def check_extends(tokenizer: PreTrainedTokenizerBase, name: str, model: str) -> 
     """Refuse a tokenizer that gives other ids than the model's own, if the model has one."""
     try:
         own = read_tokenizer(model).get_vocab()
-    except DataError:
+    except DataError as error:
+        # Another folder may hold the model's tokenizer in a form that can be read. The bytes never do.
+        if name == "bytes" and has_file(model, "tokenizer_config.json"):
+            raise DataError(
+                f"--tokenizer bytes would replace the model's own in the export. That one cannot be read "
+                f"({error.__cause__ or 'it has no tokens'}). Name a folder that holds it as a tokenizer.json, or if it "
+                "is wrong, delete its files."
+            ) from error
         return
     given = tokenizer.get_vocab()
     if changed := sorted((token for token in own if given.get(token) != own[token]), key=own.__getitem__):

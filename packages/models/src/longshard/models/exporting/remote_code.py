@@ -12,9 +12,13 @@ from .json_files import Settings, read_json
 from .sources import local_folder
 
 
-def download_code(name: str | Path) -> None:
-    """Add a hub model's Python files to its cached snapshot, if its config names any."""
-    if not Path(name).is_dir() and (cached := local_folder(name)) and read_json(cached / "config.json").get("auto_map"):
+def download_code(name: str | Path, config: str = "config.json") -> None:
+    """Add a hub model's Python files to its cached snapshot, if the file `config` names any."""
+    if (
+        not Path(name).is_dir()
+        and (cached := local_folder(name, config))
+        and read_json(cached / config).get("auto_map")
+    ):
         with suppress(OSError):  # without a connection, the cache has what was loaded
             snapshot_download(str(name), revision=cached.name, allow_patterns=["*.py"])
 

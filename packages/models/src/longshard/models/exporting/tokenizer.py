@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerBase
 
 from .json_files import Settings, changes, read_json, write_json
-from .remote_code import copy_code
+from .remote_code import copy_code, download_code
 from .sources import local_folder
 
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
@@ -57,6 +57,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
             settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         write_json(folder / _CONFIG, _for_any_release(settings))
         return
+    download_code(tokenizer.name_or_path, _CONFIG)  # the only code that reads Kimi's files
     _copy_all(Path(fresh.name_or_path), folder)
     with TemporaryDirectory() as scratch:
         before, after = Path(scratch, "before"), Path(scratch, "after")
