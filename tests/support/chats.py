@@ -18,6 +18,16 @@ DEEPSEEK = (
     "<Assistant></think>{{ m.content.split('</think>')[-1] }}<end>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<Assistant></think>{% endif %}"
 )
+# The same, but the prompt opens the reasoning.
+R1 = DEEPSEEK.replace("<Assistant></think>{{", "<Assistant>{{").replace("</think>{% endif", "<think>\n{% endif")
+# The system prompt goes before the last question, and only until that is answered.
+MISTRAL = (
+    "{% for m in messages %}{% if m.role == 'user' %}<user>{% if loop.last and messages[0].role == 'system' %}"
+    "{{ messages[0].content }}\n{% endif %}{{ m.content }}<go>{% elif m.role == 'assistant' %} {{ m.content }}<end>"
+    "{% endif %}{% endfor %}"
+)
+# Today's date, unless a variable gives another.
+DATED = "{{ date_string or strftime_now('%d %b %Y') }}" + CHATML
 # No end of turn, reasoning only in the last turn, and a prompt that opens the reasoning.
 GLM = (
     "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"

@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from longshard.data import Corpus, chats, templates
-from tests.support.chats import AGENT, CHATML, DEEPSEEK, GLM, STRINGS, chat, read, shown, tokenizer_with
+from tests.support.chats import AGENT, CHATML, DEEPSEEK, GLM, MISTRAL, R1, STRINGS, chat, read, shown, tokenizer_with
 from tests.support.corpora import corpus_of, documents_of, write_rows
 
 
@@ -29,6 +29,46 @@ def test_reasoning_that_later_turns_drop_is_trained_in_its_own_document(tmp_path
         "<user>a<assistant><think>«hm</think>b<user>»",
         "<user>a<assistant></think>b<user>c<assistant>«</think>d<user>»",
     ]
+
+
+@pytest.mark.parametrize("answers", [2, 10], ids=["whole", "excerpts"])
+def test_a_system_prompt_that_moves_to_the_last_question_is_where_inference_has_it(tmp_path, answers):
+    corpus = read(tmp_path, MISTRAL, [{"role": "system", "content": "S"}, *chat(*"qa" * answers)])
+    assert shown(corpus) == ["<user>q<go> a<end>" * n + "<user>S\nq<go>« a<end>»" for n in range(answers)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        ({"content": "<think>\nhm\n</think>\n\nb"}, "hm\n</think>\n\nb"),
+        ({"content": "hm\n</think>\n\nb"}, "hm\n</think>\n\nb"),
+        ({"content": "b", "reasoning_content": "hm"}, "hm\n</think>\n\nb"),
+        ({"content": "b"}, "\n</think>\n\nb"),
+    ],
+    ids=["tags", "as generated", "field", "none"],
+)
+def test_reasoning_that_the_template_cuts_off_follows_the_prompt_that_opens_it(tmp_path, answer, expected):
+    corpus = read(tmp_path, R1, [*chat("a"), {"role": "assistant", **answer}])
+    assert (shown(corpus), corpus.notes) == ([f"<User>a<Assistant><think>\n«{expected}<end>»"], [])
+
+
+def test_a_stored_run_keeps_the_answers_that_it_was_trained_on(tmp_path):
+    rows = write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}])
+    assert shown(Corpus([rows], None, tokenizer_with(R1), legacy=True)) == ["<User>a<Assistant>«b<end>»"]
+
+
+def test_a_header_that_the_template_always_appends_is_no_part_of_an_answer(tmp_path):
+    template = "{% for m in messages %}<go>{{ m.role }}:{{ m.content }}<end>{% endfor %}<go>assistant:"
+    assert shown(read(tmp_path, template, chat(*"abcd"))) == [
+        "<go>user:a<end><go>assistant:«b<end>»<go>user:c<end><go>assistant:«d<end>»"
+    ]
+
+
+def test_the_error_names_the_model_that_has_no_template(tmp_path):
+    tokenizer = tokenizer_with(None)
+    tokenizer.name_or_path = str(tmp_path)
+    with pytest.raises(ValueError, match=f"{tmp_path} has no chat template"):
+        corpus_of(write_rows(tmp_path / "a.jsonl", [{"messages": chat("a", "b")}]), tokenizer=tokenizer)
 
 
 def test_a_tool_call_counts_and_its_result_does_not(tmp_path):
@@ -57,7 +97,7 @@ def test_what_is_left_out_is_counted(tmp_path):
 @pytest.mark.parametrize(
     ("template", "messages", "message"),
     [
-        (None, chat("a", "b"), "no chat template.*--chat-template. DeepSeek-V3.2 ships none"),
+        (None, chat("a", "b"), "no chat template.*--chat-template.*DeepSeek-V3.2 and DeepSeek-V4"),
         (CHATML, chat("a"), "a message with the role 'assistant'"),
         (CHATML, [{"speaker": "human", "text": "a"}], "needs a 'role' and a 'content'"),
         (
@@ -105,6 +145,7 @@ def test_every_way_to_turn_an_answer_off_gives_the_same_labels(tmp_path, row):
         (CHATML, {"messages": [m | {"weight": 0.5} for m in chat("a", "b")]}, "must be 0 or 1"),
         (CHATML, {"system": "S", "messages": [{"role": "system", "content": "T"}, *chat("a", "b")]}, "Keep one"),
         ("\n{% for %}", {"messages": chat("a", "b")}, "line 2 of the chat template"),
+        ("{{ strftime_now('%Y') }}\n{% for %}", {"messages": chat("a", "b")}, "line 2 of the chat template"),
     ],
 )
 def test_an_ambiguous_or_unreadable_chat_is_refused(tmp_path, template, row, message):

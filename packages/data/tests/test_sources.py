@@ -122,7 +122,7 @@ def test_the_cache_is_keyed_by_content(tmp_path, prefix):
     for text in ("one", "two"):
         os.utime(file := write_rows(tmp_path / "a.jsonl", [{"text": prefix + text}]), (0, 0))
         assert read() == [prefix + text]
-    caches = set(Path(datasets.config.HF_DATASETS_CACHE).glob("generator/*"))
+    caches = set(Path(datasets.config.HF_DATASETS_CACHE).glob("longshard/tokens-*/*"))
     file.touch()
     assert read() == [prefix + "two"]
-    assert set(Path(datasets.config.HF_DATASETS_CACHE).glob("generator/*")) == caches
+    assert set(Path(datasets.config.HF_DATASETS_CACHE).glob("longshard/tokens-*/*")) == caches

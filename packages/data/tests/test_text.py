@@ -1,4 +1,6 @@
 import bz2
+import csv
+import datetime
 import gzip
 import json
 import lzma
@@ -113,7 +115,7 @@ def test_a_long_document_is_tokenised_in_parts_to_the_same_tokens(tmp_path, monk
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     monkeypatch.setattr(encoding, "PART_CHARACTERS", 50)
-    monkeypatch.setattr("longshard.data.cache.PART_CHARACTERS", 50)
+    monkeypatch.setattr("longshard.data.blocks.PART_CHARACTERS", 50)
     (tmp_path / "a.txt").write_text(text)
     write_rows(tmp_path / "b.jsonl", [{"text": text}])
     corpus, expected = corpus_of(tmp_path, tokenizer=tokenizer), [*tokenizer(text).input_ids, 1]
@@ -123,7 +125,7 @@ def test_a_long_document_is_tokenised_in_parts_to_the_same_tokens(tmp_path, monk
 
 def test_a_huge_text_file_is_never_in_memory(tmp_path):
     (tmp_path / "a.txt").write_text("many words " * 2**21)
-    encoder = encoding.Encoder(byte_tokenizer(), None, {})
+    encoder = encoding.Encoder(byte_tokenizer(), None, {}, datetime.date.today())
     tracemalloc.start()
     size = sum(len(content) for content, _, _ in encoder.parts(tmp_path / "a.txt"))
     peak = tracemalloc.get_traced_memory()[1]
@@ -156,7 +158,7 @@ def test_a_row_or_array_past_the_limit_is_refused(tmp_path, monkeypatch, content
         ("ids.jsonl", b'{"input_ids": [1, -2]}', "must be a list of token ids"),
         ("short.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "each of the 2 tokens"),
         ("shifted.jsonl", b'{"input_ids": [1, 2], "labels": [2, -100]}', "Do not shift"),
-        ("excel.csv", b"id;text\n1;a, b\n", "header is separated by ';'"),
+        ("excel.csv", b"id;text\n1;a; b\n", "row 1 has more fields"),
         ("stray.tsv", b'text\na\n"b" c\n', "stray.tsv cannot be read: line 3"),
         ("a.tar.gz", gzip.compress(b"text", mtime=0), "a.tar.gz cannot be read: it is an archive"),
         ("cut.txt.xz", lzma.compress(b"text" * 9)[:-20], "cut.txt.xz cannot be read"),
@@ -186,6 +188,37 @@ def test_an_unreadable_file_is_named(tmp_path, name, content, message):
 def test_a_source_without_files_is_refused(tmp_path):
     with pytest.raises(ValueError, match="No file matches"):
         corpus_of(tmp_path / "*.txt")
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_the_header_shows_the_separator_and_a_text_keeps_its_indent(tmp_path, name, separator, quoting):
+    texts = ["a, b, c; d", "  return 1", ' "Yes", he said.', "two\n lines"]
+    with (tmp_path / name).open("w", newline="") as file:
+        csv.writer(file, delimiter=separator, quoting=quoting).writerows([(), ("id", "text"), *enumerate(texts)])
+    assert decoded(corpus_of(tmp_path)) == texts
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1, "Hello"\n2, "a,\nb"\n',
+        'id, text\n1, Hello\n2, "a,\nb"\n',
+        'sep=;\nid; text\n1; Hello\n2; "a,\nb"\n',
+        '"a,b,c"; "text"\n1; Hello\n2; "a,\nb"\n',
+        'text\n "Hello"\n "a,\nb"\n',
+    ],
+)
+def test_spaces_after_a_separator_are_not_text(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert decoded(corpus_of(tmp_path)) == ["Hello", "a,\nb"]
+
+
+def test_a_stored_run_keeps_the_spaces_and_quotes_that_it_was_trained_on(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "Hello"\n')
+    assert decoded(corpus_of(tmp_path)) == ["Hello"]
+    assert decoded(Corpus([tmp_path / "a.csv"], None, byte_tokenizer(), legacy=True)) == [' "Hello"']
 
 
 def test_a_quoted_field_of_a_tsv_may_span_lines(tmp_path):

@@ -1,117 +1,113 @@
-"""Tokenize sources once, into the cache of `datasets`, which lets one process write while the others wait."""
+"""Tokenize sources once, into a file that is checked against its digest whenever it is opened.
 
+A folder is named after all that decides its tokens, except the date. Only tokenizing shows whether the date matters, so
+it is in the file's name, which is `DATE.DIGEST.arrow`. A rename thus publishes the tokens and their digest at once.
+"""
+
+import datetime
 import json
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow
 import xxhash
 from datasets.fingerprint import Hasher
-from numpy.typing import NDArray
-from tqdm.auto import tqdm
+from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from .encoding import PART_CHARACTERS, Encoder, Part
+from .blocks import SCHEMA, tokenized_blocks
+from .encoding import Encoder
 from .errors import DataError
-from .sources import Source, fingerprint
+from .legacy import legacy_blocks
+from .sources import Source, content_hash, fingerprint
 from .texts import asks_for_bos
 
-_VERSION = 6
+_VERSION = 7
 """Part of the cache's key. Raise it when the same files give other tokens."""
+_ANY_DATE = "any-date"
+_BLOCKS_IN_A_BATCH = 8
 
-_STATS = ("lengths", "labels", "checksums", "hashes")
-# The documents lie end to end. A row is a block of that stream, with the statistics of the documents that end in it.
-_FEATURES = datasets.Features(
-    tokens=datasets.LargeList(datasets.Value("int32")),
-    size=datasets.Value("int64"),
-    largest=datasets.Value("int64"),
-    notes=datasets.Value("string"),
-    **dict.fromkeys(_STATS, datasets.LargeList(datasets.Value("int64"))),
-)
+_logger = logging.getLogger(__name__)
 
 
 def cached_blocks(
-    sources: Sequence[Source], column: str | None, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any]
+    sources: Sequence[Source],
+    column: str | None,
+    tokenizer: PreTrainedTokenizerBase,
+    variables: dict[str, Any],
+    date: datetime.date,
+    *,
+    legacy: bool,
 ) -> pyarrow.Table:
-    """Return the table of the sources' tokens, which is written unless the same content has been read before."""
-    contents = list(map(fingerprint, sources))
-    key = Hasher.hash((_VERSION, json.dumps([contents, column, variables]), tokenizer, asks_for_bos(tokenizer)))
-    quiet = datasets.are_progress_bars_disabled()
+    """Return the table of the sources' tokens, which is written unless the cache has it intact.
 
-    def blocks() -> Iterator[dict[str, object]]:
-        encoder, stats, empty = Encoder(tokenizer, column, variables), _DocumentStats(), True
-        with tqdm(desc="Tokenizing", unit=" rows", disable=quiet) as bar:
-            for parts in _batches(part for source in sources for part in encoder.parts(source)):
-                stream, ends = encoder.tokenize(parts)
-                ended, largest = stats.add(stream, ends), np.maximum(stream, ~stream).max(initial=0)
-                yield {
-                    "tokens": stream,
-                    "size": len(stream),
-                    "largest": largest,
-                    "notes": json.dumps(encoder.notes),
-                } | ended
-                empty &= not len(ended["lengths"])
-                bar.update(encoder.rows - bar.n)
-        if empty:
-            skipped = "".join(f" {count:,} {what}." for what, count in encoder.notes.items() if count)
-            raise DataError(f"There is no text in {sources[0]}{' or the other files' * bool(sources[1:])}.{skipped}")
-        # Otherwise the tokens would be cached under the key of what the file held before.
-        if changed := next((s for s, then in zip(sources, contents, strict=True) if fingerprint(s) != then), None):
-            raise DataError(f"{changed} changed while it was read. Start again once it is written.")
-
-    try:
-        if not quiet:
-            datasets.disable_progress_bars()  # the bar of `datasets` would count blocks, not rows
-        return datasets.Dataset.from_generator(blocks, _FEATURES, fingerprint=key, writer_batch_size=8).data
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ or error from None
-    finally:
-        if not quiet:
-            datasets.enable_progress_bars()
-
-
-class _DocumentStats:
-    """Measures the documents of a stream that comes in blocks.
-
-    The checksums make up the digest that stored runs hold. They are too short to tell documents apart, which is
-    what the hashes are for.
+    The arguments are those of `Corpus`. One process writes, and any others wait for it.
     """
+    contents = list(map(fingerprint, sources))
+    if legacy and (table := legacy_blocks(contents, column, tokenizer, variables)) is not None:
+        return table
+    key = json.dumps([_VERSION, contents, column, variables, legacy, _tokenizer_content(tokenizer)])
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "longshard", f"tokens-{xxhash.xxh3_128_hexdigest(key.encode())}")
+    if (table := _intact(folder, date)) is not None:
+        return table
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if (table := _intact(folder, date)) is not None:  # another process has written it meanwhile
+            return table
+        for damaged in _files(folder, date):
+            _logger.warning("The cache of tokens %s is damaged, so the data is tokenized again.", damaged)
+            damaged.unlink()
+        encoder, partial = Encoder(tokenizer, column, variables, date, legacy=legacy), folder / "partial"
+        try:
+            _write(partial, tokenized_blocks(sources, encoder))
+            # Otherwise the tokens would be cached under the key of what the file held before.
+            if changed := next((s for s, then in zip(sources, contents, strict=True) if fingerprint(s) != then), None):
+                raise DataError(f"{changed} changed while it was read. Start again once it is written.")
+            # A run that has recorded no date goes on with the one in its cache.
+            valid_on = date if encoder.clock.was_read and not legacy else _ANY_DATE
+            return _mapped(partial.replace(folder / f"{valid_on}.{content_hash(partial)}.arrow"))
+        finally:
+            partial.unlink(missing_ok=True)
 
-    def __init__(self) -> None:
-        self._length, self._checksum, self._hash = 0, 0, xxhash.xxh3_64()
 
-    def add(self, stream: NDArray[np.int32], ends: list[int]) -> dict[str, NDArray[np.int64]]:
-        """Take the next block, and return the statistics of the documents that end at these positions in it."""
-        bounds = np.array([0, *ends])
-        lengths = np.diff(bounds)
-        # Only text comes in several blocks, and all of it has labels. No first token is ever predicted.
-        unlabelled = np.cumsum(np.insert(stream < 0, 0, False))
-        ignored = unlabelled[bounds[1:]] - unlabelled[np.minimum(bounds[:-1] + 1, bounds[1:])]
-        lengths[:1] += self._length
-        tokens, start, checksums, hashes = stream.data, 0, [], []
-        for end in ends:
-            checksums.append(zlib.crc32(document := tokens[start:end], self._checksum))
-            self._hash.update(document)
-            hashes.append(self._hash.intdigest() >> 1)
-            self._hash.reset()
-            start, self._checksum, self._length = end, 0, 0
-        self._length += len(stream) - start
-        self._checksum = zlib.crc32(tokens[start:], self._checksum)
-        self._hash.update(tokens[start:])
-        columns = (lengths, lengths - 1 - ignored, checksums, hashes)
-        return {name: np.array(values, np.int64)[lengths > 0] for name, values in zip(_STATS, columns, strict=True)}
+def _tokenizer_content(tokenizer: PreTrainedTokenizerBase) -> list[object]:
+    """Return what decides a tokenizer's output, without the path that it was loaded from."""
+    # A tokenizer that is written in Python has no standard form, so all of it counts.
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else Hasher.hash(tokenizer)
+    templates = json.dumps(tokenizer.chat_template, sort_keys=True)
+    special = json.dumps(tokenizer.special_tokens_map, sort_keys=True)
+    return [xxhash.xxh3_128_hexdigest(rules.encode()), templates, special, asks_for_bos(tokenizer)]
 
 
-def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
-    """Group parts into batches of bounded size. The last batch comes when all is read, and may be empty."""
-    batch, size = [], 0
-    for part in parts:
-        batch.append(part)
-        size += len(part[0])
-        if size >= 8 * PART_CHARACTERS or len(batch) >= 2**14:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def _files(folder: Path, date: datetime.date) -> list[Path]:
+    return [*folder.glob(f"{_ANY_DATE}.*.arrow"), *folder.glob(f"{date}.*.arrow")]
+
+
+def _intact(folder: Path, date: datetime.date) -> pyarrow.Table | None:
+    """Return the folder's table for this date, unless it is missing or damaged. This needs no lock."""
+    for file in _files(folder, date):
+        with suppress(OSError):  # the disk has lost a block, or another process has just deleted the file as damaged
+            if file.name.endswith(f".{content_hash(file)}.arrow"):
+                return _mapped(file)
+    return None
+
+
+def _mapped(file: Path) -> pyarrow.Table:
+    return pyarrow.ipc.open_stream(pyarrow.memory_map(str(file))).read_all()
+
+
+def _write(file: Path, blocks: Iterator[dict[str, object]]) -> None:
+    try:
+        with file.open("wb") as stream, pyarrow.ipc.new_stream(stream, SCHEMA) as writer:
+            while batch := list(islice(blocks, _BLOCKS_IN_A_BATCH)):
+                writer.write_batch(pyarrow.RecordBatch.from_pylist(batch, SCHEMA))
+    except OSError as error:
+        raise DataError(
+            f"The tokens cannot be written to {file.parent} ({error}). Make room, or set HF_DATASETS_CACHE to another "
+            "folder."
+        ) from error

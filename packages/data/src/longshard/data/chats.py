@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
+from .clock import Clock
 from .dialects import Chat
 from .errors import DataError
 from .messages import Message
@@ -51,18 +52,30 @@ class ChatEncoder:
         tokenizer: A fast tokenizer with a chat template.
         variables: The template's variables, unless a row sets them.
         notes: Counts what is left out.
+        clock: Gives the template its date.
+        legacy: As for `Corpus`.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any], notes: Counter[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        variables: dict[str, Any],
+        notes: Counter[str],
+        clock: Clock,
+        *,
+        legacy: bool,
+    ) -> None:
         if not tokenizer.chat_template:
             raise DataError(
-                "it is a chat, and the tokenizer has no chat template. Name a Jinja file with --chat-template. "
-                "DeepSeek-V3.2 ships none, only the Python script in its folder 'encoding': use the template that "
-                "your server will use, or render the chats with that script and give input_ids and labels."
+                f"it is a chat, and {tokenizer.name_or_path or 'the tokenizer'} has no chat template. Give "
+                "--chat-template the Jinja file that your server will use. If the model ships a Python script instead, "
+                "as DeepSeek-V3.2 and DeepSeek-V4 do in their folder 'encoding', you can also render the chats with "
+                "that, and give input_ids and labels."
             )
         if not tokenizer.is_fast:
             raise DataError("it is a chat, which needs a tokenizer with a tokenizer.json.")
         self._tokenizer, self._variables, self._notes = tokenizer, variables, notes
+        self._clock, self._legacy = clock, legacy
         self._templates = dict[str, Template]()
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
@@ -105,7 +118,7 @@ class ChatEncoder:
         if (key := repr(variables)) not in self._templates:
             if len(self._templates) >= 64:  # a variable may differ in every row
                 self._templates.clear()
-            self._templates[key] = Template(self._tokenizer, variables)
+            self._templates[key] = Template(self._tokenizer, variables, self._clock, legacy=self._legacy)
         for name in variables:
             if name not in str(self._tokenizer.chat_template):
                 self._notes[f"chats set {name!r}, which the chat template does not read"] += 1
@@ -144,19 +157,12 @@ class ChatEncoder:
 
     def _through_answer(self, template: Template, messages: list[Message], next_role: str, tools: Tools) -> _Turn:
         """Return the text of messages that end with an answer, up to the token that ends it."""
-        prompt, text = template.render(messages[:-1], tools, prompt=True), template.render(messages, tools)
-        # The two may diverge within the assistant's header, where a prompt opens the reasoning that an answer lacks.
-        if (start := _common_prefix_length(prompt, text)) < len(prompt):
-            before = template.render(messages[:-1], tools)
-            if start < len(before[: _common_prefix_length(prompt, before)].rstrip()):
-                raise DataError(
-                    "the chat template rewrites a prompt once it is answered, so the assistant's tokens cannot be "
-                    "identified. Name another with --chat-template, or give input_ids and labels."
-                )
+        text, start = template.answered(messages, tools)
         return _Turn(self._ended(template, text, start, next_role), start, begins_document=True)
 
     def _ended(self, template: Template, text: str, start: int, next_role: str) -> str:
         """Append the end of turn to the answer at `text[start:]`. GLM has none, and stops on the next role's marker."""
+        text = template.without_next_header(text, self._special_tokens)
         if text[start:].rstrip().endswith(self._endings):
             return text.rstrip()
         after = template.after_answer(next_role)
@@ -225,11 +231,6 @@ def _continuing(known: str, whole: _Turn) -> _Turn:
     if not whole.text.startswith(known):
         return whole
     return _Turn(whole.text[len(known) :], max(0, whole.start - len(known)))
-
-
-def _common_prefix_length(first: str, second: str) -> int:
-    lengths = range(1, min(len(first), len(second)) + 1)
-    return bisect_left(lengths, True, key=lambda length: not first.startswith(second[:length]))
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -1,5 +1,6 @@
 """Tokenized documents, kept on disk and mapped into memory."""
 
+import datetime
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -24,8 +25,12 @@ class Corpus:
         tokenizer: A Hugging Face tokenizer. For chats, it needs a chat template.
         chat_template_kwargs: Variables for the template. A row's column of this name overrides them.
         held_out: A corpus whose documents are left out of this one.
+        date: The date for a chat template that writes one. The default is that of `held_out`, or else today's.
+        legacy: Whether to read the sources as longshard did before runs recorded a date, so that such a run can resume.
+            A template then keeps the date on which the sources were first cached.
 
     Attributes:
+        date: The date that the chat template is given.
         lengths: The number of tokens in each document, `[documents]`.
         prompted: Whether each document has tokens without labels, `[documents]`. Such a document is never cut, because
             an answer would lose its prompt.
@@ -46,8 +51,12 @@ class Corpus:
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         held_out: "Corpus | None" = None,
+        date: datetime.date | None = None,
+        legacy: bool = False,
     ) -> None:
-        self._table = table = cached_blocks(sources, column, tokenizer, dict(chat_template_kwargs or {}))
+        self.date: datetime.date = date or (held_out.date if held_out else datetime.date.today())
+        variables = dict(chat_template_kwargs or {})
+        self._table = table = cached_blocks(sources, column, tokenizer, variables, self.date, legacy=legacy)
         lengths = self._per_document("lengths")
         kept = (
             ~np.isin(self._per_document("hashes"), held_out._per_document("hashes"))

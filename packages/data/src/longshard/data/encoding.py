@@ -1,6 +1,7 @@
 """From a source's rows to tokens: text, chats, and rows that are tokens already."""
 
 import copy
+import datetime
 import re
 from array import array
 from collections import Counter
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from .chats import ChatEncoder, Labelled
+from .clock import Clock
 from .columns import ALPACA, NESTED, PAIR, Row, choose_columns, decoded, lower_case, messages_or_text
 from .dialects import alpaca_messages, chat_of
 from .errors import DataError
@@ -41,12 +43,21 @@ It is text that is yet to be tokenized, or tokens. A token without a label is st
 
 
 class Encoder:
-    """Turns sources into parts of documents, and parts into tokens."""
+    """Turns sources into parts of documents, and parts into tokens. The arguments are those of `Corpus`."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, column: str | None, variables: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        column: str | None,
+        variables: dict[str, Any],
+        date: datetime.date,
+        *,
+        legacy: bool = False,
+    ) -> None:
         # A call changes a tokenizer's state, which is part of the cache's key.
         self._tokenizer = copy.deepcopy(tokenizer)
-        self._column, self._variables = column, variables
+        self._column, self._variables, self._legacy = column, variables, legacy
+        self.clock = Clock(date)
         self.notes = Counter[str]()
         """What was left out, and how often."""
         self.rows = 0
@@ -60,7 +71,7 @@ class Encoder:
                 self.rows += 1
                 yield from self._text(read_blocks(source))
                 return
-            unit, rows = read_rows(source)
+            unit, rows = read_rows(source, legacy=self._legacy)
             for number, row in rows:
                 self.rows += 1
                 try:
@@ -85,7 +96,7 @@ class Encoder:
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer, self._variables, self.notes)
+        return ChatEncoder(self._tokenizer, self._variables, self.notes, self.clock, legacy=self._legacy)
 
     def _row(self, row: object) -> Iterable[Part]:
         if not isinstance(row, dict):

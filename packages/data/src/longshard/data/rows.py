@@ -3,13 +3,14 @@
 import csv
 import json
 import lzma
+import re
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import TextIO
 
 import datasets
 import pyarrow
@@ -63,8 +64,8 @@ def _begins_with_rows(text: str) -> bool:
         return False
 
 
-def read_rows(source: Source) -> tuple[str, Rows]:
-    """Return what a source's row numbers count ("row" or "line"), and its numbered rows."""
+def read_rows(source: Source, *, legacy: bool = False) -> tuple[str, Rows]:
+    """Return what a source's row numbers count ("row" or "line"), and its numbered rows. `Corpus` explains `legacy`."""
     if isinstance(source, HubSet):
         return "row", _data_set_rows(source.load())
     if not source.stat().st_size:
@@ -75,7 +76,7 @@ def read_rows(source: Source) -> tuple[str, Rows]:
         return "row", _parquet_rows(source)
     # Arrow does not read the text formats: it wants one schema for a file, and parses text that looks like a date.
     if kind in (".csv", ".tsv"):
-        return "row", _csv_rows(source, kind)
+        return "row", _csv_rows(source, kind, legacy=legacy)
     with open_text(source) as (file, beginning):
         if kind == ".json" and beginning.removeprefix(BOM_UTF8).lstrip().startswith(b"["):
             if len(text := file.read(LARGEST_ROW + 1)) > LARGEST_ROW:
@@ -122,12 +123,20 @@ def _json_lines(path: Path) -> Rows:
                 raise DataError(f"line {number} is not JSON ({error.msg}). Each line must hold one row.") from error
 
 
-def _csv_rows(path: Path, kind: str) -> Rows:
+def _csv_rows(path: Path, kind: str, *, legacy: bool) -> Rows:
     with open_text(path) as (file, _):
-        records = _records(file, kind)
+        first = file.readline()
+        opening = ["\n" if re.fullmatch(r"sep=[,;\t]\n", first) else first]  # Excel's hint is no header
+        while opening[-1].isspace():
+            opening.append(file.readline())
+        # The header shows the separator. In the rows, text is full of commas.
+        names = re.sub(r'"[^"]*"', "name", opening[-1])
+        separator = max(",;\t" if kind == ".csv" else "\t,;", key=names.count)
+        # Many files with tabs quote nothing, so a quote after a space is text there.
+        skips_spaces = separator != "\t" and not legacy
+        is_spaced = f"{separator} " in names
+        records = _records(chain(opening, file), separator, skips_spaces=skips_spaces, is_spaced=is_spaced)
         header = [name.strip() for name in next((fields for fields in records if "".join(fields).strip()), [])]
-        if len(header) == 1 and (other := next((mark for mark in ";\t," if mark in header[0]), None)):
-            raise DataError(f"its header is separated by {other!r}. A .csv file takes commas, and a .tsv file tabs.")
         if repeated := next((name for name in header if name and header.count(name) > 1), None):
             raise DataError(f"its header has {repeated!r} twice. Rename one of the columns.")
         for number, fields in enumerate(records, 1):
@@ -136,14 +145,26 @@ def _csv_rows(path: Path, kind: str) -> Rows:
             yield number, dict.fromkeys(header) | dict(zip(header, fields, strict=False))
 
 
+def _without_indents(fields: list[str]) -> list[str]:
+    return [field.lstrip(" ") for field in fields]
+
+
 def _joins_too_much(lines: list[str], fields: int, columns: int) -> bool:
     """Tell whether a TSV record of `fields` fields would be whole rows of `columns` if its quotes were text."""
     apart = min(lines[0].count("\t"), lines[-1].count("\t")) + 1
     return apart >= min(fields, columns) if lines[1:] else fields < columns <= apart
 
 
-def _records(file: TextIO, kind: str) -> Iterator[list[str]]:
-    """Yield the fields of each record that has any."""
+def _records(file: Iterable[str], separator: str, *, skips_spaces: bool, is_spaced: bool) -> Iterator[list[str]]:
+    """Yield the fields of each record that has any.
+
+    Args:
+        file: The lines.
+        separator: The character between two fields.
+        skips_spaces: Whether spaces may stand between a separator and a field, as in `1, "Hello"`.
+        is_spaced: Whether the header has such spaces. If not, they are skipped only in a record that has them before a
+            quote, because programs write a text that begins with a space, such as a completion, without quotes.
+    """
     csv.field_size_limit(LARGEST_ROW)
     lines, width = list[str](), 0
 
@@ -152,19 +173,20 @@ def _records(file: TextIO, kind: str) -> Iterator[list[str]]:
         return line
 
     # Without `strict`, a quote that is never closed would swallow the rows after it.
-    reader = csv.reader(map(remembered, file), dialect="excel" if kind == ".csv" else "excel-tab", strict=True)
+    reader = csv.reader(map(remembered, file), delimiter=separator, skipinitialspace=skips_spaces, strict=True)
     try:
         for fields in reader:
             # Many TSV files quote nothing. There, a quote that opens a field and one that ends a later field are text.
             width = width or (len(fields) if "".join(fields).strip() else 0)
-            if kind == ".tsv" and _joins_too_much(lines, len(fields), width):
+            if separator == "\t" and _joins_too_much(lines, len(fields), width):
                 raise DataError(
                     f'a quote (") in line {reader.line_num - len(lines) + 1} is closed in line {reader.line_num}, '
                     "which would join rows or fields. Save the rows as JSON Lines or CSV."
                 )
+            plain = next(csv.reader(lines, delimiter=separator)) if skips_spaces and not is_spaced else fields
             lines.clear()
             if fields:
-                yield fields
+                yield plain if _without_indents(plain) == _without_indents(fields) else fields
     except csv.Error as error:
         raise DataError(
             f'line {reader.line_num - len(lines) + 1}: {error}. A field that begins with a quote (") must end with '

@@ -36,7 +36,7 @@ class HubSet:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # otherwise even a local folder costs a request to the hub
         cache = None
         if Path(self.name).is_dir():  # `datasets` would detect an edit only by the file's time
-            content = " ".join(f"{file} {_content_hash(file)}" for file in _files(self.name, None))
+            content = " ".join(f"{file} {content_hash(file)}" for file in _files(self.name, None))
             cache = str(
                 Path(datasets.config.HF_DATASETS_CACHE, "longshard", xxhash.xxh3_128_hexdigest(os.fsencode(content)))
             )
@@ -139,8 +139,8 @@ def without(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Sourc
 def fingerprint(source: Source) -> tuple[str, ...]:
     """Return what decides the source's rows: its content and how that is read, but not its path or its time."""
     if isinstance(source, Path):
-        return kind_of(source), source.suffix.lower(), _content_hash(source)
-    return source.split, *(_content_hash(Path(file["filename"])) for file in source.load().cache_files)
+        return kind_of(source), source.suffix.lower(), content_hash(source)
+    return source.split, *(content_hash(Path(file["filename"])) for file in source.load().cache_files)
 
 
 def _listed(sources: Sequence[Source]) -> str:
@@ -148,7 +148,8 @@ def _listed(sources: Sequence[Source]) -> str:
     return f"{names} and {len(sources) - 3:,} more" if sources[3:] else names
 
 
-def _content_hash(path: Path) -> str:
+def content_hash(path: Path) -> str:
+    """Hash a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 

@@ -1,6 +1,7 @@
 """Probe a chat template for the forms of input that it takes, and check that it writes all that it is given."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
+from .clock import Clock
 from .errors import DataError
 from .messages import REASONING, Message, as_json, split_thought
 
@@ -31,11 +33,15 @@ _SWITCHES = re.compile(r"\b(?:enable_thinking|thinking_mode|thinking)\b(?=\s*(?:
 class Template:
     """A tokenizer's chat template, with values for its variables. Errors are clauses that follow a row's name."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, variables: dict[str, Any], clock: Clock, *, legacy: bool
+    ) -> None:
         if reserved := variables.keys() & _RESERVED:
             raise DataError(f"'chat_template_kwargs' cannot set {min(reserved)!r}. Take it out.")
         self._tokenizer, self._variables, self._source = tokenizer, variables, str(tokenizer.chat_template)
+        self._clock, self._legacy = clock, legacy
         self._after_answer = dict[str, str]()
+        self._next_header: str | None = None
 
     def render(self, messages: list[Message], tools: Tools, *, prompt: bool = False) -> str:
         """Return the text of adapted messages and tools. With `prompt`, it asks for an answer."""
@@ -51,9 +57,8 @@ class Template:
 
     def _render(self, messages: list[Message], tools: Tools, *, prompt: bool = False) -> str:
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages, list(tools) or None, add_generation_prompt=prompt, tokenize=False, **self._variables
-            )
+            options = self._variables | {"add_generation_prompt": prompt}
+            text = self._clock.render(self._tokenizer, messages, list(tools) or None, options)
         except TemplateSyntaxError as error:
             raise DataError(f"line {error.lineno} of the chat template is not Jinja ({error.message}).") from error
         except (TemplateError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
@@ -62,7 +67,51 @@ class Template:
             ) from error
         if len(text) > LONGEST_CHAT:
             raise DataError(f"the chat has more than {LONGEST_CHAT:,} characters.")
-        return str(text)
+        return text
+
+    def answered(self, messages: list[Message], tools: Tools) -> tuple[str, int]:
+        """Return the text of messages that end with an answer, as at inference, and where in it the answer starts."""
+        prompt = self.render(messages[:-1], tools, prompt=True)
+        if reasoned := self._reasoned_answer(prompt, messages, tools):
+            return prompt + reasoned, len(prompt)
+        text = self.render(messages, tools)
+        if (start := _common_prefix_length(prompt, text)) == len(prompt):
+            return text, start
+        # The two may diverge within the assistant's header, where a prompt opens the reasoning that an answer lacks.
+        before = self.render(messages[:-1], tools)
+        if start >= len(before[: _common_prefix_length(prompt, before)].rstrip()):
+            return text, start
+        # Mistral's templates write the system prompt only until it is answered. A chat without one shows the answer.
+        question, alone = self.render([_QUESTION], [], prompt=True), self.render([_QUESTION, messages[-1]], [])
+        if not (alone.startswith(question) and text.endswith(answer := alone.removeprefix(question))):
+            raise DataError(
+                "the chat template rewrites a prompt once it is answered, so the assistant's tokens cannot be "
+                "identified. Name another with --chat-template, or give input_ids and labels."
+            )
+        return prompt + answer, len(prompt)
+
+    def _reasoned_answer(self, prompt: str, messages: list[Message], tools: Tools) -> str | None:
+        """Return what the model generates after `prompt`, if that begins with reasoning which the template cuts off.
+
+        DeepSeek's templates are written for inference alone, and so they take even the last answer for an earlier one.
+        """
+        opener, closer = THINKING
+        answer, is_open = dict(messages[-1]), prompt.rstrip().endswith(opener)
+        thought, closed, said = answer["content"].rpartition(closer)
+        field = answer.pop("reasoning_content", "")
+        if not (closed or field or is_open) or not self._cuts_reasoning:
+            return None
+        # Reasoning in both places is ambiguous, and a prompt that closes the reasoning asks for none.
+        if (closed and field) or prompt.rstrip().endswith(closer):
+            return None
+        if not closed:  # V3.1 has no line breaks around its tags, and R1 has
+            thought, said = (field, said) if prompt.endswith(opener) else (f"{opener}\n{field}\n", f"\n\n{said}")
+        if is_open and thought.lstrip().startswith(opener):
+            thought = thought.lstrip().removeprefix(opener).removeprefix(prompt.rpartition(opener)[2])
+        elif not is_open and opener not in thought:
+            return None
+        _, found, rest = self.render([*messages[:-1], answer | {"content": PROBE + said}], tools).partition(PROBE)
+        return thought + closer + rest if found else None
 
     def after_answer(self, next_role: str) -> str:
         """Return the text that follows an answer, if the next message has this role."""
@@ -70,6 +119,15 @@ class Template:
             turns = [_QUESTION, {"role": "assistant", "content": PROBE}, {"role": next_role, "content": "?"}]
             self._after_answer[next_role] = self.render(turns, []).partition(PROBE)[2]
         return self._after_answer[next_role]
+
+    def without_next_header(self, text: str, special_tokens: re.Pattern[str]) -> str:
+        """Cut off the header of a further answer, which Llama 3's first templates write even when not asked to."""
+        if self._next_header is None:
+            ending = self._try({"content": PROBE}, []).partition(PROBE)[2]
+            header = ending[end.end() :] if (end := special_tokens.match(ending)) else ""
+            is_header = header.strip() and self._render([_QUESTION], [], prompt=True).endswith(header)
+            self._next_header = header if is_header and not self._legacy else ""
+        return text.removesuffix(self._next_header)
 
     def adapt(self, message: Message) -> Message:
         """Return a normalized message in the form that this template takes."""
@@ -90,8 +148,7 @@ class Template:
     def check_tools(self, messages: list[Message], tools: Tools) -> None:
         """Refuse adapted tools that the template does not write."""
         marked = [_edit_function(tool, name=_MARK.format(number)) for number, tool in enumerate(tools)]
-        text = self.render(messages, marked) if tools else ""
-        if any(_MARK.format(number) not in text for number in range(len(tools))):
+        if tools and self._lost_marks(messages, marked, len(tools)):
             raise DataError(
                 "the chat template never writes its 'tools'. Describe them in the system message and take the column "
                 "out, or name another template with --chat-template."
@@ -123,9 +180,8 @@ class Template:
 
         last = len(messages) - 1
         marked = [_marked(message, marker(n), reasoning=n == last) for n, message in enumerate(messages)]
-        written = set(re.findall(_MARK.format(r"(\d+)"), self.render(before + marked, tools)))
-        if lost := next((place for number, place in enumerate(places) if str(number) not in written), None):
-            number, field = lost
+        if lost := self._lost_marks(before + marked, tools, len(places)):
+            number, field = places[lost[0]]
             advice = "Take that out, or name another template with --chat-template."
             if field in ("reasoning_content", "<think>") and (switch := _SWITCHES.search(self._source)):
                 advice = f"If {switch[0]!r} turns it on, set that in --chat-template-kwargs or in a column "
@@ -135,6 +191,15 @@ class Template:
                 f"the chat template leaves out the {what} of message {first + number + 1}, of the role "
                 f"{messages[number]['role']!r}. {advice}"
             )
+
+    def _lost_marks(self, messages: list[Message], tools: Tools, count: int) -> list[int]:
+        """Return which of the marks numbered up to `count` would not be trained on, or be in the prompt."""
+
+        def lost(text: str) -> list[int]:
+            return sorted(set(range(count)).difference(map(int, re.findall(_MARK.format(r"(\d+)"), text))))
+
+        # Most templates write all in one rendering, which is faster.
+        return lost(self.render(messages, tools)) and lost(self.answered(messages, tools)[0])
 
     def _check_other_fields(self, message: Message, number: int) -> None:
         """Refuse reasoning or calls in a field that the template does not read, unless the usual field has them too."""
@@ -155,6 +220,12 @@ class Template:
     @cached_property
     def _reasoning_key(self) -> str | None:
         return next((key for key in REASONING if PROBE in self._try({"content": "!", key: PROBE}, [])), None)
+
+    @cached_property
+    def _cuts_reasoning(self) -> bool:
+        """Whether the template has no field for reasoning, and drops it from the text of an answer."""
+        text = self._try({"content": f"{THINKING[0]}{PROBE}{THINKING[1]}!"}, [])
+        return bool(text) and PROBE not in text and not self._reasoning_key and not self._legacy
 
     @cached_property
     def _tool_role(self) -> str:
@@ -200,6 +271,11 @@ class Template:
         if self._call_forms:
             raise DataError(f"the 'arguments' of a call must be a JSON object, unlike {arguments[:80]!r}.")
         return call  # the template writes no calls, which `check_messages` reports
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not first.startswith(second[:length]))
 
 
 def _in_form(call: dict[str, Any], bare: bool, as_string: bool) -> dict[str, Any]:
