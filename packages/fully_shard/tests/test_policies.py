@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed import fsdp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
@@ -33,6 +34,15 @@ def test_each_field_of_the_precision_policy():
     assert observe(param_dtype=bf16, reduce_dtype=fp32)["mean"] == 128.5
     assert observe(param_dtype=bf16, output_dtype=fp32)["output"] == fp32
     assert observe(param_dtype=bf16, cast_forward_inputs=False)["input"] == fp32
+
+
+@on_ranks(2)
+def test_torchs_own_precision_policy_is_applied_or_refused():
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float16)
+    assert fs.fully_shard(network(), mp_policy=policy)(torch.ones(3)).dtype == torch.float16
+    vars(policy)["param_dtype_override_fn"] = lambda param: param.dtype  # a field from torch 2.15 on
+    with pytest.raises(ValueError, match="param_dtype_override_fn is not supported"):
+        fs.fully_shard(network(), mp_policy=policy)
 
 
 @pytest.mark.parametrize("offload", [fs.OffloadPolicy(), fs.CPUOffloadPolicy()], ids=["", "offload"])

@@ -23,8 +23,11 @@ def test_fsdp2_has_the_attributes_that_are_overwritten():
     module = fsdp.fully_shard(nn.Linear(2, 2), mesh=world_mesh())
     module(torch.ones(2)).sum().backward()
     group = fsdp2.param_group(module)
-    names = {"_orig_dtype", "_reduce_dtype", "_training_state", "_init_mp_dtypes", "post_backward", "wait_for_unshard"}
-    assert names <= set(dir(group))
+    assert {"_reduce_dtype", "_training_state", "_init_mp_dtypes", "post_backward", "wait_for_unshard"} <= set(
+        dir(group)
+    )
+    assert hasattr(group, "_orig_dtype") == fsdp2.GROUP_HAS_GRAD_DTYPE
+    assert hasattr(group.fsdp_params[0], "sharded_grad_dtype") != fsdp2.GROUP_HAS_GRAD_DTYPE
     assert {"is_dtensor", "_module_info"} <= set(dir(group.fsdp_params[0]))
     read = type(group.fsdp_params[0]).init_unsharded_param.__code__.co_names
     assert {"is_dtensor", "_unsharded_dtensor_spec"} & set(read)  # which of the two depends on the release

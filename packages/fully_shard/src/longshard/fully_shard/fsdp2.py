@@ -21,6 +21,9 @@ from .unused import record_use
 
 Result = TypeVar("Result")
 
+GROUP_HAS_GRAD_DTYPE = "_orig_dtype" in FSDPParamGroup.__annotations__
+"""Whether a unit has one dtype for its sharded gradients. From torch 2.15 on, each parameter has its own."""
+
 
 def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collection[ParamLocation]) -> None:
     """Patch a unit that FSDP2 has just been applied to.
@@ -44,7 +47,8 @@ def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Col
     if main_grad:
         _accumulate_in_main_grad(group)
     for module in modules:
-        module.register_forward_pre_hook(partial(_allow_unfreezing, group))
+        if GROUP_HAS_GRAD_DTYPE:
+            module.register_forward_pre_hook(partial(_allow_unfreezing, group))
         module.register_forward_pre_hook(partial(_reduce_after_recomputation, group))
         module.register_forward_hook(partial(_reshard_without_backward, group))
 
@@ -92,7 +96,7 @@ def _reduce_unused_parameters(unit: FSDPModule, group: FSDPParamGroup) -> None:
             reduce(*unused)
 
         group.post_backward = skip_frozen_then_reduce  # type: ignore[method-assign]
-    else:  # torch 2.11
+    else:  # before torch 2.13
 
         def fill_then_reduce(*unused: object) -> None:
             for fsdp_param in group.fsdp_params if group.is_unsharded else ():
@@ -146,7 +150,7 @@ def _accumulate_in_main_grad(group: FSDPParamGroup) -> None:
             if fsdp_param.sharded_param.requires_grad
         ]
         if params:
-            group._orig_dtype = group._reduce_dtype = torch.promote_types(params[0].dtype, torch.float32)
+            _set_gradient_dtype(group, torch.promote_types(params[0].dtype, torch.float32))
         for param in params:
             param.grad_dtype = None
             param.grad = getattr(param, "main_grad", None)
@@ -159,6 +163,16 @@ def _accumulate_in_main_grad(group: FSDPParamGroup) -> None:
                 param.grad = None
 
     group.post_backward = reduce_into_main_grad  # type: ignore[method-assign]
+
+
+def _set_gradient_dtype(group: FSDPParamGroup, dtype: torch.dtype) -> None:
+    """Make FSDP2 reduce the unit's gradients in `dtype`, and leave the results in it."""
+    group._reduce_dtype = dtype
+    if GROUP_HAS_GRAD_DTYPE:
+        group._orig_dtype = dtype
+    else:
+        for fsdp_param in group.fsdp_params:
+            fsdp_param.sharded_grad_dtype = dtype  # type: ignore[attr-defined]
 
 
 def _gather_as_plain(group: FSDPParamGroup, locations: Collection[ParamLocation]) -> None:

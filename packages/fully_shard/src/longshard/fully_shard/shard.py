@@ -1,7 +1,6 @@
 """`fully_shard`, which checks its arguments, applies FSDP2, and adds this package's hooks."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict
 from typing import Literal, TypeVar, cast
 
 import torch
@@ -81,7 +80,7 @@ def fully_shard(
         raise UserError("fully_shard takes one or more modules that it has not been applied to yet.")
     info = mesh_info_of(world_mesh() if mesh is None else mesh)
     check_policies(mp_policy, offload_policy or _NO_OFFLOAD, comm_fusion_policy)
-    mp_policy = MixedPrecisionPolicy(**asdict(mp_policy))  # this also accepts torch's own policy
+    mp_policy = _own_precision(mp_policy)
     ignored, replicated = set(ignored_params or ()), set(replicate_params or ())
     _check(info, mp_policy, offload_policy, ignored, replicated, source_shard_infos or {})
     owned = {param: locations for param, locations in locations_of(modules).items() if param not in ignored}
@@ -182,8 +181,22 @@ def _copy_from_first(param: Tensor, group: dist.ProcessGroup, mesh: DeviceMesh) 
         local.copy_(moved)
 
 
+def _own_precision(policy: MixedPrecisionPolicy | fsdp.MixedPrecisionPolicy) -> MixedPrecisionPolicy:
+    if isinstance(policy, MixedPrecisionPolicy):
+        return policy
+    if getattr(policy, "param_dtype_override_fn", None):
+        raise UserError(
+            "mp_policy.param_dtype_override_fn is not supported. Make the modules that need another dtype a unit of "
+            "their own, or pass their parameters as replicate_params."
+        )
+    return MixedPrecisionPolicy(
+        policy.param_dtype, policy.reduce_dtype, policy.output_dtype, policy.cast_forward_inputs
+    )
+
+
 def _torch_precision(policy: MixedPrecisionPolicy) -> fsdp.MixedPrecisionPolicy:
-    reduce_dtype = torch.float32 if policy.apply_grad_on_fp32_main_grad else policy.reduce_dtype
+    # The default is spelled out, because from torch 2.15 on FSDP2's own is the dtype of the sharded parameters.
+    reduce_dtype = torch.float32 if policy.apply_grad_on_fp32_main_grad else policy.reduce_dtype or policy.param_dtype
     return fsdp.MixedPrecisionPolicy(policy.param_dtype, reduce_dtype, policy.output_dtype, policy.cast_forward_inputs)
 
 
