@@ -45,6 +45,8 @@ class Event(_Queue):
 
 
 class Stream(_Queue, contextlib.AbstractContextManager):
+    stream_id = device_index = device_type = 0  # FSDP2 passes them to an operator that does nothing here
+
     def record_event(self, event=None):
         return event or Event()
 
