@@ -24,4 +24,7 @@ def register(name: str, schema: str, compute: Callable[..., object], fake: Calla
 
     operator = custom_op(f"longshard::{name}", run, mutates_args=(), schema=schema)
     operator.register_fake(fake)
+    # From torch 2.14 on, a shortcut past the dispatcher would leave the operator out of profiles.
+    if enable_shortcut := getattr(operator._opoverload, "_enable_pyobj_dispatch", None):
+        enable_shortcut(False)
     return operator
