@@ -47,6 +47,9 @@ class Event(_Queue):
 class Stream(_Queue, contextlib.AbstractContextManager):
     stream_id = device_index = device_type = 0  # FSDP2 passes them to an operator that does nothing here
 
+    def is_capturing(self):
+        return False
+
     def record_event(self, event=None):
         return event or Event()
 
