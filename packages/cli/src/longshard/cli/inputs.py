@@ -1,5 +1,6 @@
 """Read and check a command's model, tokenizer and data, before any rank waits for another."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -65,19 +66,22 @@ def read_model(
     *,
     context: int | None = None,
     revisions: Mapping[str, str] | None = None,
+    legacy: bool = False,
 ) -> ModelInputs:
     """Read what the flags of these names point to. Of the weights, only the headers are read.
 
-    A name on the hub stands for its commit in `revisions`, or else for the newest.
+    A name on the hub stands for its commit in `revisions`, or else for the newest. With `legacy`, the tokenizer is
+    read by its name, under which a run that was stored without a date has cached its tokens.
 
     Raises:
         UserError: If something cannot be read, or the model cannot run at this length, `ep` or in one of the stages.
     """
     names = [name for name in (model, tokenizer) if name and name not in (PRESET, "bytes")]
     snapshots = {name: found for name in names if (found := find_snapshot(name, (revisions or {}).get(name)))}
-    snapshot, tokenizer = snapshots.get(model), tokenizer and str(snapshots.get(tokenizer, tokenizer))
+    snapshot, tokenizer_name = snapshots.get(model), tokenizer or ("bytes" if model == PRESET else model)
+    tokenizer_source = tokenizer_name if legacy else str(snapshots.get(tokenizer_name, tokenizer_name))
     if model == PRESET:
-        encoder = read_tokenizer(tokenizer or "bytes")
+        encoder = read_tokenizer(tokenizer_source)
         config, weights = preset_config(encoder), None
         config = extend_context(config, context) if context else config
     else:
@@ -93,7 +97,7 @@ def read_model(
             )
         weights = WeightFiles(find_snapshot(model, snapshot and snapshot.name, with_weights=True) or model)
         matching_pieces(build_on_meta(config), weights)
-        encoder = read_tokenizer(tokenizer or folder)
+        encoder = read_tokenizer(tokenizer_source)
         if tokenizer:
             check_extends(encoder, tokenizer, folder)
     check_ep(ep, spec_of(config).sizes(config).experts)
@@ -113,8 +117,12 @@ def read_corpus(
     *,
     needs_labels: bool = True,
     held_out: Corpus | None = None,
+    date: datetime.date | None = None,
+    legacy: bool = False,
 ) -> tuple[Corpus, list[str]]:
     """Tokenize the sources that `flag` names, and leave out the documents of `held_out`.
+
+    `date` and `legacy` are as for `Corpus`.
 
     Returns:
         The corpus, and lines for the user on how much it holds and what is left out.
@@ -125,7 +133,13 @@ def read_corpus(
     """
     variables = template_variables(options.chat_template_kwargs, model.tokenizer)
     corpus = Corpus(
-        found.sources, options.text_column, model.tokenizer, chat_template_kwargs=variables, held_out=held_out
+        found.sources,
+        options.text_column,
+        model.tokenizer,
+        chat_template_kwargs=variables,
+        held_out=held_out,
+        date=date,
+        legacy=legacy,
     )
     if corpus.largest_id >= model.sizes.vocabulary:
         raise UserError(

@@ -1,5 +1,6 @@
 """Everything that a run reads before it starts."""
 
+import datetime
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -43,6 +44,8 @@ class Inputs:
     """Under LoRA on chats, the ids of the template's tokens that the model has never learned."""
     notes: list[str]
     """Lines for the user on how much data there is, and what is left out of it."""
+    date: datetime.date | None
+    """The date that chat templates write. `None` for a run that was stored without one, and is read as it was then."""
 
     @property
     def digest(self) -> str:
@@ -56,7 +59,7 @@ class Inputs:
         return any(corpus.prompted.any() for corpus in self.corpora.values())
 
     @classmethod
-    def read(cls, options: TrainOptions, revisions: Mapping[str, str]) -> Self:
+    def read(cls, options: TrainOptions, date: datetime.date | None, revisions: Mapping[str, str]) -> Self:
         """Read and check the model, the tokenizer and the data. Raises `UserError` or `DataError` on bad input.
 
         `revisions` are the commits to take from the hub, by the names of their models.
@@ -74,6 +77,7 @@ class Inputs:
             stages,
             context=context,
             revisions=revisions,
+            legacy=date is None,
         )
         if options.routing_bias_rate and spec_of(model.config).routing_bias is None:
             raise UserError(f"A {model.config.model_type} model has no routing bias. Leave out --routing-bias-rate.")
@@ -81,7 +85,9 @@ class Inputs:
             check_lora(lora, model.config, stages)
 
         needs_labels = any(stage.trains_model for stage in stages)
-        read = partial(read_corpus, options=options, model=model, needs_labels=needs_labels)
+        read = partial(
+            read_corpus, options=options, model=model, needs_labels=needs_labels, date=date, legacy=date is None
+        )
         pack = CutSequences if options.packing is Packing.CUT else WholeSequences
         held_corpus, held_notes = read("--eval-data", held) if held.sources else (None, [])
         corpora, parts, notes = {}, [], []
@@ -101,7 +107,7 @@ class Inputs:
         # It is packed alike under any --seed, so that runs can be compared.
         held_out = pack(held_corpus, options.seq_len, 0) if held_corpus else None
         held_digest = held_corpus.digest[:16] if held_corpus else None
-        inputs = cls(model, corpora, sequences, held_out, held_digest, [], notes + held_notes)
+        inputs = cls(model, corpora, sequences, held_out, held_digest, [], notes + held_notes, date)
         return replace(inputs, untrained_tokens=untrained_tokens(model)) if lora and inputs.has_prompts else inputs
 
 

@@ -1,7 +1,6 @@
 """The output folder: which run it belongs to, and how far that has come."""
 
 import json
-import re
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,30 +19,17 @@ from longshard.train.schedule import Growth
 from longshard.train.stages import Stage
 
 from ..lora import lora_config
-from ..options import LONGEST, PRESET, Packing
+from ..options import LONGEST, PRESET
+from .earlier_run import has_begun, read_record
 from .inputs import Inputs
 from .options import Schedule, TrainOptions
-from .record import FORMAT, MODEL_DIGEST, RECORD, TextSettings, config_digest, parse_record
+from .record import FORMAT, MODEL_DIGEST, RECORD, TOKENS_DIGEST, TextSettings, config_digest
 from .schedule import peak_rate, phases
 
-_TOKENS = "the digest of --data's tokens"
-_OF_DATA = {_TOKENS, "--data-weights", "--packing", "--seq-len"}
+_OF_DATA = {TOKENS_DIGEST, "--data-weights", "--packing", "--seq-len"}
 """The settings that `--new-data` lets change."""
 _OF_DECAY = {"--schedule", "--decay"}
 """The settings that may change when a run with a stable learning rate grows, and is to end with a decay."""
-
-
-def with_packing(options: TrainOptions) -> TrainOptions:
-    """Fill in the default of `--packing`: that of the run in `--output`, or else `whole`."""
-    earlier = _read_record(options.output)
-    stored = earlier["settings"]["--packing"] if earlier and _has_begun(options.output) else Packing.WHOLE
-    return replace(options, packing=Packing(options.packing or stored))
-
-
-def recorded_revisions(folder: Path) -> dict[str, str]:
-    """Return the commits that the run in this folder has read from the hub, by the names of their models."""
-    earlier = _read_record(folder)
-    return dict(earlier.get("revisions", {})) if earlier and _has_begun(folder) else {}
 
 
 def identify_model(options: TrainOptions, inputs: Inputs, group: ProcessGroup | None = None) -> str:
@@ -78,7 +64,7 @@ class Output:
 
     def read(self) -> None:
         """Read the folder's record, and compare it with the flags. Until the folder is locked, it may change."""
-        options, earlier = self._options, _read_record(self.folder) or {}
+        options, earlier = self._options, read_record(self.folder)
         # An adapter cannot hold an extended context. And a run that has merged once merges again, or the old model
         # would be mistaken for the new adapter's.
         self.wants_model = not options.lora_rank or options.merge or bool(options.extend_context) or self.model.exists()
@@ -95,7 +81,7 @@ class Output:
                 "Lower --batch-size, and raise --accumulate."
             )
         settings = _settings(options, self._inputs, self.batch_size, self._model_digest)
-        earlier = earlier if _has_begun(self.folder) else {}
+        earlier = earlier if has_begun(self.folder) else {}
         self._settings_before = earlier.get("settings", settings)
         self._steps_before = earlier.get("steps", options.steps)
         self.record: dict[str, Any] = {"format": FORMAT, "exported": None, "data_since": 0, "grown": None} | earlier
@@ -103,6 +89,7 @@ class Output:
         self.record |= {"settings": settings, "steps": options.steps, "batch_size": self.batch_size}
         # A run that has begun keeps the parameters that its checkpoints have.
         self.record.setdefault("lora_tokens", [] if earlier else self._inputs.untrained_tokens)
+        self.record["date"] = self._inputs.date and self._inputs.date.isoformat()
         changed = [name for name, now in settings.items() if self._settings_before.get(name) != now]
         self.has_new_data = not _OF_DATA.isdisjoint(changed)
         if self._leads:
@@ -286,25 +273,6 @@ def _has_weights(folder: Path) -> bool:
     return False
 
 
-def _has_begun(folder: Path) -> bool:
-    """Tell whether the folder's run has made a step. One that has not, say for lack of memory, has nothing to lose."""
-    log = folder / "metrics.jsonl"
-    kept = (folder / name for name in ("checkpoints", "model", "adapter"))
-    return any(path.exists() for path in kept) or (log.exists() and log.stat().st_size > 0)
-
-
-def _read_record(folder: Path) -> dict[str, Any] | None:
-    if (file := folder / RECORD).exists():
-        if record := parse_record(file):
-            return record
-        raise UserError(f"{file} is not one that this longshard wrote. Choose another --output.")
-    # A scheduler or a redirection may have put its log here already, and the user a --config.
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    if not all(re.fullmatch(r"\..*|.*\.(log|out|err|ya?ml)|lost\+found|run\.json", name) for name in names):
-        raise UserError(f"{folder} holds files that belong to no run. Choose another --output.")
-    return None
-
-
 def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_digest: str) -> dict[str, object]:
     """Collect the settings that decide a run's result, for `run.json`. The mesh and the inputs' paths do not."""
     plain = ("seq_len", "packing", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
@@ -313,7 +281,7 @@ def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_dige
     shares = inputs.sequences.shares if isinstance(inputs.sequences, MixedSequences) else ()
     return {
         MODEL_DIGEST: model_digest,
-        _TOKENS: inputs.digest,
+        TOKENS_DIGEST: inputs.digest,
         "--data-weights": ",".join(map(str, shares)) or None,
         "--extend-context": options.extend_context,
         "--schedule": options.schedule,

@@ -11,6 +11,8 @@ from .options import Schedule
 RECORD, FORMAT = "run.json", 1
 MODEL_DIGEST = "the digest of --model"
 """The key of the record's `settings` that identifies the model that the run began with."""
+TOKENS_DIGEST = "the digest of --data's tokens"
+"""The key of the record's `settings` that identifies the current data."""
 
 
 class TextSettings(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.collectives import agree, failing_together
+from longshard.collectives import agree, failing_together, gather_objects
 from longshard.dtensor import UserError, join_dims
 from longshard.kernels import backend_choices
 from longshard.models.folders import check_shared
@@ -24,11 +24,13 @@ from ..notices import saying_what_compiles
 from ..options import Precision
 from ..placement import join_mesh
 from .display import Display, Sample
+from .earlier_run import read_inputs, with_packing
 from .inputs import Inputs
 from .metrics import Metrics
 from .options import TrainOptions
-from .output import Output, identify_model, recorded_revisions, with_packing
+from .output import Output, identify_model
 from .profiling import profiling
+from .record import TOKENS_DIGEST
 from .schedule import phases
 from .stored_config import store_config
 from .throughput import Throughput
@@ -56,7 +58,7 @@ def prepare(options: TrainOptions, ranks: int | None) -> Prepared:
     if problem := options.tracker_problem():
         raise UserError(problem)
     options = with_packing(options)
-    inputs, digest = Inputs.read(options, recorded_revisions(options.output)), None
+    inputs, digest = read_inputs(options), None
     if ranks:
         digest = identify_model(options, inputs)
         Output(options, inputs, ranks // options.cp, digest)
@@ -65,7 +67,12 @@ def prepare(options: TrainOptions, ranks: int | None) -> Prepared:
 
 def work(options: TrainOptions, prepared: Prepared, launcher: Launcher) -> int:
     """Run the training on this rank, and return its exit code."""
-    finished = Run(prepared, join_mesh(options, launcher), launcher.stop_requested).complete()
+    mesh = join_mesh(options, launcher)
+    # Under torchrun, each rank has read its own clock.
+    if (date := gather_objects(join_dims(mesh).get_group(), prepared.inputs.date)[0]) != prepared.inputs.date:
+        prepared = prepared._replace(inputs=Inputs.read(prepared.options, date, prepared.inputs.model.revisions))
+    agree(join_dims(mesh).get_group(), {TOKENS_DIGEST: prepared.inputs.digest})
+    finished = Run(prepared, mesh, launcher.stop_requested).complete()
     dist.destroy_process_group()
     return 0 if finished else STOPPED
 
