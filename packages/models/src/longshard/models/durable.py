@@ -20,8 +20,15 @@ def partial_name(path: Path) -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a text file atomically."""
-    partial_name(path).write_text(text, encoding="utf-8")
+    """Replace a text file atomically, and keep its mode. Raises `OSError` if it is a folder, a pipe or a device."""
+    partial = partial_name(path)
+    if path.exists() and not path.is_file():
+        raise FileExistsError(f"{path} is not a regular file, so it is not replaced.")
+    partial.unlink(missing_ok=True)  # one that a killed process has left may be read-only
+    with partial.open("x", encoding="utf-8") as file:
+        if path.exists():
+            shutil.copymode(path, partial)
+        file.write(text)
     publish(path)
 
 
@@ -40,5 +47,8 @@ def publish(path: Path) -> None:
 
 def discard(folder: Path) -> None:
     """Delete a folder. It is renamed first, so that a half-deleted folder is never mistaken for a complete one."""
+    if folder.is_symlink():  # what it points to belongs to someone else
+        folder.unlink()
+        return
     shutil.rmtree(partial_name(folder), ignore_errors=True)
     shutil.rmtree(folder.rename(partial_name(folder)))
