@@ -4,6 +4,7 @@ import copy
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard.models import convert
@@ -47,6 +48,18 @@ def save_converted(folder, model_type="llama", changes=None, **sizes):
     """Writes `folder/dense` and `folder/sparse`, and returns the second."""
     convert(save_dense(folder / "dense", model_type, **(changes or {})), folder / "sparse", **{"topk": TOPK} | sizes)
     return folder / "sparse"
+
+
+def quantize(folder):
+    """Turns the projections of attention into FP8, in blocks of 16 x 16."""
+    weights = load_file(folder / "model.safetensors")
+    for key in [key for key, tensor in weights.items() if "self_attn" in key and tensor.ndim == 2]:
+        rows, columns = weights[key].shape
+        weights[f"{key}_scale_inv"] = scale = 0.01 + 0.01 * torch.rand(-(-rows // 16), -(-columns // 16))
+        weights[key] = (weights[key] / scale.kron(torch.ones(16, 16))[:rows, :columns]).to(torch.float8_e4m3fn)
+    save_file(weights, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
+    return folder
 
 
 def edit_json(file, **changes):

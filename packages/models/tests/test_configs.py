@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, read_config, require_indexers
+from longshard.models.lengths import check_length
 from longshard.models.stored_tensors import check_weights, stored_tensors
 from longshard.models.weight_files import WeightFiles
 from tests.support.dense_models import SHAPES, save_converted, save_dense
@@ -61,11 +62,12 @@ def test_a_rope_setting_that_transformers_would_drop_is_refused(tmp_path, keys, 
         ),
     ],
 )
-def test_a_window_is_refused_with_the_setting_that_turns_it_off(tmp_path, model_type, keys, setting):
+def test_a_document_past_a_window_is_refused_with_the_setting_that_turns_it_off(tmp_path, model_type, keys, setting):
     keys = keys | {"sliding_window": 4}
+    check_length(config := config_with(tmp_path, model_type, **keys), 4, 4)
     with pytest.raises(UserError, match=json.dumps(setting)[1:-1]):
-        config_with(tmp_path, model_type, **keys)
-    assert config_with(tmp_path, model_type, **keys | setting).sliding_window is None
+        check_length(config, 5, 5)
+    check_length(config_with(tmp_path, model_type, **keys | setting), 5, 5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,12 @@
 import errno
 import json
 import multiprocessing
+import os
+import signal
+import stat
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,7 +30,7 @@ from longshard.models.converting import conversion
 from longshard.models.indexer import has_added_indexers
 from longshard.models.weight_files import WeightFiles
 from tests.support.compare import assert_near
-from tests.support.dense_models import IDS, SHAPES, edit_json, save_converted, save_dense
+from tests.support.dense_models import IDS, SHAPES, TOPK, edit_json, quantize, save_converted, save_dense
 
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 1.0}
 
@@ -53,7 +58,8 @@ def test_transformers_loads_the_result_and_computes_the_same(tmp_path, model_typ
     assert not any(report.values())
     assert_near(model(IDS).logits, AutoModelForCausalLM.from_pretrained(tmp_path / "dense")(IDS).logits, 1e-5)
     assert has_added_indexers(read_config(sparse))
-    assert "rope_parameters" not in (sparse / "config.json").read_text()  # the source has the older keys, or none
+    stated = json.loads((sparse / "config.json").read_text())
+    assert "rope_parameters" not in stated or stated.keys().isdisjoint({"rope_scaling", "rope_theta"})
 
 
 @torch.no_grad()
@@ -95,18 +101,6 @@ def test_it_converts_in_a_fork_of_a_process_that_has_used_threads(tmp_path):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
-
-
-def quantize(folder):
-    """Turns the projections of attention into FP8, in blocks of 16 x 16."""
-    weights = load_file(folder / "model.safetensors")
-    for key in [key for key, tensor in weights.items() if "self_attn" in key and tensor.ndim == 2]:
-        rows, columns = weights[key].shape
-        weights[f"{key}_scale_inv"] = scale = 0.01 + 0.01 * torch.rand(-(-rows // 16), -(-columns // 16))
-        weights[key] = (weights[key] / scale.kron(torch.ones(16, 16))[:rows, :columns]).to(torch.float8_e4m3fn)
-    save_file(weights, folder / "model.safetensors")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
-    return folder
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3"])
@@ -204,7 +198,7 @@ def test_an_indexer_of_any_size_is_written_whole(tmp_path, heads, dim):
         ("deepseek_v3", {"model_type": "deepseek_v32"}, {}, "has indexers already"),
         ("deepseek_v3", {}, {"index_dim": 4}, "at least qk_rope_head_dim"),
         ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}, "rope_interleave": False}, {}, "bf16 release"),
-        ("mistral", {"sliding_window": 8}, {}, "sliding window"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, {}, "would not convert exactly: it has scoring_func='softmax'"),
         ("llama", {"model_type": "gemma"}, {}, "not 'gemma'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, {}, "quantized with awq"),
         ("llama", {"num_hidden_layers": 3}, {}, r"Missing .*layers\.2\."),
@@ -238,12 +232,76 @@ def test_nothing_is_overwritten(tmp_path, output):
     assert contents(tmp_path / "dense") == before
 
 
-def test_a_file_that_appears_in_the_output_meanwhile_is_kept(tmp_path, monkeypatch):
-    (output := tmp_path / "sparse").mkdir()
-    monkeypatch.setattr(conversion, "write_weights", lambda *_: (output / "notes.txt").write_text("mine"))
+def test_a_file_that_appears_in_a_new_output_meanwhile_is_kept(tmp_path, monkeypatch):
+    def interfere(*_):
+        (tmp_path / "sparse").mkdir()
+        (tmp_path / "sparse/notes.txt").write_text("mine")
+
+    monkeypatch.setattr(conversion, "write_weights", interfere)
     with pytest.raises(OSError, match="not empty"):
-        convert(save_dense(tmp_path / "dense"), output)
-    assert contents(output) == {"notes.txt": b"mine"}
+        save_converted(tmp_path)
+    assert contents(tmp_path / "sparse") == {"notes.txt": b"mine"}
+
+
+def test_a_file_that_appears_in_an_existing_output_meanwhile_is_kept(tmp_path, monkeypatch):
+    (output := tmp_path / "sparse").mkdir()
+    monkeypatch.setattr(conversion, "write_weights", lambda *_: (output / "config.json").write_text("mine"))
+    with pytest.raises(UserError, match="has appeared meanwhile"):
+        save_converted(tmp_path)
+    assert contents(output) == {"config.json": b"mine"}
+
+
+def test_an_empty_folder_is_written_into(tmp_path, monkeypatch):
+    expected = contents(save_converted(tmp_path))
+    (output := tmp_path / "private").mkdir(mode=0o700)
+    (output / "lost+found").mkdir()  # as on a mount point
+    identity = output.stat().st_ino
+    monkeypatch.chdir(output)
+    convert(tmp_path / "dense", ".", topk=TOPK)
+    assert (output.stat().st_ino, stat.S_IMODE(output.stat().st_mode)) == (identity, 0o700)
+    assert (contents(Path()), (output / "lost+found").is_dir()) == (expected, True)
+
+
+def killed_at_move(number, dense, output):
+    """Convert in a process that is killed just before its move of this number. Returns whether it came that far."""
+
+    def run():
+        moves, move = count(), Path.replace
+        Path.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(moves) == number else move(*paths)
+        convert(dense, output, topk=TOPK)
+
+    child = multiprocessing.get_context("fork").Process(target=run)
+    child.start()
+    child.join(60)
+    assert child.exitcode in (0, -signal.SIGKILL)
+    return child.exitcode != 0
+
+
+def test_after_a_kill_at_any_move_the_same_conversion_works(tmp_path):
+    expected = contents(save_converted(tmp_path))
+    for number in range(len(expected)):
+        (output := tmp_path / str(number)).mkdir()
+        assert killed_at_move(number, tmp_path / "dense", output)
+        assert not (output / "config.json").exists()
+        convert(tmp_path / "dense", output, topk=TOPK)
+        assert contents(output) == expected
+
+
+def test_a_file_that_the_user_has_changed_since_a_kill_is_kept(tmp_path):
+    (output := tmp_path / "sparse").mkdir()
+    assert killed_at_move(1, save_dense(tmp_path / "dense"), output)
+    (moved,) = (file for file in output.iterdir() if file.is_file())
+    moved.write_text("mine")
+    with pytest.raises(UserError, match="not an empty folder"):
+        convert(tmp_path / "dense", output)
+    assert moved.read_text() == "mine"
+
+
+def test_the_model_that_a_killed_export_has_moved_aside_is_kept(tmp_path):
+    before = contents(aside := save_dense(tmp_path / "sparse/.export.partial/old-0"))
+    with pytest.raises(UserError, match="not an empty folder"):
+        save_converted(tmp_path)
+    assert contents(aside) == before
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])

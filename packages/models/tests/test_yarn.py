@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, spec_of
-from longshard.models.yarn import extend_context
+from longshard.models.yarn import extend_context, yarn_of
 from tests.support.released_models import FLASH
 
 TEMPERATURE = 0.1 * math.log(4) + 1
@@ -72,3 +72,26 @@ def test_another_scaling_is_refused(rope):
 def test_a_length_that_extends_nothing_is_refused(positions, message):
     with pytest.raises(UserError, match=message):
         extend_context(config_of("llama"), positions)
+
+
+CARD = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+"""What Qwen3's model card says to add to a config of 40,960 positions."""
+
+
+@pytest.mark.parametrize("rope", [None, CARD | {"original_max_position_embeddings": 40960}])
+def test_the_user_chooses_the_length_to_count_from(rope):
+    config = config_of("qwen3", max_position_embeddings=40960, rope_parameters=rope and dict(rope))
+    assert yarn_of(extend_context(config, 131072)) == (4.0 if rope else 3.2, 40960)
+    assert extend_context(config, 131072, original=32768).rope_parameters.items() >= CARD.items()
+
+
+@pytest.mark.parametrize("original", [0, 101, 50.0])
+def test_a_length_that_the_model_never_had_is_not_counted_from(original):
+    with pytest.raises(UserError, match="from 1 to the model's 100 positions"):
+        extend_context(config_of("llama"), 400, original=original)
+
+
+def test_a_model_has_the_positions_that_its_yarn_reaches():
+    config = config_of("qwen3", max_position_embeddings=40960, rope_parameters=dict(CARD))
+    assert spec_of(config).sizes(config).max_positions == 131072
+    assert extend_context(config, 131072).max_position_embeddings == 131072

@@ -201,12 +201,10 @@ def test_a_masked_token_inside_a_document_is_refused_on_every_rank():
 @on_ranks(1)
 def test_what_cannot_train_is_refused():
     mesh = init_mesh()
-    dynamic = {"rope_type": "dynamic", "factor": 2.0}
     for changes, options, message in [
         ({"sliding_window": 0}, {}, "sliding_window must be positive"),
         ({"compress_rates": {SPARSE: 4, HEAVY: 0}}, {}, f"positive number for {HEAVY}"),
         ({"partial_rotary_factor": 1.0}, {}, "from 2 to index_head_dim"),
-        ({"rope_parameters": dynamic}, {}, "RoPE of type 'dynamic'"),
         ({"layer_types": [HEAVY] * 4}, {"stage": "dense"}, "no layer of this model has one"),
         ({}, {"lora": LoraConfig(target_modules=["o_a_proj"])}, "block-diagonal"),
     ]:

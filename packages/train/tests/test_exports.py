@@ -184,7 +184,8 @@ def test_a_kill_leaves_the_old_model_or_the_new_or_no_config(tmp_path):
     with mock.patch.object(Path, "replace", watched(Path.replace)):
         export_pretrained(new, out, overwrite=True)
     before, after = contents(tmp_path / "old"), contents(tmp_path / "new")
-    assert (len(moments), moments[0], contents(out)) == (len(before) + len(after), before, after)
+    # Each of the two models also has a card.
+    assert (len(moments), moments[0], contents(out)) == (len(before) + len(after) + 2, before, after)
     for files in moments[1:]:
         assert "config.json" not in files
         assert files.items() <= before.items() or files.items() <= after.items()
@@ -207,15 +208,17 @@ def test_a_replacement_that_fails_brings_the_old_model_back(tmp_path):
         with mock.patch.object(Path, "replace", move), pytest.raises(ValueError, match="The disk is gone"):
             export_pretrained(model, out, dtype=torch.bfloat16, overwrite=True)
 
-    for number in range(2 * len(before)):
+    for number in range(2 * (len(before) + 1)):  # the card moves too
         fail_in([number])
         assert (contents(out), list(out.glob(".*"))) == (before, [])
 
-    fail_in(range(len(before), 99))  # nothing can move back, as after a kill
+    fail_in(range(len(before) + 1, 99))  # nothing can move back, as after a kill
     fail_in([0])
     (aside,) = out.glob(".export.partial/old-*")
     assert (contents(out), contents(aside)) == ({}, before)
-    export_pretrained(model, out)
+    with pytest.raises(ValueError, match="not empty"):  # the old model has no other copy
+        export_pretrained(model, out)
+    export_pretrained(model, out, overwrite=True)
     assert (contents(out), list(out.glob(".*"))) == (before, [])
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.models import from_pretrained, spec_of
+from longshard.models import from_pretrained
 from longshard.train import (
     Checkpoints,
     UserError,
@@ -168,11 +168,7 @@ def test_a_dense_model_in_a_sparse_stage_gets_the_convert_command(tmp_path):
 @on_ranks(1)
 def test_what_is_not_implemented_is_refused():
     mesh = init_mesh()
-    window = {"use_sliding_window": True, "sliding_window": 4}
     for message, model, options in [
-        ("sliding window", tiny_model("mistral", sliding_window=4), {}),
-        ("sliding window", tiny_model("qwen2", max_window_layers=2, **window), {}),
-        ("sliding window", tiny_model("qwen3_moe", **window), {}),
         ("output_router_logits", tiny_model("qwen3_moe", output_router_logits=True), {}),
         ("attention_dropout", tiny_model("qwen3", attention_dropout=0.1), {}),
         ("is_causal", tiny_model("llama", is_causal=False), {}),
@@ -181,11 +177,6 @@ def test_what_is_not_implemented_is_refused():
     ]:
         with pytest.raises(UserError, match=message):
             parallelize(model, mesh, **options)
-
-
-def test_a_window_that_no_layer_uses_is_accepted():
-    config = tiny_model("qwen2", max_window_layers=3, use_sliding_window=True, sliding_window=4).config
-    assert spec_of(config).model_type == "qwen2"
 
 
 def test_routers_without_a_bias_refuse_an_update():

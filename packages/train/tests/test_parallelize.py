@@ -160,14 +160,12 @@ def test_there_is_no_recall_if_no_query_sees_more_than_top_k_keys():
 def test_parallelize_refuses_bad_input_with_the_reason():
     mesh = init_mesh(cp=2)
     gemma = AutoConfig.for_model("gemma", hidden_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=8)
-    dynamic = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
-    partial_yarn = dynamic | {"rope_type": "yarn", "partial_rotary_factor": 0.5}
+    partial_yarn = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 2.0, "partial_rotary_factor": 0.5}
     for message, model, options in [
         ("deepseek_v32, deepseek_v4, .* not 'gemma'", AutoModelForCausalLM.from_config(gemma), {}),
         ("transformers model", torch.nn.Linear(2, 2), {}),
         ("AutoModelForCausalLM", tiny_model().model, {}),
         ("attention_dropout", tiny_model(attention_dropout=0.1), {}),
-        ("fixed frequencies", tiny_model(rope_parameters=dynamic), {}),
         ("partial_rotary_factor", tiny_model(rope_parameters=partial_yarn), {}),
         ("instance of OffloadPolicy", tiny_model(), {"offload_policy": True}),
         ("base, dense, sparse, frozen", tiny_model(), {"stage": "warm"}),

@@ -26,12 +26,12 @@ from .exporting import TOKENIZER_FILES
 from .weight_files import INDEX, SINGLE
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
-_PARTIAL, _OLD = ".export.partial", "old-"
+_PARTIAL, _OLD, _JOURNAL = ".export.partial", "old-", "moving.json"
 _SECONDS_TO_APPEAR = 10
 _MODEL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, INDEX, SINGLE, "model-*-of-*.safetensors", ADAPTER_WEIGHTS),
     *(indexer_files.SETTINGS, indexer_files.WEIGHTS, "generation_config.json"),
-    *("base_config/config.json", "base_config/README.md"),  # of an adapter that was trained with an extended context
+    *("base_config/config.json", "base_config/README.md"),  # of an adapter; only older ones have the second
 )
 """A model's files. Old ones are removed in this order, and new ones are added in the reverse order.
 
@@ -40,15 +40,16 @@ Nothing loads without a config, nor without the index of its files, so no reader
 
 
 @contextmanager
-def atomic_folder(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
+def atomic_folder(folder: Path, *, in_place: bool = False, overwrite: bool = False) -> Iterator[Path]:
     """Yield a staging folder whose files move to `folder` if the block succeeds, and are deleted otherwise.
 
     Args:
         folder: The model's folder.
-        in_place: Replace the model's files in `folder`, which exists. Otherwise it must be missing or empty at the end.
+        in_place: Move the files into `folder`, which exists. Otherwise it must be missing or empty at the end.
+        overwrite: Whether, in place, they may replace a model's files.
 
     Raises:
-        UserError: If another process is writing the folder.
+        UserError: If another process is writing the folder, or a file is in the way that may not be replaced.
     """
     files = _staging_folder(folder, in_place)
     files.parent.mkdir(parents=True, exist_ok=True)
@@ -58,13 +59,18 @@ def atomic_folder(folder: Path, *, in_place: bool = False) -> Iterator[Path]:
         raise UserError(f"Another process is writing {folder}.") from None
     with lock:
         try:
+            for moved in sorted(_moved_before_a_kill(folder), reverse=True):
+                if moved.is_dir():
+                    _remove_if_empty(moved)
+                else:
+                    moved.unlink()
             shutil.rmtree(files, ignore_errors=True)  # left by a killed process
             files.mkdir()
             yield files
             for written in [*files.rglob("*"), files]:
                 durable.sync(written)
             if in_place:
-                _replace_files(files, folder)
+                _replace_files(files, folder, overwrite)
             else:
                 files.rename(folder)  # unlike `durable.publish`, this fails if someone has put a file there meanwhile
                 durable.sync(folder.parent)
@@ -93,7 +99,7 @@ def export_folder(
     folder, is_first_rank = Path(folder).expanduser().resolve(), group.rank() == 0
     with failing_together(group):
         if exists := is_first_rank and folder.exists():
-            if not overwrite and {path.name for path in folder.iterdir()} - {_PARTIAL, "lost+found"}:
+            if not overwrite and not is_unused(folder):
                 raise UserError(f"{folder} is not empty. Choose another folder, or pass overwrite=True.")
             # transformers applies an adapter that it finds beside a model, so a merged model would get it twice.
             if adapter and (folder / CONFIG).exists():
@@ -103,12 +109,20 @@ def export_folder(
         try:
             with failing_together(group):
                 if is_first_rank:
-                    publishing.enter_context(atomic_folder(folder, in_place=in_place))
+                    publishing.enter_context(atomic_folder(folder, in_place=in_place, overwrite=overwrite))
             yield _staging_folder(folder, in_place)
             with failing_together(group):
                 publishing.close()
         except UserError as error:
             raise UserError(f"{folder} could not be written. {error}") from error
+
+
+def is_unused(folder: Path) -> bool:
+    """Whether this is a folder that holds nothing, apart from the unfinished work of a killed `atomic_folder`."""
+    # The files that a killed export has moved aside may be the only copy of the old model.
+    if not folder.is_dir() or any(path.is_file() for path in folder.glob(f"{_PARTIAL}/{_OLD}*/**/*")):
+        return False
+    return set(folder.iterdir()) <= {folder / _PARTIAL, folder / "lost+found", *_moved_before_a_kill(folder)}
 
 
 def ranks_sharing(group: dist.ProcessGroup, folder: Path, channel: int = 0) -> list[int]:
@@ -192,13 +206,37 @@ def _appears(file: Path) -> bool:
     return found
 
 
-def _replace_files(partial: Path, folder: Path) -> None:
+def _moved_before_a_kill(folder: Path) -> set[Path]:
+    """Find the files, and their subfolders, that a killed process moved into `folder` without completing the model."""
+    try:
+        stamps = json.loads((folder / _PARTIAL / _JOURNAL).read_bytes())
+    except (OSError, ValueError):
+        return set()
+    if any((folder / name).exists() for name in (CONFIG, ADAPTER_CONFIG)):
+        return set()
+    moved = {folder / name for name, stamp in stamps.items() if _stamp(folder / name) == stamp}
+    subfolders = {(folder / name).parent for name in stamps} - {folder}
+    return moved | {each for each in subfolders if each.is_dir() and set(each.iterdir()) <= moved}
+
+
+def _stamp(file: Path) -> list[int] | None:
+    """Tell a file from any that takes its name later. A move keeps these numbers."""
+    return [(status := file.lstat()).st_size, status.st_mtime_ns] if os.path.lexists(file) else None
+
+
+def _replace_files(partial: Path, folder: Path, overwrite: bool) -> None:
     """Move the old model's files out and the new ones in, with a rollback on failure. Deleting would take minutes."""
     patterns = (*_MODEL_FILES, *(TOKENIZER_FILES if has_tokenizer(partial) else ()))
     new = [file.relative_to(partial) for file in reversed(_matching(partial, (*patterns, "**/*")))]
     found = _matching(folder, (*patterns, *_other_weights(folder), *(glob.escape(str(name)) for name in new)))
     # A subfolder that is a link belongs to another model, so only the link is removed.
     old = dict.fromkeys((file.parent if file.parent.is_symlink() else file).relative_to(folder) for file in found)
+    if old and not overwrite:
+        raise UserError(f"{folder / next(iter(old))} has appeared meanwhile, and is not overwritten.")
+    journal = partial.with_name(_JOURNAL)
+    journal.write_text(json.dumps({str(name): _stamp(partial / name) for name in new}))
+    durable.sync(journal)
+    durable.sync(journal.parent)
     backup = partial.with_name(_OLD + secrets.token_hex(4))
     moves = [(folder / name, backup / name) for name in old] + [(partial / name, folder / name) for name in new]
     done = list[tuple[Path, Path]]()

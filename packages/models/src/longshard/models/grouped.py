@@ -125,8 +125,8 @@ def grouped_spec(
         sizes: Reads the model's `Sizes` from its config. For a type without experts, this is usually `grouped_sizes`.
 
     Returns:
-        A spec that refuses sliding windows, lets `convert` add indexers, and puts LoRA on attention's four projections.
-        Change it with `dataclasses.replace` where the type differs.
+        A spec that refuses documents longer than a sliding window, lets `convert` add indexers, and puts LoRA on
+        attention's four projections. Change it with `dataclasses.replace` where the type differs.
     """
     return ModelSpec(
         model_type=model_type,
@@ -134,6 +134,7 @@ def grouped_spec(
         sizes=sizes,
         lora_targets=("q_proj", "k_proj", "v_proj", "o_proj"),
         check_config=_check_config,
+        unimplemented_window=_window,
         stores_indexers_apart=True,
     )
 
@@ -167,15 +168,18 @@ def normed_grouped_sizes(config: PreTrainedConfig) -> Sizes:
     return replace(sizes, norms=(sizes.query, sizes.keys // 2))
 
 
+def _layer_types(config: PreTrainedConfig) -> set[str] | None:
+    """Return the kinds of layer. Only a type that declares `layer_types` reads them."""
+    return set(config.layer_types) if any(field.name == "layer_types" for field in fields(config)) else None
+
+
+def _window(config: PreTrainedConfig) -> int | None:
+    return None if _layer_types(config) == {"full_attention"} else getattr(config, "sliding_window", None)
+
+
 def _check_config(config: PreTrainedConfig) -> None:
-    # Only a type that declares `layer_types` reads them. In the others, a window applies to every layer.
-    declared = {field.name for field in fields(config)}
-    window = getattr(config, "sliding_window", None)
-    if set(config.layer_types) != {"full_attention"} if "layer_types" in declared else window is not None:
-        setting = '"use_sliding_window": false' if "use_sliding_window" in declared else '"sliding_window": null'
-        raise UserError(
-            f"longshard does not implement a sliding window, and this model has sliding_window={window}. To train it "
-            f"with full attention, set {setting} in its config.json, and delete any layer_types."
-        )
+    known = {"full_attention"} if _window(config) is None else {"full_attention", "sliding_attention"}
+    if unknown := (_layer_types(config) or set()) - known:
+        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise UserError("num_key_value_heads must divide num_attention_heads.")

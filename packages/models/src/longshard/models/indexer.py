@@ -22,7 +22,6 @@ class Indexer(nn.Module):
         super().__init__()
         self.n_heads: int = config.index_n_heads
         self.head_dim: int = config.index_head_dim
-        self.topk: int = config.index_topk
         hidden, at_least_fp32 = config.hidden_size, torch.promote_types(dtype, torch.float32)
         self.wq = nn.Linear(hidden, self.n_heads * self.head_dim, bias=False, device=device, dtype=dtype)
         self.wk = nn.Linear(hidden, self.head_dim, bias=False, device=device, dtype=dtype)

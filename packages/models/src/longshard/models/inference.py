@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
+from transformers import AutoModelForCausalLM, Cache, PreTrainedConfig, PreTrainedModel
 
 from longshard import kernels
 from longshard.dtensor import UserError
@@ -18,6 +18,7 @@ from .configs import read_config_as_saved
 from .indexer import add_indexers, has_added_indexers
 from .registry import spec_of
 from .rope import Angles
+from .sizes import topk_of
 from .spec import ModelSpec, is_adapter, is_indexer
 from .stored_tensors import check_no_adapter
 from .weight_files import WeightFiles
@@ -34,10 +35,12 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
 
     Args:
         name: The model's folder or hub name.
-        **options: Passed on to transformers' `from_pretrained`, such as `dtype` and `device_map`.
+        **options: Passed on to transformers' `from_pretrained`, such as `dtype` and `device_map`. `index_topk`
+            replaces the stored top-k.
 
     Returns:
         A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
+        Each call reads top-k from `model.config.index_topk`.
 
     Raises:
         UserError: If longshard does not train this model, its indexers' files are damaged, or an option does not work
@@ -45,19 +48,30 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     """
     config = read_config_as_saved(name)
     spec, load = spec_of(config), partial(AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False)
+    if (topk := options.pop("index_topk", None)) is not None:
+        config.index_topk = topk
+        spec.sizes(config)  # it refuses a wrong value before the weights are read
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
         loaded: PreTrainedModel = load(**options)
         plain = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
         if plain.dtype == torch.float16:
             _downcast_compressors(spec, plain)
+        if topk is not None:
+            plain.config.index_topk = topk
+        for layer in spec.layers(plain):
+            if layer.indexer is not None:
+                layer.indexer.register_forward_pre_hook(partial(_follow_topk, plain.config))
         return loaded
     if refused := options.keys() & _REFUSED_OPTIONS:
         raise UserError(f"from_pretrained does not take {', '.join(sorted(refused))} for a model with added indexers.")
     check_no_adapter(files := WeightFiles(name))
     model: PreTrainedModel = load(attn_implementation="sdpa", **options)
+    # A `config` among the options may have one, which `load_indexers` would take for a stray key of config.json.
+    given = vars(model.config).pop("index_topk", config.index_topk)
     load_indexers(model, files)
+    model.config.index_topk = topk or given
     for number, layer in enumerate(spec.layers(model)):
-        layer.attention.forward = partial(_attend, spec, layer.attention, number, config.index_topk)
+        layer.attention.forward = partial(_attend, spec, layer.attention, number, model.config)
     vars(model)["save_pretrained"] = partial(_save_pretrained, model)
     model.eval()
     return model
@@ -86,11 +100,16 @@ def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
                 module.half()
 
 
+def _follow_topk(config: PreTrainedConfig, indexer: nn.Module, _args: object) -> None:
+    """Give one of transformers' indexers the config's top-k. It copies that only when it is built."""
+    vars(indexer)["index_topk"] = topk_of(config)
+
+
 def _attend(
     spec: ModelSpec,
     module: nn.Module,
     layer: int,
-    topk: int,
+    config: PreTrainedConfig,
     hidden_states: Tensor,
     position_embeddings: Angles,
     attention_mask: Tensor | None = None,
@@ -105,7 +124,7 @@ def _attend(
     ranges, order = _key_ranges(attention_mask, hidden_states.shape[1], keys[0].shape[1])
     key, value, index_key = keys if order is None else (each.take_along_dim(order[..., None, None], 1) for each in keys)
     indices = None
-    if key.shape[1] > topk:
+    if key.shape[1] > (topk := topk_of(config)):
         index_query, weights = steps.index_query()
         indices = kernels.lightning_indexer(index_query, index_key, weights, topk=topk, key_ranges=ranges)
     return steps.output(queries.attend([key, value], indices, ranges, check_indices=False)[0]), None

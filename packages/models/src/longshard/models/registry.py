@@ -77,13 +77,6 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
             raise UserError(f"longshard does not implement {option}={getattr(config, option)}. Turn it off.")
     if not getattr(config, "is_causal", True):
         raise UserError("longshard does not implement is_causal=False. Its attention is causal.")
-    rope = dict(config.rope_parameters or {})
-    for rope_type in (str(each.get("rope_type")) for each in (rope, *rope.values()) if isinstance(each, dict)):
-        if "dynamic" in rope_type or rope_type == "longrope":
-            raise UserError(
-                f"RoPE of type {rope_type!r} picks its frequencies by the longest position it sees, which differs "
-                'between ranks. Use a type with fixed frequencies, such as "yarn".'
-            )
     spec.check_config(config)
     return spec
 

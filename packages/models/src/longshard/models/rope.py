@@ -3,6 +3,8 @@
 Each function takes `[batch, tokens, heads, width]`, and rotates as many channels as it is given angles.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -11,6 +13,12 @@ from longshard.dtensor import to_device
 
 Angles = tuple[Tensor, Tensor]
 """The cosines and sines of transformers' rotary embedding: `[batch, tokens, rope width]`, each angle twice."""
+
+
+def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    """List a config's `rope_parameters`: one set, or one for each kind of layer."""
+    rope = dict(config.rope_parameters or {})
+    return [each for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each]
 
 
 def keep_frequencies_exact(rotary: nn.Module, config: PreTrainedConfig) -> None:

@@ -5,6 +5,10 @@ from typing import TypedDict
 
 from transformers import PreTrainedConfig
 
+from longshard.dtensor import UserError
+
+from .rope import rope_settings
+
 
 class CommonSizes(TypedDict):
     """The fields of `Sizes` that all configs have under the same names."""
@@ -17,12 +21,23 @@ class CommonSizes(TypedDict):
 
 def common_sizes(config: PreTrainedConfig) -> CommonSizes:
     """Read the sizes that every type's config names alike, as keyword arguments for `Sizes`."""
+    # Qwen's model cards say to add YaRN, and to leave `max_position_embeddings` as it is.
+    scaled = (rope for rope in rope_settings(config) if isinstance(rope.get("factor"), int | float))
+    yarns = (rope for rope in scaled if rope["rope_type"] == "yarn")
+    reached = (round(rope["factor"] * rope["original_max_position_embeddings"]) for rope in yarns)
     return CommonSizes(
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
         vocabulary=config.vocab_size,
-        max_positions=config.max_position_embeddings,
+        max_positions=max([config.max_position_embeddings, *reached]),
     )
+
+
+def topk_of(config: PreTrainedConfig) -> int:
+    """Read the top-k of a model with indexers. The user may change it at any time, so it is checked each time."""
+    if type(topk := getattr(config, "index_topk", None)) is not int or topk < 1:
+        raise UserError(f"index_topk must be a positive integer, not {topk!r}.")
+    return topk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +55,7 @@ class Sizes:
     vocabulary: int
     """The number of token ids."""
     max_positions: int
-    """The longest sequence that the config allows."""
+    """The longest sequence that the config allows: `max_position_embeddings`, or as far as its YaRN reaches."""
     mlp: int
     """The intermediate size of a dense MLP."""
 
@@ -111,7 +126,12 @@ class Sizes:
 
         Returns:
             A copy with `topk`, `index_heads` and `index_dim` filled in, or these sizes if the config has no indexers.
+
+        Raises:
+            UserError: If `index_topk` is not a positive integer, or is set for a model without indexers.
         """
-        if getattr(config, "index_topk", None) is None:
+        if getattr(config, "index_n_heads", None) is None:
+            if getattr(config, "index_topk", None) is not None:
+                raise UserError("index_topk gives a model no indexers. Delete it, and run longshard convert.")
             return self
-        return replace(self, topk=config.index_topk, index_heads=config.index_n_heads, index_dim=config.index_head_dim)
+        return replace(self, topk=topk_of(config), index_heads=config.index_n_heads, index_dim=config.index_head_dim)

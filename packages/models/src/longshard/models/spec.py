@@ -169,6 +169,8 @@ class ModelSpec:
     """The suffixes of the names of the modules that get LoRA adapters by default."""
     check_config: Callable[[PreTrainedConfig], None] = lambda _config: None
     """Called with the model's config. It raises `UserError` for an option that this spec does not implement."""
+    unimplemented_window: Callable[[PreTrainedConfig], int | None] = lambda _config: None
+    """Reads from the config a sliding window that `attention` leaves out, or `None`. Longer documents are refused."""
     key_pattern: Callable[[nn.Module], KeyPattern | None] = lambda _attention: None
     """Returns the sliding window and the compressed entries of an attention module. With `None`, a query may attend to
     every earlier token of its document."""

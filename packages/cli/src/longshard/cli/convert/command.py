@@ -60,18 +60,23 @@ def convert(
     with one_message():
         check_model(source)
         check_output(output)
-        if output.exists() and any(output.iterdir()):
+        names = {path.name for path in output.iterdir()} if output.exists() else set()
+        # What a killed conversion has left is told from other files later, after the slow imports.
+        if names - {"lost+found"} and ".export.partial" not in names:
             fail(f"{output} is not an empty folder. Choose another --output: nothing is overwritten.")
         with importing():
             from longshard import models
+            from longshard.models.lengths import longest_document
 
         with ending_on_sigterm():  # which raises an exception, so that the unfinished folder is deleted
             result = models.convert(source, output, topk=topk, index_heads=index_heads, index_dim=index_dim, seed=seed)
-    sizes = models.spec_of(result).sizes(result)
+    sizes = (spec := models.spec_of(result)).sizes(result)
+    elsewhere = "Other programs do not read its indexer/ folder, and run it with dense attention.\n"
     typer.echo(
         f"The converted model is in {output}: a {result.model_type} with {sizes.layers} indexers of "
         f"{sizes.index_heads} x {sizes.index_dim}, and top-k {sizes.topk}.\n"
+        f"{elsewhere if spec.stores_indexers_apart else ''}"
         "Warm the indexers up before you rely on them, on sequences several times longer than top-k:\n"
         f"  longshard train --model {shlex.quote(str(output))} --data DATA --output RUN "
-        f"--seq-len {min(8 * sizes.topk, sizes.max_positions)} --dense-steps 100 --steps 200"
+        f"--seq-len {min(8 * sizes.topk, longest_document(result))} --dense-steps 100 --steps 200"
     )

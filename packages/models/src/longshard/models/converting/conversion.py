@@ -59,11 +59,11 @@ def convert(
 
     With dense attention the result computes exactly what the source does. A grouped-query model keeps its type and its
     files, and gains the subfolder `indexer/`. A model with latent attention becomes a `deepseek_v32` or `glm_moe_dsa`.
-    The weights are streamed, and the folder appears only when it is complete.
+    The weights are streamed, and the folder gets its `config.json` only when it is complete.
 
     Args:
         model: The dense model's folder or hub name.
-        output: The folder to write. It must be new or empty.
+        output: The folder to write. It must be new or empty. One that exists is written into, and keeps its mode.
         topk: The number of keys that each query attends to.
         index_heads: The number of an indexer's query heads. For grouped queries, the default is a quarter of
             attention's heads, but at least 4. For latent attention it is 32.
@@ -94,10 +94,10 @@ def convert(
 
     shapes = {name: tuple(parameter.shape) for name, parameter in sparse.named_parameters() if is_indexer(name)}
     indexers = _indexer_weights(files, config, shapes, latent.interleaves(source) if settings else None, seed)
-    with atomic_folder(output) as folder:
+    with atomic_folder(output, in_place=output.exists()) as folder:
         folders.copy_files(extras, folder)
         if settings:
-            latent.write_weights_with(indexers, files, source, folder)
+            latent.write_weights_with(indexers + latent.missing_heads(files, config), files, source, folder)
             (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         else:
             folders.copy_weights(files, folder)

@@ -7,6 +7,7 @@ from huggingface_hub import snapshot_download
 
 from longshard.dtensor import UserError
 
+from ..folders import is_unused
 from ..weight_files import INDEX, SINGLE, WeightFiles
 
 _WEIGHTS = (
@@ -49,5 +50,7 @@ def copy_weights(weights: WeightFiles, folder: Path) -> None:
 
 def check_unused(folder: Path) -> None:
     """Raise `UserError` unless `folder` is missing or empty."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} exists, and is not an empty folder. Choose another: nothing is overwritten.")
+    if folder.exists() and not is_unused(folder):
+        raise UserError(
+            f"{folder} is not an empty folder, counting hidden files. Choose another: nothing is overwritten."
+        )

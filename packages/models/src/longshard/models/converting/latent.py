@@ -13,6 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from longshard.dtensor import UserError
 
+from ..servers import ROUTING, stated_for_servers, stores_head_twice
 from ..weight_files import WeightFiles, row_chunks
 from ..weight_writer import DTYPES, Item, file_names, into_files, write_index, write_weights
 
@@ -37,15 +38,18 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
         raise UserError(f"The indexer's width must be at least qk_rope_head_dim, {source.qk_rope_head_dim}, not {dim}.")
     model_type, architecture = TARGETS[source.model_type]
     settings: dict[str, Any] = PreTrainedConfig.get_config_dict(name)[0]
-    for stale in ("auto_map", "rope_interleave", "_commit_hash"):  # remote code would build the dense model
+    for key, value in ROUTING.items():
+        if settings.get(key, value) != value:
+            raise UserError(
+                f"{name} would not convert exactly: it has {key}={settings[key]!r}, and the sparse types {value!r}."
+            )
+    for stale in ("auto_map", "_commit_hash"):  # remote code would build the dense model
         settings.pop(stale, None)
     # The two types have different defaults, so the values that the source's file leaves out are written too.
     general = {field.name for field in dataclasses.fields(PreTrainedConfig)}
     shared = {field.name for field in dataclasses.fields(AutoConfig.for_model(model_type))} - general
-    # If the file had both this key and the older ones, an edit of either would leave the other stale.
-    if "rope_parameters" not in settings:
-        shared.remove("rope_parameters")
-        settings["rope_theta"] = dict(source.rope_parameters or {})["rope_theta"]
+    for older in ("rope_scaling", "rope_theta"):  # `rope_parameters` has their values
+        settings.pop(older, None)
     settings |= {key: value for key, value in source.to_dict().items() if key in shared}
 
     layers = source.num_hidden_layers
@@ -54,8 +58,6 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
     if source.model_type == "deepseek_v3":
         dense = min(source.first_k_dense_replace, layers)
         settings["mlp_layer_types"] = ["dense"] * dense + ["sparse"] * (layers - dense)
-    # Servers read this key, while transformers reads `mlp_layer_types`.
-    settings["first_k_dense_replace"] = [*settings["mlp_layer_types"], "sparse"].index("sparse")
     if quantization := settings.get("quantization_config"):
         if not interleaves(source):
             raise UserError(
@@ -65,7 +67,8 @@ def sparse_settings(name: str | Path, source: PreTrainedConfig, topk: int, heads
         kept = quantization.get("modules_to_not_convert") or quantization.get("ignored_layers") or ["lm_head"]
         quantization["modules_to_not_convert"] = kept + [f"model.layers.{n}.self_attn.indexer" for n in range(layers)]
     indexers = {"index_topk": topk, "index_n_heads": heads, "index_head_dim": dim, "added_indexers": True}
-    return settings | indexers | {"model_type": model_type, "architectures": [architecture]}
+    settings |= indexers | {"model_type": model_type, "architectures": [architecture]}
+    return stated_for_servers(settings, config_from(settings))
 
 
 def config_from(settings: dict[str, Any]) -> PreTrainedConfig:
@@ -74,11 +77,21 @@ def config_from(settings: dict[str, Any]) -> PreTrainedConfig:
     return config
 
 
-def write_weights_with(indexers: list[Item], files: WeightFiles, source: PreTrainedConfig, folder: Path) -> None:
-    """Write the source's weights and the indexers as one model. Files that need no change are copied."""
+def missing_heads(files: WeightFiles, config: PreTrainedConfig) -> list[Item]:
+    """List the copy of a tied embedding that servers need as the head, unless the source has one."""
+    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    if not stores_head_twice(config) or (head in files.entries and embedding in files.entries):
+        return []
+    stored, missing = (embedding, head) if embedding in files.entries else (head, embedding)
+    entry = files.entries[stored]
+    return [Item(missing, entry.shape, DTYPES[entry.dtype], _chunks(stored, files))]
+
+
+def write_weights_with(added: list[Item], files: WeightFiles, source: PreTrainedConfig, folder: Path) -> None:
+    """Write the source's weights and the added ones as one model. Files that need no change are copied."""
     copied = files.files if interleaves(source) else []
     changed = [] if interleaves(source) else [_interleaved(key, files, source) for key in files.entries]
-    written = list(into_files(changed + indexers).values())
+    written = list(into_files(changed + added).values())
     paths = [folder / name for name in file_names(len(copied) + len(written))]
     for file, path in zip(copied, paths, strict=False):
         shutil.copyfile(file, path)
@@ -92,6 +105,11 @@ def write_weights_with(indexers: list[Item], files: WeightFiles, source: PreTrai
     write_index(folder, weight_map, size)
 
 
+def _chunks(key: str, files: WeightFiles) -> Iterator[Tensor]:
+    shape = files.entries[key].shape
+    return (files.read(key, rows) for rows in row_chunks(range(shape[0]), shape))
+
+
 def _interleaved(key: str, files: WeightFiles, source: PreTrainedConfig) -> Item:
     """Stream a tensor, with its rotary rows, if any, reordered from half-split to interleaved."""
     entry, rope = files.entries[key], source.qk_rope_head_dim
@@ -99,7 +117,7 @@ def _interleaved(key: str, files: WeightFiles, source: PreTrainedConfig) -> Item
 
     def chunks() -> Iterator[Tensor]:
         if (step := head_rows.get(key.split(".")[-2])) is None:
-            yield from (files.read(key, rows) for rows in row_chunks(range(entry.shape[0]), entry.shape))
+            yield from _chunks(key, files)
             return
         for first in range(0, entry.shape[0], step):
             head = files.read(key, slice(first, first + step))

@@ -6,6 +6,7 @@ misread. Whatever could read the source can read a copy.
 
 from .config import BASE_CONFIG, write_base_config, write_config
 from .generation import write_generation_config
+from .model_card import write_model_card
 from .remote_code import download_code
 from .sources import local_folder
 from .tokenizer import TOKENIZER_FILES, copy_tokenizer, tokenizer_digest, write_tokenizer
@@ -20,5 +21,6 @@ __all__ = [
     "write_base_config",
     "write_config",
     "write_generation_config",
+    "write_model_card",
     "write_tokenizer",
 ]

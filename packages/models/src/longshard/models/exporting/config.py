@@ -9,23 +9,16 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import quantization
-from ..indexer_files import move_settings
+from ..indexer import has_added_indexers
+from ..indexer_files import move_settings, read_settings
 from ..registry import spec_of
+from ..servers import stated_for_servers
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
 
 _NOT_COMPARED = ("_name_or_path", "transformers_version", "architectures", "dtype", "auto_map", *quantization.SETTINGS)
 BASE_CONFIG = "base_config"
 """An adapter's subfolder for the config with which its base model must be loaded."""
-_HOW_TO_LOAD = """This adapter was trained with other RoPE settings than those of its base model, {base}.
-peft's files cannot hold them, so load the base model with the config in this folder:
-
-```python
-config = AutoConfig.from_pretrained("ADAPTER/{subfolder}")
-base = AutoModelForCausalLM.from_pretrained({base!r}, config=config)
-model = PeftModel.from_pretrained(base, "ADAPTER")
-```
-"""
 
 
 def write_config(
@@ -43,9 +36,14 @@ def write_config(
     """
     config = copy.deepcopy(model.config)
     config.dtype = dtype
+    spec_of(config).sizes(config)  # it refuses a top-k with which the export would not load
     if spec_of(config).stores_indexers_apart:
         move_settings(config, folder)
-    settings = (source and _patched(read_json(source / "config.json"), config)) or _written_anew(config)
+    patched = _patched(read_json(source / "config.json"), config) if source else None
+    settings = patched or _written_anew(config)
+    # A release's own config is what servers were written for. One from `convert` may predate some of their keys.
+    if not patched or has_added_indexers(config):
+        settings = stated_for_servers(settings, config)
     for key in quantization.SETTINGS:  # the weights are not quantized
         settings.pop(key, None)
     # Code for another type would build another model, and an entry without its code would fail to load.
@@ -63,7 +61,7 @@ def write_config(
 
 
 def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> bool:
-    """If an adapter was trained with other RoPE settings than its base model has, write that model's config with them.
+    """If an adapter was trained with another RoPE or top-k than its base model has, write that config with them.
 
     Args:
         config: The config that the adapter was trained with.
@@ -76,13 +74,18 @@ def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> b
     if (settings := read_json(source / "config.json")).get("model_type") != config.model_type:
         return False
     base = type(config).from_dict(copy.deepcopy(settings))
-    if base.rope_parameters == config.rope_parameters:
+    with_indexers = copy.deepcopy(base)
+    if spec_of(config).stores_indexers_apart:
+        read_settings(source, with_indexers)
+    stored_topk, topk = (getattr(each, "index_topk", None) for each in (with_indexers, config))
+    if stored_topk and topk and stored_topk != topk:
+        base.index_topk = topk
+    elif base.rope_parameters == config.rope_parameters:
         return False
     # Nothing else is taken from `config`, which lacks the base model's quantization and has the added indexers.
     base.update({name: copy.deepcopy(getattr(config, name)) for name in ("rope_parameters", "max_position_embeddings")})
     (subfolder := folder / BASE_CONFIG).mkdir()
     write_json(subfolder / "config.json", _patched(settings, base) or _written_anew(base))
-    (subfolder / "README.md").write_text(_HOW_TO_LOAD.format(base=config.name_or_path, subfolder=BASE_CONFIG), "utf-8")
     return True
 
 

@@ -1,5 +1,6 @@
 """Find the files that a model or a tokenizer was loaded from."""
 
+import re
 from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
@@ -15,3 +16,9 @@ def local_folder(name: str | Path | None, file: str = "config.json") -> Path | N
     except HFValidationError:  # a folder that is gone
         return None
     return Path(found).parent if isinstance(found, str) else None
+
+
+def hub_name(folder: Path) -> str | None:
+    """Return the name on the hub of a cached snapshot, or `None` for any other folder."""
+    cached = re.search(r"/models--(\w[\w.-]*)/snapshots/[0-9a-f]{40}\Z", folder.as_posix(), re.ASCII)
+    return cached[1].replace("--", "/") if cached else None

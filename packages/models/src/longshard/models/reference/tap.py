@@ -99,12 +99,12 @@ class IndexerRecorder:
         """Replace transformers' `select_topk_indices`, whose caller has masked the keys that a query cannot see."""
         return self._choose(self._layer, scores[0], topk)[None]
 
-    def _mask_attention(self, layer: int, indexer: Indexer, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _mask_attention(self, layer: int, indexer: Indexer, attention: Any, args: Any, kwargs: Any) -> Any:
         """Turn an added indexer's selection into attention's mask, in a pre-hook. transformers would not call it."""
         hidden = kwargs["hidden_states"].detach()
         scores = checkpoint(_index_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
         future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        indices = self._choose(layer, scores.masked_fill(future, -torch.inf), indexer.topk)
+        indices = self._choose(layer, scores.masked_fill(future, -torch.inf), attention.config.index_topk)
         mask = hidden.new_full((len(scores), len(scores) + 1), -torch.inf).scatter(1, indices + 1, 0)[:, 1:]
         return args, kwargs | {"attention_mask": mask[None, None]}
 

@@ -1,4 +1,4 @@
-"""Mistral: Llama's layers. A model that uses its sliding window is refused."""
+"""Mistral: Llama's layers. With a sliding window, documents must fit into it."""
 
 from dataclasses import replace
 

@@ -19,14 +19,17 @@ from longshard.models.exporting import (
     local_folder,
     write_config,
     write_generation_config,
+    write_model_card,
     write_tokenizer,
 )
 from longshard.models.folders import export_folder, has_tokenizer
 from longshard.models.parallel_writer import ShardedItem, stacked, write_together
+from longshard.models.servers import stores_head_twice
 from longshard.models.weight_files import WeightFiles
 from longshard.models.weight_writer import DTYPES
 
-from ..parallel.lora import adapted_layers
+from ..parallel.lora import adapted_layers, adapter_of
+from ..parallel.state import parallel_state
 from .adapters import lora_factors
 from .loading import expand_home
 from .pieces import Piece, pieces_of
@@ -47,6 +50,7 @@ def export_pretrained(
 
     The config, the generation settings and the tokenizer files are the source's, changed only where the model now
     differs. An adapter is merged. The added indexers of a grouped-query model go into the subfolder `indexer/`.
+    A model card says what was trained and how to load it, and the source's card and licence are kept.
 
     Args:
         model: A parallelized model.
@@ -56,7 +60,7 @@ def export_pretrained(
         dtype: The dtype of the stored weights; by default, their own. The modules that stay in fp32 are never downcast.
         source: The model whose files and multi-token prediction layer are carried over. The default is where `model`
             was loaded from. With `""`, only the config is carried over, if it is still there.
-        overwrite: Whether to replace a model in `folder`. Its other files are left alone.
+        overwrite: Whether to replace a model in `folder`. Its other files, and a card of yours, are left alone.
         stop_at_end_of_turn: Whether generation also stops on the tokens with which the chat template ends an answer.
 
     Raises:
@@ -71,6 +75,7 @@ def export_pretrained(
         source=(model.name_or_path or "") if source is None else source,
         overwrite=overwrite,
         add_stops=stop_at_end_of_turn,
+        stage=parallel_state(model).stage,
     )
 
 
@@ -84,6 +89,7 @@ def write_model(
     source: str | Path,
     overwrite: bool,
     add_stops: bool,
+    stage: str | None = None,
 ) -> None:
     """Do the work of `export_pretrained`, with the weights that `values` reads. The model need not be parallelized."""
     group, name = values.group, expand_home(source)
@@ -96,9 +102,9 @@ def write_model(
                 raise UserError(f"{advice} {error}") from error
         items, indexers = own_items(model, dtype, values)
         carried = list(_carried_over(model, items, origin, dtype, group.size())) if origin else []
+        beside, weights_dtype = origin.folder if origin else None, dtype or model.dtype
         with failing_together(group):
             if group.rank() == 0:
-                beside, weights_dtype = origin.folder if origin else None, dtype or model.dtype
                 download_code(name or model.name_or_path or "")
                 write_config(model, hidden, beside or local_folder(model.name_or_path), weights_dtype, bool(carried))
                 write_generation_config(model.config, hidden, beside, tokenizer if add_stops else None)
@@ -108,6 +114,10 @@ def write_model(
                     copy_tokenizer(name, hidden)
         single_files = {indexer_files.WEIGHTS: indexers} if indexers else {}
         write_together(group, values.device, hidden, items + carried, single_files)
+        with failing_together(group):  # last, because the user may write a card while the weights take their time
+            if group.rank() == 0:
+                rank = adapter[1].r if (adapter := adapter_of(model)) else None
+                write_model_card(model.config, hidden, Path(folder).expanduser(), beside, stage=stage, lora_rank=rank)
 
 
 def own_items(
@@ -132,6 +142,9 @@ def own_items(
     for _, (piece, *others) in groupby(pieces_of(model), lambda piece: piece.key):
         item = stacked([item_of(each) for each in (piece, *others)]) if piece.fused else item_of(piece)
         (indexers if spec.stores_indexers_apart and is_indexer(piece.name) else items).append(item)
+    if stores_head_twice(model.config):
+        embedding = next(item for item in items if item.key == f"{spec.paths.embedding}.weight")
+        items.append(replace(embedding, key=f"{spec.paths.head}.weight"))
     return items, indexers
 
 
