@@ -12,6 +12,7 @@ from longshard.data.tokenizing import check_extends, read_tokenizer, template_va
 from longshard.dtensor import UserError
 from longshard.models import Sizes, build_on_meta, read_config, require_indexers, spec_of
 from longshard.models.hub import find_snapshot
+from longshard.models.lengths import check_length
 from longshard.models.preset import preset_config
 from longshard.models.weight_files import WeightFiles
 from longshard.models.yarn import extend_context
@@ -65,6 +66,7 @@ def read_model(
     stages: Sequence[Stage],
     *,
     context: int | None = None,
+    original_context: int | None = None,
     revisions: Mapping[str, str] | None = None,
     legacy: bool = False,
 ) -> ModelInputs:
@@ -83,11 +85,11 @@ def read_model(
     if model == PRESET:
         encoder = read_tokenizer(tokenizer_source)
         config, weights = preset_config(encoder), None
-        config = extend_context(config, context) if context else config
+        config = extend_context(config, context, original=original_context) if context else config
     else:
         config = read_config(folder := str(snapshot or model))
         config.name_or_path = model
-        config = extend_context(config, context) if context else config
+        config = extend_context(config, context, original=original_context) if context else config
         for stage in stages:  # before any weights are downloaded
             choose_stage(stage, config, model)
         if seq_len > (positions := spec_of(config).sizes(config).max_positions):
@@ -146,6 +148,9 @@ def read_corpus(
             f"{flag} gives token id {corpus.largest_id}, but the model has only {model.sizes.vocabulary}. "
             "Use the model's own tokenizer."
         )
+    if options.seq_len:
+        longest = min(options.seq_len, int(corpus.lengths.max(initial=0)))
+        check_length(model.config, longest, longest)
     if needs_labels and not corpus.labels:
         raise UserError(f"No token of {flag} has a label, so its LM loss would be 0 whatever the model does.")
     size = f"{corpus.lengths.sum():,} tokens, {corpus.labels:,} of them predicted, in {len(corpus.lengths):,} documents"

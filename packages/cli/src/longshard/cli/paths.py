@@ -61,6 +61,14 @@ def check_output(folder: Path) -> None:
         fail(f"{existing} is a file, so {folder} cannot be a folder. Choose another --output.")
 
 
+def check_empty_output(folder: Path) -> None:
+    """Refuse an `--output` that holds files. What a killed command has left is told from others after the imports."""
+    check_output(folder)
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    if names - {"lost+found"} and ".export.partial" not in names:
+        fail(f"--output {folder} exists, and is not an empty folder. Choose another: nothing is overwritten.")
+
+
 def _exists(path: str | Path) -> bool:
     # `Path.exists` raises on a name that is too long, such as a template's text in place of its path.
     return os.path.exists(path)  # noqa: PTH110

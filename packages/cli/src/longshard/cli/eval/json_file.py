@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -32,10 +31,7 @@ def write_results(file: Path, results: dict[str, object]) -> None:
         with file.open("a") as stream:
             stream.write(text)
         return
-    durable.partial_name(file := file.resolve()).write_text(text)
-    if file.exists():
-        shutil.copymode(file, durable.partial_name(file))
-    durable.publish(file)
+    durable.write_text(file.resolve(), text)
 
 
 def _is_stream(file: Path) -> bool:

@@ -10,6 +10,7 @@ from longshard.data import WholeSequences, find_sources
 from longshard.dtensor import mesh_device
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import Sizes, read_config, spec_of
+from longshard.models.lengths import longest_document
 from longshard.train import indexer_recall, load_pretrained
 from longshard.train.stages import Stage
 
@@ -43,7 +44,7 @@ def prepare(options: EvalOptions, _ranks: int | None) -> Inputs:
     config = read_config(options.model)
     sizes = spec_of(config).sizes(config)
     stage = Stage(options.stage or (Stage.FROZEN if sizes.topk else Stage.BASE))
-    seq_len = options.seq_len or min(sizes.max_positions, _LONGEST_DEFAULT)
+    seq_len = options.seq_len or min(longest_document(config), _LONGEST_DEFAULT)
     model = read_model(options.model, options.tokenizer, options.chat_template, seq_len, options.ep, [stage])
     corpus, notes = read_corpus("--data", found, options, model)
     return Inputs(

@@ -8,10 +8,9 @@ from typing import Any, Self
 
 from ..errors import fail
 from ..options import PRESET, Precision
-from ..paths import check_model, check_output, check_tokenizer, expand_home
+from ..paths import check_empty_output, check_model, check_tokenizer, expand_home
 from ..train.record import MODEL_DIGEST, RECORD, TextSettings, parse_record
 
-_LEFT_IN_AN_EMPTY_FOLDER = {".export.partial", "lost+found"}
 """By an export that was killed, and by the file system."""
 
 
@@ -129,9 +128,7 @@ def _choose_step(run: Path, step: int | None) -> int:
 def _check_output(output: Path, run: Path) -> None:
     if any(output.resolve().is_relative_to((run / name).resolve()) for name in ("model", "adapter", "checkpoints")):
         fail(f"--output {output} is where the run itself writes, and would be replaced. Choose another folder.")
-    check_output(output)
-    if output.exists() and {each.name for each in output.iterdir()} - _LEFT_IN_AN_EMPTY_FOLDER:
-        fail(f"--output {output} exists, and is not an empty folder. Choose another: nothing is overwritten.")
+    check_empty_output(output)
     existing = next(folder for folder in (output.resolve(), *output.resolve().parents) if folder.exists())
     if not os.access(existing, os.W_OK):
         fail(f"--output {output} cannot be written, because you may not write to {existing}.")

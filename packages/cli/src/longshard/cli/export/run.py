@@ -65,6 +65,7 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
                 source=inputs.weights.folder if inputs.weights else "",
                 overwrite=False,
                 add_stops=stops,
+                stage=checkpoint.progress.get("stages", [None])[-1],
             )
     say(f"The {'adapter' if options.writes_adapter else 'model'} of step {checkpoint.progress['step']} is in {output}")
     if (output / BASE_CONFIG).exists():
@@ -76,8 +77,10 @@ def _read_model(options: ExportOptions) -> ModelInputs:
     text, name = options.text, options.model
     if options.settings[MODEL_DIGEST] != PRESET:
         _check_same_model(name, options.revisions.get(name), options.settings[MODEL_DIGEST], options.sufficient_config)
-    context = options.settings.get("--extend-context")
-    inputs = read_model(name, text.tokenizer, None, 1, 1, [], context=context, revisions=options.revisions)
+    context, original = options.settings.get("--extend-context"), options.settings.get("--original-context")
+    inputs = read_model(
+        name, text.tokenizer, None, 1, 1, [], context=context, original_context=original, revisions=options.revisions
+    )
     if text.tokenizer_digest not in (None, tokenizer_digest(inputs.tokenizer.name_or_path)):
         raise UserError(
             f"The tokenizer files in {text.tokenizer or name} have changed since the run read them. Name an unchanged "

@@ -89,6 +89,16 @@ def train(
             rich_help_panel=MODEL_PANEL,
         ),
     ] = None,
+    original_context: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=LONGEST,
+            help="The length that --extend-context counts from. Qwen3's makers count from 32768.",
+            show_default="what the model's config states",
+            rich_help_panel=MODEL_PANEL,
+        ),
+    ] = None,
     data: Annotated[
         list[str] | None,
         Option(

@@ -21,6 +21,7 @@ from longshard.data import (
 )
 from longshard.dtensor import UserError
 from longshard.models import spec_of
+from longshard.models.yarn import yarn_of
 
 from ..inputs import ModelInputs, read_corpus, read_model
 from ..lora import check_lora, lora_config
@@ -76,6 +77,7 @@ class Inputs:
             options.ep,
             stages,
             context=context,
+            original_context=options.original_context,
             revisions=revisions,
             legacy=date is None,
         )
@@ -90,7 +92,7 @@ class Inputs:
         )
         pack = CutSequences if options.packing is Packing.CUT else WholeSequences
         held_corpus, held_notes = read("--eval-data", held) if held.sources else (None, [])
-        corpora, parts, notes = {}, [], []
+        corpora, parts, notes = {}, [], _context_notes(options, model)
         for number, (label, sources) in enumerate(found.items()):
             if moved := len(named[label].sources) - len(sources.sources):
                 notes.append(f"{label}: {moved} of its files are held out.")
@@ -109,6 +111,14 @@ class Inputs:
         held_digest = held_corpus.digest[:16] if held_corpus else None
         inputs = cls(model, corpora, sequences, held_out, held_digest, [], notes + held_notes, date)
         return replace(inputs, untrained_tokens=untrained_tokens(model)) if lora and inputs.has_prompts else inputs
+
+
+def _context_notes(options: TrainOptions, model: ModelInputs) -> list[str]:
+    """Return a line on what `--extend-context` has chosen, if it was given."""
+    if not (options.extend_context and (yarn := yarn_of(model.config))):
+        return []
+    advice = "" if options.original_context else " If the model's card counts otherwise, pass --original-context."
+    return [f"--extend-context: YaRN has a factor of {yarn[0]:g}, counted from {yarn[1]:,} positions.{advice}"]
 
 
 def _named_sources(options: TrainOptions) -> dict[str, Sources]:

@@ -46,6 +46,7 @@ class TrainOptions(StepOptions):
     model: str
     tokenizer: str | None
     extend_context: int | None
+    original_context: int | None
     data: list[str] | None
     data_weights: str | None
     text_column: str | None
@@ -114,6 +115,8 @@ class TrainOptions(StepOptions):
             fail(f"--warmup {self.warmup} and --decay {self.decay_share} are shares of a stage, and add up to over 1.")
         if self.extend_context and self.seq_len > self.extend_context:
             fail(f"--seq-len {self.seq_len} is past --extend-context {self.extend_context}. Raise --extend-context.")
+        if self.original_context and not self.extend_context:
+            fail("--original-context needs --extend-context.")
         if self.tracker_project and not set(self.trackers) - {TrackerName.TENSORBOARD}:
             fail("--tracker-project needs --tracker wandb or --tracker mlflow.")
         if any(steps[-1] > self.steps for steps in self.profiled_steps):

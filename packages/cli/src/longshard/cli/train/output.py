@@ -284,6 +284,7 @@ def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_dige
         TOKENS_DIGEST: inputs.digest,
         "--data-weights": ",".join(map(str, shares)) or None,
         "--extend-context": options.extend_context,
+        "--original-context": options.original_context,
         "--schedule": options.schedule,
         "--decay": options.decay_share if options.schedule == Schedule.WSD else None,
         "--batch-size times --accumulate": batch_size * options.accumulate,

@@ -21,6 +21,7 @@ class StepTotals(NamedTuple):
     tokens: int
     labels: int
     largest_id: int
+    largest_position: int
     has_gaps: bool
     """Whether a mask hides a token in the middle of a document."""
 
@@ -43,6 +44,7 @@ class _Summary(NamedTuple):
     tokens: int
     labels: int
     largest_id: int
+    largest_position: int
     has_gaps: int
 
 
@@ -77,6 +79,7 @@ def compare_batches(
         tokens=sum(r.tokens for r in leaders),
         labels=sum(r.labels for r in leaders),
         largest_id=max(r.largest_id for r in leaders),
+        largest_position=max(r.largest_position for r in leaders),
         has_gaps=any(r.has_gaps for r in leaders),
     )
     return totals, list(map(MicroBatchSize, largest[::2], largest[1::2]))
@@ -94,6 +97,7 @@ def _summarize(batches: Sequence[Documents], error: str | None) -> _Summary:
         largest_id=max(
             (int(ids.max()) for ids in [each.input_ids for each in batches] + targets if len(ids)), default=0
         ),
+        largest_position=max((int(each.position_ids.max()) for each in batches if each.lengths), default=0),
         has_gaps=any(each.has_gaps for each in batches),
     )
 

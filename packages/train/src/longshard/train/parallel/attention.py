@@ -26,7 +26,6 @@ class ParallelAttention:
         self._indexer = layer.indexer
         self._pattern = layer.pattern
         self._spec = state.spec
-        self._topk = state.sizes.topk
 
     def __call__(
         self,
@@ -57,7 +56,7 @@ class ParallelAttention:
         stage, shared_argument = forward_pass.stage, self._spec.shared_topk_argument
         if attention_override is not None:  # a layer that works in chunks runs its attention itself
             return attention_override(hidden_states), None, *[None] * bool(shared_argument)
-        has_indexer, sparse = self._indexer is not None, forward_pass.attends_sparsely(self._topk, self._pattern)
+        has_indexer, sparse = self._indexer is not None, forward_pass.attends_sparsely(self._pattern)
         selects = has_indexer and (sparse or forward_pass.observer is not None)
         given_indices = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
 
@@ -66,7 +65,7 @@ class ParallelAttention:
             context_parallel_attention,
             layout=forward_pass.layout,
             pattern=self._pattern,
-            topk=self._topk if selects else None,
+            topk=forward_pass.topk if selects else None,
             topk_indices=given_indices if isinstance(given_indices, Tensor) else None,
             local_indices=True,
             check_indices=False,

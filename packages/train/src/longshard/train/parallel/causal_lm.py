@@ -3,15 +3,18 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.utils.generic import ModelOutput
 
 from longshard.dsa import Observer
 from longshard.dtensor import UserError
 from longshard.kernels import fast_cpu_products
+from longshard.models.lengths import check_length
 from longshard.models.registry import check_loss_function
 
 from ..batches.sharding import BatchShard
@@ -101,6 +104,9 @@ class ParallelForward:
                 "attention_mask hides a token in the middle of a document. transformers counts it in this model's "
                 "windows, and longshard drops it. Take such tokens out of the batch, and pad only around documents."
             )
+        config, totals = cast(PreTrainedConfig, self._model.config), shard.totals
+        check_length(config, shard.longest_document, totals.largest_position + 1, has_gaps=totals.has_gaps)
+        self._state.sizes = self._state.sizes.with_indexers(config)  # the user may have changed top-k
         given = [name for name, value in kwargs.items() if value is not None and value is not False]
         if refused := [name for name in given if name not in _ARGUMENTS]:
             raise UserError(f"A parallelized model does not take {', '.join(refused)}.")

@@ -89,7 +89,7 @@ class LayerForward:
     """
 
     def __init__(self, number: int, layer: Layer, state: ParallelState, splits_experts: bool) -> None:
-        self._number, self._layer, self._spec, self._topk = number, layer, state.spec, state.sizes.topk
+        self._number, self._layer, self._spec = number, layer, state.spec
         self._splits_experts = splits_experts
         self._patched: Callable[..., Any] | None = vars(layer.module).get("forward")  # by another library
 
@@ -164,7 +164,7 @@ class LayerForward:
             layout=forward_pass.layout,
             pattern=layer.pattern,
             chunk_tokens=forward_pass.chunk_tokens,
-            topk=self._topk if has_indexer and forward_pass.attends_sparsely(self._topk, layer.pattern) else None,
+            topk=forward_pass.topk if has_indexer and forward_pass.attends_sparsely(layer.pattern) else None,
             loss_factor=forward_pass.token_share if has_indexer and stage.trains_indexers else None,
             recomputes=stage.trains_model,
             # Recomputing attention over a window and entries is faster than copying its large output to the host.

@@ -47,6 +47,7 @@ class ForwardPass:
     ) -> None:
         self.layout = shard.layout
         self.stage = state.stage
+        self.topk = state.sizes.topk
         self.observer = observer
         self._on_selection = on_selection
         self.longest_document = shard.longest_document
@@ -63,10 +64,10 @@ class ForwardPass:
         # The losses are keyed by layer, so that a recomputed layer replaces its earlier one.
         self._losses: dict[int, Tensor] = {}
 
-    def attends_sparsely(self, topk: int, pattern: KeyPattern | None) -> bool:
-        """Whether a layer uses top-k attention. If no document has more keys than that, dense is equal and cheaper."""
+    def attends_sparsely(self, pattern: KeyPattern | None) -> bool:
+        """Whether a layer uses top-k attention. If no document has more keys than top-k, dense is equal and cheaper."""
         keys = pattern.entries(self.longest_document) if pattern else self.longest_document
-        return self.stage.attends_sparsely and keys > topk
+        return self.stage.attends_sparsely and keys > self.topk
 
     def report_selection(self, layer: int, indices: Tensor | None) -> None:
         """Pass the indices that a layer has attended to, if any, to the caller's `on_selection`."""

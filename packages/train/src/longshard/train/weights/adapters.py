@@ -17,7 +17,13 @@ from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param, local_part
 from longshard.fully_shard.boxes import boxes_of
 from longshard.models import spec_of
-from longshard.models.exporting import local_folder, write_base_config, write_generation_config, write_tokenizer
+from longshard.models.exporting import (
+    local_folder,
+    write_base_config,
+    write_generation_config,
+    write_model_card,
+    write_tokenizer,
+)
 from longshard.models.folders import ADAPTER_WEIGHTS, CONFIG, export_folder
 from longshard.models.parallel_writer import ShardedItem, write_together
 from longshard.models.stored_tensors import named_tensors
@@ -42,12 +48,11 @@ def export_adapter(
 ) -> None:
     """Write a parallelized model's adapter so that `PeftModel.from_pretrained` loads it. Every rank calls this.
 
-    Indexers that `convert` has added are written whole, as peft's `modules_to_save`. So are the embedding
-    and the head if they have been resized, and the base model must then be resized alike before peft loads the adapter.
-    vLLM ignores an adapter on `kv_b_proj`, which is a default target, so give it the merged model from
-    `export_pretrained`.
+    Indexers that `convert` has added are written whole, as peft's `modules_to_save`. So are the embedding and the head
+    if they have been resized, and the base model must then be resized alike before peft loads the adapter. vLLM ignores
+    an adapter on `kv_b_proj`, which is a default target, so give it the merged model from `export_pretrained`.
 
-    peft's format cannot hold a change of RoPE, such as that of `extend_context`. After one, the subfolder
+    peft's format cannot hold a change of top-k or RoPE, as by `extend_context`. After one, the subfolder
     `base_config/` gets the config with which the base model must be loaded, and the adapter names no base model, so
     that no loader puts it on the unchanged one by itself.
 
@@ -109,6 +114,9 @@ def write_adapter(
                 config.base_model_name_or_path = None if needs_other_config else model.name_or_path or None
                 config.revision = snapshot.name if snapshot else config.revision
                 config.save_pretrained(str(hidden))
+                write_model_card(
+                    model.config, hidden, Path(folder).expanduser(), base, lora_rank=config.r, adapter=True
+                )
                 if tokenizer is not None:
                     write_tokenizer(tokenizer, hidden)
                     write_generation_config(model.config, hidden, base, tokenizer if add_stops else None)

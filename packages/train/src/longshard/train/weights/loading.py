@@ -45,6 +45,7 @@ def load_pretrained(
     revision: str | None = None,
     dtype: torch.dtype = torch.float32,
     extend_context: int | None = None,
+    original_context: int | None = None,
     stage: str = "sparse",
     indexer_loss_weight: float = 1.0,
     mp_policy: MixedPrecisionPolicy | None = None,
@@ -66,6 +67,7 @@ def load_pretrained(
             files from the same commit, and an adapter records it.
         dtype: The dtype of the parameters. Block-scaled FP8 and FP4 weights are upcast to it.
         extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
+        original_context: The length that this extension counts from. The default is what the model's config states.
         stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. All but the first need a model with indexers.
         indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
         mp_policy: The compute dtypes. Without one, fp32 weights compute in bf16 on an accelerator.
@@ -90,7 +92,9 @@ def load_pretrained(
     config = read_config(snapshot or name)
     config.name_or_path = str(name)
     if extend_context is not None:
-        config = yarn.extend_context(config, extend_context)
+        config = yarn.extend_context(config, extend_context, original=original_context)
+    elif original_context is not None:
+        raise UserError("original_context needs extend_context.")
     options = ParallelOptions(
         stage=stage,
         indexer_loss_weight=indexer_loss_weight,
