@@ -51,7 +51,8 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
-        torch: ["2.11.0", "2.13.0"]
+        # The oldest torch runs with the oldest transformers, accelerate and TRL.
+        torch: ["2.11.0", "2.16.0"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
