@@ -105,17 +105,16 @@ def test_attention_and_the_loss_are_probed_too():
 
 
 @on_ranks(2)
-def test_a_loss_that_is_a_mean_gets_a_warning():
-    """It is not an error, because the caller may divide the total by the number of ranks."""
-
+def test_a_loss_that_is_a_mean_is_refused_at_every_call():
     def averaging(query, *others, **options):
         return dsa.sparse_indexer_loss(query, *others, **options) / query.shape[1]
 
     mesh = cp_mesh()
     case, layer = Case(mesh, [9, 5], balanced=True), Layer(mesh)
     layer.sparse_indexer_loss.function = averaging
-    with pytest.warns(match="about 2 times the loss of one process"):
-        layer(case.local, case.layout)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="about 2 times the loss of one process"):
+            layer(case.local, case.layout)
 
 
 @on_ranks(3)

@@ -44,9 +44,8 @@ _NO_PROBE = (
     "layout's tokens; or probe=False, and check the model once with longshard.context_parallel.check_model."
 )
 _AVERAGED = (
-    "{name} returns a mean over its rank's tokens, and the style adds the ranks' losses up. Unless the module or its "
-    "caller divides by the number of ranks, the total is about {ranks} times the loss of one process. Return the sum, "
-    "and divide the total by the number of tokens."
+    "{name} returns a mean over its rank's tokens, and the style adds the ranks' losses up, so the total would be "
+    "about {ranks} times the loss of one process. Return the sum, and divide the total by the number of tokens."
 )
 
 
@@ -111,7 +110,7 @@ class Probe:
             warn(_NO_PROBE.format(**fields), stacklevel=2)
             covers_all_layouts = True  # another layout would not help
         if result.averaged and self._boundary.sums_loss(context):
-            warn(_AVERAGED.format(ranks=real.mesh.size(), **fields), stacklevel=2)
+            raise UserError(_AVERAGED.format(ranks=real.mesh.size(), **fields))
         min_length = max(2 * real.mesh.size(), result.topk * 5 // 4 + 1)
         self._next_length[mode, balanced, packed] = min_length if real.length < min_length else float("inf")
         # Sharded parameters may be gathered among data ranks, so their module's calls must not depend on the data.
