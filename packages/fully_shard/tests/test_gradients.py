@@ -35,6 +35,26 @@ def test_a_parameter_that_one_rank_skips_counts_as_zero_there(torch_has_the_swit
 
 
 @on_ranks(2)
+def test_backward_may_begin_at_a_tensor_that_a_hook_has_kept():
+    def keep_and_replace(_module, _args, output):
+        kept.append(output)
+        return 2 * output
+
+    batch, kept = torch.randn(2, 3), []
+    for hooked in (1, 2):  # a module of the root, and a unit whose own hooks see another tensor
+        model, reference = network(), network()
+        for each in (model, reference):
+            each[hooked].register_forward_hook(keep_and_replace)
+        for unit in (model[2], model):
+            fully_shard(unit, mesh=mesh_of(2), gradient_reduction="sum")
+        for each, rows in ((model, batch[dist.get_rank()]), (reference, batch)):
+            each(rows)
+            kept.pop().sin().sum().backward()
+        for name, gradient in gradients(reference).items():
+            assert_near(model.get_parameter(name).grad, gradient, name=name)
+
+
+@on_ranks(2)
 def test_the_optimizer_leaves_a_parameter_that_no_rank_uses():
     for shape, replicated, main_grad in [((2,), False, False), ((2,), True, True), ((2, 1), False, True)]:
         model, reference = (Branches([network() for _ in range(4)]) for _ in range(2))

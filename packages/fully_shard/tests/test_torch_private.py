@@ -17,6 +17,14 @@ def test_a_parameter_is_swapped_and_a_callback_follows_backward():
     assert seen == [1]
 
 
+def test_a_modules_own_forward_hooks_and_the_global_ones_are_found():
+    module, for_all = nn.Identity(), nn.modules.module
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    with for_all.register_module_forward_pre_hook(any), for_all.register_module_forward_hook(all):
+        assert torch_private.forward_hooks(module) == [min, max, any, all]
+
+
 @on_ranks(1)
 def test_fsdp2_has_the_attributes_that_are_overwritten():
     """Assigning to one that has moved would raise nothing."""

@@ -1,7 +1,7 @@
 """The private names of torch that this layer and `dsa` add to those below them. A test fails when one moves."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,15 +35,26 @@ def disable_dispatch_modes() -> AbstractContextManager[object]:
     return _disable_current_modes()
 
 
+def hidden_from_selective_checkpoint() -> AbstractContextManager[object]:
+    """Hide operators from selective checkpointing, which must see the same ones in forward and in recomputation."""
+    return disable_dispatch_modes() if in_selective_checkpoint() else nullcontext()
+
+
 def module_registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """Return the dicts that hold a module's own buffers, parameters and children, in this order."""
     return module._buffers, module._parameters, module._modules
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., object]]:
-    """Return the hooks that run before and after a module's own forward and backward."""
-    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    return [hook for table in tables for hook in table.values()]
+    """Return the hooks around a module's forward and backward: its own, and those for all modules."""
+    own = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    for_all = (
+        nn.modules.module._global_forward_pre_hooks,
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_backward_pre_hooks,
+        nn.modules.module._global_backward_hooks,
+    )
+    return [hook for table in (*own, *for_all) for hook in table.values()]
 
 
 def output_hooks(module: nn.Module) -> list[Callable[..., object]]:

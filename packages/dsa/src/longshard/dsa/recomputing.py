@@ -5,10 +5,20 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from longshard.collectives import in_backward
+from longshard.context_parallel.torch_private import hidden_from_selective_checkpoint
 from longshard.kernels.backend import accumulation_dtype
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def call_in_forward_only(callback: Callable[..., object], *args: object) -> None:
+    """Call a user's callback, unless a checkpoint is recomputing. The checkpoint does not see what it computes."""
+    if not in_backward():
+        with hidden_from_selective_checkpoint(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            callback(*args)
 
 
 class GradientSums:

@@ -12,6 +12,7 @@ from longshard.dtensor import SequenceLayout, UserError
 from .patterns import KeyPattern
 from .pooling import with_pooling
 from .queries import IndexOperands, Queries
+from .recomputing import call_in_forward_only
 from .refetch import Refetcher, loss_and_gradients, with_sharded_key_gradient
 from .steps import AttentionSteps
 from .visible import visible_keys
@@ -68,7 +69,8 @@ def context_parallel_attention(
         indexer_loss: Whether to compute the indexer's loss, over the keys that attention sees.
         refetcher: Frees the fetched keys after forward, and fetches them again for backward. Share one among the
             layers of a forward pass.
-        observer: Called before attention, if there is a selection. `visible_keys` describes the keys' rows.
+        observer: Called before attention, if there is a selection, and not again when a checkpoint recomputes the
+            layer. `visible_keys` describes the keys' rows.
         on_index_gradients: Called with the loss's gradients for this rank's index query, index key and head weights,
             in any grad mode. The loss is then returned detached, and passing them on is up to the caller.
 
@@ -102,7 +104,7 @@ def context_parallel_attention(
     keys = pending_keys.wait()
 
     if observer is not None and topk_indices is not None:
-        observer(queries, keys, topk_indices)
+        call_in_forward_only(observer, queries, keys, topk_indices)
     attended = None if dense else topk_indices
     refetcher = refetcher if refetcher is not None and refetcher.active else None
     attend = partial(queries.attend, keys, attended, ranges, indexer_loss, check_indices=check_indices)

@@ -18,6 +18,7 @@ from .main_grad import set_main_grad
 from .tensors import local_part
 from .torch_private import sharded_like
 from .unused import record_use
+from .user_hooks import HookWatcher
 
 Result = TypeVar("Result")
 
@@ -50,6 +51,7 @@ def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Col
         if GROUP_HAS_GRAD_DTYPE:
             module.register_forward_pre_hook(partial(_allow_unfreezing, group))
         module.register_forward_pre_hook(partial(_reduce_after_recomputation, group))
+        module.register_forward_pre_hook(HookWatcher(partial(_begin_backward, unit, group)))
         module.register_forward_hook(partial(_reshard_without_backward, group))
 
 
@@ -130,6 +132,12 @@ def _reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
     """Reduce again if reentrant checkpoints recompute a unit twice in one backward. FSDP2 reduces only once."""
     if group._training_state is TrainingState.POST_BACKWARD and group.is_unsharded:
         group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward reduces it
+
+
+def _begin_backward(unit: FSDPModule, group: FSDPParamGroup) -> None:
+    """Do what FSDP2 does when backward reaches the unit's outputs, unless the unit is in forward or in backward."""
+    if group._training_state in (TrainingState.IDLE, TrainingState.POST_BACKWARD):
+        unit._get_fsdp_state()._pre_backward(torch.empty(0))
 
 
 def _reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:

@@ -15,6 +15,12 @@ def registered_parameters(module: nn.Module) -> dict[str, Tensor]:
     return cast(dict[str, Tensor], module._parameters)
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    """Return the hooks that run before and after a module's forward: its own, and those for all modules."""
+    for_all = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
+    return [hook for table in (module._forward_pre_hooks, module._forward_hooks, *for_all) for hook in table.values()]
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` when the backward pass under way has ended."""
     Variable._execution_engine.queue_callback(callback)

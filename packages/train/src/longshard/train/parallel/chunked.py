@@ -20,12 +20,12 @@ from longshard.context_parallel.torch_private import module_hooks, saved_tensors
 from longshard.dsa.chunks import ChunkedLayer
 from longshard.dtensor.torch_private import tree_leaves, tree_map_only
 from longshard.fully_shard.fsdp2 import call_with_inner_units
+from longshard.fully_shard.user_hooks import is_user_hook
 from longshard.models import Layer
 from longshard.models.transformers_private import has_default_checkpoint, is_checkpointed, without_checkpoint
 
 from ..batches.sharding import BatchShard
 from .forward_pass import ForwardPass
-from .hooks import is_user_hook
 from .state import ParallelState
 
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 4096, 8192
@@ -57,8 +57,8 @@ def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShar
     on_modules, on_saved_tensors = map(any, agree(state.group, {"the call": "forward"}, local))
     if on_modules:
         warnings.warn(
-            "A module inside a checkpointed layer has a hook, so the layers run on all their tokens at once. "
-            "That takes more memory than chunks. Remove the hook, or move it to the layer itself.",
+            "A module inside a checkpointed layer has a hook, its own or a global one, so the layers run on all their "
+            "tokens at once. That takes more memory than chunks. Remove the hook, or move it to the layer itself.",
             stacklevel=1,
         )
     return None if on_modules or on_saved_tensors else size

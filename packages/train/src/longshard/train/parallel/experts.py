@@ -1,7 +1,7 @@
 """Expert parallelism: each rank holds some of a layer's experts, and tokens are sent to them and back."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,17 +15,16 @@ from longshard.collectives import in_backward
 from longshard.collectives.expert_dispatch import Dispatch
 from longshard.collectives.expert_routing import Routing
 from longshard.context_parallel.torch_private import (
-    disable_dispatch_modes,
-    in_selective_checkpoint,
+    hidden_from_selective_checkpoint,
     output_hooks,
     saved_tensors_pack_hook,
 )
 from longshard.fully_shard.torch_private import call_after_backward
+from longshard.fully_shard.user_hooks import is_user_hook
 from longshard.models import ModelSpec, MoE
 from longshard.models.local_experts import LocalExperts
 from longshard.models.transformers_private import is_checkpointed
 
-from .hooks import is_user_hook
 from .upcast_matmuls import with_fast_matmuls
 
 _TOP_K = (torch.topk, Tensor.topk)
@@ -129,7 +128,7 @@ class ParallelMoE:
         has_pack_hook = saved_tensors_pack_hook() is not None  # as in a non-reentrant checkpoint
         flags = (has_pack_hook, self._consumers.include_a_hook())
         tokens = hidden_states.flatten(0, -2)
-        with _hidden_from_checkpoint():
+        with hidden_from_selective_checkpoint():
             routing = kept or Routing(chosen, self._experts.count, tokens.shape[1], self._group, flags)
             if in_forward is not None:
                 in_forward[self] = routing
@@ -152,18 +151,13 @@ class ParallelMoE:
             return output
 
         shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
-        with _hidden_from_checkpoint():
+        with hidden_from_selective_checkpoint():
             if backward_only and not any(tensor.requires_grad for tensor in (link, *self._experts.parameters())):
                 routed = work(link)  # FSDP would gather the experts, and hold them until backward ends
             else:
                 routed = self._moe.experts(link, work)
         output: Tensor = routed.view_as(hidden_states)
         return output if shared is None else output + shared
-
-
-def _hidden_from_checkpoint() -> AbstractContextManager[object]:
-    """Hide operators from selective checkpointing, which must see the same ones in forward and in recomputation."""
-    return disable_dispatch_modes() if in_selective_checkpoint() else nullcontext()
 
 
 class _ReplayTopk(TorchFunctionMode):
@@ -181,7 +175,7 @@ class _ReplayTopk(TorchFunctionMode):
         if is_top_k and result.indices.shape == self._chosen.shape:
             # The writes go through `data`, which leaves the version counters alone, since autograd has saved these
             # tensors.
-            with _hidden_from_checkpoint():
+            with hidden_from_selective_checkpoint():
                 result.indices.data.copy_(self._chosen)
                 result.values.data.copy_(args[0].data.gather(-1, result.indices))
         return result

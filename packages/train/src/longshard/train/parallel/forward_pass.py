@@ -21,6 +21,7 @@ from longshard.context_parallel.torch_private import (
     saved_tensors_pack_hook,
 )
 from longshard.dsa import KeyPattern, Observer, Refetcher
+from longshard.dsa.recomputing import call_in_forward_only
 from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
@@ -71,7 +72,7 @@ class ForwardPass:
     def report_selection(self, layer: int, indices: Tensor | None) -> None:
         """Pass the indices that a layer has attended to, if any, to the caller's `on_selection`."""
         if self._on_selection is not None and indices is not None:
-            self._on_selection(layer, indices)
+            call_in_forward_only(self._on_selection, layer, indices)
 
     def keep_selection(self, layer: int, indices: Tensor) -> None:
         """Keep a layer's top-k indices, so that its recomputation does not repeat the one quadratic step."""
@@ -113,6 +114,8 @@ class ForwardPass:
         if self._selections is not None:
             until_the_end.callback(self._selections.clear)  # the caller's loss keeps this object alive
         until_the_end.callback(self.indexer_gradients.clear)
+        # A later backward from a hooked tensor does not pass through here, and has no indexer loss.
+        until_the_end.callback(setattr, self, "loss_gradient", None)
         call_after_backward(until_the_end.close)
 
     # If compiled, its backward would use the loss's gradient as it was in forward, and the indexers would get none.
