@@ -11,7 +11,7 @@ from longshard.train.checkpoints import state
 from longshard.train.meshes import ParameterMeshes
 from longshard.train.parallel import upcast_matmuls
 from tests.support import npu_stand_in
-from tests.support.compare import assert_near, relative_error, whole
+from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
 from tests.support.hf_models import LATENT_TYPES, one_process, packed, random_documents, tiny_model
@@ -99,6 +99,22 @@ def test_splitting_skewed_experts_changes_bf16_gradients_only_by_rounding():
         found.append([whole(p.grad) for p in model.parameters() if p.requires_grad])
     for expected, *split in zip(*found, strict=True):
         assert all(relative_error(each, expected) < 3 * torch.finfo(torch.bfloat16).eps for each in split)
+
+
+@pytest.mark.parametrize("ep", [1, 2])
+@on_ranks(2)
+def test_experts_of_any_width_train(ep):
+    mesh, documents = init_mesh(cp=2), random_documents([40, 21])
+    reference = tiny_model(moe_intermediate_size=7)
+    reference.set_experts_implementation("eager")
+    expected = one_process(reference, documents, "frozen")
+    micro = shard_batch(packed(documents), mesh)
+    model = parallelize(tiny_model(moe_intermediate_size=7), mesh, stage="frozen", ep=ep)
+    model(**micro).loss.backward()
+    assert_same_gradients(model, expected.gradients)
+    half = parallelize(tiny_model(moe_intermediate_size=7).bfloat16(), mesh, stage="frozen", ep=ep)(**micro).loss
+    half.backward()
+    assert_near(half, expected.lm_loss, 0.02)
 
 
 def test_ascend_takes_its_grouped_matmul_without_ep_too(monkeypatch):

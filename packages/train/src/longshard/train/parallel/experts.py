@@ -22,6 +22,7 @@ from longshard.context_parallel.torch_private import (
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.fully_shard.user_hooks import is_user_hook
 from longshard.models import ModelSpec, MoE
+from longshard.models.expert_widths import forward_for_any_width
 from longshard.models.local_experts import LocalExperts
 from longshard.models.transformers_private import is_checkpointed
 
@@ -36,7 +37,7 @@ def replace_experts(model: nn.Module, spec: ModelSpec, device_type: str, mesh: D
     for layer in spec.layers(model):
         if (moe := layer.moe) is None:
             continue
-        forward = with_fast_matmuls(moe.experts.forward, device_type)
+        forward = with_fast_matmuls(forward_for_any_width(moe.experts), device_type)
         if mesh is not None and routings is not None:
             experts = LocalExperts(moe, mesh.get_local_rank(), mesh.size(), forward)
             consumers = _OutputConsumers(layer.module, moe, spec.decoder(model), spec)
