@@ -319,3 +319,15 @@ def test_one_ranks_saved_shards_do_not_load_on_another(tmp_path):
     model.load_state_dict({name: p.redistribute(placements=[Replicate()]) for name, p in model.state_dict().items()})
     with pytest.raises(ValueError, match="another rank's shard of weight"):
         model.load_state_dict(torch.load(tmp_path / str(1 - rank)))
+
+
+@on_ranks(1)
+def test_torchs_optimizers_refuse_half_precision_shards_unless_they_are_wrapped():
+    model = fs.fully_shard(network().bfloat16(), mesh=mesh_of(1))
+    model(torch.ones(3).bfloat16()).sin().sum().backward()
+    optimizer, before = torch.optim.AdamW(model.parameters(), lr=0.1), whole(model[0].weight).clone()
+    with pytest.raises(ValueError, match="Wrap it in MainGradOptimizer"):
+        optimizer.step()
+    assert torch.equal(whole(model[0].weight), before)
+    fs.MainGradOptimizer(optimizer).step()
+    assert not torch.equal(whole(model[0].weight), before)

@@ -1,13 +1,10 @@
 """Training loops that would silently train less than they seem to."""
 
-import warnings
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
 from longshard.dtensor import init_mesh
-from longshard.fully_shard import MainGradOptimizer
 from longshard.train import Checkpoints, load_pretrained, parallel_state, parallelize, set_stage, shard_batch
 from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
@@ -52,29 +49,42 @@ def test_a_parameter_that_is_frozen_while_its_stage_does_not_train_it_stays_froz
 
 
 @on_ranks(1)
-def test_saving_and_restoring_the_flags_freezes_nothing():
-    model = parallelize(tiny_model(), init_mesh(), stage="dense")
-    model.lm_head.requires_grad_(False)
-    for _ in range(2):
-        flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
-        model.requires_grad_(False)
-        with torch.no_grad():
-            model(**shard_batch(packed(random_documents([9])), parallel_state(model).mesh))
-        for parameter, flag in flags.items():
-            parameter.requires_grad = flag
-        backward(model)
-    set_stage(model, "sparse")
-    assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["lm_head.weight"]
+def test_what_was_frozen_stays_frozen_however_often_that_was_said():
+    for times in (1, 2, 3, 4):
+        model = parallelize(tiny_model(), init_mesh(), stage="dense")
+        for _ in range(times):
+            model.lm_head.requires_grad_(False)
+        for stage in ("sparse", "dense", "frozen", "sparse"):
+            set_stage(model, stage)
+        assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["lm_head.weight"]
 
 
 @on_ranks(1)
-def test_set_stage_warns_if_all_that_it_would_unfreeze_stays_frozen():
-    model = parallelize(tiny_model(), init_mesh(), stage="dense")
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad = "indexer" in name
-    with pytest.warns(match="stay frozen in stage sparse"):
-        set_stage(model, "sparse")
-    assert all(parameter.requires_grad == ("indexer" in name) for name, parameter in model.named_parameters())
+def test_set_stage_refuses_if_all_that_it_would_unfreeze_was_frozen_again():
+    model = parallelize(tiny_model(), init_mesh(), stage="frozen")
+    flags = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    model.requires_grad_(False)
+    for parameter, flag in flags.items():
+        parameter.requires_grad = flag
+    backward(model)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="If that only restored saved flags"):
+            set_stage(model, "sparse")
+    assert parallel_state(model).stage == "frozen"
+    assert [parameter.requires_grad for parameter in flags] == list(flags.values())
+    model.requires_grad_(True)
+    set_stage(model, "sparse")
+    assert len(trainable(model)) == len(flags)
+
+
+@on_ranks(1)
+def test_all_indexers_can_be_frozen_in_a_stage_that_trains_them():
+    model = parallelize(tiny_model(), init_mesh(), stage="sparse")
+    for layer in model.model.layers:
+        layer.self_attn.indexer.requires_grad_(False)
+    for stage in ("frozen", "sparse"):
+        set_stage(model, stage)
+    assert all(parameter.requires_grad != ("indexer" in name) for name, parameter in model.named_parameters())
 
 
 @on_ranks(1)
@@ -100,19 +110,6 @@ def test_disabling_an_adapter_for_a_while_freezes_nothing():
         pass
     set_stage(model, "sparse")
     assert all(parameter.requires_grad == ("lora_" in name) for name, parameter in model.named_parameters())
-
-
-@on_ranks(1)
-def test_an_optimizer_on_bf16_weights_warns_once():
-    for dtype, wrap, expected in [(torch.bfloat16, False, 1), (torch.bfloat16, True, 0), (torch.float32, False, 0)]:
-        model = parallelize(tiny_model().to(dtype), init_mesh())
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-        optimizer = MainGradOptimizer(optimizer) if wrap else optimizer
-        backward(model)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            optimizer.step()
-            optimizer.step()
-        assert sum("MainGradOptimizer" in str(warning.message) for warning in caught) == expected
 
 
 @on_ranks(2)

@@ -83,7 +83,6 @@ def test_bf16_keeps_routers_and_head_weights_in_fp32(loaded_in_bf16):
         model.bfloat16()
         for name in fp32_modules:
             model.get_submodule(name).float()
-    dtypes = {name: p.dtype for name, p in model.named_parameters()}
     policy = None if loaded_in_bf16 else MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     parallelize(model, mesh, stage="dense", mp_policy=policy)
     for name in [*fp32_modules, "lm_head"]:
@@ -93,7 +92,7 @@ def test_bf16_keeps_routers_and_head_weights_in_fp32(loaded_in_bf16):
         out = model(**shard_batch(packed(documents), mesh))
         out.loss.backward()
     assert seen == dict.fromkeys(fp32_modules, torch.float32) | {"lm_head": torch.bfloat16}
-    assert {name: p.grad.dtype for name, p in model.named_parameters()} == dtypes
+    assert {p.grad.dtype for p in model.parameters()} == {torch.float32}
     assert torch.equal(model.model.rotary_emb.inv_freq, tiny_model().model.rotary_emb.inv_freq)
     assert out.lm_loss.item() == pytest.approx(expected.item(), rel=0.05)
 

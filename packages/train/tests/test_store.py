@@ -125,7 +125,8 @@ def test_the_ranks_share_a_save_that_torch_itself_reads(tmp_path, sizes, ep):
 @pytest.mark.parametrize("ep", [1, 2], ids=["replicas", "replicas and ep"])
 @on_ranks(4)
 def test_one_process_reads_any_rows_of_a_sharded_checkpoint(tmp_path, ep):
-    model = parallelize(tiny_model(num_hidden_layers=2).bfloat16(), init_mesh(dp_replicate=2), ep=ep)
+    model = tiny_model(num_hidden_layers=2).bfloat16().requires_grad_(False)  # frozen, so that it stays in bf16
+    parallelize(model, init_mesh(dp_replicate=2), ep=ep)
     Checkpoints(tmp_path, model, torch.optim.SGD(model.parameters())).save(1)
     with CheckpointReader(tmp_path / "step-00000001") as checkpoint:
         for name, tensor in model.state_dict().items():

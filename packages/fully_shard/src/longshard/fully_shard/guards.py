@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cache
-from warnings import warn
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -12,7 +11,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from longshard.dtensor import UserError
 
 _REPLACED = "longshard_replaced"
-_CHECKED = "longshard_checked"
 
 
 def mark_replaced(param: Tensor) -> None:
@@ -30,25 +28,21 @@ def _watch_optimizers() -> None:
                 "This optimizer was made before the model was sharded, so it would change nothing. Make it afterwards."
             )
         # Other libraries' optimizers may keep master weights or round stochastically.
-        if type(optimizer).__module__.startswith("torch.") and not hasattr(optimizer, _CHECKED):
-            _warn_of_rounding(optimizer, params)
+        if type(optimizer).__module__.startswith("torch."):
+            _refuse_half_precision(optimizer, params)
 
     register_optimizer_step_pre_hook(check)
 
 
-def _warn_of_rounding(optimizer: Optimizer, params: list[Tensor]) -> None:
-    low_precision = [param for param in params if isinstance(param, DTensor) and param.dtype.itemsize < 4]
-    param = next((param for param in low_precision if param.grad is not None), None)
-    if param is not None or not low_precision:
-        setattr(optimizer, _CHECKED, True)
-    if param is not None:
-        dtype = str(param.dtype).removeprefix("torch.")
-        warn(
-            f"{type(optimizer).__name__} updates {dtype} weights directly, so small updates are rounded away: at usual "
-            "rates, most weights never change. Keep the weights in float32 (fp32) and compute in bf16 with "
-            "MixedPrecisionPolicy(param_dtype=torch.bfloat16), or wrap the optimizer in MainGradOptimizer.",
-            stacklevel=4,
-        )
+def _refuse_half_precision(optimizer: Optimizer, params: list[Tensor]) -> None:
+    for param in params:
+        if isinstance(param, DTensor) and param.grad is not None and param.dtype.itemsize < 4:
+            raise UserError(
+                f"{type(optimizer).__name__} would update {str(param.dtype).removeprefix('torch.')} weights directly, "
+                "which rounds most updates away. Wrap it in MainGradOptimizer, or hold the weights in fp32 and compute "
+                "with MixedPrecisionPolicy(param_dtype=torch.bfloat16). parallelize does that for the weights that "
+                "are not frozen when you call it."
+            )
 
 
 def refuse_foreign_shards(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:

@@ -21,6 +21,7 @@ from .forward_pass import ForwardPass, SelectionCallback
 from .logit_statistics import STATISTICS
 from .routing import LoadCounter
 from .state import ParallelState, parallel_state
+from .units import optimizer_has_masters
 
 _ARGUMENTS = (
     *("input_ids", "position_ids", "shard", "labels"),
@@ -117,6 +118,12 @@ class ParallelForward:
                 )
             # peft's `disable_adapter` unfreezes parameters. Those outside the stage would then get zeros, and decay.
             self._state.freezer.hold(self._state.stage)
+            rounded = self._state.freezer.trained_in_half_precision()
+            if rounded and not optimizer_has_masters(self._state.mp_policy):
+                raise UserError(
+                    f"{rounded[0]} was frozen before parallelize, so it is held in half precision, where most updates "
+                    "would be rounded away. To unfreeze it later, freeze it after parallelize, or load in fp32."
+                )
 
     def __call__(
         self,

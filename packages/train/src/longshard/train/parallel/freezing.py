@@ -4,7 +4,6 @@ import gc
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
-from warnings import warn
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -16,9 +15,8 @@ from longshard.dtensor import UserError
 
 from ..stages import Stage
 
-_WRITES = "longshard_requires_grad"
-"""An attribute of a `_FrozenByStage`: the values that the user has assigned to `requires_grad` since the last
-forward."""
+_WRITTEN = "longshard_requires_grad"
+"""An attribute of a `_FrozenByStage` whose `requires_grad` the user has assigned since the last forward."""
 
 
 class _FrozenByStage(DTensor):
@@ -35,7 +33,7 @@ class _FrozenByStage(DTensor):
         self.requires_grad_(mode)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        vars(self).setdefault(_WRITES, []).append(requires_grad)
+        vars(self)[_WRITTEN] = True
         Tensor.requires_grad_(self, requires_grad)
         return self
 
@@ -52,16 +50,15 @@ class _Flag:
     """False once the user has frozen it."""
     was_trainable: bool = True
     ever_trained: bool = False
-    user_freezes: int = 0
-    """How often the user has frozen it while the stage had it frozen anyway."""
+    frozen_by_both: bool = False
+    """Whether the user froze it while the stage had it frozen anyway, and no stage has wanted to train it since."""
 
     def read(self) -> None:
-        """Apply the changes that the user has made to `requires_grad` since the last call."""
+        """Take the user's last change to `requires_grad`, if there is one, as the user's wish."""
         parameter = self.parameter
-        if parameter.requires_grad != self.was_trainable:
+        if vars(parameter).pop(_WRITTEN, False) or parameter.requires_grad != self.was_trainable:
             self.allowed = parameter.requires_grad
-        for mode in vars(parameter).pop(_WRITES, ()):
-            self.allowed, self.user_freezes = mode, 0 if mode else self.user_freezes + 1
+            self.frozen_by_both = not (self.allowed or self.was_trainable)
 
     @property
     def parameter(self) -> nn.Parameter:
@@ -93,10 +90,14 @@ class Freezer:
             if parameter.requires_grad and (module, name) not in self._known and not isinstance(parameter, DTensor)
         ]
 
+    def trained_in_half_precision(self) -> list[str]:
+        """List the names of the trainable parameters that have no fp32 master weights."""
+        return [f"{f.path}.{f.name}" for f in self._flags if f.was_trainable and f.parameter.itemsize < 4]
+
     def apply(self, stage: Stage) -> None:
-        """Enter a stage, and drop the gradients of what it freezes."""
+        """Enter a stage, and drop the gradients of what it freezes. If it raises `UserError`, nothing has changed."""
         frozen_before = [flag for flag in self._flags if not flag.parameter.requires_grad]
-        self._discount_restored_flags(stage)
+        self._check_that_something_unfreezes(stage)
         for parameter in self.hold(stage):
             parameter.grad = None  # an optimizer would go on applying it
             if hasattr(parameter, "main_grad"):
@@ -105,27 +106,21 @@ class Freezer:
         if self._unfrozen:
             _watched_freezers().add(self)
 
-    def _discount_restored_flags(self, stage: Stage) -> None:
-        """Ignore the two writes of `False` made by code that saves all flags, freezes the model and restores them."""
+    def _check_that_something_unfreezes(self, stage: Stage) -> None:
+        """Code that saves and restores all flags writes `False` too. The new stage would then silently train less."""
         for flag in self._flags:
             flag.read()
-        to_unfreeze = [
-            s for s in self._flags if not s.was_trainable and (s.allowed or s.user_freezes) and stage.trains(s.path)
-        ]
-        restores = min((flag.user_freezes for flag in to_unfreeze), default=0) // 2
-        for flag in to_unfreeze:
-            flag.user_freezes -= 2 * restores
-            flag.allowed = not flag.user_freezes
-        frozen = [flag for flag in to_unfreeze if flag.user_freezes]
-        if frozen and (len(frozen) == len(to_unfreeze) or any(flag.user_freezes > 1 for flag in frozen)):
-            warn(
-                f"{len(frozen)} parameters, such as {frozen[0].path}.{frozen[0].name}, stay frozen in stage {stage}, "
-                "because their requires_grad was set to False in an earlier stage. If that only restored saved flags, "
-                "call requires_grad_(True) on them.",
-                stacklevel=5,
+        waiting = [flag for flag in self._flags if not flag.was_trainable and stage.trains(flag.path)]
+        frozen = [flag for flag in waiting if flag.frozen_by_both]
+        if frozen and not any(flag.allowed for flag in waiting):
+            raise UserError(
+                f"Stage {stage} would unfreeze {len(frozen)} parameters, such as {frozen[0].path}.{frozen[0].name}, "
+                "but requires_grad was set to False on all of them while an earlier stage had them frozen. If that "
+                "only restored saved flags, call requires_grad_(True) on them first. If they should stay frozen, "
+                "freeze them before parallelize, or after this set_stage."
             )
         for flag in frozen:
-            flag.user_freezes = 0
+            flag.frozen_by_both = False
 
     def hold(self, stage: Stage) -> list[nn.Parameter]:
         """Set each `requires_grad` as the stage and the user want it, and return the frozen parameters."""
@@ -136,7 +131,7 @@ class Freezer:
             flag.was_trainable = flag.allowed and stage.trains(flag.path)
             flag.ever_trained |= flag.was_trainable
             Tensor.requires_grad_(parameter, flag.was_trainable)
-            kind: type = _FrozenByStage if (flag.allowed or flag.user_freezes) and not flag.was_trainable else DTensor
+            kind: type = _FrozenByStage if flag.allowed and not flag.was_trainable else DTensor
             if isinstance(parameter, DTensor) and type(parameter) is not kind:
                 parameter.__class__ = kind
             if not flag.was_trainable:

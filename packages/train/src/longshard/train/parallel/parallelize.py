@@ -52,8 +52,9 @@ def parallelize(
 ) -> Model:
     """Make a transformers causal LM context-parallel and fully sharded, in place.
 
-    Every rank must make this call. Parameters keep their names and dtypes, and those that you freeze stay frozen in
-    every stage. Build the optimizer afterwards, from all of `model.parameters()`, and call the model as
+    Every rank must make this call. Parameters keep their names, and those that you freeze stay frozen in every stage.
+    The others are held in at least fp32, and half-precision ones still compute in the dtype that they came in. Build
+    the optimizer afterwards, from all of `model.parameters()`, and call the model as
     `model(**shard_batch(batch, mesh))`. To load a model that does not fit on one device, use `load_pretrained`.
 
     Args:
@@ -62,7 +63,7 @@ def parallelize(
         stage: Which attention runs and what trains, as in `set_stage`. A model without indexers needs `"base"`.
         indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
         mp_policy: The dtypes for compute and for gradient reduction. By default, fp32 weights compute in bf16 on an
-            accelerator, and in fp32 on a CPU.
+            accelerator, and in fp32 on a CPU. With `apply_grad_on_fp32_main_grad`, the weights keep their dtype.
         offload_policy: `CPUOffloadPolicy()` keeps the parameter shards on the host. By default they are on the device.
         activation_checkpointing: Whether to recompute each layer in backward, instead of saving its activations.
         offload_activations: Whether to checkpoint the layers, and keep what they save in pinned host memory.
@@ -111,6 +112,7 @@ def parallelize(
         group=group,
         spec=spec,
         sizes=sizes,
+        dtype=spec.embedding(model).weight.dtype,
         stage=first_stage,
         indexer_loss_weight=indexer_loss_weight,
         refetch_keys=refetch_keys,
@@ -157,7 +159,8 @@ def set_stage(model: nn.Module, stage: str) -> None:
         stage: The name of the stage.
 
     Raises:
-        UserError: If the model is not parallelized, or the stage is unknown or needs indexers that the model lacks.
+        UserError: If the model is not parallelized, the stage is unknown or needs indexers that the model lacks, or
+            you have frozen all that it would unfreeze since the stage before had frozen it.
     """
     state = parallel_state(model)
     _enter_stage(model, _checked_stage(cast(PreTrainedModel, model), stage))
@@ -166,9 +169,9 @@ def set_stage(model: nn.Module, stage: str) -> None:
 
 def _enter_stage(model: nn.Module, stage: Stage) -> None:
     state = parallel_state(model)
+    state.freezer.apply(stage)  # first, since it may refuse
     state.stage = stage
     set_backward_prefetch(model, state.spec, stage)
-    state.freezer.apply(state.stage)
 
 
 def _checked_stage(model: PreTrainedModel, name: str) -> Stage:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,6 +26,7 @@ class ParallelState:
         group: The process group of all ranks of the mesh.
         spec: What is particular to the model's type.
         sizes: The model's sizes, as its spec reads them from the config.
+        dtype: The dtype that the weights came in. Those that may train are held in at least fp32.
         stage: The present stage.
         indexer_loss_weight: As given to `parallelize`.
         refetch_keys: As given to `parallelize`.
@@ -43,6 +45,7 @@ class ParallelState:
     group: dist.ProcessGroup
     spec: ModelSpec
     sizes: Sizes
+    dtype: torch.dtype
     stage: Stage
     indexer_loss_weight: float
     refetch_keys: bool

@@ -27,6 +27,11 @@ def default_precision(device_type: str, weights: torch.dtype) -> MixedPrecisionP
     return BF16 if device_type != "cpu" and weights == torch.float32 else MixedPrecisionPolicy()
 
 
+def optimizer_has_masters(policy: MixedPrecisionPolicy | None) -> bool:
+    """Whether the policy needs a `MainGradOptimizer`, which holds fp32 master weights of its own."""
+    return getattr(policy, "apply_grad_on_fp32_main_grad", False)  # torch's own policy lacks the field
+
+
 def expert_shard_dim(shape: torch.Size, ranks: int) -> int:
     """Shard whole experts if they divide evenly, or else each one's rows. FSDP would pad 4 experts on 64 ranks."""
     return 1 if shape[0] % ranks and not shape[1] % ranks else 0
@@ -42,19 +47,17 @@ def shard_parameters(
     """Apply `fully_shard` to each layer, to the embedding and the head unless they are tied, and to the model.
 
     Split experts get a unit of their own. So does a module that computes or is stored in another dtype than the unit
-    around it.
+    around it. Half-precision weights that may train get fp32 shards, and still compute in the dtype that they came in.
     """
     embedding, head, adapted = spec.embedding(model), spec.head(model), adapter_of(model) is not None
     dtype, fp32_parts = embedding.weight.dtype, spec.fp32_parts(model)
     policy = policy or default_precision(meshes.dense.device_type, dtype)
-    if adapted and has_added_indexers(model.config) and policy.param_dtype is None and dtype.itemsize < 4:
-        # The indexers are fp32 master weights among half-precision frozen ones, and must compute in that lower
-        # precision.
-        policy = replace(policy, param_dtype=dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
+    if adapted and (has_added_indexers(model.config) or any(map(_needs_master, model.parameters()))):
+        # These are fp32 master weights among half-precision frozen ones, and must compute in that lower precision.
+        policy = _computing_in(dtype, policy) if dtype.itemsize < 4 else policy
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
     uncast = replace(inner, param_dtype=None, reduce_dtype=None)
-    routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
 
     def shard(
         module: nn.Module,
@@ -63,6 +66,12 @@ def shard_parameters(
         ignored: Collection[nn.Parameter] = (),
     ) -> None:
         mesh = meshes.experts if source else meshes.dense
+        # Both are done unit by unit, so that only one unit is ever whole in fp32.
+        routed = {parameter for moe in spec.moes(model) for parameter in moe.experts.parameters()}
+        if not optimizer_has_masters(policy):
+            came_in = _upcast(set(module.parameters()).difference(ignored))
+            if came_in is not None and policy is not uncast:
+                policy = _computing_in(came_in, policy)
         fully_shard(
             module,
             mesh=mesh,
@@ -108,6 +117,27 @@ def shard_parameters(
         shard(unit, uncast if unit in fp32_parts else own, ignored=fp32_parameters)
         if attention and fp32_parameters:  # after the layer, which would otherwise leave the projections out
             shard(attention, uncast, ignored=set(attention.parameters()) - fp32_parameters)
+
+
+def _needs_master(parameter: nn.Parameter) -> bool:
+    """Whether a parameter that is not sharded yet would train in half precision, which rounds most updates away."""
+    return parameter.requires_grad and parameter.itemsize < 4 and not isinstance(parameter, DTensor)
+
+
+def _upcast(parameters: Iterable[nn.Parameter]) -> torch.dtype | None:
+    """Upcast those of a unit's parameters that need it. Return the dtype that they had, or `None` if none does."""
+    came_in = None
+    for parameter in filter(_needs_master, parameters):
+        came_in = parameter.dtype
+        parameter.data = parameter.data.float()  # the object stays, and so do its ties
+    return came_in
+
+
+def _computing_in(dtype: torch.dtype, policy: MixedPrecisionPolicy) -> MixedPrecisionPolicy:
+    """Make a policy compute in `dtype` from fp32 shards, unless it names a dtype of its own."""
+    if policy.param_dtype is not None:
+        return policy
+    return replace(policy, param_dtype=dtype, reduce_dtype=policy.reduce_dtype or torch.float32)
 
 
 def set_backward_prefetch(model: nn.Module, spec: ModelSpec, stage: Stage) -> None:
