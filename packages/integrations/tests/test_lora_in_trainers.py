@@ -101,3 +101,18 @@ def test_peft_config_without_targets_takes_those_of_the_parent_and_may_train_tok
 
     for ours, expected in zip(found.logs[:2], on_one_process(parent).logs, strict=False):
         assert [ours["loss"], ours["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=2e-4)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+@on_ranks(2)
+def test_a_bf16_model_trains_fp32_weights_and_freezes_bf16_ones(tmp_path, adapted):
+    model = load_pretrained(save_model(tmp_path, "llama"), init_mesh(cp=2), stage="base", dtype=torch.bfloat16)
+    given = {"peft_config": peft.LoraConfig(r=4, target_modules=["o_proj"])} if adapted else {}
+    with launched():
+        trainer = make_trainer("SFTTrainer", model, tmp_path, given=given, bf16=True, max_steps=1)
+        autocast = []
+        trainer.model.lm_head.register_forward_hook(lambda *_: autocast.append(torch.is_autocast_enabled("cpu")))
+        trainer.train()
+    held = {(parameter.requires_grad, parameter.dtype) for parameter in trainer.model.parameters()}
+    assert held == {(True, torch.float32), (not adapted, torch.bfloat16 if adapted else torch.float32)}
+    assert set(autocast) == {False}

@@ -193,3 +193,13 @@ def test_a_stored_model_gives_the_logits_that_it_gave(archive, tmp_path):
         files.extractall(tmp_path, filter="data")
     stored = load_file(tmp_path / "outputs.safetensors")
     assert_near(from_pretrained(tmp_path / "model")(stored["input_ids"]).logits, stored["logits"])
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v32"])
+def test_experts_of_any_width_run(model_type, tmp_path):
+    if model_type == "qwen3_moe":
+        folder = save_converted(tmp_path, model_type, {"moe_intermediate_size": 7})
+    else:
+        tiny_model(model_type, moe_intermediate_size=7).save_pretrained(folder := tmp_path)
+    found, expected = (from_pretrained(folder, experts_implementation=each) for each in ("grouped_mm", "eager"))
+    assert_near(found(IDS).logits, expected(IDS).logits)

@@ -140,8 +140,7 @@ class BatchModel(nn.Module):
 
     def _compute_dtype(self) -> torch.dtype:
         state = parallel_state(self.module)
-        weights = state.spec.embedding(self.module).weight.dtype
-        return (state.mp_policy or default_precision(state.mesh.device_type, weights)).param_dtype or weights
+        return (state.mp_policy or default_precision(state.mesh.device_type, state.dtype)).param_dtype or state.dtype
 
 
 def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:

@@ -32,7 +32,7 @@ def with_adapter(model: PreTrainedModel, config: "LoraConfig") -> PreTrainedMode
     if adapter_of(model):
         raise UserError("This model has an adapter already. Leave peft_config out to train that one.")
     adapted = parallelize(
-        build_on_meta(model.config, state.spec.embedding(model).weight.dtype),
+        build_on_meta(model.config, state.dtype),
         state.mesh,
         stage=state.stage,
         indexer_loss_weight=state.indexer_loss_weight,

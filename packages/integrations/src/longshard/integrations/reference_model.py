@@ -63,7 +63,7 @@ class ReferenceModel(BatchModel):
     def state_dict(self, *_args: Any, **_kwargs: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Return checksums in place of the sharded weights. TRL hashes this to name its cache of log-probabilities."""
         state = parallel_state(self.module)
-        checksum = zlib.crc32(repr((state.stage.attends_sparsely, state.mp_policy, self.bf16)).encode())
+        checksum = zlib.crc32(repr((state.stage.attends_sparsely, state.dtype, state.mp_policy, self.bf16)).encode())
         with self.own_weights() as model:
             for tensor in model.state_dict().values():
                 checksum = zlib.crc32(local_part(tensor).cpu().reshape(-1).view(torch.uint8).numpy().data, checksum)

@@ -15,6 +15,7 @@ from longshard.dtensor import UserError
 
 from . import indexer_files
 from .configs import read_config_as_saved
+from .expert_widths import forward_for_any_width
 from .indexer import add_indexers, has_added_indexers
 from .registry import spec_of
 from .rope import Angles
@@ -54,6 +55,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
         loaded: PreTrainedModel = load(**options)
         plain = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
+        _allow_any_width(spec, plain)
         if plain.dtype == torch.float16:
             _downcast_compressors(spec, plain)
         if topk is not None:
@@ -70,6 +72,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     given = vars(model.config).pop("index_topk", config.index_topk)
     load_indexers(model, files)
     model.config.index_topk = topk or given
+    _allow_any_width(spec, model)
     for number, layer in enumerate(spec.layers(model)):
         layer.attention.forward = partial(_attend, spec, layer.attention, number, model.config)
     vars(model)["save_pretrained"] = partial(_save_pretrained, model)
@@ -90,6 +93,12 @@ def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
         if key not in files.entries or files.entries[key].shape != parameter.shape:
             raise UserError(f"{files.folder / indexer_files.WEIGHTS} lacks {key} of shape {list(parameter.shape)}.")
         parameter.copy_(files.read(key, slice(0, len(parameter))))
+
+
+def _allow_any_width(spec: ModelSpec, model: PreTrainedModel) -> None:
+    for moe in spec.moes(model):
+        if (forward := forward_for_any_width(moe.experts)) != moe.experts.forward:
+            moe.experts.forward = forward
 
 
 def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:

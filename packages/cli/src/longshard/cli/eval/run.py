@@ -63,7 +63,8 @@ def work(options: EvalOptions, inputs: Inputs, launcher: Launcher) -> int:
         options.model,
         mesh,
         revision=inputs.revision,
-        dtype=policy.param_dtype or torch.float32,  # nothing trains, so no weight needs an fp32 master copy
+        dtype=policy.param_dtype or torch.float32,
+        trainable=False,
         stage=Stage.FROZEN if inputs.stage.attends_sparsely else Stage.BASE,
         mp_policy=policy,
         offload_policy=CPUOffloadPolicy() if options.offload else None,

@@ -58,7 +58,8 @@ def export_pretrained(
         folder: Where to write; only the first rank's value is used. A rank that does not share the folder sends its
             rows to those that do. If the process is killed, the folder holds the old model, the new one, or no config.
         tokenizer: A tokenizer to save beside the model. Without one, a folder that has no tokenizer gets the source's.
-        dtype: The dtype of the stored weights; by default, their own. The modules that stay in fp32 are never downcast.
+        dtype: The dtype of the stored weights; by default, the one that they came in. The modules that stay in fp32 are
+            never downcast.
         source: The model whose files and multi-token prediction layer are carried over. The default is where `model`
             was loaded from. With `""`, only the config is carried over, if it is still there.
         overwrite: Whether to replace a model in `folder`. Its other files, and a card of yours, are left alone.
@@ -67,6 +68,8 @@ def export_pretrained(
     Raises:
         UserError: On every rank, if the folder is not empty or not writable, or `source` cannot be read.
     """
+    if dtype is None and adapter_of(model) is None:
+        dtype = parallel_state(model).dtype  # and not that of the fp32 master weights
     write_model(
         model,
         WeightValues.of(model),

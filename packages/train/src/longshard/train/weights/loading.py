@@ -44,6 +44,7 @@ def load_pretrained(
     *,
     revision: str | None = None,
     dtype: torch.dtype = torch.float32,
+    trainable: bool = True,
     extend_context: int | None = None,
     original_context: int | None = None,
     stage: str = "sparse",
@@ -65,7 +66,9 @@ def load_pretrained(
         mesh: The result of `longshard.dtensor.init_mesh`.
         revision: For a hub name, a branch, a tag or a commit. The default is `main`. The model's exports take their
             files from the same commit, and an adapter records it.
-        dtype: The dtype of the parameters. Block-scaled FP8 and FP4 weights are upcast to it.
+        dtype: The dtype that the model comes in. Weights that may train are held in at least fp32, and the others in
+            this dtype. Block-scaled FP8 and FP4 weights are upcast.
+        trainable: With `False`, all weights are frozen, so a model that only evaluates takes no fp32 master weights.
         extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
         original_context: The length that this extension counts from. The default is what the model's config states.
         stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. All but the first need a model with indexers.
@@ -106,7 +109,7 @@ def load_pretrained(
         ep=ep,
         lora=lora,
     )
-    model = allocate(config, mesh, dtype, options)
+    model = allocate(config, mesh, dtype, options, trainable=trainable)
     state = parallel_state(model)
     state.snapshot, commit = snapshot, snapshot and snapshot.name
     agree(state.group, {"the model's commit on the hub": commit})
@@ -122,10 +125,11 @@ def expand_home(name: str | Path) -> str | Path:
 
 
 def allocate(
-    config: PreTrainedConfig, mesh: DeviceMesh, dtype: torch.dtype, options: ParallelOptions
+    config: PreTrainedConfig, mesh: DeviceMesh, dtype: torch.dtype, options: ParallelOptions, *, trainable: bool = True
 ) -> PreTrainedModel:
     """Build a parallelized model whose weights are allocated but not initialized."""
-    model, device = parallelize(build_on_meta(config, dtype), mesh, **options), mesh_device(mesh)
+    model = parallelize(build_on_meta(config, dtype).requires_grad_(trainable), mesh, **options)
+    device = mesh_device(mesh)
     home = torch.device("cpu") if offloads(options.get("offload_policy")) else device
     for parameter in model.parameters():
         if parameter.is_meta:  # an adapter has its initial values already
