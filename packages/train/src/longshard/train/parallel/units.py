@@ -55,6 +55,7 @@ def shard_parameters(
     if adapted and (has_added_indexers(model.config) or any(map(_needs_master, model.parameters()))):
         # These are fp32 master weights among half-precision frozen ones, and must compute in that lower precision.
         policy = _computing_in(dtype, policy) if dtype.itemsize < 4 else policy
+        _upcast(model.parameters())  # now, so that the adapters share their dtype and get no unit of their own
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
     uncast = replace(inner, param_dtype=None, reduce_dtype=None)

@@ -106,7 +106,7 @@ def write_model(
                 raise UserError(f"{advice} {error}") from error
         items, indexers = own_items(model, dtype, values)
         carried = list(_carried_over(model, items, origin, dtype, group.size())) if origin else []
-        beside, weights_dtype = origin.folder if origin else None, dtype or model.dtype
+        beside, weights_dtype = origin.folder if origin else None, dtype or _base_dtype(model)
         with failing_together(group):
             if group.rank() == 0:
                 download_code(name or model.name_or_path or "")
@@ -162,6 +162,11 @@ def own_items(
     return items, indexers
 
 
+def _base_dtype(model: PreTrainedModel) -> torch.dtype:
+    """Return the narrowest dtype of the weights. Beside it, an embedding that trains with an adapter is in fp32."""
+    return min((parameter.dtype for parameter in model.parameters()), key=lambda dtype: dtype.itemsize)
+
+
 def _carried_over(
     model: PreTrainedModel, items: list[ShardedItem], origin: WeightFiles, dtype: torch.dtype | None, ranks: int
 ) -> Iterator[ShardedItem]:
@@ -172,7 +177,7 @@ def _carried_over(
         if original := origin.original_of(key):
             yield replace(trained.get(spec.stored_name(original), embedding), key=key)  # a tied head has no item
         elif origin.is_prediction_layer(key):
-            stored = (dtype or model.dtype) if origin.is_quantized(key) else DTYPES[entry.dtype]
+            stored = (dtype or _base_dtype(model)) if origin.is_quantized(key) else DTYPES[entry.dtype]
             # Every rank counts as holding it, so whichever rank writes it reads it from the source.
             anywhere = [{rank: range(entry.shape[0])} for rank in range(ranks)]
             yield ShardedItem(key, entry.shape, stored, anywhere, partial(origin.read, key))
