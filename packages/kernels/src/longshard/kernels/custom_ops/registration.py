@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch.library import custom_op
-from torch.profiler import record_function
 
 from ..backend import without_autocast
 from ..cpu_matmuls import fast_cpu_products
@@ -17,15 +16,13 @@ def register(name: str, schema: str, compute: Callable[..., object], fake: Calla
 
     `fake` takes the same arguments, and returns results of the right shapes for tracing.
     """
-    qualified = f"longshard::{name}"
 
     def run(first: Tensor, *rest: Any) -> object:
-        # From torch 2.14 on, a profile leaves out a custom operator that returns only tensors.
         # Backward, too, may be called inside an autocast block.
-        with record_function(qualified), without_autocast(first.device), fast_cpu_products(first.device.type):
+        with without_autocast(first.device), fast_cpu_products(first.device.type):
             return compute(first, *rest)
 
-    operator = custom_op(qualified, run, mutates_args=(), schema=schema)
+    operator = custom_op(f"longshard::{name}", run, mutates_args=(), schema=schema)
     operator.register_fake(fake)
     # From torch 2.14 on, a shortcut past the dispatcher would leave the operator out of profiles.
     if enable_shortcut := getattr(operator._opoverload, "_enable_pyobj_dispatch", None):
