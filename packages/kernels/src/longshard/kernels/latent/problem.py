@@ -51,8 +51,8 @@ class LatentProblem(NamedTuple):
         Those are the statistics and, if the form is dense or `keeps_output` is set, the kernel's own output. In the
         expanded form, the kernel's output is the operator's, and it is not returned twice.
         """
-        rank = self.latent.shape[2]
-        width = {"sparse": rank * keeps_output, "dense": rank, "expanded": self.value_expansion.shape[2]}[form]
+        rank, value = self.latent.shape[2], self.value_expansion.shape[2]
+        width = {"sparse": rank if keeps_output else 0, "dense": rank, "expanded": value}[form]
         target_width = self.indices_or_ranges.shape[1] if self.with_target else 0
         saved = allocate_forward_results(self.query, width, sparse=form == "sparse", target_width=target_width)
         if form == "expanded":
