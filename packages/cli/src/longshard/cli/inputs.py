@@ -97,7 +97,7 @@ def read_model(
                 f"--seq-len {seq_len} is past the model's {positions} positions. "
                 "To train on longer sequences, pass --extend-context to longshard train."
             )
-        weights = WeightFiles(find_snapshot(model, snapshot and snapshot.name, with_weights=True) or model)
+        weights = WeightFiles(find_snapshot(model, snapshot.name if snapshot else None, with_weights=True) or model)
         matching_pieces(build_on_meta(config), weights)
         encoder = read_tokenizer(tokenizer_source)
         if tokenizer:

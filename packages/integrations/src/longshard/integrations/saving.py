@@ -156,7 +156,7 @@ class ShardedSaving(transformers.Trainer):
         loaded = Path(self.model.name_or_path or "").expanduser()
         if loaded.resolve().parent == Path(self.args.output_dir).resolve() and not loaded.exists():
             return get_last_checkpoint(self.args.output_dir) or ""
-        return str(self._parallel.snapshot or self.model.name_or_path or "")
+        return str(parallel_state(self.model).snapshot or self.model.name_or_path or "")
 
 
 def export_on_save_pretrained(model: Any) -> None:

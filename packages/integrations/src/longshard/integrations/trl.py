@@ -168,7 +168,7 @@ def _prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfi
 
     if not getattr(lora, "target_modules", True):  # as under TRL. For a type that peft lacks, the spec's targets serve
         lora = copy(lora)
-        lora.target_modules = PEFT_TARGETS.get(checked.config.model_type)
+        lora.target_modules = list(PEFT_TARGETS.get(checked.config.model_type, ())) or None
     set_seed(TrainingArguments.seed if args is None else args.seed)  # as TRL does before it draws an adapter
     return with_adapter(checked, lora)
 

@@ -74,7 +74,7 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
     _inject(config, model)
     for parameter in (*trainable, *(p for name in saved for p in model.get_submodule(name).parameters())):
         parameter.requires_grad_()
-    own = next(iter(model.peft_config.values()))
+    own = cast("LoraConfig", next(iter(model.peft_config.values())))
     own.modules_to_save, own.trainable_token_indices = saved or None, token_indices
     add_token_rows(model, token_ids)
     for _, layer in adapted_layers(model):

@@ -130,7 +130,9 @@ def own_items(
     """List the model's tensors to write: those of the folder itself, and those of its subfolder for indexers."""
     spec, reader = spec_of(model.config), values or WeightValues.of(model)
     adapters = {layer.base_layer.weight: lora_factors(layer) for _, layer in adapted_layers(model)}
-    tokens = {module.weight: trained_rows(module) for _, module in modules_with_token_rows(model)}
+    tokens: dict[Tensor, dict[int, Tensor]] = {
+        module.weight: trained_rows(module) for _, module in modules_with_token_rows(model)
+    }
 
     def with_tokens(piece: Piece, rows: slice) -> Tensor:
         values = reader.read(piece, rows).to(torch.promote_types(piece.tensor.dtype, torch.float32), copy=True)

@@ -111,7 +111,7 @@ def load_pretrained(
     )
     model = allocate(config, mesh, dtype, options, trainable=trainable)
     state = parallel_state(model)
-    state.snapshot, commit = snapshot, snapshot and snapshot.name
+    state.snapshot, commit = snapshot, snapshot.name if snapshot else None
     agree(state.group, {"the model's commit on the hub": commit})
     with failing_together(state.group):  # it may download them
         files = WeightFiles(find_snapshot(name, commit, with_weights=True) or name)
