@@ -117,6 +117,7 @@ class _NormedLinear(torch.autograd.Function):
         return d_streams, d_weight, None
 
 
+@torch.compiler.allow_in_graph  # for the same reason as the RMS norm
 class _Sinkhorn(torch.autograd.Function):
     """Divides by the sums along each of `dims` in turn. Backward undoes the steps, so it needs only those sums."""
 

@@ -28,6 +28,8 @@ class _Context(FunctionCtx):
     needs_input_grad: tuple[bool, ...]
 
 
+# Dynamo must not look inside: in torch 2.11, it zeroes the gradient of a result that an in-place operator returns.
+@torch.compiler.allow_in_graph
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, hidden: Tensor, weight: Tensor, epsilon: float, downcasts_last: bool) -> Tensor:
