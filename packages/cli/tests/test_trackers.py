@@ -46,7 +46,8 @@ def resumed(tmp_path_factory, text):
     homes = {f"WANDB_{kind}_DIR": str(folder) for kind in ("CACHE", "CONFIG", "DATA")}
     with mock.patch.dict(os.environ, clean | OFFLINE | homes, clear=True):
         printed = train(output, offline, tracker_project="mine", **flags)
-        shutil.rmtree(output / "checkpoints/step-00000003")
+        for lost in ("checkpoints/step-00000003", "model"):
+            shutil.rmtree(output / lost)
         printed += train(output, offline, tracker_project="mine", **flags | {"steps": 4})
     assert "Resuming after step 2" in printed
     assert "Warning" not in printed
