@@ -1,5 +1,6 @@
 """Record which operators a piece of code runs, in their order."""
 
+import warnings
 from contextlib import contextmanager
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 def recorded_events():
     """Yields a list that afterwards holds the names of the profiler's events."""
     names = []
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # torch 2.11 says so even of a single cycle
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         yield names
     # The raw events, because `profile.events()` takes longer to build its tree than most tests take to run.

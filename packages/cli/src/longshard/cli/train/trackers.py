@@ -112,7 +112,8 @@ class _WeightsAndBiases(_Service):
         )
         self._tracker.start()
         self._store_id(TrackerName.WANDB, self._tracker.run.id)
-        self._tracker.store_init_configuration(flag_values(self._options))
+        # Offline, accelerate 1.12's own method for this would begin a second run.
+        self._tracker.run.config.update(flag_values(self._options), allow_val_change=True)
         self._tracker.run.define_metric("*", step_metric="step")
 
     @override
