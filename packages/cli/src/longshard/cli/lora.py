@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, spec_of
 from longshard.models.indexer import has_added_indexers
+from longshard.models.sizes import ties_head
 from longshard.train.parallel.lora import adapted_layers, add_lora
 from longshard.train.stages import Stage
 
@@ -35,7 +36,7 @@ def with_token_rows(lora: "LoraConfig | None", config: PreTrainedConfig, ids: li
     if lora is None or not ids:
         return lora
     paths, lora = spec_of(config).paths, copy(lora)
-    lora.trainable_token_indices = ids if config.tie_word_embeddings else {paths.embedding: ids, paths.head: ids}
+    lora.trainable_token_indices = ids if ties_head(config) else {paths.embedding: ids, paths.head: ids}
     return lora
 
 

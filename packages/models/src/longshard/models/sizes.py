@@ -33,6 +33,11 @@ def common_sizes(config: PreTrainedConfig) -> CommonSizes:
     )
 
 
+def ties_head(config: PreTrainedConfig) -> bool:
+    """Whether the model's head shares the embedding's weight."""
+    return bool(config.tie_word_embeddings)
+
+
 def topk_of(config: PreTrainedConfig) -> int:
     """Read the top-k of a model with indexers. The user may change it at any time, so it is checked each time."""
     if type(topk := getattr(config, "index_topk", None)) is not int or topk < 1:

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import normalize
 
 from longshard.models import build_on_meta, spec_of
+from longshard.models.sizes import ties_head
 from longshard.models.stored_tensors import stored_tensors
 
 from ..inputs import ModelInputs
@@ -26,7 +27,7 @@ def untrained_tokens(model: ModelInputs) -> list[int]:
     if files is None or not marks:
         return []
     paths = spec_of(model.config).paths
-    name = f"{paths.embedding if model.config.tie_word_embeddings else paths.head}.weight"
+    name = f"{paths.embedding if ties_head(model.config) else paths.head}.weight"
     key = next(each.key for each in stored_tensors(build_on_meta(model.config), files.entries) if each.name == name)
     # Unused tokens are among the added ones, and in the rows that pad the vocabulary.
     others = [number for number in (*added, *range(len(tokenizer), model.sizes.vocabulary)) if number not in marks]

@@ -4,7 +4,7 @@ transformers writes these files in the dialect of its own release, which the old
 misread. Whatever could read the source can read a copy.
 """
 
-from .config import BASE_CONFIG, write_base_config, write_config
+from .config import BASE_CONFIG, has_other_vocabulary, write_base_config, write_config
 from .generation import write_generation_config
 from .model_card import write_model_card
 from .remote_code import download_code
@@ -16,6 +16,7 @@ __all__ = [
     "TOKENIZER_FILES",
     "copy_tokenizer",
     "download_code",
+    "has_other_vocabulary",
     "local_folder",
     "tokenizer_digest",
     "write_base_config",

@@ -60,6 +60,11 @@ def write_config(
     write_json(folder / "config.json", settings)
 
 
+def has_other_vocabulary(config: PreTrainedConfig, source: Path) -> bool:
+    """Whether the embedding has been resized since the model was loaded from the folder `source`."""
+    return bool(read_json(source / "config.json").get("vocab_size", config.vocab_size) != config.vocab_size)
+
+
 def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> bool:
     """If an adapter was trained with another RoPE or top-k than its base model has, write that config with them.
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, is_indexer, spec_of
 from longshard.models.indexer import has_added_indexers
+from longshard.models.sizes import ties_head
 from longshard.models.spec import is_adapter
 
 from .saved_modules import added_indexer_modules, checked_saved_modules, wrapped_copies
@@ -114,7 +115,7 @@ def adopt_adapter(model: PreTrainedModel) -> None:
     layers = {name: cast(Any, model.get_submodule(name)).token_adapter for name in token_ids}
     for name, module in (wrapped_copies(model) | {name: layer.base_layer for name, layer in layers.items()}).items():
         model.set_submodule(name, module)
-    if model.config.tie_word_embeddings:
+    if ties_head(model.config):
         spec.head(model).weight = spec.embedding(model).weight
     add_token_rows(model, token_ids)
     for name, module in modules_with_token_rows(model):

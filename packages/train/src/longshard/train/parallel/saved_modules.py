@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.models import is_indexer, spec_of
 from longshard.models.indexer import has_added_indexers
+from longshard.models.sizes import ties_head
 
 
 def added_indexer_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
@@ -40,7 +41,7 @@ def checked_saved_modules(model: PreTrainedModel) -> list[str]:
                 f"modules_to_save names {name}. It takes the embedding, the head, norms and single projections, but no "
                 "router, routed expert or module that holds others."
             )
-    tied = [copies.get(name) for name in (spec.paths.embedding, spec.paths.head) if model.config.tie_word_embeddings]
+    tied = [copies.get(name) for name in (spec.paths.embedding, spec.paths.head) if ties_head(model.config)]
     if any(each is not None for each in tied) and not _are_equal(tied):
         raise UserError(
             "This model's head is tied to its embedding, and longshard keeps it so. Name both in modules_to_save, and "

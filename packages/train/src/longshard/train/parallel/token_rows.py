@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError, to_device
 from longshard.fully_shard import load_into_param
 from longshard.models import spec_of
+from longshard.models.sizes import ties_head
 
 from ..meshes import gathered
 
@@ -41,14 +42,14 @@ def token_ids_by_module(model: PreTrainedModel, indices: Sequence[int] | dict[st
         UserError: If it names another module or a token that the model lacks, or would untie the head.
     """
     spec, found = spec_of(model.config), {}
-    embedding, head = spec.paths.embedding, spec.paths.head
+    embedding, head, vocabulary = spec.paths.embedding, spec.paths.head, spec.sizes(model.config).vocabulary
     for target, ids in (indices if isinstance(indices, dict) else {embedding: indices}).items():
         if not (name := next((path for path in (embedding, head) if f".{path}".endswith(f".{target}")), None)):
             raise UserError(f"trainable_token_indices names {target}, and may name only {embedding} and {head}.")
-        if len(set(ids)) < len(ids) or not all(0 <= each < model.config.vocab_size for each in ids):
-            raise UserError(f"trainable_token_indices must be distinct ids below {model.config.vocab_size}.")
+        if len(set(ids)) < len(ids) or not all(0 <= each < vocabulary for each in ids):
+            raise UserError(f"trainable_token_indices must be distinct ids below {vocabulary}.")
         found[name] = list(map(int, ids))
-    if not model.config.tie_word_embeddings:
+    if not ties_head(model.config):
         return found
     if found.setdefault(head, found.get(embedding, [])) != found.get(embedding):
         raise UserError("This model's head is tied to its embedding. Give trainable_token_indices as one list.")

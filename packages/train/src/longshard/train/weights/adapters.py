@@ -1,6 +1,5 @@
 """Write a LoRA adapter as a folder that peft loads, and read such a folder back."""
 
-import json
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -18,14 +17,16 @@ from longshard.fully_shard import load_into_param, local_part
 from longshard.fully_shard.boxes import boxes_of
 from longshard.models import spec_of
 from longshard.models.exporting import (
+    has_other_vocabulary,
     local_folder,
     write_base_config,
     write_generation_config,
     write_model_card,
     write_tokenizer,
 )
-from longshard.models.folders import ADAPTER_WEIGHTS, CONFIG, export_folder
+from longshard.models.folders import ADAPTER_WEIGHTS, export_folder
 from longshard.models.parallel_writer import ShardedItem, write_together
+from longshard.models.sizes import ties_head
 from longshard.models.stored_tensors import named_tensors
 
 from ..meshes import gathered
@@ -120,7 +121,7 @@ def write_adapter(
                 if tokenizer is not None:
                     write_tokenizer(tokenizer, hidden)
                     write_generation_config(model.config, hidden, base, tokenizer if add_stops else None)
-            is_resized = group.rank() == 0 and _is_resized(model, base)
+            is_resized = group.rank() == 0 and base is not None and has_other_vocabulary(model.config, base)
         stored = _stored_parameters(model) | (_embeddings(model) if any(agree(group, {}, [is_resized])[0]) else {})
         items = [_item(values, key, *named) for key, named in stored.items()]
         # peft reads only one file.
@@ -144,19 +145,12 @@ def read_adapter(model: PreTrainedModel, folder: Path) -> None:
 def _stored_parameters(model: PreTrainedModel) -> dict[str, tuple[str, Tensor]]:
     """Map each key of peft's file to the name and the parameter that it holds."""
     adapter, stored = next(iter(model.peft_config)), {}
-    tied_rows = f"{spec_of(model.config).paths.head}.{ROWS}" if model.config.tie_word_embeddings else None
+    tied_rows = f"{spec_of(model.config).paths.head}.{ROWS}" if ties_head(model.config) else None
     for name, tensor in named_tensors(model):
         if trains_under_lora(model, name) and isinstance(tensor, nn.Parameter) and name != tied_rows:
             key = name.replace(f".{adapter}.weight", ".weight").replace(ROWS, "token_adapter.trainable_tokens_delta")
             stored[_PREFIX + key] = name, cast(Tensor, tensor)
     return stored
-
-
-def _is_resized(model: PreTrainedModel, base: Path | None) -> bool:
-    if base is None or not (file := base / CONFIG).is_file():
-        return False
-    size: int = model.config.vocab_size
-    return bool(json.loads(file.read_bytes()).get("vocab_size", size) != size)
 
 
 def _embeddings(model: PreTrainedModel) -> dict[str, tuple[str, Tensor]]:
