@@ -160,6 +160,8 @@ class AttentionCost(ABC):
         for_keys = self.itemsize * (4 * key_heads + 2 * heads * (heads > key_heads))
         # Where a rank's runs of queries share keys, the calls' gradients are added up in fp32.
         for_keys += 8 * key_heads * (self.job.cp > 1)
+        # If such runs fit into one call, their keys and values are first gathered end to end.
+        for_keys += 2 * self.itemsize * key_heads * (self.job.cp > 1 and keys == self.fetch.held)
         return width * (queries * heads * (self.itemsize + 4) + keys * for_keys)
 
     def _dense_scratch(self, queries: int) -> int:
