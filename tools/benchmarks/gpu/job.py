@@ -37,7 +37,7 @@ class _Sizes(NamedTuple):
     @classmethod
     def of(cls, settings: Settings) -> "_Sizes":
         # At 32K tokens, the start of a long document is masked and its end is gathered.
-        return cls(12, 4, 1, 2, 1, 3e-3) if settings.is_rehearsal else cls(32768, 2048, 4, 12, 4, 1e-4)
+        return cls(12, 4, 1, 2, 1, 1e-3) if settings.is_rehearsal else cls(32768, 2048, 4, 12, 4, 1e-4)
 
 
 def convert(settings: Settings) -> None:
