@@ -4,6 +4,7 @@ import typer
 
 from .cluster import cluster
 from .converting import convert
+from .decoding import decoding
 from .exporting import export_checkpoint
 from .gpu import gpu
 from .hosts import hosts
@@ -50,6 +51,7 @@ for command in (
     data,
     convert,
     pretrained,
+    decoding,
     startup,
     trainers,
     static,

@@ -14,7 +14,7 @@ from longshard.models.reference import load_reference
 from longshard.models.weight_files import WeightFiles
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, TOPK, edit_json, save_converted
-from tests.support.hf_models import GATED_TYPES, one_process, tiny_model
+from tests.support.hf_models import GATED_TYPES, LATENT_TYPES, one_process, tiny_model
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0}
 
@@ -81,7 +81,7 @@ def test_a_padded_batch_generates_as_each_prompt_does_alone(model, beams):
         assert torch.equal(row[-5:], model.generate(ids[None, real], num_beams=beams, **GREEDY)[0, -5:])
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v4", *GATED_TYPES])
+@pytest.mark.parametrize("model_type", ["deepseek_v4", *LATENT_TYPES, *GATED_TYPES])
 def test_a_model_with_its_own_indexers_generates_as_it_was_trained(tmp_path, model_type):
     (trained := tiny_model(model_type)).save_pretrained(tmp_path)
     model, mask = from_pretrained(tmp_path), torch.arange(30) >= torch.tensor([[0], [7]])
@@ -98,6 +98,52 @@ def test_a_model_with_its_own_indexers_runs_in_fp16(tmp_path, model_type):
     (trained := tiny_model(model_type)).save_pretrained(tmp_path)
     tokens = IDS[1:, 7:13]
     assert_near(from_pretrained(tmp_path, dtype=torch.float16)(tokens).logits, trained(tokens).logits, 0.05)
+
+
+def test_the_cache_grows_in_place_and_a_shallow_copy_keeps_its_own_tokens(model):
+    cache = model(IDS[:, :20], use_cache=True).cache
+    with torch.inference_mode():
+        model(IDS[:, 20:21], cache=cache)
+    fork, address = copy.copy(cache), cache.layers[0].keys.data_ptr()
+    fork.layers = list(map(copy.copy, cache.layers))
+    model(IDS[:, 21:22], cache=cache)
+    model(IDS[:, :1], cache=fork)
+    assert_near(model(IDS[:, 22:24], cache=cache).logits, model(IDS[:, :24]).logits[:, 22:])
+    assert cache.layers[0].keys.data_ptr() == address
+
+
+def test_a_cache_outgrows_its_buffer(model):
+    tokens = {"min_new_tokens": 80, "max_new_tokens": 80, "return_dict_in_generate": True, "output_logits": True}
+    generated = model.generate(IDS[:, :3], **GREEDY | tokens)
+    assert_near(torch.stack(generated.logits, 1), model(generated.sequences).logits[:, 2:-1])
+
+
+@pytest.mark.parametrize("model_type", ["llama", *LATENT_TYPES, *GATED_TYPES])
+def test_a_new_token_reads_no_key_that_it_has_not_selected(tmp_path, model_type):
+    if model_type == "llama":
+        model = from_pretrained(save_converted(tmp_path))
+    else:
+        tiny_model(model_type).save_pretrained(tmp_path)
+        model = from_pretrained(tmp_path)
+    cache = model(IDS[:1, :29], use_cache=True).cache
+    expected, harmless = model(IDS[:1]).logits[:, 29:], 0
+    for position in range(29):
+        poisoned = copy.deepcopy(cache)
+        poisoned.layers[0].values[:, 0, position] = torch.nan
+        if (logits := model(IDS[:1, 29:], cache=poisoned).logits).isfinite().all():
+            assert_near(logits, expected)
+            harmless += 1
+    assert harmless in (29 - model.config.index_topk, 30 - model.config.index_topk)  # it may select itself
+
+
+def test_decoding_skips_padding_between_keys(model):
+    mask = torch.ones(2, 30, dtype=torch.bool)
+    mask[0, 20:29] = mask[1, :26] = False
+    positions = (mask.cumsum(1) - 1).clamp_min(0)
+    cache = model(IDS[:, :29], attention_mask=mask[:, :29], position_ids=positions[:, :29], use_cache=True).cache
+    logits = model(IDS[:, 29:], attention_mask=mask, position_ids=positions[:, 29:], cache=cache).logits
+    for row, ids, real in zip(logits, IDS, mask, strict=True):
+        assert_near(row[0], model(ids[None, real]).logits[0, -1])
 
 
 def test_padding_is_never_selected_wherever_it_is(model):

@@ -20,15 +20,20 @@ def partial_name(path: Path) -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a text file atomically, and keep its mode. Raises `OSError` if it is a folder, a pipe or a device."""
+    """Call `write_bytes` with the text in UTF-8."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace a file atomically, and keep its mode. Raises `OSError` if it is a folder, a pipe or a device."""
     partial = partial_name(path)
     if path.exists() and not path.is_file():
         raise FileExistsError(f"{path} is not a regular file, so it is not replaced.")
     partial.unlink(missing_ok=True)  # one that a killed process has left may be read-only
-    with partial.open("x", encoding="utf-8") as file:
+    with partial.open("xb") as file:
         if path.exists():
             shutil.copymode(path, partial)
-        file.write(text)
+        file.write(content)
     publish(path)
 
 

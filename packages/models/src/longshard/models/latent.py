@@ -105,13 +105,13 @@ class LatentAttention:
     def queries(self) -> LatentQueries:
         """Return the queries after RoPE, with the matrices that expand the latent into each head's key and value."""
         module = self.module
-        self._query_latent, heads, gate = self.project_queries()
+        self.query_latent, heads, gate = self.project_queries()
         self._gate = None if gate is None else gate.sigmoid()
         query, query_rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
         # The query is copied, because a view would make backward keep the unrotated rotary channels too.
         query, query_rope = query.contiguous(), rotate_pairs(query_rope, self.angles)
         # The projection is called on an identity matrix to get its weight, so that adapters and hooks take effect.
-        identity = torch.eye(module.kv_lora_rank, dtype=self._query_latent.dtype, device=query.device)
+        identity = torch.eye(module.kv_lora_rank, dtype=self.query_latent.dtype, device=query.device)
         expansions = module.kv_b_proj(identity).unflatten(1, (module.num_heads, -1))
         to_key, to_value = expansions.split([module.qk_nope_head_dim, module.v_head_dim], 2)
         return LatentQueries(query, query_rope, to_key, to_value, module.scaling)
@@ -119,7 +119,7 @@ class LatentAttention:
     def index_query(self) -> tuple[Tensor, Tensor]:
         """Return the indexer's query `[B, S, index_heads, index_dim]` and its head weights `[B, S, index_heads]`."""
         indexer = self.module.indexer
-        heads = indexer.wq_b(self._query_latent.detach()).unflatten(2, (indexer.n_heads, -1))
+        heads = indexer.wq_b(self.query_latent.detach()).unflatten(2, (indexer.n_heads, -1))
         query = self._rotate_indexer(heads, self.angles)
         weights = indexer.weights_proj(self.hidden.detach().to(indexer.weights_proj.weight.dtype))
         weights = weights.to(torch.promote_types(weights.dtype, torch.float32))

@@ -183,6 +183,9 @@ class ModelSpec:
     shared_topk_argument: str | None = None
     """For a type whose layers reuse an earlier layer's top-k indices, the keyword argument in which attention receives
     them. Attention then also returns them, as its third result."""
+    caches_latents: bool = False
+    """Whether transformers' attention caches exactly the two tensors of `LatentAttention.keys`, and calls its indexer
+    as DeepSeek-V3.2's does. `from_pretrained` then decodes from the selected latents alone."""
     routing_bias: str | None = None
     """The name of the routers' buffer, `[experts]`, that `update_routing_bias` updates. Routers without it are
     skipped."""

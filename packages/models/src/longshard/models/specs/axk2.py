@@ -27,6 +27,7 @@ SPEC = replace(
     latent_spec("axk2", rotate_halves, _Attention),
     sizes=lambda config: replace(latent_sizes(config), output_gate=True, gated_norms=True),
     lora_targets=("q_a_proj", "q_gate_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk", "weights_proj"),
+    caches_latents=True,
     rms_norm_class="AXK2RMSNorm",
     stored_name=_stored_name,
 )

@@ -5,4 +5,6 @@ from dataclasses import replace
 from ..latent import latent_spec
 from ..rope import rotate_halves
 
-SPEC = replace(latent_spec("deepseek_v32", rotate_indexer=rotate_halves), rms_norm_class="DeepseekV32RMSNorm")
+SPEC = replace(
+    latent_spec("deepseek_v32", rotate_indexer=rotate_halves), caches_latents=True, rms_norm_class="DeepseekV32RMSNorm"
+)

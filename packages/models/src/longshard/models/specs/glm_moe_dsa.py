@@ -8,5 +8,6 @@ from ..rope import rotate_pairs
 SPEC = replace(
     latent_spec("glm_moe_dsa", rotate_indexer=rotate_pairs),
     shared_topk_argument="prev_topk_indices",
+    caches_latents=True,
     rms_norm_class="GlmMoeDsaRMSNorm",
 )

@@ -68,6 +68,7 @@ SPEC = replace(
     check_config=_check_config,
     paths=ModulePaths(branch_starts=("attn_hc", "ffn_hc")),
     shared_topk_argument="prev_topk_indices",
+    caches_latents=True,
     fp32_modules=(*_LATENT.fp32_modules, "indexer.k_norm", "attn_hc", "ffn_hc", "hc_head", "lm_head"),
     fp32_parameters=("sinks",),
     rms_norm_class="HYV4RMSNorm",

@@ -1,0 +1,137 @@
+"""The `forward` of attention in one process. With few new tokens, it reads only the cached keys that they select."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+from transformers import Cache, PreTrainedConfig
+
+from longshard import kernels
+from longshard.dsa import GroupedQueries, Queries
+from longshard.dtensor import UserError
+
+from .kv_cache import append, append_with_index_key
+from .latent import LatentAttention
+from .rope import Angles
+from .sizes import topk_of
+from .spec import ModelSpec
+
+
+class _Visible(NamedTuple):
+    """Which of the cached keys each query sees."""
+
+    ranges: Tensor
+    """The keys `[start, end)`, as `[S, 2]` or `[B, S, 2]`. They count the keys in `order`."""
+    order: Tensor | None
+    """A permutation `[B, T]` that moves padding to the end, or `None` if no padding lies between two keys."""
+
+
+_READ_MASKS = WeakTensorKeyDictionary()
+"""The `_Visible` of each mask in use. The first layer reads a mask, and the later ones look it up here."""
+
+
+def attend_with_added_indexer(
+    spec: ModelSpec,
+    module: nn.Module,
+    number: int,
+    config: PreTrainedConfig,
+    hidden_states: Tensor,
+    position_embeddings: Angles,
+    attention_mask: Tensor | None = None,
+    cache: Cache | None = None,
+    **_unused: object,
+) -> tuple[Tensor, None]:
+    """Replace the `forward` of the grouped-query attention in layer `number` with the steps that training runs."""
+    steps, topk = spec.attention(module, hidden_states, position_embeddings), topk_of(config)
+    tensors, queries = [*steps.keys(), steps.index_key()], steps.queries()
+    *keys, index_key = tensors if cache is None else append_with_index_key(cache, number, *tensors)
+    new, total = hidden_states.shape[1], index_key.shape[1]
+    ranges, order = _visible(attention_mask, number, new, total)
+    indices = None
+    if total > topk:
+        index_query, weights = steps.index_query()
+        index_key = index_key if order is None else _rows(index_key, order)
+        indices = kernels.lightning_indexer(index_query, index_key, weights, topk=topk, key_ranges=ranges)
+    if indices is not None and new * topk < total:
+        if order is not None:
+            indices = order.gather(1, indices.flatten(1).clamp_min(0)).view_as(indices).masked_fill_(indices < 0, -1)
+        return steps.output(_attend_to_selected(queries, keys, indices)), None
+    keys = keys if order is None else [_rows(key, order) for key in keys]
+    return steps.output(queries.attend(keys, indices, ranges, check_indices=False)[0]), None
+
+
+def attend_to_cached_latents(
+    spec: ModelSpec, module: nn.Module, number: int, config: PreTrainedConfig, *args: Any, **kwargs: Any
+) -> Any:
+    """Replace the `forward` of transformers' latent attention, which expands every cached key for each new token.
+
+    The prompt still takes transformers' own `forward`, and transformers' indexer selects the keys in both cases.
+    """
+    cache: Any = kwargs.get("cache")
+    hidden: Any = kwargs.get("hidden_states")
+    is_short = cache is not None and not args and hidden.shape[1] * topk_of(config) < cache.get_seq_length(number)
+    if not is_short or kwargs.get("output_attentions", config.output_attentions):
+        return type(module).forward(module, *args, **kwargs)
+    steps = spec.attention(module, hidden, kwargs["position_embeddings"])
+    assert isinstance(steps, LatentAttention)
+    latent, rope_key = steps.keys()
+    keys = append(cache, number, latent.transpose(1, 2), rope_key.transpose(1, 2))
+    queries, indices = steps.queries(), kwargs.pop(spec.shared_topk_argument or "", None)
+    if isinstance(module.indexer, nn.Module):
+        kwargs.pop("position_ids", None)
+        indices = module.indexer(q_resid=steps.query_latent, **kwargs)
+    output = steps.output(_attend_to_selected(queries, [key.transpose(1, 2) for key in keys], indices[:, :, None]))
+    return (output, None, indices) if spec.shared_topk_argument else (output, None)
+
+
+def _attend_to_selected(queries: Queries, keys: Sequence[Tensor], indices: Tensor) -> Tensor:
+    """Copy each query's selected rows out of the cache, and attend to them. The kernels would copy the whole cache."""
+    batch, new, _, topk = indices.shape
+    rows, is_used = indices.flatten(1).clamp_min(0), indices >= 0
+    selected = [_rows(key, rows) for key in keys]
+    if type(queries) is GroupedQueries:  # torch's own kernel starts sooner, which matters more here than its rate
+        key, value = (each.view(batch * new, topk, *each.shape[2:]).transpose(1, 2) for each in selected)
+        query = queries.query.reshape(batch * new, key.shape[1], -1, key.shape[3])
+        mask = is_used.view(batch * new, 1, 1, topk)
+        heads = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=queries.scale)
+        return heads.reshape(batch, new, -1, value.shape[3])
+    slots = torch.arange(new * topk, dtype=torch.int32, device=indices.device).view(1, new, 1, topk)
+    ranges = topk * (torch.arange(new)[:, None] + torch.arange(2))
+    return queries.attend(selected, slots.where(is_used, -1), ranges, check_indices=False)[0]
+
+
+def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Take the rows `[B, n]` of a tensor `[B, T, heads, width]`."""
+    return tensor[torch.arange(len(rows), device=rows.device)[:, None], rows].contiguous()
+
+
+def _visible(mask: Tensor | None, number: int, queries: int, keys: int) -> _Visible:
+    if mask is None:  # as in SDPA: a single query sees every key, and several begin at the first key
+        ends = torch.tensor([keys]) if queries == 1 else torch.arange(1, queries + 1)
+        return _Visible(torch.stack([torch.zeros_like(ends), ends], 1), None)
+    if number == 0 or mask not in _READ_MASKS:
+        _READ_MASKS[mask] = _read_mask(mask)
+    visible: _Visible = _READ_MASKS[mask]
+    return visible
+
+
+def _read_mask(mask: Tensor) -> _Visible:
+    if mask.ndim != 4 or mask.shape[1] != 1:
+        raise UserError("Top-k attention takes one mask for all heads, as the sdpa implementation makes it.")
+    visible = mask[:, 0] if mask.dtype == torch.bool else mask[:, 0] == 0
+    if (ranges := _runs(visible)) is not None:
+        return _Visible(ranges, None)
+    order = visible.any(1).argsort(dim=1, descending=True, stable=True)
+    if (ranges := _runs(visible.take_along_dim(order[:, None], 2))) is None:
+        raise UserError("Under top-k attention, each query must see one run of keys, apart from padding.")
+    return _Visible(ranges, order)
+
+
+def _runs(visible: Tensor) -> Tensor | None:
+    """Turn a mask `[B, S, T]` into ranges `[B, S, 2]`, or return `None` if a query's keys are not one unbroken run."""
+    starts, counts = visible.view(torch.uint8).argmax(2), visible.sum(2, dtype=torch.int32)
+    rows, ends = torch.arange(visible.shape[2], device=visible.device), starts + counts
+    is_run = torch.equal(visible, (starts[..., None] <= rows) & (rows < ends[..., None]))
+    return torch.stack([starts, ends], 2) if is_run else None
