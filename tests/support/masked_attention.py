@@ -51,4 +51,5 @@ class MaskedLayer:
         return args, kwargs | {"attention_mask": mask[None, None]}
 
     def _record(self, _attention, _args, outputs):
-        self.probabilities = outputs[1].detach()[0].mean(0)
+        self.heads = outputs[1].detach()[0]
+        self.probabilities = self.heads.mean(0)

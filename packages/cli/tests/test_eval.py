@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from longshard.cli import app
-from longshard.cli.eval.json_file import write_results
+from longshard.cli.eval.files import write_results
 from longshard.dtensor import init_mesh
 from longshard.models import from_pretrained, spec_of
 from longshard.train import export_pretrained, indexer_recall, load_pretrained, parallelize, shard_batch
@@ -117,6 +117,7 @@ def test_a_model_with_its_own_indexers_gives_the_results_of_transformers(inputs,
     assert_losses_of(reference, evaluate(inputs, tmp_path, folder, "--ep", 2, "--no-recall"))
     with IndexerRecorder(reference, dense=True):
         assert_losses_of(reference, results := evaluate(inputs, tmp_path, folder, "--cp", 2, "--stage", "base"))
+    assert 0 < results["recall"].pop("distant") < 1
     assert results["recall"] == pytest.approx(recall_in_transformers(reference), rel=1e-4)
 
 

@@ -88,6 +88,12 @@ def test_recall_is_dense_attentions_mass_on_the_selected_keys():
     recall = indexer_recall(parallelize(tiny_model("llama"), mesh, stage="dense"), micro)
     assert recall.indexer == pytest.approx(expected.item(), rel=1e-4)
 
+    queries, keys, first = torch.arange(25)[:, None], torch.arange(25), min(4, TOPK // 2)
+    distant = (keys >= first) & (keys <= queries - (TOPK - first))
+    peaks = torch.stack([layer.heads.square().sum(0) * distant for layer in layers])
+    found = peaks * torch.stack([layer.selected for layer in layers])
+    assert recall.distant == pytest.approx(float(found.sum() / peaks.sum()), rel=1e-4)
+
 
 @on_ranks(1)
 def test_a_model_without_indexers_has_no_recall():

@@ -5,6 +5,8 @@ from longshard.dtensor import UserError
 from .batches.sharding import shard_batch, shard_microbatches, unshard
 from .checkpoints.manager import Checkpoints
 from .clipping import GradientNorms, clip_gradients
+from .orthogonalizing import orthogonalize_indexer_gradients
+from .parallel.attention_kinds import Attention
 from .parallel.causal_lm import ParallelOutput
 from .parallel.parallelize import parallelize, set_stage
 from .parallel.recall import Recall, indexer_recall
@@ -15,6 +17,7 @@ from .weights.export import export_pretrained
 from .weights.loading import load_pretrained
 
 __all__ = [
+    "Attention",
     "Checkpoints",
     "GradientNorms",
     "ParallelOutput",
@@ -26,6 +29,7 @@ __all__ = [
     "export_pretrained",
     "indexer_recall",
     "load_pretrained",
+    "orthogonalize_indexer_gradients",
     "parallel_state",
     "parallelize",
     "set_stage",

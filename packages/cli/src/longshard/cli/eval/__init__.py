@@ -1,1 +1,1 @@
-"""`longshard eval`: a model's loss and recall on held-out data."""
+"""`longshard eval`: a model's loss, recall and retrieval on held-out data."""

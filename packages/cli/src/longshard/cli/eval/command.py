@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from ..config_file import COMMA_SEPARATED
 from ..errors import one_message
 from ..flags import (
     DATA_HELP,
@@ -33,10 +34,20 @@ from .options import EvalOptions
 
 EXAMPLE = "Example: longshard eval --model runs/first/model --data held-out.jsonl --seq-len 8192 --cp 2"
 
+_RETRIEVAL = "Retrieval"
+
 
 def evaluate(
     model: Annotated[str, Option(help="The model's folder or hub name.", metavar="NAME", rich_help_panel=MODEL_PANEL)],
-    data: Annotated[list[str], Option(help=DATA_HELP, metavar="SOURCE", rich_help_panel=DATA_PANEL)],
+    data: Annotated[
+        list[str] | None,
+        Option(
+            help=DATA_HELP,
+            metavar="SOURCE",
+            show_default="with --retrieval, the source code of Python's standard library",
+            rich_help_panel=DATA_PANEL,
+        ),
+    ] = None,
     config: ConfigFlag = None,
     seq_len: Annotated[
         int | None,
@@ -56,6 +67,62 @@ def evaluate(
             show_default="frozen, or base for a model without indexers",
             rich_help_panel=MODEL_PANEL,
         ),
+    ] = None,
+    topk: Annotated[
+        str | None,
+        Option(
+            help="The number of keys that each query attends to. With several, such as 128,512, each is evaluated.",
+            metavar=f"NUMBER{COMMA_SEPARATED}",
+            show_default="the model's",
+            rich_help_panel=MODEL_PANEL,
+        ),
+    ] = None,
+    window: Annotated[
+        bool,
+        Option(
+            "--window",
+            help="Attend to a sliding window of top-k keys instead of the indexers' keys, as a baseline.",
+            rich_help_panel=MODEL_PANEL,
+        ),
+    ] = False,
+    retrieval: Annotated[
+        bool,
+        Option(
+            "--retrieval",
+            help="Plant facts in the text and ask for them, with dense attention, top-k attention and a window. This "
+            "replaces the loss on the text.",
+            rich_help_panel=_RETRIEVAL,
+        ),
+    ] = False,
+    lengths: Annotated[
+        str | None,
+        Option(
+            help="The lengths of the contexts, in tokens.",
+            metavar=f"NUMBER{COMMA_SEPARATED}",
+            show_default="--seq-len, and its half and its quarter if they are at least 512",
+            rich_help_panel=_RETRIEVAL,
+        ),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        Option(
+            min=1,
+            help="The number of documents for each length and task. One of each task has up to 48 questions in all.",
+            show_default="1",
+            rich_help_panel=_RETRIEVAL,
+        ),
+    ] = None,
+    chat: Annotated[
+        bool | None,
+        Option(
+            help="Put the text in a user's turn, and the answers in the assistant's.",
+            show_default="if the tokenizer has a chat template",
+            rich_help_panel=_RETRIEVAL,
+        ),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        Option(help="Draw the results in this .png, .svg or .pdf file.", metavar="FILE", rich_help_panel=_RETRIEVAL),
     ] = None,
     json: Annotated[Path | None, Option(help="Also write the results to this JSON file.", metavar="FILE")] = None,
     recall: Annotated[bool, Option(help="Also measure the indexers' recall, which takes a second pass.")] = True,
@@ -78,7 +145,7 @@ def evaluate(
     timeout: TimeoutFlag = TIMEOUT,
     offload: OffloadFlag = False,
 ) -> None:
-    """Measure a model's loss on held-out data, overall and by position in the document, and its indexers' recall."""
+    """Measure a model's loss on held-out data and its indexers' recall, or how well it finds facts in its context."""
     options = EvalOptions(**option_values(locals()))
     with one_message():
         options.check()

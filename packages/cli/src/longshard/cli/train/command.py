@@ -38,7 +38,7 @@ from ..flags import (
 )
 from ..launch.rank import Job, importing
 from ..options import LONGEST, PRESET, Precision, StageName
-from .options import DECAY, EVAL_EVERY, PROJECT, Schedule, TrackerName, TrainOptions
+from .options import DECAY, EVAL_EVERY, PROJECT, IndexerWarmup, Schedule, TrackerName, TrainOptions
 from .record import RECORD
 
 EXAMPLE = "Example: longshard train --output runs/first --cp 2 --steps 60 --base-steps 30 --dense-steps 10"
@@ -151,6 +151,15 @@ def train(
             rich_help_panel=_STAGES,
         ),
     ] = 0,
+    indexer_warmup: Annotated[
+        IndexerWarmup | None,
+        Option(
+            help="How stage 'dense' trains. 'retrieval' plants lookups in the text and orthogonalizes the gradients, "
+            "so that the model still finds facts in its context. 'plain' does neither.",
+            show_default="retrieval for indexers from convert, or else plain, but a resumed run keeps its own",
+            rich_help_panel=_STAGES,
+        ),
+    ] = None,
     stage: Annotated[
         StageName,
         Option(
@@ -174,7 +183,9 @@ def train(
     base_lr: Annotated[
         float | None, _learning_rate("stage base", "1e-5, with LoRA 1e-4, and for the preset 6e-3")
     ] = None,
-    dense_lr: Annotated[float | None, _learning_rate("stage dense", "1e-3, and for the preset 1e-2")] = None,
+    dense_lr: Annotated[
+        float | None, _learning_rate("stage dense", "4e-3, in a plain warm-up 1e-3, and for the preset 1e-2")
+    ] = None,
     lr: Annotated[
         float | None, _learning_rate("stages sparse and frozen", "1e-5, with LoRA 1e-4, and for the preset 2e-3")
     ] = None,
@@ -272,6 +283,13 @@ def train(
             rich_help_panel=_EVALUATION,
         ),
     ] = True,
+    retrieval: Annotated[
+        bool,
+        Option(
+            help="End a run that has warmed up indexers from convert with a short test of retrieval.",
+            rich_help_panel=_EVALUATION,
+        ),
+    ] = True,
     tracker: Annotated[
         list[TrackerName] | None,
         Option(
@@ -303,11 +321,17 @@ def train(
         int,
         Option(
             min=0,
-            help="Save a checkpoint every N steps, and after the last step. With 0, the run saves only on SIGTERM.",
+            help="Save a checkpoint every N steps, and at the end of each stage. With 0, the run saves only on "
+            "SIGTERM.",
             rich_help_panel=_SAVING,
         ),
     ] = 100,
-    keep: Annotated[int, Option(min=1, help="The number of checkpoints to keep.", rich_help_panel=_SAVING)] = 3,
+    keep: Annotated[
+        int,
+        Option(
+            min=1, help="The number of checkpoints to keep, besides those that end a stage.", rich_help_panel=_SAVING
+        ),
+    ] = 3,
     new_data: Annotated[
         bool,
         Option(

@@ -8,11 +8,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 
+from longshard.train import Recall
+
+from ..retrieval import Answer, retrieval_table
+
 _SECONDS_BETWEEN_LINES = 10
 _WIDTH_FOR_ONE_LINE = 115
 
 Sample = list[Any]
-"""A measurement as checkpoints store it: when it was taken, the LM loss, and the three recalls or `None`."""
+"""A measurement as checkpoints store it: when it was taken, the LM loss, and the fields of a `Recall` or `None`."""
 
 
 class StepMetrics(NamedTuple):
@@ -92,13 +96,23 @@ class Display:
         """Print a table of the indexers' recall, beside that of two simple ways to choose `topk` keys."""
         if not rows:
             return
-        table = Table("", "LM loss", "Indexer's recall", f"Random {topk}", f"Last {topk}")
+        table = Table("", "LM loss", "Indexer's recall", f"Random {topk}", f"Last {topk}", "Distant peaks")
         for moment, lm_loss, recall in rows:
-            table.add_row(moment, f"{lm_loss:.3f}", *([f"{share:.1%}" for share in recall] if recall else ["-"] * 3))
+            shares = [f"{share:.1%}" for share in recall or ()]
+            table.add_row(moment, f"{lm_loss:.3f}", *shares, *["-"] * (len(Recall._fields) - len(shares)))
         self._console.print(table)
         self.say(
             f"Recall is the share of dense attention that {topk} chosen keys get. It is measured on a fixed sample, "
-            f"for the queries that see more than {topk} keys."
+            f"for the queries that see more than {topk} keys. The last column is the share of attention's distant "
+            "peaks that the indexers find. Retrieval depends on those."
+        )
+
+    def retrieval(self, answers: list[Answer], length: int) -> None:
+        """Print how well the trained model finds facts in contexts of `length` tokens."""
+        self._console.print(retrieval_table(answers, ("task",)))
+        self.say(
+            f"These facts were planted in {length:,} tokens of text. For longer contexts, run longshard eval "
+            "--retrieval."
         )
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from longshard.data import DataError
 from longshard.dtensor import UserError
+from longshard.models.indexer import has_added_indexers
 
 from ..options import Packing
 from .inputs import Inputs
-from .options import TrainOptions
+from .options import IndexerWarmup, TrainOptions
 from .record import RECORD, TOKENS_DIGEST, parse_record
 
 
@@ -21,6 +22,16 @@ def with_packing(options: TrainOptions) -> TrainOptions:
     earlier = read_record(options.output)
     stored = earlier["settings"]["--packing"] if earlier and has_begun(options.output) else Packing.WHOLE
     return replace(options, packing=Packing(options.packing or stored))
+
+
+def with_indexer_warmup(options: TrainOptions, inputs: Inputs) -> TrainOptions:
+    """Fill in the default of `--indexer-warmup`: that of the run in `--output`, or else what suits the indexers."""
+    earlier, are_added = read_record(options.output), has_added_indexers(inputs.model.config)
+    usual = IndexerWarmup.RETRIEVAL if are_added else IndexerWarmup.PLAIN
+    stored = earlier["settings"]["--indexer-warmup"] if earlier and has_begun(options.output) else usual
+    if options.indexer_warmup is IndexerWarmup.RETRIEVAL and not are_added:
+        raise UserError("--indexer-warmup retrieval is for indexers that longshard convert has added. Leave it out.")
+    return replace(options, indexer_warmup=IndexerWarmup(options.indexer_warmup or stored))
 
 
 def read_inputs(options: TrainOptions) -> Inputs:

@@ -38,6 +38,15 @@ class Schedule(StrEnum):
     WSD = "wsd"
 
 
+class IndexerWarmup(StrEnum):
+    """How stage `dense` trains the indexers."""
+
+    RETRIEVAL = "retrieval"
+    """On text with planted lookups, and with orthogonalized gradients."""
+    PLAIN = "plain"
+    """On the data as it is, with plain AdamW."""
+
+
 @dataclass(frozen=True)
 class TrainOptions(StepOptions):
     """The flags of `longshard train`, whose help describes them."""
@@ -59,8 +68,10 @@ class TrainOptions(StepOptions):
     steps: int
     base_steps: int
     dense_steps: int
+    indexer_warmup: IndexerWarmup | None
     stage: StageName
     recall: bool
+    retrieval: bool
     base_lr: float | None
     dense_lr: float | None
     lr: float | None

@@ -290,6 +290,7 @@ def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_dige
         "--batch-size times --accumulate": batch_size * options.accumulate,
         "--base-lr": peak_rate(options, Stage.BASE),
         "--dense-lr": peak_rate(options, Stage.DENSE),
+        "--indexer-warmup": options.indexer_warmup,
         "--routing-bias-rate": options.routing_bias_rate or None,
         "--lora-rank": options.lora_rank,
         "--lora-alpha": lora and lora.lora_alpha,

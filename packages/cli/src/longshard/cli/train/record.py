@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..options import Packing
-from .options import Schedule
+from .options import IndexerWarmup, Schedule
 
 RECORD, FORMAT = "run.json", 1
 MODEL_DIGEST = "the digest of --model"
 """The key of the record's `settings` that identifies the model that the run began with."""
 TOKENS_DIGEST = "the digest of --data's tokens"
 """The key of the record's `settings` that identifies the current data."""
+_ABSENT_SETTINGS = {"--packing": Packing.CUT, "--schedule": Schedule.COSINE, "--indexer-warmup": IndexerWarmup.PLAIN}
+"""What a run did whose record lacks these settings."""
 
 
 class TextSettings(NamedTuple):
@@ -41,7 +43,7 @@ def parse_record(file: Path) -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads(file.read_bytes())
         if record["format"] != FORMAT or not record.keys() >= {"settings", "steps", "batch_size", "exported"}:
             return None
-        record["settings"] = {"--packing": Packing.CUT, "--schedule": Schedule.COSINE} | record["settings"]
+        record["settings"] = _ABSENT_SETTINGS | record["settings"]
         record["texts"] = [TextSettings(**entry)._asdict() for entry in record.get("texts", ())]
     except (ValueError, KeyError, TypeError, AttributeError):
         return None

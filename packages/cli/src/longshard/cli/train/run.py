@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.collectives import agree, failing_together, gather_objects
+from longshard.data import DataError
 from longshard.dtensor import UserError, join_dims
 from longshard.kernels import backend_choices
 from longshard.models.folders import check_shared
+from longshard.models.indexer import has_added_indexers
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state, set_stage
 from longshard.train.checkpoints.state import check_finite
 from longshard.train.parallel.lora import adapted_layers
@@ -23,8 +25,9 @@ from ..launch.rank import Launcher
 from ..notices import saying_what_compiles
 from ..options import Precision
 from ..placement import join_mesh
+from ..retrieval import contenders, make_probes, score_probes
 from .display import Display, Sample
-from .earlier_run import read_inputs, with_packing
+from .earlier_run import read_inputs, with_indexer_warmup, with_packing
 from .inputs import Inputs
 from .metrics import Metrics
 from .options import TrainOptions
@@ -47,7 +50,7 @@ class Prepared(NamedTuple):
     """All that a run reads before its ranks join the mesh."""
 
     options: TrainOptions
-    """The options, with the default of `--packing` filled in."""
+    """The options, with the defaults of `--packing` and `--indexer-warmup` filled in."""
     inputs: Inputs
     model_digest: str | None
     """`None` if the ranks have yet to compute it. Under torchrun, they share that work."""
@@ -59,6 +62,7 @@ def prepare(options: TrainOptions, ranks: int | None) -> Prepared:
         raise UserError(problem)
     options = with_packing(options)
     inputs, digest = read_inputs(options), None
+    options = with_indexer_warmup(options, inputs)
     if ranks:
         digest = identify_model(options, inputs)
         Output(options, inputs, ranks // options.cp, digest)
@@ -148,12 +152,27 @@ class Run:
         self._display.recall(progress.samples, self._inputs.model.sizes.topk)
         is_saved = self._finish_save(trainer.checkpoints)
         self._export(trainer)
+        self._show_retrieval(trainer)
         if not is_saved:
             raise UserError(
                 f"The trained {output.result.name} is in {output.result}, but the last step has no checkpoint, so this "
                 "run cannot be made longer."
             )
         return True
+
+    def _show_retrieval(self, trainer: Trainer) -> None:
+        """Test added indexers that this run has warmed up. It comes after the export, so a failure loses nothing."""
+        options, model = self._options, self._inputs.model
+        if not (options.retrieval and options.dense_steps and has_added_indexers(model.config)):
+            return
+        text, chat = next(iter(self._inputs.corpora.values())), bool(model.tokenizer.chat_template)
+        try:
+            probes = make_probes(text, model, [options.seq_len], 1, chat=chat, variables=options.chat_template_kwargs)
+        except (DataError, UserError) as error:
+            self._display.say(f"Retrieval is not tested. {error}")
+            return
+        answers = score_probes(trainer.model, self._mesh, probes, contenders([model.sizes.topk]))
+        self._display.retrieval(answers, options.seq_len)
 
     def _evaluate_export(self) -> None:
         """Evaluate a finished run's export on held-out data that is new to it."""
@@ -244,16 +263,16 @@ class Run:
                     progress.samples.append(trainer.sample(f"after {phase.stage}, step {step}"))
                 if self._metrics:
                     self._metrics.add(metrics.measured())
-                if not self._after_step(trainer.checkpoints, progress):
+                if not self._after_step(trainer.checkpoints, progress, ends_stage=step == phase.steps[-1]):
                     return False
         return True
 
-    def _after_step(self, checkpoints: Checkpoints, progress: Progress) -> bool:
+    def _after_step(self, checkpoints: Checkpoints, progress: Progress, *, ends_stage: bool) -> bool:
         """Save a checkpoint if one is due, or if a rank was asked to stop. Returns whether to go on."""
-        step, every, last = progress.step, self._options.save_every, progress.step == self._options.steps
+        step, every = progress.step, self._options.save_every
         # A signal reaches each rank at its own moment, and so does the end of a save.
         stops, saving = agree(self._group, {}, [self._stop_requested(), checkpoints.saving])
-        stop, due = any(stops), every > 0 and (step % every == 0 or last)
+        stop, due = any(stops), every > 0 and (step % every == 0 or ends_stage)
         if stop or due or not any(saving):
             self._finish_save(checkpoints)
         if self._metrics and (stop or due):

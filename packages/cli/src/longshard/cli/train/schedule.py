@@ -6,7 +6,7 @@ from longshard.train.schedule import Growth, Phase, Shape
 from longshard.train.stages import Stage
 
 from ..options import PRESET
-from .options import TrainOptions
+from .options import IndexerWarmup, TrainOptions
 
 
 def stage_steps(options: TrainOptions) -> list[tuple[Stage, range]]:
@@ -20,9 +20,10 @@ def stage_steps(options: TrainOptions) -> list[tuple[Stage, range]]:
 def peak_rate(options: TrainOptions, stage: Stage) -> float:
     """Return a stage's peak learning rate: its flag, or else a default for a pretrained model or for the preset."""
     usual = 1e-4 if options.lora_rank else 1e-5
+    of_warm_up = 4e-3 if options.indexer_warmup is IndexerWarmup.RETRIEVAL else 1e-3
     given, pretrained, preset = {
         Stage.BASE: (options.base_lr, usual, 6e-3),
-        Stage.DENSE: (options.dense_lr, 1e-3, 1e-2),
+        Stage.DENSE: (options.dense_lr, of_warm_up, 1e-2),
     }.get(stage, (options.lr, usual, 2e-3))
     return given if given is not None else preset if options.model == PRESET else pretrained
 

@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -11,17 +12,21 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from longshard.data import SequenceStream
+from longshard.data.retrieval import WithLookups
 from longshard.dtensor import UserError, get_device_handle, mesh_device
+from longshard.models.lengths import longest_document
 from longshard.models.weight_files import WeightFiles
 from longshard.train import (
     Checkpoints,
     clip_gradients,
     indexer_recall,
+    orthogonalize_indexer_gradients,
     parallel_state,
     parallelize,
     update_routing_bias,
 )
 from longshard.train.schedule import Phase
+from longshard.train.stages import Stage
 from longshard.train.weights.adapters import read_adapter
 from longshard.train.weights.loading import allocate, read_weights
 
@@ -31,8 +36,13 @@ from ..lora import with_token_rows
 from ..placement import compute_dtype, parallel_options
 from .display import Sample, StepMetrics
 from .inputs import Inputs
-from .options import TrainOptions
+from .options import IndexerWarmup, TrainOptions
 from .output import Output
+from .schedule import stage_steps
+
+_BETAS = (0.9, 0.95)
+_RETRIEVAL_BETAS = (0.7, 0.95)
+"""Orthogonalized gradients move the indexers so fast that a longer momentum would be out of date."""
 
 
 class Trainer:
@@ -43,15 +53,18 @@ class Trainer:
 
     def __init__(self, options: TrainOptions, inputs: Inputs, mesh: DeviceMesh, output: Output) -> None:
         self._options, self._mesh, self._batch_size = options, mesh, output.batch_size
-        self._sequences = inputs.sequences
+        self._sequences, self._model_inputs = inputs.sequences, inputs.model
         torch.manual_seed(options.seed)
         self.model = _build_model(options, inputs.model, mesh, output.record["lora_tokens"])
         groups = [
             {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": options.weight_decay},
             {"params": [p for p in self.model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
-        self.checkpoints = Checkpoints(output.checkpoints, self.model, self._optimizer, keep=options.keep)
+        self._optimizer = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+        stage_ends = [steps[-1] for _, steps in stage_steps(options)]
+        self.checkpoints = Checkpoints(
+            output.checkpoints, self.model, self._optimizer, keep=options.keep, keep_steps=stage_ends
+        )
         # A checkpoint holds all the weights, except those that LoRA freezes.
         if inputs.model.weights and (options.lora_rank or not self.checkpoints.steps):
             read_weights(self.model, inputs.model.weights)
@@ -68,7 +81,9 @@ class Trainer:
         began, rate = time.perf_counter(), phase.rate(step)
         numbers = range(first_sequence, first_sequence + self._batch_size * self._options.accumulate)
         losses, loads = torch.zeros(2, device=mesh_device(self._mesh)), []
-        for micro in micro_batches(self._sequences, numbers, self._batch_size, self._mesh):
+        for_retrieval = phase.stage is Stage.DENSE and self._options.indexer_warmup is IndexerWarmup.RETRIEVAL
+        sequences = self._with_lookups if for_retrieval else self._sequences
+        for micro in micro_batches(sequences, numbers, self._batch_size, self._mesh):
             out = self.model(**micro)
             out.loss.backward()
             losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
@@ -78,8 +93,10 @@ class Trainer:
         lm_loss, indexer_loss = losses.tolist()
         if not all(map(math.isfinite, (lm_loss, indexer_loss, norm, indexer_norm or 0))):
             raise UserError(f"Step {step}'s loss or gradient is not finite. Try a lower rate, with another --output.")
+        if for_retrieval:
+            orthogonalize_indexer_gradients(self.model)
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"], group["betas"] = rate, _RETRIEVAL_BETAS if for_retrieval else _BETAS
         self._optimizer.step()
         self._optimizer.zero_grad()
         load = torch.stack(loads).sum(0)
@@ -100,6 +117,12 @@ class Trainer:
             indexer_norm,
             *_load_metrics(load),
         )
+
+    @cached_property
+    def _with_lookups(self) -> SequenceStream:
+        model = self._model_inputs
+        sizes = {"vocabulary": model.sizes.vocabulary, "positions": longest_document(model.config)}
+        return WithLookups(self._sequences, model.tokenizer, **sizes, seed=self._options.seed)
 
     @torch.no_grad()
     def sample(self, moment: str) -> Sample:

@@ -1,7 +1,7 @@
 """`Checkpoints`, through which both the command and your own loop save and resume."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -37,17 +37,26 @@ class Checkpoints:
         model: A model that went through `parallelize`.
         optimizer: The model's optimizer. Its state must be scalars and tensors of their parameters' shapes.
         keep: How many checkpoints to keep. An old one is deleted only when a newer one is complete.
+        keep_steps: The steps whose checkpoints are never deleted, such as the last one of a stage.
 
     Raises:
         UserError: If the model is not parallelized, or `keep` is not a positive integer.
     """
 
-    def __init__(self, folder: str | Path, model: nn.Module, optimizer: Optimizer, *, keep: int = 3) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        keep: int = 3,
+        keep_steps: Collection[int] = (),
+    ) -> None:
         if not isinstance(keep, int) or keep < 1:
             raise UserError(f"keep must be a positive integer, not {keep!r}.")
         self._model, self._optimizer, parallel = model, optimizer, parallel_state(model)
         self._device_type, self._group = parallel.mesh.device_type, parallel.group
-        self._store = Store(Path(folder).expanduser(), keep)
+        self._store = Store(Path(folder).expanduser(), keep, keep_steps)
         self._saver = Saver(self._store, self._group)
 
     @property

@@ -9,7 +9,7 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -42,8 +42,8 @@ def stream_checksum(stream: IO[bytes]) -> int:
 class Store:
     """The files of a folder of checkpoints. It knows nothing of tensors."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self.folder, self._keep = folder, keep
+    def __init__(self, folder: Path, keep: int, keep_steps: Collection[int] = ()) -> None:
+        self.folder, self._keep, self._keep_steps = folder, keep, frozenset(keep_steps)
 
     def path(self, step: int) -> Path:
         """Return the folder of a step's checkpoint, whether or not it exists."""
@@ -63,7 +63,8 @@ class Store:
         (durable.partial_name(self.path(step)) / MANIFEST).write_text(json.dumps(manifest, indent=1))
         durable.publish(self.path(step))
         for old in self.steps()[self._keep :]:
-            durable.discard(self.path(old))
+            if old not in self._keep_steps:
+                durable.discard(self.path(old))
 
     def remove_partial(self) -> None:
         """Delete what unfinished saves have left."""

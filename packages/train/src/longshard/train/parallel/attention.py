@@ -59,6 +59,8 @@ class ParallelAttention:
         has_indexer, sparse = self._indexer is not None, forward_pass.attends_sparsely(self._pattern)
         selects = has_indexer and (sparse or forward_pass.observer is not None)
         given_indices = forward_pass.kept_selection(self._number) if has_indexer else others.get(shared_argument or "")
+        if has_indexer and forward_pass.attention:
+            given_indices = forward_pass.window(self._pattern, hidden_states.device)
 
         steps = self._spec.attention(self._module, hidden_states, position_embeddings)
         attend = partial(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import cast
 
@@ -17,7 +18,9 @@ from longshard.kernels import fast_cpu_products
 from longshard.models.lengths import check_length
 from longshard.models.registry import check_loss_function
 
+from ..batches.documents import IGNORED_LABEL
 from ..batches.sharding import BatchShard
+from .attention_kinds import Attention
 from .chunked import agreed_chunk_tokens
 from .foreign_trainers import TRAINERS
 from .forward_pass import ForwardPass, SelectionCallback
@@ -28,7 +31,7 @@ from .units import optimizer_has_masters
 
 _ARGUMENTS = (
     *("input_ids", "position_ids", "shard", "labels"),
-    *("output_logits", "output_statistics", "temperature", "observer", "on_selection", "return_dict"),
+    *("output_logits", "output_statistics", "temperature", "attention", "observer", "on_selection", "return_dict"),
 )
 
 
@@ -116,6 +119,8 @@ class ParallelForward:
         check_loss_function(self._model)
         if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
             raise UserError(f"temperature must be a positive number, not {temperature!r}.")
+        if (attention := kwargs.get("attention")) is not None:
+            _check_attention(attention, self._state)
         if torch.is_grad_enabled():
             if self._state.mesh.size() > 1 and (added := self._state.freezer.unsharded_parameters(self._model)):
                 raise UserError(
@@ -141,13 +146,16 @@ class ParallelForward:
         output_logits: bool = False,
         output_statistics: bool = False,
         temperature: float = 1.0,
+        attention: Attention | str | None = None,
         observer: Observer | None = None,
         on_selection: SelectionCallback | None = None,
         **_turned_off: object,
     ) -> ParallelOutput:
         """Run the model on this rank's tokens. `check_call` has already checked the arguments."""
         state, spec = self._state, self._state.spec
-        forward_pass = ForwardPass(shard, state, observer, on_selection, agreed_chunk_tokens(self._model, state, shard))
+        attention = Attention(attention) if attention else None
+        chunk_tokens = agreed_chunk_tokens(self._model, state, shard, evaluates=attention is not None)
+        forward_pass = ForwardPass(shard, state, observer, on_selection, chunk_tokens, attention)
         decoder, head = spec.decoder(self._model), spec.head(self._model)
         with self._load.counting(shard.real) as counts, fast_cpu_products(self._state.mesh.device_type):
             decoded = decoder(
@@ -162,7 +170,8 @@ class ParallelForward:
             hidden = hidden if self._state.stage.trains_model else hidden.detach()
             hidden = hidden if temperature == 1 else hidden / temperature
             logits = head(hidden) if output_logits or labels is None else None
-            per_token = None if labels is None else head(hidden, labels, output_statistics)
+            score = partial(_score_labelled, head) if attention else head
+            per_token = None if labels is None else score(hidden, labels, output_statistics)
 
         log_probs = None if per_token is None else per_token[..., 0].clone()  # FSDP2 needs outputs that are no views
         statistics = () if per_token is None else per_token.detach().unbind(-1)[1:]
@@ -182,3 +191,19 @@ class ParallelForward:
         total = local.detach().clone()
         dist.all_reduce(total, group=self._state.group)
         return total + (local - local.detach())
+
+
+def _check_attention(attention: object, state: ParallelState) -> None:
+    if attention not in list(Attention):
+        raise UserError(f"attention must be one of {', '.join(Attention)}, not {attention!r}.")
+    if torch.is_grad_enabled():
+        raise UserError("attention is for evaluation, under torch.no_grad(). To train with another, call set_stage.")
+    if attention != Attention.DENSE and not state.sizes.topk:
+        raise UserError(f"This model has no indexers, and so no top-k for attention={str(attention)!r}.")
+
+
+def _score_labelled(head: nn.Module, hidden: Tensor, labels: Tensor, statistics: bool) -> Tensor:
+    """Run the head on the labelled tokens alone. Finding them makes the host wait, which training must not."""
+    rows = (labels[0] != IGNORED_LABEL).nonzero()[:, 0]
+    found: Tensor = head(hidden[:, rows], labels[:, rows], statistics)
+    return found.new_zeros(*labels.shape, found.shape[2]).index_copy_(1, rows, found)

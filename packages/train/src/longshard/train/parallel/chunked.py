@@ -40,15 +40,19 @@ def chunk_tokens(tokens: int, longest_document: int, *, on_cpu: bool) -> int:
     return size if tokens > 2 * size else tokens
 
 
-def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShard) -> int | None:
-    """Choose the chunk size of this forward pass, the same on all ranks, or `None` if no layer runs in chunks."""
+def agreed_chunk_tokens(model: nn.Module, state: ParallelState, shard: BatchShard, *, evaluates: bool) -> int | None:
+    """Choose the chunk size of this forward pass, the same on all ranks, or `None` if no layer runs in chunks.
+
+    A pass that only `evaluates` has nothing to recompute, so its layers need no checkpoints to run in chunks.
+    """
     size = chunk_tokens(shard.most_tokens, shard.longest_document, on_cpu=state.mesh.device_type == "cpu")
     # Where only the indexers train, torch's checkpoint would run the experts again to reach the streams' last mixing,
     # and FSDP would hold them until backward ends. A chunked layer recomputes nothing there, so even one chunk helps.
     even_one_chunk = state.offload_activations or (state.sizes.mixes_streams and not state.stage.trains_model)
-    if not torch.is_grad_enabled() or (size == shard.most_tokens and not even_one_chunk):
+    if not (evaluates or torch.is_grad_enabled()) or (size == shard.most_tokens and not even_one_chunk):
         return None
-    if not (layers := [layer.module for layer in state.spec.layers(model) if is_checkpointed(layer.module)]):
+    layers = [layer.module for layer in state.spec.layers(model) if evaluates or is_checkpointed(layer.module)]
+    if not layers:
         return None
     # A hook would see chunks of its tensors, without a graph, so a loss made from them would train nothing. Often only
     # one rank has hooks, on modules or on saved tensors. The others must do as it does, since the collectives differ.
@@ -109,7 +113,7 @@ class LayerForward:
         """Run the layer in the way that saves most memory. All ranks must choose alike, or their collectives differ."""
         # A checkpoint around several layers, or the user's saved-tensor hooks, would decide what is saved instead.
         controls_saving = torch.is_grad_enabled() and not in_backward() and saved_tensors_pack_hook() is None
-        if not (controls_saving and is_checkpointed(self._layer.module)):
+        if not (forward_pass.attention or (controls_saving and is_checkpointed(self._layer.module))):
             return self._forward(*args, **kwargs)
         with forward_pass.host_store.saving() if forward_pass.host_store else nullcontext():
             if args and self._can_run_in_chunks(forward_pass, args[0], tree_leaves((args[1:], kwargs))):
@@ -121,6 +125,8 @@ class LayerForward:
         observed = forward_pass.observer is not None and (self._layer.indexer or self._spec.shared_topk_argument)
         if forward_pass.chunk_tokens is None or observed:
             return False
+        if forward_pass.attention:
+            return True
         if self._splits_experts and stage.trains_model and forward_pass.host_store is None and hidden.ndim == 3:
             # Chunks would save attention's output, which doubles what a layer with one residual stream saves.
             return False
@@ -173,7 +179,8 @@ class LayerForward:
 
         def run_layer(hidden: Tensor) -> tuple[Tensor, Tensor | None]:
             trained = [p for p in layer.module.parameters() if p.requires_grad and not isinstance(p, DTensor)]
-            output, loss, indices = chunked(hidden, None if has_indexer else shared_indices, trained)
+            given = forward_pass.window(layer.pattern, hidden.device) if has_indexer else shared_indices
+            output, loss, indices = chunked(hidden, given, trained)
             forward_pass.report_selection(self._number, indices)
             output = output if loss is None else forward_pass.attach_loss(self._number, output, loss)
             if self._splits_experts:

@@ -20,13 +20,14 @@ from longshard.context_parallel.torch_private import (
     in_selective_checkpoint,
     saved_tensors_pack_hook,
 )
-from longshard.dsa import KeyPattern, Observer, Refetcher
+from longshard.dsa import KeyPattern, Observer, Refetcher, visible_keys
 from longshard.dsa.recomputing import call_in_forward_only
 from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
 
 from ..batches.sharding import BatchShard
+from .attention_kinds import Attention, window_indices
 from .indexer_gradients import IndexerGradients
 from .state import ParallelState
 
@@ -45,16 +46,19 @@ class ForwardPass:
         observer: Observer | None,
         on_selection: SelectionCallback | None,
         chunk_tokens: int | None,
+        attention: Attention | None = None,
     ) -> None:
         self.layout = shard.layout
-        self.stage = state.stage
+        self.stage = attention.stage if attention else state.stage
+        self.attention = attention
+        """The attention that the caller has asked for. Such a pass only evaluates, and has no gradients."""
         self.topk = state.sizes.topk
         self.observer = observer
         self._on_selection = on_selection
         self.longest_document = shard.longest_document
         self.chunk_tokens = chunk_tokens
         """How many tokens a checkpointed layer works on at a time, or `None` if no layer runs in chunks."""
-        self.host_store = HostStore() if state.offload_activations else None
+        self.host_store = HostStore() if state.offload_activations and not attention else None
         self.refetcher = Refetcher(shard.layout) if state.refetch_keys else None
         self.token_share = 1 / max(1, shard.totals.tokens)
         self.loss_gradient: Tensor | None = None
@@ -69,6 +73,12 @@ class ForwardPass:
         """Whether a layer uses top-k attention. If no document has more keys than top-k, dense is equal and cheaper."""
         keys = pattern.entries(self.longest_document) if pattern else self.longest_document
         return self.stage.attends_sparsely and keys > self.topk
+
+    def window(self, pattern: KeyPattern | None, device: torch.device) -> Tensor | None:
+        """Return the indices that stand in for an indexer's selection, if this pass attends to a window."""
+        if self.attention is not Attention.WINDOW or not self.attends_sparsely(pattern):
+            return None
+        return window_indices(visible_keys(self.layout, pattern).key_ranges[:, :2], self.topk, device)
 
     def report_selection(self, layer: int, indices: Tensor | None) -> None:
         """Pass the indices that a layer has attended to, if any, to the caller's `on_selection`."""

@@ -54,7 +54,9 @@ class ParallelHead:
 
 def _log_probabilities(weight: Tensor, hidden: Tensor, targets: Tensor, statistics: bool) -> Tensor:
     found: Tensor = _LogProbabilities.apply(hidden.flatten(0, -2), weight, targets.flatten(), statistics)  # type: ignore[no-untyped-call]
-    return found.view(*targets.shape, -1).clone()  # FSDP2 loses its hook on a view that the caller writes to
+    return found.view(
+        *targets.shape, found.shape[1]
+    ).clone()  # FSDP2 loses its hook on a view that the caller writes to
 
 
 class _Context(FunctionCtx):

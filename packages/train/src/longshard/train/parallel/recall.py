@@ -11,28 +11,50 @@ from longshard.dsa import Queries, SoftmaxStats, visible_keys
 from longshard.dtensor import to_device
 
 from ..batches.sharding import MicroBatch
+from .attention_kinds import outside_window
 from .state import parallel_state
 
 
 class Recall(NamedTuple):
-    """The share of dense attention's probability, from 0 to 1, that falls on top-k keys chosen in three ways.
+    """Shares of dense attention, from 0 to 1, that fall on top-k keys.
 
     Attributes:
         indexer: The share on the keys that the indexers select.
         random: The expected share on a uniformly random choice of the visible keys, as a baseline.
         last_k: The share on the most recent keys, as a baseline.
+        distant: The share of attention's distant peaks that the indexers select. It counts only the keys outside a
+            window of top-k keys, each with the square of its probability. Retrieval depends on these few keys, which
+            `indexer` hardly notices.
     """
 
     indexer: float
     random: float
     last_k: float
+    distant: float
 
 
-@torch.no_grad()
+class RecallSums(NamedTuple):
+    """The sums behind a `Recall`, which can be added up over batches."""
+
+    queries: float = 0
+    indexer: float = 0
+    random: float = 0
+    last_k: float = 0
+    selected_peaks: float = 0
+    peaks: float = 0
+
+    def recall(self) -> Recall | None:
+        """Return the shares, or `None` if no query has counted."""
+        if not self.queries:
+            return None
+        indexer, random, last_k = (total / self.queries for total in (self.indexer, self.random, self.last_k))
+        return Recall(indexer, random, last_k, self.selected_peaks / self.peaks if self.peaks else 1.0)
+
+
 def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
     """Measure how much of dense attention's probability falls on the keys that the indexers select.
 
-    Every rank must make this call. It costs about one forward pass with dense attention.
+    Every rank must make this call. It costs about two forward passes with dense attention.
 
     Args:
         model: A parallelized model, in any stage.
@@ -46,26 +68,45 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
     Raises:
         UserError: If the model is not parallelized.
     """
+    return recall_sums(model, micro).recall()
+
+
+@torch.no_grad()
+def recall_sums(model: nn.Module, micro: MicroBatch) -> RecallSums:
+    """Compute the sums of `indexer_recall`, over all ranks."""
     state = parallel_state(model)
     if not (patterns := [layer.pattern for layer in state.spec.layers(model) if layer.indexer is not None]):
-        return None
+        return RecallSums()
     ranges, device = visible_keys(micro["shard"].layout, patterns[0]).key_ranges[:, :2], micro["input_ids"].device
     visible = to_device(ranges.diff()[:, 0], device)
-    sums = torch.zeros(4, device=device)
+    sums = torch.zeros(len(RecallSums._fields), device=device)
 
     def observe(queries: Queries, keys: Sequence[Tensor], indices: Tensor) -> None:
         topk = indices.shape[-1]
         recent = torch.stack([torch.maximum(ranges[:, 0], ranges[:, 1] - topk), ranges[:, 1]], 1)
-        dense = queries.softmax_stats(keys, None, ranges)
+        dense, distant = queries.softmax_stats(keys, None, ranges), outside_window(ranges, topk)
 
-        def share(part: SoftmaxStats) -> Tensor:
-            return ((part.row_max - dense.row_max).exp() * part.row_sum / dense.row_sum)[0].mean((0, 2))
+        def share(part: SoftmaxStats, power: int = 1) -> Tensor:
+            # A query without any of these keys has a sum of 0, beside a maximum that may overflow.
+            shares = (part.row_max - power * dense.row_max).exp() * part.row_sum / dense.row_sum**power
+            return shares.where(part.row_sum > 0, 0)[0].mean((0, 2))
 
         chosen = share(queries.softmax_stats(keys, indices, ranges, check_indices=False))
         last = share(queries.softmax_stats(keys, None, recent))
-        sums.add_(torch.stack([chosen, topk / visible, last, torch.ones_like(last)]).where(visible > topk, 0).sum(1))
+        doubled = [2 * key for key in keys]  # twice the logit is the square of the probability
+        peaks = share(queries.softmax_stats(doubled, None, distant), 2)
+        found = share(queries.softmax_stats(doubled, _within(indices, distant), ranges, check_indices=False), 2)
+        columns = [torch.ones_like(last), chosen, topk / visible, last, found, peaks]
+        sums.add_(torch.stack(columns).where(visible > topk, 0).sum(1))
 
     model(**micro, observer=observe)
     dist.all_reduce(sums, group=state.group)
-    *shares, queries = sums.tolist()
-    return Recall(*(share / queries for share in shares)) if queries else None
+    return RecallSums(*sums.tolist())
+
+
+def _within(indices: Tensor, ranges: Tensor) -> Tensor:
+    """Keep the indices inside each query's range, in the order of a selection: ascending, and then -1."""
+    start, end = to_device(ranges, indices.device)[None, :, None].chunk(2, -1)
+    unused = torch.iinfo(indices.dtype).max
+    kept = indices.masked_fill((indices < start) | (indices >= end), unused).sort().values
+    return kept.masked_fill_(kept == unused, -1)

@@ -1,4 +1,4 @@
-"""Write `--json` without harming what is there. It imports nothing slow, so a bad path fails at once."""
+"""Write `--json` and `--plot` without harming what is there. It imports nothing slow, so a bad path fails at once."""
 
 import json
 import os
@@ -6,8 +6,11 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-_MAX_BYTES = 2**20
-"""A result has a few thousand. A larger file is not read to find out that it is none."""
+PLOT_MARK = "longshard eval --retrieval"
+"""A plot's metadata names this as its creator."""
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_BYTES = 2**23
+"""Results and plots are far smaller. A larger file is not read to find out that it is neither."""
 
 
 def refusal(file: Path) -> str | None:
@@ -17,6 +20,26 @@ def refusal(file: Path) -> str | None:
     if file.exists() and not _is_stream(file) and not _is_result(file):
         return f"--json would overwrite {file}, which is not an earlier result. Choose another name."
     return None
+
+
+def plot_refusal(file: Path) -> str | None:
+    """Say why the plot must not be written to this path, if so."""
+    if file.is_dir() or not file.resolve().parent.is_dir() or file.suffix.lower() not in PLOT_SUFFIXES:
+        return f"--plot must name a {', '.join(PLOT_SUFFIXES)} file in a folder that exists, not {file}."
+    is_small = file.is_file() and file.stat().st_size <= _MAX_BYTES
+    if file.exists() and not (is_small and (not file.stat().st_size or PLOT_MARK.encode() in file.read_bytes())):
+        return f"--plot would overwrite {file}, which is not an earlier plot. Choose another name."
+    return None
+
+
+def write_plot(file: Path, content: bytes) -> None:
+    """Write a new plot, or replace an earlier one atomically."""
+    from longshard.dtensor import UserError
+    from longshard.models import durable
+
+    if problem := plot_refusal(file):
+        raise UserError(problem)
+    durable.write_bytes(file.resolve(), content)
 
 
 def write_results(file: Path, results: dict[str, object]) -> None:
@@ -49,6 +72,9 @@ def _is_result(file: Path) -> bool:
     if not file.is_file() or file.stat().st_size > _MAX_BYTES:
         return False
     try:
-        return not file.stat().st_size or {"lm_loss", "loss_by_position"} <= json.loads(file.read_bytes()).keys()
+        if not file.stat().st_size:
+            return True
+        keys = set(json.loads(file.read_bytes()).keys())
+        return keys >= {"lm_loss", "loss_by_position"} or keys == {"model", "retrieval"}
     except (ValueError, AttributeError):
         return False
