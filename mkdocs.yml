@@ -58,6 +58,7 @@ nav:
       - trainers.md
       - training.md
       - dense-to-sparse.md
+      - retrieval.md
       - long-context.md
       - data.md
       - checkpoints.md

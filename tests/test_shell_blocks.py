@@ -28,10 +28,12 @@ ROOT = DOCS.parent
 OTHER_PAGES = [page for page in PAGES if page not in ("trainers", "add-a-model")]
 SMALL = "--cp 2 --seq-len 80 --steps 3 --base-steps 1 --dense-steps 1 --device cpu"
 SMALLER = {"train": SMALL, "convert": "--topk 8", "eval": "--seq-len 80 --sequences 2 --device cpu"}
+SMALLER["retrieval"] = "--seq-len 600 --device cpu"
 ENDINGS = {
     "convert": "The converted model is in",
     "train": "The trained model is in",
     "eval": "perplexity",
+    "retrieval": "exact matches",
     "plan": "It fits",
     "verify": "checks match",
 }
@@ -56,10 +58,11 @@ def run_on_ranks(words):
     if words[0] == "convert" and dist.get_rank() > 0:  # it runs in one process
         return
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+    kind = "retrieval" if "--retrieval" in words else words[0]
     with mock.patch.object(dist, "destroy_process_group"), mock.patch("datasets.config.HF_DATASETS_CACHE", Path.cwd()):
-        result = CliRunner().invoke(app, words + SMALLER.get(words[0], "").split())
+        result = CliRunner().invoke(app, words + SMALLER.get(kind, "").split())
     assert result.exit_code == 0, result.output
-    assert dist.get_rank() > 0 or ENDINGS[words[0]] in result.stdout
+    assert dist.get_rank() > 0 or ENDINGS[kind] in result.stdout
 
 
 def test_every_program_in_the_manual_is_run_here():

@@ -1,4 +1,4 @@
-"""The tutorial's job on a real model, and its held-out loss and retrieval with dense, top-k and sliding-window attention."""
+"""The tutorial's job on a real model: its loss and its retrieval with dense, top-k and sliding-window attention."""
 
 import json
 import subprocess

@@ -58,9 +58,12 @@ def test_a_chat_has_the_text_in_the_users_turn_and_the_answers_in_the_assistants
     user, assistant = text_of(probe.input_ids).split("</u><a brief>")
     assert user.startswith("<u>#")
     assert (len(probe.input_ids), assistant.count("\n"), "#" in assistant) == (1000, 3, False)
-    tokenizer.chat_template = "Nothing."
-    with pytest.raises(DataError, match="exactly once"):
-        RetrievalProbes(corpus, tokenizer, chat=True)
+    for tokenizer.chat_template, message in (
+        ("Nothing.", "exactly once"),
+        ("{{ raise_exception('No') }}", "fails.*No"),
+    ):
+        with pytest.raises(DataError, match=message):
+            RetrievalProbes(corpus, tokenizer, chat=True)
 
 
 @pytest.mark.parametrize("positions", [600, 5000])

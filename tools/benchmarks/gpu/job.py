@@ -36,7 +36,8 @@ class _Sizes(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "_Sizes":
-        # At 32K tokens, the start of a long document is masked and its end is gathered.
+        # At 32K tokens, the start of a long document is masked and its end is gathered. Among 12 tokens, one
+        # key that rounding selects otherwise moves the indexer loss by percents, so the rehearsal takes small steps.
         return cls(12, 4, 1, 2, 1, 1e-3) if settings.is_rehearsal else cls(32768, 2048, 4, 12, 4, 1e-4)
 
 

@@ -1,5 +1,6 @@
 """The retrieval test that `eval` and `train` share: score planted facts with each kind of attention, and show them."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from statistics import fmean
@@ -102,7 +103,10 @@ def score_probes(
                 found[column, first + group] = _answers(probe, contender, per_token)
     for part in gather_objects(join_dims(mesh).get_group(), found):
         found |= part
-    return [answer for key in sorted(found) for answer in found[key]]
+    answers = [answer for key in sorted(found) for answer in found[key]]
+    if not all(math.isfinite(answer["loss"]) for answer in answers):
+        raise UserError("The loss on the planted facts is not finite.")
+    return answers
 
 
 def _batch(probe: Probe | None) -> dict[str, torch.Tensor]:

@@ -1,12 +1,12 @@
 """The `forward` of attention in one process. With few new tokens, it reads only the cached keys that they select."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
-from transformers import Cache, PreTrainedConfig
+from transformers import Cache, DynamicCache, PreTrainedConfig
 
 from longshard import kernels
 from longshard.dsa import GroupedQueries, Queries
@@ -14,7 +14,7 @@ from longshard.dtensor import UserError
 
 from .kv_cache import append, append_with_index_key
 from .latent import LatentAttention
-from .rope import Angles
+from .rope import Angles, TokenAngles
 from .sizes import topk_of
 from .spec import ModelSpec
 
@@ -30,6 +30,8 @@ class _Visible(NamedTuple):
 
 _READ_MASKS = WeakTensorKeyDictionary()
 """The `_Visible` of each mask in use. The first layer reads a mask, and the later ones look it up here."""
+_TOKEN_ANGLES = WeakTensorKeyDictionary()
+"""The `TokenAngles` of each step in progress, by its cosines, so that all layers share their matrix."""
 
 
 def attend_with_added_indexer(
@@ -44,16 +46,20 @@ def attend_with_added_indexer(
     **_unused: object,
 ) -> tuple[Tensor, None]:
     """Replace the `forward` of the grouped-query attention in layer `number` with the steps that training runs."""
-    steps, topk = spec.attention(module, hidden_states, position_embeddings), topk_of(config)
+    # For one token on a CPU, the time goes into starting small operations, so this takes a way with fewer of them.
+    is_small = hidden_states.shape[1] == 1 and hidden_states.is_cpu and not torch.compiler.is_compiling()
+    angles = _token_angles(position_embeddings) if is_small else position_embeddings
+    steps, topk = spec.attention(module, hidden_states, angles), topk_of(config)
     tensors, queries = [*steps.keys(), steps.index_key()], steps.queries()
     *keys, index_key = tensors if cache is None else append_with_index_key(cache, number, *tensors)
     new, total = hidden_states.shape[1], index_key.shape[1]
-    ranges, order = _visible(attention_mask, number, new, total)
-    indices = None
-    if total > topk:
-        index_query, weights = steps.index_query()
+    index = steps.index_query() if total > topk else None
+    if index and is_small and attention_mask is None and (rows := _best_rows(*index, index_key, topk)) is not None:
+        return steps.output(_attend_to_selected(queries, keys, rows, all_used=True)), None
+    (ranges, order), indices = _visible(attention_mask, number, new, total), None
+    if index:
         index_key = index_key if order is None else _rows(index_key, order)
-        indices = kernels.lightning_indexer(index_query, index_key, weights, topk=topk, key_ranges=ranges)
+        indices = kernels.lightning_indexer(index[0], index_key, index[1], topk=topk, key_ranges=ranges)
     if indices is not None and new * topk < total:
         if order is not None:
             indices = order.gather(1, indices.flatten(1).clamp_min(0)).view_as(indices).masked_fill_(indices < 0, -1)
@@ -67,11 +73,12 @@ def attend_to_cached_latents(
 ) -> Any:
     """Replace the `forward` of transformers' latent attention, which expands every cached key for each new token.
 
-    The prompt still takes transformers' own `forward`, and transformers' indexer selects the keys in both cases.
+    A prompt, and any cache but the default one, still take transformers' own `forward`. Its indexer always selects.
     """
     cache: Any = kwargs.get("cache")
     hidden: Any = kwargs.get("hidden_states")
-    is_short = cache is not None and not args and hidden.shape[1] * topk_of(config) < cache.get_seq_length(number)
+    decodes = type(cache) is DynamicCache and not args
+    is_short = decodes and hidden.shape[1] * topk_of(config) < cache.get_seq_length(number)
     if not is_short or kwargs.get("output_attentions", config.output_attentions):
         return type(module).forward(module, *args, **kwargs)
     steps = spec.attention(module, hidden, kwargs["position_embeddings"])
@@ -86,25 +93,46 @@ def attend_to_cached_latents(
     return (output, None, indices) if spec.shared_topk_argument else (output, None)
 
 
-def _attend_to_selected(queries: Queries, keys: Sequence[Tensor], indices: Tensor) -> Tensor:
+def _token_angles(angles: Angles) -> TokenAngles:
+    cos, sin = angles
+    if (shared := _TOKEN_ANGLES.get(cos)) is None:
+        shared = _TOKEN_ANGLES[cos] = TokenAngles((cos.clone(), sin))  # the key itself would keep its entry alive
+    return cast(TokenAngles, shared)
+
+
+def _best_rows(query: Tensor, weights: Tensor, key: Tensor, topk: int) -> Tensor | None:
+    """Select among all keys for one query, as `lightning_indexer` would.
+
+    Returns:
+        The rows, `[B, 1, 1, topk]`, or `None` if the last place is tied. Only the kernel breaks ties as training does.
+    """
+    dots = torch.bmm(query.squeeze(1).to(weights.dtype), key.squeeze(2).to(weights.dtype).mT)
+    scores, rows = torch.bmm(weights, dots.relu_()).topk(topk + 1)
+    is_tied = any(last == next_best for ((last, next_best),) in scores[..., topk - 1 :].tolist())
+    return None if is_tied else rows[:, None, :, :topk]
+
+
+def _attend_to_selected(queries: Queries, keys: Sequence[Tensor], indices: Tensor, *, all_used: bool = False) -> Tensor:
     """Copy each query's selected rows out of the cache, and attend to them. The kernels would copy the whole cache."""
     batch, new, _, topk = indices.shape
-    rows, is_used = indices.flatten(1).clamp_min(0), indices >= 0
+    rows = indices.flatten(1) if all_used else indices.flatten(1).clamp_min(0)
     selected = [_rows(key, rows) for key in keys]
     if type(queries) is GroupedQueries:  # torch's own kernel starts sooner, which matters more here than its rate
-        key, value = (each.view(batch * new, topk, *each.shape[2:]).transpose(1, 2) for each in selected)
+        key, value = (each.reshape(batch * new, topk, *each.shape[2:]).transpose(1, 2) for each in selected)
         query = queries.query.reshape(batch * new, key.shape[1], -1, key.shape[3])
-        mask = is_used.view(batch * new, 1, 1, topk)
+        mask = None if all_used else indices.reshape(batch * new, 1, 1, topk) >= 0
         heads = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=queries.scale)
         return heads.reshape(batch, new, -1, value.shape[3])
     slots = torch.arange(new * topk, dtype=torch.int32, device=indices.device).view(1, new, 1, topk)
     ranges = topk * (torch.arange(new)[:, None] + torch.arange(2))
-    return queries.attend(selected, slots.where(is_used, -1), ranges, check_indices=False)[0]
+    return queries.attend(selected, slots.where(indices >= 0, -1), ranges, check_indices=False)[0]
 
 
 def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """Take the rows `[B, n]` of a tensor `[B, T, heads, width]`."""
-    return tensor[torch.arange(len(rows), device=rows.device)[:, None], rows].contiguous()
+    if rows.shape[0] == 1:  # this copies whole rows, and indexing single elements
+        return tensor.squeeze(0).index_select(0, rows.squeeze(0)).unsqueeze(0)
+    return tensor[torch.arange(len(rows), device=rows.device)[:, None], rows]
 
 
 def _visible(mask: Tensor | None, number: int, queries: int, keys: int) -> _Visible:

@@ -49,8 +49,8 @@ class Indexer(nn.Module):
         cos, sin = angles
         if cos.shape[-1] != self.head_dim:
             channels = frequencies(self.head_dim, cos.shape[-1], cos.device).repeat(2)
-            cos, sin = cos[..., channels], sin[..., channels]
-        return rotate_halves(heads, (cos, sin))
+            angles = cos[..., channels], sin[..., channels]
+        return rotate_halves(heads, angles)
 
 
 def frequencies(index_dim: int, head_dim: int, device: torch.device | None = None) -> Tensor:

@@ -3,6 +3,7 @@
 Each function takes `[batch, tokens, heads, width]`, and rotates as many channels as it is given angles.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,17 @@ from longshard.dtensor import to_device
 
 Angles = tuple[Tensor, Tensor]
 """The cosines and sines of transformers' rotary embedding: `[batch, tokens, rope width]`, each angle twice."""
+
+
+class TokenAngles(tuple[Tensor, Tensor]):
+    """The `Angles` of one token in each row of a batch. `rotate_halves` applies them as one product with `matrix`."""
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """The rotation, `[batch, 1, rope width, rope width]`."""
+        cos, sin = self
+        identity = torch.eye(cos.shape[-1], dtype=cos.dtype, device=cos.device)
+        return rotate_halves(identity.expand(len(cos), 1, -1, -1), (cos, sin))
 
 
 def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
@@ -55,6 +67,8 @@ def rotate_halves(tensor: Tensor, angles: Angles) -> Tensor:
     Returns:
         The rotated heads, in the shape and the dtype of `tensor`.
     """
+    if isinstance(angles, TokenAngles) and (tensor.shape[-1], tensor.dtype) == (angles[0].shape[-1], angles[0].dtype):
+        return tensor @ angles.matrix
     half = angles[0].shape[-1] // 2
     x, y, rest = tensor.split([half, half, tensor.shape[-1] - 2 * half], -1)
     return _rotate(x, y, rest, angles)

@@ -321,15 +321,17 @@ def train(
         int,
         Option(
             min=0,
-            help="Save a checkpoint every N steps, and at the end of each stage. With 0, the run saves only on "
-            "SIGTERM.",
+            help="Save a checkpoint every N steps, and after the last step. With 0, the run saves only on SIGTERM.",
             rich_help_panel=_SAVING,
         ),
     ] = 100,
     keep: Annotated[
         int,
         Option(
-            min=1, help="The number of checkpoints to keep, besides those that end a stage.", rich_help_panel=_SAVING
+            min=1,
+            help="The number of checkpoints to keep. A run that warms up indexers from convert also saves and keeps "
+            "the end of each stage.",
+            rich_help_panel=_SAVING,
         ),
     ] = 3,
     new_data: Annotated[

@@ -96,15 +96,15 @@ class Display:
         """Print a table of the indexers' recall, beside that of two simple ways to choose `topk` keys."""
         if not rows:
             return
-        table = Table("", "LM loss", "Indexer's recall", f"Random {topk}", f"Last {topk}", "Distant peaks")
+        table = Table("", "LM loss", "Recall", f"Random {topk}", f"Last {topk}", "Peaks")
         for moment, lm_loss, recall in rows:
             shares = [f"{share:.1%}" for share in recall or ()]
             table.add_row(moment, f"{lm_loss:.3f}", *shares, *["-"] * (len(Recall._fields) - len(shares)))
         self._console.print(table)
         self.say(
-            f"Recall is the share of dense attention that {topk} chosen keys get. It is measured on a fixed sample, "
-            f"for the queries that see more than {topk} keys. The last column is the share of attention's distant "
-            "peaks that the indexers find. Retrieval depends on those."
+            f"The recall is the share of dense attention on the indexers' {topk} keys, and the next two columns are "
+            "baselines. Peaks is the share of attention's distant peaks that the indexers find, on which retrieval "
+            f"depends. All are measured on a fixed sample, for the queries that see more than {topk} keys."
         )
 
     def retrieval(self, answers: list[Answer], length: int) -> None:

@@ -16,7 +16,6 @@ from longshard.data import DataError
 from longshard.dtensor import UserError, join_dims
 from longshard.kernels import backend_choices
 from longshard.models.folders import check_shared
-from longshard.models.indexer import has_added_indexers
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state, set_stage
 from longshard.train.checkpoints.state import check_finite
 from longshard.train.parallel.lora import adapted_layers
@@ -34,7 +33,7 @@ from .options import TrainOptions
 from .output import Output, identify_model
 from .profiling import profiling
 from .record import TOKENS_DIGEST
-from .schedule import phases
+from .schedule import kept_steps, phases, warms_up_added_indexers
 from .stored_config import store_config
 from .throughput import Throughput
 from .trackers import Ending
@@ -163,7 +162,7 @@ class Run:
     def _show_retrieval(self, trainer: Trainer) -> None:
         """Test added indexers that this run has warmed up. It comes after the export, so a failure loses nothing."""
         options, model = self._options, self._inputs.model
-        if not (options.retrieval and options.dense_steps and has_added_indexers(model.config)):
+        if not (options.retrieval and warms_up_added_indexers(options, model.config)):
             return
         text, chat = next(iter(self._inputs.corpora.values())), bool(model.tokenizer.chat_template)
         try:
@@ -263,16 +262,17 @@ class Run:
                     progress.samples.append(trainer.sample(f"after {phase.stage}, step {step}"))
                 if self._metrics:
                     self._metrics.add(metrics.measured())
-                if not self._after_step(trainer.checkpoints, progress, ends_stage=step == phase.steps[-1]):
+                if not self._after_step(trainer.checkpoints, progress):
                     return False
         return True
 
-    def _after_step(self, checkpoints: Checkpoints, progress: Progress, *, ends_stage: bool) -> bool:
+    def _after_step(self, checkpoints: Checkpoints, progress: Progress) -> bool:
         """Save a checkpoint if one is due, or if a rank was asked to stop. Returns whether to go on."""
         step, every = progress.step, self._options.save_every
+        is_kept = step in kept_steps(self._options, self._inputs.model.config)
         # A signal reaches each rank at its own moment, and so does the end of a save.
         stops, saving = agree(self._group, {}, [self._stop_requested(), checkpoints.saving])
-        stop, due = any(stops), every > 0 and (step % every == 0 or ends_stage)
+        stop, due = any(stops), every > 0 and (step % every == 0 or is_kept)
         if stop or due or not any(saving):
             self._finish_save(checkpoints)
         if self._metrics and (stop or due):

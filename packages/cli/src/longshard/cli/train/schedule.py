@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from transformers import PreTrainedConfig
+
+from longshard.models.indexer import has_added_indexers
 from longshard.train.schedule import Growth, Phase, Shape
 from longshard.train.stages import Stage
 
@@ -15,6 +18,17 @@ def stage_steps(options: TrainOptions) -> list[tuple[Stage, range]]:
     bounds = (0, options.base_steps, options.base_steps + options.dense_steps, options.steps)
     spans = zip(stages, bounds, bounds[1:], strict=False)
     return [(stage, range(start + 1, end + 1)) for stage, start, end in spans if start < end]
+
+
+def warms_up_added_indexers(options: TrainOptions, config: PreTrainedConfig) -> bool:
+    """Whether the run has a stage `dense`, for indexers that `convert` has added."""
+    return options.dense_steps > 0 and has_added_indexers(config)
+
+
+def kept_steps(options: TrainOptions, config: PreTrainedConfig) -> list[int]:
+    """List the steps whose checkpoints are never deleted. Around a warm-up, they show which stage has lost what."""
+    stages = stage_steps(options)
+    return [steps[-1] for _, steps in (stages if warms_up_added_indexers(options, config) else stages[-1:])]
 
 
 def peak_rate(options: TrainOptions, stage: Stage) -> float:

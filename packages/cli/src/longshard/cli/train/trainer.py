@@ -38,7 +38,7 @@ from .display import Sample, StepMetrics
 from .inputs import Inputs
 from .options import IndexerWarmup, TrainOptions
 from .output import Output
-from .schedule import stage_steps
+from .schedule import kept_steps
 
 _BETAS = (0.9, 0.95)
 _RETRIEVAL_BETAS = (0.7, 0.95)
@@ -61,9 +61,9 @@ class Trainer:
             {"params": [p for p in self.model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
-        stage_ends = [steps[-1] for _, steps in stage_steps(options)]
+        kept = kept_steps(options, inputs.model.config)
         self.checkpoints = Checkpoints(
-            output.checkpoints, self.model, self._optimizer, keep=options.keep, keep_steps=stage_ends
+            output.checkpoints, self.model, self._optimizer, keep=options.keep, keep_steps=kept
         )
         # A checkpoint holds all the weights, except those that LoRA freezes.
         if inputs.model.weights and (options.lora_rank or not self.checkpoints.steps):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
@@ -66,7 +67,7 @@ class RetrievalProbes:
         chat_template_kwargs: Variables for the template.
 
     Raises:
-        DataError: If the corpus has no text, or the template does not write a user's message exactly once.
+        DataError: If the template fails, or does not write a user's message exactly once.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class RetrievalProbes:
             The document, and where its answers are.
 
         Raises:
-            DataError: If not even one question fits into `length` tokens.
+            DataError: If not even one question fits into `length` tokens, or the corpus has only special tokens.
         """
         random = np.random.RandomState([list(Task).index(task), length, sample])
         room = length - len(self._before) - len(self._between)
@@ -173,7 +174,10 @@ def _shared_prefix(first: list[int], second: list[int]) -> int:
 def _around_a_message(tokenizer: PreTrainedTokenizerBase, variables: Mapping[str, Any]) -> tuple[list[int], list[int]]:
     """Return the tokens before a user's message, and those between it and the assistant's answer."""
     messages = [{"role": "user", "content": _TEXT}]
-    rendered = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables))
+    try:
+        rendered = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables))
+    except (TemplateError, ValueError, TypeError) as error:
+        raise DataError(f"The chat template fails on a single message from the user: {error}") from error
     if rendered.count(_TEXT) != 1:
         raise DataError("The chat template does not write a user's message exactly once.")
     before, after = tokenizer(rendered.split(_TEXT), add_special_tokens=False)["input_ids"]
