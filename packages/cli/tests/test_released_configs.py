@@ -93,6 +93,7 @@ def test_extending_qwen3_says_what_it_counts_from_and_takes_another_length(tmp_p
 
 def evaluated_length(model, data, seq_len):
     options = dict.fromkeys(("json", "stage", "chat_template", "chat_template_kwargs", "text_column"))
+    options |= {"retrieval": False, "window": False, "topk": None, "topks": [], "context_lengths": []}
     options |= {"model": str(model), "data": [str(data)], "tokenizer": "bytes", "seq_len": seq_len, "ep": 1}
     return prepare(SimpleNamespace(**options), 1).seq_len
 

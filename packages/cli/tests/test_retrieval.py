@@ -40,7 +40,7 @@ def models(tmp_path_factory):
 
 def invoke(model, text, *flags):
     words = ["eval", "--model", model, "--data", text, "--device", "cpu", *flags]
-    return CliRunner().invoke(app, list(map(str, words)), env={"COLUMNS": "160"})
+    return CliRunner().invoke(app, list(map(str, words)), env={"COLUMNS": "80"})
 
 
 def evaluate(model, text, tmp_path, *flags):
@@ -72,7 +72,7 @@ def test_it_tells_broken_indexers_from_sound_ones(models, text, tmp_path):
 def test_the_recall_of_distant_peaks_sees_broken_indexers(models, text, tmp_path):
     sound, broken = (evaluate(models / name, text, tmp_path)[0]["recall"] for name in ("sound", "broken"))
     assert sound["distant"] > 0.9
-    assert broken["distant"] < 0.05
+    assert broken["distant"] < broken["random"]
     assert sound["indexer"] - broken["indexer"] < 0.1  # the mean over all heads hardly notices
 
 

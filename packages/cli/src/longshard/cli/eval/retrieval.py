@@ -1,5 +1,6 @@
 """What `longshard eval --retrieval` does on each rank."""
 
+import sys
 from typing import Any
 
 import torch.distributed as dist
@@ -41,7 +42,10 @@ def evaluate_retrieval(
     """Score the probes, show the table, and write the files."""
     with console.status("") as status:
         answers = score_probes(model, mesh, probes, contenders(topks), status.update)
-    console.print(retrieval_table(answers, *_GROUPINGS))
+    table = retrieval_table(answers, *_GROUPINGS)
+    # A sweep may be wider than the terminal. Its lines should then run on, and not lose their labels.
+    table.width = console.measure(table, options=console.options.update_width(sys.maxsize)).maximum
+    console.print(table, crop=False)
     if dist.get_rank() > 0:
         return
     if options.json:
