@@ -14,6 +14,7 @@ from longshard.dtensor import UserError
 
 from .kv_cache import append, append_with_index_key
 from .latent import LatentAttention
+from .registry import spec_of
 from .rope import Angles, TokenAngles
 from .sizes import topk_of
 from .spec import ModelSpec
@@ -69,7 +70,7 @@ def attend_with_added_indexer(
 
 
 def attend_to_cached_latents(
-    spec: ModelSpec, module: nn.Module, number: int, config: PreTrainedConfig, *args: Any, **kwargs: Any
+    module: nn.Module, number: int, config: PreTrainedConfig, *args: Any, **kwargs: Any
 ) -> Any:
     """Replace the `forward` of transformers' latent attention, which expands every cached key for each new token.
 
@@ -81,6 +82,7 @@ def attend_to_cached_latents(
     is_short = decodes and hidden.shape[1] * topk_of(config) < cache.get_seq_length(number)
     if not is_short or kwargs.get("output_attentions", config.output_attentions):
         return type(module).forward(module, *args, **kwargs)
+    spec = spec_of(config)  # not an argument, since a model that held it could not be pickled
     steps = spec.attention(module, hidden, kwargs["position_embeddings"])
     assert isinstance(steps, LatentAttention)
     latent, rope_key = steps.keys()

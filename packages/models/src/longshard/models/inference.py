@@ -65,7 +65,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
                 layer.indexer.register_forward_pre_hook(partial(_follow_topk, plain.config))
             # With a device_map, accelerate has put a `forward` there that fetches the module's weights.
             if spec.caches_latents and "forward" not in vars(layer.attention):
-                layer.attention.forward = partial(attend_to_cached_latents, spec, layer.attention, number, plain.config)
+                layer.attention.forward = partial(attend_to_cached_latents, layer.attention, number, plain.config)
         return loaded
     if refused := options.keys() & _REFUSED_OPTIONS:
         raise UserError(f"from_pretrained does not take {', '.join(sorted(refused))} for a model with added indexers.")
