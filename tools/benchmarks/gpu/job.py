@@ -33,12 +33,14 @@ class _Sizes(NamedTuple):
     steps: int
     more_steps: int
     lr: float
+    dense_lr: float
 
     @classmethod
     def of(cls, settings: Settings) -> "_Sizes":
         # At 32K tokens, the start of a long document is masked and its end is gathered. Among 12 tokens, one
         # key that rounding selects otherwise moves the indexer loss by percents, so the rehearsal takes small steps.
-        return cls(12, 4, 1, 2, 1, 1e-3) if settings.is_rehearsal else cls(32768, 2048, 4, 12, 4, 1e-4)
+        # Its warm-up takes the smallest: orthogonalizing so few tokens' gradient magnifies its rounding errors.
+        return cls(12, 4, 1, 2, 1, 1e-3, 1e-5) if settings.is_rehearsal else cls(32768, 2048, 4, 12, 4, 1e-4, 4e-3)
 
 
 def convert(settings: Settings) -> None:
@@ -116,7 +118,8 @@ def follow_the_cpu(settings: Settings) -> None:
 def _train(settings: Settings, name: str, steps: int) -> None:
     sizes, folder = _Sizes.of(settings), settings.scratch
     paths = {"model": folder / "converted", "data": folder / "manual/train.jsonl", "output": folder / name}
-    schedule = {"dense_steps": sizes.dense_steps, "steps": steps, "schedule": "constant", "warmup": 0, "lr": sizes.lr}
+    schedule = {"dense_steps": sizes.dense_steps, "steps": steps, "schedule": "constant", "warmup": 0}
+    schedule |= {"lr": sizes.lr, "dense_lr": sizes.dense_lr}
     flags = paths | schedule | {"seq_len": sizes.seq_len, "ranks": 1, "precision": "bf16", "keep": 1}
     _longshard(settings, "train", "--activation-checkpointing", **flags)
 

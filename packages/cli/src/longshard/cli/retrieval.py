@@ -17,6 +17,7 @@ from longshard.data import Corpus
 from longshard.data.retrieval import Kind, Probe, RetrievalProbes, Task
 from longshard.data.tokenizing import template_variables
 from longshard.dtensor import UserError, join_dims
+from longshard.models.sizes import set_topk
 from longshard.train import Attention, shard_batch, unshard
 from longshard.train.batches.documents import IGNORED_LABEL
 
@@ -96,7 +97,7 @@ def score_probes(
         for column, contender in enumerate(compared):
             report(f"Document {first + 1} of {len(probes)}: {len(probes[first].input_ids):,} tokens, {contender}")
             if contender.topk:
-                model.config.index_topk = contender.topk
+                set_topk(model.config, contender.topk)
             output = model(**micro, attention=contender.attention, output_statistics=True)
             per_token = unshard(torch.stack([-output.log_probs, output.is_top1], 2), micro)[0].cpu()
             if probe:

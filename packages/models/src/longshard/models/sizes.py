@@ -45,6 +45,11 @@ def topk_of(config: PreTrainedConfig) -> int:
     return topk
 
 
+def set_topk(config: PreTrainedConfig, topk: int) -> None:
+    """Change how many keys a model's indexers select, from its next call on."""
+    config.index_topk = topk
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
     """A model's dimensions, as training and `longshard plan` use them.

@@ -134,6 +134,11 @@ def is_indexer(name: str) -> bool:
     return "indexer" in name.split(".")
 
 
+def is_head_weighting(name: str) -> bool:
+    """Whether an indexer's parameter of this name computes the heads' weights, and not the query or the key."""
+    return ".weights_proj." in name
+
+
 def is_adapter(name: str) -> bool:
     """Whether a parameter of this name belongs to one of peft's LoRA adapters."""
     return ".lora_" in name

@@ -15,7 +15,7 @@ from longshard.dtensor import mesh_device
 from longshard.fully_shard.main_grad import get_gradient
 from longshard.fully_shard.tensors import local_part
 from longshard.kernels import fast_cpu_products
-from longshard.models import is_indexer
+from longshard.models.spec import is_head_weighting, is_indexer
 
 from .parallel.state import parallel_state
 
@@ -38,7 +38,7 @@ def orthogonalize_indexer_gradients(model: nn.Module) -> None:
     """
     device = mesh_device(parallel_state(model).mesh)
     for name, parameter in model.named_parameters():
-        is_projection = is_indexer(name) and parameter.ndim == 2 and ".weights_proj." not in name
+        is_projection = is_indexer(name) and parameter.ndim == 2 and not is_head_weighting(name)
         if not is_projection or (gradient := get_gradient(parameter)) is None:
             continue
         if isinstance(gradient, DTensor):

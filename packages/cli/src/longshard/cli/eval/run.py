@@ -14,6 +14,7 @@ from longshard.dtensor import mesh_device
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import Sizes, read_config, spec_of
 from longshard.models.lengths import check_length, longest_document
+from longshard.models.sizes import set_topk
 from longshard.train import Attention, load_pretrained
 from longshard.train.parallel.recall import RecallSums, recall_sums
 from longshard.train.stages import Stage
@@ -103,7 +104,7 @@ def _evaluate_loss(
     sequences = inputs.documents
     assert isinstance(sequences, WholeSequences)
     if topk:
-        model.config.index_topk = topk
+        set_topk(model.config, topk)
     sparse = Attention.WINDOW if options.window else Attention.TOPK
     attention = sparse if inputs.stage.attends_sparsely else Attention.DENSE
     numbers, batch_size = range(sequences.per_epoch)[: options.sequences], mesh.size() // options.cp
