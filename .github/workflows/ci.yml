@@ -20,7 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: .ci/run
+      - run: .ci/run --all
 
   layer:
     runs-on: ubuntu-latest

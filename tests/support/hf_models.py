@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
 
 from longshard.models import spec_of
-from longshard.models.indexer import add_indexers
+from longshard.models.attention.indexer import add_indexers
 from longshard.models.reference.step import reference_step
 from longshard.models.reference.tap import IndexerRecorder as IndexerRecorder
 from tests.support.compressed_models import tiny_compressed_model

@@ -43,7 +43,7 @@ class MaskedLayer:
         (query, weights), key = attention.indexer.query(hidden, angles), attention.indexer.key(hidden, angles)
         products = torch.einsum("sid,td->sit", query[0], key[0, :, 0])
         self.scores = (weights[0, :, :, None] * functional.relu(products)).sum(1)
-        causal = torch.ones_like(self.scores, dtype=torch.bool).tril()
+        causal = kwargs["attention_mask"][0, 0] == 0  # within any sliding window
         order = self.scores.masked_fill(~causal, -torch.inf).argsort(dim=1, descending=True, stable=True)
         self.selected = causal & (order.argsort(1) < attention.config.index_topk)
         self.seen = self.selected if self.sparse else causal

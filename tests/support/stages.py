@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from longshard.train import parallelize, set_stage, shard_batch
-from longshard.train.parallel import chunked
+from longshard.train.layers import policy
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.hf_models import one_process, packed
 
@@ -19,7 +19,7 @@ def share_of(documents, mesh):
 
 def use_chunks_of(tokens):
     """Set the checkpointed layers' chunk size, for the rest of this rank's process."""
-    chunked._CPU_TOKENS = chunked._ACCELERATOR_TOKENS = tokens
+    policy._CPU_TOKENS = policy._ACCELERATOR_TOKENS = tokens
 
 
 def _references(model, documents, stages):

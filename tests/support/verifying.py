@@ -6,7 +6,7 @@ import torch.distributed as dist
 from longshard.cli.verify.comparison import compare
 from longshard.cli.verify.parallel import parallel_step
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.train.parallel.units import BF16
+from longshard.train.options import BF16
 
 
 def failed_groups(case, mesh, stage="sparse", bf16=False, **options):

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard import models
-from longshard.models.weight_files import SINGLE, WeightFiles, row_chunks
+from longshard.models.files.weight_files import SINGLE, WeightFiles, row_chunks
 from longshard.models.weight_writer import Item, write_weights
 
 from .measure import Cost, alone, check, measure

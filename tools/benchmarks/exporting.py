@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard import models
 from longshard.cli import app
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.weight_files import WeightFiles
 
 from .measure import Cost, alone, check, measure
 

@@ -16,8 +16,8 @@ from longshard.fully_shard import MixedPrecisionPolicy, clip_grad_norm_
 from longshard.models import build_on_meta, convert, read_config, spec_of
 from longshard.planning import Job, Weights, peak_memory, traffic
 from longshard.train import load_pretrained, shard_batch
-from longshard.train.parallel.lora import add_lora
-from longshard.train.parallel.units import BF16
+from longshard.train.lora.adding import add_lora
+from longshard.train.options import BF16
 from longshard.train.stages import Stage
 
 from .link import bytes_sent, own_loopback

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from longshard.cli import app
 from longshard.cli.export import run as exporting
 from longshard.data import byte_tokenizer
-from longshard.models import weight_files
+from longshard.models.files import weight_files
 from tests.support.command import train_forked, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.dense_models import edit_json, save_converted

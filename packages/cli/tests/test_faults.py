@@ -20,8 +20,8 @@ from typer.testing import CliRunner
 from longshard.cli import app
 from longshard.cli.launch.rank import Job, Launcher, Report
 from longshard.cli.launch.supervisor import explain, run_ranks
-from longshard.cli.options import RankOptions
 from longshard.cli.placement import join_mesh
+from longshard.cli.rank_options import RankOptions
 from longshard.cli.train import trainer
 from longshard.collectives import open_side_group
 from longshard.data import byte_tokenizer

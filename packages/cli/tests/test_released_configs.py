@@ -12,7 +12,7 @@ from longshard.cli import app
 from longshard.cli.eval.run import prepare
 from longshard.dtensor import UserError
 from longshard.models import from_pretrained
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.weight_files import WeightFiles
 from tests.support.command import command_line, read_metrics, train_on_these_ranks
 from tests.support.dense_models import edit_json
 from tests.support.ranks import on_ranks

@@ -14,10 +14,11 @@ from longshard import kernels
 from longshard.cli import app
 from longshard.cli.verify.case import Case
 from longshard.collectives import Pending
-from longshard.dsa import chunks
+from longshard.dsa.layers import executor as chunks
 from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import MoE, build_on_meta, latent, registry, rope, spec_of
+from longshard.models import MoE, build_on_meta, registry, spec_of
+from longshard.models.attention import latent, rope
 from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun

@@ -15,8 +15,9 @@ from longshard.cli.errors import one_message
 from longshard.cli.launch.rank import Job
 from longshard.cli.launch.rendezvous import fresh_store
 from longshard.cli.launch.start import launch
-from longshard.cli.options import Device, RankOptions
+from longshard.cli.options import Device
 from longshard.cli.placement import join_mesh
+from longshard.cli.rank_options import RankOptions
 from longshard.dtensor import UserError
 
 RANKS, EACH_MACHINE = 6, 2

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longshard.dsa import KeyPattern, Refetcher, WindowedQueries, context_parallel_attention, visible_keys, windowed
+from longshard.dsa import KeyPattern, Refetcher, WindowedQueries, context_parallel_attention, visible_keys
+from longshard.dsa.attention import windowed
 from longshard.dtensor import SequenceLayout, UserError, init_mesh
 from tests.support.compare import assert_near
 from tests.support.events import recorded_events

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longshard import kernels
-from longshard.dsa import windowed
+from longshard.dsa.attention import windowed
 from longshard.kernels import choice
 from tests.support.compare import BF16_TOLERANCE, assert_near
 from tests.support.windowed_inputs import WindowedLayer

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from longshard.dsa.merging import merge_attention
-from longshard.models import hyper_connections
-from longshard.models.normed_rotation import normed_rotation
-from longshard.models.rms_norm import rms_norm
+from longshard.dsa.attention.merging import merge_attention
+from longshard.models.attention.normed_rotation import normed_rotation
+from longshard.models.layers import hyper_connections
+from longshard.models.layers.rms_norm import rms_norm
 from tests.support.compare import assert_near
 
 HEADS = (1, 3, 2, 4)

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, read_config, require_indexers
-from longshard.models.lengths import check_length
-from longshard.models.stored_tensors import check_weights, stored_tensors
-from longshard.models.weight_files import WeightFiles
+from longshard.models.configs.lengths import check_length
+from longshard.models.files.stored_tensors import check_weights, stored_tensors
+from longshard.models.files.weight_files import WeightFiles
 from tests.support.dense_models import SHAPES, save_converted, save_dense
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

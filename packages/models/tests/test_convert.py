@@ -26,9 +26,9 @@ from longshard.models import (
     registry,
     spec_of,
 )
+from longshard.models.attention.indexer import has_added_indexers
 from longshard.models.converting import conversion
-from longshard.models.indexer import has_added_indexers
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.weight_files import WeightFiles
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, SHAPES, TOPK, edit_json, quantize, save_converted, save_dense
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from longshard.dsa import merging
+from longshard.dsa.attention import merging
 from longshard.models import spec_of
 from tests.support.compare import assert_near
 from tests.support.hf_models import tiny_model

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import UserError
 from longshard.models import from_pretrained
-from longshard.models.inference import load_indexers
+from longshard.models.files.weight_files import WeightFiles
+from longshard.models.generation.inference import load_indexers
 from longshard.models.reference import load_reference
-from longshard.models.weight_files import WeightFiles
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, TOPK, edit_json, save_converted
 from tests.support.hf_models import GATED_TYPES, LATENT_TYPES, one_process, tiny_model

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, convert, read_config
 from longshard.models.exporting import write_config
-from longshard.models.stored_tensors import check_weights, stored_tensors
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.stored_tensors import check_weights, stored_tensors
+from longshard.models.files.weight_files import WeightFiles
 from tests.support.hf_models import tiny_model
 from tests.support.released_models import FLASH, TINY, released_tensors, save_release
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, spec_of
-from longshard.models.yarn import extend_context, yarn_of
+from longshard.models.configs.yarn import extend_context, yarn_of
 from tests.support.released_models import FLASH
 
 TEMPERATURE = 0.1 * math.log(4) + 1

@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig
 
 from longshard.collectives import start_fetch
-from longshard.dsa import visible
+from longshard.dsa.attention import visible
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, local_part
 from longshard.kernels.latent import absorbed

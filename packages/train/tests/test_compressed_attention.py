@@ -9,12 +9,12 @@ from peft import LoraConfig
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import AutoModelForCausalLM
 
-from longshard.dsa import windowed
+from longshard.dsa.attention import windowed
 from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import indexer_recall, parallelize, shard_batch, update_routing_bias
-from longshard.train.parallel.lora import adapted_layers, add_lora
-from longshard.train.parallel.units import BF16
+from longshard.train.lora.adding import adapted_layers, add_lora
+from longshard.train.options import BF16
 from tests.support.compare import assert_same_gradients, relative_error, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE, TWO_LAYERS, tiny_compressed_model
 from tests.support.hf_models import one_process, packed, random_documents

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from longshard.dsa import windowed
+from longshard.dsa.attention import windowed
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, set_stage, shard_batch

@@ -5,12 +5,12 @@ from unittest import mock
 import pytest
 import torch
 
-from longshard.dsa import chunks
+from longshard.dsa.layers import executor as chunks
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models import is_indexer
 from longshard.train import UserError, orthogonalize_indexer_gradients, parallelize, set_stage, shard_batch
-from longshard.train.parallel.attention_kinds import window_indices
+from longshard.train.layers.attention_kinds import window_indices
 from tests.support.compare import assert_near, whole
 from tests.support.hf_models import packed, random_documents, tiny_dense_model, tiny_model
 from tests.support.ranks import on_ranks

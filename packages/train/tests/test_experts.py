@@ -9,7 +9,7 @@ from longshard.kernels import grouped_matmul
 from longshard.train import parallelize, shard_batch, update_routing_bias
 from longshard.train.checkpoints import state
 from longshard.train.meshes import ParameterMeshes
-from longshard.train.parallel import upcast_matmuls
+from longshard.train.modules import upcast_matmuls
 from tests.support import npu_stand_in
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.events import recorded_events

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
 from longshard.models import from_pretrained
-from longshard.models.inference import load_indexers
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.weight_files import WeightFiles
+from longshard.models.generation.inference import load_indexers
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, relative_error
 from tests.support.dense_models import save_converted

@@ -8,11 +8,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from longshard import models
-from longshard.dsa.merging import Merged
+from longshard.dsa.attention.merging import Merged
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
-from longshard.train.parallel.units import BF16
+from longshard.train.options import BF16
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.hf_models import GATED_TYPES, one_process, packed, random_documents, stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks

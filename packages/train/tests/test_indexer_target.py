@@ -4,8 +4,8 @@ from unittest import mock
 
 import torch
 
-from longshard.dsa import windowed
-from longshard.dsa.windowed import WINDOW, WindowedQueries
+from longshard.dsa.attention import windowed
+from longshard.dsa.attention.windowed import WINDOW, WindowedQueries
 from longshard.dtensor import init_mesh
 from longshard.train import parallelize, set_stage, shard_batch
 from tests.support.compare import relative_error

@@ -1,6 +1,6 @@
 import torch
 
-from longshard.train.parallel.logit_statistics import LogitStatistics
+from longshard.train.modules.logit_statistics import LogitStatistics
 from tests.support.compare import assert_near
 
 

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from longshard.dsa import visible_keys
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.models import token_blocks
+from longshard.models.layers import token_blocks
 from longshard.train import parallelize, set_stage, shard_batch, unshard
-from longshard.train.parallel import head
+from longshard.train.modules import head
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
 from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
@@ -115,8 +115,7 @@ def test_a_recomputed_layer_repeats_only_the_attention_that_backward_needs(model
             assert bool(live_indices()) == selects
             out.loss.backward()
         assert kernel_calls(events) == expected, (stage, kernel_calls(events))
-        # A reentrant checkpoint holds on to its arguments, among which is a shared selection.
-        assert bool(live_indices()) == (selects and reentrant and model_type == "glm_moe_dsa"), stage
+        assert not live_indices(), stage
 
 
 @pytest.mark.parametrize("stage", ["dense", "sparse"])

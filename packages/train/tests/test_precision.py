@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallelize, shard_batch
-from longshard.train.parallel.units import default_precision
+from longshard.train.options import default_precision
 from tests.support.compare import relative_error, whole
 from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from longshard.dsa import windowed
+from longshard.dsa.attention import windowed
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models import spec_of

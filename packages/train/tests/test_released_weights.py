@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
-from longshard.models import weight_files
+from longshard.models.files import weight_files
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, whole
 from tests.support.hf_models import stored_weights, tiny_model

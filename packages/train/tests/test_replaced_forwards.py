@@ -9,9 +9,9 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.kernels import cpu_matmuls
 from longshard.models import spec_of
-from longshard.models.rms_norm import rms_norm
+from longshard.models.layers.rms_norm import rms_norm
 from longshard.train import parallelize, set_stage, shard_batch
-from longshard.train.parallel.upcast_matmuls import linear, upcast_slow_matmuls
+from longshard.train.modules.upcast_matmuls import linear, upcast_slow_matmuls
 from tests.support.compare import assert_near, relative_error, whole
 from tests.support.compressed_models import tiny_compressed_model
 from tests.support.events import dispatched

@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import folders, parallel_writer, weight_files, weight_writer
+from longshard.models import folders, parallel_writer, weight_writer
+from longshard.models.files import weight_files
 from longshard.train import Checkpoints, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.hf_models import one_process, packed, random_documents, stored_weights, tiny_model

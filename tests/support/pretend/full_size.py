@@ -21,9 +21,9 @@ from longshard.dtensor import Assignment, init_mesh
 from longshard.fully_shard import clip_grad_norm_
 from longshard.models import build_on_meta, spec_of
 from longshard.planning import Job, Weights
-from longshard.train import shard_batch
-from longshard.train.parallel.lora import add_lora
-from longshard.train.parallel.units import BF16
+from longshard.train import ParallelOptions, shard_batch
+from longshard.train.lora.adding import add_lora
+from longshard.train.options import BF16
 from longshard.train.stages import Stage
 from longshard.train.weights.loading import allocate
 
@@ -117,7 +117,9 @@ def _step(run):
     dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=run.ranks)
     kernels.install(run.device_type)
     mesh, config = init_mesh(cp=run.cp, dp_replicate=run.replicas), run.config()
-    model = allocate(config, mesh, torch.bfloat16 if run.lora else torch.float32, run.parallel_options())
+    model = allocate(
+        config, mesh, torch.bfloat16 if run.lora else torch.float32, ParallelOptions(**run.parallel_options())
+    )
     spec = spec_of(config)
     experts = spec.sizes(config).experts
     for moe in spec.moes(model):

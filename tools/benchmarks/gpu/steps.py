@@ -11,7 +11,7 @@ from longshard.dtensor import get_device_handle, init_mesh, mesh_device
 from longshard.fully_shard import local_part
 from longshard.kernels import choice
 from longshard.models import build_on_meta, spec_of
-from longshard.models.indexer import add_indexers, has_added_indexers
+from longshard.models.attention.indexer import add_indexers, has_added_indexers
 from longshard.planning import Job, Weights, operations
 from longshard.train import parallelize, set_stage, shard_batch
 from longshard.train.stages import Stage

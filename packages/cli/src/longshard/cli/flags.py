@@ -1,27 +1,53 @@
-"""The flags that several commands share, with their help."""
+"""Turn a class of options into a command's flags, and declare the flags that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from .config_file import COMMA_SEPARATED, JSON, read_config_files
-from .options import Device, Packing, Precision, StageName
+from .errors import one_message
+from .options import Packing, Precision, StageName
 from .paths import expand_home
 
-MODEL_PANEL, DATA_PANEL, RANKS_PANEL, MEMORY_PANEL, LORA_PANEL = "Model", "Data", "Ranks", "Memory", "LoRA"
-TIMEOUT = 600
+MODEL_PANEL, DATA_PANEL, RANKS_PANEL, MEMORY_PANEL, LORA_PANEL = "Model", "Data", "Ranks", "Memory and speed", "LoRA"
 DATA_HELP = (
     "A file, a folder, a glob in quotes, or hf:NAME:CONFIG:SPLIT for a data set of the hub. Repeat the flag for more. "
     "JSON, Parquet and CSV files hold one document in each row, and any other file is one document of UTF-8 text."
 )
 
 
-def option_values(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Turn a command's arguments into the fields of its options. A `~` in a path is expanded, as in a shell."""
-    values = {name: value for name, value in arguments.items() if name not in ("context", "config")}
-    values |= {name: Path(expand_home(value)) for name, value in values.items() if isinstance(value, Path)}
-    return values | {name: expand_home(values[name]) for name in ("model", "tokenizer") if values.get(name)}
+def with_flags(kind: Any) -> Callable[[Callable[[Context, Any], None]], Callable[..., None]]:
+    """Make `function(context, options)` a command, whose flags are `--config` and the fields of the dataclass `kind`.
+
+    The class's own flags come before those that it inherits. A `~` in a path is expanded, as in a shell.
+    """
+
+    def decorate(function: Callable[[Context, Any], None]) -> Callable[..., None]:
+        def command(context: Context, config: object, **values: Any) -> None:
+            values |= {name: Path(expand_home(value)) for name, value in values.items() if isinstance(value, Path)}
+            values |= {name: expand_home(values[name]) for name in ("model", "tokenizer") if values.get(name)}
+            with one_message():
+                function(context, kind(**values))
+
+        flags = sorted(fields(kind), key=lambda field: field.name not in kind.__annotations__)
+        declared = [("context", Context, MISSING), ("config", ConfigFlag, None)]
+        declared += [(field.name, field.type, field.default) for field in flags]
+        keyword, empty = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.empty
+        vars(command)["__signature__"] = inspect.Signature(
+            [
+                inspect.Parameter(name, keyword, default=empty if default is MISSING else default, annotation=hint)
+                for name, hint, default in declared
+            ]
+        )
+        command.__name__, command.__doc__ = function.__name__, function.__doc__
+        command.__annotations__ = {name: hint for name, hint, _ in declared}
+        return command
+
+    return decorate
 
 
 ConfigFlag = Annotated[
@@ -87,57 +113,6 @@ StageFlag = Annotated[
         rich_help_panel=MODEL_PANEL,
     ),
 ]
-CpFlag = Annotated[
-    int,
-    Option(
-        min=1,
-        help="Context parallelism (CP): the number of ranks that share each sequence.",
-        rich_help_panel=RANKS_PANEL,
-    ),
-]
-EpFlag = Annotated[
-    int,
-    Option(
-        min=1,
-        help="Expert parallelism: the number of ranks that the experts are split over. It needs no extra ranks.",
-        rich_help_panel=RANKS_PANEL,
-    ),
-]
-RanksFlag = Annotated[
-    int | None,
-    Option(
-        min=1,
-        help="The number of ranks to start on this machine. Under torchrun, the command uses torchrun's ranks instead.",
-        show_default="one for each accelerator, or on a CPU as few as --cp, --ep and --replicas need",
-        rich_help_panel=RANKS_PANEL,
-    ),
-]
-ReplicasFlag = Annotated[
-    int,
-    Option(
-        min=1,
-        help="The number of copies of the parameters. Each copy is sharded over its share of the ranks.",
-        rich_help_panel=RANKS_PANEL,
-    ),
-]
-DeviceFlag = Annotated[
-    Device | None,
-    Option(
-        help="The kind of device that the ranks compute on.",
-        show_default="an accelerator, if there is one",
-        rich_help_panel=RANKS_PANEL,
-    ),
-]
-TimeoutFlag = Annotated[
-    int,
-    Option(
-        min=1,
-        max=10**6,
-        help="The longest time that a rank waits for another.",
-        metavar="SECONDS",
-        rich_help_panel=RANKS_PANEL,
-    ),
-]
 PrecisionFlag = Annotated[
     Precision | None,
     Option(
@@ -178,15 +153,6 @@ LoraRankFlag = Annotated[
     int | None,
     Option(
         min=1, max=4096, help="Freeze the weights, and train LoRA adapters of this rank.", rich_help_panel=LORA_PANEL
-    ),
-]
-LoraAlphaFlag = Annotated[
-    float | None,
-    Option(
-        min=1e-6,
-        help="LoRA's alpha. The adapters' output is scaled by alpha / rank.",
-        show_default="twice the rank",
-        rich_help_panel=LORA_PANEL,
     ),
 ]
 LoraTargetsFlag = Annotated[

@@ -11,11 +11,11 @@ from longshard.data import Corpus, Sources, naming
 from longshard.data.tokenizing import check_extends, read_tokenizer, template_variables
 from longshard.dtensor import UserError
 from longshard.models import Sizes, build_on_meta, read_config, require_indexers, spec_of
-from longshard.models.hub import find_snapshot
-from longshard.models.lengths import check_length
-from longshard.models.preset import preset_config
-from longshard.models.weight_files import WeightFiles
-from longshard.models.yarn import extend_context
+from longshard.models.configs.lengths import check_length
+from longshard.models.configs.preset import preset_config
+from longshard.models.configs.yarn import extend_context
+from longshard.models.files.hub import find_snapshot
+from longshard.models.files.weight_files import WeightFiles
 from longshard.train.meshes import check_ep
 from longshard.train.stages import Stage
 from longshard.train.weights.loading import matching_pieces
@@ -149,8 +149,7 @@ def read_corpus(
             "Use the model's own tokenizer."
         )
     if options.seq_len:
-        longest = min(options.seq_len, int(corpus.lengths.max(initial=0)))
-        check_length(model.config, longest, longest)
+        check_length(model.config, min(options.seq_len, int(corpus.lengths.max(initial=0))))
     if needs_labels and not corpus.labels:
         raise UserError(f"No token of {flag} has a label, so its LM loss would be 0 whatever the model does.")
     size = f"{corpus.lengths.sum():,} tokens, {corpus.labels:,} of them predicted, in {len(corpus.lengths):,} documents"

@@ -8,9 +8,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, spec_of
-from longshard.models.indexer import has_added_indexers
+from longshard.models.attention.indexer import has_added_indexers
 from longshard.models.sizes import ties_head
-from longshard.train.parallel.lora import adapted_layers, add_lora
+from longshard.train.lora.adding import adapted_layers, add_lora
 from longshard.train.stages import Stage
 
 from .options import NO_PEFT

@@ -7,12 +7,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import UserError, get_device_handle, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy
-from longshard.train.parallel.units import BF16, default_precision
-from longshard.train.weights.loading import ParallelOptions
+from longshard.train import ParallelOptions
+from longshard.train.options import BF16, default_precision
 
 from .launch.rank import Launcher
 from .lora import lora_config
-from .options import Precision, RankOptions, StepOptions
+from .options import Precision
+from .rank_options import RankOptions, StepOptions
 
 
 def count_ranks(options: RankOptions, running: int | None) -> int:
@@ -52,13 +53,14 @@ def precision_policy(options: RankOptions, mesh: DeviceMesh) -> MixedPrecisionPo
 
 
 def parallel_options(options: StepOptions, mesh: DeviceMesh) -> ParallelOptions:
-    """Return the keyword arguments of `parallelize` that the flags describe."""
+    """Return the options of `parallelize` that the flags describe."""
     return ParallelOptions(
         mp_policy=precision_policy(options, mesh),
         offload_policy=CPUOffloadPolicy() if options.offload else None,
         activation_checkpointing=options.activation_checkpointing,
         offload_activations=options.offload_activations,
         refetch_keys=options.refetch_keys,
+        compile=options.compile,
         ep=options.ep,
         lora=lora_config(options.lora_rank, options.lora_alpha, options.lora_targets),
     )
@@ -66,4 +68,4 @@ def parallel_options(options: StepOptions, mesh: DeviceMesh) -> ParallelOptions:
 
 def compute_dtype(settings: ParallelOptions) -> torch.dtype:
     """Return the dtype that the model computes in under these options."""
-    return torch.bfloat16 if settings["mp_policy"] == BF16 else torch.float32
+    return torch.bfloat16 if settings.mp_policy == BF16 else torch.float32

@@ -4,8 +4,17 @@ In shapes, `B` is the batch size, `S` the number of queries on this rank, `T` th
 the number of heads, `G` of key heads, and `I` of indexer heads. `D` and `V` are the widths of a key and a value.
 """
 
-from .cache import DSASequenceReplicateCache
-from .operators import (
+from .attention.function import AttentionResult, context_parallel_attention
+from .attention.mixer import Observer
+from .attention.patterns import KeyPattern, PatternPlans, SlidingWindow
+from .attention.queries import GroupedQueries, IndexOperands, LatentQueries, Queries, SoftmaxStats
+from .attention.refetch import Refetcher
+from .attention.selectors import Selection, Selector
+from .attention.steps import AttentionSteps, CompressorSteps
+from .attention.visible import VisibleKeys, visible_keys
+from .attention.windowed import WindowedQueries
+from .styles.cache import DSASequenceReplicateCache
+from .styles.operators import (
     dense_attention,
     dense_indexer_loss,
     indexer_softmax_stats,
@@ -13,13 +22,7 @@ from .operators import (
     sparse_attention,
     sparse_indexer_loss,
 )
-from .patterns import KeyPattern, PatternPlans
-from .pooling import CompressorSteps
-from .queries import GroupedQueries, IndexOperands, LatentQueries, Queries, SoftmaxStats
-from .refetch import Refetcher
-from .schedule import AttentionResult, Observer, context_parallel_attention
-from .steps import AttentionSteps
-from .styles import (
+from .styles.styles import (
     AsyncDSAIndexerContextParallel,
     AsyncDSAIndexerLossContextParallel,
     AsyncDSASparseAttentionContextParallel,
@@ -27,8 +30,6 @@ from .styles import (
     DSAIndexerLossContextParallel,
     DSASparseAttentionContextParallel,
 )
-from .visible import VisibleKeys, visible_keys
-from .windowed import WindowedQueries
 
 __all__ = [
     "AsyncDSAIndexerContextParallel",
@@ -49,6 +50,9 @@ __all__ = [
     "PatternPlans",
     "Queries",
     "Refetcher",
+    "Selection",
+    "Selector",
+    "SlidingWindow",
     "SoftmaxStats",
     "VisibleKeys",
     "WindowedQueries",

@@ -60,16 +60,15 @@ def param_group(unit: FSDPModule) -> FSDPParamGroup | None:
     return unit._get_fsdp_state()._fsdp_param_group
 
 
-def call_with_inner_units(
-    function: Callable[[Tensor], Result], hidden: Tensor, module: nn.Module, excluded: Collection[nn.Module]
-) -> Result:
-    """Run `function(hidden)` as a single call of each unit inside `module`, except those in `excluded`.
+def call_as_one(function: Callable[[Tensor], Result], hidden: Tensor, modules: Collection[nn.Module]) -> Result:
+    """Run `function(hidden)` as a single call of each of these modules that is an FSDP unit.
 
-    Each unit is gathered and reduced once, however often the function and its backward call it. So the ranks may differ
-    in their numbers of calls.
+    Each unit is gathered and reduced once, however often the function and its backward call or differentiate it. So
+    the ranks may differ in their numbers of calls.
     """
-    inner = [each for each in module.modules() if each is not module and each not in excluded]
-    states = [(unit, unit._get_fsdp_state()) for unit in inner if isinstance(unit, FSDPModule)]
+    states = [(unit, unit._get_fsdp_state()) for unit in modules if isinstance(unit, FSDPModule)]
+    # A checkpoint around the function recomputes it when backward has gathered the units already.
+    states = [(unit, state) for unit, state in states if state._training_state is not TrainingState.PRE_BACKWARD]
     for unit, state in states:
         (hidden,), _ = state._pre_forward(unit, (hidden,), {})
         state._training_state = TrainingState.PRE_BACKWARD  # as in a recomputation, its hooks then do nothing
@@ -142,7 +141,7 @@ def _begin_backward(unit: FSDPModule, group: FSDPParamGroup) -> None:
 
 def _reshard_without_backward(group: FSDPParamGroup, *_: object) -> None:
     """Reshard after a `no_grad` forward. Otherwise `zero_grad` and the next step would miss the real parameters."""
-    # A group is still in the forward state here only inside `call_with_inner_units`.
+    # A group is still in the forward state here only inside `call_as_one`.
     if not torch.is_grad_enabled() and not in_backward() and group._training_state is not TrainingState.FORWARD:
         group.reshard()
 

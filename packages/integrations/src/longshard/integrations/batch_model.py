@@ -15,8 +15,7 @@ from longshard.dtensor import UserError
 from longshard.train import ParallelOutput, parallel_state, shard_batch, unshard
 from longshard.train.batches.documents import IGNORED_LABEL
 from longshard.train.batches.sharding import MicroBatch
-from longshard.train.parallel.logit_statistics import STATISTICS
-from longshard.train.parallel.units import default_precision
+from longshard.train.modules.logit_statistics import STATISTICS
 
 from .padding import unmask_last_label
 from .router_loss import RouterLoss
@@ -116,7 +115,7 @@ class BatchModel(nn.Module):
         micro = shard_batch(unmask_last_label(batch | {"input_ids": input_ids}), state.mesh)
         with_logits = "labels" not in micro or output_logits or (self.always_logits and not fused_lm_head)
         with ExitStack() as stack:
-            if self.bf16 and self._compute_dtype() == torch.float32:
+            if self.bf16 and parallel_state(self.module).compute_dtype == torch.float32:
                 stack.enter_context(torch.autocast(state.mesh.device_type, torch.bfloat16))
             if output_router_logits:
                 self.router_loss = self.router_loss or RouterLoss(self.module)
@@ -137,10 +136,6 @@ class BatchModel(nn.Module):
         if output_router_logits and self.router_loss:
             results["aux_loss"] = self.router_loss.loss()
         return TokenOutput(**results)
-
-    def _compute_dtype(self) -> torch.dtype:
-        state = parallel_state(self.module)
-        return (state.mp_policy or default_precision(state.mesh.device_type, state.dtype)).param_dtype or state.dtype
 
 
 def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:

@@ -7,10 +7,10 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param
 from longshard.models import build_on_meta
-from longshard.models.stored_tensors import named_tensors
+from longshard.models.files.stored_tensors import named_tensors
 from longshard.train import parallel_state, parallelize
-from longshard.train.parallel.lora import adapter_of
-from longshard.train.parallel.token_rows import reset_token_rows
+from longshard.train.lora.adding import adapter_of
+from longshard.train.lora.token_rows import reset_token_rows
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -31,19 +31,8 @@ def with_adapter(model: PreTrainedModel, config: "LoraConfig") -> PreTrainedMode
     state = parallel_state(model)
     if adapter_of(model):
         raise UserError("This model has an adapter already. Leave peft_config out to train that one.")
-    adapted = parallelize(
-        build_on_meta(model.config, state.dtype),
-        state.mesh,
-        stage=state.stage,
-        indexer_loss_weight=state.indexer_loss_weight,
-        mp_policy=state.mp_policy,
-        offload_policy=state.offload_policy,
-        activation_checkpointing=model.is_activation_checkpointing,
-        offload_activations=state.offload_activations,
-        refetch_keys=state.refetch_keys,
-        ep=state.ep,
-        lora=config,
-    )
+    options = state.keywords() | {"activation_checkpointing": model.is_activation_checkpointing, "lora": config}
+    adapted = parallelize(build_on_meta(model.config, state.dtype), state.mesh, **options)
     tensors, buffers = dict(named_tensors(model)), dict(adapted.named_buffers())
     for name, tensor in named_tensors(adapted):
         if name in buffers:

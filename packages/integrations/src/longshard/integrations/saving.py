@@ -24,10 +24,10 @@ from typing_extensions import override
 from longshard.collectives import failing_together
 from longshard.dtensor import UserError
 from longshard.models import durable
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.weight_files import WeightFiles
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state
 from longshard.train.checkpoints.state import check_restorable
-from longshard.train.parallel.lora import adapter_of
+from longshard.train.lora.adding import adapter_of
 from longshard.train.weights.adapters import read_adapter
 from longshard.train.weights.loading import read_weights
 

@@ -12,7 +12,7 @@ from longshard.train import ParallelState, parallel_state
 
 _SHARDED = "longshard shards the model itself. Choose the mesh with init_mesh."
 _ONE_PRECISION = "Evaluation computes in the same precision as training."
-_COMPILE = "The model cannot be compiled as a whole. Call layer.compile() on its decoder layers."
+_COMPILE = "The model cannot be compiled as a whole. Pass compile=True to load_pretrained instead."
 _REFUSED = {
     "deepspeed": _SHARDED,
     "fsdp": _SHARDED,

@@ -1,20 +1,22 @@
 """Descriptions of the supported model types, conversion of dense models to sparse attention, and sparse inference."""
 
-from .configs import build_on_meta, read_config, read_config_as_saved
+from .attention.grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
+from .attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
+from .attention.rope import rotate_halves, rotate_pairs
+from .configs.reading import build_on_meta, read_config, read_config_as_saved
+from .configs.yarn import extend_context
 from .converting import convert
-from .grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
-from .inference import from_pretrained
-from .latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
+from .generation.inference import from_pretrained
+from .layers.parts import LayerParts
 from .registry import model_types, register, require_indexers, spec_of
-from .rope import rotate_halves, rotate_pairs
 from .sizes import Sizes
 from .spec import Layer, ModelSpec, ModulePaths, MoE, is_indexer
-from .yarn import extend_context
 
 __all__ = [
     "GroupedAttention",
     "LatentAttention",
     "Layer",
+    "LayerParts",
     "MoE",
     "ModelSpec",
     "ModulePaths",

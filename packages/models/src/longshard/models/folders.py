@@ -21,9 +21,10 @@ from safetensors import SafetensorError, safe_open
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
-from . import durable, indexer_files
+from . import durable
 from .exporting import TOKENIZER_FILES
-from .weight_files import INDEX, SINGLE
+from .files import indexer_files
+from .files.weight_files import INDEX, SINGLE
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 _PARTIAL, _OLD, _JOURNAL = ".export.partial", "old-", "moving.json"

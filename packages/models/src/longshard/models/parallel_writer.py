@@ -20,8 +20,8 @@ from torch import Tensor
 from longshard.collectives import agree, failing_together
 
 from . import durable
+from .files.weight_files import row_chunks
 from .folders import ranks_sharing
-from .weight_files import row_chunks
 from .weight_writer import TensorHeader, file_header, file_names, into_files, write_index
 
 _MESSAGE_BYTES = 2**22

@@ -1,6 +1,8 @@
 """The model types that longshard knows, and the checks that a model must pass to be trained."""
 
 import shlex
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 
 from torch import nn
@@ -8,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from .indexer_files import SETTINGS
+from .files.indexer_files import SETTINGS
 from .refusals import refuse_known_type
 from .spec import ModelSpec
 from .specs import BUILT_IN
@@ -16,6 +18,8 @@ from .transformers_private import has_own_loss_function
 
 DENSE_LATENT_TYPES = ("deepseek_v3", "kimi_k2", "glm4_moe_lite", "youtu")
 """These train only after `convert`, which turns them into a type with indexers."""
+
+ENTRY_POINTS = "longshard.models"
 
 _SPECS = {spec.model_type: spec for spec in BUILT_IN}
 _UNIMPLEMENTED = ("attention_dropout", "output_attentions", "output_hidden_states", "output_router_logits")
@@ -36,17 +40,32 @@ def register(spec: ModelSpec) -> None:
         raise UserError(f"The model type {spec.model_type!r} is registered already.")
 
 
+@cache
+def import_installed_types() -> None:
+    """Import the modules that installed packages name under `ENTRY_POINTS`. Each registers its own types."""
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:
+            raise UserError(
+                f"The entry point {entry.name} = {entry.value} of {ENTRY_POINTS} failed: {error!r}"
+            ) from error
+
+
 def model_types() -> list[str]:
     """List the model types that longshard can train.
 
     Returns:
         The `model_type` of each built-in or registered spec.
     """
+    import_installed_types()
     return list(_SPECS)
 
 
 def find_spec(model_type: str) -> ModelSpec | None:
     """Return the spec that is registered under this name, or `None`."""
+    if model_type not in _SPECS:
+        import_installed_types()
     return _SPECS.get(model_type)
 
 
@@ -66,7 +85,7 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
         raise UserError(
             f"A {config.model_type} model has no indexers, and trains only with them. {_conversion_advice(config)}"
         )
-    if (spec := _SPECS.get(config.model_type)) is None:
+    if (spec := find_spec(config.model_type)) is None:
         refuse_known_type(config, _SPECS)
         raise UserError(
             f"longshard trains the model types {', '.join(_SPECS)}, not {config.model_type!r}. "

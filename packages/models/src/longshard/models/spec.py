@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from longshard.dsa import AttentionSteps, KeyPattern
+from longshard.dsa import AttentionSteps, KeyPattern, Selector, SlidingWindow
 
+from .layers.parts import LayerParts
 from .sizes import Sizes
 
 
@@ -39,8 +40,7 @@ class ModulePaths:
     """The path of the MLP, or of the mixture of experts, inside a decoder layer."""
     branch_starts: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
     """The paths, inside a decoder layer, of the first module of each residual branch: usually the norms before
-    attention and the MLP. While only the indexers train, their inputs are detached, so that backward skips the
-    branches. Use `()` if the branches begin with attention and the MLP themselves."""
+    attention and the MLP. `LayerParts` calls them."""
 
     indexer: str = "indexer"
     """The path of the indexer inside the attention module. Its last part must be "indexer". A layer may lack it."""
@@ -106,15 +106,15 @@ class Layer(NamedTuple):
         attention: Its attention module.
         indexer: Its indexer, or `None` if the layer is dense or reuses an earlier layer's selection.
         moe: Its mixture of experts, or `None` if it has a dense MLP.
-        pattern: Its sliding window and compressed entries, or `None` if a query may attend to every earlier token of
-            its document.
+        pattern: Its sliding window, with or without compressed entries, or `None` if a query may attend to every
+            earlier token of its document.
     """
 
     module: nn.Module
     attention: nn.Module
     indexer: nn.Module | None
     moe: MoE | None
-    pattern: KeyPattern | None = None
+    pattern: KeyPattern | SlidingWindow | None = None
 
 
 @cache
@@ -174,11 +174,14 @@ class ModelSpec:
     """The suffixes of the names of the modules that get LoRA adapters by default."""
     check_config: Callable[[PreTrainedConfig], None] = lambda _config: None
     """Called with the model's config. It raises `UserError` for an option that this spec does not implement."""
-    unimplemented_window: Callable[[PreTrainedConfig], int | None] = lambda _config: None
-    """Reads from the config a sliding window that `attention` leaves out, or `None`. Longer documents are refused."""
-    key_pattern: Callable[[nn.Module], KeyPattern | None] = lambda _attention: None
-    """Returns the sliding window and the compressed entries of an attention module. With `None`, a query may attend to
-    every earlier token of its document."""
+    key_pattern: Callable[[nn.Module], KeyPattern | SlidingWindow | None] = lambda _attention: None
+    """Returns an attention module's sliding window, with or without compressed entries. With `None`, a query may attend
+    to every earlier token of its document."""
+    selector: Callable[[int], Selector] = Selector
+    """Called with top-k, and returns the `longshard.dsa.Selector` that chooses each query's keys."""
+    layer_parts: Mapping[str, type[LayerParts]] = field(default_factory=dict)
+    """Maps the name of the decoder layers' class to `LayerParts` or a subclass of it, which splits their `forward` at
+    attention. A layer of another class runs its own `forward`, and so cannot run in chunks."""
 
     paths: ModulePaths = field(default_factory=ModulePaths)
     """The names of the model's submodules."""
@@ -233,129 +236,59 @@ class ModelSpec:
     any, such layers are expected to be numbered after the last decoder layer."""
 
     def decoder(self, model: nn.Module) -> nn.Module:
-        """Find the decoder.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            The module that turns token ids into the last hidden states.
-        """
+        """Return the module of a causal LM that turns token ids into the last hidden states."""
         return model.get_submodule(self.paths.decoder)
 
     def embedding(self, model: nn.Module) -> nn.Embedding:
-        """Find the token embedding.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            The module at `paths.embedding`.
-        """
+        """Return the module at `paths.embedding`."""
         return cast(nn.Embedding, model.get_submodule(self.paths.embedding))
 
     def rotary(self, model: nn.Module) -> nn.Module:
-        """Find the decoder's rotary embedding.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            The module at `paths.rotary`.
-        """
+        """Return the module at `paths.rotary`."""
         return model.get_submodule(self.paths.rotary)
 
     def rotaries(self, model: nn.Module) -> list[nn.Module]:
-        """Find all rotary embeddings.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            The decoder's rotary embedding, and any others of its class inside the layers.
-        """
+        """Return the decoder's rotary embedding, and any others of its class inside the layers."""
         kind = type(self.rotary(model))
         return [module for module in model.modules() if type(module) is kind]
 
     def head(self, model: nn.Module) -> nn.Linear:
-        """Find the language-model head.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            The module at `paths.head`.
-        """
+        """Return the module at `paths.head`."""
         return cast(nn.Linear, model.get_submodule(self.paths.head))
 
     def layers(self, model: nn.Module) -> list[Layer]:
-        """Find the decoder layers and their submodules.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            One `Layer` for each decoder layer, in order.
-        """
+        """Return each decoder layer with its submodules, in order."""
         return [self._submodules(layer) for layer in model.get_submodule(self.paths.layers).children()]
 
     def moes(self, model: nn.Module) -> list[MoE]:
-        """Find the mixtures of experts.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            One `MoE` for each layer that has experts, in order.
-        """
+        """Return the mixture of experts of each layer that has one, in order."""
         return [layer.moe for layer in self.layers(model) if layer.moe is not None]
 
-    def stays_fp32(self, module_name: str) -> bool:
-        """Tell whether a module is never downcast.
+    def parts(self, layer: nn.Module) -> LayerParts | None:
+        """Return a decoder layer's parts, or `None` if it has none or other code has replaced its `forward`."""
+        kind, forward = type(layer), type(layer).forward
+        is_replaced = "forward" in vars(layer) or forward.__module__ != kind.__module__
+        parts = self.layer_parts.get(kind.__name__)
+        return None if parts is None or is_replaced else parts(layer, self.paths)
 
-        Args:
-            module_name: Its dotted name.
-
-        Returns:
-            Whether the name matches `fp32_modules`.
-        """
-        return module_name.endswith(self.fp32_modules)
+    def stays_fp32(self, name: str) -> bool:
+        """Tell whether the module of this dotted name matches `fp32_modules`."""
+        return name.endswith(self.fp32_modules)
 
     def fp32_parts(self, model: nn.Module) -> set[nn.Module]:
-        """Find the modules that are never downcast.
-
-        Args:
-            model: A causal LM of this type.
-
-        Returns:
-            The modules that match `fp32_modules`, except for a tied head, which has the embedding's dtype.
-        """
+        """Return the modules that match `fp32_modules`, except for a tied head, which has the embedding's dtype."""
         found = {module for name, module in model.named_modules() if self.stays_fp32(name)}
         head = self.head(model)
         return found - {head} if head.weight is self.embedding(model).weight else found
 
     def is_fp32_parameter(self, name: str) -> bool:
-        """Tell whether a parameter is never downcast.
-
-        Args:
-            name: Its dotted name.
-
-        Returns:
-            Whether it matches `fp32_parameters`, or its module matches `fp32_modules`.
-        """
+        """Tell whether the parameter of this dotted name matches `fp32_parameters`, or its module `fp32_modules`."""
         return name.endswith(self.fp32_parameters) or self.stays_fp32(name.rpartition(".")[0])
 
-    def expert_projections(self, parameter_name: str) -> tuple[str, ...] | None:
-        """Look up the projections that a fused parameter of the routed experts is stored as.
-
-        Args:
-            parameter_name: A parameter's dotted name.
-
-        Returns:
-            Its value in `expert_keys`, or `None` if it is not such a parameter.
-        """
-        module, _, name = parameter_name.rpartition(".")
-        return self.expert_keys.get(name) if module.endswith(f".{self.paths.experts}") else None
+    def expert_projections(self, name: str) -> tuple[str, ...] | None:
+        """Return the `expert_keys` of the parameter of this dotted name, or `None` if it is no routed experts'."""
+        module, _, own_name = name.rpartition(".")
+        return self.expert_keys.get(own_name) if module.endswith(f".{self.paths.experts}") else None
 
     def _submodules(self, layer: nn.Module) -> Layer:
         paths, moe = self.paths, None

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
@@ -24,7 +25,7 @@ def requested_kernels(config: PreTrainedConfig) -> dict[str, str | None]:
 
 
 def is_checkpointed(layer: nn.Module) -> bool:
-    """Whether a decoder layer's `forward` runs under a checkpoint when gradients are enabled."""
+    """Whether transformers would run a module's `forward` under a checkpoint, when gradients are enabled."""
     return bool(getattr(layer, "gradient_checkpointing", False)) and layer.training
 
 
@@ -38,10 +39,13 @@ def without_checkpoint(layer: nn.Module) -> Iterator[None]:
         vars(layer)["gradient_checkpointing"] = was
 
 
-def has_default_checkpoint(layer: nn.Module) -> bool:
-    """Whether a checkpointed layer uses torch's `checkpoint`, with no option but `use_reentrant`."""
+def custom_checkpoint(layer: nn.Module) -> Callable[..., Any] | None:
+    """Return a checkpointed layer's checkpoint function, unless it is torch's with no option but `use_reentrant`."""
+    if not (is_checkpointed(layer) and torch.is_grad_enabled()):
+        return None
     function = layer._gradient_checkpointing_func
-    return isinstance(function, partial) and function.func is checkpoint and set(function.keywords) <= {"use_reentrant"}
+    is_torchs = isinstance(function, partial) and function.func is checkpoint
+    return None if is_torchs and set(cast(Any, function).keywords) <= {"use_reentrant"} else cast(Any, function)
 
 
 def optional_hub_file(name: str, file: str) -> Path | None:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from longshard.train.parallel.head import vocabulary_slice_size
+from longshard.train.modules.head import vocabulary_slice_size
 
 from .attention import attention_of
 from .job import Job, LayerInfo

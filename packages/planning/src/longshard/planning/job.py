@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from longshard.dsa import KeyPattern
 from longshard.models import Sizes, is_indexer, spec_of
-from longshard.train.parallel.chunked import chunk_tokens
+from longshard.train.layers.policy import LayerTraits, Workload, layer_policy
 from longshard.train.parallel.units import expert_shard_dim
 from longshard.train.stages import Stage
 
@@ -107,7 +107,7 @@ class Weights:
                     claim(layer.module),
                     layer.indexer is not None,
                     bool(layer.moe and layer.moe.router in fp32),
-                    layer.pattern,
+                    layer.pattern if isinstance(layer.pattern, KeyPattern) else None,
                 )
                 for layer in spec.layers(model)
             ),
@@ -245,11 +245,22 @@ class Job:
         Returns:
             The tokens in one chunk, or `None` if the layer does not run in chunks.
         """
-        size = chunk_tokens(self.tokens, self.longest_document, on_cpu=self.on_cpu)
-        keeps_too_much = self.splits_experts(layer) and self.stage.trains_model and self.sizes.streams == 1
-        chunks_help = size < self.tokens and not keeps_too_much
-        even_one_chunk = self.offloads_activations or (self.sizes.mixes_streams and not self.stage.trains_model)
-        return size if self.checkpointed and (even_one_chunk or chunks_help) else None
+        work = Workload(
+            stage=self.stage,
+            tokens=self.tokens,
+            longest_document=self.longest_document,
+            on_cpu=self.on_cpu,
+            offloads=self.offloads_activations,
+        )
+        traits = LayerTraits(
+            checkpointed=self.checkpointed,
+            has_parts=True,
+            has_indexer=layer.owns_indexer,
+            has_entries=layer.pattern is not None,
+            splits_experts=self.splits_experts(layer),
+            streams=self.sizes.streams,
+        )
+        return layer_policy(work, traits).chunk_tokens
 
     def units(self, weights: tuple[ParameterInfo, ...]) -> tuple[Unit, ...]:
         """Group a module's parameters into FSDP units.

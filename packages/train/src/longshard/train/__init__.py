@@ -5,8 +5,9 @@ from longshard.dtensor import UserError
 from .batches.sharding import shard_batch, shard_microbatches, unshard
 from .checkpoints.manager import Checkpoints
 from .clipping import GradientNorms, clip_gradients
+from .layers.attention_kinds import Attention
+from .options import ParallelOptions
 from .orthogonalizing import orthogonalize_indexer_gradients
-from .parallel.attention_kinds import Attention
 from .parallel.causal_lm import ParallelOutput
 from .parallel.parallelize import parallelize, set_stage
 from .parallel.recall import Recall, indexer_recall
@@ -20,6 +21,7 @@ __all__ = [
     "Attention",
     "Checkpoints",
     "GradientNorms",
+    "ParallelOptions",
     "ParallelOutput",
     "ParallelState",
     "Recall",

@@ -13,7 +13,7 @@ from longshard.data.retrieval import Probe
 from longshard.dtensor import mesh_device
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import Sizes, read_config, spec_of
-from longshard.models.lengths import check_length, longest_document
+from longshard.models.configs.lengths import check_length, longest_document
 from longshard.models.sizes import set_topk
 from longshard.train import Attention, load_pretrained
 from longshard.train.parallel.recall import RecallSums, recall_sums
@@ -59,7 +59,7 @@ def prepare(options: EvalOptions, _ranks: int | None) -> Inputs:
     model = read_model(options.model, options.tokenizer, options.chat_template, seq_len, options.ep, stages)
     corpus, notes = read_corpus("--data", found, options, model, needs_labels=not options.retrieval)
     if options.retrieval:
-        check_length(config, seq_len, seq_len)
+        check_length(config, seq_len)
     documents = (
         read_probes(options, corpus, model, seq_len) if options.retrieval else WholeSequences(corpus, seq_len, 0)
     )

@@ -10,8 +10,8 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from longshard.dtensor import UserError
 from longshard.models.exporting import BASE_CONFIG, tokenizer_digest
-from longshard.models.hub import find_snapshot
-from longshard.models.weight_files import WeightFiles
+from longshard.models.files.hub import find_snapshot
+from longshard.models.files.weight_files import WeightFiles
 from longshard.train.checkpoints.reader import CheckpointReader, DamagedCheckpointError
 from longshard.train.checkpoints.stored_model import StoredModel
 from longshard.train.weights.adapters import write_adapter

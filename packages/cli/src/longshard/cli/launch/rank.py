@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from ..errors import describe
-from ..options import RankOptions
+from ..rank_options import RankOptions
 
 if TYPE_CHECKING:
     from torch.distributed import Store  # type: ignore[attr-defined]

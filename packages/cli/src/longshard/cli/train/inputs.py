@@ -21,7 +21,7 @@ from longshard.data import (
 )
 from longshard.dtensor import UserError
 from longshard.models import spec_of
-from longshard.models.yarn import yarn_of
+from longshard.models.configs.yarn import yarn_of
 
 from ..inputs import ModelInputs, read_corpus, read_model
 from ..lora import check_lora, lora_config

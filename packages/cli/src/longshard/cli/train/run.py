@@ -18,7 +18,7 @@ from longshard.kernels import backend_choices
 from longshard.models.folders import check_shared
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state, set_stage
 from longshard.train.checkpoints.state import check_finite
-from longshard.train.parallel.lora import adapted_layers
+from longshard.train.lora.adding import adapted_layers
 
 from ..launch.rank import Launcher
 from ..notices import saying_what_compiles

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from longshard.models.indexer import has_added_indexers
+from longshard.models.attention.indexer import has_added_indexers
 from longshard.train.schedule import Growth, Phase, Shape
 from longshard.train.stages import Stage
 

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from longshard.data import SequenceStream
 from longshard.data.retrieval import WithLookups
 from longshard.dtensor import UserError, get_device_handle, mesh_device
-from longshard.models.lengths import longest_document
-from longshard.models.weight_files import WeightFiles
+from longshard.models.configs.lengths import longest_document
+from longshard.models.files.weight_files import WeightFiles
 from longshard.train import (
     Checkpoints,
     clip_gradients,
@@ -168,12 +168,12 @@ def _build_model(
 ) -> PreTrainedModel:
     """Build the parallelized model. The preset gets random weights, and any other's are allocated but not read."""
     settings = parallel_options(options, mesh)
-    settings["stage"] = choose_stage(None, inputs.config, options.model)  # until the run sets its own
-    settings["indexer_loss_weight"] = options.indexer_loss_weight
-    settings["lora"] = with_token_rows(settings["lora"], inputs.config, lora_tokens)
+    settings.stage = choose_stage(None, inputs.config, options.model)  # until the run sets its own
+    settings.indexer_loss_weight = options.indexer_loss_weight
+    settings.lora = with_token_rows(settings.lora, inputs.config, lora_tokens)
     if inputs.weights is None:
         preset: PreTrainedModel = AutoModelForCausalLM.from_config(inputs.config)
-        return parallelize(preset, mesh, **settings)
+        return parallelize(preset, mesh, **settings.keywords())
     # Weights under an adapter need no fp32 master, and are in no checkpoint.
     dtype = compute_dtype(settings) if options.lora_rank else torch.float32
     model = allocate(inputs.config, mesh, dtype, settings)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from longshard.models import ModelSpec, is_indexer, spec_of
 from longshard.models.reference import Choices, Outcome, ReferenceChoices, is_valid_selection, reference_step
-from longshard.train.parallel.lora import add_lora
-from longshard.train.parallel.units import BF16
-from longshard.train.weights.loading import ParallelOptions
+from longshard.train import ParallelOptions
+from longshard.train.lora.adding import add_lora
+from longshard.train.options import BF16
 
 from .case import Case
 
@@ -46,9 +46,9 @@ def compare(
     # The longest document goes first, while no gradients take up memory yet.
     order = sorted(range(len(documents)), key=lambda number: -len(documents[number]["input_ids"]))
     documents, choices = [documents[number] for number in order], [choices[number] for number in order]
-    model, stage, bf16 = case.model(), options["stage"], options["mp_policy"] == BF16
+    model, stage, bf16 = case.model(), options.stage, options.mp_policy == BF16
     spec = spec_of(case.config)
-    if lora := options.get("lora"):
+    if lora := options.lora:
         add_lora(model, lora)
         case.fill_adapters(model)
     model.set_experts_implementation("eager")

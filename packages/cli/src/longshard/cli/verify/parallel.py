@@ -10,27 +10,26 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.collectives.agreement import gather_on_first
-from longshard.dsa import visible_keys
+from longshard.dsa import Selection
 from longshard.models import spec_of
 from longshard.models.reference import Choices, Document, Outcome
-from longshard.train import load_pretrained, parallel_state, parallelize, shard_batch, unshard
+from longshard.train import ParallelOptions, load_pretrained, parallel_state, parallelize, shard_batch, unshard
 from longshard.train.meshes import gathered
-from longshard.train.weights.loading import ParallelOptions
 
 from .case import Case
 
 
 def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tuple[Outcome, list[Choices]] | None:
     """Run the step on every rank. The first gets the whole gradients and every data rank's choices, the rest `None`."""
-    folder = case.folder
-    model = load_pretrained(folder, mesh, **options) if folder else parallelize(case.model(), mesh, **options)
+    folder, keywords = case.folder, options.keywords()
+    model = load_pretrained(folder, mesh, **keywords) if folder else parallelize(case.model(), mesh, **keywords)
     case.fill_adapters(model)
     data_rank, cp_rank = divmod(dist.get_rank(), mesh["cp"].size())
     documents = case.documents(data_rank)
     bounds = [0, *accumulate(len(document["input_ids"]) for document in documents)]
     micro = shard_batch(_packed(documents, bounds), mesh)
 
-    selections, experts = dict[int, Tensor](), defaultdict[nn.Module, list[Tensor]](list)
+    selections, experts = dict[int, Selection](), defaultdict[nn.Module, list[Tensor]](list)
     spec = spec_of(case.config)
     layers = spec.layers(model)
     routers = {number: layer.moe.router for number, layer in enumerate(layers) if layer.moe is not None}
@@ -38,10 +37,7 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
         router.register_forward_hook(lambda module, _inputs, outputs: experts[module].append(outputs[2]))
     out = model(**micro, on_selection=selections.setdefault)
     # These are gathered before backward, in which a checkpointed layer reports its keys and its experts again.
-    all_keys = {}
-    for number, indices in selections.items():
-        positions = visible_keys(micro["shard"].layout, layers[number].pattern).to_positions(indices)
-        all_keys[number] = unshard(positions[:, :, 0], micro)[0].cpu()
+    all_keys = {n: unshard(selection.positions()[:, :, 0], micro)[0].cpu() for n, selection in selections.items()}
     all_experts = {n: unshard(torch.cat(experts[router])[None], micro)[0].cpu() for n, router in routers.items()}
     out.loss.backward()
 

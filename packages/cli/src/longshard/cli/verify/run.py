@@ -16,7 +16,7 @@ from longshard.data import byte_tokenizer
 from longshard.dtensor import mesh_device
 from longshard.kernels import backend_choices
 from longshard.models import ModulePaths, spec_of
-from longshard.models.preset import preset_config
+from longshard.models.configs.preset import preset_config
 from longshard.train.stages import Stage
 
 from ..inputs import choose_stage
@@ -49,7 +49,7 @@ def work(options: VerifyOptions, prepared: tuple[Case, Stage], launcher: Launche
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     (case, stage), mesh = prepared, join_mesh(options, launcher)
     settings, device = parallel_options(options, mesh), mesh_device(mesh)
-    settings["stage"] = stage
+    settings.stage = stage
     console = Console(quiet=dist.get_rank() != 0, markup=False, highlight=False)
     console.print(_describe(options, case, stage, mesh, bf16=compute_dtype(settings) == torch.bfloat16), soft_wrap=True)
     result = parallel_step(case, mesh, settings)
@@ -75,7 +75,7 @@ def _describe(options: VerifyOptions, case: Case, stage: Stage, mesh: DeviceMesh
     size = f"{sizes.layers} layers, {sizes.experts or 'no'} experts and {sizes.vocabulary:,} token ids"
     shape = [*zip(mesh.mesh_dim_names or (), mesh.shape, strict=True), ("ep", options.ep)]
     dims = ", ".join(f"{name}={size}" for name, size in shape if size > 1)
-    flags = ("offload", "activation_checkpointing", "offload_activations", "refetch_keys", "lora_rank")
+    flags = ("offload", "activation_checkpointing", "offload_activations", "refetch_keys", "compile", "lora_rank")
     extras = "".join(f", --{flag.replace('_', '-')}" for flag in flags if getattr(options, flag))
     return (
         f"{config.model_type} {'cut to' if case.is_cut else 'with'} {size}; "

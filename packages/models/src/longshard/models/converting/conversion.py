@@ -14,13 +14,13 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from .. import indexer_files
-from ..configs import build_on_meta, parse_config
+from ..configs.reading import build_on_meta, parse_config
+from ..files import indexer_files
+from ..files.stored_tensors import check_weights
+from ..files.weight_files import WeightFiles
 from ..folders import atomic_folder
 from ..registry import check_modules, spec_of
 from ..spec import is_indexer
-from ..stored_tensors import check_weights
-from ..weight_files import WeightFiles
 from ..weight_writer import DTYPES, Item, write_weights
 from . import folders, latent
 from .initialization import grouped_indexer, latent_indexer

@@ -7,8 +7,8 @@ from huggingface_hub import snapshot_download
 
 from longshard.dtensor import UserError
 
+from ..files.weight_files import INDEX, SINGLE, WeightFiles
 from ..folders import is_unused
-from ..weight_files import INDEX, SINGLE, WeightFiles
 
 _WEIGHTS = (
     "*.safetensors",

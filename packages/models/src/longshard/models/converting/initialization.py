@@ -14,9 +14,9 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from ..indexer import frequencies
+from ..attention.indexer import frequencies
+from ..files.weight_files import WeightFiles
 from ..registry import spec_of
-from ..weight_files import WeightFiles
 
 _QUERY_STD, _KEY_STD = 0.02, 0.01
 _HEAD_WEIGHT = 2.0

@@ -13,8 +13,8 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from ..servers import ROUTING, stated_for_servers, stores_head_twice
-from ..weight_files import WeightFiles, row_chunks
+from ..configs.servers import ROUTING, stated_for_servers, stores_head_twice
+from ..files.weight_files import WeightFiles, row_chunks
 from ..weight_writer import DTYPES, Item, file_names, into_files, write_index, write_weights
 
 _DEEPSEEK, _GLM = ("deepseek_v32", "DeepseekV32ForCausalLM"), ("glm_moe_dsa", "GlmMoeDsaForCausalLM")

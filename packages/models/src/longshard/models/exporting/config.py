@@ -9,10 +9,10 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from .. import quantization
-from ..indexer import has_added_indexers
-from ..indexer_files import move_settings, read_settings
+from ..attention.indexer import has_added_indexers
+from ..configs.servers import stated_for_servers
+from ..files.indexer_files import move_settings, read_settings
 from ..registry import spec_of
-from ..servers import stated_for_servers
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
 

@@ -12,9 +12,9 @@ import yaml
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig
 
-from ..indexer import has_added_indexers
+from ..attention.indexer import has_added_indexers
+from ..configs.yarn import yarn_of
 from ..registry import spec_of
-from ..yarn import yarn_of
 from .config import BASE_CONFIG
 from .sources import hub_name
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from ..indexer import add_indexers
-from ..inference import load_indexers
+from ..attention.indexer import add_indexers
+from ..files.weight_files import WeightFiles
+from ..generation.inference import load_indexers
 from ..registry import spec_of
-from ..weight_files import WeightFiles
 
 _EXPERTS, _VOCABULARY = 8, 1024
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from ..indexer import Indexer
+from ..attention.indexer import Indexer
 from ..registry import spec_of
 from .outcome import Choices, ReferenceChoices, is_valid_selection
 
@@ -103,8 +103,8 @@ class IndexerRecorder:
         """Turn an added indexer's selection into attention's mask, in a pre-hook. transformers would not call it."""
         hidden = kwargs["hidden_states"].detach()
         scores = checkpoint(_index_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
-        future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-        indices = self._choose(layer, scores.masked_fill(future, -torch.inf), attention.config.index_topk)
+        unseen = kwargs["attention_mask"][0, 0] != 0  # the future, and what lies before a sliding window
+        indices = self._choose(layer, scores.masked_fill(unseen, -torch.inf), attention.config.index_topk)
         mask = hidden.new_full((len(scores), len(scores) + 1), -torch.inf).scatter(1, indices + 1, 0)[:, 1:]
         return args, kwargs | {"attention_mask": mask[None, None]}
 

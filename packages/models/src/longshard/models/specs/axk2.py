@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from ..latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
-from ..rope import rotate_halves
+from ..attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
+from ..attention.rope import rotate_halves
+from ..layers.parts import LayerParts
 
 
 class _Attention(LatentAttention):
@@ -29,5 +30,6 @@ SPEC = replace(
     lora_targets=("q_a_proj", "q_gate_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk", "weights_proj"),
     caches_latents=True,
     rms_norm_class="AXK2RMSNorm",
+    layer_parts={"AXK2DecoderLayer": LayerParts},
     stored_name=_stored_name,
 )

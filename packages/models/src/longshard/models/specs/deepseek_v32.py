@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
-from ..latent import latent_spec
-from ..rope import rotate_halves
+from ..attention.latent import latent_spec
+from ..attention.rope import rotate_halves
+from ..layers.parts import LayerParts
 
 SPEC = replace(
-    latent_spec("deepseek_v32", rotate_indexer=rotate_halves), caches_latents=True, rms_norm_class="DeepseekV32RMSNorm"
+    latent_spec("deepseek_v32", rotate_indexer=rotate_halves),
+    caches_latents=True,
+    rms_norm_class="DeepseekV32RMSNorm",
+    layer_parts={"DeepseekV32DecoderLayer": LayerParts},
 )

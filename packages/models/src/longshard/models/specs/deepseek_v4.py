@@ -7,9 +7,10 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from ..compressed import CompressedAttention, key_pattern
-from ..hyper_connections import hyper_connection, hyper_head
-from ..rms_norm import rms_norm
+from ..attention.compressed import CompressedAttention, key_pattern
+from ..layers.hyper_connections import hyper_connection, hyper_head
+from ..layers.parts import MixedStreamParts
+from ..layers.rms_norm import rms_norm
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec, ModulePaths
 
@@ -101,6 +102,7 @@ SPEC = ModelSpec(
     ),
     check_config=_check_config,
     paths=ModulePaths(indexer="compressor.indexer", branch_starts=("attn_hc", "ffn_hc")),
+    layer_parts={"DeepseekV4DecoderLayer": MixedStreamParts},
     unused_mask=dict,
     routing_bias="e_score_correction_bias",
     routing_table="tid2eid",

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from ..latent import latent_spec
-from ..rope import rotate_pairs
+from ..attention.latent import latent_spec
+from ..attention.rope import rotate_pairs
+from ..layers.parts import LayerParts
 
 SPEC = replace(
     latent_spec("glm_moe_dsa", rotate_indexer=rotate_pairs),
     shared_topk_argument="prev_topk_indices",
     caches_latents=True,
     rms_norm_class="GlmMoeDsaRMSNorm",
+    layer_parts={"GlmMoeDsaDecoderLayer": LayerParts},
 )

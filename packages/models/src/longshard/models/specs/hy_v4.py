@@ -9,9 +9,10 @@ from transformers import PreTrainedConfig
 from longshard.dsa import LatentQueries
 from longshard.dtensor import UserError
 
-from ..hyper_connections import hyper_head, independent_hyper_connection
-from ..latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
-from ..rope import Angles, rotate_pairs
+from ..attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
+from ..attention.rope import Angles, rotate_pairs
+from ..layers.hyper_connections import hyper_head, independent_hyper_connection
+from ..layers.parts import IndependentStreamParts
 from ..sizes import Sizes
 from ..spec import ModulePaths
 
@@ -67,6 +68,7 @@ SPEC = replace(
     lora_targets=(*_LATENT.lora_targets, "self_attn.gate_proj"),
     check_config=_check_config,
     paths=ModulePaths(branch_starts=("attn_hc", "ffn_hc")),
+    layer_parts={"HYV4DecoderLayer": IndependentStreamParts},
     shared_topk_argument="prev_topk_indices",
     caches_latents=True,
     fp32_modules=(*_LATENT.fp32_modules, "indexer.k_norm", "attn_hc", "ffn_hc", "hc_head", "lm_head"),

@@ -2,6 +2,11 @@
 
 from dataclasses import replace
 
-from ..grouped import GroupedAttention, grouped_sizes, grouped_spec
+from ..attention.grouped import GroupedAttention, grouped_sizes, grouped_spec
+from ..layers.parts import LayerParts
 
-SPEC = replace(grouped_spec("llama", GroupedAttention, grouped_sizes), rms_norm_class="LlamaRMSNorm")
+SPEC = replace(
+    grouped_spec("llama", GroupedAttention, grouped_sizes),
+    rms_norm_class="LlamaRMSNorm",
+    layer_parts={"LlamaDecoderLayer": LayerParts},
+)

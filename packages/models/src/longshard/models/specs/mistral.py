@@ -1,7 +1,12 @@
-"""Mistral: Llama's layers. With a sliding window, documents must fit into it."""
+"""Mistral: Llama's layers, in some models with a sliding window."""
 
 from dataclasses import replace
 
-from ..grouped import GroupedAttention, grouped_sizes, grouped_spec
+from ..attention.grouped import GroupedAttention, grouped_sizes, grouped_spec
+from ..layers.parts import LayerParts
 
-SPEC = replace(grouped_spec("mistral", GroupedAttention, grouped_sizes), rms_norm_class="MistralRMSNorm")
+SPEC = replace(
+    grouped_spec("mistral", GroupedAttention, grouped_sizes),
+    rms_norm_class="MistralRMSNorm",
+    layer_parts={"MistralDecoderLayer": LayerParts},
+)

@@ -2,6 +2,11 @@
 
 from dataclasses import replace
 
-from ..grouped import GroupedAttention, grouped_sizes, grouped_spec
+from ..attention.grouped import GroupedAttention, grouped_sizes, grouped_spec
+from ..layers.parts import LayerParts
 
-SPEC = replace(grouped_spec("qwen2", GroupedAttention, grouped_sizes), rms_norm_class="Qwen2RMSNorm")
+SPEC = replace(
+    grouped_spec("qwen2", GroupedAttention, grouped_sizes),
+    rms_norm_class="Qwen2RMSNorm",
+    layer_parts={"Qwen2DecoderLayer": LayerParts},
+)

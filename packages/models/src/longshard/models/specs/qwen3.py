@@ -2,6 +2,11 @@
 
 from dataclasses import replace
 
-from ..grouped import NormedGroupedAttention, grouped_spec, normed_grouped_sizes
+from ..attention.grouped import NormedGroupedAttention, grouped_spec, normed_grouped_sizes
+from ..layers.parts import LayerParts
 
-SPEC = replace(grouped_spec("qwen3", NormedGroupedAttention, normed_grouped_sizes), rms_norm_class="Qwen3RMSNorm")
+SPEC = replace(
+    grouped_spec("qwen3", NormedGroupedAttention, normed_grouped_sizes),
+    rms_norm_class="Qwen3RMSNorm",
+    layer_parts={"Qwen3DecoderLayer": LayerParts},
+)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from ..grouped import NormedGroupedAttention, grouped_spec, normed_grouped_sizes
+from ..attention.grouped import NormedGroupedAttention, grouped_spec, normed_grouped_sizes
+from ..layers.parts import LayerParts
 from ..sizes import Sizes
 
 
@@ -17,4 +18,8 @@ def _sizes(config: PreTrainedConfig) -> Sizes:
     )
 
 
-SPEC = replace(grouped_spec("qwen3_moe", NormedGroupedAttention, _sizes), rms_norm_class="Qwen3MoeRMSNorm")
+SPEC = replace(
+    grouped_spec("qwen3_moe", NormedGroupedAttention, _sizes),
+    rms_norm_class="Qwen3MoeRMSNorm",
+    layer_parts={"Qwen3MoeDecoderLayer": LayerParts},
+)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longshard.collectives import agree
-from longshard.models.weight_files import row_chunks
+from longshard.models.files.weight_files import row_chunks
 
-from ..parallel.lora import trains_under_lora
+from ..lora.adding import trains_under_lora
 from ..weights.pieces import pieces_of
 from ..weights.values import WeightValues
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
-from ..parallel.lora import adapter_of
+from ..lora.adding import adapter_of
 from ..parallel.parallelize import set_stage
 from ..parallel.state import parallel_state
 from ..weights.values import WeightValues

@@ -13,7 +13,7 @@ from longshard.dtensor import UserError, get_device_handle
 from longshard.fully_shard import local_part
 from longshard.fully_shard.shard_files import StoredShards
 
-from ..parallel.lora import adapter_of, trained_base_weights, trains_under_lora
+from ..lora.adding import adapter_of, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state
 
 MODEL = "model/"

@@ -11,11 +11,11 @@ from typing_extensions import override
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta
+from longshard.models.files.stored_tensors import StoredTensor, stored_tensors
+from longshard.models.files.weight_files import WeightFiles
 from longshard.models.spec import is_adapter
-from longshard.models.stored_tensors import StoredTensor, stored_tensors
-from longshard.models.weight_files import WeightFiles
 
-from ..parallel.lora import add_lora, upcast_trained
+from ..lora.adding import add_lora, upcast_trained
 from ..weights.pieces import Piece
 from ..weights.values import WeightValues
 from .fingerprints import base_fingerprints

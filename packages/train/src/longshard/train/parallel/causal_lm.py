@@ -12,19 +12,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.utils.generic import ModelOutput
 
-from longshard.dsa import Observer
 from longshard.dtensor import UserError
 from longshard.kernels import fast_cpu_products
-from longshard.models.lengths import check_length
+from longshard.models.configs.lengths import check_length
 from longshard.models.registry import check_loss_function
 
 from ..batches.documents import IGNORED_LABEL
 from ..batches.sharding import BatchShard
-from .attention_kinds import Attention
-from .chunked import agreed_chunk_tokens
+from ..layers.attention_kinds import Attention
+from ..layers.forward import LayerForward
+from ..layers.forward_pass import ForwardPass, SelectionCallback, SelectionObserver
+from ..modules.logit_statistics import STATISTICS
 from .foreign_trainers import TRAINERS
-from .forward_pass import ForwardPass, SelectionCallback
-from .logit_statistics import STATISTICS
 from .routing import LoadCounter
 from .state import ParallelState, parallel_state
 from .units import optimizer_has_masters
@@ -77,10 +76,7 @@ class ParallelForward:
         self._model = model
         self._state = state
         self._load = LoadCounter(state.spec.moes(model), state.sizes.experts)
-
-    def detach_if_frozen(self, _module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        """Detach the input of attention or the MLP while only the indexers train, so that backward skips them."""
-        return args if self._state.stage.trains_model else (args[0].detach(),)
+        self._layers = [LayerForward(*each, state.spec) for each in enumerate(state.spec.layers(model))]
 
     def detach_embedding(self, _module: nn.Module, _args: object, output: Tensor) -> Tensor:
         """Detach a frozen embedding's output. Checkpointing makes it require a gradient, so FSDP would gather it."""
@@ -103,13 +99,13 @@ class ParallelForward:
                 f"The batch holds token id {shard.totals.largest_id}, but the model has only {vocabulary}. "
                 "Use the model's own tokenizer."
             )
-        if shard.totals.has_gaps and self._state.sizes.window:
+        if shard.totals.has_gaps and any(each.layer.pattern for each in self._layers):
             raise UserError(
                 "attention_mask hides a token in the middle of a document. transformers counts it in this model's "
                 "windows, and longshard drops it. Take such tokens out of the batch, and pad only around documents."
             )
-        config, totals = cast(PreTrainedConfig, self._model.config), shard.totals
-        check_length(config, shard.longest_document, totals.largest_position + 1, has_gaps=totals.has_gaps)
+        config = cast(PreTrainedConfig, self._model.config)
+        check_length(config, shard.totals.largest_position + 1)
         self._state.sizes = self._state.sizes.with_indexers(config)  # the user may have changed top-k
         given = [name for name, value in kwargs.items() if value is not None and value is not False]
         if refused := [name for name in given if name not in _ARGUMENTS]:
@@ -147,15 +143,15 @@ class ParallelForward:
         output_statistics: bool = False,
         temperature: float = 1.0,
         attention: Attention | str | None = None,
-        observer: Observer | None = None,
+        observer: SelectionObserver | None = None,
         on_selection: SelectionCallback | None = None,
         **_turned_off: object,
     ) -> ParallelOutput:
         """Run the model on this rank's tokens. `check_call` has already checked the arguments."""
         state, spec = self._state, self._state.spec
         attention = Attention(attention) if attention else None
-        chunk_tokens = agreed_chunk_tokens(self._model, state, shard, evaluates=attention is not None)
-        forward_pass = ForwardPass(shard, state, observer, on_selection, chunk_tokens, attention)
+        layers = [(each.layer, each.parts is not None) for each in self._layers]
+        forward_pass = ForwardPass(shard, state, layers, attention, observer, on_selection)
         decoder, head = spec.decoder(self._model), spec.head(self._model)
         with self._load.counting(shard.real) as counts, fast_cpu_products(self._state.mesh.device_type):
             decoded = decoder(

@@ -26,7 +26,7 @@ from longshard.models.expert_widths import forward_for_any_width
 from longshard.models.local_experts import LocalExperts
 from longshard.models.transformers_private import is_checkpointed
 
-from .upcast_matmuls import with_fast_matmuls
+from ..modules.upcast_matmuls import with_fast_matmuls
 
 _TOP_K = (torch.topk, Tensor.topk)
 
@@ -40,8 +40,7 @@ def replace_experts(model: nn.Module, spec: ModelSpec, device_type: str, mesh: D
         forward = with_fast_matmuls(forward_for_any_width(moe.experts), device_type)
         if mesh is not None and routings is not None:
             experts = LocalExperts(moe, mesh.get_local_rank(), mesh.size(), forward)
-            consumers = _OutputConsumers(layer.module, moe, spec.decoder(model), spec)
-            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, consumers)
+            moe.block.forward = ParallelMoE(moe, experts, mesh.get_group(), routings, layer.module)
             forward = _run_dispatch
         vars(moe.experts)["forward"] = forward
 
@@ -49,30 +48,6 @@ def replace_experts(model: nn.Module, spec: ModelSpec, device_type: str, mesh: D
 def _run_dispatch(link: Tensor, work: Callable[[Tensor], Tensor]) -> Tensor:
     """Replace the split experts' `forward`. All chunks run in this one call, so FSDP gathers and reduces once."""
     return work(link)
-
-
-class _OutputConsumers:
-    """Knows which code may read the experts' output before the enclosing checkpoint ends."""
-
-    def __init__(self, layer: nn.Module, moe: MoE, decoder: nn.Module, spec: ModelSpec) -> None:
-        self._layer, self._moe, self._decoder, self._paths = layer, moe, decoder, spec.paths
-        self._is_from_transformers = type(layer).__module__.startswith("transformers.")  # before FSDP changes its class
-
-    def include_a_hook(self) -> bool:
-        """Whether a user's hook on this rank reads it. The layer's own hooks are outside transformers' checkpoint."""
-        modules = [self._moe.experts, self._moe.block, *([] if is_checkpointed(self._decoder) else [self._layer])]
-        return any(is_user_hook(hook) for module in modules for hook in output_hooks(module))
-
-    def only_add(self) -> bool:
-        """Whether the layer checkpoints itself, and is known to only add the output to its residual."""
-        layer, paths = self._layer, self._paths
-        parts = dict(layer.named_children()) | dict(layer.named_parameters(recurse=False))
-        return (
-            self._is_from_transformers
-            and is_checkpointed(layer)
-            and parts.keys() <= {paths.attention, paths.mlp, *paths.branch_starts}
-            and parts[paths.mlp] is self._moe.block
-        )
 
 
 class _RoutingCache:
@@ -111,10 +86,10 @@ class ParallelMoE:
         experts: LocalExperts,
         group: dist.ProcessGroup,
         routings: _RoutingCache,
-        consumers: _OutputConsumers,
+        layer: nn.Module,
     ) -> None:
         self._moe, self._experts, self._group, self._routings = moe, experts, group, routings
-        self._consumers = consumers
+        self._layer = layer
 
     # If compiled, forward and recomputation would be different graphs, which save different tensors.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -127,7 +102,9 @@ class ParallelMoE:
 
         # Hooks change what is sent in backward. Often only one rank has them, so all ranks act as if they did.
         has_pack_hook = saved_tensors_pack_hook() is not None  # as in a non-reentrant checkpoint
-        flags = (has_pack_hook, self._consumers.include_a_hook())
+        # The layer's own hooks are outside its checkpoint.
+        readers = [self._moe.experts, self._moe.block, *([] if is_checkpointed(self._layer) else [self._layer])]
+        flags = (has_pack_hook, any(is_user_hook(hook) for module in readers for hook in output_hooks(module)))
         tokens = hidden_states.flatten(0, -2)
         with hidden_from_selective_checkpoint():
             routing = kept or Routing(chosen, self._experts.count, tokens.shape[1], self._group, flags)
@@ -135,15 +112,9 @@ class ParallelMoE:
                 in_forward[self] = routing
             dispatch = Dispatch(routing, self._experts)
             link = dispatch.connect(tokens, weights, send=not recomputing)
-            # A reentrant checkpoint recomputes its layer to the end, although only the next layer reads the result.
-            reentrant = recomputing and not has_pack_hook and torch.is_grad_enabled()
-            backward_only = reentrant and self._consumers.only_add() and not any(routing.counts.any_flags)
 
         def work(link: Tensor) -> Tensor:
             output = dispatch.attach(link)
-            if backward_only:
-                output.detach().fill_(torch.nan)  # so that an unexpected read shows
-                return output
             any_pack_hook, any_hook = routing.counts.any_flags
             dispatch.compute(output, keep=kept is not None or not any_pack_hook)
             if any_hook and output.requires_grad:
@@ -153,10 +124,7 @@ class ParallelMoE:
 
         shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
         with hidden_from_selective_checkpoint():
-            if backward_only and not any(tensor.requires_grad for tensor in (link, *self._experts.parameters())):
-                routed = work(link)  # FSDP would gather the experts, and hold them until backward ends
-            else:
-                routed = self._moe.experts(link, work)
+            routed = self._moe.experts(link, work)
         output: Tensor = routed.view_as(hidden_states)
         return output if shared is None else output + shared
 

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from longshard.dsa import Queries, SoftmaxStats, visible_keys
+from longshard.dsa import Queries, Selection, SoftmaxStats
 from longshard.dtensor import to_device
 
 from ..batches.sharding import MicroBatch
-from .attention_kinds import outside_window
+from ..layers.attention_kinds import outside_window
 from .state import parallel_state
 
 
@@ -75,14 +75,13 @@ def indexer_recall(model: nn.Module, micro: MicroBatch) -> Recall | None:
 def recall_sums(model: nn.Module, micro: MicroBatch) -> RecallSums:
     """Compute the sums of `indexer_recall`, over all ranks."""
     state = parallel_state(model)
-    if not (patterns := [layer.pattern for layer in state.spec.layers(model) if layer.indexer is not None]):
+    if all(layer.indexer is None for layer in state.spec.layers(model)):
         return RecallSums()
-    ranges, device = visible_keys(micro["shard"].layout, patterns[0]).key_ranges[:, :2], micro["input_ids"].device
-    visible = to_device(ranges.diff()[:, 0], device)
-    sums = torch.zeros(len(RecallSums._fields), device=device)
+    sums = torch.zeros(len(RecallSums._fields), device=micro["input_ids"].device)
 
-    def observe(queries: Queries, keys: Sequence[Tensor], indices: Tensor) -> None:
-        topk = indices.shape[-1]
+    def observe(queries: Queries, keys: Sequence[Tensor], selection: Selection) -> None:
+        indices, ranges = selection.indices, selection.visible.key_ranges[:, :2]
+        topk, visible = indices.shape[-1], to_device(ranges.diff()[:, 0], indices.device)
         recent = torch.stack([torch.maximum(ranges[:, 0], ranges[:, 1] - topk), ranges[:, 1]], 1)
         dense, distant = queries.softmax_stats(keys, None, ranges), outside_window(ranges, topk)
 

@@ -9,18 +9,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import UserError
-from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy
 from longshard.models import ModelSpec, Sizes
 
+from ..options import ParallelOptions, default_precision
 from ..stages import Stage
 from .freezing import Freezer
 
 ATTRIBUTE = "longshard_state"
 
 
-@dataclass(eq=False)
-class ParallelState:
-    """The settings of a parallelized model. Treat them as read-only, and change the stage with `set_stage`.
+@dataclass(eq=False, kw_only=True)
+class ParallelState(ParallelOptions):
+    """A parallelized model's options and state. Treat them as read-only, and change the stage with `set_stage`.
 
     Attributes:
         mesh: The mesh that the model is spread over.
@@ -29,14 +29,8 @@ class ParallelState:
         sizes: The model's sizes, as its spec reads them from the config.
         dtype: The dtype that the weights came in. Those that may train are held in at least fp32.
         stage: The present stage.
-        indexer_loss_weight: As given to `parallelize`.
-        refetch_keys: As given to `parallelize`.
         freezer: Keeps track of which parameters may train.
         first_stage: The stage that `parallelize` was given.
-        offload_activations: As given to `parallelize`.
-        mp_policy: As given to `parallelize`.
-        offload_policy: As given to `parallelize`.
-        ep: As given to `parallelize`.
         stage_was_set: Whether `set_stage` has been called.
         routing_bias_moved: Whether the routing bias differs from the one that the model was loaded with.
         replaced: Whether a trainer has moved the weights to a new model that has an adapter.
@@ -49,18 +43,17 @@ class ParallelState:
     sizes: Sizes
     dtype: torch.dtype
     stage: Stage
-    indexer_loss_weight: float
-    refetch_keys: bool
     freezer: Freezer
     first_stage: Stage
-    offload_activations: bool = False
-    mp_policy: MixedPrecisionPolicy | None = None
-    offload_policy: OffloadPolicy | None = None
-    ep: int = 1
     stage_was_set: bool = False
     routing_bias_moved: bool = False
     replaced: bool = False
     snapshot: Path | None = None
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype that the model computes in, outside autocast."""
+        return (self.mp_policy or default_precision(self.mesh.device_type, self.dtype)).param_dtype or self.dtype
 
 
 def parallel_state(model: nn.Module) -> ParallelState:

@@ -13,18 +13,12 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, SourceShardMetaInfo, fully_shard
 from longshard.models import ModelSpec
-from longshard.models.indexer import has_added_indexers
+from longshard.models.attention.indexer import has_added_indexers
 
+from ..lora.adding import adapter_of
 from ..meshes import ParameterMeshes
+from ..options import default_precision
 from ..stages import Stage
-from .lora import adapter_of
-
-BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-
-
-def default_precision(device_type: str, weights: torch.dtype) -> MixedPrecisionPolicy:
-    """Choose the default policy. On an accelerator, fp32 weights are master weights, and the compute is in bf16."""
-    return BF16 if device_type != "cpu" and weights == torch.float32 else MixedPrecisionPolicy()
 
 
 def optimizer_has_masters(policy: MixedPrecisionPolicy | None) -> bool:

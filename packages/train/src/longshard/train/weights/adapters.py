@@ -24,15 +24,15 @@ from longshard.models.exporting import (
     write_model_card,
     write_tokenizer,
 )
+from longshard.models.files.stored_tensors import named_tensors
 from longshard.models.folders import ADAPTER_WEIGHTS, export_folder
 from longshard.models.parallel_writer import ShardedItem, write_together
 from longshard.models.sizes import ties_head
-from longshard.models.stored_tensors import named_tensors
 
+from ..lora.adding import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
+from ..lora.token_rows import ROWS, WithTokenRows
 from ..meshes import gathered
-from ..parallel.lora import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state
-from ..parallel.token_rows import ROWS, WithTokenRows
 from .pieces import Piece, holders_of
 from .values import WeightValues
 

@@ -12,7 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from longshard.collectives import failing_together
 from longshard.dtensor import UserError
-from longshard.models import indexer_files, is_indexer, spec_of
+from longshard.models import is_indexer, spec_of
+from longshard.models.configs.servers import stores_head_twice
 from longshard.models.exporting import (
     copy_tokenizer,
     download_code,
@@ -22,15 +23,15 @@ from longshard.models.exporting import (
     write_model_card,
     write_tokenizer,
 )
+from longshard.models.files import indexer_files
+from longshard.models.files.weight_files import WeightFiles
 from longshard.models.folders import export_folder, has_tokenizer
 from longshard.models.parallel_writer import ShardedItem, stacked, write_together
-from longshard.models.servers import stores_head_twice
-from longshard.models.weight_files import WeightFiles
 from longshard.models.weight_writer import DTYPES
 
-from ..parallel.lora import adapted_layers, adapter_of
+from ..lora.adding import adapted_layers, adapter_of
+from ..lora.token_rows import modules_with_token_rows
 from ..parallel.state import parallel_state
-from ..parallel.token_rows import modules_with_token_rows
 from .adapters import lora_factors, trained_rows
 from .loading import expand_home
 from .pieces import Piece, pieces_of

@@ -1,7 +1,7 @@
 """Build a model without weights, shard it, and let each rank read only what it holds."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,33 +9,18 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError, mesh_device
-from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, load_into_param, local_part, offloads
-from longshard.models import build_on_meta, read_config, yarn
-from longshard.models.hub import find_snapshot
-from longshard.models.stored_tensors import check_weights
-from longshard.models.weight_files import WeightFiles, row_chunks
+from longshard.fully_shard import load_into_param, local_part, offloads
+from longshard.models import build_on_meta, read_config
+from longshard.models.configs import yarn
+from longshard.models.files.hub import find_snapshot
+from longshard.models.files.stored_tensors import check_weights
+from longshard.models.files.weight_files import WeightFiles, row_chunks
 
+from ..lora.token_rows import reset_token_rows
+from ..options import ParallelOptions
 from ..parallel.parallelize import parallelize
 from ..parallel.state import parallel_state
-from ..parallel.token_rows import reset_token_rows
 from .pieces import Piece, pieces_of
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
-
-
-class ParallelOptions(TypedDict, total=False):
-    """The keywords of `parallelize`."""
-
-    stage: str
-    indexer_loss_weight: float
-    mp_policy: MixedPrecisionPolicy | None
-    offload_policy: OffloadPolicy | None
-    activation_checkpointing: bool
-    offload_activations: bool
-    refetch_keys: bool
-    ep: int
-    lora: "LoraConfig | None"
 
 
 def load_pretrained(
@@ -47,15 +32,7 @@ def load_pretrained(
     trainable: bool = True,
     extend_context: int | None = None,
     original_context: int | None = None,
-    stage: str = "sparse",
-    indexer_loss_weight: float = 1.0,
-    mp_policy: MixedPrecisionPolicy | None = None,
-    offload_policy: OffloadPolicy | None = None,
-    activation_checkpointing: bool = False,
-    offload_activations: bool = False,
-    refetch_keys: bool = False,
-    ep: int = 1,
-    lora: "LoraConfig | None" = None,
+    **options: Any,
 ) -> PreTrainedModel:
     """Load a model and parallelize it, without holding the whole model on any rank. Every rank calls this.
 
@@ -71,15 +48,7 @@ def load_pretrained(
         trainable: With `False`, all weights are frozen, so a model that only evaluates takes no fp32 master weights.
         extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
         original_context: The length that this extension counts from. The default is what the model's config states.
-        stage: `"base"`, `"dense"`, `"sparse"` or `"frozen"`. All but the first need a model with indexers.
-        indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
-        mp_policy: The compute dtypes. Without one, fp32 weights compute in bf16 on an accelerator.
-        offload_policy: `CPUOffloadPolicy()` keeps the shards on the host.
-        activation_checkpointing: Recompute each layer in backward, instead of keeping its activations.
-        offload_activations: Checkpoint the layers, and keep what they save in pinned host memory until backward.
-        refetch_keys: Free each layer's fetched keys after forward, and fetch them again for backward.
-        ep: How many ranks split each layer's experts among them.
-        lora: Train adapters, and the indexers that `convert` has added, instead of the model's weights.
+        **options: The fields of `ParallelOptions`, as for `parallelize`.
 
     Returns:
         The parallelized model.
@@ -90,7 +59,7 @@ def load_pretrained(
     """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UserError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
-    name = expand_home(name)
+    name, given = expand_home(name), ParallelOptions(**options)
     snapshot = find_snapshot(name, revision)
     config = read_config(snapshot or name)
     config.name_or_path = str(name)
@@ -98,18 +67,7 @@ def load_pretrained(
         config = yarn.extend_context(config, extend_context, original=original_context)
     elif original_context is not None:
         raise UserError("original_context needs extend_context.")
-    options = ParallelOptions(
-        stage=stage,
-        indexer_loss_weight=indexer_loss_weight,
-        mp_policy=mp_policy,
-        offload_policy=offload_policy,
-        activation_checkpointing=activation_checkpointing,
-        offload_activations=offload_activations,
-        refetch_keys=refetch_keys,
-        ep=ep,
-        lora=lora,
-    )
-    model = allocate(config, mesh, dtype, options, trainable=trainable)
+    model = allocate(config, mesh, dtype, given, trainable=trainable)
     state = parallel_state(model)
     state.snapshot, commit = snapshot, snapshot.name if snapshot else None
     agree(state.group, {"the model's commit on the hub": commit})
@@ -128,9 +86,9 @@ def allocate(
     config: PreTrainedConfig, mesh: DeviceMesh, dtype: torch.dtype, options: ParallelOptions, *, trainable: bool = True
 ) -> PreTrainedModel:
     """Build a parallelized model whose weights are allocated but not initialized."""
-    model = parallelize(build_on_meta(config, dtype).requires_grad_(trainable), mesh, **options)
+    model = parallelize(build_on_meta(config, dtype).requires_grad_(trainable), mesh, **options.keywords())
     device = mesh_device(mesh)
-    home = torch.device("cpu") if offloads(options.get("offload_policy")) else device
+    home = torch.device("cpu") if offloads(options.offload_policy) else device
     for parameter in model.parameters():
         if parameter.is_meta:  # an adapter has its initial values already
             load_into_param(parameter, torch.empty_like(local_part(parameter), device=home))

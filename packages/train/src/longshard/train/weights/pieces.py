@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
 from longshard.fully_shard.boxes import Box, Boxes, boxes_of
-from longshard.models.stored_tensors import stored_tensors
+from longshard.models.files.stored_tensors import stored_tensors
 
 
 class Piece(NamedTuple):

@@ -1,0 +1,193 @@
+"""Llama's grouped-query attention, with the indexer that `convert` adds."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any, cast
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from longshard.dsa import GroupedQueries, SlidingWindow
+from longshard.dtensor import UserError
+
+from ..sizes import Sizes, common_sizes
+from ..spec import ModelSpec
+from .indexer import Indexer
+from .rope import Angles, rotate_halves
+
+
+class _Attention(nn.Module):
+    """The attributes of transformers' module that are used here."""
+
+    q_proj: nn.Linear
+    k_proj: nn.Linear
+    v_proj: nn.Linear
+    o_proj: nn.Linear
+    q_norm: nn.Module
+    k_norm: nn.Module
+    indexer: Indexer
+    config: PreTrainedConfig
+    layer_idx: int
+    head_dim: int
+    scaling: float
+
+
+class GroupedAttention:
+    """The `AttentionSteps` of one call of a grouped-query attention module, such as Llama's.
+
+    The module must have the projections `q_proj`, `k_proj`, `v_proj` and `o_proj`, and the attributes `head_dim` and
+    `scaling`. RoPE rotates the first half of each head's channels with the second. For a type that treats its queries
+    or keys differently before RoPE, override `query_heads` and `key_heads`. The arguments are kept as attributes of the
+    same names.
+
+    In the shapes, `B` is the batch size (1 in training), `S` this rank's tokens, `N` the query heads, `G` the key and
+    value heads, and `D` the head dimension.
+
+    Args:
+        module: transformers' attention module.
+        hidden: Its input, `[B, S, hidden size]`.
+        angles: The rotary embedding's cosines and sines for these tokens, each `[B, S, D]`.
+    """
+
+    def __init__(self, module: nn.Module, hidden: Tensor, angles: Angles) -> None:
+        self.module = cast(_Attention, module)
+        self.hidden = hidden
+        self.angles = angles
+
+    def query_heads(self) -> Tensor:
+        """Return the queries before RoPE, `[B, S, N, D]`."""
+        return self._heads(self.module.q_proj)
+
+    def key_heads(self) -> Tensor:
+        """Return the keys before RoPE, `[B, S, G, D]`."""
+        return self._heads(self.module.k_proj)
+
+    def index_key(self) -> Tensor:
+        """Return the indexer's key, `[B, S, 1, index_dim]`, computed from the detached input."""
+        return self.module.indexer.key(self.hidden.detach(), self.angles)
+
+    def keys(self) -> list[Tensor]:
+        """Return the keys after RoPE and the values, each `[B, S, G, D]`."""
+        key, value = rotate_halves(self.key_heads(), self.angles), self._heads(self.module.v_proj)
+        return [key, value]
+
+    def queries(self) -> GroupedQueries:
+        """Return the queries after RoPE, `[B, S, N, D]`, together with the softmax scale."""
+        return GroupedQueries(rotate_halves(self.query_heads(), self.angles), self.module.scaling)
+
+    def index_query(self) -> tuple[Tensor, Tensor]:
+        """Return the indexer's query `[B, S, index_heads, index_dim]` and its head weights `[B, S, index_heads]`."""
+        return self.module.indexer.query(self.hidden.detach(), self.angles)
+
+    def output(self, heads: Tensor) -> Tensor:
+        """Apply the output projection.
+
+        Args:
+            heads: The heads' outputs, `[B, S, N, D]`.
+
+        Returns:
+            The attention module's output, `[B, S, hidden size]`.
+        """
+        output: Tensor = self.module.o_proj(heads.flatten(2))
+        return output
+
+    def _heads(self, projection: nn.Module) -> Tensor:
+        heads: Tensor = projection(self.hidden).unflatten(2, (-1, self.module.head_dim))
+        return heads
+
+
+class NormedGroupedAttention(GroupedAttention):
+    """Grouped-query attention with an RMS norm on each head's query and key, as in Qwen3.
+
+    It takes the arguments of `GroupedAttention`. The module must also have the norms `q_norm` and `k_norm`.
+    """
+
+    def query_heads(self) -> Tensor:
+        """Return the queries after `q_norm` and before RoPE, `[B, S, N, D]`."""
+        return _normed(self.module.q_norm, super().query_heads())
+
+    def key_heads(self) -> Tensor:
+        """Return the keys after `k_norm` and before RoPE, `[B, S, G, D]`."""
+        return _normed(self.module.k_norm, super().key_heads())
+
+
+def _normed(norm: nn.Module, heads: Tensor) -> Tensor:
+    # Under autocast, the norm's fp32 weight would upcast the queries and keys, but not the values.
+    return cast(Tensor, norm(heads)).to(heads.dtype)
+
+
+def grouped_spec(
+    model_type: str, attention: type[GroupedAttention], sizes: Callable[[PreTrainedConfig], Sizes]
+) -> ModelSpec:
+    """Make the spec of a type that has Llama's layers and module names.
+
+    Args:
+        model_type: The `model_type` of its config.
+        attention: `GroupedAttention` or a subclass of it.
+        sizes: Reads the model's `Sizes` from its config. For a type without experts, this is usually `grouped_sizes`.
+
+    Returns:
+        A spec that follows the config's sliding window, lets `convert` add indexers, and puts LoRA on attention's four
+        projections. Change it with `dataclasses.replace` where the type differs.
+    """
+    return ModelSpec(
+        model_type=model_type,
+        attention=attention,
+        sizes=sizes,
+        lora_targets=("q_proj", "k_proj", "v_proj", "o_proj"),
+        check_config=_check_config,
+        key_pattern=_sliding_window,
+        stores_indexers_apart=True,
+    )
+
+
+def grouped_sizes(config: PreTrainedConfig) -> Sizes:
+    """Read the sizes of a model with grouped-query attention and no experts.
+
+    Args:
+        config: A config with Llama's field names.
+
+    Returns:
+        Its sizes, with those of the indexers if `convert` has added any.
+    """
+    heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return Sizes(
+        **common_sizes(config),
+        mlp=config.intermediate_size,
+        heads=heads,
+        key_heads=key_heads,
+        query=heads * head_dim,
+        output=heads * head_dim,
+        keys=2 * key_heads * head_dim,
+        rope=head_dim,
+    ).with_indexers(config)
+
+
+def normed_grouped_sizes(config: PreTrainedConfig) -> Sizes:
+    """Read the sizes of a model with `NormedGroupedAttention` and no experts."""
+    sizes = grouped_sizes(config)
+    return replace(sizes, norms=(sizes.query, sizes.keys // 2))
+
+
+def _declared(config: PreTrainedConfig, name: str) -> Any:
+    """Return a setting, or `None` if the config's class does not declare it. transformers would then not read it."""
+    return getattr(config, name) if any(field.name == name for field in fields(config)) else None
+
+
+def _sliding_window(module: nn.Module) -> SlidingWindow | None:
+    attention = cast(_Attention, module)
+    window, kinds = (_declared(attention.config, name) for name in ("sliding_window", "layer_types"))
+    slides = window is not None and (kinds is None or kinds[attention.layer_idx] == "sliding_attention")
+    return SlidingWindow(window) if slides else None
+
+
+def _check_config(config: PreTrainedConfig) -> None:
+    window, kinds = _declared(config, "sliding_window"), _declared(config, "layer_types")
+    known = {"full_attention"} if window is None else {"full_attention", "sliding_attention"}
+    if unknown := set(kinds or ()) - known:
+        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
+    if window is not None and window < 1 and (kinds is None or "sliding_attention" in kinds):
+        raise UserError(f"sliding_window must be positive, not {window}.")
+    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
+        raise UserError("num_key_value_heads must divide num_attention_heads.")

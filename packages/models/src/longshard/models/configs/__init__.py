@@ -1,0 +1,1 @@
+"""Read, check and change a model's config."""

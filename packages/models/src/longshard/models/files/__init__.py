@@ -1,0 +1,1 @@
+"""Find a model's files, and match their tensors with its parameters."""

@@ -1,0 +1,75 @@
+"""The subfolder in which a grouped-query model keeps its indexers. The folder around it stays a plain dense model.
+
+`indexer/config.json` holds the format's version and the settings, and `indexer/model.safetensors` the weights, under
+the parameters' full names. In memory the settings are attributes of the model's config, named as DeepSeek's are.
+"""
+
+import json
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from longshard.dtensor import UserError
+
+from ..attention.indexer import has_added_indexers
+from ..transformers_private import optional_hub_file
+
+FOLDER = "indexer"
+SETTINGS, WEIGHTS = f"{FOLDER}/config.json", f"{FOLDER}/model.safetensors"
+FORMAT = 1
+"""The version of the indexer's files and of its formula, since stored weights are meaningless under another formula."""
+
+_NAMES = ("index_topk", "index_n_heads", "index_head_dim")
+
+
+def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
+    """Put the settings of a model's added indexers on its config. A model without the subfolder has none.
+
+    Args:
+        name: The model's folder, its `config.json`, or its name on the hub.
+        config: The model's config, which is changed in place.
+
+    Raises:
+        UserError: If the settings are missing beside the weights, damaged or of a later format, or if
+            the model's own `config.json` contradicts them.
+    """
+    if (file := _find_settings(name)) is None:
+        if hasattr(config, "index_topk") and not all(hasattr(config, key) for key in (*_NAMES, "added_indexers")):
+            raise UserError(
+                f"index_topk in config.json gives {name} no indexers. Delete it, and run longshard convert."
+            )
+        return
+    try:
+        settings = json.loads(file.read_bytes())
+        version = settings["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged: it must be a JSON object with a format.") from error
+    if version != FORMAT:
+        raise UserError(f"{file} has format {version}, and this release reads format {FORMAT}. Upgrade longshard.")
+    for key in _NAMES:
+        if type(settings.get(key)) is not int or settings[key] < 1:
+            raise UserError(f"In {file}, {key} must be a positive integer, not {settings.get(key)!r}.")
+        if getattr(config, key, settings[key]) != settings[key]:
+            raise UserError(f"The {key} in config.json would be ignored. Delete it there, and set it in {file}.")
+    config.update({key: settings[key] for key in _NAMES} | {"added_indexers": True})
+
+
+def move_settings(config: PreTrainedConfig, folder: Path) -> None:
+    """Take the indexers' settings, if any, off a grouped-query model's `config`, and write them under `folder`."""
+    if has_added_indexers(config):
+        settings = {"format": FORMAT} | {key: vars(config).pop(key) for key in _NAMES}
+        del config.added_indexers
+        (folder / FOLDER).mkdir(exist_ok=True)
+        (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _find_settings(name: str | Path) -> Path | None:
+    path = Path(name)
+    if not path.exists():
+        return optional_hub_file(str(name), SETTINGS)
+    folder = path if path.is_dir() else path.parent
+    if (folder / SETTINGS).exists():
+        return folder / SETTINGS
+    if (folder / WEIGHTS).exists():
+        raise UserError(f"{folder} has {WEIGHTS} but lacks {SETTINGS}. Copy the whole folder.")
+    return None

@@ -1,0 +1,150 @@
+"""List the tensors that a model's folder must hold, and check that it does."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from longshard.dtensor import UserError
+
+from ..registry import spec_of
+from ..spec import is_adapter, is_indexer
+from ..transformers_private import key_renamings, renamed
+from .weight_files import WeightFiles, row_chunks
+
+
+class StoredTensor(NamedTuple):
+    """One tensor on disk, and its place in the model. An expert's tensor is a part of a fused parameter."""
+
+    key: str
+    """Its key in the safetensors files."""
+    name: str
+    """The name that its parameter or buffer has in a model without adapters."""
+    shape: tuple[int, ...]
+    tensor: Tensor
+    """The parameter or buffer that holds it."""
+    expert: int | None = None
+    """For a routed expert's tensor, its index in dimension 0 of the fused parameter."""
+    first_row: int = 0
+    """For a routed expert's tensor, its offset in dimension 1 of the fused parameter."""
+    fused: bool = False
+    """Whether the stored key holds all the experts, of which this is one."""
+
+
+def named_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Yield the state dict's items, under the names that they have without checkpointing or compile wrappers."""
+    return ((name.replace("_orig_mod.", ""), tensor) for name, tensor in model.state_dict(keep_vars=True).items())
+
+
+def stored_tensors(model: PreTrainedModel, present: Collection[str] = ()) -> list[StoredTensor]:
+    """List a model's tensors as a folder holds them. A tied weight comes once, and adapters are left out.
+
+    Args:
+        model: The model. It may be on the meta device, sharded or adapted.
+        present: The keys of an existing folder. Some writers keep the experts fused, or a tied weight's second name,
+            or spell the keys in another of the ways that transformers reads.
+    """
+    listed = list(_under_keys(model, lambda key: key if key in present else None))
+    rules = key_renamings(model.config.model_type) if present else []
+    if not rules or all(stored.key in present for stored in listed):
+        return listed
+
+    def as_loaded(key: str) -> str:
+        # A key may lack the prefix. Some rules match only without it, and others only with it.
+        prefix = f"{model.base_model_prefix}."
+        return renamed(prefix + renamed(key.removeprefix(prefix), rules), rules)
+
+    spellings = {as_loaded(key): key for key in present}
+    return list(_under_keys(model, lambda key: key if key in present else spellings.get(as_loaded(key))))
+
+
+def _under_keys(model: PreTrainedModel, find: Callable[[str], str | None]) -> Iterator[StoredTensor]:
+    """Yield the stored tensors. `find` maps one of the spec's keys to the folder's spelling of it, or to `None`."""
+    spec, aliases = spec_of(model.config), defaultdict(list)
+    for name, tensor in named_tensors(model):
+        if not is_adapter(name):
+            aliases[tensor].append(name.replace(".base_layer.", "."))
+    for tensor, names in aliases.items():
+        name, found = names[0], next(filter(None, (find(spec.stored_name(name)) for name in names)), None)
+        key = found or spec.stored_name(name)
+        if (parts := spec.expert_projections(name)) is None:
+            yield StoredTensor(key, name, tuple(tensor.shape), tensor)
+            continue
+        (experts, rows, columns), module = tensor.shape, name.rpartition(".")[0]
+        for expert in range(experts):
+            if found or spec.stores_experts_fused:
+                yield StoredTensor(key, name, (rows, columns), tensor, expert, fused=True)
+                continue
+            shape = (rows // len(parts), columns)
+            for part, first_row in zip(parts, range(0, rows, shape[0]), strict=True):
+                own_key = spec.stored_name(f"{module}.{expert}.{part}.weight")
+                yield StoredTensor(find(own_key) or own_key, name, shape, tensor, expert, first_row)
+
+
+def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: bool = True) -> None:
+    """Check that the files hold exactly the model's tensors, in the right shapes.
+
+    Args:
+        model: The model. It may be on the meta device, sharded or adapted.
+        files: The folder's weights.
+        with_indexers: False for a dense folder that is about to get the model's indexers.
+
+    Raises:
+        UserError: If a tensor is missing, unexpected or of another shape, a hash router's table is invalid, or an
+            adapter lies beside the weights.
+    """
+    check_no_adapter(files)
+    listed = [each for each in stored_tensors(model, files.entries) if with_indexers or not is_indexer(each.name)]
+    wanted = {stored.key: tuple(stored.tensor.shape) if stored.fused else stored.shape for stored in listed}
+    found = {key: entry.shape for key, entry in files.entries.items() if not files.is_prediction_layer(key)}
+    spec = spec_of(model.config)
+    head = spec.stored_name(f"{spec.paths.head}.weight")
+    embedding = next(stored.key for stored in listed if stored.name == f"{spec.paths.embedding}.weight")
+    lines = [f"The weights in {files.folder} do not match its config.json.", *files.contradictions()]
+    if head in found and head not in wanted:  # some writers store a tied weight under both its names
+        if _are_equal(files, head, embedding):
+            del found[head]
+        else:
+            lines.append('The head differs from the embedding. To keep both, set "tie_word_embeddings": false.')
+    problems = {
+        "Missing": sorted(wanted.keys() - found),
+        "Unexpected": sorted(found.keys() - wanted),
+        "Wrong shape": [
+            f"{key} is {list(found[key])}, not {list(shape)}"
+            for key, shape in wanted.items()
+            if found.get(key, shape) != shape
+        ],
+    }
+    if any(problems.values()):
+        for problem, keys in problems.items():
+            lines += [f"{problem} ({len(keys)}): {'; '.join(keys[:8])}{'; ...' * (len(keys) > 8)}"] if keys else []
+        raise UserError("\n".join(lines))
+    for stored in listed:
+        if stored.name.rpartition(".")[2] == spec.routing_table:
+            _check_routing_table(files, stored.key, spec.sizes(model.config).experts)
+
+
+def check_no_adapter(files: WeightFiles) -> None:
+    """Refuse an adapter beside the weights. transformers would apply it, and longshard's loader would leave it out."""
+    if (files.folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{files.folder} holds an adapter beside the model. Merge it, or move it to a folder of its own."
+        )
+
+
+def _check_routing_table(files: WeightFiles, key: str, experts: int) -> None:
+    table = files.read(key, slice(0, files.entries[key].shape[0]))
+    if table.is_floating_point():  # bf16 has no odd numbers above 256
+        raise UserError(f"{key} in {files.folder} lists experts, but is stored as {table.dtype}, not as integers.")
+    if len(wrong := table[(table < 0) | (table >= experts)]):
+        raise UserError(f"{key} in {files.folder} lists expert {int(wrong[0])}, and the model has {experts}.")
+
+
+def _are_equal(files: WeightFiles, key: str, other: str) -> bool:
+    shape = files.entries[key].shape
+    return shape == files.entries[other].shape and all(
+        torch.equal(files.read(key, rows), files.read(other, rows)) for rows in row_chunks(range(shape[0]), shape)
+    )

@@ -1,0 +1,133 @@
+"""Load a trained model in one process, for generation and for evaluation harnesses."""
+
+import copy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from longshard.dsa import KeyPattern
+from longshard.dtensor import UserError
+
+from ..attention.indexer import add_indexers, has_added_indexers
+from ..configs.reading import read_config_as_saved
+from ..expert_widths import forward_for_any_width
+from ..files import indexer_files
+from ..files.stored_tensors import check_no_adapter
+from ..files.weight_files import WeightFiles
+from ..registry import spec_of
+from ..sizes import topk_of
+from ..spec import ModelSpec, is_adapter, is_indexer
+from .decoding import attend_to_cached_latents, attend_with_added_indexer
+
+_REFUSED_OPTIONS = {"attn_implementation", "output_loading_info", "revision", "subfolder"}
+"""These would change the masks' format, omit the indexers from the report, or load the rest from another place."""
+
+
+def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
+    """Load a model that attends as it was trained: each query to the top-k keys of its layer's indexer.
+
+    transformers alone runs a converted grouped-query model with dense attention, because it does not read `indexer/`.
+    Any other model that longshard trains has transformers' own indexers. In both grouped-query and latent attention, a
+    new token reads only the cached keys that it selects.
+
+    Args:
+        name: The model's folder or hub name.
+        **options: Passed on to transformers' `from_pretrained`, such as `dtype` and `device_map`. `index_topk`
+            replaces the stored top-k.
+
+    Returns:
+        A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
+        Each call reads top-k from `model.config.index_topk`.
+
+    Raises:
+        UserError: If longshard does not train this model, its indexers' files are damaged, or an option does not work
+            with the indexers.
+    """
+    config = read_config_as_saved(name)
+    spec, load = spec_of(config), partial(AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False)
+    if (topk := options.pop("index_topk", None)) is not None:
+        config.index_topk = topk
+        spec.sizes(config)  # it refuses a wrong value before the weights are read
+    if not (spec.stores_indexers_apart and has_added_indexers(config)):
+        loaded: PreTrainedModel = load(**options)
+        plain = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
+        _allow_any_width(spec, plain)
+        if plain.dtype == torch.float16:
+            _downcast_compressors(spec, plain)
+        if topk is not None:
+            plain.config.index_topk = topk
+        for number, layer in enumerate(spec.layers(plain)):
+            if layer.indexer is not None:
+                layer.indexer.register_forward_pre_hook(partial(_follow_topk, plain.config))
+            # With a device_map, accelerate has put a `forward` there that fetches the module's weights.
+            if spec.caches_latents and "forward" not in vars(layer.attention):
+                layer.attention.forward = partial(attend_to_cached_latents, layer.attention, number, plain.config)
+        return loaded
+    if refused := options.keys() & _REFUSED_OPTIONS:
+        raise UserError(f"from_pretrained does not take {', '.join(sorted(refused))} for a model with added indexers.")
+    check_no_adapter(files := WeightFiles(name))
+    model: PreTrainedModel = load(attn_implementation="sdpa", **options)
+    # A `config` among the options may have one, which `load_indexers` would take for a stray key of config.json.
+    given = vars(model.config).pop("index_topk", config.index_topk)
+    load_indexers(model, files)
+    model.config.index_topk = topk or given
+    _allow_any_width(spec, model)
+    for number, layer in enumerate(spec.layers(model)):
+        layer.attention.forward = partial(attend_with_added_indexer, spec, layer.attention, number, model.config)
+    vars(model)["save_pretrained"] = partial(_save_pretrained, model)
+    model.eval()
+    return model
+
+
+@torch.no_grad()
+def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
+    """Give a grouped-query model that transformers has loaded the indexers that its folder has, if any."""
+    indexer_files.read_settings(files.folder, model.config)
+    add_indexers(model)
+    for key, parameter in model.named_parameters():
+        if not is_indexer(key):
+            continue
+        if parameter.is_meta:
+            raise UserError("A model with added indexers cannot be offloaded. Give it a device_map that it fits in.")
+        if key not in files.entries or files.entries[key].shape != parameter.shape:
+            raise UserError(f"{files.folder / indexer_files.WEIGHTS} lacks {key} of shape {list(parameter.shape)}.")
+        parameter.copy_(files.read(key, slice(0, len(parameter))))
+
+
+def _allow_any_width(spec: ModelSpec, model: PreTrainedModel) -> None:
+    for moe in spec.moes(model):
+        if (forward := forward_for_any_width(moe.experts)) != moe.experts.forward:
+            moe.experts.forward = forward
+
+
+def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
+    """Downcast the compressors' projections. In fp16, transformers loads them in fp32 and fails on their inputs."""
+    for layer in spec.layers(model):
+        for module in layer.attention.modules() if isinstance(layer.pattern, KeyPattern) else ():
+            if isinstance(module, nn.Linear) and module.weight.dtype == torch.float32:
+                module.half()
+
+
+def _follow_topk(config: PreTrainedConfig, indexer: nn.Module, _args: object) -> None:
+    """Give one of transformers' indexers the config's top-k. It copies that only when it is built."""
+    vars(indexer)["index_topk"] = topk_of(config)
+
+
+def _save_pretrained(model: PreTrainedModel, save_directory: str | Path, **options: Any) -> None:
+    """Call transformers' `save_pretrained`, but put the indexers in their subfolder."""
+    folder, state = Path(save_directory), options.pop("state_dict", None) or model.state_dict()
+    if any(map(is_adapter, state)):
+        raise UserError("This model has an adapter. Save that with peft's save_pretrained, or merge it first.")
+    if options.get("push_to_hub"):
+        raise UserError("Save the model first, and upload the whole folder: it has a subfolder for the indexers.")
+    indexers = {key: tensor.contiguous() for key, tensor in state.items() if is_indexer(key)}
+    rest = {key: tensor for key, tensor in state.items() if key not in indexers}
+    type(model).save_pretrained(model, folder, state_dict=rest, **options)
+    indexer_files.move_settings(config := copy.deepcopy(model.config), folder)
+    config.save_pretrained(folder)
+    save_file(indexers, folder / indexer_files.WEIGHTS, {"format": "pt"})

@@ -1,0 +1,93 @@
+"""The parts of a decoder layer around its attention. They treat each token alone, so they can be chunked and compiled.
+
+Each class repeats the `forward` of one form of transformers' decoder layers, split at attention.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+if TYPE_CHECKING:
+    from ..spec import ModulePaths
+
+
+class LayerParts:
+    """The parts of a layer like Llama's: attention and the MLP each follow a norm, and add to the residual.
+
+    For a layer of another form, override both methods. In the shapes, `n` is the number of tokens in one chunk.
+
+    Args:
+        layer: transformers' decoder layer. It is kept as an attribute.
+        paths: The names of its submodules. `branch_starts` names the two norms.
+    """
+
+    def __init__(self, layer: nn.Module, paths: "ModulePaths") -> None:
+        self.layer, self._starts, self._mlp = layer, paths.branch_starts, paths.mlp
+
+    def before(self, hidden: Tensor) -> Sequence[Tensor]:
+        """Compute attention's input.
+
+        Args:
+            hidden: The layer's input, `[B, n, ...]`.
+
+        Returns:
+            Attention's input, `[B, n, hidden size]`, followed by any other tensors `[B, n, ...]` that `after` needs.
+        """
+        return [self._call(self._starts[0], hidden)]
+
+    def after(self, hidden: Tensor, mixed: Tensor, carried: Sequence[Tensor], arguments: Mapping[str, Any]) -> Tensor:
+        """Compute the layer's output, in the shape of its input.
+
+        Args:
+            hidden: The layer's input, `[B, n, ...]`.
+            mixed: Attention's output, `[B, n, hidden size]`.
+            carried: The results of `before`, without the first.
+            arguments: The keyword arguments that the decoder has given the layer, for these tokens.
+        """
+        hidden = hidden + mixed
+        output: Tensor = hidden + self._call(self._mlp, self._call(self._starts[1], hidden))
+        return output
+
+    def _call(self, path: str, *args: Any, **kwargs: Any) -> Any:
+        return self.layer.get_submodule(path)(*args, **kwargs)  # found anew, since the user may wrap it at any time
+
+
+class IndependentStreamParts(LayerParts):
+    """A layer with several residual streams, `[B, n, streams, hidden size]`, each of which adds a branch's output.
+
+    `branch_starts` names the two hyper-connections, whose last result is their branch's input.
+    """
+
+    @override
+    def before(self, hidden: Tensor) -> Sequence[Tensor]:
+        *weights, collapsed = self._call(self._starts[0], hidden)
+        return [self._call("input_layernorm", collapsed), *weights]
+
+    @override
+    def after(self, hidden: Tensor, mixed: Tensor, carried: Sequence[Tensor], arguments: Mapping[str, Any]) -> Tensor:
+        hidden = self._add(hidden, mixed, *carried)
+        *weights, collapsed = self._call(self._starts[1], hidden)
+        return self._add(hidden, self._run_mlp(self._call("post_attention_layernorm", collapsed), arguments), *weights)
+
+    def _run_mlp(self, normed: Tensor, arguments: Mapping[str, Any]) -> Any:
+        return self._call(self._mlp, normed)
+
+    def _add(self, streams: Tensor, branch: Tensor, *weights: Tensor) -> Tensor:
+        (shares,) = weights
+        return (shares.float()[..., None] * branch.float()[:, :, None] + streams.float()).to(streams.dtype)
+
+
+class MixedStreamParts(IndependentStreamParts):
+    """DeepSeek-V4's layer, in which a matrix also mixes the streams, and the first routers look up the token ids."""
+
+    @override
+    def _run_mlp(self, normed: Tensor, arguments: Mapping[str, Any]) -> Any:
+        return self._call(self._mlp, normed, input_ids=arguments["input_ids"])
+
+    @override
+    def _add(self, streams: Tensor, branch: Tensor, *weights: Tensor) -> Tensor:
+        shares, mixing = (each.to(streams.dtype) for each in weights)
+        return shares[..., None] * branch[:, :, None] + torch.matmul(mixing.mT, streams)

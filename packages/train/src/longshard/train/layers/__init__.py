@@ -1,0 +1,1 @@
+"""Run a parallelized model's decoder layers: their policies, their `forward`, and their compiled parts."""

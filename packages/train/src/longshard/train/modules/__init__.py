@@ -1,0 +1,1 @@
+"""Replacements for the `forward` of the head, the embedding, norms and linear layers."""

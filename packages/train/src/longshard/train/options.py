@@ -1,0 +1,63 @@
+"""The options of `parallelize` and `load_pretrained`."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from longshard.dtensor import UserError
+from longshard.fully_shard import CommFusionPolicy, MixedPrecisionPolicy, OffloadPolicy, check_policies
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+
+
+def default_precision(device_type: str, weights: torch.dtype) -> MixedPrecisionPolicy:
+    """Choose the default policy. On an accelerator, fp32 weights are master weights, and the compute is in bf16."""
+    return BF16 if device_type != "cpu" and weights == torch.float32 else MixedPrecisionPolicy()
+
+
+@dataclass(eq=False, kw_only=True)
+class ParallelOptions:
+    """How a model is trained. Pass these as keywords to `parallelize` or `load_pretrained`.
+
+    Attributes:
+        stage: Which attention runs and what trains, as in `set_stage`. A model without indexers needs `"base"`.
+        indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
+        mp_policy: The dtypes for compute and for gradient reduction. By default, fp32 weights compute in bf16 on an
+            accelerator, and in fp32 on a CPU. With `apply_grad_on_fp32_main_grad`, the weights keep their dtype.
+        offload_policy: `CPUOffloadPolicy()` keeps the parameter shards on the host. By default they are on the device.
+        activation_checkpointing: Whether to recompute each layer in backward, instead of saving its activations.
+        offload_activations: Whether to checkpoint the layers, and keep what they save in pinned host memory.
+        refetch_keys: Whether to free the keys that a layer has fetched from other ranks after its forward, and fetch
+            them again for its backward. It has no effect in a checkpointed layer.
+        compile: Whether to compile the parts of each layer that treat every token alone, once for all lengths.
+        ep: The number of ranks that each layer's experts are split over. It must divide the number of experts, and the
+            number of ranks in one replica.
+        lora: peft's config for LoRA adapters. With one, only the adapters and any indexers that `convert` has added
+            train.
+    """
+
+    stage: str = "sparse"
+    indexer_loss_weight: float = 1.0
+    mp_policy: MixedPrecisionPolicy | None = None
+    offload_policy: OffloadPolicy | None = None
+    activation_checkpointing: bool = False
+    offload_activations: bool = False
+    refetch_keys: bool = False
+    compile: bool = False
+    ep: int = 1
+    lora: "LoraConfig | None" = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.indexer_loss_weight < math.inf:
+            raise UserError(f"indexer_loss_weight must be finite and not negative, not {self.indexer_loss_weight}.")
+        mp_policy, offload_policy = self.mp_policy or MixedPrecisionPolicy(), self.offload_policy or OffloadPolicy()
+        check_policies(mp_policy, offload_policy, CommFusionPolicy())
+
+    def keywords(self) -> dict[str, Any]:
+        """Return the options as keyword arguments for `parallelize`."""
+        return {field.name: getattr(self, field.name) for field in fields(ParallelOptions)}
