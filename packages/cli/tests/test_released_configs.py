@@ -105,9 +105,7 @@ def test_eval_takes_the_length_that_the_model_cards_yarn_reaches(tmp_path, flags
         evaluated_length(tmp_path / "qwen", flags["data"], 131073)
 
 
-def test_a_window_is_refused_before_the_start_only_if_a_document_would_pass_it(tmp_path, flags):
+def test_a_sliding_window_does_not_limit_the_length(tmp_path, flags):
     model = save_small_release(tmp_path / "mistral", "Mistral-7B-v0.1")
-    assert [evaluated_length(model, flags["data"], length) for length in (None, 8192)] == [4096, 8192]
     edit_json(model / "config.json", sliding_window=39)
-    with pytest.raises(UserError, match="as --seq-len 39 does"):
-        evaluated_length(model, flags["data"], 8192)
+    assert evaluated_length(model, flags["data"], None) == 8192

@@ -8,8 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import UserError
-from longshard.models import build_on_meta, read_config, require_indexers
-from longshard.models.configs.lengths import check_length
+from longshard.models import build_on_meta, read_config, require_indexers, spec_of
 from longshard.models.files.stored_tensors import check_weights, stored_tensors
 from longshard.models.files.weight_files import WeightFiles
 from tests.support.dense_models import SHAPES, save_converted, save_dense
@@ -50,24 +49,20 @@ def test_a_rope_setting_that_transformers_would_drop_is_refused(tmp_path, keys, 
 
 
 @pytest.mark.parametrize(
-    ("model_type", "keys", "setting"),
+    ("model_type", "keys", "windows"),
     [
-        ("mistral", {}, {"sliding_window": None}),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, {"use_sliding_window": False}),
-        # This type does not read the list.
-        (
-            "qwen3_moe",
-            {"use_sliding_window": True, "layer_types": ["full_attention"] * 2},
-            {"use_sliding_window": False},
-        ),
+        ("mistral", {}, [4, 4]),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, [None, 4]),
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 1}, [None, None]),
+        # transformers reads neither this type's list, nor the next one's window.
+        ("qwen3_moe", {"use_sliding_window": True, "layer_types": ["full_attention"] * 2}, [4, 4]),
+        ("llama", {}, [None, None]),
     ],
 )
-def test_a_document_past_a_window_is_refused_with_the_setting_that_turns_it_off(tmp_path, model_type, keys, setting):
-    keys = keys | {"sliding_window": 4}
-    check_length(config := config_with(tmp_path, model_type, **keys), 4, 4)
-    with pytest.raises(UserError, match=json.dumps(setting)[1:-1]):
-        check_length(config, 5, 5)
-    check_length(config_with(tmp_path, model_type, **keys | setting), 5, 5)
+def test_the_layers_have_the_windows_that_transformers_gives_them(tmp_path, model_type, keys, windows):
+    config = config_with(tmp_path, model_type, sliding_window=4, **keys)
+    layers = spec_of(config).layers(build_on_meta(config))
+    assert [layer.pattern and layer.pattern.window for layer in layers] == windows
 
 
 @pytest.mark.parametrize(

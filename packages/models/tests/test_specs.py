@@ -81,7 +81,7 @@ def test_a_layers_checkpoint_is_turned_off_only_inside_the_context():
 def test_a_checkpoint_with_other_options_is_told_from_the_default(options, is_default):
     model = tiny_dense_model("llama")
     model.activation_checkpointing_enable(options)
-    assert transformers_private.has_default_checkpoint(model.model.layers[0]) == is_default
+    assert (transformers_private.custom_checkpoint(model.model.layers[0]) is None) == is_default
 
 
 @pytest.mark.parametrize("model_type", [*LATENT_TYPES, "qwen3_moe"])

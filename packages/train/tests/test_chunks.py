@@ -55,6 +55,8 @@ def test_each_chunk_selects_and_computes_its_loss_once_and_keys_travel_once_a_pa
     parallelize(model, mesh, activation_checkpointing=True)
     mlp = model.model.layers[0].mlp
     mlp.forward = mock.Mock(wraps=mlp.forward)
+    norm = model.model.layers[0].input_layernorm
+    norm.forward = mock.Mock(wraps=norm.forward)
     kinds = ("lightning_indexer", "attention", "indexer_loss", "attention_backward")
     calls = {"base": [0, 6, 0, 3, 2], "dense": [0, 3, 3, 0, 2], "sparse": [3, 6, 3, 3, 3], "frozen": [3, 6, 0, 3, 3]}
     for stage, expected in calls.items():
@@ -63,6 +65,7 @@ def test_each_chunk_selects_and_computes_its_loss_once_and_keys_travel_once_a_pa
             model(**micro).loss.backward()
         found = [sum(operator.name().endswith(kind) for operator, _ in kernels) for kind in kinds]
         assert [*found, fetch.call_count] == expected, (stage, found)
+    assert norm.forward.call_count == 3 * (3 + 1 + 3 + 3), "three chunks, and stage dense recomputes nothing"
     assert {call.args[0].shape[1] for call in mlp.forward.call_args_list} == {8}
 
 
@@ -109,9 +112,10 @@ class FusedSteps(GroupedAttention):
         return self.index[1:]
 
 
+@pytest.mark.parametrize("chunk", [8, 99])
 @on_ranks(1)
-def test_steps_may_share_a_graph():
-    use_chunks_of(8)
+def test_steps_may_share_a_graph(chunk):
+    use_chunks_of(chunk)
     registry._SPECS["llama"] = replace(registry._SPECS["llama"], attention=FusedSteps)
     documents = random_documents([25, 9])
     check_stages(tiny_model("llama"), init_mesh(), documents, ["dense", "sparse"], activation_checkpointing=True)

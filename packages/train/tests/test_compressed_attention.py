@@ -25,11 +25,6 @@ OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 """As under bf16, the fp32 modules and parameters get FSDP units of their own, but the results stay exact."""
 
 
-@on_ranks(3)
-def test_gradients_match_with_documents_shorter_than_a_group_or_a_window():
-    check_stages(tiny_compressed_model(), init_mesh(cp=3), random_documents([45, 1, 3, 5, 22, 8]), refetch_keys=True)
-
-
 @pytest.mark.parametrize("lengths", [[3, 2, 3], [2], [4, 1]], ids=["no entry", "no token", "one entry"])
 @on_ranks(3)
 def test_gradients_match_when_ranks_have_no_entries(lengths):

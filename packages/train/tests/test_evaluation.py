@@ -10,7 +10,7 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models import is_indexer
 from longshard.train import UserError, orthogonalize_indexer_gradients, parallelize, set_stage, shard_batch
-from longshard.train.layers.attention_kinds import window_indices
+from longshard.train.layers.attention_kinds import WindowSelector
 from tests.support.compare import assert_near, whole
 from tests.support.hf_models import packed, random_documents, tiny_dense_model, tiny_model
 from tests.support.ranks import on_ranks
@@ -43,7 +43,7 @@ def test_a_named_attention_equals_its_stage_and_runs_in_chunks(model_type, cp, e
 def test_a_window_has_the_first_keys_and_the_last():
     ranges = torch.tensor([[3, 5], [3, 13], [3, 30]])
     expected = [[3, 4, *[-1] * 8], [*range(3, 13)], [3, 4, 5, 6, *range(24, 30)]]
-    assert window_indices(ranges, 10, torch.device("cpu"))[0, :, 0].tolist() == expected
+    assert WindowSelector(10, torch.device("cpu")).select(None, ranges)[0, :, 0].tolist() == expected
 
 
 @on_ranks(1)

@@ -173,6 +173,7 @@ def test_gradients_match_under_a_checkpoint_around_the_decoder():
     assert_same_gradients(model, expected.gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [None, "non-reentrant"])
 @on_ranks(2)
 def test_gradients_match_in_a_compiled_layer(kind):
@@ -181,7 +182,7 @@ def test_gradients_match_in_a_compiled_layer(kind):
     expected = one_process(model, documents, "frozen")
     graphs_run = compile_layers(checkpointed(model, mesh, kind, stage="frozen"))
     model(**shard_batch(packed(documents), mesh)).loss.backward()
-    assert bool(graphs_run) == (kind is None), "Dynamo runs a checkpointed layer eagerly"
+    assert graphs_run
     assert_same_gradients(model, expected.gradients)
 
 

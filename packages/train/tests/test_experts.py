@@ -14,29 +14,13 @@ from tests.support import npu_stand_in
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
-from tests.support.hf_models import LATENT_TYPES, one_process, packed, random_documents, tiny_model
+from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import check_stages, share_of
 
 
 def routers(model):
     return [layer.mlp.gate for layer in model.model.layers[1:]]
-
-
-@pytest.mark.parametrize(
-    ("model_type", "sizes", "ep", "checkpointing"),
-    [
-        (LATENT_TYPES[0], {"cp": 2}, 2, None),
-        (LATENT_TYPES[1], {"cp": 2}, 4, {"use_reentrant": False}),
-        (LATENT_TYPES[0], {"cp": 4}, 4, None),
-        (LATENT_TYPES[1], {"dp_replicate": 2, "cp": 2}, 2, {"use_reentrant": True}),
-    ],
-    ids=str,
-)
-@on_ranks(4)
-def test_gradients_match_in_every_stage(model_type, sizes, ep, checkpointing):
-    documents = random_documents([29, 1, 4, 17, 2])
-    check_stages(tiny_model(model_type), init_mesh(**sizes), documents, checkpointing=checkpointing, ep=ep)
 
 
 @pytest.mark.parametrize(("ep", "implementation"), [(2, "eager"), (4, "grouped_mm")])

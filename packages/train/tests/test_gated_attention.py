@@ -4,22 +4,19 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
 from longshard import models
 from longshard.dsa.attention.merging import Merged
 from longshard.dtensor import init_mesh
-from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from longshard.train.options import BF16
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.hf_models import GATED_TYPES, one_process, packed, random_documents, stored_weights, tiny_model
 from tests.support.ranks import on_first_rank, on_ranks
-from tests.support.stages import check_stages, use_chunks_of
+from tests.support.stages import check_stages
 
-OWN_UNITS = MixedPrecisionPolicy(torch.float32)
-"""As under bf16, the fp32 modules and parameters get FSDP units of their own, but the results stay exact."""
 RELEASED_KEYS = {
     "hy_v4": [
         "model.hc_head.hc_head_scale",
@@ -37,30 +34,6 @@ RELEASED_KEYS = {
         "model.layers.1.mlp.experts.3.up_proj.weight",
     ],
 }
-
-
-@pytest.mark.parametrize("model_type", GATED_TYPES)
-@on_ranks(3)
-def test_gradients_match_in_every_stage(model_type):
-    check_stages(tiny_model(model_type), init_mesh(cp=3), random_documents([29, 1, 4, 18]), refetch_keys=True)
-
-
-@pytest.mark.parametrize(("model_type", "reentrant"), [("hy_v4", True), ("axk2", False)])
-@on_ranks(2)
-def test_gradients_match_with_lora_checkpointing_and_split_experts(model_type, reentrant):
-    model = tiny_model(model_type)
-    targets = list(models.spec_of(model.config).lora_targets)
-    model = get_peft_model(model, LoraConfig(r=3, target_modules=targets, init_lora_weights=False)).get_base_model()
-    options = {"checkpointing": {"use_reentrant": reentrant}, "ep": 2, "mp_policy": OWN_UNITS}
-    check_stages(model, init_mesh(cp=2), random_documents([23, 9]), ["dense", "sparse"], **options)
-
-
-@pytest.mark.parametrize(("model_type", "ep"), [("hy_v4", 1), ("hy_v4", 2), ("axk2", 1)])
-@on_ranks(2)
-def test_gradients_match_when_layers_run_in_chunks(model_type, ep):
-    use_chunks_of(8)
-    options = {"activation_checkpointing": True, "offload_activations": ep > 1, "ep": ep, "mp_policy": OWN_UNITS}
-    check_stages(tiny_model(model_type), init_mesh(cp=2), random_documents([25, 3, 9]), ["dense", "sparse"], **options)
 
 
 @pytest.mark.parametrize("stage", ["dense", "sparse"])

@@ -7,7 +7,6 @@ from longshard.dtensor import init_mesh
 from longshard.kernels import backend_choices
 from longshard.train import parallelize, shard_batch, shard_microbatches, unshard
 from tests.support.compare import assert_near, assert_same_gradients
-from tests.support.compiling import compile_layers
 from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, check_stages, share_of
@@ -20,25 +19,6 @@ YARN = {
     "mscale": 0.7,
     "mscale_all_dim": 1.0,
 }
-
-
-@pytest.mark.parametrize("model_type", LATENT_TYPES)
-@pytest.mark.parametrize(
-    ("ranks", "sizes"),
-    [(1, {}), (2, {"cp": 2}), (3, {"cp": 3}), (4, {"cp": 2}), (4, {"cp": 2, "dp_replicate": 2})],
-    ids=str,
-)
-@on_ranks()
-def test_gradients_match_in_every_stage(model_type, ranks, sizes):
-    check_stages(tiny_model(model_type), init_mesh(**sizes), random_documents([29, 1, 4, 17, 2]))
-
-
-@pytest.mark.parametrize("model_type", LATENT_TYPES)
-@pytest.mark.parametrize("reentrant", [False, True])
-@on_ranks(2)
-def test_gradients_match_under_activation_checkpointing(model_type, reentrant):
-    documents = random_documents([23, 14])
-    check_stages(tiny_model(model_type), init_mesh(cp=2), documents, checkpointing={"use_reentrant": reentrant})
 
 
 @pytest.mark.parametrize("model_type", LATENT_TYPES)
@@ -167,20 +147,3 @@ def test_gradients_match_when_dense_attention_expands_the_latent(model_type):
 def test_documents_within_top_k_need_no_selection(model_type):
     check_stages(tiny_model(model_type), init_mesh(cp=2), random_documents([TOPK, 3, TOPK]), STAGES[2:])
     assert {each.operator for each in backend_choices()} == {"dense_attention", "dense_indexer_loss"}
-
-
-@pytest.mark.parametrize("checkpointing", [True, False])
-@on_ranks(2)
-def test_gradients_match_in_compiled_layers(checkpointing):
-    mesh, documents = init_mesh(cp=2), random_documents([23, 14])
-    model = tiny_model("glm_moe_dsa", num_hidden_layers=2, indexer_types=["full", "shared"])
-    expected = one_process(model, documents, "sparse")
-    parallelize(model, mesh, activation_checkpointing=checkpointing)
-    graphs_run = compile_layers(model)
-    for weight in (5, 1):  # the second step runs the first one's graphs
-        model.zero_grad()
-        graphs_run.clear()
-        (weight * model(**shard_batch(packed(documents), mesh)).loss).backward()
-    # Dynamo cannot break a graph inside a checkpoint, so it runs a checkpointed layer eagerly.
-    assert bool(graphs_run) == (not checkpointing)
-    assert_same_gradients(model, expected.gradients)

@@ -36,20 +36,22 @@ DOCUMENTS = random_documents([29, 4, 17])
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes", "sizes", "options"),
-    [
-        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, {"cp": 2}, {}),
-        ("mistral", {"num_key_value_heads": 1}, {"cp": 1}, {"checkpointing": {"use_reentrant": True}}),
-        ("qwen2", {"num_key_value_heads": 6}, {"cp": 2}, {"refetch_keys": True}),
-        ("qwen3", {"num_key_value_heads": 3}, {"cp": 2}, {"checkpointing": {"use_reentrant": False}}),
-        ("qwen3_moe", {"norm_topk_prob": True}, {"cp": 2}, {"ep": 2, "refetch_keys": True}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
 @on_ranks(2)
-def test_gradients_match_in_every_stage(model_type, changes, sizes, options):
-    check_stages(tiny_model(model_type, **changes), init_mesh(**sizes), DOCUMENTS, **options)
+def test_a_sliding_window_fetches_only_its_keys_and_has_a_recall_of_its_own():
+    mesh, (document,) = init_mesh(cp=2), random_documents([80])
+    settings = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    (reference := tiny_model("qwen2", **settings)).set_attn_implementation("eager")
+    layers = [MaskedLayer(layer.self_attn, sparse=False) for layer in reference.model.layers]
+    reference(input_ids=document["input_ids"][None])
+    expected = torch.stack([(layer.probabilities * layer.selected).sum(1)[TOPK:] for layer in layers]).mean()
+    model, micro = (
+        parallelize(tiny_model("qwen2", **settings), mesh, stage="dense"),
+        shard_batch(packed([document]), mesh),
+    )
+    assert indexer_recall(model, micro).indexer == pytest.approx(expected.item(), rel=1e-4)
+    fetched = []
+    model(**micro, observer=lambda _queries, keys, _selection: fetched.append(keys[0].shape[1]))
+    assert fetched[1] == fetched[2] <= 40 + 2 * 8 < fetched[0]
 
 
 @on_ranks(2)

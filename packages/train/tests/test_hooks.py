@@ -19,6 +19,7 @@ from tests.support.stages import share_of, use_chunks_of
 
 LAYER = "model.layers.1"
 PLACES = ["model.norm", "model.embed_tokens", LAYER, f"{LAYER}.mlp", f"{LAYER}.mlp.gate", f"{LAYER}.self_attn.q_a_proj"]
+PLACES += [f"{LAYER}.self_attn"]
 OWN_UNITS = MixedPrecisionPolicy(torch.float32)
 """The routers get units of their own, as in bf16, but the results stay exact."""
 

@@ -18,6 +18,7 @@ from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
 from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
 from tests.support.ranks import on_ranks
+from tests.support.stages import use_chunks_of
 
 
 def live_indices():
@@ -160,16 +161,21 @@ def test_gradients_match_when_a_checkpointed_layer_must_compute_its_loss_again(s
     assert_same_gradients(model, expected.gradients)
 
 
-@pytest.mark.parametrize("nested", [False, True])
-@on_ranks(1)
-def test_a_checkpoint_around_all_layers_recomputes_their_attention_in_stage_dense(nested):
-    mesh, documents = init_mesh(), random_documents([31])
-    model = tiny_model("glm_moe_dsa", indexer_types=["full", "shared", "full"])
-    expected = one_process(model, documents, "dense")
-    parallelize(model, mesh, stage="dense", activation_checkpointing=nested)
-    model.model.forward = partial(checkpoint, model.model.forward, use_reentrant=False)
-    model(**shard_batch(packed(documents), mesh)).loss.backward()
-    assert_same_gradients(model, expected.gradients)
+@pytest.mark.parametrize("stage", ["dense", "sparse"])
+@pytest.mark.parametrize("around", ["decoder", "layers"])
+@on_ranks(2)
+def test_gradients_match_inside_a_checkpoint_of_the_users_own(stage, around):
+    mesh, documents = init_mesh(cp=2), random_documents([31])
+    build = partial(tiny_model, "glm_moe_dsa", indexer_types=["full", "shared", "full"])
+    expected = one_process(build(), documents, stage)
+    for nested, chunk in [(False, 99), (True, 99), (True, 5)]:
+        use_chunks_of(chunk)
+        policy = MixedPrecisionPolicy(torch.float32)
+        model = parallelize(build(), mesh, stage=stage, activation_checkpointing=nested, mp_policy=policy)
+        for module in [model.model] if around == "decoder" else model.model.layers:
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+        model(**shard_batch(packed(documents), mesh)).loss.backward()
+        assert_same_gradients(model, expected.gradients)
 
 
 @pytest.mark.parametrize("model_type", LATENT_TYPES)

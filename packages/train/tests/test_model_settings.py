@@ -20,7 +20,6 @@ from tests.support.ranks import on_ranks
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 LONGROPE |= {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [4.0] * 4}
-WINDOW = {"use_sliding_window": True, "sliding_window": 16}
 
 
 def saved(folder, model_type):
@@ -98,9 +97,6 @@ def test_exports_have_a_topk_that_is_set_later(tmp_path):
 def test_a_setting_is_accepted_at_the_lengths_at_which_it_changes_nothing():
     mesh, documents = init_mesh(cp=2), random_documents([16, 9, 16])
     for model_type, settings, message in [
-        ("mistral", {"sliding_window": 16}, "sliding window of 16"),
-        ("qwen2", WINDOW | {"max_window_layers": 2}, "sliding window of 16"),
-        ("qwen3_moe", WINDOW, "sliding window of 16"),
         ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 16}, "Past 16 positions"),
         ("deepseek_v32", {"rope_parameters": DYNAMIC, "max_position_embeddings": 16}, "Past 16 positions"),
         ("llama", {"rope_parameters": LONGROPE, "max_position_embeddings": 64}, "Past 16 positions"),

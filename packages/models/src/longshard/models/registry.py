@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
+from .attention.grouped import configured_window
 from .files.indexer_files import SETTINGS
 from .refusals import refuse_known_type
 from .spec import ModelSpec
@@ -132,6 +133,10 @@ def check_modules(model: nn.Module, config: PreTrainedConfig) -> None:
     frequencies = (buffer for name, buffer in spec.rotary(model).named_buffers() if name.endswith("inv_freq"))
     if any(2 * buffer.numel() != sizes.rope for buffer in frequencies):
         raise UserError(f"RoPE must rotate {sizes.rope} channels, as the model needs. Drop partial_rotary_factor.")
+    if configured_window(config) and not any(layer.pattern for layer in spec.layers(model)):
+        raise UserError(
+            f"The config has a sliding window, which the {spec.model_type} spec lacks. Set its key_pattern."
+        )
     if sizes.topk and not sizes.window and spec.layers(model)[0].indexer is None:
         raise UserError("The config has indexer settings, but the model has no indexers. Load it with load_pretrained.")
 

@@ -175,19 +175,27 @@ def _declared(config: PreTrainedConfig, name: str) -> Any:
     return getattr(config, name) if any(field.name == name for field in fields(config)) else None
 
 
+def configured_window(config: PreTrainedConfig) -> int | None:
+    """Return the sliding window that a config gives any of its layers."""
+    kinds = _declared(config, "layer_types")
+    window: int | None = _declared(config, "sliding_window")
+    return window if kinds is None or "sliding_attention" in kinds else None
+
+
 def _sliding_window(module: nn.Module) -> SlidingWindow | None:
     attention = cast(_Attention, module)
-    window, kinds = (_declared(attention.config, name) for name in ("sliding_window", "layer_types"))
-    slides = window is not None and (kinds is None or kinds[attention.layer_idx] == "sliding_attention")
-    return SlidingWindow(window) if slides else None
+    window, kinds = configured_window(attention.config), _declared(attention.config, "layer_types")
+    if window is None or (kinds is not None and kinds[attention.layer_idx] != "sliding_attention"):
+        return None
+    return SlidingWindow(window)
 
 
 def _check_config(config: PreTrainedConfig) -> None:
-    window, kinds = _declared(config, "sliding_window"), _declared(config, "layer_types")
+    window = configured_window(config)
     known = {"full_attention"} if window is None else {"full_attention", "sliding_attention"}
-    if unknown := set(kinds or ()) - known:
+    if unknown := set(_declared(config, "layer_types") or ()) - known:
         raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
-    if window is not None and window < 1 and (kinds is None or "sliding_attention" in kinds):
+    if window is not None and window < 1:
         raise UserError(f"sliding_window must be positive, not {window}.")
     if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise UserError("num_key_value_heads must divide num_attention_heads.")
