@@ -75,15 +75,6 @@ def test_a_layers_checkpoint_is_turned_off_only_inside_the_context():
     assert transformers_private.is_checkpointed(layer)
 
 
-@pytest.mark.parametrize(
-    ("options", "is_default"), [(None, True), ({"use_reentrant": False, "preserve_rng_state": False}, False)]
-)
-def test_a_checkpoint_with_other_options_is_told_from_the_default(options, is_default):
-    model = tiny_dense_model("llama")
-    model.activation_checkpointing_enable(options)
-    assert (transformers_private.custom_checkpoint(model.model.layers[0]) is None) == is_default
-
-
 @pytest.mark.parametrize("model_type", [*LATENT_TYPES, "qwen3_moe"])
 def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
     model = tiny_model(model_type)

@@ -96,6 +96,19 @@ def test_saved_tensor_hooks_on_one_rank_leave_the_gradients_right():
     assert_same_gradients(model, expected.gradients)
 
 
+@on_ranks(1)
+def test_a_layers_other_arguments_get_their_gradients():
+    use_chunks_of(4)
+    mesh, found = init_mesh(), []
+    for checkpointed in (False, True):
+        model, gain = parallelize(tiny_model("llama"), mesh, activation_checkpointing=checkpointed), torch.ones(())
+        gain.requires_grad_()
+        model.model.rotary_emb.register_forward_hook(lambda *call, gain=gain: tuple(gain * each for each in call[2]))
+        model(**shard_batch(packed(random_documents([20])), mesh)).lm_loss.backward()
+        found.append(gain.grad)
+    assert_near(*found)
+
+
 class FusedSteps(GroupedAttention):
     """Its steps share parts of a graph, as they would with fused projections, and the indexer's run first of all."""
 

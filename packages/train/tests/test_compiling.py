@@ -6,7 +6,7 @@ from peft import LoraConfig
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.train import parallelize, shard_batch
+from longshard.train import parallel_state, parallelize, shard_batch
 from longshard.train.lora.adding import add_lora
 from tests.support.compare import assert_same_gradients
 from tests.support.compiling import compile_layers
@@ -34,6 +34,10 @@ def test_checkpointed_layers_compile_once_for_all_lengths():
     # The first length is also the hidden size.
     first, *later = graphs_after_each([[24], [31, 5], [9]], model, init_mesh(), activation_checkpointing=True)
     assert later == [first, first] != [0, 0]
+    seen = []
+    model.model.layers[1].mlp.register_forward_hook(lambda *call: seen.append(call[2]))
+    model(**shard_batch(packed(random_documents([9])), parallel_state(model).mesh))
+    assert len(seen) == 1, "a hook that is added later must run too"
 
 
 @pytest.mark.slow

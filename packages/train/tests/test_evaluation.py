@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from longshard.dsa.layers import executor as chunks
+from longshard.dsa.layers import executor
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models import is_indexer
@@ -30,7 +30,7 @@ def test_a_named_attention_equals_its_stage_and_runs_in_chunks(model_type, cp, e
     assert len({float(output.lm_loss) for output in unchunked.values()}) == 3
     use_chunks_of(5)
     for name, expected in unchunked.items():
-        with mock.patch.object(chunks, "_forward", wraps=chunks._forward) as in_chunks:
+        with mock.patch.object(executor, "_in_chunks", wraps=executor._in_chunks) as in_chunks:
             assert_near(model(**micro, attention=name).log_probs, expected.log_probs)
         assert in_chunks.called
     for name, stage in (("dense", "base"), ("topk", "frozen")):

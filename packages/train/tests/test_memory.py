@@ -96,11 +96,11 @@ def kernel_calls(events):
 
 
 @pytest.mark.parametrize(("model_type", "indexers"), [("glm_moe_dsa", 2), ("qwen3", 3)])
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("options", [{}, {"use_reentrant": True}, {"preserve_rng_state": False}], ids=str)
 @on_ranks(2)
-def test_a_recomputed_layer_repeats_only_the_attention_that_backward_needs(model_type, indexers, reentrant):
+def test_a_recomputed_layer_repeats_only_the_attention_that_backward_needs(model_type, indexers, options):
     mesh, model = init_mesh(cp=2), tiny_model(model_type)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.activation_checkpointing_enable(options or None)
     parallelize(model, mesh)
     calls = {
         "base": [0, 0, 6, 0, 3],

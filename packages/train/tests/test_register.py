@@ -81,10 +81,17 @@ def test_a_registered_type_with_parts_of_its_own_runs_in_chunks():
 @on_ranks(1)
 def test_a_layer_whose_forward_other_code_has_replaced_keeps_it():
     use_chunks_of(7)
-    model = tiny_model("llama")
+    model = tiny_model("glm_moe_dsa")
     own = type(model.model.layers[0]).forward
-    type(model.model.layers[0]).forward = lambda *args, **kwargs: own(*args, **kwargs).tanh()
-    check_stages(model, init_mesh(), random_documents([29]), ["sparse"], activation_checkpointing=True)
+
+    def forward(layer, hidden, position_embeddings, **kwargs):
+        cos, sin = position_embeddings
+        output, indices = own(layer, hidden, position_embeddings=(cos, -sin), **kwargs)
+        return output.tanh(), indices
+
+    type(model.model.layers[0]).forward = forward
+    with pytest.warns(UserWarning, match="layer_parts"):
+        check_stages(model, init_mesh(), random_documents([29]), ["sparse"], activation_checkpointing=True)
 
 
 @on_ranks(1)

@@ -156,9 +156,10 @@ class ModelSpec:
     Most specs start from `grouped_spec` or `latent_spec`, and change a few fields with `dataclasses.replace`. Pass the
     result to `register`.
 
-    longshard replaces the `forward` of the causal LM, of attention and, under expert parallelism, of the mixtures of
-    experts. Anything else that those methods do, such as scaling the logits, is left out, so refuse such options in
-    `check_config`. The decoder must pass its extra keyword arguments on to each attention module.
+    longshard replaces the `forward` of the causal LM, of attention, of the layers that have `layer_parts` and, under
+    expert parallelism, of the mixtures of experts. Anything else that those methods do, such as scaling the logits, is
+    left out, so refuse such options in `check_config`. The decoder and its layers must pass their extra keyword
+    arguments on to attention.
     """
 
     model_type: str

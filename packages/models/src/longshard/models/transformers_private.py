@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
@@ -39,13 +36,9 @@ def without_checkpoint(layer: nn.Module) -> Iterator[None]:
         vars(layer)["gradient_checkpointing"] = was
 
 
-def custom_checkpoint(layer: nn.Module) -> Callable[..., Any] | None:
-    """Return a checkpointed layer's checkpoint function, unless it is torch's with no option but `use_reentrant`."""
-    if not (is_checkpointed(layer) and torch.is_grad_enabled()):
-        return None
-    function = layer._gradient_checkpointing_func
-    is_torchs = isinstance(function, partial) and function.func is checkpoint
-    return None if is_torchs and set(cast(Any, function).keywords) <= {"use_reentrant"} else cast(Any, function)
+def checkpoint_function(layer: nn.Module) -> Callable[..., Any]:
+    """Return the function that transformers would checkpoint a layer with, once checkpointing is on."""
+    return cast(Callable[..., Any], layer._gradient_checkpointing_func)
 
 
 def optional_hub_file(name: str, file: str) -> Path | None:

@@ -6,7 +6,7 @@ This is the only place that has the order of those steps. Training, evaluation a
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,12 @@ from .visible import Fetch, Indexing, KeySource, SeenKeys
 
 Observer = Callable[[Queries, Sequence[Tensor], Tensor], None]
 """A callback that gets a layer's queries, its fetched keys, and its top-k indices as rows of those keys."""
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    seen: SeenKeys
+    is_last: bool
 
 
 @dataclass(kw_only=True)
@@ -43,7 +49,7 @@ class SoftmaxMixer:
     observer: Observer | None = None
     on_index_gradients: Callable[[IndexOperands], None] | None = None
     attend: Callable[..., tuple[Tensor, Any]] | None = None
-    """Called in place of `Queries.attend`, with the queries as its first argument."""
+    """Replaces `Queries.attend`, and gets the queries first. Generation uses it to read only the selected keys."""
 
     def again(self, choices: Tensor | None, *, with_loss: bool) -> "SoftmaxMixer":
         """Return the mixer that recomputes this call from its top-k indices."""
@@ -51,72 +57,84 @@ class SoftmaxMixer:
 
     def mix(self, steps: list[AttentionSteps], chunks: Sequence[slice], tape: Tape) -> Iterator[Tensor]:
         """Start to fetch the keys of all chunks, and then yield each chunk's output."""
-        selects, indexing = self.selects and self.choices is None, None
+        selects = self.selects and self.choices is None
+        indexing: Indexing = None
         if self.has_loss or (selects and self.selector.uses_indexer):
             indexing = tape.loss_graph if self.has_loss else torch.no_grad
         fetch = self.source.fetch(_JoinedSteps(steps, tape), indexing)
         for rows in chunks:
-            yield self._attend(steps.pop(0), rows if chunks[1:] else None, fetch, selects, indexing, tape)
+            # The kernels get only the keys that the chunk sees, since some of their work grows with the keys.
+            seen = self.source.seen_by(rows) if chunks[1:] else SeenKeys(None, self.source.key_ranges)
+            chunk = _Chunk(rows, seen, is_last=rows is chunks[-1])
+            yield self._attend(steps.pop(0), chunk, fetch, selects, indexing, tape)
 
     def _attend(
-        self,
-        steps: AttentionSteps,
-        rows: slice | None,
-        fetch: Fetch,
-        selects: bool,
-        indexing: Indexing,
-        tape: Tape,
+        self, steps: AttentionSteps, chunk: _Chunk, fetch: Fetch, selects: bool, indexing: Indexing, tape: Tape
     ) -> Tensor:
         """Run one chunk. Forward and backward both overlap only the work between a fetch's start and its wait."""
-        # The kernels get only the keys that the chunk sees, since some of their work grows with the keys.
-        runs, ranges = seen = SeenKeys(None, self.source.key_ranges) if rows is None else self.source.seen_by(rows)
-        queries, index = steps.queries(), None
-        if indexing is not None and fetch.index_key is not None:
+        runs, ranges = chunk.seen
+
+        def index_operands() -> IndexOperands | None:
+            if indexing is None or fetch.index_key is None:
+                return None
             with indexing():
                 query, weights = steps.index_query()
-                index = IndexOperands(query, tape.take(fetch.index_key.wait()[0], runs and runs[:1]), weights)
-        indices = self._select(index, rows, seen) if selects else self._chosen(rows, seen)
-        keys = [tape.take(each, runs) for each in fetch.keys.wait()]
+                key = tape.take(fetch.index_key.wait()[0], None if runs is None else runs[:1])
+            return IndexOperands(query, key, weights)
 
+        queries = steps.queries()
+        index = index_operands() if selects else None
+        indices = self._select(index, chunk) if selects else self._chosen(chunk)
+        keys = [tape.take(each, runs) for each in fetch.keys.wait()]
         if self.observer is not None and indices is not None:
             call_in_forward_only(self.observer, queries, keys, indices)
-        attended, checks = None if self.dense else indices, self.check_indices and not selects
+
+        attended = None if self.dense else indices
+        check_indices = self.check_indices and not selects  # a new selection needs no check
         kernel = queries.attend if self.attend is None else partial(self.attend, queries)
-        attend = partial(kernel, keys, attended, ranges, self.has_loss, check_indices=checks)
-        refetcher = self.refetcher if self.refetcher and self.refetcher.active else None
+        attend = partial(kernel, keys, attended, ranges, self.has_loss, check_indices=check_indices)
         with keeping(tape.kept):
+            refetcher = self._active_refetcher()
             heads, stats = refetcher.saving_shards(attend, fetch, keys) if refetcher else attend()
+        index = index if selects else index_operands()  # as late as possible, since the index query is large
         output = steps.output(heads)
         del heads
 
         if self.has_loss and index is not None:
-            loss_of = partial(self.selector.loss, queries, keys, attended, ranges, stats, check_indices=checks)
+            loss_of = partial(self.selector.loss, queries, keys, attended, ranges, stats, check_indices=check_indices)
             with tape.loss_graph():
-                if self.on_index_gradients is not None:
-                    loss, gradients = loss_and_gradients(loss_of, index, fetch)
-                    self.on_index_gradients(gradients)
-                else:
-                    shards = self.refetcher and self.refetcher.active  # the loss may have a graph of its own
-                    loss = with_sharded_key_gradient(loss_of, index, fetch) if shards else loss_of(index)
-            tape.add_loss(loss)
+                loss = self._loss(loss_of, index, fetch)
+            tape.add_loss(loss, is_last=chunk.is_last)
         return output
 
-    def _select(self, index: IndexOperands | None, rows: slice | None, seen: SeenKeys) -> Tensor | None:
+    def _loss(self, loss_of: Callable[[IndexOperands], Tensor], index: IndexOperands, fetch: Fetch) -> Tensor:
+        if self.on_index_gradients is not None:
+            loss, gradients = loss_and_gradients(loss_of, index, fetch)
+            self.on_index_gradients(gradients)
+            return loss
+        return with_sharded_key_gradient(loss_of, index, fetch) if self._active_refetcher() else loss_of(index)
+
+    def _active_refetcher(self) -> Refetcher | None:
+        """Return the refetcher, if it applies in the present grad mode. The loss may have another than attention."""
+        return self.refetcher if self.refetcher is not None and self.refetcher.active else None
+
+    def _select(self, index: IndexOperands | None, chunk: _Chunk) -> Tensor | None:
         """Select the chunk's keys, and record them in `choices`."""
-        indices = self.selector.select(index, seen.ranges[..., :2])
-        if rows is None or seen.runs is None or indices is None:
+        runs, ranges = chunk.seen
+        indices = self.selector.select(index, ranges[..., :2])
+        if runs is None or indices is None:
             self.choices = indices
             return indices
         if self.choices is None:
             self.choices = indices.new_empty(len(indices), len(self.source.key_ranges), *indices.shape[2:])
-        self.choices[:, rows] = _shifted(indices, seen.runs[0].start)
+        self.choices[:, chunk.rows] = _shifted(indices, runs[0].start)
         return indices
 
-    def _chosen(self, rows: slice | None, seen: SeenKeys) -> Tensor | None:
+    def _chosen(self, chunk: _Chunk) -> Tensor | None:
         """Return the chunk's part of `choices`."""
-        if seen.runs is None or self.choices is None:
+        if chunk.seen.runs is None or self.choices is None:
             return self.choices
-        return _shifted(self.choices[:, rows], -seen.runs[0].start)
+        return _shifted(self.choices[:, chunk.rows], -chunk.seen.runs[0].start)
 
 
 def _shifted(indices: Tensor, by: int) -> Tensor:

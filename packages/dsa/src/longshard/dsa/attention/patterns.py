@@ -21,9 +21,16 @@ class SlidingWindow:
 
     Args:
         window: The number of tokens that a query sees, itself included.
+
+    Raises:
+        UserError: If `window` is below 1.
     """
 
     window: int
+
+    def __post_init__(self) -> None:
+        if self.window < 1:
+            raise UserError(f"A window holds at least the query's own token, so it cannot be {self.window}.")
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ class Selection(NamedTuple):
 class Selector:
     """Selects each query's keys by the indexer's scores, as DeepSeek does. Subclass it to select in another way.
 
-    A long sequence is selected in chunks, so a selector must treat each query alone.
+    A long sequence is selected in chunks, so a selector must treat each query alone. All layers share one, which is
+    made anew for each call of a model, and so holds no parameters. It is not asked while no query sees over top-k keys.
 
     Args:
         topk: How many keys it selects for each query.

@@ -1,10 +1,12 @@
 """Run a layer as its policy says.
 
-    whole               before, mixer and after on all tokens, with ordinary autograd or under torch's checkpoint
-    forward in chunks   `before` of all chunks, and the mixer's exchange; then for each chunk the mixer and `after`
-    backward in chunks  the same, but each chunk is differentiated at once; then the exchange, and last `before`
+    _whole          before, mixer and after on all tokens, with ordinary autograd
+    _checkpointed   the same under torch's checkpoint, whose recomputation reuses the mixer's choices
+    _in_chunks      without a graph: `before` of all chunks, the mixer's exchange, then each chunk's mixer and `after`
+    _backward       the same again, but each chunk is differentiated at once; then the exchange, and last `before`
 
-So backward in chunks holds only one chunk's activations at a time.
+So backward in chunks holds only one chunk's activations at a time. A layer that backward does not go through runs
+without a graph in any of these ways, except for the mixer's loss.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -16,13 +18,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from longshard.kernels.custom_ops.replay import Kept
 
 from .layer import LayerCall, LayerPolicy, Mixer
 from .recomputing import capture_recompute_context, own_graph, uncached_autocast
-from .tape import ChunkTape, LossTape, Tape
+from .tape import ChunkTape, LossTape, Tape, joined
 
 
 def run_layer(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -33,7 +34,7 @@ def run_layer(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tenso
     """
     has_graph = torch.is_grad_enabled()
     loss_in_forward = has_graph and mixer.has_loss and policy.loss_in_forward
-    tape = LossTape(layer.loss_parameters, layer.loss_factor) if loss_in_forward else Tape()
+    tape = LossTape(layer.parameters, layer.loss_factor, retain=not layer.is_compiled) if loss_in_forward else Tape()
     if policy.chunk_tokens is not None:
         output = _in_chunks(layer, mixer, policy, hidden, tape)
     elif has_graph and policy.recomputes:
@@ -46,9 +47,8 @@ def run_layer(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tenso
 
 
 def _whole(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tensor, tape: Tape) -> Tensor:
-    def mix(mixer_input: Tensor) -> Tensor:
-        everything = slice(0, mixer_input.shape[1])
-        (mixed,) = mixer.mix([_steps(layer, mixer_input, everything, tape)], [everything], tape)
+    def mix(make_steps: Callable[[], Any]) -> Tensor:
+        (mixed,) = mixer.mix([_steps(make_steps, tape)], [slice(0, hidden.shape[1])], tape)
         return mixed
 
     with nullcontext() if policy.differentiates else torch.no_grad():
@@ -65,13 +65,13 @@ def _checkpointed(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: T
         again = mixer.again(mixer.choices, with_loss=not policy.loss_in_forward)
         return _whole(layer, again, policy, hidden, Tape())
 
-    return cast(Tensor, checkpoint(run, hidden, use_reentrant=False))
+    return cast(Tensor, layer.checkpoint(run, hidden))
 
 
-def _steps(layer: LayerCall, mixer_input: Tensor, rows: slice, tape: Tape) -> Any:
+def _steps(make: Callable[[], Any], tape: Tape) -> Any:
     # The steps' constructor may already use the weights that the mixer's loss trains.
     with nullcontext() if torch.is_grad_enabled() else tape.loss_graph():
-        return layer.steps(mixer_input, rows)
+        return make()
 
 
 def _in_chunks(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tensor, tape: Tape) -> Tensor:
@@ -79,13 +79,13 @@ def _in_chunks(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tens
     chunks = [slice(first, min(first + size, tokens)) for first in range(0, tokens, size)]
     chunked = layer if policy.chunks_after else replace(layer, after=lambda _hidden, mixed, _carried, _rows: mixed)
     recomputes = policy.differentiates and torch.is_grad_enabled()
-    tape.kept = kept = Kept() if recomputes and policy.keeps_mixed else None
+    tape.kept = kept = Kept() if recomputes and policy.keeps_kernel_results else None
     context = capture_recompute_context(hidden)
     with torch.no_grad(), uncached_autocast(hidden.device):
-        entered = [layer.before(hidden[:, rows], rows) for rows in chunks]
+        inputs = hidden.detach().split(size, 1)
+        entered = [layer.before(each) for each in inputs]
         carries = len(entered[0]) > 1
-        inputs = [hidden[:, rows] for rows in chunks]
-        output = Tape().join(list(_chunk_outputs(chunked, mixer, chunks, inputs, entered, tape)))
+        output = joined(list(_chunk_outputs(chunked, mixer, chunks, inputs, entered, tape)))
     if recomputes:
         backward = partial(_backward, chunked, mixer.again(None, with_loss=False), chunks, context)
         saved = [mixer.choices, *(kept or ())]
@@ -94,15 +94,11 @@ def _in_chunks(layer: LayerCall, mixer: Mixer, policy: LayerPolicy, hidden: Tens
         return output
 
     def after(hidden: Tensor, mixed: Tensor) -> Tensor:
-        everything = slice(0, tokens)
-        return layer.after(hidden, mixed, layer.before(hidden, everything)[1:] if carries else (), everything)
+        # What `before` carries has no graph yet, and must not be saved. So it is computed again, if there is any.
+        return layer.after(hidden, mixed, layer.before(hidden)[1:] if carries else (), slice(0, tokens))
 
     with torch.set_grad_enabled(recomputes):
-        return (
-            cast(Tensor, checkpoint(after, hidden, output, use_reentrant=False))
-            if recomputes
-            else after(hidden, output)
-        )
+        return cast(Tensor, layer.checkpoint(after, hidden, output)) if recomputes else after(hidden, output)
 
 
 def _chunk_outputs(
@@ -114,7 +110,7 @@ def _chunk_outputs(
     tape: Tape,
 ) -> Generator[Tensor, None, None]:
     """Yield each chunk's output. `entered` holds the results of `before`, and is emptied to free them."""
-    steps = [_steps(layer, each[0], rows, tape) for each, rows in zip(entered, chunks, strict=True)]
+    steps = [_steps(partial(layer.steps, each[0], rows), tape) for each, rows in zip(entered, chunks, strict=True)]
     mixed = mixer.mix(steps, chunks, tape)
     for hidden, rows in zip(inputs, chunks, strict=True):
         yield layer.after(hidden, next(mixed), entered.pop(0)[1:], rows)
@@ -136,7 +132,7 @@ def _backward(
         tape = ChunkTape(layer.parameters)
         tape.kept = iter(kept) if kept else None
         with torch.no_grad():  # the graph of `before` may be several times the size of the layer's input
-            entered = [[*map(_leaf, layer.before(each, rows))] for each, rows in zip(inputs, chunks, strict=True)]
+            entered = [[*map(_leaf, layer.before(each))] for each in inputs]
         outputs = _chunk_outputs(layer, mixer.again(choices, with_loss=False), chunks, inputs, [*entered], tape)
         d_entered = []
         for rows, chunk_input, leaves in zip(chunks, inputs, entered, strict=True):
@@ -150,7 +146,7 @@ def _backward(
         for rows, chunk_input, (parts, d_parts) in zip(chunks, inputs, tape.part_gradients(), strict=True):
             pairs = zip(d_entered.pop(0), tape.sums.backward(parts, d_parts, entered.pop(0)), strict=True)
             totals = [_sum(pair) for pair in pairs]
-            (d_input,) = tape.sums.backward(layer.before(chunk_input, rows), totals, [chunk_input])
+            (d_input,) = tape.sums.backward(layer.before(chunk_input), totals, [chunk_input])
             if d_input is not None:
                 d_hidden[:, rows] += d_input
     return [d_hidden, *tape.sums.take()]

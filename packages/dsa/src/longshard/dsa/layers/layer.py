@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .tape import Tape
 
+Mix = Callable[[Callable[[], Any]], Tensor]
+"""Runs the mixer on all tokens. Its argument makes their steps."""
+
 
 class Mixer(Protocol):
     """The one part of a layer that mixes tokens, within a rank and across ranks. An instance serves one call."""
@@ -36,22 +39,23 @@ class Mixer(Protocol):
 class LayerCall:
     """One call of a decoder layer.
 
-    `before`, `steps` and `after` treat each token alone. They take a chunk's tensors `[B, n, ...]`, and last the slice
-    of this rank's tokens that the chunk covers.
+    `before`, `steps` and `after` treat each token alone. They take a chunk's tensors `[B, n, ...]`, and the last two
+    also the slice of this rank's tokens that the chunk covers.
     """
 
-    before: Callable[[Tensor, slice], Sequence[Tensor]]
+    before: Callable[[Tensor], Sequence[Tensor]]
     """Computes the mixer's input from the layer's input, followed by any tensors that `after` needs."""
     steps: Callable[[Tensor, slice], Any]
     """Makes the mixer's steps from its input."""
     after: Callable[[Tensor, Tensor, Sequence[Tensor], slice], Tensor]
     """Computes the layer's output from its input, the mixer's output and the other results of `before`."""
-    whole: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
-    """Runs the layer on all tokens, through its modules and their hooks. Its second argument runs the mixer."""
+    whole: Callable[[Tensor, Mix], Tensor]
+    """Runs the layer on all tokens, through its modules and their hooks."""
+    checkpoint: Callable[..., Any]
+    """torch's non-reentrant `checkpoint`, with any options of the user's."""
     parameters: Sequence[Tensor]
     """The parameters that require a gradient."""
-    loss_parameters: Sequence[Tensor]
-    """Those of them that the mixer's loss trains."""
+    is_compiled: bool
     loss_factor: float
     """Roughly what backward will multiply the mixer's loss by."""
 
@@ -70,5 +74,7 @@ class LayerPolicy:
     """The tokens in one chunk, or `None` to run the layer whole. Only a layer that saves no activations has chunks."""
     chunks_after: bool = True
     """Whether the part after the mixer runs in chunks too. It cannot if it has collectives, as split experts do."""
-    keeps_mixed: bool = False
+    offloads: bool = False
+    """Whether what it saves moves to the host."""
+    keeps_kernel_results: bool = False
     """Whether chunks save their attention kernel's results if those are small, and so do not run it again."""

@@ -1,7 +1,7 @@
 """Helpers for recomputing a layer in backward, one part at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -84,7 +84,8 @@ def _graph_nodes(tensors: Iterable[Tensor]) -> list[Node]:
 
 def uncached_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Return the current autocast without its cache, which would hand out weights that were cast without a graph."""
-    device_type = device.type
+    if not torch.amp.is_autocast_available(device_type := device.type):  # as on the meta device
+        return nullcontext()
     return torch.autocast(
         device_type, torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type), cache_enabled=False
     )

@@ -1,7 +1,10 @@
 """Tapes, which decide how autograd records a layer.
 
-A mixer passes its tensors through a tape wherever one chunk's work meets another's. The plain tape leaves them in one
-graph. The others cut the graph there, so that each chunk is differentiated and freed by itself.
+A mixer passes its tensors through a tape wherever one chunk's work meets another's.
+
+    Tape        leaves them in one graph: for a layer without a checkpoint, or one that is recomputed whole
+    ChunkTape   cuts the graph there, so that backward differentiates and frees each chunk by itself
+    LossTape    does that for the mixer's loss alone, in the forward of a checkpointed layer
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,6 +22,11 @@ from longshard.kernels.custom_ops.replay import Kept
 from .recomputing import GradientSums, own_graph
 
 
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate tensors `[B, n, ...]` along their tokens. A single one is not copied."""
+    return torch.cat(list(parts), 1) if parts[1:] else parts[0]
+
+
 class Tape:
     """Records with ordinary autograd. The mixer's loss keeps the grad mode in which the tape was made."""
 
@@ -34,14 +42,14 @@ class Tape:
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """Join the chunks' parts, each `[B, n, ...]`, into one tensor for all of this rank's tokens."""
-        return torch.cat(list(parts), 1) if parts[1:] else parts[0]
+        return joined(parts)
 
     def take(self, shared: Tensor, runs: Sequence[slice] | None) -> Tensor:
         """Give the current chunk some runs of rows of a tensor `[B, T, ...]` that all chunks read, or all its rows."""
-        return shared if runs is None else Tape.join(self, [shared[:, run] for run in runs])
+        return shared if runs is None else joined([shared[:, run] for run in runs])
 
-    def add_loss(self, loss: Tensor) -> None:
-        """Add the current chunk's part of the mixer's loss."""
+    def add_loss(self, loss: Tensor, *, is_last: bool) -> None:
+        """Add the current chunk's part of the mixer's loss, and say whether it is the last chunk."""
         self._losses.append(loss)
 
     def loss(self) -> Tensor | None:
@@ -73,11 +81,11 @@ class ChunkTape(Tape):
 
     @override
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        joined = super().join([part.detach() for part in parts])
+        whole = joined([part.detach() for part in parts])
         if torch.is_grad_enabled():
-            self._parts[joined.requires_grad_()] = parts
+            self._parts[whole.requires_grad_()] = parts
             self.sums.retain(parts)
-        return joined
+        return whole
 
     @override
     def take(self, shared: Tensor, runs: Sequence[slice] | None) -> Tensor:
@@ -117,17 +125,18 @@ class LossTape(Tape):
     is recorded as the caller records it.
 
     Args:
-        parameters: The parameters that the loss trains.
+        parameters: The parameters that the loss may train.
         factor: Roughly what backward will multiply the loss by. Applying it now makes half precision round the same
             numbers as it would in backward.
+        retain: Whether the loss's graph stays usable, for a hook that has kept one of its tensors. It is freed with
+            them. A compiled graph cannot be retained.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], factor: float) -> None:
+    def __init__(self, parameters: Sequence[Tensor], factor: float, *, retain: bool) -> None:
         super().__init__()
         self._parameters, self._factor = parameters, factor
         self._chunks, self._in_loss_graph = ChunkTape(parameters), False
-        # A hook may have kept one of the indexer's tensors, for a loss of its own. Otherwise the graph is freed anyway.
-        self._chunks.sums.retains_all = True
+        self._chunks.sums.retains_all = retain
 
     @override
     def loss_graph(self) -> AbstractContextManager[object]:
@@ -135,6 +144,7 @@ class LossTape(Tape):
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
+        """Cut only what is computed in here. The layer's other tensors belong to the caller's graph, if to any."""
         self._in_loss_graph = True
         with own_graph():
             yield
@@ -149,21 +159,24 @@ class LossTape(Tape):
         return self._chunks.take(shared, runs) if self._in_loss_graph else super().take(shared, runs)
 
     @override
-    def add_loss(self, loss: Tensor) -> None:
+    def add_loss(self, loss: Tensor, *, is_last: bool) -> None:
         self._chunks.backward(loss, torch.full_like(loss, self._factor))
-        super().add_loss(loss.detach())
+        super().add_loss(loss.detach(), is_last=is_last)
+        if is_last:
+            for parts, d_parts in self._chunks.part_gradients():
+                self._chunks.sums.backward(parts, d_parts)
+            pairs = zip(self._parameters, self._chunks.sums.take(), strict=True)
+            self._gradients = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
 
     @override
     def loss(self) -> Tensor | None:
-        for parts, d_parts in self._chunks.part_gradients():
-            self._chunks.sums.backward(parts, d_parts)
-        gradients = self._chunks.sums.take()
-        loss: Tensor = _KnownGradients.apply(super().loss(), self._factor, gradients, *self._parameters)  # type: ignore[no-untyped-call]
+        gradients = list(self._gradients.values())
+        loss: Tensor = _KnownGradients.apply(super().loss(), self._factor, gradients, *self._gradients)  # type: ignore[no-untyped-call]
         return loss
 
 
 class _Context(FunctionCtx):
-    saved_tensors: tuple[Tensor | None, ...]
+    saved_tensors: tuple[Tensor, ...]
     factor: float
 
 
@@ -179,7 +192,7 @@ class _KnownGradients(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: _Context, d_loss: Tensor | None) -> tuple[Tensor | None, ...]:
         scaled = (
-            None if gradient is None or d_loss is None else gradient.to(d_loss.dtype) * (d_loss / ctx.factor)
+            None if d_loss is None else gradient.to(d_loss.dtype) * (d_loss / ctx.factor)
             for gradient in ctx.saved_tensors
         )
         return None, None, None, *scaled

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from longshard.dsa import KeyPattern
+from longshard.dsa import KeyPattern, Selector
 from longshard.dtensor import UserError
 
 from ..attention.indexer import add_indexers, has_added_indexers
@@ -50,6 +50,8 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     """
     config = read_config_as_saved(name)
     spec, load = spec_of(config), partial(AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False)
+    if spec.selector is not Selector and not spec.stores_indexers_apart:
+        raise UserError(f"transformers' own indexers would not select as this {spec.model_type} spec's selector does.")
     if (topk := options.pop("index_topk", None)) is not None:
         config.index_topk = topk
         spec.sizes(config)  # it refuses a wrong value before the weights are read

@@ -48,6 +48,7 @@ class LayerParts:
             arguments: The keyword arguments that the decoder has given the layer, for these tokens.
         """
         hidden = hidden + mixed
+        del mixed  # to free it before the MLP
         output: Tensor = hidden + self._call(self._mlp, self._call(self._starts[1], hidden))
         return output
 
@@ -63,14 +64,20 @@ class IndependentStreamParts(LayerParts):
 
     @override
     def before(self, hidden: Tensor) -> Sequence[Tensor]:
-        *weights, collapsed = self._call(self._starts[0], hidden)
-        return [self._call("input_layernorm", collapsed), *weights]
+        return self._enter(self._starts[0], "input_layernorm", hidden)
 
     @override
     def after(self, hidden: Tensor, mixed: Tensor, carried: Sequence[Tensor], arguments: Mapping[str, Any]) -> Tensor:
         hidden = self._add(hidden, mixed, *carried)
-        *weights, collapsed = self._call(self._starts[1], hidden)
-        return self._add(hidden, self._run_mlp(self._call("post_attention_layernorm", collapsed), arguments), *weights)
+        del mixed  # to free it before the MLP
+        normed, *weights = self._enter(self._starts[1], "post_attention_layernorm", hidden)
+        output = self._run_mlp(normed, arguments)
+        del normed
+        return self._add(hidden, output, *weights)
+
+    def _enter(self, connection: str, norm: str, streams: Tensor) -> Sequence[Tensor]:
+        *weights, collapsed = self._call(connection, streams)
+        return [self._call(norm, collapsed), *weights]
 
     def _run_mlp(self, normed: Tensor, arguments: Mapping[str, Any]) -> Any:
         return self._call(self._mlp, normed)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._functorch.config
 import torch.fx.experimental._config
 
 _DYNAMO = {
@@ -37,8 +36,6 @@ class Compiled:
                 torch._dynamo.config.patch(_DYNAMO),
                 # A length that happens to equal a width must not be tied to it.
                 torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-                # Chunks and the indexer's loss differentiate some graphs with `retain_graph`.
-                torch._functorch.config.patch(donated_buffer=False),
             ):
                 return function(self._target, *args)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -9,16 +10,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from longshard.dsa.attention.mixer import SoftmaxMixer
 from longshard.dsa.layers.executor import run_layer
-from longshard.dsa.layers.layer import LayerCall, LayerPolicy
+from longshard.dsa.layers.layer import LayerCall, LayerPolicy, Mix
 from longshard.dtensor import UserError
-from longshard.dtensor.torch_private import tree_map_only
+from longshard.dtensor.torch_private import tree_leaves, tree_map_only
 from longshard.fully_shard.fsdp2 import call_as_one
 from longshard.models import Layer, LayerParts, ModelSpec
-from longshard.models.transformers_private import custom_checkpoint, without_checkpoint
+from longshard.models.transformers_private import checkpoint_function, without_checkpoint
 
 from .compiling import Compiled, Compiler
 from .forward_pass import ForwardPass
+from .user_settings import DEFAULT_CHECKPOINT, checkpoint_of, has_user_hook, is_opaque
 
 _WHOLE_MODEL = "Call a parallelized model as a whole, with the result of shard_batch."
 
@@ -33,101 +36,150 @@ class LayerForward:
     """
 
     def __init__(self, number: int, layer: Layer, spec: ModelSpec) -> None:
-        self.number, self.layer, self._spec = number, layer, spec
+        self.number, self.layer, self.spec = number, layer, spec
         self.parts = spec.parts(layer.module)
-        self._patched: Callable[..., Any] | None = vars(layer.module).get("forward")  # by another library
-        self._compiler: Compiler | None = None
+        self.patched: Callable[..., Any] | None = vars(layer.module).get("forward")  # by another library
+        self.compiler: Compiler | None = None
         vars(layer.module).update(forward=self, compile=self.compile)
-        vars(layer.attention)["forward"] = self._attention
+        vars(layer.attention)["forward"] = _attention_forward
 
     def compile(self, **options: Any) -> None:
         """Replace the layer's `compile`, and take the same options. It compiles the per-token parts."""
-        self._compiler = Compiler(**options)
+        self.compiler = Compiler(**options)
+        if (moe := self.layer.moe) is not None:  # its shapes depend on the routing
+            vars(moe.block)["forward"] = torch.compiler.disable(moe.block.forward)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, hidden_states: Tensor, *, forward_pass: ForwardPass | None = None, **arguments: Any) -> Any:
+    def __call__(
+        self, hidden_states: Tensor, *args: Any, forward_pass: ForwardPass | None = None, **kwargs: Any
+    ) -> Any:
         """Take the arguments of the layer's own `forward`, and return what it would."""
         if forward_pass is None:
             raise UserError(_WHOLE_MODEL)
-        shared = self._spec.shared_topk_argument
-        earlier = arguments.pop(shared, None) if shared else None  # so that backward does not hold it
-        run = partial(self._run, forward_pass, arguments, earlier)
-        if checkpoint := custom_checkpoint(self.layer.module):
-            output, indices = checkpoint(run, hidden_states)
-        else:
-            output, indices = run(hidden_states)
-        return (output, indices) if shared else output
 
-    def _run(
-        self, forward_pass: ForwardPass, arguments: Mapping[str, Any], earlier: Tensor | None, hidden: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        policy, mixer = forward_pass.policies[self.number], forward_pass.mixer(self.layer, earlier)
+        def run(hidden: Tensor) -> Any:
+            return _Call(self, forward_pass, args, dict(kwargs)).run(hidden)
+
+        module, store = self.layer.module, forward_pass.host_store
+        has_own_checkpoint = torch.is_grad_enabled() and is_opaque(module)
+        with (
+            store.saving()
+            if store and (has_own_checkpoint or forward_pass.policies[self.number].offloads)
+            else nullcontext()
+        ):
+            return checkpoint_function(module)(run, hidden_states) if has_own_checkpoint else run(hidden_states)
+
+
+def _attention_forward(*args: Any, mix: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
+    """Replace attention's `forward`. Its layer hands it `mix`, which runs this call's mixer."""
+    if mix is None:
+        raise UserError(_WHOLE_MODEL)
+    return mix(*args, **kwargs)
+
+
+class _Call:
+    """One call of a layer. It presents transformers' modules and arguments as the executor's `LayerCall`."""
+
+    def __init__(
+        self, forward: LayerForward, forward_pass: ForwardPass, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._forward, self._forward_pass, self._args, self._kwargs = forward, forward_pass, args, kwargs
+        self._layer, self._spec = forward.layer, forward.spec
+        # A compiled graph would not notice a hook that is added later.
+        self._compiler = None if forward.compiler is None or has_user_hook(self._layer.module) else forward.compiler
+        self._other_results: tuple[Any, ...] | None = None
+        """What the layer's own `forward` has returned after the hidden states, if it returns a tuple."""
+
+    def run(self, hidden: Tensor) -> Any:
+        number, forward_pass, shared = self._forward.number, self._forward_pass, self._spec.shared_topk_argument
+        policy, mixer = self._policy(), forward_pass.mixer(self._layer)
+        has_parts = self._forward.parts is not None
+        if has_parts and shared:
+            self._reuse(mixer, self._kwargs.pop(shared, None))  # it is taken out, so that backward does not hold it
 
         def run(hidden: Tensor) -> Tensor:
-            call = self._call(arguments, hidden.shape[:2], forward_pass.token_share)
+            call = LayerCall(
+                before=lambda hidden: self._parts().before(hidden),
+                steps=lambda normed, rows: self._steps(normed, self._sliced(shape, rows)["position_embeddings"]),
+                after=lambda hidden, mixed, carried, rows: self._parts().after(
+                    hidden, mixed, carried, self._sliced(shape, rows)
+                ),
+                whole=self._by_parts if has_parts else partial(self._by_own_forward, mixer),
+                checkpoint=checkpoint_of(self._layer.module),
+                parameters=_trained(self._layer.module),
+                is_compiled=self._compiler is not None,
+                loss_factor=forward_pass.token_share,
+            )
             output, loss = run_layer(call, mixer, policy, hidden)
-            return output if loss is None else forward_pass.attach_loss(self.number, output, loss)
+            return output if loss is None else forward_pass.attach_loss(number, output, loss)
 
-        store = forward_pass.host_store if policy.recomputes or policy.loss_in_forward else None
-        with store.saving() if store else nullcontext():
-            output = call_as_one(run, hidden, self._called_as_one(policy, has_loss=mixer.has_loss))
-        forward_pass.report_selection(self.number, self.layer, mixer.choices)
-        return output, mixer.choices
+        shape = hidden.shape[:2]
+        output = call_as_one(run, hidden, self._called_as_one(policy, has_loss=mixer.has_loss))
+        forward_pass.report_selection(number, self._layer, mixer.choices)
+        others = (mixer.choices,) if has_parts and shared else self._other_results
+        return output if others is None else (output, *others)
+
+    def _policy(self) -> LayerPolicy:
+        """Return the layer's policy. Chunks have neither a checkpoint's options, nor gradients for other arguments."""
+        policy = self._forward_pass.policies[self._forward.number]
+        if policy.chunk_tokens is None or not policy.recomputes:
+            return policy
+        differentiable = any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(self._kwargs))
+        has_options = checkpoint_of(self._layer.module) is not DEFAULT_CHECKPOINT
+        return replace(policy, chunk_tokens=None) if differentiable or has_options else policy
+
+    def _reuse(self, mixer: SoftmaxMixer, earlier: Tensor | None) -> None:
+        """Give a layer without an indexer the selection of an earlier layer."""
+        if self._layer.indexer is None:
+            mixer.choices = earlier
 
     def _called_as_one(self, policy: LayerPolicy, *, has_loss: bool) -> list[nn.Module]:
-        """List the modules that the executor calls in chunks, or differentiates during forward."""
-        layer = self.layer
+        """List the modules that the executor calls in chunks, or that backward enters through the indexer's loss."""
+        layer = self._layer
         if policy.chunk_tokens is None:
-            return list(layer.attention.modules()) if has_loss and policy.loss_in_forward else []
+            return list(layer.attention.modules()) if has_loss else []
         whole = set(layer.moe.block.modules() if layer.moe and not policy.chunks_after else ())
         return [module for module in list(layer.module.modules())[1:] if module not in whole]
 
-    def _call(self, arguments: Mapping[str, Any], shape: torch.Size, loss_factor: float) -> LayerCall:
-        layer, parts = self.layer, cast(LayerParts, self._compiled(self.parts))
+    def _parts(self) -> LayerParts:
+        return cast(LayerParts, self._compiled(self._forward.parts))
 
-        def sliced(values: Any, rows: slice) -> Any:
-            """Slice the tensors whose shapes begin with `[B, S]`: positions, token ids and rotary angles."""
-            if rows == slice(0, shape[1]):
-                return values
-            return tree_map_only(Tensor, lambda each: each[:, rows] if each.shape[:2] == shape else each, values)
-
-        def steps(normed: Tensor, rows: slice) -> object:
-            angles = sliced(arguments["position_embeddings"], rows)
-            return self._compiled(self._spec.attention(layer.attention, normed, angles))
-
-        def whole(hidden: Tensor, mix: Callable[[Tensor], Tensor]) -> Tensor:
-            if self.parts is None:
-                return self._own_forward(hidden, **arguments, mix=mix)
-            normed, *carried = parts.before(hidden)
-            attention = layer.module.get_submodule(self._spec.paths.attention)
-            return parts.after(hidden, attention(hidden_states=normed, **arguments, mix=mix)[0], carried, arguments)
-
-        return LayerCall(
-            before=lambda hidden, _rows: parts.before(hidden),
-            steps=steps,
-            after=lambda hidden, mixed, carried, rows: parts.after(hidden, mixed, carried, sliced(arguments, rows)),
-            whole=whole,
-            parameters=_trained(layer.module),
-            loss_parameters=_trained(layer.indexer) if layer.indexer is not None else [],
-            loss_factor=loss_factor,
-        )
+    def _steps(self, normed: Tensor, angles: object) -> object:
+        return self._compiled(self._spec.attention(self._layer.attention, normed, angles))
 
     def _compiled(self, target: object) -> object:
         return target if self._compiler is None else Compiled(target, self._compiler)
 
-    def _own_forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
-        module = self.layer.module
-        with without_checkpoint(module):
-            result = (self._patched or partial(type(module).forward, module))(hidden, **arguments)
-        return cast(Tensor, result[0] if self._spec.shared_topk_argument else result)
+    def _sliced(self, shape: torch.Size, rows: slice) -> Mapping[str, Any]:
+        """Slice the arguments whose shapes begin with `shape`, `[B, S]`: positions, token ids and rotary angles."""
+        sliced = tree_map_only(Tensor, lambda each: each[:, rows] if each.shape[:2] == shape else each, self._kwargs)
+        return cast(Mapping[str, Any], sliced)
 
-    def _attention(
-        self, hidden_states: Tensor, *_: object, mix: Callable[[Tensor], Tensor] | None = None, **_others: object
-    ) -> tuple[Tensor | None, ...]:
-        """Run the mixer. The other results stand for transformers' probabilities and any shared top-k indices."""
-        if mix is None:
-            raise UserError(_WHOLE_MODEL)
-        return (mix(hidden_states), None, None) if self._spec.shared_topk_argument else (mix(hidden_states), None)
+    def _by_parts(self, hidden: Tensor, mix: Mix) -> Tensor:
+        def attend(hidden_states: Tensor, position_embeddings: object, **_others: object) -> tuple[Tensor, None]:
+            return mix(partial(self._steps, hidden_states, position_embeddings)), None
+
+        parts, kwargs = self._parts(), self._kwargs
+        attention = self._layer.module.get_submodule(self._spec.paths.attention)
+        # No variable holds attention's input or its output, so each is freed as early as in transformers' layer.
+        entered = list(parts.before(hidden))
+        return parts.after(hidden, attention(hidden_states=entered.pop(0), **kwargs, mix=attend)[0], entered, kwargs)
+
+    def _by_own_forward(self, mixer: SoftmaxMixer, hidden: Tensor, mix: Mix) -> Tensor:
+        module, shared = self._layer.module, self._spec.shared_topk_argument
+
+        def attend(hidden_states: Tensor, position_embeddings: object, *_: object, **others: Any) -> tuple[Any, ...]:
+            self._reuse(mixer, others.get(shared or ""))
+            output = mix(partial(self._steps, hidden_states, position_embeddings))
+            return (output, None, mixer.choices) if shared else (output, None)
+
+        own_forward = self._forward.patched or partial(type(module).forward, module)
+        with without_checkpoint(module):
+            result = own_forward(hidden, *self._args, **self._kwargs, mix=attend)
+        if not isinstance(result, tuple):
+            return cast(Tensor, result)
+        self._other_results = result[1:]
+        return cast(Tensor, result[0])
 
 
 def _trained(module: nn.Module) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The state of one call of the model, which also carries the layers' indexer losses to the caller.
+"""One call of the model: it chooses the layers' policies, makes their mixers, and collects their losses.
 
 A decoder layer returns only hidden states, and a loss kept in a side list gets no gradient under reentrant
 checkpointing. So each layer attaches its loss to its output. The caller gets the sum of the losses from an autograd
@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from longshard.collectives import agree
-from longshard.context_parallel.torch_private import module_hooks
 from longshard.dsa import KeyPattern, Queries, Refetcher, Selection, visible_keys
 from longshard.dsa.attention.mixer import SoftmaxMixer
 from longshard.dsa.attention.patterns import selectable_keys
@@ -25,15 +24,15 @@ from longshard.dsa.layers.recomputing import call_in_forward_only
 from longshard.dtensor import mesh_device
 from longshard.fully_shard.host_store import HostStore
 from longshard.fully_shard.torch_private import call_after_backward
-from longshard.fully_shard.user_hooks import is_user_hook
 from longshard.kernels import fast_cpu_products
 from longshard.models import Layer
-from longshard.models.transformers_private import custom_checkpoint, is_checkpointed
+from longshard.models.transformers_private import is_checkpointed
 
 from ..batches.sharding import BatchShard
 from ..parallel.state import ParallelState
 from .attention_kinds import Attention, WindowSelector
 from .policy import LayerTraits, Workload, layer_policy
+from .user_settings import has_user_hook, is_opaque
 
 SelectionObserver = Callable[[Queries, Sequence[Tensor], Selection], None]
 """Receives a layer's queries, its fetched keys and its selection, for all of this rank's tokens at once."""
@@ -92,10 +91,8 @@ class ForwardPass:
         )
         traits = [
             LayerTraits(
-                checkpointed=torch.is_grad_enabled()
-                and is_checkpointed(layer.module)
-                and not custom_checkpoint(layer.module),
-                has_parts=has_parts and self._observer is None,
+                checkpointed=torch.is_grad_enabled() and is_checkpointed(layer.module) and not is_opaque(layer.module),
+                has_parts=has_parts,
                 has_indexer=layer.indexer is not None,
                 has_entries=isinstance(layer.pattern, KeyPattern),
                 splits_experts=state.ep > 1 and layer.moe is not None,
@@ -104,23 +101,29 @@ class ForwardPass:
             for layer, has_parts in layers
         ]
         policies = [layer_policy(work, each) for each in traits]
+        if any(layer_policy(work, replace(each, has_parts=True)) != layer_policy(work, each) for each in traits):
+            warnings.warn(
+                "The layers run on all their tokens at once, which takes more memory than chunks. Give their spec "
+                "layer_parts, and do not replace their own forward.",
+                stacklevel=1,
+            )
+        whole = [replace(each, chunk_tokens=None) for each in policies]
         chunked = [layer.module for (layer, _), each in zip(layers, policies, strict=True) if each.chunk_tokens]
-        if not chunked:
-            return policies
+        if not chunked or self._observer is not None:
+            return whole
         # A hook would see chunks of its tensors, without a graph, so a loss made from them would train nothing. Often
         # only one rank has hooks.
-        hooks = [hook for layer in chunked for module in list(layer.modules())[1:] for hook in module_hooks(module)]
-        if not any(agree(state.group, {"the call": "forward"}, [any(map(is_user_hook, hooks))])[0]):
+        if not any(agree(state.group, {"the call": "forward"}, [any(map(has_user_hook, chunked))])[0]):
             return policies
         warnings.warn(
             "A module inside a checkpointed layer has a hook, its own or a global one, so the layers run on all their "
             "tokens at once. That takes more memory than chunks. Remove the hook, or move it to the layer itself.",
             stacklevel=1,
         )
-        return [replace(each, chunk_tokens=None) for each in policies]
+        return whole
 
-    def mixer(self, layer: Layer, earlier: Tensor | None) -> SoftmaxMixer:
-        """Make a layer's mixer. `earlier` is the previous layer's selection, which one without an indexer reuses."""
+    def mixer(self, layer: Layer) -> SoftmaxMixer:
+        """Make a layer's mixer."""
         visible, has_indexer = visible_keys(self._shard.layout, layer.pattern), layer.indexer is not None
         observer, keys = self._observer, selectable_keys(layer.pattern, self._shard.longest_document)
         # If no document has more keys than top-k, dense attention is equal and cheaper.
@@ -129,7 +132,6 @@ class ForwardPass:
             source=visible,
             selector=self._selector,
             selects=has_indexer and (is_sparse or observer is not None),
-            choices=None if has_indexer else earlier,
             dense=not is_sparse,
             has_loss=has_indexer and self._stage.trains_indexers,
             refetcher=self._refetcher,

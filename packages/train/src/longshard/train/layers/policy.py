@@ -40,9 +40,10 @@ class LayerTraits:
 
     checkpointed: bool
     has_parts: bool
-    """Whether its spec says what comes before and after attention. Otherwise it can only run whole."""
+    """Whether it can be split at attention. Otherwise it can only run whole."""
     has_indexer: bool
     has_entries: bool
+    """Whether its attention has a `KeyPattern`."""
     splits_experts: bool
     streams: int
 
@@ -64,5 +65,6 @@ def layer_policy(work: Workload, layer: LayerTraits) -> LayerPolicy:
         chunk_tokens=work.chunk_tokens if chunks_help and layer.has_parts and not repeats_loss else None,
         chunks_after=not layer.splits_experts,
         # Recomputing attention over a window and entries is faster than copying its large output to the host.
-        keeps_mixed=work.offloads and not layer.has_entries,
+        offloads=work.offloads,
+        keeps_kernel_results=work.offloads and not layer.has_entries,
     )

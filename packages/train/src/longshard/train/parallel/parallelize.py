@@ -91,6 +91,8 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         upcast_slow_matmuls(model)
     for rotary in spec.rotaries(model):
         keep_frequencies_exact(rotary, model.config)
+    for layer in spec.layers(model) if given.compile else ():
+        layer.module.compile()
     shard_parameters(model, spec, meshes, given.mp_policy, given.offload_policy or OffloadPolicy())
     model.register_forward_pre_hook(forward.check_call, prepend=True, with_kwargs=True)
     spec.embedding(model).register_forward_hook(forward.detach_embedding)  # after FSDP's own
@@ -157,8 +159,6 @@ def _replace_forwards(model: nn.Module, state: ParallelState) -> ParallelForward
         if (function := replacements.get(type(module).__name__)) is not None:
             vars(module).setdefault("forward", partial(function, module))  # another library may have put its own
     for layer in spec.layers(model):
-        if state.compile:
-            layer.module.compile()
         for module in layer.indexer.modules() if layer.indexer is not None else ():
             if isinstance(module, nn.LayerNorm):
                 vars(module)["forward"] = partial(fp32_sums.layer_norm, module)
