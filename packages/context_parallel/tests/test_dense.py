@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from longshard.context_parallel import AsyncContextParallel, ContextParallel
-from longshard.context_parallel.masking import _attend_lower_right
+from longshard.context_parallel.styles.masking import _attend_lower_right
 from longshard.dtensor import SequenceLayout, as_dtensor
 from tests.support.compare import assert_near
 from tests.support.events import recorded_events

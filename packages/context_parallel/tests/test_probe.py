@@ -102,6 +102,17 @@ def test_a_module_that_numbers_its_heads_is_refused():
                 run(function, SequenceLayout.contiguous(length, cp_mesh()), whole=whole_inputs(length, dtype))
 
 
+@on_ranks(2)
+def test_a_module_that_flattens_its_share_of_the_heads_is_refused_only_if_it_numbers_them():
+    def flattened(slope, query, key, value):
+        return alibi(query, key, value, slope).flatten(2)
+
+    layout = SequenceLayout.contiguous(16, cp_mesh())
+    assert_right(partial(flattened, slopes(HEADS).chunk(2)[dist.get_rank()]), partial(flattened, slopes(HEADS)), layout)
+    with pytest.raises(ValueError, match="its heads apart by their number"):
+        run(partial(flattened, slopes(HEADS // 2)), layout)
+
+
 class Gated(nn.Module):
     def __init__(self, first, count):
         super().__init__()

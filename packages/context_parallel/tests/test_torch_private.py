@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from longshard.context_parallel import torch_private
-from longshard.context_parallel.isolation import WithoutDropout
+from longshard.context_parallel.checks.isolation import WithoutDropout
 from tests.support.ranks import on_ranks
 
 

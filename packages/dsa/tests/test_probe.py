@@ -104,6 +104,33 @@ def test_attention_and_the_loss_are_probed_too():
     case.check(layer(case.local, case.layout))
 
 
+class Gathering(nn.Module):
+    """Attention written by hand. It masks the spare slots of a selection, which hold later keys."""
+
+    def __init__(self, positions):
+        super().__init__()
+        self.positions = positions
+
+    def forward(self, query, key, value, topk_indices, layout):
+        indices = topk_indices[0, :, 0]
+        scores = torch.einsum("snd,skd->snk", query[0], key[0, :, 0][indices])
+        hidden = (indices > self.positions(query, layout)[:, None]) | (indices < layout.key_ranges[:, :1])
+        weights = scores.masked_fill(hidden[:, None], -1e4).softmax(-1)
+        return torch.einsum("snk,skd->snd", weights, value[0, :, 0][indices])[None]
+
+
+@on_ranks(2)
+def test_attention_is_probed_on_a_selection_that_points_beyond_the_probe():
+    case = Case(cp_mesh(), [600], batch=(1,))
+    layout, style = case.layout, dsa.DSASparseAttentionContextParallel(query_rope_index=None, key_rope_index=None)
+    indices = torch.stack([layout.positions // 2, layout.positions, torch.full_like(layout.positions, 599)], 1)
+    inputs = [case.local["query"], case.local["key"], case.local["key"], indices[None, :, None], layout]
+    right = style.apply(Gathering(lambda _, layout: layout.positions), layout.mesh)
+    assert right(*inputs).shape == case.local["query"].shape
+    with pytest.raises(ValueError, match=f"{WRONG}: on a probe of 256 tokens"):
+        style.apply(Gathering(from_zero), layout.mesh)(*inputs)
+
+
 @on_ranks(2)
 def test_a_loss_that_is_a_mean_is_refused_at_every_call():
     def averaging(query, *others, **options):

@@ -1,16 +1,16 @@
 """Context-parallel styles for dense attention, and the module hooks on which all styles are built."""
 
-from .arguments import Arguments, Role, with_items
-from .boundary import Boundary
-from .collective import Gather
-from .context import CallContext
-from .dense import AsyncContextParallel, ContextParallel
-from .heads import ALL_HEADS, HeadShard
-from .model_check import check_model
-from .operands import HeadPolicy, Operand, sum_gradient_over_tp
-from .probe import ProbeOption
-from .sharing import SharedTransfer, storage_of
-from .style import BoundaryStyle
+from .calls.arguments import Arguments, Role, with_items
+from .calls.context import CallContext
+from .calls.heads import ALL_HEADS, HeadShard
+from .calls.operands import HeadPolicy, Operand, sum_gradient_over_tp
+from .checks.model_check import check_model
+from .checks.probe import ProbeOption
+from .styles.boundary import Boundary
+from .styles.dense import AsyncContextParallel, ContextParallel
+from .styles.style import BoundaryStyle
+from .transfers.collective import Gather
+from .transfers.sharing import SharedTransfer, storage_of
 
 __all__ = [
     "ALL_HEADS",

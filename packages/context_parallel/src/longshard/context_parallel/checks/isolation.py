@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from longshard.dtensor import SequenceLayout
 
-from .arguments import with_items
-from .heads import HeadShard
-from .torch_private import disable_dispatch_modes, module_registries, saved_tensors_pack_hook
+from ..calls.arguments import with_items
+from ..calls.heads import HeadShard
+from ..torch_private import disable_dispatch_modes, module_registries, saved_tensors_pack_hook
 
 _SHARED = (ModuleType, DeviceMesh, SequenceLayout, HeadShard)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}

@@ -15,9 +15,9 @@ from longshard.collectives import agree, gather_objects
 from longshard.dtensor import SequenceLayout, UserError
 from longshard.dtensor.torch_private import tree_leaves
 
-from .comparison import default_tolerance, one_rank_layout, relative_error, selection_error
+from ..torch_private import run_backward
+from .comparison import default_tolerance, one_rank_layout, relative_error, shard_error
 from .isolation import WithoutDropout, isolated
-from .torch_private import run_backward
 
 Forward = Callable[..., object]
 
@@ -151,24 +151,20 @@ def _output_errors(styled: _Run, documents: list[_Run], layout: SequenceLayout, 
     errors = {}
     for index, (actual, *parts) in enumerate(zip(styled.outputs, *(run.outputs for run in documents), strict=True)):
         if actual.ndim == 0:
-            total, expected = (
-                sum(gather_objects(layout.mesh.get_group(), float(actual))),
-                torch.stack(parts).float().sum(),
-            )
+            total = sum(gather_objects(layout.mesh.get_group(), float(actual)))
+            expected = torch.stack(parts).float().sum()
             error = min(relative_error(value, expected) for value in (actual, expected.new_tensor(total)))
         elif actual.dtype in (torch.int32, torch.int64) and actual.ndim > seq_dim + 2:
             # Top-k indices, which the reference counts from its document's start.
             shifted = [torch.where(t < 0, t, t + run.start) for t, run in zip(parts, documents, strict=True)]
-            expected = layout.shard(torch.cat(shifted, seq_dim), seq_dim)
-            error = selection_error(actual.movedim(seq_dim, -2), expected.movedim(seq_dim, -2), layout.key_ranges)
+            error = shard_error(actual, torch.cat(shifted, seq_dim), layout, seq_dim, is_selection=True)
         else:
-            error = relative_error(actual, layout.shard(torch.cat(parts, seq_dim), seq_dim))
+            error = shard_error(actual, torch.cat(parts, seq_dim), layout, seq_dim)
         errors[f"output {index}"] = error
     gradients = zip(styled.input_gradients, *(run.input_gradients for run in documents), strict=True)
     for index, (actual, *parts) in enumerate(gradients):
         if actual.is_floating_point():
-            expected = layout.shard(torch.cat(parts, seq_dim), seq_dim)
-            errors[f"the gradient of input {index}"] = relative_error(actual, expected)
+            errors[f"the gradient of input {index}"] = shard_error(actual, torch.cat(parts, seq_dim), layout, seq_dim)
     return errors
 
 

@@ -13,8 +13,8 @@ from longshard.collectives import Pending
 from longshard.collectives.torch_private import version_of
 from longshard.dtensor import SequenceLayout
 
+from ..torch_private import awaited
 from .collective import Collective
-from .torch_private import awaited
 
 
 class SharedTransfer:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from longshard.collectives import Pending, agree
 from longshard.dtensor import SequenceLayout, UserError
 
-from .arguments import Role, with_items
+from ..calls.arguments import Role, with_items
+from ..calls.operands import HeadPolicy, Operand, plan_head_placements
 from .collective import Collective
-from .operands import HeadPolicy, Operand, plan_head_placements
 from .sharing import SharedTransfer
 
 

@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import Assignment, SequenceLayout
 
+from ..calls.heads import ALL_HEADS, HeadShard
+
 _ONE_RANK_GROUPS: WeakKeyDictionary[object, dist.ProcessGroup] = WeakKeyDictionary()
 
 
@@ -50,7 +52,39 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> floa
     return error and error / max(float(expected[finite[1]].norm()), floor, math.ulp(1.0))
 
 
-def selection_error(actual: Tensor, expected: Tensor, key_ranges: Tensor) -> float:
+def shard_error(
+    shard: Tensor,
+    whole: Tensor,
+    layout: SequenceLayout,
+    dim: int,
+    *,
+    heads: HeadShard = ALL_HEADS,
+    is_selection: bool = False,
+) -> float:
+    """Compare this rank's result with its part of the result of one process. The probe and `check_model` both do.
+
+    Args:
+        shard: This rank's result.
+        whole: The result of one process.
+        layout: Which tokens this rank holds.
+        dim: The dimension of the tokens.
+        heads: Which heads `shard` has. They lie in the first other dimension in which the shapes differ.
+        is_selection: Whether the results are top-k indices, whose order does not matter.
+
+    Returns:
+        The relative error, or infinity if `shard` has not the shape of that part.
+    """
+    expected = layout.shard(whole.to(shard.device), dim)
+    if heads != ALL_HEADS and (differing := [d for d in range(shard.ndim) if shard.shape[d] != expected.shape[d]]):
+        expected = heads.shard(expected, differing[0])
+    if shard.shape != expected.shape:
+        return math.inf
+    if is_selection and shard.numel():
+        return _selection_error(shard.movedim(dim, -2), expected.movedim(dim, -2), layout.key_ranges)
+    return relative_error(shard, expected)
+
+
+def _selection_error(actual: Tensor, expected: Tensor, key_ranges: Tensor) -> float:
     """Return the share of top-k indices `[..., queries, *, topk]` that only one side selected, in any order.
 
     `key_ranges` broadcasts against them, with `[start, end)` in its last dimension. A hand-written top-k fills spare

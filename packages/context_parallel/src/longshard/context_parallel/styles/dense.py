@@ -10,14 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from longshard.collectives import start_gather
 from longshard.dtensor import SequenceLayout, UserError, context_mesh, lift
 
-from .arguments import Role, with_items
+from ..calls.arguments import Role, with_items
+from ..calls.context import CallContext
+from ..calls.heads import HeadShard
+from ..calls.operands import HeadPolicy, OperandKind, sum_gradient_over_tp
+from ..checks.probe import ProbeOption
+from ..transfers.collective import Collective, Gather, UlyssesAllToAll
 from .boundary import Boundary
-from .collective import Collective, Gather, UlyssesAllToAll
-from .context import CallContext
-from .heads import HeadShard
 from .masking import GlobalMask
-from .operands import HeadPolicy, OperandKind, sum_gradient_over_tp
-from .probe import ProbeOption
 from .style import BoundaryStyle, Module
 
 _NAMES = ("query", "key", "value")

@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -11,17 +10,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.collectives import Pending, agree, in_backward, open_side_group
-from longshard.dtensor import SequenceLayout, UserError, same_ranks
-from longshard.dtensor.torch_private import tree_leaves
+from longshard.dtensor import UserError, same_ranks
 
-from .arguments import Arguments, Role
-from .collective import Collective
-from .context import CallContext
-from .handoff import Handoff
-from .heads import ALL_HEADS, HeadShard
-from .operands import HeadPolicy, Operand, OperandKind, plan_head_placements
-from .probe import Probe, ProbeOption
-from .sharing import SharedTransfer, TransferStore
+from ..calls.arguments import Arguments, Role
+from ..calls.context import CallContext
+from ..calls.operands import HeadPolicy, Operand, OperandKind, plan_head_placements
+from ..calls.view import ModuleView
+from ..checks.probe import Probe, ProbeOption
+from ..transfers.collective import Collective
+from ..transfers.handoff import Handoff
+from ..transfers.sharing import SharedTransfer, TransferStore
 
 _STYLED: WeakSet[nn.Module] = WeakSet()
 
@@ -35,7 +33,7 @@ class _Reusable:
     has_gradient: bool
 
 
-class Boundary(ABC):
+class Boundary(ModuleView, ABC):
     """The hooks that one style has registered on one module.
 
     Before each call, it finds the roles among the arguments, checks that the ranks agree on them, and runs each role's
@@ -46,11 +44,6 @@ class Boundary(ABC):
         roles: The tensors to look for in a call. The first is the query.
         collectives: The collective of each role that has one, by the role's name.
     """
-
-    ulysses_heads: HeadShard = ALL_HEADS
-    """The part of the caller's heads that the module sees."""
-    returns_tokens = False
-    """Whether every output in `outputs_to_compare` must have the query's tokens in the query's dimension."""
 
     def __init__(self, mesh: DeviceMesh, roles: Sequence[Role], collectives: Mapping[str, Collective]) -> None:
         self.mesh, self.roles = mesh, roles
@@ -106,65 +99,6 @@ class Boundary(ABC):
             The result of the call.
         """
 
-    def module_layout(self, layout: SequenceLayout) -> SequenceLayout:
-        """Return the layout of the queries that the module sees, given the caller's `layout`.
-
-        Args:
-            layout: Which tokens each CP rank holds.
-        """
-        return layout
-
-    def passes_dtensors(self, context: CallContext) -> bool:
-        """Return whether the module receives DTensors in this call.
-
-        Args:
-            context: The call.
-        """
-        return False
-
-    def masking(self, context: CallContext, queries: SequenceLayout) -> AbstractContextManager[object]:
-        """Return the context manager that must be active while the module runs on the layout `queries`.
-
-        Args:
-            context: The call.
-            queries: The layout of the queries that the module sees.
-        """
-        return nullcontext()
-
-    def needs_layout_for_masks(self, context: CallContext) -> bool:
-        """Return whether to refuse a mask, because nothing in this call says where the module's queries lie.
-
-        Args:
-            context: The call.
-        """
-        return False
-
-    def outputs_to_compare(self, output: object) -> tuple[list[Tensor], Tensor | None]:
-        """Return what a probe compares: the outputs that may have a row for each query, and the loss, if any.
-
-        Args:
-            output: What the module returned.
-        """
-        return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)], None
-
-    def sums_loss(self, context: CallContext) -> bool:
-        """Return whether the caller gets the sum of the ranks' losses.
-
-        Args:
-            context: The call.
-        """
-        return False
-
-    def set_head_shards(self, context: CallContext, arguments: Arguments) -> None:
-        """Replace each `HeadShard` in `arguments` by its part that the module sees in this call.
-
-        Args:
-            context: The call.
-            arguments: The arguments to change, in place.
-        """
-        for location, heads in arguments.head_shards().items():
-            arguments[location] = heads.subdivide(context.tp_heads).subdivide(self.ulysses_heads)
-
     def install(self, module: nn.Module, handoffs: Mapping[str, nn.Module | None], probe: ProbeOption) -> None:
         """Register the hooks. Every rank of the mesh must make this call.
 
@@ -194,15 +128,6 @@ class Boundary(ABC):
         module.register_forward_pre_hook(self._pre_hook, with_kwargs=True)
         module.register_forward_hook(self._cleanup_hook, prepend=True, always_call=True)
         module.register_forward_hook(self._post_hook, prepend=True)
-
-    def layout_of(self, context: CallContext, operand: Operand) -> SequenceLayout:
-        """Return the call's layout, or else a contiguous one with the sizes of `operand` on the ranks.
-
-        Args:
-            context: The call.
-            operand: One of the call's operands.
-        """
-        return context.layout or SequenceLayout.of_sizes(operand.sizes, self.mesh)
 
     def run_collectives(self, context: CallContext) -> dict[str, Tensor]:
         """Check that the ranks agree on a call, and run or reuse each role's collective.

@@ -15,13 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from longshard.dtensor import SequenceLayout, UserError
 
-from .torch_private import in_function_forward, saved_tensors_pack_hook
+from ..calls.view import OWN_MASK_MESSAGE
+from ..torch_private import in_function_forward, saved_tensors_pack_hook
 
-OWN_MASK_MESSAGE = (
-    "The module's keys are gathered and it uses a mask of its own, but nothing says where its queries lie. Let it call "
-    "scaled_dot_product_attention with is_causal and without attn_mask; or pass it a SequenceLayout, and make the mask "
-    "from layout.key_ranges; or use ulysses_degree=None."
-)
 _ATTENTION = (
     functional.scaled_dot_product_attention,
     torch.ops.aten.scaled_dot_product_attention,

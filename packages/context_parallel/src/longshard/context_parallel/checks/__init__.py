@@ -1,0 +1,1 @@
+"""Comparisons with one process: the probe of a module's first call, and `check_model`."""

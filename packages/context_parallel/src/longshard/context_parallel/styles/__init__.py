@@ -1,0 +1,1 @@
+"""The hooks behind every style, and the styles for dense attention."""
