@@ -116,15 +116,12 @@ class DSAIndexerContextParallel(_DSAStyle):
 class DSASparseAttentionContextParallel(_DSAStyle):
     """Makes attention, `module(query, key, value, topk, query_rope, key_rope)`, context-parallel.
 
-    The key, the value and the rope key are gathered.
-
-    Each tensor of the call is a *role*, which the style finds by its keyword or else by its position. A role whose
-    position and keyword are both `None` is left alone. Shapes are those of `"BSND"`.
+    The key, the value and the rope key are gathered. `DSAIndexerContextParallel` explains roles and the common options.
 
     Args:
-        layout: `"BSND"` for tensors `[batch, tokens, heads, width]`, or `"TND"` for tensors without a batch dimension.
-        mode: Only `"colossal"` is supported: queries stay on their rank, and keys are gathered.
-        use_local_output: Whether to return plain tensors instead of DTensors.
+        layout: `"BSND"` or `"TND"`.
+        mode: `"colossal"`.
+        use_local_output: Whether to return plain tensors.
         shared_replicate_cache: The layer's cache, through which the loss reuses these gathers.
         share_key_value: Whether the key and the value are equal, so that one buffer serves both. It needs a cache.
         query_index: The position of the query, `[B, S, N, D]`.
@@ -139,11 +136,7 @@ class DSASparseAttentionContextParallel(_DSAStyle):
         topk_kwarg_name: The keyword of the top-k indices.
         query_rope_kwarg_name: The keyword of the rope query.
         key_rope_kwarg_name: The keyword of the rope key.
-        probe: Whether the first call checks that the module gives the same result sharded and whole. It may also be a
-            function that takes a short `SequenceLayout`, and returns the module's other arguments for it, by name.
-
-    Raises:
-        UserError: If an option has an invalid value, or `share_key_value` is set without a cache.
+        probe: How the first call checks the module.
     """
 
     repr_options = (*_DSAStyle.repr_options, "share_key_value")
@@ -196,14 +189,13 @@ class DSAIndexerLossContextParallel(_DSAStyle):
     alone, as `(loss, ...)`, or as `(d_query_index, d_key_index, d_weights, loss, ...)`. With local outputs, the loss is
     the total over the ranks, and `d_key_index` is summed over them and cut to this rank's shard.
 
-    Each tensor of the call is a *role*, which the style finds by its keyword or else by its position. A role whose
-    position and keyword are both `None` is left alone. Shapes are those of `"BSND"`. A position of `"auto"` means the
-    role's position in the operator of `loss_variant`.
+    `DSAIndexerContextParallel` explains roles and the common options. A position of `"auto"` means the role's position
+    in the operator of `loss_variant`.
 
     Args:
-        layout: `"BSND"` for tensors `[batch, tokens, heads, width]`, or `"TND"` for tensors without a batch dimension.
-        mode: Only `"colossal"` is supported: queries stay on their rank, and keys are gathered.
-        use_local_output: Whether to return plain tensors instead of DTensors.
+        layout: `"BSND"` or `"TND"`.
+        mode: `"colossal"`.
+        use_local_output: Whether to return plain tensors.
         loss_variant: `"sparse"` or `"dense"`, for the operator whose arguments the module takes.
         shared_replicate_cache: The layer's cache, which holds attention's gathers.
         query_index: The position of attention's query, `[B, S, N, D]`.
@@ -230,11 +222,7 @@ class DSAIndexerLossContextParallel(_DSAStyle):
         softmax_sum_indexer_kwarg_name: The keyword of the indexer's row sums.
         query_rope_kwarg_name: The keyword of the rope query.
         key_rope_kwarg_name: The keyword of the rope key.
-        probe: Whether the first call checks that the module gives the same result sharded and whole. It may also be a
-            function that takes a short `SequenceLayout`, and returns the module's other arguments for it, by name.
-
-    Raises:
-        UserError: If an option has an invalid value.
+        probe: How the first call checks the module.
     """
 
     repr_options = (*_DSAStyle.repr_options, "loss_variant")
@@ -323,11 +311,7 @@ class AsyncDSAIndexerContextParallel(DSAIndexerContextParallel):
 
 
 class AsyncDSASparseAttentionContextParallel(DSASparseAttentionContextParallel):
-    """A `DSASparseAttentionContextParallel` whose gathers overlap with compute.
-
-    It takes the same options. Each gather starts when its *handoff* returns, which is the module that produces the
-    tensor. Roles and styles that name the same handoff share one gather.
-    """
+    """A `DSASparseAttentionContextParallel` with handoffs, as in `AsyncDSAIndexerContextParallel`."""
 
     def apply(
         self,
@@ -338,30 +322,20 @@ class AsyncDSASparseAttentionContextParallel(DSASparseAttentionContextParallel):
         value_handoff: nn.Module | None = None,
         key_rope_handoff: nn.Module | None = None,
     ) -> Module:
-        """Register the style's hooks on a module and on its handoffs. Every rank of the mesh must make this call.
+        """Style and return a module, as `AsyncDSAIndexerContextParallel.apply` does.
 
         Args:
             module: The module to style.
-            device_mesh: The CP mesh. If it has several dimensions, its `"cp"` dimension is used, or else all its ranks.
-            key_handoff: The module that produces the key. Without one, the gather starts at `module`.
+            device_mesh: The CP mesh.
+            key_handoff: The module that produces the key.
             value_handoff: The module that produces the value.
             key_rope_handoff: The module that produces the rope key.
-
-        Returns:
-            `module`.
-
-        Raises:
-            UserError: If the module has a style already, or a handoff is not a module.
         """
         return self._install(module, device_mesh, key=key_handoff, value=value_handoff, key_rope=key_rope_handoff)
 
 
 class AsyncDSAIndexerLossContextParallel(DSAIndexerLossContextParallel):
-    """A `DSAIndexerLossContextParallel` whose gathers overlap with compute.
-
-    It takes the same options. Each gather starts when its *handoff* returns, which is the module that produces the
-    tensor. Roles and styles that name the same handoff share one gather.
-    """
+    """A `DSAIndexerLossContextParallel` with handoffs, as in `AsyncDSAIndexerContextParallel`."""
 
     def apply(
         self,
@@ -372,20 +346,14 @@ class AsyncDSAIndexerLossContextParallel(DSAIndexerLossContextParallel):
         key_indexer_handoff: nn.Module | None = None,
         key_rope_handoff: nn.Module | None = None,
     ) -> Module:
-        """Register the style's hooks on a module and on its handoffs. Every rank of the mesh must make this call.
+        """Style and return a module, as `AsyncDSAIndexerContextParallel.apply` does.
 
         Args:
             module: The module to style.
-            device_mesh: The CP mesh. If it has several dimensions, its `"cp"` dimension is used, or else all its ranks.
-            key_handoff: The module that produces the key. Without one, the gather starts at `module`.
+            device_mesh: The CP mesh.
+            key_handoff: The module that produces the key.
             key_indexer_handoff: The module that produces the index key.
             key_rope_handoff: The module that produces the rope key.
-
-        Returns:
-            `module`.
-
-        Raises:
-            UserError: If the module has a style already, or a handoff is not a module.
         """
         return self._install(
             module, device_mesh, key=key_handoff, key_indexer=key_indexer_handoff, key_rope=key_rope_handoff
