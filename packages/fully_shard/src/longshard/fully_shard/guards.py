@@ -1,14 +1,14 @@
 """Catch single-device habits that would silently go wrong on a sharded module."""
 
 from collections.abc import Mapping
-from functools import cache
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from longshard.dtensor import UserError
+
+from .optimizer_hook import before_optimizer_steps, parameters_of
 
 _REPLACED = "longshard_replaced"
 
@@ -16,22 +16,18 @@ _REPLACED = "longshard_replaced"
 def mark_replaced(param: Tensor) -> None:
     """Mark a parameter that its module no longer uses, so that an optimizer that still holds it raises."""
     vars(param)[_REPLACED] = True
-    _watch_optimizers()
+    before_optimizer_steps(_check_optimizer)
 
 
-@cache
-def _watch_optimizers() -> None:
-    def check(optimizer: Optimizer, *_: object) -> None:
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        if any(hasattr(param, _REPLACED) and param.grad is None for param in params):
-            raise RuntimeError(
-                "This optimizer was made before the model was sharded, so it would change nothing. Make it afterwards."
-            )
-        # Other libraries' optimizers may keep master weights or round stochastically.
-        if type(optimizer).__module__.startswith("torch."):
-            _refuse_half_precision(optimizer, params)
-
-    register_optimizer_step_pre_hook(check)
+def _check_optimizer(optimizer: Optimizer) -> None:
+    params = parameters_of(optimizer)
+    if any(hasattr(param, _REPLACED) and param.grad is None for param in params):
+        raise RuntimeError(
+            "This optimizer was made before the model was sharded, so it would change nothing. Make it afterwards."
+        )
+    # Other libraries' optimizers may keep master weights or round stochastically.
+    if type(optimizer).__module__.startswith("torch."):
+        _refuse_half_precision(optimizer, params)
 
 
 def _refuse_half_precision(optimizer: Optimizer, params: list[Tensor]) -> None:

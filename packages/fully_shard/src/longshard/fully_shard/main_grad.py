@@ -1,14 +1,13 @@
 """Gradients that accumulate in fp32 beside low-precision parameters, and the optimizer that applies them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .optimizer_hook import before_optimizer_steps, parameters_of
 from .tensors import cast_fp_tensor, local_part
 
 
@@ -31,7 +30,7 @@ def clear_main_grad(param: Tensor, set_to_none: bool) -> None:
 
 def use_main_grads(module: nn.Module) -> None:
     """Make the module's `zero_grad` clear `main_grad`, and make optimizers that would miss it raise."""
-    _refuse_plain_optimizers()
+    before_optimizer_steps(_refuse_plain_optimizer)
 
     def zero_grad(set_to_none: bool = True) -> None:
         type(module).zero_grad(module, set_to_none)
@@ -41,22 +40,14 @@ def use_main_grads(module: nn.Module) -> None:
     module.zero_grad = zero_grad  # type: ignore[method-assign]
 
 
-@cache
-def _refuse_plain_optimizers() -> None:
-    def check(optimizer: Optimizer, *_: object) -> None:
-        if not isinstance(optimizer, MainGradOptimizer) and any(
-            param.grad is None and get_gradient(param) is not None for param in _parameters(optimizer)
-        ):
-            raise RuntimeError(
-                f"The gradients are in main_grad, where {type(optimizer).__name__} does not look, so it would change "
-                "nothing. Wrap it: MainGradOptimizer(optimizer)."
-            )
-
-    register_optimizer_step_pre_hook(check)
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (param for group in optimizer.param_groups for param in group["params"])
+def _refuse_plain_optimizer(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, MainGradOptimizer) and any(
+        param.grad is None and get_gradient(param) is not None for param in parameters_of(optimizer)
+    ):
+        raise RuntimeError(
+            f"The gradients are in main_grad, where {type(optimizer).__name__} does not look, so it would change "
+            "nothing. Wrap it: MainGradOptimizer(optimizer)."
+        )
 
 
 class MainGradOptimizer(Optimizer):

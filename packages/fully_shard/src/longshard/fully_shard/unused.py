@@ -4,7 +4,6 @@ Backward gives them gradients of zeros, for which the optimizer would still appl
 """
 
 from collections import defaultdict
-from functools import cache
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,12 +12,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from longshard.collectives import agree
 from longshard.dtensor import mesh_device
 
 from .main_grad import clear_main_grad, get_gradient
+from .optimizer_hook import before_optimizer_steps, parameters_of
 from .tensors import local_part
 
 _UNUSED = "longshard_unused"
@@ -32,18 +31,16 @@ def record_use(param: Tensor, used: bool) -> None:
     vars(param)[_UNUSED] = not used and (get_gradient(param) is None or getattr(param, _UNUSED, False))
 
 
-@cache
 def skip_unused_in_optimizers() -> None:
-    """Register a hook that starts each optimizer's step with a small all-reduce, to find the unused parameters."""
-    register_optimizer_step_pre_hook(_drop_unused_gradients)
+    """Start each optimizer's step with a small all-reduce, to find the unused parameters."""
+    before_optimizer_steps(_drop_unused_gradients)
 
 
-def _drop_unused_gradients(optimizer: Optimizer, *_: object) -> None:
+def _drop_unused_gradients(optimizer: Optimizer) -> None:
     by_mesh = defaultdict[DeviceMesh, list[Tensor]](list)
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            if isinstance(param, DTensor):
-                by_mesh[param.device_mesh].append(param)
+    for param in parameters_of(optimizer):
+        if isinstance(param, DTensor):
+            by_mesh[param.device_mesh].append(param)
     for mesh, params in by_mesh.items():
         if not any(hasattr(param, _UNUSED) for param in params):
             continue

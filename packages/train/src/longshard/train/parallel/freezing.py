@@ -2,21 +2,22 @@
 
 import gc
 from dataclasses import dataclass
-from functools import cache
 from typing import Self
 from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from longshard.dtensor import UserError
+from longshard.fully_shard.optimizer_hook import before_optimizer_steps, parameters_of
 
 from ..stages import Stage
 
 _WRITTEN = "longshard_requires_grad"
 """An attribute of a `_FrozenByStage` whose `requires_grad` the user has assigned since the last forward."""
+_UNCHECKED: WeakSet["Freezer"] = WeakSet()
+"""The freezers that have unfrozen parameters since their model's last optimizer step."""
 
 
 class _FrozenByStage(DTensor):
@@ -104,7 +105,8 @@ class Freezer:
                 parameter.main_grad = None
         self._unfrozen = [flag for flag in self._unfrozen + frozen_before if flag.was_trainable]
         if self._unfrozen:
-            _watched_freezers().add(self)
+            _UNCHECKED.add(self)
+            before_optimizer_steps(_check_unfrozen)
 
     def _check_that_something_unfreezes(self, stage: Stage) -> None:
         """Code that saves and restores all flags writes `False` too. The new stage would then silently train less."""
@@ -138,43 +140,29 @@ class Freezer:
                 frozen.append(parameter)
         return frozen
 
-    def check_optimizer(self, optimizer: Optimizer) -> bool:
-        """Check, before an optimizer's step, that some optimizer holds the parameters that a stage has unfrozen.
-
-        Returns:
-            Whether the check is done. It is not if this optimizer belongs to another model.
-
-        Raises:
-            UserError: If no optimizer holds any of them.
-        """
-        held, unfrozen = _parameters(optimizer), {flag.parameter: flag for flag in self._unfrozen if flag.was_trainable}
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """Before a step of this model's optimizer, raise `UserError` if no optimizer holds what a stage unfroze."""
+        held = set(parameters_of(optimizer))
         if held.isdisjoint(flag.parameter for flag in self._flags):
-            return False
-        if unfrozen and held.isdisjoint(unfrozen):
-            # Another optimizer may step later, and torch keeps no list of them.
-            others = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
-            if all(_parameters(other).isdisjoint(unfrozen) for other in others):
-                first = next(iter(unfrozen.values()))
-                raise UserError(
-                    f"set_stage has unfrozen {len(unfrozen)} parameters, such as {first.path}.{first.name}, and no "
-                    "optimizer holds them, so they would never change. Make the optimizer from all of "
-                    "model.parameters(), whether they require a gradient or not, or make a new one after set_stage."
-                )
+            return
+        unfrozen = {flag.parameter: flag for flag in self._unfrozen if flag.was_trainable}
+        if unfrozen and held.isdisjoint(unfrozen) and _all_optimized_parameters().isdisjoint(unfrozen):
+            first = next(iter(unfrozen.values()))
+            raise UserError(
+                f"set_stage has unfrozen {len(unfrozen)} parameters, such as {first.path}.{first.name}, and no "
+                "optimizer holds them, so they would never change. Make the optimizer from all of "
+                "model.parameters(), whether they require a gradient or not, or make a new one after set_stage."
+            )
         self._unfrozen = []
-        return True
+        _UNCHECKED.discard(self)
 
 
-def _parameters(optimizer: Optimizer) -> set[Tensor]:
-    return {parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]}
+def _check_unfrozen(optimizer: Optimizer) -> None:
+    for freezer in list(_UNCHECKED):
+        freezer.check_optimizer(optimizer)
 
 
-@cache
-def _watched_freezers() -> WeakSet[Freezer]:
-    """Return the set of freezers whose model's next optimizer step is checked. The first call installs the hook."""
-    freezers = WeakSet[Freezer]()
-
-    def check(optimizer: Optimizer, *_: object) -> None:
-        freezers.difference_update([freezer for freezer in freezers if freezer.check_optimizer(optimizer)])
-
-    register_optimizer_step_pre_hook(check)
-    return freezers
+def _all_optimized_parameters() -> set[Tensor]:
+    """Find the parameters of every optimizer. Another one may step later, and torch keeps no list of them."""
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    return {parameter for each in optimizers if "param_groups" in vars(each) for parameter in parameters_of(each)}
