@@ -11,7 +11,6 @@ import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, ClassVar
@@ -179,17 +178,17 @@ class Tracker:
 
     def __init__(self, service: _Service, say: Callable[[str], None]) -> None:
         self._service, self._say, self._has_warned = service, say, False
-        self._calls = queue.SimpleQueue[tuple[Callable[[], object], Future[None]]]()
+        self._start_error: Exception | None = None
+        self._calls = queue.SimpleQueue[Callable[[], object]]()
         # Unlike the threads of an executor, a daemon thread that hangs does not keep the process from exiting.
         threading.Thread(target=self._work, daemon=True).start()
-        self._started = self._last_call = self._submit(service.start)
 
     def check_started(self, seconds: float, *, must: bool) -> None:
         """Wait for the service to start. If it does not, raise `UserError` if it `must`, and otherwise warn."""
-        is_late = not wait([self._started], seconds).done
-        if problem := f"no answer in {seconds:g} seconds" if is_late else self._started.exception():
-            if must:
-                raise UserError(f"{self._service.title} could not be started: {_without_logins(problem)}")
+        problem = self._start_error if self._catches_up(seconds) else f"no answer in {seconds:g} seconds"
+        if problem and must:
+            raise UserError(f"{self._service.title} could not be started: {_without_logins(problem)}")
+        if problem:
             self._warn(problem)
 
     def log(self, entry: Mapping[str, Any]) -> None:
@@ -199,43 +198,39 @@ class Tracker:
 
     def flush(self) -> None:
         """Wait briefly until all that was logged has been sent."""
-        wait([self._last_call], _SECONDS_TO_FLUSH)
+        self._catches_up(_SECONDS_TO_FLUSH)
 
     def finish(self, ending: Ending) -> None:
         """End the run in the service, and wait for that for a limited time."""
         self._call(lambda: self._service.finish(ending))
-        if not wait([self._last_call], _SECONDS_TO_FINISH[ending]).done and ending is not Ending.FAILED:
+        if not self._catches_up(_SECONDS_TO_FINISH[ending]) and ending is not Ending.FAILED:
             self._say(f"Warning: {self._service.title} does not answer, so it may lack the last steps.")
 
     def _call(self, call: Callable[[], object]) -> None:
-        def guarded() -> None:
+        self._calls.put(lambda: self._warn(self._start_error) if self._start_error else call())
+
+    def _catches_up(self, seconds: float) -> bool:
+        """Return whether the thread gets through all calls so far within `seconds`."""
+        done = threading.Event()
+        self._calls.put(done.set)
+        return done.wait(seconds)
+
+    def _work(self) -> None:
+        try:
+            self._service.start()
+        except Exception as error:
+            self._start_error = error
+        while True:
             try:
-                self._started.result()
-                call()
+                self._calls.get()()
             except Exception as error:
                 self._warn(error)
 
-        self._last_call = self._submit(guarded)
-
     def _warn(self, problem: object) -> None:
         if not self._has_warned:
+            self._has_warned = True
             cause = _without_logins(problem)
             self._say(f"Warning: {self._service.title} has failed ({cause}). metrics.jsonl still gets every step.")
-        self._has_warned = True
-
-    def _submit(self, call: Callable[[], object]) -> Future[None]:
-        self._calls.put((call, future := Future[None]()))
-        return future
-
-    def _work(self) -> None:
-        while True:
-            call, future = self._calls.get()
-            try:
-                call()
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
 
 
 def start_trackers(
