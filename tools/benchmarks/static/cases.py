@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longshard import kernels
-from longshard.kernels.custom_ops.attention import Problem
+from longshard.kernels.custom_ops.attention import AttentionCall
 from longshard.kernels.triton import masked
 from tests.support import windowed_inputs as v4
 from tests.support.dsa_inputs import SCALE, Size, latent_layer
@@ -62,7 +62,8 @@ def operators(size: Size) -> Iterator[Case]:
         "dense backward", dense_pairs * (3 * logit + 2 * weighted_sum), _backward(output, query, key, value, *rope)
     )
     # Short documents run these kernels on far fewer keys. Their loops are the same.
-    problem, passes = Problem.of(query, rope[0], key, key_rope, value, indices[:, 0], SCALE), masked.passes(ranges)
+    problem = AttentionCall(query, rope[0], key, key_rope, value, indices[:, 0], SCALE).problem()
+    passes = masked.passes(ranges)
     results = passes.forward(problem)
     yield Case("dense forward, under a mask", dense_pairs * (logit + weighted_sum), partial(passes.forward, problem))
     backward = partial(passes.backward, problem, results.output, None, results)

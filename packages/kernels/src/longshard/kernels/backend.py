@@ -34,6 +34,15 @@ DENSE_SCRATCH = 2**30
 """The most gradients of logits that a dense backward on a GPU holds at once."""
 SCORE_SCRATCH = 2**27
 """The most index scores and target probabilities that a GPU holds at once."""
+OPERATOR_NAMES = (
+    "lightning_indexer",
+    "sparse_attention",
+    "sparse_indexer_loss",
+    "dense_attention",
+    "indexer_softmax_stats",
+    "dense_indexer_loss",
+)
+"""The operators that a registered backend may have."""
 
 
 class AttentionInputs(NamedTuple):

@@ -13,11 +13,15 @@ from torch import Tensor
 
 from . import reference, tiled
 from .backend import Backend, CallKind, without_autocast
+from .latent.whole import WithLatentOperators
 from .registered import RegisteredBackend
 from .self_check import mismatch
 
 _LOG = logging.getLogger("longshard.kernels")
-_PORTABLE: dict[str, Backend] = {"reference": reference, "torch": tiled.OPERATORS}
+_PORTABLE: dict[str, Backend] = {
+    "reference": cast(Backend, WithLatentOperators(reference, always_expands=True)),
+    "torch": tiled.OPERATORS,
+}
 _DEVICE_BACKENDS = {
     "numba": ".fused",
     "flash": ".flash",

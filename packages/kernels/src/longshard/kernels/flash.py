@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .backend import CallKind
-from .custom_ops.attention import AttentionGradients, ForwardResults, Passes, Problem
 from .custom_ops.operators import DenseAttentionOperators
+from .problems import AttentionGradients, ForwardResults, Passes, Problem
 from .segmented import dense as segmented
 from .segmented.calls import Call, Limits, copies_too_much, dense_calls
 from .segmented.dense import CALL_VALUES, padded

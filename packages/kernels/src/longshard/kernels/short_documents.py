@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .backend import accumulation_dtype
-from .custom_ops.attention import AttentionGradients, ForwardResults, Passes, PassesFor, Problem
+from .problems import AttentionGradients, ForwardResults, Passes, PassesFor, Problem
 from .ranges import TILE, tile_ranges
 
 MAX_MASKED_QUERIES = 2**14
@@ -112,15 +112,17 @@ def _candidates(ranges: Tensor, topk: int, costs: Costs, forced: bool) -> list[t
     return found
 
 
-def routed(gathering: Passes, masked: PassesFor, ranges: Tensor) -> Passes:
-    """Return passes of sparse attention that take the cheaper kernels for each run of queries."""
-    return Passes(partial(_forward, gathering, masked, ranges), partial(_backward, gathering, masked, ranges))
+def routed(gathering: Passes, masked: PassesFor) -> Passes:
+    """Return passes that take the cheaper kernels for each run of queries, if the problem has key ranges."""
+    return Passes(partial(_forward, gathering, masked), partial(_backward, gathering, masked))
 
 
-def _forward(gathering: Passes, masked: PassesFor, ranges: Tensor, problem: Problem) -> ForwardResults:
+def _forward(gathering: Passes, masked: PassesFor, problem: Problem) -> ForwardResults:
+    if problem.ranges is None:
+        return gathering.forward(problem)
     parts = [
         (gathering if run.ranges is None else masked(run.ranges)).forward(piece)
-        for run, piece in _pieces(problem, ranges)
+        for run, piece in _pieces(problem, problem.ranges)
     ]
     parts = [part._replace(residual=part.residual.new_empty(*part.row_max.shape, 0)) for part in parts]
     return parts[0] if len(parts) == 1 else ForwardResults(*map(torch.cat, zip(*parts, strict=True)))
@@ -129,21 +131,23 @@ def _forward(gathering: Passes, masked: PassesFor, ranges: Tensor, problem: Prob
 def _backward(
     gathering: Passes,
     masked: PassesFor,
-    ranges: Tensor,
     problem: Problem,
     d_output: Tensor,
     d_lse: Tensor | None,
     results: ForwardResults,
 ) -> AttentionGradients:
+    if problem.ranges is None:
+        return gathering.backward(problem, d_output, d_lse, results)
+
     def gradients(run: Run, piece: Problem) -> AttentionGradients:
         passes = gathering if run.ranges is None else masked(run.ranges)
         d_run_lse = None if d_lse is None else d_lse[run.rows]
         return passes.backward(piece, d_output[run.rows], d_run_lse, results.of_queries(run.rows))
 
-    pieces = _pieces(problem, ranges)
+    pieces = _pieces(problem, problem.ranges)
     if len(pieces) == 1 and len(pieces[0][1].kv) == len(problem.kv):
         return gradients(*pieces[0])
-    d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in problem[:2])
+    d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in (problem.query, problem.query_rope))
     d_kv = problem.kv.new_zeros(problem.kv.shape, dtype=accumulation_dtype(problem.kv))
     for run, piece in pieces:
         d_query[run.rows], d_query_rope[run.rows], d_piece = gradients(run, piece)

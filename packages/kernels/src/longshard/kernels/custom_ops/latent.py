@@ -4,85 +4,65 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 
-from ..latent import absorbed, expanded, hybrid
 from ..latent.problem import Form, LatentGradients, LatentProblem
-from .attention import ForwardResults, Passes, PassesFor, incoming_gradients, saved_for_backward
+from ..problems import ForwardResults
+from .attention import NO_GRADIENTS, Context, incoming_gradients, restore, save
 from .registration import register
 from .replay import replayable
 
-_INPUTS = (
-    "Tensor query, Tensor query_rope, Tensor latent, Tensor key_rope, Tensor key_expansion, Tensor value_expansion, "
-    "Tensor indices_or_ranges, float scale"
-)
-
-
-class _Context(FunctionCtx):
-    saved_tensors: tuple[Tensor, ...]
-    scale: float
+_Results = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+"""The output, and then the kernel's own `ForwardResults`."""
 
 
 def register_latent(
-    name: str, kernels: Passes, form: Form, masked: PassesFor | None = None, *, keeps_output: bool = False
-) -> Callable[..., tuple[Tensor, ...]]:
-    """Make a differentiable operator that returns the output, then the `ForwardResults` that backward needs.
+    name: str,
+    form: Form,
+    fill: Callable[[LatentProblem, Tensor, ForwardResults], None],
+    gradients: Callable[[LatentProblem, Tensor, Tensor | None, ForwardResults], LatentGradients],
+    *,
+    keeps_output: bool = False,
+) -> Callable[[LatentProblem], ForwardResults]:
+    """Make a differentiable custom operator of a form's two passes. `keeps_output` is that of the `Kernels`."""
 
-    A call that has key ranges beside its indices runs `masked` for its short documents. `keeps_output` is
-    that of the `Kernels`.
-    """
-    module = expanded if form == "expanded" else absorbed
-
-    def allocate(*inputs: Any) -> tuple[Tensor, ...]:
-        output, saved = LatentProblem(*inputs[:-1]).allocate_results(form, keeps_output)
+    def allocate(problem: LatentProblem) -> _Results:
+        output, saved = problem.allocate_results(form, keeps_output)
         return output, *saved
 
     @replayable
-    def compute(*inputs: Any) -> tuple[Tensor, ...]:
-        output, *saved = allocate(*inputs)
-        arguments = (kernels, LatentProblem(*inputs), output, ForwardResults(*saved))
-        if masked is None or (ranges := inputs[-1]) is None:
-            module.forward(*arguments)
-        else:
-            hybrid.forward(masked, ranges, *arguments)
+    def forward(problem: LatentProblem) -> _Results:
+        output, saved = problem.allocate_results(form, keeps_output)
+        fill(problem, output, saved)
         return output, *saved
 
-    def gradients(*inputs: Any) -> LatentGradients:
-        *fields, ranges, d_output, d_lse, saved = inputs
-        arguments = (kernels, LatentProblem(*fields)._replace(ranges=ranges), d_output, d_lse, ForwardResults(*saved))
-        found: LatentGradients = (
-            module.backward(*arguments)
-            if masked is None or ranges is None
-            else hybrid.backward(masked, ranges, *arguments)
-        )
-        return found
+    def backward(
+        problem: LatentProblem, d_output: Tensor, d_lse: Tensor | None, saved: ForwardResults
+    ) -> LatentGradients:
+        return gradients(problem, d_output, d_lse, saved)
 
-    forward_op = register(
-        name, f"({_INPUTS}, bool with_target, Tensor? ranges) -> ({', '.join(['Tensor'] * 6)})", compute, allocate
-    )
-    backward_op = register(
-        f"{name}_backward",
-        f"({_INPUTS}, Tensor? ranges, Tensor d_output, Tensor? d_lse, Tensor[] saved) -> ({', '.join(['Tensor'] * 6)})",
-        gradients,
-        lambda *inputs: LatentProblem(*inputs[:-4]).allocate_gradients(),
-    )
+    forward_op = register(name, forward, allocate)
+    backward_op = register(f"{name}_backward", backward, lambda problem, *_: problem.allocate_gradients())
 
-    def save(ctx: _Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        *tensors, ctx.scale, _, ranges = inputs
+    def setup(ctx: Context, inputs: tuple[Any, ...], output: _Results) -> None:
         saved = ForwardResults(*output[1:])
-        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(saved.output, saved.row_max, saved.residual, saved.target)
-        saved = saved._replace(output=output[0]) if form == "expanded" else saved
-        saved = saved_for_backward(saved, sparse=form == "sparse")._replace(output=saved.output)
-        ctx.save_for_backward(*tensors, ranges, *saved)
+        if form == "expanded":  # the kernel's output is the operator's
+            saved = saved._replace(output=output[0])
+        save(ctx, LatentProblem(*inputs), saved)
 
-    def differentiate(ctx: _Context, d_output: Tensor | None, *d_saved: Tensor | None) -> tuple[Tensor | None, ...]:
-        if (d_sum := d_saved[2]) is None and d_output is None:
-            return (None,) * 10
-        stored = ctx.saved_tensors
-        tensors, ranges, saved = stored[:7], stored[7], ForwardResults(*stored[8:])
-        incoming = incoming_gradients(d_output, d_sum, tensors[0], tensors[5].shape[2], saved.row_sum)
-        return *backward_op(*tensors, ctx.scale, ranges, *incoming, list(saved)), *[None] * 4
+    def differentiate(
+        ctx: Context, d_output: Tensor | None, _d_kernel_output: None, _d_max: None, d_sum: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
+        if d_output is None and d_sum is None:
+            return (None,) * len(LatentProblem._fields)
+        problem, saved = restore(ctx, LatentProblem)
+        value_width = problem.value_expansion.shape[2]
+        d_output, d_lse = incoming_gradients(d_output, d_sum, problem.query, value_width, saved.row_sum)
+        return *backward_op(*problem, d_output, d_lse, *saved), *NO_GRADIENTS
 
-    forward_op.register_autograd(differentiate, setup_context=save)
-    return forward_op
+    def attend(problem: LatentProblem) -> ForwardResults:
+        output, _kernel_output, row_max, row_sum, residual, target = forward_op(*problem)
+        return ForwardResults(output, row_max, row_sum, residual, target)
+
+    forward_op.register_autograd(differentiate, setup_context=setup)
+    return attend

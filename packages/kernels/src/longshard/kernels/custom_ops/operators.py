@@ -1,17 +1,18 @@
 """Assemble a `Backend` from a backend's plain kernel functions."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
+from typing_extensions import override
 
-from ..backend import AttentionInputs, AttentionOutputs, Expansions, IndexerInputs, SoftmaxStats, Teacher
-from ..latent import absorbed, expanded
-from ..latent.problem import Form, Kernels
+from ..backend import AttentionInputs, AttentionOutputs, Backend, Expansions, IndexerInputs, SoftmaxStats, Teacher
+from ..latent import absorbed, expanded, hybrid
+from ..latent.problem import Form, LatentProblem
+from ..problems import ForwardResults, Kernels, Passes, PassesFor
 from ..short_documents import routed
-from .attention import ForwardResults, Passes, PassesFor, register_attention
+from .attention import AttentionCall, register_attention
 from .latent import register_latent
-from .losses import call_loss, register_loss
+from .losses import loss_problem, register_loss
 from .selection import ComputeStats, Select, register_selection, register_stats
 
 
@@ -28,13 +29,16 @@ class DenseAttentionOperators:
     _needs_ranges = False
 
     def __init__(self, prefix: str, dense: Passes) -> None:
-        self._attend = {"dense": register_attention(f"{prefix}dense_attention", *dense, sparse=False)}
+        self._dense = register_attention(f"{prefix}dense_attention", dense, sparse=False)
+        self._latent = {}
         forms: list[Form] = ["dense", "expanded"]
-        self._latent = {form: register_latent(f"{prefix}{form}_latent_attention", dense, form) for form in forms}
+        for form, module in zip(forms, (absorbed, expanded), strict=True):
+            passes = partial(module.forward, dense), partial(module.backward, dense)
+            self._latent[form] = register_latent(f"{prefix}{form}_latent_attention", form, *passes)
 
     def dense_attention(self, attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
         """Attend with the dense kernels."""
-        return _attend(self._attend["dense"], attention, value, ranges, False, None)
+        return _outputs(self._dense(_call(attention, value, ranges)), with_target=False)
 
     def latent_attention(
         self,
@@ -45,17 +49,24 @@ class DenseAttentionOperators:
         with_target: bool,
     ) -> AttentionOutputs:
         """Attend in the absorbed or the expanded form, one piece at a time."""
-        query, latent, query_rope, key_rope, scale = attention
-        tensors = (query, query_rope, latent, key_rope, expansions.key, expansions.value)
-        operator = self._latent[_form(expansions, indices)]
-        keys, kernel_ranges = (
-            (ranges, None) if indices is None else (indices, ranges if self.masks or self._needs_ranges else None)
+        indices_or_ranges = ranges if indices is None else indices
+        assert indices_or_ranges is not None
+        problem = LatentProblem(
+            query=attention.query,
+            query_rope=attention.query_rope,
+            latent=attention.key,
+            key_rope=attention.key_rope,
+            key_expansion=expansions.key,
+            value_expansion=expansions.value,
+            indices_or_ranges=indices_or_ranges,
+            scale=attention.scale,
+            with_target=with_target,
+            ranges=ranges if indices is not None and (self.masks or self._needs_ranges) else None,
         )
-        output, *saved = operator(*tensors, keys, scale, with_target, kernel_ranges)
-        return _outputs(ForwardResults(*saved)._replace(output=output), with_target)
+        return _outputs(self._latent[_form(expansions, indices)](problem), with_target)
 
 
-class CustomOperators(DenseAttentionOperators):
+class CustomOperators(DenseAttentionOperators, Backend):
     """A `Backend` whose operators are `torch.library` custom operators.
 
     Args:
@@ -80,39 +91,35 @@ class CustomOperators(DenseAttentionOperators):
         self.masks, self._needs_ranges = masked is not None, sparse.needs_ranges
         self._select = register_selection(f"{prefix}lightning_indexer", select)
         self._index_stats = register_stats(f"{prefix}indexer_softmax_stats", softmax_stats)
-        self._attend["sparse"] = register_attention(
-            f"{prefix}sparse_attention",
-            *sparse.passes,
-            sparse=True,
-            routed=masked and partial(routed, sparse.passes, masked),
-        )
+        passes = sparse.passes if masked is None else routed(sparse.passes, masked)
+        self._sparse = register_attention(f"{prefix}sparse_attention", passes, sparse=True)
+        if masked is None:
+            latent = partial(absorbed.forward, sparse.passes), partial(absorbed.backward, sparse.passes)
+        else:
+            latent = partial(hybrid.forward, sparse.passes, masked), partial(hybrid.backward, sparse.passes, masked)
         self._latent["sparse"] = register_latent(
-            f"{prefix}sparse_latent_attention", sparse.passes, "sparse", masked, keeps_output=sparse.keeps_output
+            f"{prefix}sparse_latent_attention", "sparse", *latent, keeps_output=sparse.keeps_output
         )
-        self._loss = {
-            name: register_loss(f"{prefix}{name}_indexer_loss", kernels.loss)
-            for name, kernels in (("sparse", sparse), ("dense", dense))
-        }
-        latent_losses = {
-            "sparse": partial(absorbed.loss, sparse),
-            "dense": partial(absorbed.loss, dense),
-            "expanded": partial(expanded.loss, dense),
-        }
+        self._sparse_loss = register_loss(f"{prefix}sparse_indexer_loss", sparse.loss)
+        self._dense_loss = register_loss(f"{prefix}dense_indexer_loss", dense.loss)
         self._latent_loss = {
-            form: register_loss(f"{prefix}{form}_latent_indexer_loss", loss) for form, loss in latent_losses.items()
+            "sparse": register_loss(f"{prefix}sparse_latent_indexer_loss", partial(absorbed.loss, sparse)),
+            "dense": register_loss(f"{prefix}dense_latent_indexer_loss", partial(absorbed.loss, dense)),
+            "expanded": register_loss(f"{prefix}expanded_latent_indexer_loss", partial(expanded.loss, dense)),
         }
 
+    @override
     def lightning_indexer(self, indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
-        """Select the top-k keys with the `select` kernel."""
-        return self._select(*indexer, ranges, topk)
+        return self._select(indexer, ranges, topk)
 
+    @override
     def sparse_attention(
         self, attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor | None, with_target: bool
     ) -> AttentionOutputs:
-        """Attend with the sparse kernels, or with the masked ones where those are cheaper."""
-        kernel_ranges = ranges if self.masks or self._needs_ranges else None
-        return _attend(self._attend["sparse"], attention, value, indices, with_target, kernel_ranges)
+        ranges = ranges if self.masks or self._needs_ranges else None
+        return _outputs(self._sparse(_call(attention, value, indices, with_target, ranges)), with_target)
 
+    @override
     def sparse_indexer_loss(
         self,
         attention: AttentionInputs,
@@ -121,14 +128,14 @@ class CustomOperators(DenseAttentionOperators):
         indices: Tensor,
         ranges: Tensor | None,
     ) -> Tensor:
-        """Compute the sparse loss, and its gradients in the same pass."""
-        kernel_ranges = ranges if self._needs_ranges else None
-        return call_loss(self._loss["sparse"], attention, indexer, teacher, kernel_ranges, indices)
+        ranges = ranges if self._needs_ranges else None
+        return self._sparse_loss(loss_problem(attention, teacher, indexer, ranges=ranges, indices=indices))
 
+    @override
     def indexer_softmax_stats(self, indexer: IndexerInputs, ranges: Tensor) -> SoftmaxStats:
-        """Compute the indexer's statistics with the `softmax_stats` kernel."""
-        return SoftmaxStats(*self._index_stats(*indexer, ranges))
+        return self._index_stats(indexer, ranges)
 
+    @override
     def dense_indexer_loss(
         self,
         attention: AttentionInputs,
@@ -137,9 +144,9 @@ class CustomOperators(DenseAttentionOperators):
         index_stats: SoftmaxStats,
         ranges: Tensor,
     ) -> Tensor:
-        """Compute the dense loss, and its gradients in the same pass."""
-        return call_loss(self._loss["dense"], attention, indexer, teacher, ranges, None, index_stats)
+        return self._dense_loss(loss_problem(attention, teacher, indexer, ranges=ranges, index_stats=index_stats))
 
+    @override
     def latent_indexer_loss(
         self,
         attention: AttentionInputs,
@@ -149,33 +156,39 @@ class CustomOperators(DenseAttentionOperators):
         indices: Tensor | None,
         ranges: Tensor | None,
     ) -> Tensor:
-        """Compute the loss in the absorbed or the expanded form, one piece at a time."""
         if teacher.target is not None:  # nothing has to be absorbed
-            return call_loss(self._loss["sparse"], attention, indexer, teacher, None, indices)
-        operator = self._latent_loss[_form(expansions, indices)]
-        if indices is not None:
-            kernel_ranges = ranges if self._needs_ranges else None
-            return call_loss(operator, attention, indexer, teacher, kernel_ranges, indices, expansion=expansions.key)
-        index_stats = SoftmaxStats(*self._index_stats(*(tensor.detach() for tensor in indexer), ranges))
-        return call_loss(operator, attention, indexer, teacher, ranges, None, index_stats, expansions.key)
+            return self._sparse_loss(loss_problem(attention, teacher, indexer, indices=indices))
+        if indices is None:
+            assert ranges is not None
+            index_stats = self._index_stats(indexer, ranges)
+        else:
+            index_stats, ranges = None, ranges if self._needs_ranges else None
+        problem = loss_problem(
+            attention,
+            teacher,
+            indexer,
+            ranges=ranges,
+            indices=indices,
+            index_stats=index_stats,
+            expansion=expansions.key,
+        )
+        return self._latent_loss[_form(expansions, indices)](problem)
 
 
 def _form(expansions: Expansions, indices: Tensor | None) -> Form:
     return "sparse" if indices is not None else "expanded" if expansions.should_expand else "dense"
 
 
-def _attend(
-    operator: Callable[..., tuple[Tensor, ...]],
+def _call(
     attention: AttentionInputs,
     value: Tensor,
-    keys: Tensor,
-    with_target: bool,
-    ranges: Tensor | None,
-) -> AttentionOutputs:
+    indices_or_ranges: Tensor,
+    with_target: bool = False,
+    ranges: Tensor | None = None,
+) -> AttentionCall:
     query, key, query_rope, key_rope, scale = attention
-    tensors = (query, query_rope, key, key_rope, None if value is key else value)
-    results = operator(*tensors, keys, scale, with_target, ranges)
-    return _outputs(ForwardResults(*results), with_target)
+    own_value = None if value is key else value
+    return AttentionCall(query, query_rope, key, key_rope, own_value, indices_or_ranges, scale, with_target, ranges)
 
 
 def _outputs(results: ForwardResults, with_target: bool) -> AttentionOutputs:

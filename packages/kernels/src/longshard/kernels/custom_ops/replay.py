@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from itertools import takewhile
 from typing import Any, cast
 
@@ -32,6 +33,7 @@ def keeping(results: Kept | Iterator[Tensor | None] | None) -> Iterator[None]:
 def replayable(compute: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
     """Make an operator's forward obey `keeping`. Its first result must be the output, and its last the target."""
 
+    @wraps(compute)
     def run(*inputs: Any) -> tuple[Tensor, ...]:
         mode = _MODE.get()
         if isinstance(mode, Iterator) and (kept := cast(list[Tensor], list(takewhile(lambda t: t is not None, mode)))):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backend import CallKind
 from ..custom_ops.operators import CustomOperators
-from ..latent.problem import Kernels
+from ..problems import Kernels
 from . import dense, selection, sparse
 from .compiling import FEATURES
 from .rows import DTYPES

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
-from ..custom_ops.losses import LossProblem, LossResults
+from ..problems import AttentionGradients, ForwardResults, LossProblem, LossResults, Problem
 from . import dense_kernels, dense_loss_kernel
 from .dense_kernels import AttentionArguments
 from .dense_loss_kernel import IndexerArguments, TeacherArguments

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..custom_ops.attention import Problem
+from ..problems import Problem
 from .compiling import LANES, inlined
 from .pointers import CACHE_LINE, Longs, address
 

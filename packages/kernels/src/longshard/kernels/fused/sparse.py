@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
-from ..custom_ops.losses import LossProblem, LossResults
+from ..problems import AttentionGradients, ForwardResults, LossProblem, LossResults, Problem
 from . import sparse_kernels, sparse_loss_kernel
 from .key_gradient import key_gradient_of
 from .layout import Layout, attention_layout, kv_parts, layout_of, padded

@@ -2,4 +2,6 @@
 
 - In the absorbed form, the key expansion is folded into the queries, one piece of the queries at a time.
 - In the expanded form, every head gets its own keys and values, one block of the keys at a time.
+
+`whole.py` serves the backends that have no such kernels.
 """

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..backend import accumulation_dtype
 from ..cpu_matmuls import matmul_dtype
-from ..custom_ops.attention import ForwardResults, Passes, Problem
-from ..custom_ops.losses import LossProblem, LossResults
-from .problem import Kernels, LatentGradients, LatentProblem
+from ..problems import ForwardResults, Kernels, LossProblem, LossResults, Passes, Problem
+from .problem import LatentGradients, LatentProblem
 
 # The values in a piece. It should fit a CPU's cache, and be large enough to keep an accelerator busy.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**28

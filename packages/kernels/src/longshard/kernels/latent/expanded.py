@@ -11,10 +11,9 @@ from torch import Tensor
 
 from ..backend import accumulation_dtype, exp_
 from ..cpu_matmuls import matmul_dtype
-from ..custom_ops.attention import ForwardResults, Passes, Problem
-from ..custom_ops.losses import LossProblem, LossResults, sum_over_blocks
+from ..problems import ForwardResults, Kernels, LossProblem, LossResults, Passes, Problem, sum_over_blocks
 from ..ranges import KeyBlock, key_blocks
-from .problem import Kernels, LatentGradients, LatentProblem
+from .problem import LatentGradients, LatentProblem
 
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**22, 2**28
 """The most values in one piece of expanded keys."""

@@ -6,18 +6,16 @@ It needs sparse `Kernels` that set `keeps_output`.
 from torch import Tensor
 
 from ..backend import accumulation_dtype
-from ..custom_ops.attention import ForwardResults, Passes, PassesFor
+from ..problems import ForwardResults, Passes, PassesFor
 from ..ranges import KeyBlock
 from ..short_documents import Costs, Run, gathered_cost, masked_cost, runs
 from . import absorbed, expanded
 from .problem import LatentGradients, LatentProblem
 
 
-def forward(
-    masked: PassesFor, ranges: Tensor, kernels: Passes, problem: LatentProblem, output: Tensor, saved: ForwardResults
-) -> None:
+def forward(kernels: Passes, masked: PassesFor, problem: LatentProblem, output: Tensor, saved: ForwardResults) -> None:
     """Fill `output` `[S, N, V]` and `saved`, with the cheaper form for each run of queries."""
-    for run in _runs(problem, ranges) or [Run(slice(None))]:
+    for run in _runs(problem) or [Run(slice(None))]:
         piece, own = _piece(problem, run), saved.of_queries(run.rows)
         if run.ranges is None:
             absorbed.forward(kernels, piece, output[run.rows], own)
@@ -28,18 +26,18 @@ def forward(
 
 
 def backward(
-    masked: PassesFor,
-    ranges: Tensor,
     kernels: Passes,
+    masked: PassesFor,
     problem: LatentProblem,
     d_output: Tensor,
     d_lse: Tensor | None,
     saved: ForwardResults,
 ) -> LatentGradients:
     """Return the gradients, with the same form for each run of queries as in `forward`."""
-    if not (all_runs := _runs(problem, ranges)):
+    if not (all_runs := _runs(problem)):
         return absorbed.backward(kernels, problem, d_output, d_lse, saved)
-    d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in problem[:2])
+    d_query, d_query_rope = (tensor.new_empty(tensor.shape) for tensor in (problem.query, problem.query_rope))
+    summed = (problem.latent, problem.key_rope, problem.key_expansion, problem.value_expansion)
     sums: list[Tensor] = []
     # The run with the most keys goes first, so that its scratch space is free again before the sums are allocated.
     for run in sorted(all_runs, key=lambda run: run.keys.start - run.keys.stop):
@@ -52,7 +50,7 @@ def backward(
             d_query[rows], d_query_rope[rows], *others = expanded.backward(
                 masked(run.ranges), *given, _as_expanded(own, d_output.shape[2]), _whole(piece)
             )
-        sums = sums or [tensor.new_zeros(tensor.shape, dtype=accumulation_dtype(tensor)) for tensor in problem[2:6]]
+        sums = sums or [tensor.new_zeros(tensor.shape, dtype=accumulation_dtype(tensor)) for tensor in summed]
         for acc in (sums[0][run.keys], sums[1][run.keys], *sums[2:]):
             acc += others.pop(0)
     return problem.downcast(d_query, d_query_rope, *sums)
@@ -82,17 +80,23 @@ def _as_expanded(saved: ForwardResults, value: int) -> ForwardResults:
     return saved._replace(output=saved.output[..., :value], residual=residual)
 
 
-def _runs(problem: LatentProblem, ranges: Tensor) -> list[Run]:
+def _runs(problem: LatentProblem) -> list[Run]:
     (rank, heads, key), value = problem.key_expansion.shape, problem.value_expansion.shape[2]
-    if not can_expand(rank, key, value):
+    if problem.ranges is None or not can_expand(rank, key, value):
         return []
-    return runs(ranges, problem.indices_or_ranges.shape[1], costs(heads, rank, problem.key_rope.shape[2], key, value))
+    topk, rope = problem.indices_or_ranges.shape[1], problem.key_rope.shape[2]
+    return runs(problem.ranges, topk, costs(heads, rank, rope, key, value))
 
 
 def _piece(problem: LatentProblem, run: Run) -> LatentProblem:
-    queries = problem.query[run.rows], problem.query_rope[run.rows]
-    keys = problem.latent[run.keys], problem.key_rope[run.keys]
-    return LatentProblem(*queries, *keys, *problem[4:6], run.own_indices(problem.indices_or_ranges), *problem[7:9])
+    return problem._replace(
+        query=problem.query[run.rows],
+        query_rope=problem.query_rope[run.rows],
+        latent=problem.latent[run.keys],
+        key_rope=problem.key_rope[run.keys],
+        indices_or_ranges=run.own_indices(problem.indices_or_ranges),
+        ranges=None,
+    )
 
 
 def _whole(piece: LatentProblem) -> KeyBlock:

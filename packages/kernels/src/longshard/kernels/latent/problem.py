@@ -1,34 +1,15 @@
 """The inputs that both forms take, and the rule for which form is faster."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from ..custom_ops.attention import Backward, Forward, ForwardResults, Passes, allocate_forward_results
-from ..custom_ops.losses import LossProblem, LossResults
+from ..problems import ForwardResults, allocate_forward_results
 
 Form = Literal["sparse", "dense", "expanded"]
 """`"sparse"` and `"dense"` are absorbed. `"expanded"` is dense too."""
 LatentGradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 """The gradients of the first six fields of a `LatentProblem`."""
-
-
-class Kernels(NamedTuple):
-    """A backend's plain functions for sparse attention, or for dense."""
-
-    forward: Forward
-    backward: Backward
-    loss: Callable[[LossProblem], LossResults]
-    keeps_output: bool = False
-    """Whether the sparse latent form must save forward's output, because this backward does not recompute it."""
-    needs_ranges: bool = False
-    """Whether the sparse kernels must be given the key ranges beside the indices."""
-
-    @property
-    def passes(self) -> Passes:
-        """Attention's two functions."""
-        return Passes(self.forward, self.backward)
 
 
 class LatentProblem(NamedTuple):

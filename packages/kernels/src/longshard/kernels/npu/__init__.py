@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..backend import CallKind
 from ..custom_ops.operators import CustomOperators
-from ..latent.problem import Kernels
+from ..problems import Kernels
 from ..ranges import to_device
 from ..segmented.calls import copies_too_much
 from . import dense, indexer, limits, sparse

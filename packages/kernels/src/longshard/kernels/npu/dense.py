@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
-from ..custom_ops.losses import LossProblem, LossResults
+from ..problems import AttentionGradients, ForwardResults, LossProblem, LossResults, Problem
 from ..segmented import dense as segmented
 from ..segmented.calls import Call
 from ..segmented.dense import CALL_VALUES, padded

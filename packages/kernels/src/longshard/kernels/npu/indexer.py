@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from ..backend import IndexerInputs
-from ..custom_ops.attention import ForwardResults
-from ..custom_ops.losses import LossProblem, LossResults
 from ..latent.expanded import merge
+from ..problems import ForwardResults, LossProblem, LossResults
 from ..ranges import to_device
 from ..segmented.calls import Call, add_rows
 from ..segmented.dense import padded

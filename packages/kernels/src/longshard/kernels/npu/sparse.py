@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
-from ..custom_ops.losses import LossProblem, LossResults
+from ..problems import AttentionGradients, ForwardResults, LossProblem, LossResults, Problem
 from ..ranges import to_device
 from ..segmented.calls import Call, add_rows
 from . import limits

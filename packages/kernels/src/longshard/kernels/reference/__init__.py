@@ -6,15 +6,7 @@ Its memory is quadratic in the length, and autograd derives its gradients. `back
 import torch
 from torch import Tensor
 
-from ..backend import (
-    AttentionInputs,
-    AttentionOutputs,
-    Expansions,
-    IndexerInputs,
-    SoftmaxStats,
-    Teacher,
-    accumulation_dtype,
-)
+from ..backend import AttentionInputs, AttentionOutputs, IndexerInputs, SoftmaxStats, Teacher, accumulation_dtype
 
 
 def lightning_indexer(indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
@@ -38,7 +30,7 @@ def sparse_indexer_loss(
     attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, indices: Tensor, ranges: Tensor | None
 ) -> Tensor:
     """Compute the KL divergence under the mask of the selected keys."""
-    return _divergence(attention, teacher, indexer, indices, ranges)
+    return _divergence(attention, teacher, indexer, _selected(indices, attention.key), indices)
 
 
 def dense_attention(attention: AttentionInputs, value: Tensor, ranges: Tensor) -> AttentionOutputs:
@@ -55,35 +47,7 @@ def dense_indexer_loss(
     attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, index_stats: SoftmaxStats, ranges: Tensor
 ) -> Tensor:
     """Compute the KL divergence under the mask of the key ranges. The given statistics are not needed."""
-    return _divergence(attention, teacher, indexer, None, ranges)
-
-
-def latent_attention(
-    attention: AttentionInputs, expansions: Expansions, indices: Tensor | None, ranges: Tensor | None, with_target: bool
-) -> AttentionOutputs:
-    """Expand all keys and values, and attend to them."""
-    value = expansions.expand_values(attention.key)
-    visible = _visible(indices, ranges, value)
-    return _attend(expansions.expand_keys(attention), value, visible, indices if with_target else None)
-
-
-def latent_indexer_loss(
-    attention: AttentionInputs,
-    expansions: Expansions,
-    teacher: Teacher,
-    indexer: IndexerInputs,
-    indices: Tensor | None,
-    ranges: Tensor | None,
-) -> Tensor:
-    """Expand all keys, and compute the KL divergence on them."""
-    return _divergence(expansions.expand_keys(attention), teacher, indexer, indices, ranges)
-
-
-def _visible(indices: Tensor | None, ranges: Tensor | None, key: Tensor) -> Tensor:
-    if indices is not None:
-        return _selected(indices, key)
-    assert ranges is not None
-    return _in_range(ranges, key)
+    return _divergence(attention, teacher, indexer, _in_range(ranges, attention.key))
 
 
 def _in_range(ranges: Tensor, key: Tensor) -> Tensor:
@@ -149,9 +113,8 @@ def _target(attention: AttentionInputs, teacher: Teacher, indices: Tensor | None
 
 
 def _divergence(
-    attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, indices: Tensor | None, ranges: Tensor | None
+    attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, visible: Tensor, indices: Tensor | None = None
 ) -> Tensor:
-    visible = _visible(indices, ranges, attention.key)
     target = _target(attention, teacher, indices, visible)
     scores = _index_scores(indexer)
     log_predicted = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).log_softmax(1)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
 from ..latent.expanded import merge
+from ..problems import AttentionGradients, ForwardResults, Problem
 from .calls import Call, add_rows
 
 CALL_VALUES = 2**28

@@ -4,7 +4,7 @@ Half-precision inputs are upcast a tile at a time, so every matmul and sum is in
 """
 
 from ..custom_ops.operators import CustomOperators
-from ..latent.problem import Kernels
+from ..problems import Kernels
 from . import dense, losses, selection, sparse
 
 OPERATORS = CustomOperators(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backend import accumulation_dtype, exp_
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
+from ..problems import AttentionGradients, ForwardResults, Problem
 from .tiles import biased_blocks, scaled_query, shared_key_tiles
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backend import exp_
-from ..custom_ops.losses import LossProblem, LossResults, divergence
+from ..problems import LossProblem, LossResults, divergence
 from .dense import block_logits, by_key_head, key_heads_first, reciprocal
 from .tiles import biased_blocks, gatherable, gathered_tiles, scaled_query, shared_key_tiles
 

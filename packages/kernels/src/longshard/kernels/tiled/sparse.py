@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend import exp_
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
+from ..problems import AttentionGradients, ForwardResults, Problem
 from .tiles import GatheredTile, gatherable, gathered_tiles, merge_heads, scaled_query, split_heads
 
 

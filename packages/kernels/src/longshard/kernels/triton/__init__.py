@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..backend import CallKind
 from ..custom_ops.operators import CustomOperators
-from ..latent.problem import Kernels
+from ..problems import Kernels
 from . import dense, dense_backward, indexer, masked, sparse
 
 OPERATORS = CustomOperators(

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backend import SCORE_SCRATCH
-from ..custom_ops.attention import ForwardResults, Problem
-from ..custom_ops.losses import LossProblem
+from ..problems import ForwardResults, LossProblem, Problem
 from ..ranges import TILE
 from . import dense_kernels as kernels
 from . import launching

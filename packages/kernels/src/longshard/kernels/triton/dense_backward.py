@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..backend import DENSE_SCRATCH
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
+from ..problems import AttentionGradients, ForwardResults, Problem
 from ..ranges import TILE, tile_spans, whole_tiles
 from . import dense_backward_kernels as kernels
 from . import launching

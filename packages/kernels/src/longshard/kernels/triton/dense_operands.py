@@ -8,8 +8,7 @@ from torch.nn.functional import pad
 from triton.language import constexpr
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..custom_ops.attention import ForwardResults, Problem
-from ..custom_ops.losses import LossProblem
+from ..problems import ForwardResults, LossProblem, Problem
 from ..ranges import whole_tiles
 from . import launching
 from .dense_kernels import mask_bits

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from ..backend import SCORE_SCRATCH, IndexerInputs
-from ..custom_ops.losses import LossProblem, LossResults, sum_over_blocks
+from ..problems import LossProblem, LossResults, sum_over_blocks
 from ..ranges import key_blocks, longest_range
 from . import dense, launching, row_kernels, sparse
 from . import indexer_kernels as kernels

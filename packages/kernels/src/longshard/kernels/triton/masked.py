@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Passes, Problem
+from ..problems import AttentionGradients, ForwardResults, Passes, Problem
 from . import dense, dense_backward
 
 

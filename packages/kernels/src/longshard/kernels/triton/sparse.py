@@ -7,8 +7,7 @@ import triton
 from torch import Tensor
 
 from ..backend import SPARSE_SCRATCH
-from ..custom_ops.attention import AttentionGradients, ForwardResults, Problem
-from ..custom_ops.losses import LossProblem
+from ..problems import AttentionGradients, ForwardResults, LossProblem, Problem
 from . import launching, sparse_sums
 from . import sparse_kernels as kernels
 from .launching import Budget, Launch, blocks_of, padded, shrinking_blocks
