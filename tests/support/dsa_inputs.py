@@ -120,3 +120,44 @@ def latent_layer(operators, tensors, *, topk=None, **options):
     output, *stats = operators.latent_attention(*first, x.to_value, *rope, **options)
     loss = operators.latent_indexer_loss(*first, *index, *stats, *rope, **options)
     return {"output": output, "max": stats[0], "sum": stats[1], "loss": loss, **others}
+
+
+def attention_inputs(tensors):
+    """The tensors without those of the indexer."""
+    return {name: tensor for name, tensor in tensors.items() if name not in ("query_index", "key_index", "weights")}
+
+
+def attention_layer(operators, tensors, *, topk_indices=None, return_lse=True, **options):
+    """Attention alone, plain or latent, with a loss on the log-sum-exp, and the target if it is sparse."""
+    x = SimpleNamespace(**({"value": tensors["key"], "query_rope": None, "key_rope": None} | tensors))
+    options |= {"query_rope": x.query_rope, "key_rope": x.key_rope, "scale": SCALE, "return_lse": return_lse}
+    if topk_indices is not None:
+        options |= {"topk_indices": topk_indices.to(x.query.device), "return_target": True}
+    if "to_key" in tensors:
+        output, *others = operators.latent_attention(x.query, x.key, x.to_key, x.to_value, **options)
+    else:
+        attend = operators.dense_attention if topk_indices is None else operators.sparse_attention
+        output, *others = attend(x.query, x.key, x.value, **options)
+    results = {"output": output, "max": others.pop(0), "sum": others.pop(0)}
+    results["loss"] = others.pop(0).sigmoid().sum() if return_lse else results["sum"].new_zeros(())
+    return results | ({"target": others.pop()} if others else {})
+
+
+def runs(*triples):
+    """The ranges of runs of queries, each given by its document's start and its first and last end."""
+    return torch.tensor([(start, end) for start, first, last in triples for end in range(first, last + 1)])
+
+
+_ENDS = torch.arange(40, 70)
+RANGES = {
+    "documents": runs((0, 1, 5), (5, 6, 6), (6, 7, 70)),
+    "a rank's segments": runs((0, 3, 9), (0, 41, 47), (50, 51, 53), (50, 68, 70)),
+    "a window": torch.stack([(_ENDS - 45).clamp_min(0), _ENDS], 1),
+    "a narrow window": torch.stack([_ENDS - 7, _ENDS], 1),
+    "blocks": torch.tensor([[3, 70]] * 9 + [[0, 4]] * 11),
+    "some without keys": torch.tensor([[0, 0], [0, 1], [0, 2], [9, 9], [9, 9], [5, 69], [5, 70], [2, 2]]),
+    "single queries": torch.tensor([[0, 30], [30, 70]]),
+    "no keys": torch.zeros(3, 2, dtype=torch.int64),
+    "no queries": torch.zeros(0, 2, dtype=torch.int64),
+}
+"""The kinds of key ranges that models make, over 70 keys."""

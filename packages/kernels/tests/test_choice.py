@@ -10,6 +10,7 @@ from longshard import kernels
 from longshard.kernels import choice, flash, npu, self_check, short_documents, tiled
 from longshard.kernels.backend import CallKind
 from longshard.kernels.custom_ops.attention import register_attention
+from longshard.kernels.problems import Passes
 from longshard.kernels.self_check import mismatch
 from longshard.kernels.triton import dense
 from tests.support import flash_stand_in, npu_stand_in
@@ -106,7 +107,7 @@ def test_a_backend_with_one_operator_refuses_the_others():
         dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.bfloat16), topk=4, backend="flash")
 
 
-SPARSE = tiled.OPERATORS._attend["sparse"]
+SPARSE = tiled.OPERATORS._sparse
 
 
 def changed(**attributes):
@@ -122,30 +123,30 @@ def plant_fault(monkeypatch, fault):
     """
     calls = []
 
-    def sparse(*inputs):
-        calls.append(len(inputs[0]))
-        return fault(*inputs)
+    def sparse(call):
+        calls.append(len(call.query))
+        return fault(call)
 
-    monkeypatch.setattr(npu, "OPERATORS", changed(_attend={**tiled.OPERATORS._attend, "sparse": sparse}))
+    monkeypatch.setattr(npu, "OPERATORS", changed(_sparse=sparse))
     monkeypatch.setattr(npu, "unsupported_reason", lambda kind: "too wide" if kind.width > 32 else None)
     monkeypatch.setattr(npu, "unsupported_keys_reason", lambda *_: None)
     monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["npu"])
     return calls
 
 
-def without_the_last_gradients(*x):
+def without_the_last_gradients(call):
     """Drop the gradients of all but the first 60 slots, which only long rows can show."""
-    cut = x[5].clone()
+    cut = call.indices_or_ranges.clone()
     cut[:, 60:] = -1
-    whole, part = SPARSE(*x), SPARSE(*x[:5], cut, *x[6:])
-    return whole[0].detach() + part[0] - part[0].detach(), *whole[1:]
+    whole, part = SPARSE(call), SPARSE(call._replace(indices_or_ranges=cut))
+    return whole._replace(output=whole.output.detach() + part.output - part.output.detach())
 
 
 FAULTS = {
-    "output is off": lambda *x: SPARSE(*x[:5], x[5].clamp_min(0), *x[6:]),
-    "gradient of the key_rope is off": lambda *x: SPARSE(*x[:3], x[3].detach(), *x[4:]),
+    "output is off": lambda call: SPARSE(call._replace(indices_or_ranges=call.indices_or_ranges.clamp_min(0))),
+    "gradient of the key_rope is off": lambda call: SPARSE(call._replace(key_rope=call.key_rope.detach())),
     "gradient of the query is off": without_the_last_gradients,
-    "raised ZeroDivisionError": lambda *x: 1 / 0,
+    "raised ZeroDivisionError": lambda call: 1 / 0,
 }
 
 
@@ -196,6 +197,7 @@ def test_a_wrong_choice_of_keys_fails_the_check(spoil):
     assert "choice of keys is off" in mismatch(faulty, tiled.OPERATORS, shape)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The .* backend failed")
 def test_the_choice_is_made_while_a_graph_is_compiled(monkeypatch):
     monkeypatch.setitem(choice._FOR_DEVICE, DEVICE, ["triton"])
@@ -235,7 +237,7 @@ def test_a_backward_that_relies_on_the_rounded_output_fails_the_check():
         results = tiled.dense.forward(problem)
         return results._replace(residual=torch.zeros_like(results.residual))
 
-    dense = register_attention("without_residual", forward, tiled.dense.backward, sparse=False)
-    faulty = changed(_attend={**tiled.OPERATORS._attend, "dense": dense})
+    dense = register_attention("without_residual", Passes(forward, tiled.dense.backward), sparse=False)
+    faulty = changed(_dense=dense)
     shape = CallKind("dense_attention", torch.device("cpu"), torch.bfloat16, heads=4, key_heads=4, width=128, value=128)
     assert "gradient of the query is off" in mismatch(faulty, tiled.OPERATORS, shape)

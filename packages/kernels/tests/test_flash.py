@@ -1,4 +1,4 @@
-"""The flash backend against the reference: on a GPU if there is one, and otherwise on a stand-in for its kernels."""
+"""What is particular to the flash backend: on a GPU if there is one, and otherwise on a stand-in for its kernels."""
 
 import pytest
 import torch
@@ -9,29 +9,22 @@ from longshard.kernels.backend import CallKind
 from longshard.kernels.latent import expanded
 from longshard.kernels.self_check import mismatch
 from tests.support import flash_stand_in
+from tests.support.backends import FLASH, ON_GPU
 from tests.support.compare import BF16_TOLERANCE, assert_near
-from tests.support.dsa_inputs import PRESET_SIZE, SCALE, SIZES, latent_inputs, leaves, random_inputs, sized_inputs
+from tests.support.dsa_inputs import (
+    PRESET_SIZE,
+    RANGES,
+    SCALE,
+    SIZES,
+    attention_inputs,
+    attention_layer,
+    latent_inputs,
+    random_inputs,
+    runs,
+    sized_inputs,
+)
 
-ON_GPU = torch.cuda.device_count() > 0
-DEVICE = "cuda" if ON_GPU else "cpu"
-
-
-def runs(*triples):
-    """The ranges of runs of queries, each given by its document's start and its first and last end."""
-    return torch.tensor([(start, end) for start, first, last in triples for end in range(first, last + 1)])
-
-
-ENDS = torch.arange(40, 70)
-RANGES = {
-    "documents": runs((0, 1, 5), (5, 6, 6), (6, 7, 70)),
-    "a rank's segments": runs((0, 3, 9), (0, 41, 47), (50, 51, 53), (50, 68, 70)),
-    "a window": torch.stack([(ENDS - 45).clamp_min(0), ENDS], 1),
-    "blocks": torch.tensor([[3, 70]] * 9 + [[0, 4]] * 11),
-    "some without keys": torch.tensor([[0, 0], [0, 1], [0, 2], [9, 9], [9, 9], [5, 69], [5, 70], [2, 2]]),
-    "single queries": torch.tensor([[0, 30], [30, 70]]),
-    "no keys": torch.zeros(3, 2, dtype=torch.int64),
-    "no queries": torch.zeros(0, 2, dtype=torch.int64),
-}
+DEVICE = FLASH.device
 
 
 @pytest.fixture(autouse=True)
@@ -39,24 +32,8 @@ def _kernels(monkeypatch):
     flash_stand_in.use(monkeypatch)
 
 
-def results(tensors, backend, dtype=None, *, with_lse=True, **options):
-    x = leaves({name: t.to(DEVICE) for name, t in tensors.items() if "index" not in name and name != "weights"}, dtype)
-    options |= {"query_rope": x.get("query_rope"), "key_rope": x.get("key_rope"), "scale": SCALE, "backend": backend}
-    if "to_key" in x:
-        operands, attend = (x["to_key"], x["to_value"]), kernels.latent_attention
-    else:
-        operands, attend = (x.get("value", x["key"]),), kernels.dense_attention
-    output, row_max, row_sum, *lse = attend(x["query"], x["key"], *operands, return_lse=with_lse, **options)
-    noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(DEVICE)
-    total = (output.float() * noise).sum() + sum(each.clamp_min(-99).sin().sum() for each in lse)
-    gradients = dict(zip(x, torch.autograd.grad(total, list(x.values()), materialize_grads=True), strict=True))
-    return {"output": output, "sum of exponentials": (row_max.exp() * row_sum).log1p()} | gradients
-
-
-def check(tensors, tolerance=BF16_TOLERANCE, **options):
-    found, expected = results(tensors, "flash", **options), results(tensors, "reference", torch.float32, **options)
-    for name, tensor in found.items():
-        assert_near(tensor, expected[name], tolerance, name)
+def check(tensors, tolerance=None, **options):
+    FLASH.assert_conforms(attention_inputs(tensors), attention_layer, tolerance=tolerance, **options)
 
 
 def with_shared_means(tensors):
@@ -72,7 +49,7 @@ def with_shared_means(tensors):
 def test_any_key_ranges_and_heads_match_the_reference(name, shape, call_values, monkeypatch):
     monkeypatch.setattr(flash, "CALL_VALUES", call_values)
     tensors = random_inputs(len(RANGES[name]), 70, dtype=torch.float16, **shape)
-    check(tensors, 4e-3, key_ranges=RANGES[name])
+    check(tensors, key_ranges=RANGES[name])
 
 
 @pytest.mark.parametrize("model", SIZES)
@@ -82,7 +59,7 @@ def test_the_shapes_of_real_models_match_the_reference(model):
         runs((0, 1, 300), (300, 700, 800), (300, 2900, 3000)) if ON_GPU else RANGES["documents"],
     )
     tensors = sized_inputs(size, len(ranges), int(ranges.max()), torch.bfloat16, expanded=True)
-    check(tensors, key_ranges=ranges, with_lse=size.value < flash.MAX_WIDTH)
+    check(tensors, key_ranges=ranges, return_lse=size.value < flash.MAX_WIDTH)
 
 
 @pytest.mark.parametrize("rank", [5, 40], ids=["absorbed", "expanded"])
@@ -99,7 +76,7 @@ def test_the_query_gradient_stays_accurate_if_the_keys_and_the_values_share_a_me
     monkeypatch.setattr(flash, "CALL_VALUES", call_values)
     torch.manual_seed(0)
     tensors = with_shared_means(sized_inputs(PRESET_SIZE, 8, 1500, torch.bfloat16, expanded=True))
-    options = {"key_ranges": runs((0, 1493, 1500)), "with_lse": with_lse}
+    options = {"key_ranges": runs((0, 1493, 1500)), "return_lse": with_lse}
     check(tensors, 3e-2, **options)  # the first-use check's tolerance
     if not with_lse:  # whose gradient would outweigh the error
         monkeypatch.setattr(flash, "_key_center", lambda problem: 0 * problem.kv[0, :, : flash._key_width(problem)])
@@ -150,13 +127,13 @@ def test_it_passes_the_first_use_check(model, dtype):
 )
 def test_a_call_that_it_cannot_take_is_refused(tensors, options, message):
     with pytest.raises(ValueError, match=message):
-        results(tensors, "flash", **options)
+        check(tensors, **options)
 
 
 def test_deterministic_mode_rules_it_out(monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     with pytest.raises(ValueError, match="no fixed order"):
-        results(random_inputs(4, dtype=torch.bfloat16), "flash")
+        check(random_inputs(4, dtype=torch.bfloat16))
 
 
 @pytest.mark.filterwarnings("error:The .* backend failed")

@@ -1,4 +1,4 @@
-"""The numba backend against the reference."""
+"""What is particular to the numba backend: its vectors, its threads and its cache."""
 
 import errno
 import multiprocessing
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numba
@@ -18,23 +19,10 @@ from numba.core import caching
 
 from longshard import kernels
 from longshard.kernels.fused import compiling, key_gradient, pointers, tasks
+from tests.support.backends import NUMBA, mostly_slow
 from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, random_inputs, sized_inputs, with_gradients
 
 STAGES = pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-
-
-def run(tensors, backend="numba", dtype=None, **options):
-    x = leaves(tensors, dtype)
-    return with_gradients(dsa_layer(kernels, x, backend=backend, **options), x)
-
-
-def assert_as_reference(x, **options):
-    found, expected = run(x, **options), run(x, "reference", torch.float64, **options)
-    for name, tensor in found.items():
-        tolerance = TOLERANCES.get(tensor.dtype, 0)
-        floor = tolerance * max(1.0, float(expected[name].detach().abs().max()) if tensor.numel() else 0)
-        torch.testing.assert_close(tensor.to(expected[name].dtype), expected[name], rtol=0, atol=floor, msg=name)
 
 
 @pytest.fixture
@@ -64,8 +52,8 @@ def guarded(monkeypatch):
 
 
 @pytest.mark.usefixtures("guarded")
-@pytest.mark.parametrize("seed", range(100))
-def test_any_shape_and_key_ranges_match_the_reference(seed, threads):
+@pytest.mark.parametrize("seed", mostly_slow(range(100), quick=range(20)))
+def test_any_heads_widths_and_threads_match_the_reference(seed, threads):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     threads(rng.choice([1, 3]))
@@ -76,15 +64,8 @@ def test_any_shape_and_key_ranges_match_the_reference(seed, threads):
         heads * max(1, key_heads), widths[0], rope, *widths[1:3], rng.randint(8, 13), widths[3], topk, key_heads
     )
     queries, keys = rng.randint(0, 20), rng.choice([0, 1, 30, 150, 400])
-    x = sized_inputs(size, queries, keys, rng.choice(list(TOLERANCES)))
-    assert_as_reference(x, topk=rng.choice([topk, None]), key_ranges=torch.randint(keys + 1, (queries, 2)).sort()[0])
-
-
-@pytest.mark.parametrize("topk", [200, None], ids=["sparse", "dense"])
-@pytest.mark.parametrize("name", SIZES)
-def test_real_widths_match_the_reference(name, topk):
-    x = sized_inputs(SIZES[name], 3, 300, torch.bfloat16)
-    assert_as_reference(x, topk=topk, key_ranges=torch.tensor([[0, 300], [20, 299], [0, 131]]))
+    x = sized_inputs(size, queries, keys, rng.choice(list(NUMBA.tolerances)))
+    NUMBA.assert_conforms(x, topk=rng.choice([topk, None]), key_ranges=torch.randint(keys + 1, (queries, 2)).sort()[0])
 
 
 @pytest.mark.usefixtures("guarded")
@@ -97,7 +78,7 @@ def test_a_width_or_the_indexer_heads_may_be_zero(empty, topk, threads):
     x = random_inputs(70, batch=(), value=5, dtype=torch.float32)
     for name in empty.split():
         x[name] = x[name].narrow(1 if "weights" in empty else 2, 0, 0)
-    assert_as_reference(x, topk=topk)
+    NUMBA.assert_conforms(x, topk=topk)
 
 
 @pytest.mark.usefixtures("guarded")
@@ -123,7 +104,7 @@ def test_selection_is_exact_while_its_threshold_rises(scores, topk):
     assert torch.equal(found, expected)
 
 
-def test_indices_may_have_gaps_and_any_order():
+def test_the_target_keeps_the_gaps_and_the_order_of_the_indices():
     x, indices = random_inputs(9, 40, batch=(), dtype=torch.float32), torch.rand(9, 1, 40).argsort()[..., :21]
     indices[torch.rand(indices.shape) < 0.4] = -1
 
@@ -151,13 +132,13 @@ def test_the_gradient_is_right_for_a_target_that_does_not_sum_to_one():
 
 
 @STAGES
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("dtype", NUMBA.tolerances, ids=str)
 def test_strides_change_nothing(dtype, topk):
     x = random_inputs(30, batch=(), key_heads=2, value=5, dtype=dtype)
     strided = {name: torch.stack([tensor, tensor], -1)[..., 0].requires_grad_() for name, tensor in x.items()}
     strided["query"] = x["query"].transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
     found = with_gradients(dsa_layer(kernels, strided, topk=topk, backend="numba"), strided)
-    torch.testing.assert_close(found, run(x, topk=topk), rtol=0, atol=0)
+    torch.testing.assert_close(found, NUMBA.run(x, topk=topk), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -171,7 +152,7 @@ def test_half_precision_is_read_exactly_and_rounded_as_torch_does(dtype):
     assert torch.equal(output(x), output({name: tensor.float() for name, tensor in x.items()}).to(dtype))
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("dtype", NUMBA.tolerances, ids=str)
 def test_a_nan_reaches_the_queries_that_select_it_and_no_others(dtype):
     x = random_inputs(2, 4, batch=(), dtype=dtype)
     x["key"][0] = torch.nan
@@ -197,9 +178,9 @@ def test_a_query_past_two_to_the_31_elements_is_reached():
 def test_the_number_of_threads_changes_no_bit(topk, count, threads):
     x = random_inputs(450, key_heads=2, value=5, dtype=torch.float32)
     threads(1)
-    expected = run(x, topk=topk)
+    expected = NUMBA.run(x, topk=topk)
     threads(count)
-    torch.testing.assert_close(run(x, topk=topk), expected, rtol=0, atol=0)
+    torch.testing.assert_close(NUMBA.run(x, topk=topk), expected, rtol=0, atol=0)
 
 
 @STAGES
@@ -213,15 +194,17 @@ def test_many_tiles_of_documents_and_distant_runs_match_the_reference(topk, thre
         (0, range(90, 99)),
     ]
     ranges = torch.tensor([(start, end) for start, ends in runs for end in ends])
-    assert_as_reference(random_inputs(len(ranges), 700, key_heads=2, dtype=torch.float32), topk=topk, key_ranges=ranges)
+    NUMBA.assert_conforms(
+        random_inputs(len(ranges), 700, key_heads=2, dtype=torch.float32), topk=topk, key_ranges=ranges
+    )
 
 
 def test_several_threads_may_call_at_once(threads):
     threads(3)
     x = random_inputs(100, dtype=torch.float32)
     with ThreadPoolExecutor(4) as pool:
-        for found in pool.map(lambda _: run(x, topk=20), range(8)):
-            torch.testing.assert_close(found, run(x, topk=20), rtol=0, atol=0)
+        for found in pool.map(lambda _: NUMBA.run(x, topk=20), range(8)):
+            torch.testing.assert_close(found, NUMBA.run(x, topk=20), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -249,13 +232,13 @@ def test_ctrl_c_ends_a_long_call_and_its_threads(threads, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     threads(2)
     x = random_inputs(20, dtype=torch.float32)
-    expected = run(x, topk=4)
+    expected = NUMBA.run(x, topk=4)
     # This would take many minutes.
     query, weights = torch.ones(1, 1, 64).expand(2**20, 1, 64), torch.ones(2**20, 1)
     threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         kernels.lightning_indexer(query, query, weights, topk=1, backend="numba")
-    torch.testing.assert_close(run(x, topk=4), expected, rtol=0, atol=0)
+    torch.testing.assert_close(NUMBA.run(x, topk=4), expected, rtol=0, atol=0)
 
 
 def test_a_thread_without_a_task_gets_no_memory():
@@ -376,8 +359,10 @@ def test_without_numba_torch_takes_over():
     assert "not installed" in python("-c", f"import sys; sys.modules['numba'] = None\n{SELECT}")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(compiling.LANES == 8, reason="the other tests already run with vectors of 8 values")
 def test_the_kernels_match_the_reference_with_the_vectors_of_avx2():
     features = "+avx,+avx2,+fma,+f16c,+bmi,+popcnt"
-    tests = "any_shape or may_be_zero or real_widths or selection_is_exact or half_precision"
-    python("-m", "pytest", __file__, "-k", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)
+    tests = "any_heads or may_be_zero or real_models or selection_is_exact or half_precision"
+    files = [__file__, Path(__file__).with_name("conformance"), "--backend", "numba"]
+    python("-m", "pytest", *files, "-k", tests, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features)

@@ -6,7 +6,7 @@ import torch
 from longshard import kernels
 from longshard.kernels import tiled
 from longshard.kernels.custom_ops import operators, registration
-from longshard.kernels.latent.problem import Kernels
+from longshard.kernels.problems import Kernels
 from tests.support.dsa_inputs import dsa_layer, latent_inputs, latent_layer, leaves, random_inputs, with_gradients
 
 
@@ -14,8 +14,8 @@ from tests.support.dsa_inputs import dsa_layer, latent_inputs, latent_layer, lea
 def test_off_a_cpu_the_host_reads_no_value(topk, monkeypatch):
     """Meta tensors hold none, so whatever would wait for an accelerator raises. Here they run the real code."""
 
-    def register(name, schema, compute, _blank):
-        return registration.register(f"{name}_on_meta_{topk}", schema, compute, compute)
+    def register(name, compute, _blank):
+        return registration.register(f"{name}_on_meta_{topk}", compute, compute)
 
     for module in ("attention", "latent", "losses", "selection"):
         monkeypatch.setattr(f"longshard.kernels.custom_ops.{module}.register", register)

@@ -6,24 +6,17 @@ import pytest
 import torch
 
 from longshard import kernels
-from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.latent.problem import expansion_is_faster
-from tests.support.compare import assert_near
+from tests.support.backends import TORCH, use_small_latent_pieces
 from tests.support.dsa_inputs import FULL_SIZES, PRESET_SIZE, latent_inputs, latent_layer, leaves, with_gradients
 from tests.support.events import dispatched
 
 FORMS = pytest.mark.parametrize(("topk", "rank"), [(9, 40), (None, 7), (None, 40)], ids=["sparse", "dense", "expanded"])
 
 
-def run(tensors, backend, dtype=None, **options):
-    x = leaves(tensors, dtype)
-    return with_gradients(latent_layer(kernels, x, backend=backend, **options), x)
-
-
 @pytest.fixture
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(absorbed, "_CPU_VALUES", 1)
-    monkeypatch.setattr(expanded, "_CPU_VALUES", 1)
+    use_small_latent_pieces(monkeypatch)
 
 
 @FORMS
@@ -36,21 +29,7 @@ def test_any_shape_and_key_ranges_match_the_reference(seed, topk, rank):
     x = latent_inputs(queries, keys, rank=rank, batch=batch, rope=rng.choice([0, 4]))
     ranges = torch.randint(keys + 1, (*batch, queries, 2)).sort().values
     ranges[..., 1::5, 1] = ranges[..., 1::5, 0]
-    torch.testing.assert_close(*(run(x, backend, topk=topk, key_ranges=ranges) for backend in ("torch", "reference")))
-
-
-@FORMS
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 1.6e-2)], ids=str
-)
-@pytest.mark.usefixtures("_small_pieces")
-def test_each_dtype_is_kept_and_matches_the_reference(topk, rank, dtype, tolerance):
-    x = latent_inputs(523, batch=(), rank=rank, dtype=dtype)
-    found, expected = run(x, "torch", topk=topk), run(x, "reference", torch.float64, topk=topk)
-    for name, tensor in found.items():
-        rounded = name == "output" or name.startswith("d_")
-        assert tensor.dtype == (torch.int32 if name == "indices" else dtype if rounded else torch.float32)
-        assert_near(tensor, expected[name], 0 if name == "indices" else tolerance, name)
+    TORCH.assert_conforms(x, latent_layer, topk=topk, key_ranges=ranges)
 
 
 @pytest.mark.parametrize("topk", [9, None], ids=["absorbed", "expanded"])
@@ -66,7 +45,7 @@ def test_absorbed_queries_and_expanded_keys_are_never_held_whole(topk):
 
 def latent_calls(topk, rank):
     with dispatched("longshard") as calls:
-        run(latent_inputs(40, rank=rank, dtype=torch.float32), "torch", topk=topk)
+        TORCH.run(latent_inputs(40, rank=rank, dtype=torch.float32), latent_layer, topk=topk)
     return [(operator, args) for operator, args in calls if "latent" in str(operator)]
 
 

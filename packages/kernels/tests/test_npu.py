@@ -1,4 +1,4 @@
-"""The npu backend, on a CPU stand-in for the vendor's kernels."""
+"""What is particular to the npu backend, on a CPU stand-in for the vendor's kernels."""
 
 from itertools import pairwise
 
@@ -11,6 +11,7 @@ from longshard.kernels.backend import CallKind
 from longshard.kernels.latent import absorbed, expanded
 from longshard.kernels.npu import limits
 from tests.support import npu_stand_in
+from tests.support.backends import NPU
 from tests.support.compare import assert_near
 from tests.support.dsa_inputs import (
     FULL_SIZES,
@@ -61,13 +62,6 @@ def latent_inputs(size, ranges):
     return leaves(x | matrices, torch.float16)
 
 
-def assert_agrees(layer, x, trusted="reference", **options):
-    found, expected = (with_gradients(layer(kernels, x, **options, backend=b), x) for b in ("npu", trusted))
-    for name, tensor in expected.items():
-        assert found[name].dtype == tensor.dtype
-        assert_near(found[name], tensor, 0 if name == "indices" else 2 * torch.finfo(x["query"].dtype).eps, name)
-
-
 def called(kernel):
     return [(query_ends, key_ends) for name, query_ends, key_ends in npu_stand_in.CALLS if name == kernel]
 
@@ -90,7 +84,7 @@ def longest_segment(kernel):
 def test_calls_within_the_vendors_limits_match_the_reference(topk, changes, dtype, monkeypatch):
     for name, limit in changes.items():
         monkeypatch.setattr(limits, name, limit)
-    assert_agrees(dsa_layer, inputs(dtype=dtype, expanded=not topk), topk=topk, key_ranges=RANGES)
+    NPU.assert_conforms(inputs(dtype=dtype, expanded=not topk), topk=topk, key_ranges=RANGES)
     assert (len(called("npu_sparse_flash_attention_grad" if topk else "npu_fusion_attention")) > 1) == bool(changes)
     for name, query_ends, key_ends in npu_stand_in.CALLS:
         assert len(query_ends) <= limits.MAX_SEGMENTS
@@ -116,20 +110,20 @@ def test_a_row_past_the_real_limit_takes_only_its_selected_keys_and_leaves_the_o
 def test_dense_operators_match_the_reference_on_windows_and_blocks(name, max_keys, monkeypatch):
     monkeypatch.setattr(limits, "MAX_KEYS", max_keys)
     ranges = OTHER_RANGES[name]
-    assert_agrees(dsa_layer, inputs(SIZE._replace(heads=2), torch.float16, True, ranges), key_ranges=ranges)
+    NPU.assert_conforms(inputs(SIZE._replace(heads=2), torch.float16, True, ranges), key_ranges=ranges)
 
 
 @pytest.mark.parametrize("topk", [1024, None], ids=["sparse", "dense"])
 @pytest.mark.parametrize("queries", [0, 2])
 def test_a_rank_without_keys_calls_no_kernel(topk, queries):
     ranges = torch.zeros(queries, 2, dtype=torch.int64)
-    assert_agrees(latent_layer, latent_inputs(SIZE, ranges), "torch", topk=topk, key_ranges=ranges)
+    NPU.assert_conforms(latent_inputs(SIZE, ranges), latent_layer, trusted="torch", topk=topk, key_ranges=ranges)
     assert not npu_stand_in.CALLS
 
 
 def test_sparse_queries_without_keys_match_the_reference():
     ranges = OTHER_RANGES["some without keys"]
-    assert_agrees(dsa_layer, inputs(dtype=torch.float16, ranges=ranges), topk=1024, key_ranges=ranges)
+    NPU.assert_conforms(inputs(dtype=torch.float16, ranges=ranges), topk=1024, key_ranges=ranges)
 
 
 @pytest.mark.parametrize(
@@ -138,12 +132,12 @@ def test_sparse_queries_without_keys_match_the_reference():
     ids=[*GROUPED_SIZES, "40 heads", "values wider than keys"],
 )
 def test_dense_operators_match_the_reference_on_padded_shapes(size):
-    assert_agrees(dsa_layer, inputs(size, torch.float16, True, RANGES[:10]), key_ranges=RANGES[:10])
+    NPU.assert_conforms(inputs(size, torch.float16, True, RANGES[:10]), key_ranges=RANGES[:10])
 
 
 def test_sparse_latent_attention_absorbs_a_piece_of_the_queries_at_a_time(monkeypatch):
     monkeypatch.setattr(absorbed, "queries_per_piece", lambda *_, **__: 8)
-    assert_agrees(latent_layer, latent_inputs(SIZE, RANGES), "torch", topk=1024, key_ranges=RANGES)
+    NPU.assert_conforms(latent_inputs(SIZE, RANGES), latent_layer, trusted="torch", topk=1024, key_ranges=RANGES)
     assert max(query_ends[-1] for name, query_ends, _ in npu_stand_in.CALLS if "sparse" in name) == 8
 
 
@@ -161,7 +155,7 @@ def test_dense_latent_attention_and_its_loss_take_a_block_of_keys_at_a_time(quer
     monkeypatch.setattr(expanded, "_CPU_VALUES", 1)  # blocks of 256 keys
     ends = torch.arange(600 - queries, 600)
     ranges = torch.stack([torch.zeros_like(ends), ends], 1)
-    assert_agrees(latent_layer, latent_inputs(SIZE._replace(heads=2), ranges), "torch", key_ranges=ranges)
+    NPU.assert_conforms(latent_inputs(SIZE._replace(heads=2), ranges), latent_layer, trusted="torch", key_ranges=ranges)
     assert longest_segment("npu_dense_lightning_indexer_grad_kl_loss") == 256
     assert longest_segment("npu_fusion_attention") == (256 if queries > 9 else 599)
 
@@ -181,7 +175,7 @@ def test_at_glm_5s_widths_attention_runs_here_even_if_the_loss_cannot(monkeypatc
 
 def test_at_glm_5s_widths_the_sparse_loss_takes_short_documents():
     x = latent_inputs(FULL_SIZES["glm"]._replace(heads=32, index_heads=8), RANGES)
-    assert_agrees(latent_layer, x, "torch", key_ranges=RANGES)
+    NPU.assert_conforms(x, latent_layer, trusted="torch", key_ranges=RANGES)
     assert called("npu_sparse_lightning_indexer_grad_kl_loss")
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from longshard import kernels
-from tests.support.dsa_inputs import SCALE, dsa_layer, leaves, random_inputs
+from tests.support.dsa_inputs import SCALE, dsa_layer, leaves, random_inputs, with_gradients
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 6])
@@ -38,3 +38,11 @@ def test_each_query_follows_the_formulas(topk):
     torch.testing.assert_close(found["loss"], loss)
     gradients = [torch.autograd.grad(y, list(x.values()), allow_unused=True) for y in (found["loss"], loss)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("topk", [4, None])
+def test_queries_without_keys_give_zeros(topk):
+    x = leaves(random_inputs(5))
+    results = with_gradients(dsa_layer(kernels, x, topk=topk, key_ranges=torch.full((5, 2), 3), backend="reference"), x)
+    assert (results.pop("indices", torch.tensor(-1)) == -1).all()
+    assert not any(tensor.any() for tensor in results.values())

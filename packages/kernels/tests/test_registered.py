@@ -1,5 +1,9 @@
 """Backends that a user adds with `register_backend`."""
 
+import os
+import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +21,7 @@ from tests.support.dsa_inputs import (
     random_inputs,
     with_gradients,
 )
+from tests.support.manual import DOCS, PAGES, blocks
 
 pytestmark = pytest.mark.filterwarnings("error:The .* backend failed")
 
@@ -153,3 +158,16 @@ def test_a_default_backend_compiles_into_one_graph():
 def test_a_wrong_registration_is_refused(name, backend, default_for, message):
     with pytest.raises(ValueError, match=message):
         kernels.register_backend(name, backend, default_for=default_for)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sound", [True, False], ids=["as written", "with a fault"])
+def test_the_manuals_line_runs_the_conformance_suite_on_its_backend(is_sound, tmp_path):
+    code = blocks("python", "add-a-backend")[0]
+    (tmp_path / "my_kernels.py").write_text(code if is_sound else code.replace(".mean((1, 2))", ".sum((1, 2))"))
+    line = re.search(r"`(pytest .*?)`", PAGES["add-a-backend"])[1]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, "-m", *line.split(), "--exitfirst"]
+    result = subprocess.run(command, cwd=DOCS.parent, env=variables, capture_output=True, text=True)
+    assert result.returncode == (0 if is_sound else 1), result.stdout
+    assert (" passed" if is_sound else "test_attention_hands_its_target_to_the_loss") in result.stdout

@@ -11,12 +11,10 @@ from longshard.kernels.backend import CallKind
 from longshard.kernels.latent import absorbed, expanded, hybrid
 from longshard.kernels.short_documents import Costs, gathered_cost, masked_cost, runs
 from longshard.kernels.triton import dense, dense_backward, sparse
-from tests.support.compare import BF16_TOLERANCE, assert_near
-from tests.support.dsa_inputs import FULL_SIZES, SCALE, latent_inputs, leaves, random_inputs
+from tests.support.backends import TRITON, mostly_slow
+from tests.support.dsa_inputs import FULL_SIZES, attention_inputs, attention_layer, latent_inputs, random_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
-
-DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 
 
 def packed(*lengths):
@@ -65,21 +63,13 @@ def test_nothing_is_masked_where_that_would_be_slower(ranges):
     assert cut(ranges) == []
 
 
-def attend(tensors, indices, ranges, backend, dtype=None):
-    x = leaves({name: t.to(DEVICE) for name, t in tensors.items() if "index" not in name and name != "weights"}, dtype)
-    options = {"topk_indices": indices.to(DEVICE), "key_ranges": ranges, "scale": SCALE, "backend": backend}
-    options |= {name: x[name] for name in ("query_rope", "key_rope")} | {"return_lse": True, "return_target": True}
-    if "to_key" in x:
-        results = kernels.latent_attention(x["query"], x["key"], x["to_key"], x["to_value"], **options)
-    else:
-        results = kernels.sparse_attention(x["query"], x["key"], x.get("value", x["key"]), **options)
-    output, *stats, lse, target = results
-    gradients = torch.autograd.grad(output.float().sin().sum() + lse.sigmoid().sum(), list(x.values()))
-    return {"output": output, "max": stats[0], "sum": stats[1], "target": target} | dict(zip(x, gradients, strict=True))
+def check(tensors, indices, ranges):
+    options = {"trusted": "torch", "topk_indices": indices, "key_ranges": ranges}
+    TRITON.assert_conforms(attention_inputs(tensors), attention_layer, **options)
 
 
-@pytest.mark.parametrize("form", ["latent", "grouped", "value is key"])
-@pytest.mark.parametrize("mixed_with_gathers", [False, True], ids=["alone", "mixed"])
+@pytest.mark.parametrize("form", mostly_slow(["latent", "grouped", "value is key"], quick=["latent", "grouped"]))
+@pytest.mark.parametrize("mixed_with_gathers", mostly_slow([False, True], quick=[True]), ids=["alone", "mixed"])
 def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypatch):
     monkeypatch.setattr(short_documents, "MIN_SAVING", 0)
     monkeypatch.setattr(short_documents, "MAX_MASKED_QUERIES", 256)
@@ -103,10 +93,8 @@ def test_masked_queries_get_the_same_results(form, mixed_with_gathers, monkeypat
     monkeypatch.setattr(
         dense, "attend", lambda problem, *rest: rows.append(len(problem.query)) or original(problem, *rest)
     )
-    found, expected = attend(x, indices, ranges, "triton"), attend(x, indices, ranges, "torch", torch.float32)
+    check(x, indices, ranges)
     assert set(rows) == {256, 128}
-    for name, tensor in found.items():
-        assert_near(tensor, expected[name], BF16_TOLERANCE, name)
 
 
 @pytest.mark.parametrize("form", ["latent", "grouped"])
@@ -119,10 +107,8 @@ def test_a_run_that_gathers_may_see_no_key(form, monkeypatch):
     indices = torch.cat([indices, (indices - 1).clamp_min(-1), torch.full((130, 1, 10), -1)], 2)
     gathered, original = [], sparse.Selection.of
     monkeypatch.setattr(sparse.Selection, "of", lambda own: gathered.append(len(own)) or original(own))
-    found, expected = attend(x, indices, ranges, "triton"), attend(x, indices, ranges, "torch", torch.float32)
+    check(x, indices, ranges)
     assert set(gathered) == {2}
-    for name, tensor in found.items():
-        assert_near(tensor, expected[name], BF16_TOLERANCE, name)
 
 
 def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(monkeypatch):
@@ -137,7 +123,8 @@ def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(
         return original(*arguments)
 
     monkeypatch.setattr(absorbed, "backward", backward)
-    attend(x, torch.zeros(len(ranges), 1, 12, dtype=torch.int32).where(torch.arange(12) == 0, -1), ranges, "triton")
+    indices = torch.zeros(len(ranges), 1, 12, dtype=torch.int32).where(torch.arange(12) == 0, -1)
+    TRITON.run(attention_inputs(x), attention_layer, topk_indices=indices, key_ranges=ranges)
     assert held == [0]
 
 
@@ -148,7 +135,13 @@ def test_the_longest_run_of_a_latent_backward_has_no_sums_of_all_keys_beside_it(
 )
 def test_the_first_use_check_reaches_the_masked_kernels(sizes, monkeypatch):
     shape = CallKind(
-        "sparse_attention", torch.empty(0, device=DEVICE).device, torch.bfloat16, heads=2, width=16, topk=8, **sizes
+        "sparse_attention",
+        torch.empty(0, device=TRITON.device).device,
+        torch.bfloat16,
+        heads=2,
+        width=16,
+        topk=8,
+        **sizes,
     )
     original, cases = dense.mask_arguments, self_check._cases
     monkeypatch.setattr(self_check, "_cases", lambda *arguments: cases(*arguments)[:1])

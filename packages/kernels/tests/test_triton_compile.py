@@ -19,6 +19,7 @@ print([len(races(each.compile())) for each in launches if each.name.startswith("
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_full_size_launch_compiles_fits_and_has_no_race(architecture):
     command = [sys.executable, "-m", "tests.support.triton_compile", str(architecture)]
@@ -29,6 +30,7 @@ def test_every_full_size_launch_compiles_fits_and_has_no_race(architecture):
     assert [each for each in launches if each["shared"] > SHARED_BYTES[architecture] or each["races"]] == []
 
 
+@pytest.mark.slow
 def test_the_query_gradient_races_without_its_wait_and_not_with_it(tmp_path):
     with_rope, without_rope = count_races(with_query_gradients_race(tmp_path))
     assert min(with_rope, without_rope) > 0

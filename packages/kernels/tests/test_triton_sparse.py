@@ -5,37 +5,30 @@ import torch
 
 from longshard import kernels
 from longshard.kernels.triton import launching, sparse
+from tests.support.backends import TRITON, mostly_slow
 from tests.support.compare import BF16_TOLERANCE, assert_near
-from tests.support.dsa_inputs import SCALE, SIZES, latent_inputs, leaves, random_inputs, sized_inputs
+from tests.support.dsa_inputs import SCALE, SIZES, attention_layer, latent_inputs, leaves, random_inputs, sized_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
-DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
+DEVICE = TRITON.device
 
 
 def inputs(queries, keys, make=random_inputs, dtype=torch.bfloat16, **options):
     return {name: t.to(DEVICE) for name, t in make(queries, keys, batch=(), dtype=dtype, **options).items()}
 
 
-def attend(tensors, indices, backend):
-    """Every result and gradient of attention, and of a loss from its target. The reference computes in fp64."""
-    x = leaves(tensors, torch.float64 if backend == "reference" else None)
-    options = {"query_rope": x["query_rope"], "key_rope": x["key_rope"], "scale": SCALE, "backend": backend}
-    sides, indices = (x["query"], x["key"]), indices.to(DEVICE)[:, None]
-    output, *stats, lse, target = kernels.sparse_attention(
-        *sides, x.get("value", x["key"]), indices, **options, return_lse=True, return_target=True
-    )
+def with_target(operators, x, topk_indices):
+    """Attention, and a loss from its target."""
+    results = attention_layer(operators, x, topk_indices=topk_indices[:, None])
     index = (x["query_index"], x["key_index"], x["weights"])
-    loss = kernels.sparse_indexer_loss(*sides, *index, indices, *stats, **options, target=target)
-    gradients = torch.autograd.grad(output.float().sin().sum() + lse.sigmoid().sum() + loss, list(x.values()))
-    return {"output": output, "target": target, "loss": loss} | dict(zip(x, gradients, strict=True))
+    given = (topk_indices[:, None].to(DEVICE), results["max"], results["sum"], x["query_rope"], x["key_rope"])
+    loss = operators.sparse_indexer_loss(x["query"], x["key"], *index, *given, scale=SCALE, target=results["target"])
+    return results | {"indexer loss": loss, "loss": results["loss"] + loss}
 
 
 def check(tensors, indices):
-    found, expected = attend(tensors, indices, "triton"), attend(tensors, indices, "reference")
-    for name, tensor in found.items():
-        assert_near(tensor, expected[name], BF16_TOLERANCE, name)
-    return found
+    return TRITON.assert_conforms(tensors, with_target, topk_indices=indices)
 
 
 def test_gaps_anywhere_in_several_tiles_keep_their_places_in_the_target():
@@ -49,7 +42,7 @@ def test_a_key_that_every_query_of_several_chunks_selects(monkeypatch):
     monkeypatch.setattr(sparse, "SPARSE_SCRATCH", 1)
     indices = torch.stack([torch.full((18,), 17), torch.arange(18) % 5], 1)
     found = check(inputs(18, 40, heads=2), indices)
-    assert not found["key"][18:].any()
+    assert not found["d_key"][18:].any()
 
 
 def test_more_heads_to_a_key_head_than_a_program_takes(monkeypatch):
@@ -64,7 +57,7 @@ def selection(queries, keys, topk):
     return indices
 
 
-@pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
+@pytest.mark.parametrize("size", mostly_slow(SIZES.values(), quick=[SIZES["deepseek"]]), ids=SIZES)
 def test_the_target_and_the_log_sum_exp_at_real_widths_match_the_reference(size):
     queries, keys, topk = (77, 3000, size.topk) if DEVICE == "cuda" else (2, 70, 66)
     check(sized_inputs(size, queries, keys, torch.bfloat16, device=DEVICE), selection(queries, keys, topk))
@@ -76,8 +69,8 @@ def test_gradients_repeat_bit_for_bit_without_deterministic_mode(rope):
     size = SIZES["glm"]._replace(latent=512 if rope else 128, rope=rope)
     queries, keys, topk = (3000, 3000, size.topk) if DEVICE == "cuda" else (3, 40, 20)
     tensors, indices = sized_inputs(size, queries, keys, torch.bfloat16, device=DEVICE), selection(queries, keys, topk)
-    first, second = (attend(tensors, indices, "triton") for _ in range(2))
-    assert all(torch.equal(first[name], second[name]) for name in ("query", "query_rope", "key", "key_rope"))
+    first, second = (TRITON.run(tensors, with_target, topk_indices=indices) for _ in range(2))
+    assert all(torch.equal(first[name], second[name]) for name in ("d_query", "d_query_rope", "d_key", "d_key_rope"))
 
 
 def test_the_latent_backward_does_not_run_forward_again(monkeypatch):

@@ -12,6 +12,7 @@ from .tasks import Settings
 _KERNEL_TESTS = ["triton_sparse", "flash", "short_documents", "triton", "merging", "choice", "grouped_matmul"]
 FILES = [
     "tests/test_device.py",
+    "packages/kernels/tests/conformance",
     *(f"packages/kernels/tests/test_{name}.py" for name in _KERNEL_TESTS),
     "packages/dsa/tests/test_windowed_kernels.py",
 ]
