@@ -18,7 +18,7 @@ import torch
 from numba.core import caching
 
 from longshard import kernels
-from longshard.kernels.fused import compiling, key_gradient, pointers, tasks
+from longshard.kernels.fused import compiling, key_gradient, pointers, tasks, team
 from tests.support.backends import NUMBA, mostly_slow
 from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, random_inputs, sized_inputs, with_gradients
 
@@ -208,7 +208,7 @@ def test_several_threads_may_call_at_once(threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_threads_work_after_a_fork(threads):
+def test_a_forked_process_works_on_one_thread(threads):
     threads(2)
     x = random_inputs(12, batch=(), dtype=torch.float32)
 
@@ -216,9 +216,9 @@ def test_threads_work_after_a_fork(threads):
         return kernels.lightning_indexer(x["query_index"], x["key_index"], x["weights"], topk=3)
 
     def in_child():
-        torch.set_num_threads(1)  # torch's own threads do not survive a fork
-        same = torch.equal(select(), expected)
-        os._exit(0 if same and tasks._pool().submit(bool, 1).result(60) else 1)
+        torch.set_num_threads(1)  # torch's threads, which the kernels share, do not survive a fork
+        threads(1)
+        os._exit(0 if torch.equal(select(), expected) else 1)
 
     expected, child = select(), multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
@@ -245,6 +245,25 @@ def test_a_thread_without_a_task_gets_no_memory():
     workspaces = []
     tasks.run_tasks(compiling.kernel(lambda _tasks: True), 2, 64, lambda: workspaces.append(1) or ())
     assert len(workspaces) == 2
+
+
+def test_each_helper_runs_on_a_thread_of_its_own():
+    together, seen = threading.Barrier(3, timeout=60), set()
+
+    def job():
+        together.wait()
+        seen.add(threading.get_ident())
+
+    team.run_together(job, [job, job])
+    assert len(seen) == 3
+
+
+def test_without_openmp_the_calling_thread_does_all_the_work(threads, monkeypatch):
+    threads(3)
+    x = random_inputs(100, dtype=torch.float32)
+    expected = run(x, topk=20)
+    monkeypatch.setattr(team, "_PARALLEL", None)
+    torch.testing.assert_close(run(x, topk=20), expected, rtol=0, atol=0)
 
 
 def test_an_error_on_another_thread_is_raised(monkeypatch):

@@ -1,16 +1,13 @@
 """Share a kernel's tasks among as many threads as torch has.
 
 Tasks are numbered, and a thread claims the next one when it is free. A task waits only for earlier ones, which some
-thread is then running, so any number of threads gets through them all. Numba's own thread pools are not used: its
-OpenMP pool ends the process after a fork, and its work queue does so when two threads call it at once.
+thread is then running, so any number of threads gets through them all.
 """
 
 import math
-import os
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +18,7 @@ from torch import Tensor
 
 from .compiling import compiled, entry_point
 from .pointers import Longs, Typed, address, call_llvm
+from .team import run_together
 
 _CLAIMED, _FINISHED = 0, 8
 """The positions of the two counters, which are a cache line apart."""
@@ -58,31 +56,18 @@ def run_tasks(kernel: Any, total: int, threads: int, arguments: Callable[[], tup
     if kernel not in _ENTRY_POINTS:  # the types never change, and Numba is slow to work them out
         _ENTRY_POINTS[kernel] = entry_point(kernel, tasks, *own)
     entry, everything = _ENTRY_POINTS[kernel], tasks._replace(quota=total)
-    workers: list[Future[bool]] = []
-    try:
+
+    def in_short_calls() -> None:
+        some, began = tasks, time.perf_counter()
         try:
-            workers += (_pool().submit(entry, everything, *arguments()) for _ in range(1, min(threads, total)))
-        except RuntimeError as error:
-            # Once the main thread has ended, Python's pools take no more work. This thread then runs every task.
-            if "shutdown" not in str(error):
-                raise
-        began = time.perf_counter()
-        while not entry(tasks, *own):
-            now = time.perf_counter()
-            growth = _SECONDS_PER_CALL / max(now - began, _SECONDS_PER_CALL / 8)
-            tasks, began = tasks._replace(quota=math.ceil(growth * tasks.quota)), now
-    finally:
-        counters[_CLAIMED] = total  # after an error or a Ctrl-C, the other threads stop at their next task
-        for worker in [worker for worker in workers if not worker.cancel()]:
-            worker.result()
+            while not entry(some, *own):
+                now = time.perf_counter()
+                growth = _SECONDS_PER_CALL / max(now - began, _SECONDS_PER_CALL / 8)
+                some, began = some._replace(quota=math.ceil(growth * some.quota)), now
+        finally:
+            counters[_CLAIMED] = total  # after an error or a Ctrl-C, the other threads stop at their next task
 
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "longshard-kernel")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)
+    run_together(in_short_calls, [partial(entry, everything, *arguments()) for _ in range(1, min(threads, total))])
 
 
 @compiled
