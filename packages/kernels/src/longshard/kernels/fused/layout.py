@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from ..problems import Problem
 from .compiling import LANES, inlined
+from .matmuls import KEY_BLOCK
 from .pointers import CACHE_LINE, Longs, address
 
 
@@ -65,7 +66,8 @@ def kv_parts(problem: Problem, layout: Layout) -> list[tuple[slice, slice]]:
 def layout_of(heads: int, keys: int, key_width: int, value_start: int = 0, value_width: int = 0) -> Layout:
     """Build the layout for these sizes. The widths must be whole vectors."""
     row_stride = _odd_lines(max(key_width, value_start + value_width))
-    group_stride, numbers = _odd_lines(4 * keys), torch.arange(max(keys, 2 * heads), device="cpu")
+    group_stride = _odd_lines(4 * (keys + -keys % KEY_BLOCK))  # the last tile may write past the last key
+    numbers = torch.arange(max(keys, 2 * heads), device="cpu")
     packed_size = -(-heads // 4) * group_stride
     in_packed = numbers[:heads] // 4 * group_stride + numbers[:heads] % 4
     tables = map(address, (numbers * row_stride, numbers * 4, torch.cat([in_packed, in_packed + packed_size])))

@@ -1,9 +1,10 @@
-"""The two fp32 matmuls that all kernels are made of. Both find their rows by offsets, so nothing is gathered.
+"""The fp32 matmuls that all kernels are made of. They find their rows by offsets, so nothing is gathered.
 
 Each keeps a tile of its result in registers. A tile that reaches past the last row computes that row more than once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from numba import types
@@ -15,6 +16,10 @@ from .pointers import Floats, Longs, Typed, emit_prefetch
 from .vectors import FLOATS, emit_broadcast, emit_fma, emit_load, emit_shuffle, emit_store
 
 KEYS_PER_VECTOR = LANES // 4
+STRIP_KEYS, STRIP_HEADS = 6, 2 * LANES
+"""The size of the result of `strip_tile`."""
+KEY_BLOCK = 12
+"""The number of keys that stay in the L1 cache during a loop over the heads. It is a whole number of tiles."""
 
 _ROW_BLOCK, _DEPTH_BLOCK = 128, 64
 """The rows of the result that stay in the L2 cache, and the rows of the right operand that stay in L1."""
@@ -86,11 +91,38 @@ def dot_tile(_typing: Any, result: Any, keys: Any, heads: Any, _key_count: Any, 
         result, keys, heads, key_count, head_count, width = args
         sides = _first_rows(builder, keys, KEYS_PER_VECTOR, key_count), _first_rows(builder, heads, 4, head_count)
         acc = _Accumulators(builder, LANES)
-        with cgutils.for_range_slice(builder, _long(0), width, _long(LANES)) as (column, _):
+        with _prefetching_loop(builder, keys, KEYS_PER_VECTOR, key_count, width) as column:
             acc.add_products(*([emit_load(builder, builder.gep(row, [column])) for row in rows] for rows in sides))
         emit_store(builder, result, _sum_each(builder, acc.values()))
 
     return types.void(result, keys, heads, types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def strip_tile(_typing: Any, result: Any, _stride: Any, keys: Any, strip: Any, _key_count: Any, _width: Any) -> Typed:
+    """Write the dot products of the first `STRIP_KEYS` keys with a strip `[width, STRIP_HEADS]` of transposed heads.
+
+    The result is `[STRIP_HEADS / 4, STRIP_KEYS, 4]`, with its groups of four heads `stride` apart. The lanes run along
+    the heads, so unlike `dot_tile`, this never adds a vector's lanes. `width` is a multiple of `LANES`.
+    """
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        result, stride, keys, strip, key_count, width = args
+        rows, acc = _first_rows(builder, keys, STRIP_KEYS, key_count), _Accumulators(builder, 2 * STRIP_KEYS)
+        with _prefetching_loop(builder, keys, STRIP_KEYS, key_count, width) as first:
+            for column in (builder.add(first, _long(lane)) for lane in range(LANES)):
+                heads = builder.gep(strip, [builder.mul(column, _long(STRIP_HEADS))])
+                lefts = [emit_broadcast(builder, builder.load(builder.gep(row, [column]))) for row in rows]
+                acc.add_products(lefts, [emit_load(builder, place) for place in _vectors_of(builder, heads, 2)])
+        sums = acc.values()
+        for head in range(0, STRIP_HEADS, 4):
+            group = builder.gep(result, [builder.mul(stride, _long(head // 4))])
+            half, lane = divmod(head, LANES)
+            for key, vector in enumerate(sums[half::2]):
+                four = emit_shuffle(builder, vector, vector, range(lane, lane + 4))
+                emit_store(builder, builder.gep(group, [_long(4 * key)]), four)
+
+    return types.void(result, types.intp, keys, strip, types.intp, types.intp), emit
 
 
 @compiled
@@ -142,10 +174,22 @@ def _row(builder: Any, matrix: Any, number: Any) -> Any:
     return builder.gep(data, [builder.load(builder.gep(rows, [number]))])
 
 
-def _first_rows(builder: Any, matrix: Any, count: int, available: Any) -> list[Any]:
-    last = builder.sub(available, _long(1))
-    numbers = (builder.select(builder.icmp_signed("<", last, _long(n)), last, _long(n)) for n in range(count))
-    return [_row(builder, matrix, number) for number in numbers]
+def _first_rows(builder: Any, matrix: Any, count: int, available: Any, skipped: int = 0) -> list[Any]:
+    last, wanted = builder.sub(available, _long(1)), map(_long, range(skipped, skipped + count))
+    return [_row(builder, matrix, builder.select(builder.icmp_signed("<", last, n), last, n)) for n in wanted]
+
+
+@contextmanager
+def _prefetching_loop(builder: Any, keys: Any, count: int, available: Any, width: Any) -> Iterator[Any]:
+    """Loop over the first column of each vector, and prefetch that column of `count` keys in the next block.
+
+    Prefetching whole rows at once would stall the processor.
+    """
+    later_rows = _first_rows(builder, keys, count, available, KEY_BLOCK)
+    with cgutils.for_range_slice(builder, _long(0), width, _long(LANES)) as (column, _):
+        for row in later_rows:
+            emit_prefetch(builder, builder.gep(row, [column]))
+        yield column
 
 
 def _vectors_of(builder: Any, row: Any, count: int) -> list[Any]:

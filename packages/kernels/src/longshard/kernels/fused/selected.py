@@ -13,13 +13,20 @@ from torch import Tensor
 
 from .compiling import LANES, compiled, inlined
 from .layout import Layout, whole_vectors
-from .matmuls import KEYS_PER_VECTOR, Matrix, dot_tile, matmul
-from .pointers import CACHE_LINE, Floats, Ints, Longs, address, allocate, as_floats, prefetch
-from .rows import FLOAT32, Rows, read_row, rows_of
+from .matmuls import (
+    KEY_BLOCK,
+    KEYS_PER_VECTOR,
+    STRIP_HEADS,
+    STRIP_KEYS,
+    Matrix,
+    dot_tile,
+    matmul,
+    strip_tile,
+    transpose,
+)
+from .pointers import Floats, Ints, Longs, address, allocate, as_floats
+from .rows import FLOAT32, Rows, prefetch_row, read_row, rows_of
 from .vectors import Vector, broadcast, exp, lane, load, max_over_keys, maximum, store, sum_over_keys
-
-_KEY_BLOCK = 8
-"""The number of keys that stay in the L1 cache during the loop over the heads."""
 
 
 class Selected(NamedTuple):
@@ -35,7 +42,7 @@ class Selected(NamedTuple):
     upcast: Floats
     """The selected rows in fp32, if `kv` is in half precision."""
     acc: Floats
-    """A row for each head."""
+    """A row for each head, or the heads' transposed strips."""
     by_lane: Floats
     """A sum over a packed matrix's groups of four heads."""
 
@@ -50,19 +57,26 @@ def selected_of(layout: Layout, kv: Tensor, indices: Tensor) -> Selected:
 
 @compiled
 def list_keys(layout: Layout, selected: Selected, query: int) -> int:
-    """List the query's keys in `selected`, without the unused slots, and return their number."""
+    """List the query's keys in `selected`, without the unused slots, and return their number.
+
+    Rows in half precision are also upcast.
+    """
     count, indices = 0, selected.indices + query * layout.keys
     for slot in range(layout.keys):
         key = indices[slot]
         selected.slots[count], selected.keys[count] = slot, key
         selected.offsets[count] = key * selected.kv.width
         count += (key >= 0) & (key < selected.tokens)  # a wrong index must not reach memory
+    if selected.kv.dtype != FLOAT32:
+        for key in range(count):
+            prefetch_row(selected.kv, selected.keys[min(key + KEY_BLOCK, count - 1)], 0)
+            read_row(selected.kv, selected.keys[key], 0, selected.upcast + layout.by_row[key], 1.0)
     return count
 
 
 @inlined
 def key_rows(layout: Layout, selected: Selected, column: int) -> Matrix:
-    """Return the selected rows in fp32, from this column on. They are valid once `dot_products` has read them."""
+    """Return the selected rows in fp32, from this column on."""
     if selected.kv.dtype == FLOAT32:
         return Matrix(as_floats(selected.kv.data) + column, selected.offsets)
     return Matrix(selected.upcast + column, layout.by_row)
@@ -70,37 +84,30 @@ def key_rows(layout: Layout, selected: Selected, column: int) -> Matrix:
 
 @compiled
 def dot_products(
-    layout: Layout, selected: Selected, count: int, operands: Floats, packed_pair: Floats, with_values: bool
+    layout: Layout, selected: Selected, count: int, operands: Floats, packed: Floats, column: int, columns: int
 ) -> None:
-    """Fill the first packed matrix with `head . key`, where the heads are the first rows of `operands`.
+    """Compute `packed = operands[:, column : column + columns] @ selected rows[:, column : column + columns].T`.
 
-    With `with_values`, also fill the second with the dot products of the remaining rows and the values.
+    `operands` has a row for each head. Whole strips of heads are transposed into `selected.acc` for the faster tile.
     """
-    kv, heads = selected.kv, layout.heads
-    keys, values = key_rows(layout, selected, 0), key_rows(layout, selected, layout.value_start)
-    # Each group of heads prefetches a part of the next block, since one burst would stall the processor.
-    lines = -(-kv.token_stride // CACHE_LINE)
-    lines_per_group = -(-lines // -(-heads // 4))
-    for first in range(0, count, _KEY_BLOCK):
-        last = min(count, first + _KEY_BLOCK)
-        if kv.dtype != FLOAT32:
-            for key in range(first, last):
-                read_row(kv, selected.keys[key], 0, selected.upcast + key * layout.row_stride, 1.0)
-        for head in range(0, heads, 4):
-            first_line = head // 4 * lines_per_group
-            for key in range(last, min(count, last + _KEY_BLOCK)):
-                row = kv.data + selected.keys[key] * kv.token_stride
-                for line in range(first_line, min(lines, first_line + lines_per_group)):
-                    prefetch(row + line * CACHE_LINE)
-            group, queries = packed_pair + layout.by_head[head], Matrix(operands, layout.by_row + head)
+    heads, keys = layout.heads, key_rows(layout, selected, column)
+    in_strips = heads - heads % STRIP_HEADS
+    for head in range(0, in_strips, STRIP_HEADS):
+        source = operands + (layout.by_row[head] + column)
+        transpose(selected.acc + head * columns, STRIP_HEADS, source, layout.row_stride, STRIP_HEADS, columns)
+    in_vectors = count + -count % KEYS_PER_VECTOR
+    for first in range(0, in_vectors, KEY_BLOCK):
+        last = min(in_vectors, first + KEY_BLOCK)
+        for head in range(0, in_strips, STRIP_HEADS):
+            group, strip = packed + layout.by_head[head], selected.acc + head * columns
+            for key in range(first, last, STRIP_KEYS):
+                some = Matrix(keys.data, keys.rows + key)
+                strip_tile(group + 4 * key, layout.group_stride, some, strip, count - key, columns)
+        for head in range(in_strips, heads, 4):
+            group, queries = packed + layout.by_head[head], Matrix(operands + column, layout.by_row + head)
             for key in range(first, last, KEYS_PER_VECTOR):
                 some = Matrix(keys.data, keys.rows + key)
-                dot_tile(group + 4 * key, some, queries, count - key, heads - head, layout.key_width)
-            if with_values:
-                group, others = group + layout.packed_size, Matrix(operands + layout.value_start, queries.rows + heads)
-                for key in range(first, last, KEYS_PER_VECTOR):
-                    some = Matrix(values.data, values.rows + key)
-                    dot_tile(group + 4 * key, some, others, count - key, heads - head, layout.value_width)
+                dot_tile(group + 4 * key, some, queries, count - key, heads - head, columns)
 
 
 @compiled

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled, kernel
+from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled, inlined, kernel
 from .matmuls import Matrix, matmul_tile, transpose
 from .pointers import Floats, Ints, Longs, fill
 from .rows import Rows, read_row
@@ -105,7 +105,7 @@ def score(tasks: Tasks, scoring: Scoring, work: Workspace) -> bool:
     return False
 
 
-@compiled
+@inlined
 def _is_scored(scoring: Scoring, query: int) -> bool:
     """Return whether the query needs scores. One with no more keys than `topk` selects them all."""
     return bool(scoring.ranges[2 * query + 1] - scoring.ranges[2 * query] > scoring.topk)
@@ -119,7 +119,7 @@ def _transpose_panel(scoring: Scoring, work: Workspace, first: int, count: int) 
     transpose(work.panel, PANEL, work.rows, scoring.key.width, PANEL, scoring.key.width)
 
 
-@compiled
+@inlined
 def _score_panel(scoring: Scoring, work: Workspace, query: int, number: int, start: int, end: int) -> None:
     """Write the scores of the tile's query `number`. They are -inf outside the panel's keys `[start, end)`."""
     heads, width, scores = scoring.heads, scoring.query.width, work.scores
@@ -138,7 +138,7 @@ def _score_panel(scoring: Scoring, work: Workspace, query: int, number: int, sta
     fill(scores + min(end, PANEL), PANEL - end, -math.inf)
 
 
-@compiled
+@inlined
 def _add_candidates(scoring: Scoring, work: Workspace, number: int) -> None:
     count, threshold, found = work.counts[number], work.thresholds[number], 0
     for column in range(0, PANEL, LANES):

@@ -46,7 +46,7 @@ def forward(
         count = list_keys(layout, selected, query)
         for head in range(heads):
             read_query(queries, query, head, operands + layout.by_row[head])
-        dot_products(layout, selected, count, operands, packed, False)
+        dot_products(layout, selected, count, operands, packed, 0, layout.key_width)
         for head in range(0, heads, 4):
             row_max, row_sum = softmax(packed + layout.by_head[head], count) if count else (zero, zero)
             write_heads(scalars_at(results.row_max, query) + head, row_max, heads - head)
@@ -83,7 +83,9 @@ def backward(
         for head in range(heads):
             read_query(queries, query, head, operands + layout.by_row[head])
             read_row(d_output, query, head, operands + (layout.by_row[heads + head] + layout.value_start), 1.0)
-        dot_products(layout, selected, count, operands, packed_pair, True)
+        dot_products(layout, selected, count, operands, packed_pair, 0, layout.key_width)
+        d_outputs, d_probs = operands + layout.by_row[heads], packed_pair + layout.packed_size
+        dot_products(layout, selected, count, d_outputs, d_probs, layout.value_start, layout.value_width)
         for head in range(0, heads if count else 0, 4):
             group = packed_pair + layout.by_head[head]
             _softmax_backward(group, group + layout.packed_size, count, scalars_at(d_lse, query) + head, heads - head)

@@ -39,7 +39,7 @@ def sparse_loss(tasks: Tasks, layout: Layout, selected: Selected, gradient: KeyG
             operands, dots = record_of(layout, gradient, query)
             for head in range(heads):
                 read_row(loss.query, query, head, operands + layout.by_row[head], 1.0)
-            dot_products(layout, selected, count, operands, dots, False)
+            dot_products(layout, selected, count, operands, dots, 0, layout.key_width)
             _score(layout, dots, scalars_at(loss.weights, query), count, selected.by_lane)
             loss.losses[query] = _divergence(selected, scalars_at(loss.target, query), count)
             if loss.with_gradients:

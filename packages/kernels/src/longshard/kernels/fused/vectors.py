@@ -5,7 +5,7 @@ They are explicit because LLVM vectorizes neither `exp`, nor a sum in a fixed or
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from .compiling import LANES
+from .compiling import FEATURES, LANES
 from .pointers import Typed, call_llvm
 
 Vector: TypeAlias = Any
@@ -47,9 +47,9 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
-def emit_shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+def emit_shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     """Emit a vector of the listed lanes. Numbers from `LANES` on mean the second vector's."""
-    return builder.shuffle_vector(first, second, INTS(list(lanes)))
+    return builder.shuffle_vector(first, second, ir.VectorType(cgutils.int32_t, len(lanes))(list(lanes)))
 
 
 def emit_broadcast(builder: Any, scalar: Any) -> Any:
@@ -156,7 +156,7 @@ def _across(combine: Callable[..., Any], first: int, last: int) -> Any:
 
     def emit(builder: Any, x: Any) -> Any:
         for bit in range(first.bit_length() - 1, last.bit_length() - 1):
-            x = combine(builder, x, emit_shuffle(builder, x, x, (number ^ 1 << bit for number in range(LANES))))
+            x = combine(builder, x, emit_shuffle(builder, x, x, [number ^ 1 << bit for number in range(LANES)]))
         return x
 
     return _lanewise(emit, 1)
@@ -191,7 +191,7 @@ def four_heads(_typing: Any, pointer: Any, _count: Any) -> Typed:
             present = builder.icmp_signed("<", head, count)
             number = builder.load(builder.gep(pointer, [builder.select(present, head, cgutils.intp_t(0))]))
             vector = builder.insert_element(vector, builder.select(present, number, ir.FloatType()(0)), head)
-        return emit_shuffle(builder, vector, vector, (number % 4 for number in range(LANES)))
+        return emit_shuffle(builder, vector, vector, [number % 4 for number in range(LANES)])
 
     return _VECTOR(pointer, types.intp), emit
 
@@ -200,6 +200,21 @@ def _above(builder: Any, scores: Any, threshold: Any) -> tuple[Any, Any]:
     """Return the mask of the scores that are above the threshold or NaN, and their number."""
     mask, bits = builder.fcmp_unordered(">", scores, emit_broadcast(builder, threshold)), ir.IntType(LANES)
     return mask, builder.ctpop(builder.zext(builder.bitcast(mask, bits), cgutils.intp_t))
+
+
+def _compress(builder: Any, values: Any, mask: Any) -> Any:
+    """Move the lanes that the mask selects to the front."""
+    if LANES == 16 or "+avx2" not in FEATURES:
+        name = f"llvm.experimental.vector.compress.v{LANES}i32"
+        return call_llvm(builder, name, INTS, values, mask, INTS(ir.Undefined))
+    # AVX2 has no such instruction, and LLVM would move one lane at a time. A table has each mask's order of lanes.
+    name, order_type = "longshard_lane_orders", ir.VectorType(ir.IntType(8), LANES)
+    if name not in builder.module.globals:
+        orders = [sorted(range(LANES), key=lambda number: not bits & 1 << number) for bits in range(2**LANES)]
+        cgutils.global_constant(builder, name, ir.ArrayType(order_type, len(orders))(list(map(order_type, orders))))
+    bits = builder.zext(builder.bitcast(mask, ir.IntType(LANES)), cgutils.intp_t)
+    order = builder.load(builder.gep(builder.module.globals[name], [cgutils.intp_t(0), bits]))
+    return call_llvm(builder, "llvm.x86.avx2.permd", INTS, values, builder.zext(order, INTS))
 
 
 @intrinsic
@@ -219,8 +234,7 @@ def copy_above(_typing: Any, to_scores: Any, to_keys: Any, _scores: Any, keys: A
         to_scores, to_keys, scores, keys, threshold = args
         mask, count = _above(builder, scores, threshold)
         for target, values in ((to_keys, emit_load(builder, keys, INTS)), (to_scores, builder.bitcast(scores, INTS))):
-            name = f"llvm.experimental.vector.compress.v{LANES}i32"
-            emit_store(builder, target, call_llvm(builder, name, INTS, values, mask, INTS(ir.Undefined)))
+            emit_store(builder, target, _compress(builder, values, mask))
         return count
 
     return types.intp(to_scores, to_keys, _VECTOR, keys, types.float32), emit
