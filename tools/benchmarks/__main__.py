@@ -20,7 +20,7 @@ from .saving import export, saving
 from .scaling import growth, length, million, ranks
 from .startup import startup
 from .static import races, static
-from .stock import dtypes, stages, stock, threads
+from .stock import compiled, dtypes, stages, stock, threads
 from .trainers import trainers
 from .v4 import v4
 from .weights import weights
@@ -28,6 +28,7 @@ from .weights import weights
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 for command in (
     stock,
+    compiled,
     stages,
     dtypes,
     threads,

@@ -19,14 +19,15 @@ _CASES = {
 }
 
 
-def rates(backend: str | None = None) -> None:
+def rates(backend: str | None = None, bf16: bool = True, repeats: int = 5) -> None:
     """Sparse attention's and the indexer's GFLOPS on one thread, for the last queries of one document."""
     torch.set_num_threads(1)
-    for (title, sizes), dtype in product(_CASES.items(), (torch.float32, torch.bfloat16)):
+    dtypes = (torch.float32, torch.bfloat16) if bf16 else (torch.float32,)
+    for (title, sizes), dtype in product(_CASES.items(), dtypes):
         cases, error = _cases(*sizes, dtype, backend)
         # In turns, so that all meet the same disturbances.
-        rounds = [[operations / measure(work).seconds / 1e9 for operations, work in cases.values()] for _ in range(5)]
-        best = dict(zip(cases, map(max, *rounds), strict=True))
+        rounds = [[flops / measure(work).seconds / 1e9 for flops, work in cases.values()] for _ in range(repeats)]
+        best = dict(zip(cases, map(max, zip(*rounds, strict=True)), strict=True))
         print(f"\n{f'{title}, {dtype}':32}GFLOPS  of torch.mm's in fp32")
         for name, rate in best.items():
             print(f"{name:32}{rate:6.0f}{rate / best['torch.mm']:7.2f}")

@@ -60,6 +60,7 @@ class Setup(NamedTuple):
     dtype: torch.dtype = torch.float32
     documents: tuple[int, ...] = ()
     checkpointed: bool = False
+    compiled: bool = False
     later_steps: int = 0
     threads: int = 1
     fast_matmuls: bool = False
@@ -95,7 +96,7 @@ def run_step(setup: Setup) -> Step:
     input_ids, losses = torch.randint(SHAPE["vocab_size"], (1, setup.tokens)), []
     if stage:
         mesh = init_mesh(cp=dist.get_world_size(), device_type="cpu")
-        parallelize(model, mesh, stage=stage, activation_checkpointing=setup.checkpointed)
+        parallelize(model, mesh, stage=stage, activation_checkpointing=setup.checkpointed, compile=setup.compiled)
 
     def step(documents: tuple[int, ...]) -> None:
         model.zero_grad()
@@ -107,7 +108,7 @@ def run_step(setup: Setup) -> Step:
             out.loss.backward()
         losses.append(out.loss.item())
 
-    step((300 if stage else 16,))  # loads the code that a first step imports
+    step((300 if stage else 16,))  # loads the code that a first step imports, and compiles if asked to
     work = partial(step, setup.documents or (setup.tokens,))
     first, *others = (measure(work) for _ in range(1 + setup.later_steps))
     gradients = [p.grad.full_tensor() if stage else p.grad for p in model.parameters() if p.grad is not None]

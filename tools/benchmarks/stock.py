@@ -1,4 +1,4 @@
-"""Compare longshard's step with transformers', and with itself in another stage, dtype or number of threads."""
+"""Compare longshard's step with transformers', and with itself compiled, in another stage or dtype, or on more threads."""
 
 import numpy as np
 import torch
@@ -7,17 +7,25 @@ from .measure import alone, check, distance
 from .step import Setup, Step, expected_gradient, run_step
 
 
-def stock(tokens: int = 4096, repeats: int = 2) -> None:
+def stock(tokens: int = 4096, repeats: int = 2, bf16: bool = True, onednn: bool = True) -> None:
     """Compare a step in stage frozen with transformers' own, in fp32 and bf16. The cases take turns."""
     expected = alone(expected_gradient, tokens)
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in (torch.float32, torch.bfloat16) if bf16 else (torch.float32,):
         cases = {"transformers": Setup(tokens, None, dtype, later_steps=2)}
-        if dtype == torch.float32:
+        if onednn and dtype == torch.float32:
             cases["with oneDNN"] = Setup(tokens, None, later_steps=1, fast_matmuls=True)
         steps = _compare(str(dtype), cases | {"longshard": Setup(tokens, "frozen", dtype, later_steps=4)}, repeats)
         theirs, ours = (distance(steps[name].gradient, expected) for name in ("transformers", "longshard"))
         limit = 1e-3 if dtype == torch.float32 else 1.5 * theirs
         check("the gradients differ from transformers' in fp32 by", ours, limit)
+
+
+def compiled(tokens: int = 4096, repeats: int = 2, stage: str = "frozen") -> None:
+    """Compare a default step with one under `compile=True`. No time includes the compilation."""
+    default = Setup(tokens, stage, later_steps=4)
+    cases = {"default": default, "compiled": default._replace(compiled=True)}
+    eager, found = _compare("torch.float32", cases, repeats).values()
+    check("the gradients differ by", distance(found.gradient, eager.gradient), 1e-3)
 
 
 def stages(tokens: int = 4096, repeats: int = 3) -> None:
@@ -36,9 +44,9 @@ def dtypes(tokens: int = 4096, repeats: int = 2) -> None:
     check("the losses differ by", abs(half.loss / full.loss - 1), 1e-2)
 
 
-def threads(tokens: int = 8192, count: int = 2) -> None:
+def threads(tokens: int = 8192, count: int = 2, dense: bool = True) -> None:
     """Compare a step on one thread with one on several, in stages sparse and dense."""
-    for stage in ("sparse", "dense"):
+    for stage in ("sparse", "dense") if dense else ("sparse",):
         cases = {f"{number} threads": Setup(tokens, stage, later_steps=2, threads=number) for number in (1, count)}
         one, several = _compare(stage, cases, 1).values()
         check("the gradients differ by", distance(several.gradient, one.gradient), 1e-3)
