@@ -1,4 +1,4 @@
-"""Compare longshard's step with transformers', and with itself compiled, in another stage or dtype, or on more threads."""
+"""Compare longshard's step with transformers', and with itself under other settings."""
 
 import numpy as np
 import torch
