@@ -66,8 +66,8 @@ class Sizes:
     """The number of token ids."""
     max_positions: int
     """The longest sequence that the config allows: `max_position_embeddings`, or as far as its YaRN reaches."""
-    mlp: int
-    """The intermediate size of a dense MLP."""
+    mlp: int = 0
+    """The intermediate size of a dense MLP. It is optional, since the plan measures the MLP."""
 
     heads: int
     """The number of query heads."""
@@ -81,32 +81,14 @@ class Sizes:
     """The width of everything that ranks exchange for attention: all heads' keys and values, or their latent."""
     rope: int
     """How many channels of a head RoPE rotates."""
-    norms: tuple[int, ...] = ()
-    """The width of the input of each RMS norm inside attention."""
     latent: int = 0
     """The width of the latent that keys and values are expanded from, or 0 without latent attention."""
-    query_latent: int = 0
-    """The width of the latent that queries are expanded from, or 0 if there is none."""
-    output_latent: int = 0
-    """The width between attention's two output projections, or 0 if it has only one."""
-    output_gate: bool = False
-    """Whether a sigmoid gate multiplies each channel of the heads' outputs."""
     sinks: bool = False
     """Whether each head has a sink: one more logit in its softmax, for a key without a value."""
-    gated_norms: bool = False
-    """Whether a sigmoid gate, in fp32, follows the norms before attention and before the experts."""
-    fp32_head: bool = False
-    """Whether the language-model head computes in fp32."""
     streams: int = 1
     """The number of residual streams, each of `hidden` values. It is more than 1 with hyper-connections."""
-    mixes_streams: bool = False
-    """Whether a matrix mixes the residual streams after attention and after the MLP."""
-    fp32_stream_sums: bool = False
-    """Whether the outputs of attention and the MLP are added to the residual streams in fp32."""
     window: int = 0
     """The tokens in the sliding window, or 0 without one. A query sees earlier tokens only as compressed entries."""
-    compress_rates: tuple[int, ...] = ()
-    """For each layer of a model with a window, the tokens per compressed entry, or 0 if the layer has no entries."""
 
     topk: int = 0
     """The number of keys that an indexer selects for each query, or 0 if the model has no indexers."""
@@ -124,9 +106,7 @@ class Sizes:
     expert_width: int = 0
     """The intermediate size of one routed expert."""
     shared_width: int = 0
-    """The intermediate size of a layer's shared experts together, or 0 if it has none."""
-    clamped_experts: bool = False
-    """Whether the routed experts clamp both inputs of their activation."""
+    """The intermediate size of a layer's shared experts together. It is optional, since the plan measures them."""
 
     def with_indexers(self, config: PreTrainedConfig) -> "Sizes":
         """Add the indexers' sizes from a config.

@@ -48,4 +48,4 @@ def _offloaded(job: Job, rounded: Callable[[int], int]) -> int:
     if not job.activations_on_host:
         return 0
     layers = job.weights.distinct_layers.items()
-    return sum(count * rounded(size) for layer, count in layers for size in saved_tensors(job, layer))
+    return sum(count * rounded(round(size)) for layer, count in layers for size in saved_tensors(job, layer))

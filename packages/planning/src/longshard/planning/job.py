@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from longshard.dsa import KeyPattern
-from longshard.models import Sizes, is_indexer, spec_of
+from longshard.dsa import KeyPattern, SlidingWindow
+from longshard.dsa.attention.patterns import selectable_keys
+from longshard.dsa.layers.layer import LayerPolicy
+from longshard.models import Sizes, spec_of
 from longshard.train.layers.policy import LayerTraits, Workload, layer_policy
 from longshard.train.parallel.units import expert_shard_dim
 from longshard.train.stages import Stage
 
-from .layouts import FetchRows, fetch_of
+from .measuring import FIRST_CHUNK, Measurement, Setting, Specimens
 
 
 class ParameterInfo(NamedTuple):
@@ -27,7 +29,6 @@ class ParameterInfo(NamedTuple):
     trains: bool
     routed: bool
     """Whether it belongs to the routed experts."""
-    of_indexer: bool
 
 
 class Unit(NamedTuple):
@@ -51,8 +52,9 @@ class LayerInfo(NamedTuple):
     weights: tuple[ParameterInfo, ...]
     owns_indexer: bool
     has_fp32_router: bool
-    pattern: KeyPattern | None
-    """The sliding window and the compressed entries, if the layer has them."""
+    has_parts: bool
+    pattern: KeyPattern | SlidingWindow | None
+    """Its sliding window, with or without compressed entries, if it has one."""
 
     @property
     def has_experts(self) -> bool:
@@ -70,6 +72,10 @@ class Weights:
     """The head's parameters. It is empty if the head is tied to the embedding."""
     layers: tuple[LayerInfo, ...]
     """Each decoder layer's parameters and kind."""
+    fp32_head: bool
+    """Whether the head computes in fp32."""
+    specimens: Specimens = field(compare=False, repr=False)
+    """One layer of each kind on the meta device, and what has been measured on it."""
 
     @classmethod
     def of(cls, model: PreTrainedModel, stage: Stage) -> "Weights":
@@ -81,7 +87,7 @@ class Weights:
             stage: The stage, which decides what trains.
 
         Returns:
-            The parameters' shapes and roles. No tensor is kept.
+            The parameters' shapes and roles. No tensor with values is kept.
 
         Raises:
             UserError: If longshard does not train this model.
@@ -94,24 +100,20 @@ class Weights:
 
         def claim(module: nn.Module) -> tuple[ParameterInfo, ...]:
             own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]
-            return tuple(
-                ParameterInfo(p.shape, stage.trains(name) and p.requires_grad, p in routed, is_indexer(name))
-                for p, name in own
-            )
+            return tuple(ParameterInfo(p.shape, stage.trains(name) and p.requires_grad, p in routed) for p, name in own)
 
-        return cls(
-            claim(spec.embedding(model)),
-            claim(spec.head(model)),
-            tuple(
-                LayerInfo(
-                    claim(layer.module),
-                    layer.indexer is not None,
-                    bool(layer.moe and layer.moe.router in fp32),
-                    layer.pattern if isinstance(layer.pattern, KeyPattern) else None,
-                )
-                for layer in spec.layers(model)
-            ),
+        embedding, head = claim(spec.embedding(model)), claim(spec.head(model))
+        layers = tuple(
+            LayerInfo(
+                claim(layer.module),
+                owns_indexer=layer.indexer is not None,
+                has_fp32_router=layer.moe is not None and layer.moe.router in fp32,
+                has_parts=spec.parts(layer.module) is not None,
+                pattern=layer.pattern,
+            )
+            for layer in spec.layers(model)
         )
+        return cls(embedding, head, layers, spec.head(model) in fp32, Specimens(model, stage, layers))
 
     @cached_property
     def distinct_layers(self) -> Counter[LayerInfo]:
@@ -196,9 +198,9 @@ class Job:
         return min(self.document_length or self.length, self.length)
 
     @property
-    def fetch(self) -> FetchRows:
-        """The rows that one fetch of keys moves."""
-        return fetch_of(self.length, self.longest_document, self.cp, self.devices_per_machine)
+    def refetches(self) -> bool:
+        """Whether `refetch_keys` has an effect."""
+        return self.refetch_keys and self.cp > 1 and not self.checkpointed
 
     @property
     def activations_on_host(self) -> bool:
@@ -218,33 +220,24 @@ class Job:
     @property
     def head_itemsize(self) -> int:
         """The bytes per value in the dtype that the language-model head computes in."""
-        return 4 if self.sizes.fp32_head else self.itemsize
-
-    @property
-    def recomputes_mlp_output(self) -> bool:
-        """Whether backward recomputes the MLP's output. A hyper-connection needs it, and a plain residual does not."""
-        return self.checkpointed and self.sizes.streams > 1
+        return 4 if self.weights.fp32_head else self.itemsize
 
     def splits_experts(self, layer: LayerInfo) -> bool:
-        """Tell whether a layer uses expert parallelism.
-
-        Args:
-            layer: One of `weights.layers`.
-
-        Returns:
-            Whether it has experts, and `ep` is over 1.
-        """
+        """Tell whether one of `weights.layers` has experts, and `ep` is over 1."""
         return self.ep > 1 and layer.has_experts
 
+    def selects(self, layer: LayerInfo) -> bool:
+        """Tell whether one of `weights.layers` attends to top-k keys, and not to all that it sees."""
+        has_selection = layer.owns_indexer or not isinstance(layer.pattern, KeyPattern)
+        keys = selectable_keys(layer.pattern, self.longest_document)
+        return has_selection and self.stage.attends_sparsely and keys > self.sizes.topk
+
     def chunk(self, layer: LayerInfo) -> int | None:
-        """Predict a layer's chunk size, as `longshard.train` chooses it.
+        """Return the tokens in a chunk of one of `weights.layers`, or `None` if it runs whole."""
+        return self.policy(layer).chunk_tokens
 
-        Args:
-            layer: One of `weights.layers`.
-
-        Returns:
-            The tokens in one chunk, or `None` if the layer does not run in chunks.
-        """
+    def policy(self, layer: LayerInfo) -> LayerPolicy:
+        """Ask `longshard.train` how it would run one of `weights.layers`."""
         work = Workload(
             stage=self.stage,
             tokens=self.tokens,
@@ -254,13 +247,26 @@ class Job:
         )
         traits = LayerTraits(
             checkpointed=self.checkpointed,
-            has_parts=True,
+            has_parts=layer.has_parts,
             has_indexer=layer.owns_indexer,
-            has_entries=layer.pattern is not None,
+            has_entries=isinstance(layer.pattern, KeyPattern),
             splits_experts=self.splits_experts(layer),
             streams=self.sizes.streams,
         )
-        return layer_policy(work, traits).chunk_tokens
+        return layer_policy(work, traits)
+
+    def measure(self, layer: LayerInfo) -> Measurement:
+        """Measure what one of `weights.layers` allocates under its policy. Jobs with the same `weights` share this."""
+        policy = self.policy(layer)
+        setting = Setting(
+            kind=layer,
+            itemsize=self.itemsize,
+            topk=self.sizes.topk if self.selects(layer) else 0,
+            policy=replace(policy, chunk_tokens=FIRST_CHUNK) if policy.chunk_tokens else policy,
+            in_two_chunks=(policy.chunk_tokens or self.tokens) < self.tokens,
+            splits_experts=self.splits_experts(layer),
+        )
+        return self.weights.specimens.measure(setting)
 
     def units(self, weights: tuple[ParameterInfo, ...]) -> tuple[Unit, ...]:
         """Group a module's parameters into FSDP units.

@@ -32,7 +32,7 @@ class FetchRows(NamedTuple):
 
 
 class PatternFetches(NamedTuple):
-    """The sizes of the three fetches in `longshard.dsa.patterns.PatternPlans`."""
+    """The sizes of the three fetches in `longshard.dsa.PatternPlans`."""
 
     window: FetchRows
     halo: FetchRows
@@ -49,11 +49,11 @@ class Balance(NamedTuple):
 
 
 @cache
-def fetch_of(length: int, document: int, ranks: int, ranks_per_machine: int) -> FetchRows:
-    """Plan the fetch for packed documents. One document, or a layout too large to make, counts as an all-gather."""
-    if document == length or (assignment := _assignment(length, document, ranks)) is None:
+def fetch_of(length: int, document: int, ranks: int, ranks_per_machine: int, window: int) -> FetchRows:
+    """Plan the fetch of the keys in each query's window. A layout that is too large to make counts as an all-gather."""
+    if window == length or (assignment := _assignment(length, document, ranks)) is None:
         return _all_gather(length, ranks, ranks_per_machine)
-    return _planned(FetchPlan.visible(assignment), ranks_per_machine)
+    return _planned(FetchPlan.visible(assignment, window if window < document else None), ranks_per_machine)
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .activations import Activations, Moment, head_activations, layer_activations
+from .activations import Activations, Held, head_activations, layer_activations
 from .job import Job, Unit
 
 
@@ -44,7 +44,7 @@ class _Tracker:
         self._parameters = job.total(lambda unit: job.stored_bytes(unit) / unit.ranks)
         self.gradients, self.kept, self.keys = 4 * self.trained * job.accumulates, 0.0, 0.0
 
-    def at(self, buffers: float, moment: Moment) -> Memory:
+    def at(self, buffers: float, moment: Held) -> Memory:
         shards = (size * self._on_device for size in (self._parameters, self.gradients, 8 * self.trained))
         return Memory(*shards, buffers + moment.gradients, self.kept + moment.activations, self.keys + moment.keys)  # type: ignore[call-arg]
 
@@ -92,13 +92,13 @@ def _forward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Memo
         own, *experts = block.units
         # A unit's gather buffer is freed when the next unit is gathered.
         unsharded = tracker.gathered(own) + (0 if block is blocks[0] else tied)
-        yield tracker.at(unsharded + tracker.gather_buffer(own), Moment(0))
+        yield tracker.at(unsharded + tracker.gather_buffer(own), Held(0))
         for moment in block.activations.forward:
-            if experts and moment.in_mlp:
+            if experts and moment.in_experts:
                 yield tracker.at(unsharded + tracker.gather_buffer(experts[0]) + tracker.gathered(experts[0]), moment)
             else:
                 yield tracker.at(unsharded + (0 if block.gathers_indexer else tracker.gather_buffer(own)), moment)
-        tracker.kept += block.activations.kept + block.activations.selection
+        tracker.kept += block.activations.kept
         tracker.keys += block.activations.kept_keys
 
 
@@ -119,14 +119,14 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
         if is_tied and block is blocks[-1]:
             gathering = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
         # The weights are gathered into one buffer and then copied out. gloo uses one more buffer of its own.
-        yield tracker.at(reducing + unsharded + max(gathering, prefetched * (2 if job.on_cpu else 1)), Moment(0))
+        yield tracker.at(reducing + unsharded + max(gathering, prefetched * (2 if job.on_cpu else 1)), Held(0))
         tracker.kept -= block.activations.kept
         tracker.keys -= block.activations.kept_keys
 
         # The block computes while the one before it is gathered and the one after it is reduced.
-        after_mlp = 0 if block.reduces_router else 4 * experts[0].trained if experts else reducing
-        for moment in block.activations.backward or [Moment(0, 0, itemsize * own.trained)]:
-            others = reducing + sum(map(tracker.gathered, experts)) if moment.in_mlp else after_mlp
+        after_experts = 0 if block.reduces_router else 4 * experts[0].trained if experts else reducing
+        for moment in block.activations.backward or [Held(0, 0, itemsize * own.trained)]:
+            others = reducing + sum(map(tracker.gathered, experts)) if moment.in_experts else after_experts
             yield tracker.at(unsharded + prefetched + others, moment)
 
         # Each unit's gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
@@ -134,7 +134,7 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
             tracker.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
             copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else unit.itemsize
             held = unsharded - tracker.gathered(own) * (unit is own)
-            yield tracker.at(held + prefetched + (4 + copies) * unit.trained, Moment(0))
+            yield tracker.at(held + prefetched + (4 + copies) * unit.trained, Held(0))
         # The module that joins the streams is a unit too, whose reduction frees the head's buffer.
         joins = block is blocks[-1] and job.sizes.streams > 1 and itemsize < 4
         reducing = 0 if joins else 4 * own.trained

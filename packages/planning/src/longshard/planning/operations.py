@@ -38,11 +38,14 @@ def operations(job: Job) -> Operations:
         # Forward, the input's gradient, the recomputation and the weight's gradient each cost the same.
         return 2 * math.prod(weight.shape) * (1 + backward * (1 + again) + weight.trains)
 
-    matrices = [(w, n) for layer, n in weights.distinct_layers.items() for w in layer.weights if len(w.shape) > 1]
-    # Split experts do not recompute the last of their three matrices. The head always recomputes its logits.
-    again = job.checkpointed * (2 / 3 if job.ep > 1 and not job.recomputes_mlp_output else 1)
-    routed = sum(n * matmul(w, again) for w, n in matrices if w.routed)
-    others = sum(n * matmul(w, job.checkpointed) for w, n in matrices if not w.routed)
+    routed = others = 0.0
+    for layer, count in weights.distinct_layers.items():
+        # Split experts recompute the last of their three matrices only if backward needs their output.
+        share = 2 / 3 if job.splits_experts(layer) and not job.measure(layer).recomputes_experts else 1
+        matrices = [weight for weight in layer.weights if len(weight.shape) > 1]
+        routed += count * sum(matmul(weight, job.checkpointed * share) for weight in matrices if weight.routed)
+        others += count * sum(matmul(weight, job.checkpointed) for weight in matrices if not weight.routed)
+    # The head always recomputes its logits.
     others += sum(matmul(weight, 1) for weight in weights.head or weights.embedding)
     routed *= sizes.experts_per_token / max(1, sizes.experts)
     layers = [(attention_of(job, layer), count) for layer, count in weights.distinct_layers.items()]

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from .experts import dispatch_of
 from .host import host_traffic
 from .job import Job
-from .mlp import dispatch_of
 from .operations import operations
 from .traffic import traffic
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from .attention import attention_of
+from .experts import dispatch_of
 from .job import Job
-from .mlp import dispatch_of
 
 
 class Traffic(NamedTuple):
@@ -69,6 +69,9 @@ def _experts(job: Job, between_machines: bool) -> float:
     # A token is sent with its experts' indices and weights, and the weights' gradients come back.
     values, per_token = job.itemsize * job.sizes.hidden, 4 * job.sizes.experts_per_token
     out = values + 2 * per_token
-    backward = 2 * values + per_token + job.checkpointed * out + job.recomputes_mlp_output * values
-    layers = sum(count for layer, count in job.weights.distinct_layers.items() if layer.has_experts)
-    return layers * rows * (out + values + job.stage.trains_model * backward)
+    total = 0.0
+    for layer, count in job.weights.distinct_layers.items():
+        if layer.has_experts:
+            backward = 2 * values + per_token + job.checkpointed * out + job.measure(layer).recomputes_experts * values
+            total += count * rows * (out + values + job.stage.trains_model * backward)
+    return total

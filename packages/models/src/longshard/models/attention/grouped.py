@@ -1,7 +1,7 @@
 """Llama's grouped-query attention, with the indexer that `convert` adds."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -154,7 +154,6 @@ def grouped_sizes(config: PreTrainedConfig) -> Sizes:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return Sizes(
         **common_sizes(config),
-        mlp=config.intermediate_size,
         heads=heads,
         key_heads=key_heads,
         query=heads * head_dim,
@@ -162,12 +161,6 @@ def grouped_sizes(config: PreTrainedConfig) -> Sizes:
         keys=2 * key_heads * head_dim,
         rope=head_dim,
     ).with_indexers(config)
-
-
-def normed_grouped_sizes(config: PreTrainedConfig) -> Sizes:
-    """Read the sizes of a model with `NormedGroupedAttention` and no experts."""
-    sizes = grouped_sizes(config)
-    return replace(sizes, norms=(sizes.query, sizes.keys // 2))
 
 
 def _declared(config: PreTrainedConfig, name: str) -> Any:

@@ -178,20 +178,16 @@ def latent_sizes(config: PreTrainedConfig) -> Sizes:
     heads = config.num_attention_heads
     return Sizes(
         **common_sizes(config),
-        mlp=config.intermediate_size,
         heads=heads,
         key_heads=1,
         query=heads * (config.qk_nope_head_dim + config.qk_rope_head_dim),
         output=heads * config.v_head_dim,
         keys=config.kv_lora_rank + config.qk_rope_head_dim,
         rope=config.qk_rope_head_dim,
-        norms=(config.q_lora_rank, config.kv_lora_rank),
         latent=config.kv_lora_rank,
-        query_latent=config.q_lora_rank,
         experts=config.n_routed_experts,
         experts_per_token=config.num_experts_per_tok,
         expert_width=config.moe_intermediate_size,
-        shared_width=config.moe_intermediate_size * config.n_shared_experts,
     ).with_indexers(config)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from ..attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
+from ..attention.latent import LatentAttention, QueryProjections, latent_spec
 from ..attention.rope import rotate_halves
 from ..layers.parts import LayerParts
 
@@ -26,7 +26,6 @@ def _stored_name(name: str) -> str:
 
 SPEC = replace(
     latent_spec("axk2", rotate_halves, _Attention),
-    sizes=lambda config: replace(latent_sizes(config), output_gate=True, gated_norms=True),
     lora_targets=("q_a_proj", "q_gate_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "wq_b", "wk", "weights_proj"),
     caches_latents=True,
     rms_norm_class="AXK2RMSNorm",

@@ -53,26 +53,18 @@ def _sizes(config: PreTrainedConfig) -> Sizes:
     heads, width = config.num_attention_heads, config.head_dim
     return Sizes(
         **common_sizes(config),
-        mlp=config.moe_intermediate_size,
         heads=heads,
         key_heads=1,
         query=heads * width,
         output=heads * width,
         keys=width,
         rope=config.qk_rope_head_dim,
-        norms=(config.q_lora_rank, width),
-        query_latent=config.q_lora_rank,
-        output_latent=config.o_groups * config.o_lora_rank,
         streams=config.hc_mult,
-        mixes_streams=True,
         window=config.sliding_window,
-        compress_rates=tuple(config.compress_rates.get(kind, 0) for kind in config.layer_types),
         index_rate=config.compress_rates.get(_SPARSE, 1),
         experts=config.n_routed_experts,
         experts_per_token=config.num_experts_per_tok,
         expert_width=config.moe_intermediate_size,
-        shared_width=config.moe_intermediate_size,
-        clamped_experts=True,
     ).with_indexers(config)
 
 

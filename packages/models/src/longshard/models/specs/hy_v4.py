@@ -40,8 +40,7 @@ def _rotate_indexer(tensor: Tensor, angles: Angles) -> Tensor:
 
 
 def _sizes(config: PreTrainedConfig) -> Sizes:
-    sizes = replace(latent_sizes(config), output_gate=True, sinks=True, streams=config.hc_mult)
-    return replace(sizes, fp32_stream_sums=True, clamped_experts=True, fp32_head=not config.tie_word_embeddings)
+    return replace(latent_sizes(config), sinks=True, streams=config.hc_mult)
 
 
 def _check_config(config: PreTrainedConfig) -> None:

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from ..attention.grouped import NormedGroupedAttention, grouped_spec, normed_grouped_sizes
+from ..attention.grouped import NormedGroupedAttention, grouped_sizes, grouped_spec
 from ..layers.parts import LayerParts
 from ..sizes import Sizes
 
 
 def _sizes(config: PreTrainedConfig) -> Sizes:
     return replace(
-        normed_grouped_sizes(config),
+        grouped_sizes(config),
         experts=config.num_experts,
         experts_per_token=config.num_experts_per_tok,
         expert_width=config.moe_intermediate_size,

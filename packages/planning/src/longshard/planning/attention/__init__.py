@@ -1,16 +1,18 @@
-"""Estimate what one layer's attention holds, sends and computes. Each kind has a subclass of `AttentionCost`."""
+"""Estimate what attention's kernels and fetches hold, send and compute. Each form of `Queries` has a class."""
+
+from longshard.dsa import KeyPattern
 
 from ..job import Job, LayerInfo
-from .base import AttentionCost
+from .base import AttentionCost, Workspace
 from .compressed import CompressedCost
 from .grouped import GroupedCost
 from .latent import LatentCost
 
-__all__ = ["AttentionCost", "attention_of"]
+__all__ = ["AttentionCost", "Workspace", "attention_of"]
 
 
 def attention_of(job: Job, layer: LayerInfo) -> AttentionCost:
     """Return the cost model for the layer's kind of attention."""
-    if layer.pattern is not None:
+    if isinstance(layer.pattern, KeyPattern):
         return CompressedCost(job, layer)
     return (LatentCost if job.sizes.latent else GroupedCost)(job, layer)

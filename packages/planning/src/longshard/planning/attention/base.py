@@ -1,13 +1,14 @@
-"""The costs that all kinds of attention share. The defaults are for a layer with one key for each earlier token."""
+"""The costs that all kinds of attention share. The defaults are for a layer with one key for each visible token."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from longshard.dsa.attention.patterns import selectable_keys
 from longshard.kernels import flash
 from longshard.kernels.backend import DENSE_SCRATCH, SCORE_SCRATCH, SPARSE_SCRATCH
 
 from ..job import Job, LayerInfo
-from ..layouts import FetchRows
+from ..layouts import FetchRows, fetch_of
 
 
 class Workspace(NamedTuple):
@@ -18,20 +19,22 @@ class Workspace(NamedTuple):
 
 
 class AttentionCost(ABC):
-    """The cost of one layer's attention on the most loaded rank. Sizes are in bytes, unless stated otherwise."""
+    """The cost of one layer's attention on the most loaded rank. Sizes are in bytes, unless stated otherwise.
+
+    The memory leaves out what is measured with the layer: the kernel's operands, its output, and their gradients.
+    """
 
     def __init__(self, job: Job, layer: LayerInfo) -> None:
         self.job, self.sizes, self.itemsize, self.owns_indexer = job, job.sizes, job.itemsize, layer.owns_indexer
+        self.selects, self._policy = job.selects(layer), job.policy(layer)
+        self._visible = selectable_keys(layer.pattern, job.longest_document)
+        """The most keys that a query sees. In a layer with entries, it counts only those."""
 
     @property
     def fetch(self) -> FetchRows:
         """The rows of keys that the layer fetches."""
-        return self.job.fetch
-
-    @property
-    def selects(self) -> bool:
-        """Whether attention runs on the top-k keys, and not on all."""
-        return self.job.stage.attends_sparsely and self.job.longest_document > self.sizes.topk
+        job = self.job
+        return fetch_of(job.length, job.longest_document, job.cp, job.devices_per_machine, self._visible)
 
     @property
     def key_values(self) -> int:
@@ -45,18 +48,13 @@ class AttentionCost(ABC):
 
     @property
     def kept_for_keys(self) -> int:
-        """The bytes of the fetched keys and of what else their backward needs, whatever the chunk size."""
+        """The bytes of the fetched keys."""
         return self.itemsize * self.key_values
-
-    @property
-    def selection(self) -> int:
-        """The bytes of the top-k indices that the layer's indexer makes."""
-        return self.job.tokens * 4 * self.sizes.topk * (self.selects and self.owns_indexer)
 
     @property
     def spares_second_forward(self) -> bool:
         """Whether a checkpointed layer saves attention's results, and so does not compute them again."""
-        return self.job.offloads_activations
+        return self._policy.keeps_mixed and self._policy.chunk_tokens is not None
 
     def results_per_token(self) -> list[int]:
         """List the bytes of the kernel's results for one query: the output, the row maximum and the row sum."""
@@ -64,20 +62,21 @@ class AttentionCost(ABC):
         outputs = 1 if self.selects or self.itemsize == 4 else 2
         return [self.itemsize * self.sizes.output] * outputs + [4 * self.sizes.heads] * 2
 
-    @abstractmethod
-    def kept_per_token(self) -> int:
-        """Count the bytes that one query saves for backward, from attention's normed input to its output projection."""
+    def saved_per_token(self) -> int:
+        """Count the bytes that the kernel saves for one query's backward."""
+        return sum(self.results_per_token()[1:])
 
     @abstractmethod
     def backward_work(self, queries: int) -> Workspace:
         """Estimate the workspace of backward for so many queries, besides the saved tensors and the fetched keys."""
 
-    def warm_up_work(self, queries: int) -> Workspace:
-        """Estimate the workspace in stage dense, whose forward also computes the indexer loss's gradients."""
-        sizes, itemsize = self.sizes, self.itemsize
-        own = queries * itemsize * (sizes.query + sizes.index_heads * sizes.index_dim)
-        keys = itemsize * self.key_values + self.fetch.held * (itemsize + 12) * sizes.index_dim
-        return Workspace(own + max(self._dense_forward_work(queries), self._dense_loss_work(queries)), keys)
+    def forward_work(self, queries: int) -> Workspace:
+        """Estimate the workspace of forward. It matters only in stage dense, which has no backward."""
+        return Workspace(self._forward_scratch(queries), self._keys_in_warm_up())
+
+    def loss_work(self, queries: int) -> Workspace:
+        """Estimate the workspace of the indexer loss in stage dense."""
+        return Workspace(self._loss_scratch(queries), self._keys_in_warm_up())
 
     def return_work(self) -> int:
         """Count the bytes of the keys' gradient while it is sent back: as computed, packed, received and unpacked."""
@@ -107,13 +106,17 @@ class AttentionCost(ABC):
             loss += 2 * self._multiplied_widths()[0]
         return self.owns_indexer * (selection + self.job.stage.trains_indexers * loss * self._loss_keys())
 
-    def _dense_forward_work(self, queries: int) -> float:
-        return queries * sum(self.results_per_token())
+    def _keys_in_warm_up(self) -> int:
+        """Count the fetched keys, and the indexer's with three fp32 tensors for their gradient."""
+        return self.kept_for_keys + self.index_keys * (self.itemsize + 12) * self.sizes.index_dim
 
-    def _dense_loss_work(self, queries: int) -> float:
-        """Count the output, the index query's fp32 gradient (its running sum and one block's), and the scores."""
-        sizes, scores = self.sizes, 4 * min(SCORE_SCRATCH, 2 * queries * self.fetch.held) * self.job.on_gpu
-        return queries * (self.itemsize * sizes.output + 8 * sizes.index_heads * sizes.index_dim) + scores
+    def _forward_scratch(self, queries: int) -> float:
+        return queries * self.saved_per_token()
+
+    def _loss_scratch(self, queries: int) -> float:
+        """Count one block's fp32 gradient of the index query, and the scores."""
+        scores = 4 * min(SCORE_SCRATCH, 2 * queries * self.fetch.held) * self.job.on_gpu
+        return queries * 4 * self.sizes.index_heads * self.sizes.index_dim + scores
 
     def _multiplied_widths(self) -> tuple[int, int]:
         """Return the widths of the key and the value in the kernels' matmuls, summed over the heads."""
@@ -130,12 +133,11 @@ class AttentionCost(ABC):
 
     def _attended_keys(self) -> float:
         """Return the mean number of keys that a query attends to."""
-        document = self.job.longest_document
-        return self._capped_mean(self.sizes.topk if self.selects else document, document)
+        return self._capped_mean(self.sizes.topk if self.selects else self._visible, self.job.longest_document)
 
     def _scored_keys(self) -> float:
         """Return the mean number of keys that the indexer scores for a query."""
-        return (self.job.longest_document + 1) / 2
+        return self._capped_mean(self._visible, self.job.longest_document)
 
     def _loss_keys(self) -> float:
         """Return the mean number of keys in a query's indexer loss."""
@@ -146,10 +148,6 @@ class AttentionCost(ABC):
         """Return the mean of `min(limit, n)` over `n` from 1 to `keys`."""
         limit = min(limit, keys)
         return limit - limit * (limit - 1) / 2 / max(1, keys)
-
-    def _gradients(self, queries: int) -> int:
-        """Count the gradients of the queries and the output. Sparse kernels let the latter replace the output."""
-        return queries * self.itemsize * (self.sizes.query + self.sizes.output * (not self.selects))
 
     def _flash_work(self, queries: int, heads: int, key_heads: int) -> int:
         """Count what one call of FlashAttention's backward holds for so many heads, besides its inputs."""
@@ -166,7 +164,7 @@ class AttentionCost(ABC):
 
     def _dense_scratch(self, queries: int) -> int:
         """Count Triton's scratch memory, which holds the logits' gradients for some of the queries."""
-        values = queries * self.job.longest_document * self.sizes.heads
+        values = queries * self._visible * self.sizes.heads
         return self.itemsize * min(DENSE_SCRATCH, values) * self.job.on_gpu
 
     def _sparse_scratch(self, queries: int, slots: int) -> int:

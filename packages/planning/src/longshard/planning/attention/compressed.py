@@ -4,6 +4,7 @@ from functools import cached_property
 
 from typing_extensions import override
 
+from longshard.dsa import KeyPattern
 from longshard.dsa.attention.windowed import SINK_CHANNELS, listed_entries
 
 from ..job import Job, LayerInfo
@@ -16,8 +17,8 @@ class CompressedCost(AttentionCost):
 
     def __init__(self, job: Job, layer: LayerInfo) -> None:
         super().__init__(job, layer)
-        assert layer.pattern is not None
-        self._pattern, self._entries = layer.pattern, layer.pattern.entries(job.longest_document)
+        assert isinstance(layer.pattern, KeyPattern)
+        self._pattern, self._entries = layer.pattern, self._visible
 
     @cached_property
     def _fetches(self) -> PatternFetches:
@@ -36,52 +37,30 @@ class CompressedCost(AttentionCost):
     def index_keys(self) -> int:
         return self._fetches.entries.held
 
-    @property
     @override
-    def selects(self) -> bool:
-        return self.owns_indexer and self.job.stage.attends_sparsely and self._entries > self.sizes.topk
-
-    @property
-    @override
-    def kept_for_keys(self) -> int:
-        # The compressor keeps its groups of rows, and their gates' softmax in fp32.
-        pooled = self.job.tokens * self._row_width(self.sizes.keys)
-        return super().kept_for_keys + pooled * (self.itemsize + 2)
-
-    @property
-    @override
-    def spares_second_forward(self) -> bool:
-        return False
-
-    @override
-    def kept_per_token(self) -> int:
-        sizes = self.sizes
-        # The output is saved as its projection gets it, after the inverse RoPE. That projection never has an adapter.
-        values = sizes.query + sizes.output * (not self.job.lora) + sizes.output_latent + 2 * sum(sizes.norms)
+    def saved_per_token(self) -> int:
         if not self._slots:  # the window and the entries each have results of their own
-            return self.itemsize * values + 2 * sum(self.results_per_token())
-        return self.itemsize * (values + sizes.heads * SINK_CHANNELS) + 12 * sizes.heads + 4 * self._slots
+            return 2 * sum(self.results_per_token())
+        return (self.itemsize * SINK_CHANNELS + 12) * self.sizes.heads + 4 * self._slots
 
     @override
     def backward_work(self, queries: int) -> Workspace:
-        heads, keys = queries * self.itemsize * self.sizes.query, self.key_values * (2 * self.itemsize + 4)
+        keys = self.key_values * (2 * self.itemsize + 4)
         if self._slots:
-            return Workspace(heads + self._sparse_scratch(queries, self._slots), keys)
+            return Workspace(self._sparse_scratch(queries, self._slots), keys)
         # Each of the two calls has a gradient for its output and for the query. A GPU sums the latter in fp32.
-        return Workspace(
-            2 * heads + 4 * queries * self.sizes.query * self.job.on_gpu + self._dense_scratch(queries), keys
-        )
+        heads = queries * self.sizes.query * (self.itemsize + 4 * self.job.on_gpu)
+        return Workspace(heads + self._dense_scratch(queries), keys)
 
     @override
-    def warm_up_work(self, queries: int) -> Workspace:
-        sizes, heads = self.sizes, queries * self.itemsize * self.sizes.query
-        index = queries * sizes.index_heads * sizes.index_dim * self.owns_indexer
-        # It holds the query, and the output before and after the inverse RoPE. Two dense calls have an output each, and
-        # merge them in fp32.
-        work = 3 * heads if self._slots else 4.5 * heads
-        by_slot = queries * self._slots * (8 + 8 * self.owns_indexer)  # the indices, and the loss's target
-        keys = self.itemsize * self.key_values + self.index_keys * (self.itemsize + 12) * sizes.index_dim
-        return Workspace(work + by_slot + self.itemsize * index, keys)
+    def _forward_scratch(self, queries: int) -> float:
+        if self._slots:  # the indices, and the loss's target
+            return queries * self._slots * (16 if self.owns_indexer else 8)
+        return 2.5 * queries * self.itemsize * self.sizes.query  # two calls have an output each, merged in fp32
+
+    @override
+    def _loss_scratch(self, queries: int) -> float:
+        return self._forward_scratch(queries) if self._slots else super()._loss_scratch(queries)
 
     @override
     def sent(self, *, between_machines: bool) -> float:

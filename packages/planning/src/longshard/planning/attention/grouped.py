@@ -11,17 +11,10 @@ class GroupedCost(AttentionCost):
     """Ranks exchange the keys and values uncompressed."""
 
     @override
-    def kept_per_token(self) -> int:
-        # A norm keeps its input. RoPE follows it, and keeps none.
-        return self.itemsize * (self.sizes.query + sum(self.sizes.norms)) + sum(self.results_per_token())
-
-    @override
     def backward_work(self, queries: int) -> Workspace:
         # It holds the keys in one table, and that table's gradient, which is in fp32 except in a GPU's dense kernel.
         gradient = self.itemsize if self.job.on_gpu and not self.selects else 4
-        return Workspace(
-            self._gradients(queries) + self._scratch(queries), self.key_values * (self.itemsize + gradient)
-        )
+        return Workspace(self._scratch(queries), self.key_values * (self.itemsize + gradient))
 
     def _scratch(self, queries: int) -> int:
         sizes = self.sizes

@@ -18,16 +18,12 @@ class LatentCost(AttentionCost):
         return super().spares_second_forward and not self._keeps_absorbed_output  # which is too large to save
 
     @override
-    def kept_per_token(self) -> int:
-        # A norm keeps its input, and the next projection its output.
-        values = self.sizes.query + 2 * sum(self.sizes.norms) + self._absorbed * self._keeps_absorbed_output
-        # A gate keeps its sigmoid, and the projection the gated output. Sinks scale the output into a second one.
-        values += self.sizes.output * (2 * self.sizes.output_gate + self.sizes.sinks)
-        return self.itemsize * values + sum(self.results_per_token())
+    def saved_per_token(self) -> int:
+        return super().saved_per_token() + (self.itemsize * self._absorbed if self._keeps_absorbed_output else 0)
 
     @override
     def backward_work(self, queries: int) -> Workspace:
-        itemsize, on_cpu, gradients = self.itemsize, self.job.on_cpu, self._gradients(queries)
+        itemsize, on_cpu = self.itemsize, self.job.on_cpu
         if self.selects:
             # It holds one piece's absorbed query, its gradient and the output's, and the previous piece's gradient.
             piece = self._piece(queries)
@@ -37,25 +33,25 @@ class LatentCost(AttentionCost):
                 # Ascend's kernels recompute the output, and need their own copies of the inputs and outputs.
                 pieces += 4 * itemsize * self._absorbed * piece
                 keys += self.key_values * (3 * itemsize + 8)
-            return Workspace(gradients + pieces + self._sparse_scratch(piece, self.sizes.topk), keys)
+            return Workspace(pieces + self._sparse_scratch(piece, self.sizes.topk), keys)
         # Over several blocks of keys, the expanded form sums the query's gradient in fp32.
         table, in_blocks = self._expanded_table(queries)
         sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks
         heads = self._heads_per_piece(queries)
         kernel = self._flash_work(queries, heads, heads) * self.job.on_gpu
-        return Workspace(gradients + sums + 2 * table + kernel, self.key_values * (itemsize + 4))
+        return Workspace(sums + 2 * table + kernel, self.key_values * (itemsize + 4))
 
     @override
-    def _dense_forward_work(self, queries: int) -> float:
+    def _forward_scratch(self, queries: int) -> float:
         # Each piece of the heads has results of its own. Ascend's kernels also take copies of their operands.
-        results, table = super()._dense_forward_work(queries), self._expanded_table(queries)[0]
+        results, table = queries * sum(self.results_per_token()), self._expanded_table(queries)[0]
         share = self._heads_per_piece(queries) / self.sizes.heads
         copies = (table + share * queries * self.itemsize * self.sizes.query) * self.job.on_npu
-        return results * (1 + share) + table + copies
+        return super()._forward_scratch(queries) + results * share + table + copies
 
     @override
-    def _dense_loss_work(self, queries: int) -> float:
-        work, sizes = super()._dense_loss_work(queries), self.sizes
+    def _loss_scratch(self, queries: int) -> float:
+        work, sizes = super()._loss_scratch(queries), self.sizes
         if self.job.on_npu and (slots := indices_for_dense_loss(sizes.query // sizes.heads, self.job.longest_document)):
             # The sparse loss runs instead, on absorbed queries with every visible key selected.
             return work + 4 * queries * slots + 2 * self.itemsize * self._absorbed * self._piece(queries)
