@@ -59,7 +59,7 @@ def _split(job: Job, layer: LayerInfo, inner_values: float) -> ExpertBytes:
     rows, pair = pairs * rows_per_token / sizes.experts_per_token * itemsize * sizes.hidden, pairs * itemsize
     # While one chunk is computed, the next arrives and the last returns, each from a buffer into another.
     in_flight = rows * (4 if chunks > 1 else 0)
-    forward = job.tokens * itemsize * sizes.hidden + 2 * rows + in_flight + 2 * pair * sizes.hidden
+    forward = 2 * rows + in_flight + 2 * pair * sizes.hidden
     backward = rows + in_flight + pair * (2 * sizes.hidden + 2 * sizes.expert_width)
     # Chunks are summed in fp32. The last of the three matrices is still in the compute dtype when the others are
     # upcast.
@@ -70,4 +70,6 @@ def _split(job: Job, layer: LayerInfo, inner_values: float) -> ExpertBytes:
         backward += rows + in_flight / 2 + pair * (sizes.hidden + 2 * sizes.expert_width)
         return ExpertBytes(0, forward, backward, gradients)
     per_pair = (0 if job.lora and not job.checkpointed else sizes.hidden) + (1 + inner_values) * sizes.expert_width
+    if chunks > 1:  # the sums exist only after the first chunk has freed what it saved
+        backward -= pair * per_pair
     return ExpertBytes(job.tokens * sizes.experts_per_token * itemsize * per_pair, forward, backward, gradients)

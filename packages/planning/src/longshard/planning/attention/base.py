@@ -54,7 +54,7 @@ class AttentionCost(ABC):
     @property
     def spares_second_forward(self) -> bool:
         """Whether a checkpointed layer saves attention's results, and so does not compute them again."""
-        return self._policy.keeps_mixed and self._policy.chunk_tokens is not None
+        return self._policy.keeps_kernel_results and self._policy.chunk_tokens is not None
 
     def results_per_token(self) -> list[int]:
         """List the bytes of the kernel's results for one query: the output, the row maximum and the row sum."""

@@ -11,9 +11,16 @@ class GroupedCost(AttentionCost):
     """Ranks exchange the keys and values uncompressed."""
 
     @override
+    def forward_work(self, queries: int) -> Workspace:
+        scratch, keys = super().forward_work(queries)
+        return Workspace(scratch, keys + self.kept_for_keys)  # the kernel joins the keys and values in one table
+
+    @override
     def backward_work(self, queries: int) -> Workspace:
         # It holds the keys in one table, and that table's gradient, which is in fp32 except in a GPU's dense kernel.
         gradient = self.itemsize if self.job.on_gpu and not self.selects else 4
+        if self.selects and self._policy.chunk_tokens is None:
+            gradient += 4  # a document's first queries attend densely, and add their gradient to a sum of its own
         return Workspace(self._scratch(queries), self.key_values * (self.itemsize + gradient))
 
     def _scratch(self, queries: int) -> int:

@@ -1,6 +1,6 @@
 """Run one layer of each kind through the executor, forward and backward, and keep the results for all meshes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 from longshard.dsa.attention.mixer import SoftmaxMixer
 from longshard.dsa.layers.layer import LayerPolicy
 from longshard.dtensor import UserError
-from longshard.dtensor.torch_private import tree_map_only
 from longshard.models import Layer, spec_of
 from longshard.models.layers.rms_norm import rms_norm
 from longshard.models.transformers_private import gate_of_grouped_experts
@@ -88,8 +87,8 @@ class Specimens:
                     self._measurements[setting] = self._measure(setting)
             except NotImplementedError as error:
                 raise UserError(
-                    f"The plan runs the layers on meta tensors, but those of {self._spec.model_type} need values. Put a "
-                    f"forward that does without them into the spec's `forwards`. torch says: {error}"
+                    f"The plan runs layers on meta tensors, but those of {self._spec.model_type} need values. Give the "
+                    f"spec's `forwards` a replacement that does without them. torch says: {error}"
                 ) from error
         return self._measurements[setting]
 
@@ -98,20 +97,20 @@ class Specimens:
         spec = self._spec
         layer = spec.layers(model)[self._kinds.index(setting.kind)]  # torch lists a repeated module only once
         forward = LayerForward(0, layer, spec)
-        example, arguments = self._arguments(model, layer.module, tokens)
+        (example, *args), kwargs = self._arguments(model, layer.module, tokens)
         weight_sizes = {weight.numel() for weight in layer.module.parameters()}
         allocations = Allocations(weight_sizes, in_two_chunks=setting.in_two_chunks)
         experts = RoutedExperts(allocations, layer.moe, are_split=setting.splits_experts) if layer.moe else None
         one_pass = _Pass(setting, self._mixer(layer, setting, allocations, tokens))
+        if spec.shared_topk_argument and setting.topk:  # an earlier layer has allocated these
+            kwargs[spec.shared_topk_argument] = example.new_empty(1, tokens, 1, setting.topk, dtype=torch.int32)
 
         with allocations:
             # Stand-ins for the rest of the model make the input, and the gradient of the output.
             start = example.new_empty((), requires_grad=True)
             hidden = stand_in(allocations, Step.PARTS, torch.empty_like(example), [start], [])
-            if setting.policy.chunk_tokens:
-                hidden = hidden.as_subclass(_SeemsOnCpu)
-            result = forward(hidden, forward_pass=cast(ForwardPass, one_pass), **arguments)
-            output = result[0] if spec.shared_topk_argument else result
+            result = forward(hidden, *args, forward_pass=cast(ForwardPass, one_pass), **kwargs)
+            output = result[0] if isinstance(result, tuple) else result
             total = stand_in(allocations, Step.PARTS, output.new_empty(()), [output], [])
             del hidden, result, output, one_pass.own_mixer
             saved = [each for each in allocations.live.values() if each.size > _SCALAR]
@@ -138,13 +137,13 @@ class Specimens:
                 vars(module).setdefault("forward", partial(function, module))
         return model.train()
 
-    def _arguments(self, model: nn.Module, wanted: nn.Module, tokens: int) -> tuple[Tensor, dict[str, Any]]:
-        """Run the decoder with layers that do nothing, to find the input and the keywords that it gives one of them."""
+    def _arguments(self, model: nn.Module, wanted: nn.Module, tokens: int) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Run the decoder with layers that do nothing, to find the arguments that it gives one of them."""
         spec, calls = self._spec, {}
 
-        def record(layer: nn.Module, hidden_states: Tensor, **arguments: Any) -> object:
-            calls.setdefault(layer, (hidden_states, arguments))
-            return (hidden_states, None) if spec.shared_topk_argument else hidden_states
+        def record(layer: nn.Module, *args: Any, **kwargs: Any) -> object:
+            calls.setdefault(layer, (args, kwargs))
+            return (args[0], None) if spec.shared_topk_argument else args[0]
 
         for layer in spec.layers(model):
             vars(layer.module)["forward"] = partial(record, layer.module)
@@ -155,13 +154,10 @@ class Specimens:
 
     def _mixer(self, layer: Layer, setting: Setting, allocations: Allocations, tokens: int) -> SoftmaxMixer:
         sizes, has_indexer = self._spec.sizes(self._model.config), layer.indexer is not None
-        source, selector = OneRowSource(allocations, tokens, layer.pattern), ShapeSelector(allocations, setting.topk)
-        shares_selection = setting.topk and not has_indexer
         return SoftmaxMixer(
-            source=source,
-            selector=selector,
+            source=OneRowSource(allocations, tokens, layer.pattern),
+            selector=ShapeSelector(allocations, setting.topk),
             selects=has_indexer and setting.topk > 0,
-            choices=selector.select(None, source.key_ranges) if shares_selection else None,
             dense=not setting.topk,
             has_loss=has_indexer and self._stage.trains_indexers,
             attend=partial(attend, allocations, (sizes.heads, sizes.output // sizes.heads)),
@@ -186,19 +182,6 @@ class _Pass:
 
     def report_selection(self, *_: object) -> None:
         pass
-
-
-class _SeemsOnCpu(Tensor):
-    """The input of a layer in chunks. The executor asks for its device's autocast, which the meta device lacks."""
-
-    device = torch.device("cpu")
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        plain, keywords = tree_map_only(cls, lambda each: each.as_subclass(Tensor), (args, kwargs or {}))
-        return func(*plain, **keywords)
 
 
 def _activation_values(experts: nn.Module) -> float:
