@@ -1,11 +1,15 @@
 """What a cluster would meet, on the pretend accelerator. `tools/benchmark cluster` does the same at full size."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from longshard import fully_shard as fs
 from longshard.dtensor import init_mesh
+from longshard.models import ModulePaths, NormedGroupedAttention, grouped_sizes, grouped_spec, register, registry
 from longshard.planning import host_memory, peak_memory, traffic
 from longshard.train import parallelize, shard_batch
 from tests.support import pretend
@@ -58,6 +62,7 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
         Run("hy_v4", layers=3, tokens=8192, options=(("activation_checkpointing", False),)),
         Run("deepseek_v4", layers=4, tokens=8192, ranks=128, ep=32),
         Run("deepseek_v4", layers=4, tokens=8192, ranks=128, ep=8, stage="dense"),
+        Run("mistral", layers=3, stage="base", ranks=32, ep=1, tokens=32768),
     ],
     ids=[
         "sparse",
@@ -68,12 +73,55 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
         "hyper-connections",
         "entries",
         "mixed streams in the warm-up",
+        "sliding window",
     ],
 )
 def test_a_few_full_size_layers_keep_to_the_plan_and_wait_once(run):
     log, job = simulate(run), run.job()
-    assert log.stalls() == (0, 1, 0)
+    assert log.stalls() == (0, 1 if run.ep > 1 else 0, 0)
     assert not log.pageable
+    assert_planned(job, log)
+
+
+def assert_planned(job, log):
     assert peak_memory(job).total == pytest.approx(log.peak, rel=0.05)
     assert traffic(job).total == pytest.approx(log.sent(), rel=0.05)
     assert host_memory(job).activations / job.devices_per_machine == pytest.approx(log.pinned_peak, rel=0.05, abs=2**25)
+
+
+class FlexOlmoAttention(NormedGroupedAttention):
+    """Its norms cover all heads together."""
+
+    def query_heads(self):
+        return self.module.q_norm(self.module.q_proj(self.hidden)).unflatten(2, (-1, self.module.head_dim))
+
+    def key_heads(self):
+        return self.module.k_norm(self.module.k_proj(self.hidden)).unflatten(2, (-1, self.module.head_dim))
+
+
+def flex_olmo_sizes(config):
+    experts = {"experts": config.num_experts, "experts_per_token": config.num_experts_per_tok}
+    return replace(grouped_sizes(config), **experts, expert_width=config.intermediate_size)
+
+
+FLEX_OLMO = replace(grouped_spec("flex_olmo", FlexOlmoAttention, flex_olmo_sizes), paths=ModulePaths(branch_starts=()))
+
+
+class AddedTypeRun(Run):
+    def config(self):
+        register(FLEX_OLMO)  # the simulation has a process of its own
+        return super().config()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@mock.patch.dict(registry._SPECS)
+def test_a_registered_type_is_planned_without_formulas(checkpointed):
+    """Its layers have no parts. Their norms save fp32 copies and follow the branches, so backward needs the experts'
+    output, and a recomputation sends it again."""
+    changes = {"num_experts": 32, "num_experts_per_tok": 2, "intermediate_size": 1024, "num_key_value_heads": 8}
+    changes |= {"vocab_size": 1024, "pad_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 2**16}
+    options = (("activation_checkpointing", checkpointed),)
+    run = AddedTypeRun(
+        "flex_olmo", 3, "base", 32, cp=2, ep=32, tokens=32768, options=options, changes=(*changes.items(),)
+    )
+    assert_planned(run.job(), simulate(run))

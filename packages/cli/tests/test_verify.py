@@ -151,9 +151,10 @@ def test_a_full_size_config_is_cut_but_keeps_its_widths(tmp_path, model_type, mo
 def test_a_cut_deepseek_v4_keeps_each_kind_of_layer_and_more_entries_than_topk():
     flash = AutoConfig.for_model("deepseek_v4", compress_ratios=[0, 0, *[4, 128] * 20, 4])
     case, spec = Case.of(flash, None, seed=0), spec_of(flash)
-    cut = {"layers": 3, "compress_rates": (0, 4, 128), "vocabulary": 1024, "experts": 8, "experts_per_token": 2}
+    cut = {"layers": 3, "vocabulary": 1024, "experts": 8, "experts_per_token": 2}
     assert spec.sizes(case.config) == replace(spec.sizes(flash), **cut)
-    assert [moe.block.is_hash for moe in spec.moes(build_on_meta(case.config))] == [True, False, False]
+    layers = spec.layers(build_on_meta(case.config))
+    assert [(layer.pattern.rate, layer.moe.block.is_hash) for layer in layers] == [(0, True), (4, False), (128, False)]
     assert case.length // 4 == 640
     with pytest.raises(UserError, match="at least 2052"):
         Case.of(flash, 2051, seed=0)

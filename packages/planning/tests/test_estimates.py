@@ -1,12 +1,15 @@
 """The estimates beside real steps. `tools/benchmark plans` and `cluster` compare them at larger sizes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from transformers import AutoConfig
 
-from longshard.dtensor import init_mesh
+from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import local_part
-from longshard.models import spec_of
-from longshard.planning import Job, Weights, peak_memory, traffic
+from longshard.models import build_on_meta, registry, spec_of
+from longshard.planning import Job, Weights, meshes, operations, peak_memory, traffic
 from longshard.train import parallelize, shard_batch
 from longshard.train.stages import Stage
 from tests.support.events import dispatched
@@ -47,3 +50,34 @@ def test_the_estimated_parameter_memory_is_that_of_the_shards():
         model, job = parallelize_and_plan(mesh, stage)
         held = sum(local_part(p).untyped_storage().nbytes() for p in model.parameters())
         assert peak_memory(job).parameters == pytest.approx(held, rel=0.002), stage
+
+
+def job_of(model_type, **changes):
+    config = AutoConfig.for_model(model_type, num_hidden_layers=4, **changes)
+    weights = Weights.of(build_on_meta(config), Stage.BASE)
+    return Job(spec_of(config).sizes(config), weights, Stage.BASE, 2**16, 16, cp=4, checkpointed=True)
+
+
+def test_a_sliding_window_attends_to_fewer_keys_and_fetches_fewer():
+    windowed, full = (job_of("mistral", sliding_window=window) for window in (1024, None))
+    pairs = 1024 * 1025 // 2 + 1024 * (2**16 - 1024)
+    assert operations(windowed).attention / operations(full).attention == pytest.approx(pairs / (2**15 * (2**16 + 1)))
+    assert traffic(windowed).keys < traffic(full).keys / 10
+
+
+def test_the_meshes_of_a_job_share_their_measurements():
+    jobs = list(meshes(job_of("llama")))
+    measurements = {id(job.measure(layer)) for job in jobs for layer in job.weights.layers}
+    assert (len(jobs), len(measurements)) == (15, 2)  # whole, and in chunks
+
+
+def test_rope_that_reads_the_positions_is_planned_like_any_other():
+    dynamic = job_of("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    assert peak_memory(dynamic) == peak_memory(job_of("llama"))
+
+
+def test_a_layer_that_needs_values_is_refused_with_the_remedy(monkeypatch):
+    forwards = {"LlamaMLP": lambda _module, hidden: hidden[hidden > 0]}
+    monkeypatch.setitem(registry._SPECS, "llama", replace(registry._SPECS["llama"], forwards=forwards))
+    with pytest.raises(UserError, match=r"those of llama need values.*`forwards`"):
+        peak_memory(job_of("llama"))

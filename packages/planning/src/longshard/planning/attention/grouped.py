@@ -2,6 +2,7 @@
 
 from typing_extensions import override
 
+from longshard.kernels.segmented.dense import CALL_VALUES
 from longshard.kernels.short_documents import MAX_MASKED_QUERIES
 
 from .base import AttentionCost, Workspace
@@ -13,7 +14,9 @@ class GroupedCost(AttentionCost):
     @override
     def forward_work(self, queries: int) -> Workspace:
         scratch, keys = super().forward_work(queries)
-        return Workspace(scratch, keys + self.kept_for_keys)  # the kernel joins the keys and values in one table
+        # The kernel joins the keys and values in one table, and each call of FlashAttention copies its part of that.
+        copied = min(self.key_values, CALL_VALUES) if self.job.on_gpu else 0
+        return Workspace(scratch, keys + self.itemsize * (self.key_values + copied))
 
     @override
     def backward_work(self, queries: int) -> Workspace:

@@ -2,13 +2,12 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
-
-from longshard.dtensor.torch_private import tree_map_only
 
 from ..torch_private import READ_SCALAR, TorchDispatchMode
 
@@ -67,6 +66,16 @@ class Allocation(NamedTuple):
     size: int
 
 
+class _Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+_KNOWN_RESULTS: dict[Hashable, _Layout] = {}
+"""The new tensor that each call of an operator has returned. Most meta kernels are in Python, and slow to repeat."""
+
+
 class Allocations(TorchDispatchMode):
     """Records the most memory that is held at each kind of moment.
 
@@ -94,11 +103,19 @@ class Allocations(TorchDispatchMode):
     ) -> Any:
         if func is READ_SCALAR and args[0].is_meta:
             return 0  # dynamic RoPE reads the last position, for one
-        result, given = func(*args, **(kwargs or {})), _storages((args, kwargs))
-        for key, tensor in _storages(result).items():
-            if key not in given and tensor.is_meta:
+        kwargs = kwargs or {}
+        call = (func, _described(args), _described([*kwargs.items()]))
+        if known := _KNOWN_RESULTS.get(call):
+            result = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
+        else:
+            result = func(*args, **kwargs)
+        given = {tensor.untyped_storage() for tensor in _tensors([args, *kwargs.values()])}
+        for tensor in _tensors([result]):
+            if tensor.is_meta and tensor.untyped_storage() not in given:
+                given.add(tensor.untyped_storage())
                 self._add(tensor)
-                self.note(Step.PARTS)
+                if tensor is result:
+                    _KNOWN_RESULTS[call] = _Layout(tensor.shape, tensor.stride(), tensor.dtype)
         return result
 
     def note(self, step: Step) -> None:
@@ -127,17 +144,28 @@ class Allocations(TorchDispatchMode):
         self.live[id(storage)] = Allocation(tokens, storage.nbytes())
         self._totals[tokens] += storage.nbytes()
         weakref.finalize(storage, self._remove, id(storage))
+        self.note(Step.PARTS)
 
     def _remove(self, key: int) -> None:
         tokens, size = self.live.pop(key)
         self._totals[tokens] -= size
 
 
-def _storages(values: object) -> dict[int, Tensor]:
-    """Map the id of each storage among some nested values to a tensor that has it."""
-    found: dict[int, Tensor] = {}
-    tree_map_only(Tensor, lambda tensor: found.setdefault(id(tensor.untyped_storage()), tensor), values)
-    return found
+def _tensors(values: Sequence[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _described(value: Any) -> Hashable:
+    """Describe an operator's argument by all that its result's layout may depend on."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return type(value), value
 
 
 def _largest(amounts: Collection[Bytes]) -> list[Bytes]:
