@@ -83,9 +83,11 @@ nav:
       - planning: api/planning.md
       - train: api/train.md
       - models: api/models.md
+      - moe: api/moe.md
       - dsa: api/dsa.md
       - context_parallel: api/context_parallel.md
       - fully_shard: api/fully_shard.md
+      - storage: api/storage.md
       - collectives: api/collectives.md
       - dtensor: api/dtensor.md
       - kernels: api/kernels.md

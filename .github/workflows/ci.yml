@@ -27,7 +27,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        layer: [dtensor, kernels, collectives, context_parallel, fully_shard, dsa, models, train, integrations, planning, data, cli]
+        layer: [dtensor, kernels, collectives, context_parallel, fully_shard, storage, dsa, moe, models, train, integrations, planning, data, cli]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -8,8 +8,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard import models
-from longshard.models.files.weight_files import SINGLE, WeightFiles, row_chunks
-from longshard.models.weight_writer import Item, write_weights
+from longshard.models.files.weight_files import WeightFiles
+from longshard.storage.folders.contents import SINGLE
+from longshard.storage.tensors.chunking import row_chunks
+from longshard.storage.tensors.writing import Item, write_weights
 
 from .measure import Cost, alone, check, measure
 

@@ -22,11 +22,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from longshard.collectives import hosts
 from longshard.dtensor import as_dtensor, init_mesh
 from longshard.fully_shard import local_part
-from longshard.fully_shard.boxes import boxes_of
-from longshard.fully_shard.shard_files import StagedShards, join_metadata
 from longshard.models import build_on_meta
-from longshard.models.parallel_writer import WritePlan
-from longshard.models.weight_writer import write_index
+from longshard.storage.boxes import boxes_of
+from longshard.storage.checkpoints.shard_files import StagedShards, join_metadata
+from longshard.storage.tensors.parallel_writing import WritePlan
+from longshard.storage.tensors.writing import write_index
 from longshard.train import export_pretrained, parallelize, shard_batch, unshard
 from longshard.train.weights.export import own_items
 

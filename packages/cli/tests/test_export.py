@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from longshard.cli import app
 from longshard.cli.export import run as exporting
 from longshard.data import byte_tokenizer
-from longshard.models.files import weight_files
+from longshard.storage.tensors import chunking, parallel_writing
 from tests.support.command import train_forked, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.dense_models import edit_json, save_converted
@@ -101,7 +101,7 @@ def _train_all(folder, text):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_the_model_is_the_one_that_the_run_exported(tmp_path, runs, name, monkeypatch):
-    monkeypatch.setattr(weight_files, "_CHUNK", 500)  # so that reads begin inside shards, and span several
+    monkeypatch.setattr(chunking, "_CHUNK", 500)  # so that reads begin inside shards, and span several
     flags = ["--merge"] if "lora_rank" in RUNS[name] else []
     assert_same_export(exported(runs / name, tmp_path / "out", *flags), runs / name / "model")
 
@@ -255,13 +255,13 @@ def test_an_output_that_holds_something_is_left_alone(tmp_path, run):
 
 def test_sigterm_leaves_nothing(tmp_path, run):
     terminate = mock.Mock(side_effect=lambda *_: signal.raise_signal(signal.SIGTERM))
-    with mock.patch("longshard.models.parallel_writer.write_index", terminate):
+    with mock.patch.object(parallel_writing, "write_index", terminate):
         assert export(run, tmp_path / "out").exit_code == 143
     assert list(tmp_path.iterdir()) == [run]
 
 
 def test_a_failed_write_leaves_nothing(tmp_path, run):
-    with mock.patch("longshard.models.parallel_writer.write_index", side_effect=OSError("No space left on device")):
+    with mock.patch.object(parallel_writing, "write_index", side_effect=OSError("No space left on device")):
         assert "No space left" in refusal(run, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [run]
 

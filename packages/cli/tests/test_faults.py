@@ -25,8 +25,8 @@ from longshard.cli.rank_options import RankOptions
 from longshard.cli.train import trainer
 from longshard.collectives import open_side_group
 from longshard.data import byte_tokenizer
+from longshard.storage.checkpoints.store import Store
 from longshard.train import parallelize
-from longshard.train.checkpoints.store import Store
 from tests.support import faulty_ranks
 from tests.support.command import Command, command_line, logged
 from tests.support.hf_models import tiny_model

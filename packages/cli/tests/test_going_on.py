@@ -17,7 +17,7 @@ from longshard.cli.train.output import Output
 from longshard.cli.train.trainer import Trainer
 from longshard.data import byte_tokenizer
 from longshard.models import convert
-from longshard.train.checkpoints.store import Store
+from longshard.storage.checkpoints.store import Store
 from tests.support.command import read_metrics, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.hf_models import tiny_dense_model

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 from transformers import AutoConfig
 
 from longshard.dtensor import UserError
@@ -75,15 +74,6 @@ def test_a_layers_checkpoint_is_turned_off_only_inside_the_context():
     assert transformers_private.is_checkpointed(layer)
 
 
-@pytest.mark.parametrize("model_type", [*LATENT_TYPES, "qwen3_moe"])
-def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
-    model = tiny_model(model_type)
-    experts = spec_of(model.config).moes(model)[0].experts
-    gate, up = torch.randn(2, 5, 3)
-    found = transformers_private.gate_of_grouped_experts(experts)(torch.cat([gate, up], 1))
-    torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up)
-    model.set_experts_implementation("eager")
-    assert transformers_private.gate_of_grouped_experts(experts) is None
 
 
 def test_a_missing_optional_file_is_no_error(tmp_path):

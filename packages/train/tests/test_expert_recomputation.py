@@ -14,10 +14,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from longshard.collectives import expert_counts, in_backward
+from longshard.collectives import in_backward
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, local_part
 from longshard.models import spec_of
+from longshard.moe.parallel import counts
 from longshard.train import parallelize, set_stage, shard_batch, shard_microbatches
 from tests.support import pretend
 from tests.support.compare import assert_same_gradients
@@ -192,7 +193,7 @@ def test_bf16_gradients_repeat_bit_for_bit_whether_activations_are_kept_or_not(p
     limit_chunks(PAIRS)
     mesh, found = init_mesh(cp=2), []
     micro = shard_batch(packed(random_documents([50])), mesh)
-    for expert_counts.KEPT_SHARE in (9, 0):
+    for counts.KEPT_SHARE in (9, 0):
         model = one_layer()
         model.set_experts_implementation("eager" if precision == "autocast" else "grouped_mm")
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if precision == "policy" else None

@@ -17,8 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import local_part
-from longshard.models import weight_writer
-from longshard.models.folders import exported_files, is_intact
+from longshard.storage.folders.staging import exported_files, is_intact
+from longshard.storage.tensors import writing
 from longshard.train import (
     Checkpoints,
     export_adapter,
@@ -172,7 +172,7 @@ def test_only_the_models_files_change(tmp_path):
 
 @on_ranks(1)
 def test_a_kill_leaves_the_old_model_or_the_new_or_no_config(tmp_path):
-    weight_writer._FILE_BYTES = 30_000
+    writing._FILE_BYTES = 30_000
     old, new = parallelize(tiny_model("llama"), init_mesh()), tiny_dense_model("llama", initializer_range=0.1)
     export_pretrained(old, tmp_path / "old")
     export_pretrained(parallelize(new, init_mesh(), stage="base"), tmp_path / "new")
@@ -224,7 +224,7 @@ def test_a_replacement_that_fails_brings_the_old_model_back(tmp_path):
 
 @on_ranks(1)
 def test_a_file_that_is_cut_short_or_gone_is_noticed(tmp_path):
-    weight_writer._FILE_BYTES = 30_000
+    writing._FILE_BYTES = 30_000
     tokenizer = add_tokenizer(source := save_converted(tmp_path))
     export_pretrained(load_pretrained(source, init_mesh()), out := tmp_path / "out", tokenizer=tokenizer)
     names = exported_files(out)

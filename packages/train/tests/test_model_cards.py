@@ -12,7 +12,7 @@ from peft import LoraConfig
 from longshard.dtensor import init_mesh
 from longshard.models import read_config
 from longshard.models.exporting import model_card, write_model_card
-from longshard.models.folders import exported_files
+from longshard.storage.folders.staging import exported_files
 from longshard.train import export_adapter, export_pretrained, load_pretrained, shard_batch, unshard
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, save_converted, save_dense

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from longshard.dtensor import init_mesh
-from longshard.models.files import weight_files
+from longshard.storage.tensors import chunking
 from longshard.train import export_adapter, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, whole
 from tests.support.hf_models import stored_weights, tiny_model
@@ -36,7 +36,7 @@ def train_and_predict(model, mesh):
 
 @on_ranks(3)
 def test_a_release_is_exported_whole_under_its_own_keys(tmp_path):
-    weight_files._CHUNK, source, mesh = 700, tmp_path / "in", init_mesh(cp=3)
+    chunking._CHUNK, source, mesh = 700, tmp_path / "in", init_mesh(cp=3)
     on_first_rank(lambda: torch.save(save_release(source), tmp_path / "values"))
     export_pretrained(load_pretrained(source, mesh), tmp_path / "out", dtype=torch.bfloat16)
     if dist.get_rank() == 0:

@@ -14,11 +14,12 @@ from peft import LoraConfig
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from longshard.dtensor import init_mesh
+from longshard.storage.checkpoints import saving
+from longshard.storage.checkpoints.log import StepLog
+from longshard.storage.checkpoints.reader import CheckpointReader
+from longshard.storage.checkpoints.store import Store
 from longshard.train import Checkpoints, parallelize, set_stage, shard_batch
-from longshard.train.checkpoints import saving, state
-from longshard.train.checkpoints.log import StepLog
-from longshard.train.checkpoints.reader import CheckpointReader
-from longshard.train.checkpoints.store import Store
+from longshard.train.checkpoints import state
 from tests.support.compare import whole
 from tests.support.hf_models import packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks

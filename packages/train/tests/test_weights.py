@@ -17,8 +17,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import folders, parallel_writer, weight_writer
 from longshard.models.files import weight_files
+from longshard.storage.folders import staging
+from longshard.storage.tensors import chunking, parallel_writing, writing
 from longshard.train import Checkpoints, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.hf_models import one_process, packed, random_documents, stored_weights, tiny_model
@@ -57,7 +58,7 @@ def rewrite(folder, change, **config):
 )
 @on_ranks()
 def test_a_model_passes_exactly_through_loading_training_and_export(ranks, sizes, changes, saving, tmp_path):
-    weight_files._CHUNK, weight_writer._FILE_BYTES, parallel_writer._MESSAGE_BYTES = 100, 10_000, 2_000
+    chunking._CHUNK, writing._FILE_BYTES, parallel_writing._MESSAGE_BYTES = 100, 10_000, 2_000
     options = {"offload_policy": CPUOffloadPolicy(), "activation_checkpointing": True, "ep": sizes.pop("ep", 1)}
     mesh, reference, documents = init_mesh(**sizes), tiny_model(**changes), random_documents([25])
     on_first_rank(reference.save_pretrained, tmp_path / "in", **saving)
@@ -77,7 +78,7 @@ def test_a_model_passes_exactly_through_loading_training_and_export(ranks, sizes
     )
     micro = shard_batch({"input_ids": documents[0]["input_ids"][None]}, mesh)
     assert_near(exported(documents[0]["input_ids"][None]).logits, unshard(model(**micro).logits, micro), 1e-5)
-    weight_writer._FILE_BYTES = 2**30
+    writing._FILE_BYTES = 2**30
     export_pretrained(model, tmp_path / "out", overwrite=True)
     sizes = [path.stat().st_size for path in tmp_path.glob("out/*.safetensors")]
     assert len(sizes) == ranks
@@ -107,7 +108,7 @@ def quantize(weights, dequantized, block=(5, 7)):
 
 @on_ranks(3)
 def test_fp8_weights_are_exported_dequantized_with_their_prediction_layer(tmp_path):
-    weight_files._CHUNK, dequantized = 100, {}
+    chunking._CHUNK, dequantized = 100, {}
     on_first_rank(tiny_model().save_pretrained, tmp_path / "in")
     config = {
         "quantization_config": {"quant_method": "fp8", "weight_block_size": [5, 7]},
@@ -194,7 +195,7 @@ def test_four_ranks_write_a_quarter_each_of_a_model_that_fits_one_file(
 def test_an_export_that_runs_out_of_room_on_one_rank_keeps_the_old_folder(tmp_path):
     model = parallelize(tiny_model(), init_mesh(cp=2))
     export_pretrained(model, tmp_path / "out")
-    before, parallel_writer._MESSAGE_BYTES = stored_weights(tmp_path / "out"), 2_000
+    before, parallel_writing._MESSAGE_BYTES = stored_weights(tmp_path / "out"), 2_000
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     for rank in range(2):
         limit = 20_000 if dist.get_rank() == rank else resource.RLIM_INFINITY
@@ -209,7 +210,7 @@ def test_an_export_that_runs_out_of_room_on_one_rank_keeps_the_old_folder(tmp_pa
 @on_ranks(4)
 def test_without_a_shared_disk_an_export_reaches_the_first_machine_and_a_save_is_refused(tmp_path):
     model, disk = parallelize(tiny_model(), init_mesh(cp=2), ep=4), tmp_path / f"machine-{dist.get_rank() // 2}"
-    folders._SECONDS_TO_APPEAR = 0.2
+    staging._SECONDS_TO_APPEAR = 0.2
     (disk / ".out.partial/files").mkdir(parents=True, exist_ok=True)  # as a killed export leaves it
     dist.barrier()
     with pytest.raises(OSError, match=r"Rank 2 cannot see.* that all machines share"):

@@ -23,8 +23,8 @@ from typing_extensions import override
 
 from longshard.collectives import failing_together
 from longshard.dtensor import UserError
-from longshard.models import durable
 from longshard.models.files.weight_files import WeightFiles
+from longshard.storage import durable
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state
 from longshard.train.checkpoints.state import check_restorable
 from longshard.train.lora.adding import adapter_of

@@ -1,5 +1,7 @@
 """Descriptions of the supported model types, conversion of dense models to sparse attention, and sparse inference."""
 
+from longshard.moe.block import MoE
+
 from .attention.grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
 from .attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
 from .attention.rope import rotate_halves, rotate_pairs
@@ -10,7 +12,7 @@ from .generation.inference import from_pretrained
 from .layers.parts import LayerParts
 from .registry import model_types, register, require_indexers, spec_of
 from .sizes import Sizes
-from .spec import Layer, ModelSpec, ModulePaths, MoE, is_indexer
+from .spec import Layer, ModelSpec, ModulePaths, is_indexer
 
 __all__ = [
     "GroupedAttention",

@@ -1,9 +1,8 @@
 """`ModelSpec`, which describes everything that is specific to one model type."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, reduce
+from functools import reduce
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from longshard.dsa import AttentionSteps, KeyPattern, Selector, SlidingWindow
+from longshard.moe.block import MoE
 
 from .layers.parts import LayerParts
 from .sizes import Sizes
@@ -57,47 +57,6 @@ class ModulePaths:
     routed experts."""
 
 
-class MoE(NamedTuple):
-    """The submodules of one mixture of experts.
-
-    Attributes:
-        block: The whole mixture of experts, which takes the place of the layer's MLP.
-        router: The module that chooses each token's experts.
-        experts: The module that holds all the routed experts.
-        shared: The shared experts, which every token goes through, or `None`.
-    """
-
-    block: nn.Module
-    router: nn.Module
-    experts: nn.Module
-    shared: nn.Module | None
-
-    def route(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
-        """Call the router with the arguments that the block was called with.
-
-        Args:
-            hidden: The block's input, `[B, S, hidden size]`.
-            *args: The block's other positional arguments.
-            **kwargs: The block's keyword arguments. Only those in the router's signature are passed on, such as the
-                token ids for a hash router.
-
-        Returns:
-            The logits `[B * S, experts]`, and the weights and the indices of the chosen experts, each `[B * S, experts
-            per token]`.
-        """
-        accepted = _parameter_names(type(self.router).forward)
-        results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
-        return cast(tuple[Tensor, Tensor, Tensor], results)
-
-    def set_expert_count(self, count: int) -> None:
-        """Tell the experts' module how many experts its parameters hold after they were split over ranks.
-
-        Args:
-            count: The number of experts on this rank. They are numbered from 0.
-        """
-        vars(self.experts)["num_experts"] = count
-
-
 class Layer(NamedTuple):
     """The submodules of one decoder layer, as `ModelSpec.layers` finds them.
 
@@ -115,11 +74,6 @@ class Layer(NamedTuple):
     indexer: nn.Module | None
     moe: MoE | None
     pattern: KeyPattern | SlidingWindow | None = None
-
-
-@cache
-def _parameter_names(function: Callable[..., object]) -> set[str]:
-    return set(inspect.signature(function).parameters)
 
 
 def is_indexer(name: str) -> bool:

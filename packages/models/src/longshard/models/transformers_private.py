@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
-from transformers.integrations import moe
 from transformers.utils.hub import cached_file
 
 
@@ -62,15 +61,3 @@ def renamed(key: str, renamings: list[WeightRenaming]) -> str:
 def has_own_loss_function(model: nn.Module) -> bool:
     """Whether `model.loss_function` has been assigned to."""
     return hasattr(model, "_loss_function")
-
-
-def gate_of_grouped_experts(experts: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """Return the experts' activation, if the module is only that between two grouped matmuls, or else `None`."""
-    layout = [getattr(experts, name, None) for name in ("has_gate", "has_bias", "is_transposed")]
-    if layout != [True, False, False] or getattr(experts, "has_post_expert_norm", False):
-        return None
-    is_transformers_forward = type(experts).forward.__code__.co_filename == moe.__file__
-    kernel = cast(PreTrainedConfig, experts.config)._experts_implementation
-    if not is_transformers_forward or kernel not in ("auto", "grouped_mm"):
-        return None
-    return cast(Callable[[Tensor], Tensor], experts._apply_gate)

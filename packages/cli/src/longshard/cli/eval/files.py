@@ -35,7 +35,7 @@ def plot_refusal(file: Path) -> str | None:
 def write_plot(file: Path, content: bytes) -> None:
     """Write a new plot, or replace an earlier one atomically."""
     from longshard.dtensor import UserError
-    from longshard.models import durable
+    from longshard.storage import durable
 
     if problem := plot_refusal(file):
         raise UserError(problem)
@@ -45,7 +45,7 @@ def write_plot(file: Path, content: bytes) -> None:
 def write_results(file: Path, results: dict[str, object]) -> None:
     """Write to a pipe or a terminal, or else replace an earlier result atomically."""
     from longshard.dtensor import UserError
-    from longshard.models import durable
+    from longshard.storage import durable
 
     if problem := refusal(file):  # something may have been put there during the evaluation
         raise UserError(problem)

@@ -12,9 +12,9 @@ from torch.distributed import ProcessGroup
 
 from longshard.data import MixedSequences
 from longshard.dtensor import UserError
-from longshard.models import durable
 from longshard.models.exporting import tokenizer_digest
-from longshard.models.folders import exported_files, is_intact
+from longshard.storage import durable
+from longshard.storage.folders.staging import exported_files, is_intact
 from longshard.train.schedule import Growth
 from longshard.train.stages import Stage
 

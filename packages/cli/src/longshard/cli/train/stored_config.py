@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from longshard.models import durable
+from longshard.storage import durable
 
 from ..options import PRESET
 from ..paths import HUB_DATA, expand_home

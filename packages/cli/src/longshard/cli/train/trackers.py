@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 from typing_extensions import override
 
 from longshard.dtensor import UserError
-from longshard.models import durable
+from longshard.storage import durable
 
 from .options import PROJECT, TrackerName, TrainOptions
 from .stored_config import flag_values

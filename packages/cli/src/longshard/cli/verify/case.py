@@ -13,9 +13,10 @@ from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param
 from longshard.models import build_on_meta, read_config_as_saved, spec_of
 from longshard.models.files.stored_tensors import check_weights
-from longshard.models.files.weight_files import INDEX, SINGLE, WeightFiles
+from longshard.models.files.weight_files import WeightFiles
 from longshard.models.reference import Document, load_reference, random_reference, shrink_config
 from longshard.models.spec import is_adapter
+from longshard.storage.folders.contents import INDEX, SINGLE
 from longshard.train.batches.documents import IGNORED_LABEL
 from longshard.train.meshes import check_ep
 

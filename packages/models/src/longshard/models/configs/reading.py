@@ -7,8 +7,8 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
+from longshard.storage.tensors import quantization
 
-from .. import quantization
 from ..attention.indexer import add_indexers
 from ..files.hub import is_hub_name
 from ..files.indexer_files import read_settings

@@ -13,15 +13,15 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
+from longshard.storage.folders.staging import atomic_folder
+from longshard.storage.tensors.writing import DTYPES, Item, write_weights
 
 from ..configs.reading import build_on_meta, parse_config
 from ..files import indexer_files
 from ..files.stored_tensors import check_weights
 from ..files.weight_files import WeightFiles
-from ..folders import atomic_folder
 from ..registry import check_modules, spec_of
 from ..spec import is_indexer
-from ..weight_writer import DTYPES, Item, write_weights
 from . import folders, latent
 from .initialization import grouped_indexer, latent_indexer
 

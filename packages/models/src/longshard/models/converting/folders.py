@@ -6,9 +6,10 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from longshard.dtensor import UserError
+from longshard.storage.folders.contents import INDEX, SINGLE
+from longshard.storage.folders.staging import is_unused
 
-from ..files.weight_files import INDEX, SINGLE, WeightFiles
-from ..folders import is_unused
+from ..files.weight_files import WeightFiles
 
 _WEIGHTS = (
     "*.safetensors",

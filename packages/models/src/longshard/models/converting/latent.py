@@ -12,10 +12,11 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from longshard.dtensor import UserError
+from longshard.storage.tensors.chunking import row_chunks
+from longshard.storage.tensors.writing import DTYPES, Item, file_names, into_files, write_index, write_weights
 
 from ..configs.servers import ROUTING, stated_for_servers, stores_head_twice
-from ..files.weight_files import WeightFiles, row_chunks
-from ..weight_writer import DTYPES, Item, file_names, into_files, write_index, write_weights
+from ..files.weight_files import WeightFiles
 
 _DEEPSEEK, _GLM = ("deepseek_v32", "DeepseekV32ForCausalLM"), ("glm_moe_dsa", "GlmMoeDsaForCausalLM")
 TARGETS = {"deepseek_v3": _DEEPSEEK, "glm4_moe_lite": _GLM, "youtu": _GLM}

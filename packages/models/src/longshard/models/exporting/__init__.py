@@ -9,11 +9,10 @@ from .generation import write_generation_config
 from .model_card import write_model_card
 from .remote_code import download_code
 from .sources import local_folder
-from .tokenizer import TOKENIZER_FILES, copy_tokenizer, tokenizer_digest, write_tokenizer
+from .tokenizer import copy_tokenizer, tokenizer_digest, write_tokenizer
 
 __all__ = [
     "BASE_CONFIG",
-    "TOKENIZER_FILES",
     "copy_tokenizer",
     "download_code",
     "has_other_vocabulary",

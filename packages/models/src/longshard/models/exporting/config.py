@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .. import quantization
+from longshard.storage.tensors import quantization
+
 from ..attention.indexer import has_added_indexers
 from ..configs.servers import stated_for_servers
 from ..files.indexer_files import move_settings, read_settings

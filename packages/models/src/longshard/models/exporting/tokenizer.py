@@ -9,18 +9,14 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerBase
 
+from longshard.storage.folders.contents import CHAT_TEMPLATES, TOKENIZER_FILES
+
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code, download_code
 from .sources import local_folder
 
-_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
-    *("merges.txt", "tekken.json", "tokenizer.model", "tokenizer.model.v[0-9]", "tiktoken.model", *_TEMPLATES),
-)
-"""Patterns for the files that loaders take for a tokenizer's, relative to its folder."""
 _COPIED = (*TOKENIZER_FILES, "*.tiktoken", "tokenization_*.py")
-"""The same, and the files of a tokenizer's remote code, which is copied and never run."""
+"""A tokenizer's files, with its remote code, which is copied and never run."""
 
 _CONFIG, _SPECIAL, _BACKEND = "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"
 _OF_LOADING = ("is_local", "local_files_only", "trust_remote_code", "use_fast", "tokenizer_class", "backend")
@@ -73,9 +69,9 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
             changed["added_tokens_decoder"] = {number: token.__getstate__() for number, token in added}
         settings = read_json(folder / _CONFIG)
         if tokenizer.chat_template != fresh.chat_template:
-            for stale in [file for pattern in _TEMPLATES for file in folder.glob(pattern)]:
+            for stale in [file for pattern in CHAT_TEMPLATES for file in folder.glob(pattern)]:
                 stale.unlink()
-            _copy(after, folder, _TEMPLATES)
+            _copy(after, folder, CHAT_TEMPLATES)
             if "chat_template" in settings:
                 changed["chat_template"] = tokenizer.chat_template
     if changed:

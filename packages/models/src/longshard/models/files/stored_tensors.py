@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
+from longshard.storage.tensors.chunking import row_chunks
 
 from ..registry import spec_of
 from ..spec import is_adapter, is_indexer
 from ..transformers_private import key_renamings, renamed
-from .weight_files import WeightFiles, row_chunks
+from .weight_files import WeightFiles
 
 
 class StoredTensor(NamedTuple):

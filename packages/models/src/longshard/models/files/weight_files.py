@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -18,23 +17,14 @@ from torch import Tensor
 from longshard.collectives import failing_together, gather_objects
 from longshard.collectives.agreement import gather_on_first
 from longshard.dtensor import UserError
+from longshard.storage.folders.contents import INDEX, SINGLE
+from longshard.storage.tensors.quantization import find_scalings
 
-from ..quantization import find_scalings
 from ..registry import find_spec
 from . import indexer_files
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-
-_CHUNK = 2**21
-"""The number of values that are read at once."""
 _COPY = re.compile(r"\.\d+\.(?:(embed_tokens|emb\.tok_emb)|(?:shared_head\.)?head)\.weight$")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-
-
-def row_chunks(rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
-    """Cut `rows` of a tensor of this shape into slices that are small enough to hold."""
-    step = max(1, _CHUNK // max(1, math.prod(shape[1:])))
-    return (slice(first, min(first + step, rows.stop)) for first in rows[::step])
 
 
 class TensorInfo(NamedTuple):

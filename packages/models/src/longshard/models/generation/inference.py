@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from longshard.dsa import KeyPattern, Selector
 from longshard.dtensor import UserError
+from longshard.moe.matmuls import forward_for_any_width
 
 from ..attention.indexer import add_indexers, has_added_indexers
 from ..configs.reading import read_config_as_saved
-from ..expert_widths import forward_for_any_width
 from ..files import indexer_files
 from ..files.stored_tensors import check_no_adapter
 from ..files.weight_files import WeightFiles

@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
+from longshard.storage.checkpoints.saving import Saver
+from longshard.storage.checkpoints.store import Store
 
 from ..lora.adding import adapter_of
 from ..parallel.parallelize import set_stage
@@ -20,8 +22,6 @@ from ..parallel.state import parallel_state
 from ..weights.values import WeightValues
 from . import state
 from .fingerprints import BUFFERS, base_fingerprints
-from .saving import Saver
-from .store import Store
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
 """Entries of an optimizer's group that are not saved. The last three depend on the device, which may change."""

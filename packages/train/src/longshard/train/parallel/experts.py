@@ -12,8 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from longshard.collectives import in_backward
-from longshard.collectives.expert_dispatch import Dispatch
-from longshard.collectives.expert_routing import Routing
 from longshard.context_parallel.torch_private import (
     hidden_from_selective_checkpoint,
     output_hooks,
@@ -22,9 +20,11 @@ from longshard.context_parallel.torch_private import (
 from longshard.fully_shard.torch_private import call_after_backward
 from longshard.fully_shard.user_hooks import is_user_hook
 from longshard.models import ModelSpec, MoE
-from longshard.models.expert_widths import forward_for_any_width
-from longshard.models.local_experts import LocalExperts
 from longshard.models.transformers_private import is_checkpointed
+from longshard.moe.matmuls import forward_for_any_width
+from longshard.moe.parallel.dispatch import Dispatch
+from longshard.moe.parallel.local_experts import LocalExperts
+from longshard.moe.parallel.routing import Routing
 
 from ..modules.upcast_matmuls import with_fast_matmuls
 

@@ -14,7 +14,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param, local_part
-from longshard.fully_shard.boxes import boxes_of
 from longshard.models import spec_of
 from longshard.models.exporting import (
     has_other_vocabulary,
@@ -25,9 +24,10 @@ from longshard.models.exporting import (
     write_tokenizer,
 )
 from longshard.models.files.stored_tensors import named_tensors
-from longshard.models.folders import ADAPTER_WEIGHTS, export_folder
-from longshard.models.parallel_writer import ShardedItem, write_together
 from longshard.models.sizes import ties_head
+from longshard.storage.boxes import boxes_of
+from longshard.storage.folders.staging import ADAPTER_WEIGHTS, export_folder
+from longshard.storage.tensors.parallel_writing import ShardedItem, write_together
 
 from ..lora.adding import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
 from ..lora.token_rows import ROWS, WithTokenRows

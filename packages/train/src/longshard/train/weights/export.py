@@ -25,9 +25,9 @@ from longshard.models.exporting import (
 )
 from longshard.models.files import indexer_files
 from longshard.models.files.weight_files import WeightFiles
-from longshard.models.folders import export_folder, has_tokenizer
-from longshard.models.parallel_writer import ShardedItem, stacked, write_together
-from longshard.models.weight_writer import DTYPES
+from longshard.storage.folders.staging import export_folder, has_tokenizer
+from longshard.storage.tensors.parallel_writing import ShardedItem, stacked, write_together
+from longshard.storage.tensors.writing import DTYPES
 
 from ..lora.adding import adapted_layers, adapter_of
 from ..lora.token_rows import modules_with_token_rows

@@ -14,7 +14,8 @@ from longshard.models import build_on_meta, read_config
 from longshard.models.configs import yarn
 from longshard.models.files.hub import find_snapshot
 from longshard.models.files.stored_tensors import check_weights
-from longshard.models.files.weight_files import WeightFiles, row_chunks
+from longshard.models.files.weight_files import WeightFiles
+from longshard.storage.tensors.chunking import row_chunks
 
 from ..lora.token_rows import reset_token_rows
 from ..options import ParallelOptions

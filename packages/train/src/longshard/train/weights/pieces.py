@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
-from longshard.fully_shard.boxes import Box, Boxes, boxes_of
 from longshard.models.files.stored_tensors import stored_tensors
+from longshard.storage.boxes import Box, Boxes, boxes_of
 
 
 class Piece(NamedTuple):

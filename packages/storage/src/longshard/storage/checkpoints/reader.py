@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, Tenso
 from typing_extensions import override
 
 from longshard.dtensor import UserError
-from longshard.fully_shard.boxes import Box
-from longshard.fully_shard.shard_files import METADATA
 
+from ..boxes import Box
+from .shard_files import METADATA
 from .store import read_manifest, stream_checksum
 
 _CHECKING_THREADS = 4

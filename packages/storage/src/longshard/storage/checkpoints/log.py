@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from longshard.models import durable
+from .. import durable
 
 
 class StepLog:

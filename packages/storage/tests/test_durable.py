@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from longshard.models import durable
+from longshard.storage import durable
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])

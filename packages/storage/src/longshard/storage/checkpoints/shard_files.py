@@ -24,9 +24,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.tensor import DTensor
 
-from .boxes import Box, Boxes, boxes_of
-from .tensors import local_part
+from ..boxes import Box, Boxes, boxes_of
 
 METADATA = ".metadata"
 
@@ -52,7 +52,8 @@ class StagedShards(DefaultSavePlanner):
                 chunk = _chunk(boxes.own)
                 data = TensorWriteData(chunk, properties, tensor.shape)
                 self._items.append(WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data))
-                self._copies[key] = local_part(tensor).detach().to("cpu", copy=True)
+                local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+                self._copies[key] = local.detach().to("cpu", copy=True)
             if key in own or self._rank == 0:
                 self._metadata_entries.append((key, TensorStorageMetadata(properties, tensor.shape, chunks_of(boxes))))
 

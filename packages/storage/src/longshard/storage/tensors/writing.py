@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .files.weight_files import INDEX, SINGLE
+from ..folders.contents import INDEX, SINGLE
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 """The dtypes that can be written, by their names in safetensors."""

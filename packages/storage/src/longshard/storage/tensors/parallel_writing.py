@@ -19,10 +19,10 @@ from torch import Tensor
 
 from longshard.collectives import agree, failing_together
 
-from . import durable
-from .files.weight_files import row_chunks
-from .folders import ranks_sharing
-from .weight_writer import TensorHeader, file_header, file_names, into_files, write_index
+from .. import durable
+from ..folders.staging import ranks_sharing
+from .chunking import row_chunks
+from .writing import TensorHeader, file_header, file_names, into_files, write_index
 
 _MESSAGE_BYTES = 2**22
 """The size of one message. It is small because the allocator caches several, which adds to a rank's peak memory."""

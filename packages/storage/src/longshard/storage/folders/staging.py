@@ -21,17 +21,15 @@ from safetensors import SafetensorError, safe_open
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
-from . import durable
-from .exporting import TOKENIZER_FILES
-from .files import indexer_files
-from .files.weight_files import INDEX, SINGLE
+from .. import durable
+from .contents import INDEX, INDEXER_SETTINGS, INDEXER_WEIGHTS, SINGLE, TOKENIZER_FILES
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
 _PARTIAL, _OLD, _JOURNAL = ".export.partial", "old-", "moving.json"
 _SECONDS_TO_APPEAR = 10
 _MODEL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, INDEX, SINGLE, "model-*-of-*.safetensors", ADAPTER_WEIGHTS),
-    *(indexer_files.SETTINGS, indexer_files.WEIGHTS, "generation_config.json"),
+    *(INDEXER_SETTINGS, INDEXER_WEIGHTS, "generation_config.json"),
     *("base_config/config.json", "base_config/README.md"),  # of an adapter; only older ones have the second
 )
 """A model's files. Old ones are removed in this order, and new ones are added in the reverse order.

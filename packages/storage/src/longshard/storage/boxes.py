@@ -9,8 +9,6 @@ from torch import Size, Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .tensors import local_part
-
 Box = tuple[range, ...]
 """A part of a tensor: its indices along each dimension."""
 
@@ -47,7 +45,7 @@ def boxes_of(tensor: Tensor) -> Boxes:
     dims = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
     if (key := (tensor.shape, dims)) not in cache:
         cache[key] = _compute_boxes(tensor.shape, dims, tensor.device_mesh)
-    local, sizes = local_part(tensor), tuple(map(len, cache[key].own))
+    local, sizes = tensor.to_local(), tuple(map(len, cache[key].own))
     if local.shape != sizes and (local.numel() or all(sizes)):  # a checkpoint would be silently wrong
         raise RuntimeError(f"A shard of {tensor.placements} has the shape {local.shape}, where {sizes} is expected.")
     return cache[key]

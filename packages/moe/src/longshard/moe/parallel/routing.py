@@ -14,9 +14,10 @@ from torch.autograd.graph import GradientEdge
 from torch.nn import functional
 from torch.profiler import record_function
 
-from .exchange import send_rows
-from .expert_counts import Chunk, Counts, destinations, plan_chunks, read_counts
-from .pending import Tensors, Transfer
+from longshard.collectives.exchange import send_rows
+from longshard.collectives.pending import Tensors, Transfer
+
+from .counts import Chunk, Counts, destinations, plan_chunks, read_counts
 
 
 class RowPermutation:

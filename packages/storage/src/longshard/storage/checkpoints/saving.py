@@ -9,10 +9,10 @@ from torch import Tensor
 
 from longshard.collectives import agree, failing_together, gather_objects
 from longshard.dtensor import UserError
-from longshard.fully_shard.shard_files import METADATA, StagedShards, join_metadata
-from longshard.models import durable
-from longshard.models.folders import check_shared
 
+from .. import durable
+from ..folders.staging import check_shared
+from .shard_files import METADATA, StagedShards, join_metadata
 from .store import Store, checksum
 
 _CHANNELS = count(1)

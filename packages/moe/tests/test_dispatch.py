@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longshard.collectives import expert_counts
-from longshard.collectives.expert_dispatch import Dispatch
-from longshard.collectives.expert_routing import Routing
+from longshard.moe.parallel import counts
+from longshard.moe.parallel.dispatch import Dispatch
+from longshard.moe.parallel.routing import Routing
 from tests.support.events import recorded_events
 from tests.support.experts import limit_chunks
 from tests.support.ranks import on_ranks
@@ -64,7 +64,7 @@ def test_any_routing_equals_one_process_within_the_limit():
         output, routing = run(experts, *inputs, keep)
         torch.testing.assert_close(output, expected)
         kept = sum(len(graph.tokens) for graph in routing.graphs.values() if graph)
-        assert (bool(routing.graphs), kept <= expert_counts.KEPT_SHARE * 3 * max(sizes)) == (keep, True)
+        assert (bool(routing.graphs), kept <= counts.KEPT_SHARE * 3 * max(sizes)) == (keep, True)
         for _ in range(2):  # the second finds nothing kept
             found = torch.autograd.grad(output, [inputs[0], inputs[2], experts.scales], d_output, retain_graph=True)
             torch.testing.assert_close(found[:2], [each.split(sizes)[rank] for each in wanted[:2]])
@@ -109,7 +109,7 @@ def test_bf16_is_summed_in_fp32():
     ("loads", "sizes"), [([0, 0], [2]), ([2, 2, 0, 1, 3], [3, 2]), ([0, 9, 0, 9, 1], [3, 1, 1])], ids=str
 )
 def test_chunks_are_filled_and_none_is_empty(loads, sizes):
-    cuts = expert_counts._cuts([0, *torch.tensor(loads).cumsum(0).tolist()], 4)
+    cuts = counts._cuts([0, *torch.tensor(loads).cumsum(0).tolist()], 4)
     assert [stop - start for start, stop in pairwise(cuts)] == sizes
 
 
@@ -117,4 +117,4 @@ def test_chunks_are_filled_and_none_is_empty(loads, sizes):
     ("tokens", "own_experts", "pairs"), [(512, 1, 4681), (16384, 1, 16384), (2**20, 1, 18724), (16384, 32, 32768)]
 )
 def test_the_size_of_a_chunk_on_an_accelerator(tokens, own_experts, pairs):
-    assert expert_counts.chunk_pairs(8 * tokens, own_experts, 7168, on_cpu=False) == pairs
+    assert counts.chunk_pairs(8 * tokens, own_experts, 7168, on_cpu=False) == pairs

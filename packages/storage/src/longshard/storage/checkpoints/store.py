@@ -19,7 +19,8 @@ import torch.distributed as dist
 
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
-from longshard.models import durable
+
+from .. import durable
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from .expert_counts import Chunk
-from .expert_routing import ChunkGraph, Pipeline, Routing
-from .pending import Tensors
+from longshard.collectives.pending import Tensors
+
+from .counts import Chunk
+from .routing import ChunkGraph, Pipeline, Routing
 
 
 class Experts(Protocol):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from longshard.kernels.grouped_matmul import Groups, grouped_linear
 
-from .spec import MoE
-from .transformers_private import gate_of_grouped_experts
+from ..block import MoE
+from ..transformers_private import gate_of_grouped_experts
 
 
 class LocalExperts:
-    """Implements `longshard.collectives.expert_dispatch.Experts` with transformers' module of routed experts.
+    """Implements `dispatch.Experts` with transformers' module of routed experts.
 
     Args:
         moe: The mixture of experts. The other ranks' experts are dropped from it, in place.

@@ -1,0 +1,1 @@
+"""Mixtures of experts: splitting them over ranks, their load, and the routers' loss."""

@@ -1,0 +1,54 @@
+"""`MoE`, the submodules of one mixture of experts."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, cast
+
+from torch import Tensor, nn
+
+
+class MoE(NamedTuple):
+    """The submodules of one mixture of experts.
+
+    Attributes:
+        block: The whole mixture of experts, which takes the place of the layer's MLP.
+        router: The module that chooses each token's experts.
+        experts: The module that holds all the routed experts.
+        shared: The shared experts, which every token goes through, or `None`.
+    """
+
+    block: nn.Module
+    router: nn.Module
+    experts: nn.Module
+    shared: nn.Module | None
+
+    def route(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
+        """Call the router with the arguments that the block was called with.
+
+        Args:
+            hidden: The block's input, `[B, S, hidden size]`.
+            *args: The block's other positional arguments.
+            **kwargs: The block's keyword arguments. Only those in the router's signature are passed on, such as the
+                token ids for a hash router.
+
+        Returns:
+            The logits `[B * S, experts]`, and the weights and the indices of the chosen experts, each `[B * S, experts
+            per token]`.
+        """
+        accepted = _parameter_names(type(self.router).forward)
+        results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
+        return cast(tuple[Tensor, Tensor, Tensor], results)
+
+    def set_expert_count(self, count: int) -> None:
+        """Tell the experts' module how many experts its parameters hold after they were split over ranks.
+
+        Args:
+            count: The number of experts on this rank. They are numbered from 0.
+        """
+        vars(self.experts)["num_experts"] = count
+
+
+@cache
+def _parameter_names(function: Callable[..., object]) -> set[str]:
+    return set(inspect.signature(function).parameters)

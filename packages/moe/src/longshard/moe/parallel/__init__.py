@@ -1,0 +1,1 @@
+"""Expert parallelism: each rank holds some of a layer's experts, and tokens are sent to them and back."""

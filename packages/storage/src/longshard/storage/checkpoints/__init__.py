@@ -1,0 +1,1 @@
+"""The files of the checkpoints that a run resumes from."""

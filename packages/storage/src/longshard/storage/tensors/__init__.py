@@ -1,0 +1,1 @@
+"""Read and write safetensors files, a few rows at a time."""

@@ -1,0 +1,13 @@
+"""Cut a tensor into rows, so that no process has to hold all of it."""
+
+import math
+from collections.abc import Iterator
+
+_CHUNK = 2**21
+"""The number of values that are read at once."""
+
+
+def row_chunks(rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
+    """Cut `rows` of a tensor of this shape into slices that are small enough to hold."""
+    step = max(1, _CHUNK // max(1, math.prod(shape[1:])))
+    return (slice(first, min(first + step, rows.stop)) for first in rows[::step])
