@@ -1,7 +1,7 @@
 """What converting a model of over 2 GiB adds to the process's memory."""
 
 import tempfile
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,9 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longshard import models
 from longshard.models.files.weight_files import WeightFiles
-from longshard.storage.folders.contents import SINGLE
-from longshard.storage.tensors.chunking import row_chunks
-from longshard.storage.tensors.writing import Item, write_weights
+from longshard.storage import Item, model_files, write_weights
 
 from .measure import Cost, alone, check, measure
 
@@ -46,10 +44,9 @@ def _save_random(folder: Path, model_type: str, settings: dict[str, object]) -> 
     with torch.device("meta"):
         shapes = {key: tuple(p.shape) for key, p in AutoModelForCausalLM.from_config(config).named_parameters()}
 
-    def chunks(shape: tuple[int, ...]) -> Iterator[torch.Tensor]:
-        for rows in row_chunks(range(shape[0]), shape):
-            yield (torch.rand(rows.stop - rows.start, *shape[1:]) - 0.5).bfloat16()
+    def read(shape: tuple[int, ...], rows: slice) -> torch.Tensor:
+        return torch.rand(rows.stop - rows.start, *shape[1:]) - 0.5
 
-    items = [Item(key, shape, torch.bfloat16, chunks(shape)) for key, shape in shapes.items()]
-    write_weights(folder / SINGLE, items)
+    items = [Item(key, shape, torch.bfloat16, partial(read, shape)) for key, shape in shapes.items()]
+    write_weights(folder / model_files.SINGLE, items)
     return sum(item.size for item in items) / 2**30

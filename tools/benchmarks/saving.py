@@ -23,7 +23,7 @@ from longshard.collectives import hosts
 from longshard.dtensor import as_dtensor, init_mesh
 from longshard.fully_shard import local_part
 from longshard.models import build_on_meta
-from longshard.storage.boxes import boxes_of
+from longshard.storage import boxes_of
 from longshard.storage.checkpoints.shard_files import StagedShards, join_metadata
 from longshard.storage.tensors.parallel_writing import WritePlan
 from longshard.storage.tensors.writing import write_index

@@ -25,7 +25,7 @@ from longshard.cli.rank_options import RankOptions
 from longshard.cli.train import trainer
 from longshard.collectives import open_side_group
 from longshard.data import byte_tokenizer
-from longshard.storage.checkpoints.store import Store
+from longshard.storage import CheckpointStore
 from longshard.train import parallelize
 from tests.support import faulty_ranks
 from tests.support.command import Command, command_line, logged
@@ -178,7 +178,7 @@ def test_what_is_not_finite_is_never_saved(tmp_path, text, where):
     ):
         result = CliRunner().invoke(app, command_line(tmp_path / "run", **flags))
     assert (result.exit_code, "finite" in result.stderr) == (1, True), result.output
-    assert Store(tmp_path / "run/checkpoints", 3).steps() == [2, 1]
+    assert CheckpointStore(tmp_path / "run/checkpoints", 3).steps() == [2, 1]
     assert not (tmp_path / "run/model").exists()
 
 

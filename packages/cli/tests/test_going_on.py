@@ -17,7 +17,7 @@ from longshard.cli.train.output import Output
 from longshard.cli.train.trainer import Trainer
 from longshard.data import byte_tokenizer
 from longshard.models import convert
-from longshard.storage.checkpoints.store import Store
+from longshard.storage import CheckpointStore
 from tests.support.command import read_metrics, train_on_these_ranks
 from tests.support.corpora import write_rows
 from tests.support.hf_models import tiny_dense_model
@@ -193,14 +193,14 @@ def test_weights_are_never_replaced_by_a_run_that_does_not_descend_from_them(tmp
 
 @on_ranks(1)
 def test_a_run_whose_last_checkpoint_fails_exports_and_ends_with_an_error(tmp_path):
-    runs, publish = Runs(tmp_path), Store.publish
+    runs, publish = Runs(tmp_path), CheckpointStore.publish
 
     def fill_the_disk_at_the_end(store, step, *rest):
         if step == 2:
             raise OSError(errno.ENOSPC, "No space left on device")
         publish(store, step, *rest)
 
-    with mock.patch.object(Store, "publish", fill_the_disk_at_the_end):
+    with mock.patch.object(CheckpointStore, "publish", fill_the_disk_at_the_end):
         assert "the last step has no checkpoint" in runs.refusal(save_every=1)
     assert "This run is finished" in runs.train(save_every=1)
     assert "its newest checkpoint is of step 1" in runs.refusal(save_every=1, steps=3)

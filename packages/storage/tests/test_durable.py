@@ -27,3 +27,15 @@ def test_discarding_a_link_leaves_what_it_points_to(tmp_path):
     (tmp_path / "link").symlink_to(theirs)
     durable.discard(tmp_path / "link")
     assert set(tmp_path.rglob("*")) == {theirs, theirs / "weights"}
+
+
+def test_a_folder_with_files_is_replaced_only_on_request(tmp_path):
+    staged, path = tmp_path / "staged", tmp_path / "result"
+    for folder in (staged, path):
+        folder.mkdir()
+        (folder / f"of {folder.name}").touch()
+    with pytest.raises(OSError, match="not empty"):
+        durable.publish(staged, path)
+    assert set(tmp_path.glob("*/*")) == {staged / "of staged", path / "of result"}
+    durable.publish(staged, path, replace_folder=True)
+    assert set(tmp_path.rglob("*")) == {path, path / "of staged"}

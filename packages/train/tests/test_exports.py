@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import local_part
-from longshard.storage.folders.staging import exported_files, is_intact
+from longshard.storage import model_files
 from longshard.storage.tensors import writing
 from longshard.train import (
     Checkpoints,
@@ -57,7 +57,7 @@ def add_tokenizer(folder, **settings):
 
 
 def contents(folder, *names):
-    return {name: (folder / name).read_bytes() for name in names or exported_files(folder)}
+    return {name: (folder / name).read_bytes() for name in names or model_files.exported_files(folder)}
 
 
 @on_ranks(1)
@@ -70,7 +70,9 @@ def test_every_type_keeps_its_config_and_tokenizer_files(tmp_path):
         model = load_pretrained(source, init_mesh())
         export_pretrained(model, out, tokenizer=None if model_type == "qwen3" else tokenizer)
         assert read_json(out / "config.json") == read_json(source / "config.json") | {"torch_dtype": "float32"}
-        copied = [name for name in exported_files(source) if "safetensors" not in name and name != "config.json"]
+        copied = [
+            name for name in model_files.exported_files(source) if "safetensors" not in name and name != "config.json"
+        ]
         assert contents(out, *copied) == contents(source, *copied)
 
 
@@ -227,14 +229,14 @@ def test_a_file_that_is_cut_short_or_gone_is_noticed(tmp_path):
     writing._FILE_BYTES = 30_000
     tokenizer = add_tokenizer(source := save_converted(tmp_path))
     export_pretrained(load_pretrained(source, init_mesh()), out := tmp_path / "out", tokenizer=tokenizer)
-    names = exported_files(out)
+    names = model_files.exported_files(out)
     for name, content in contents(out).items():
         (out / name).write_bytes(content[:-9])
-        assert not is_intact(out, []), name
+        assert not model_files.is_intact(out, []), name
         (out / name).unlink()
-        assert not is_intact(out, names), name
+        assert not model_files.is_intact(out, names), name
         (out / name).write_bytes(content)
-    assert is_intact(out, names)
+    assert model_files.is_intact(out, names)
 
 
 @on_ranks(1)

@@ -12,7 +12,7 @@ from peft import LoraConfig
 from longshard.dtensor import init_mesh
 from longshard.models import read_config
 from longshard.models.exporting import model_card, write_model_card
-from longshard.storage.folders.staging import exported_files
+from longshard.storage import model_files
 from longshard.train import export_adapter, export_pretrained, load_pretrained, shard_batch, unshard
 from tests.support.compare import assert_near
 from tests.support.dense_models import IDS, save_converted, save_dense
@@ -66,7 +66,9 @@ def test_the_sources_card_and_licence_are_kept_through_several_exports(tmp_path)
         assert [card.text.count(each) for each in ("It knows the tides.", "last stage was `base`")] == [1, 1]
         assert not re.search(f"secret|someone|{re.escape(str(tmp_path))}", str(card))
         assert (source / "LICENSE").read_text() == "The tide licence"
-    assert "README.md" not in exported_files(source)  # or a finished run would miss a card that the user has deleted
+    assert "README.md" not in model_files.exported_files(
+        source
+    )  # or a finished run would miss a card that the user has deleted
 
 
 @on_ranks(1)

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models.files import weight_files
-from longshard.storage.folders import staging
-from longshard.storage.tensors import chunking, parallel_writing, writing
+from longshard.storage.folders import sharing
+from longshard.storage.tensors import chunking, parallel_writing, reading, writing
 from longshard.train import Checkpoints, export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.hf_models import one_process, packed, random_documents, stored_weights, tiny_model
@@ -210,7 +210,7 @@ def test_an_export_that_runs_out_of_room_on_one_rank_keeps_the_old_folder(tmp_pa
 @on_ranks(4)
 def test_without_a_shared_disk_an_export_reaches_the_first_machine_and_a_save_is_refused(tmp_path):
     model, disk = parallelize(tiny_model(), init_mesh(cp=2), ep=4), tmp_path / f"machine-{dist.get_rank() // 2}"
-    staging._SECONDS_TO_APPEAR = 0.2
+    sharing._SECONDS_TO_APPEAR = 0.2
     (disk / ".out.partial/files").mkdir(parents=True, exist_ok=True)  # as a killed export leaves it
     dist.barrier()
     with pytest.raises(OSError, match=r"Rank 2 cannot see.* that all machines share"):
@@ -227,7 +227,7 @@ def test_without_a_shared_disk_an_export_reaches_the_first_machine_and_a_save_is
 def test_the_digest_does_not_depend_on_the_ranks_that_read_it(tmp_path):
     on_first_rank(tiny_model().save_pretrained, tmp_path, max_shard_size="20KB")
     files = weight_files.WeightFiles(tmp_path)
-    with mock.patch.object(weight_files, "_first_rows", wraps=weight_files._first_rows) as read:
+    with mock.patch.object(reading, "_first_rows", wraps=reading._first_rows) as read:
         digest = files.digest(dist.group.WORLD)
     assert 1 <= read.call_count <= -(-len(files.files) // 3)
     assert digest == files.digest()

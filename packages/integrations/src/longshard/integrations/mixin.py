@@ -14,7 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from typing_extensions import override
 
 from longshard.collectives import agree
-from longshard.storage.folders.staging import check_shared
+from longshard.storage import check_shared
 from longshard.train import clip_gradients, parallel_state
 from longshard.train.stages import Stage
 

@@ -76,9 +76,7 @@ class ShardedSaving(transformers.Trainer):
         with self._together() as leads:
             if leads:
                 self.state.save_to_json(str(staged / TRAINER_STATE_NAME))
-                shutil.rmtree(durable.partial_name(folder), ignore_errors=True)
-                staged.rename(durable.partial_name(folder))
-                durable.publish(folder)
+                durable.publish(staged, folder, replace_folder=True)
                 staged.parent.rmdir()
                 rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, True)
         if self.args.push_to_hub:

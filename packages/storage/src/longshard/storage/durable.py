@@ -1,4 +1,7 @@
-"""Atomic writes of files and folders, which also survive a crash of the machine."""
+"""Atomic writes of files and folders, which also survive a crash of the machine.
+
+Everything is written under another name on the same file system, and `publish` then gives it its own.
+"""
 
 import os
 import shutil
@@ -12,6 +15,13 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_tree(path: Path) -> None:
+    """Flush a file, or a folder with everything in it, to the disk."""
+    for written in path.rglob("*") if path.is_dir() else ():
+        sync(written)
+    sync(path)
 
 
 def partial_name(path: Path) -> Path:
@@ -34,20 +44,29 @@ def write_bytes(path: Path, content: bytes) -> None:
         if path.exists():
             shutil.copymode(path, partial)
         file.write(content)
-    publish(path)
+    publish(partial, path)
 
 
-def publish(path: Path) -> None:
-    """Rename the finished `partial_name(path)` to `path`. A folder that it replaces is deleted only afterwards."""
-    partial, old = partial_name(path), path.with_name(f".{path.name}.old")
-    for written in [*(partial.rglob("*") if partial.is_dir() else ()), partial]:
-        sync(written)
-    if path.is_dir():
+def publish(staged: Path, path: Path, *, replace_folder: bool = False) -> None:
+    """Flush a finished file or folder to the disk, and rename it to `path`.
+
+    Args:
+        staged: Where it was written.
+        path: Its final name. A file replaces a file there, and a folder replaces an empty folder.
+        replace_folder: Whether to replace a folder that has files too. It is deleted only afterwards.
+
+    Raises:
+        OSError: If something else is in the way. That is left as it is.
+    """
+    sync_tree(staged)
+    old = path.with_name(f".{path.name}.old")
+    if replace_folder and path.is_dir():
         shutil.rmtree(old, ignore_errors=True)
         path.rename(old)
-    partial.replace(path)
+    staged.replace(path)
     sync(path.parent)
-    shutil.rmtree(old, ignore_errors=True)
+    if replace_folder:
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

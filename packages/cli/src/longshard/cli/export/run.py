@@ -12,7 +12,7 @@ from longshard.dtensor import UserError
 from longshard.models.exporting import BASE_CONFIG, tokenizer_digest
 from longshard.models.files.hub import find_snapshot
 from longshard.models.files.weight_files import WeightFiles
-from longshard.storage.checkpoints.reader import CheckpointReader, DamagedCheckpointError
+from longshard.storage import CheckpointReader, DamagedCheckpointError
 from longshard.train.checkpoints.stored_model import StoredModel
 from longshard.train.weights.adapters import write_adapter
 from longshard.train.weights.export import write_model

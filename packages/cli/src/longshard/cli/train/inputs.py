@@ -1,7 +1,6 @@
 """Everything that a run reads before it starts."""
 
 import datetime
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +21,7 @@ from longshard.data import (
 from longshard.dtensor import UserError
 from longshard.models import spec_of
 from longshard.models.configs.yarn import yarn_of
+from longshard.storage import short_digest
 
 from ..inputs import ModelInputs, read_corpus, read_model
 from ..lora import check_lora, lora_config
@@ -52,7 +52,7 @@ class Inputs:
     def digest(self) -> str:
         """Identifies the training tokens, and which source each belongs to."""
         digests = [corpus.digest for corpus in self.corpora.values()]
-        return (hashlib.sha256(" ".join(digests).encode()).hexdigest() if digests[1:] else digests[0])[:16]
+        return short_digest(" ".join(digests).encode()) if len(digests) > 1 else digests[0][:16]
 
     @property
     def has_prompts(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from longshard.storage.checkpoints.log import StepLog
+from longshard.storage import StepLog
 
 from .options import TrainOptions
 from .trackers import Ending, start_trackers

@@ -1,20 +1,18 @@
 """The output folder: which run it belongs to, and how far that has come."""
 
 import json
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 from torch.distributed import ProcessGroup
 
 from longshard.data import MixedSequences
 from longshard.dtensor import UserError
 from longshard.models.exporting import tokenizer_digest
-from longshard.storage import durable
-from longshard.storage.folders.staging import exported_files, is_intact
+from longshard.storage import durable, model_files
 from longshard.train.schedule import Growth
 from longshard.train.stages import Stage
 
@@ -109,7 +107,7 @@ class Output:
     def check_descends(self, steps_done: int) -> None:
         """Refuse to go on from a step before that of the exported weights, which the run would then replace."""
         exported_step = self.record["exported"][0] if self.record["exported"] else self._steps_before
-        kept = [folder for folder in (self.model, self.adapter) if _has_weights(folder)]
+        kept = [folder for folder in (self.model, self.adapter) if model_files.has_weights(folder)]
         if not kept or steps_done >= exported_step:
             return
         start = f"its newest checkpoint is of step {steps_done}" if steps_done else "it has no checkpoint"
@@ -176,7 +174,9 @@ class Output:
     def is_finished(self) -> bool:
         """Tell whether the result that the flags ask for has been exported, and is still intact."""
         files = self.record.get("files", {})
-        return self.was_exported and all(is_intact(each, files.get(each.name, ())) for each in self._exports)
+        return self.was_exported and all(
+            model_files.is_intact(each, files.get(each.name, ())) for each in self._exports
+        )
 
     @property
     def lacks_evaluation(self) -> bool:
@@ -185,7 +185,7 @@ class Output:
 
     def note_end(self) -> None:
         """Record that the result is exported and evaluated."""
-        files = {folder.name: exported_files(folder) for folder in self._exports}
+        files = {folder.name: model_files.exported_files(folder) for folder in self._exports}
         evaluated = self._evaluation or self.record.get("evaluated")
         self.record |= {"exported": self._wanted, "files": files, "evaluated": evaluated}
         self._write()
@@ -262,15 +262,6 @@ def _absolute(name: str, built_in: str) -> str:
 
 def _rounded(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-
-
-def _has_weights(folder: Path) -> bool:
-    """Tell whether any weight file of an export can still be read."""
-    for file in folder.rglob("*.safetensors"):
-        with suppress(FileNotFoundError, SafetensorError):
-            safe_open(file, "pt")  # it compares the header with the file's length
-            return True
-    return False
 
 
 def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_digest: str) -> dict[str, object]:

@@ -15,7 +15,7 @@ from longshard.collectives import agree, failing_together, gather_objects
 from longshard.data import DataError
 from longshard.dtensor import UserError, join_dims
 from longshard.kernels import backend_choices
-from longshard.storage.folders.staging import check_shared
+from longshard.storage import check_shared
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state, set_stage
 from longshard.train.checkpoints.state import check_finite
 from longshard.train.lora.adding import adapted_layers

@@ -16,7 +16,7 @@ from longshard.models.files.stored_tensors import check_weights
 from longshard.models.files.weight_files import WeightFiles
 from longshard.models.reference import Document, load_reference, random_reference, shrink_config
 from longshard.models.spec import is_adapter
-from longshard.storage.folders.contents import INDEX, SINGLE
+from longshard.storage import model_files
 from longshard.train.batches.documents import IGNORED_LABEL
 from longshard.train.meshes import check_ep
 
@@ -44,7 +44,7 @@ class Case:
         # transformers runs quantized weights through other code or not at all, so such a model gets random weights.
         quantized = vars(config).pop("quantization_config", None)
         case = cls.of(config, length, seed, ep)
-        has_weights = not path.exists() or (path / SINGLE).exists() or (path / INDEX).exists()
+        has_weights = not path.exists() or (path / model_files.SINGLE).exists() or (path / model_files.INDEX).exists()
         if case.is_cut or quantized or not has_weights:
             return case
         files = WeightFiles(name)

@@ -7,7 +7,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
-from longshard.storage.tensors import quantization
+from longshard.storage import QUANTIZATION_KEYS
 
 from ..attention.indexer import add_indexers
 from ..files.hub import is_hub_name
@@ -33,7 +33,7 @@ def read_config(name: str | Path) -> PreTrainedConfig:
         UserError: If it is missing or invalid, or `spec_of` refuses it.
     """
     config = read_config_as_saved(name)
-    for key in quantization.SETTINGS:
+    for key in QUANTIZATION_KEYS:
         vars(config).pop(key, None)
     return config
 

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
-from longshard.storage.folders.staging import atomic_folder
-from longshard.storage.tensors.writing import DTYPES, Item, write_weights
+from longshard.storage import DTYPES, Item, atomic_folder, write_weights
 
 from ..configs.reading import build_on_meta, parse_config
 from ..files import indexer_files
@@ -161,12 +160,12 @@ def _indexer_weights(
             return grouped_indexer(files, layer, config, generator)
         return latent_indexer(files, layer, config, generator, interleaved=interleaved)
 
-    def chunks(key: str) -> Iterator[Tensor]:
+    def read(key: str, rows: slice) -> Tensor:
         layer, _, name = key.partition(".self_attn.indexer.")
-        yield initial(layer)[name].to(dtype)
+        return initial(layer)[name][rows]
 
     dtype = _unquantized_dtype(files)
-    return [Item(key, shape, dtype, chunks(key)) for key, shape in shapes.items()]
+    return [Item(key, shape, dtype, partial(read, key)) for key, shape in shapes.items()]
 
 
 def _unquantized_dtype(files: WeightFiles) -> torch.dtype:

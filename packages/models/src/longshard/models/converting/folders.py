@@ -6,8 +6,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from longshard.dtensor import UserError
-from longshard.storage.folders.contents import INDEX, SINGLE
-from longshard.storage.folders.staging import is_unused
+from longshard.storage import is_unused, model_files
 
 from ..files.weight_files import WeightFiles
 
@@ -44,8 +43,10 @@ def copy_files(files: dict[Path, Path], folder: Path) -> None:
 def copy_weights(weights: WeightFiles, folder: Path) -> None:
     """Copy the weight files under their own names, and their index if they have one."""
     if elsewhere := [file for file in weights.files if file.parent != weights.folder]:
-        raise UserError(f"{weights.folder / INDEX} names {elsewhere[0]}, which is not beside it. Move it there.")
-    index = [] if weights.files == [weights.folder / SINGLE] else [weights.folder / INDEX]
+        raise UserError(
+            f"{weights.folder / model_files.INDEX} names {elsewhere[0]}, which is not beside it. Move it there."
+        )
+    index = [] if weights.files == [weights.folder / model_files.SINGLE] else [weights.folder / model_files.INDEX]
     copy_files({Path(file.name): file for file in weights.files + index}, folder)
 
 

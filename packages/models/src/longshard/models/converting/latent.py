@@ -2,18 +2,16 @@
 
 import copy
 import dataclasses
-import shutil
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from longshard.dtensor import UserError
-from longshard.storage.tensors.chunking import row_chunks
-from longshard.storage.tensors.writing import DTYPES, Item, file_names, into_files, write_index, write_weights
+from longshard.storage import DTYPES, Item, write_model_weights
 
 from ..configs.servers import ROUTING, stated_for_servers, stores_head_twice
 from ..files.weight_files import WeightFiles
@@ -85,30 +83,15 @@ def missing_heads(files: WeightFiles, config: PreTrainedConfig) -> list[Item]:
         return []
     stored, missing = (embedding, head) if embedding in files.entries else (head, embedding)
     entry = files.entries[stored]
-    return [Item(missing, entry.shape, DTYPES[entry.dtype], _chunks(stored, files))]
+    return [Item(missing, entry.shape, DTYPES[entry.dtype], partial(files.read, stored))]
 
 
 def write_weights_with(added: list[Item], files: WeightFiles, source: PreTrainedConfig, folder: Path) -> None:
     """Write the source's weights and the added ones as one model. Files that need no change are copied."""
-    copied = files.files if interleaves(source) else []
-    changed = [] if interleaves(source) else [_interleaved(key, files, source) for key in files.entries]
-    written = list(into_files(changed + added).values())
-    paths = [folder / name for name in file_names(len(copied) + len(written))]
-    for file, path in zip(copied, paths, strict=False):
-        shutil.copyfile(file, path)
-    for items, path in zip(written, paths[len(copied) :], strict=True):
-        write_weights(path, items)
-    weight_map, size = dict[str, str](), 0
-    for path in paths:
-        with safe_open(path, "pt") as tensors, path.open("rb") as raw:
-            weight_map |= dict.fromkeys(tensors.keys(), path.name)
-            size += path.stat().st_size - 8 - int.from_bytes(raw.read(8), "little")  # without the header
-    write_index(folder, weight_map, size)
-
-
-def _chunks(key: str, files: WeightFiles) -> Iterator[Tensor]:
-    shape = files.entries[key].shape
-    return (files.read(key, rows) for rows in row_chunks(range(shape[0]), shape))
+    if interleaves(source):
+        write_model_weights(folder, added, copied=files.files)
+    else:
+        write_model_weights(folder, [_interleaved(key, files, source) for key in files.entries] + added)
 
 
 def _interleaved(key: str, files: WeightFiles, source: PreTrainedConfig) -> Item:
@@ -116,13 +99,12 @@ def _interleaved(key: str, files: WeightFiles, source: PreTrainedConfig) -> Item
     entry, rope = files.entries[key], source.qk_rope_head_dim
     head_rows = {"q_b_proj": source.qk_nope_head_dim + rope, "kv_a_proj_with_mqa": source.kv_lora_rank + rope}
 
-    def chunks() -> Iterator[Tensor]:
+    def read(rows: slice) -> Tensor:
         if (step := head_rows.get(key.split(".")[-2])) is None:
-            yield from _chunks(key, files)
-            return
-        for first in range(0, entry.shape[0], step):
-            head = files.read(key, slice(first, first + step))
-            yield head[:-rope]
-            yield head[-rope:].unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+            return files.read(key, rows)
+        first, stop = rows.start // step * step, -(-rows.stop // step) * step  # of whole heads
+        heads = files.read(key, slice(first, stop)).unflatten(0, (-1, step))
+        rotary = heads[:, -rope:].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        return torch.cat([heads[:, :-rope], rotary], 1).flatten(0, 1)[rows.start - first : rows.stop - first]
 
-    return Item(key, entry.shape, DTYPES[entry.dtype], chunks())
+    return Item(key, entry.shape, DTYPES[entry.dtype], read)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longshard.storage.tensors import quantization
+from longshard.storage import QUANTIZATION_KEYS
 
 from ..attention.indexer import has_added_indexers
 from ..configs.servers import stated_for_servers
@@ -17,7 +17,7 @@ from ..registry import spec_of
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
 
-_NOT_COMPARED = ("_name_or_path", "transformers_version", "architectures", "dtype", "auto_map", *quantization.SETTINGS)
+_NOT_COMPARED = ("_name_or_path", "transformers_version", "architectures", "dtype", "auto_map", *QUANTIZATION_KEYS)
 BASE_CONFIG = "base_config"
 """An adapter's subfolder for the config with which its base model must be loaded."""
 
@@ -45,7 +45,7 @@ def write_config(
     # A release's own config is what servers were written for. One from `convert` may predate some of their keys.
     if not patched or has_added_indexers(config):
         settings = stated_for_servers(settings, config)
-    for key in quantization.SETTINGS:  # the weights are not quantized
+    for key in QUANTIZATION_KEYS:  # the weights are not quantized
         settings.pop(key, None)
     # Code for another type would build another model, and an entry without its code would fail to load.
     given = read_json(source / "config.json") if source else {}

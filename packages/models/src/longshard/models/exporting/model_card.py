@@ -1,6 +1,5 @@
 """An export's model card, and the source's licence. Neither replaces a file that the user wrote or edited."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -11,6 +10,8 @@ from typing import Any
 import yaml
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig
+
+from longshard.storage import short_digest
 
 from ..attention.indexer import has_added_indexers
 from ..configs.yarn import yarn_of
@@ -166,7 +167,7 @@ def _is_unedited(card: str) -> bool:
 
 
 def _sealed(text: str) -> str:
-    return f"{text}{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
+    return f"{text}{_SEAL}{short_digest(text.encode())} -->\n"
 
 
 def _unsealed(card: str) -> str:

@@ -1,6 +1,5 @@
 """An export's tokenizer files."""
 
-import hashlib
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -9,13 +8,13 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerBase
 
-from longshard.storage.folders.contents import CHAT_TEMPLATES, TOKENIZER_FILES
+from longshard.storage import model_files, short_digest
 
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code, download_code
 from .sources import local_folder
 
-_COPIED = (*TOKENIZER_FILES, "*.tiktoken", "tokenization_*.py")
+_COPIED = (*model_files.TOKENIZER_FILES, "*.tiktoken", "tokenization_*.py")
 """A tokenizer's files, with its remote code, which is copied and never run."""
 
 _CONFIG, _SPECIAL, _BACKEND = "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"
@@ -36,10 +35,8 @@ def tokenizer_digest(name: str | Path) -> str | None:
     """Hash the tokenizer files of a folder or of a cached hub model. Returns `None` if there is no such folder."""
     if (source := local_folder(name, _CONFIG)) is None:
         return None
-    digest = hashlib.sha256()
-    for file in sorted({file for pattern in TOKENIZER_FILES for file in source.glob(pattern)}):
-        digest.update(file.name.encode() + file.read_bytes())
-    return digest.hexdigest()[:16]
+    files = sorted({file for pattern in model_files.TOKENIZER_FILES for file in source.glob(pattern)})
+    return short_digest(b"".join(file.name.encode() + file.read_bytes() for file in files))
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
@@ -69,9 +66,9 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
             changed["added_tokens_decoder"] = {number: token.__getstate__() for number, token in added}
         settings = read_json(folder / _CONFIG)
         if tokenizer.chat_template != fresh.chat_template:
-            for stale in [file for pattern in CHAT_TEMPLATES for file in folder.glob(pattern)]:
+            for stale in [file for pattern in model_files.CHAT_TEMPLATES for file in folder.glob(pattern)]:
                 stale.unlink()
-            _copy(after, folder, CHAT_TEMPLATES)
+            _copy(after, folder, model_files.CHAT_TEMPLATES)
             if "chat_template" in settings:
                 changed["chat_template"] = tokenizer.chat_template
     if changed:

@@ -10,12 +10,12 @@ from pathlib import Path
 from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
+from longshard.storage import model_files
 
 from ..attention.indexer import has_added_indexers
 from ..transformers_private import optional_hub_file
 
-FOLDER = "indexer"
-SETTINGS, WEIGHTS = f"{FOLDER}/config.json", f"{FOLDER}/model.safetensors"
+SETTINGS, WEIGHTS = model_files.INDEXER_SETTINGS, model_files.INDEXER_WEIGHTS
 FORMAT = 1
 """The version of the indexer's files and of its formula, since stored weights are meaningless under another formula."""
 
@@ -59,7 +59,7 @@ def move_settings(config: PreTrainedConfig, folder: Path) -> None:
     if has_added_indexers(config):
         settings = {"format": FORMAT} | {key: vars(config).pop(key) for key in _NAMES}
         del config.added_indexers
-        (folder / FOLDER).mkdir(exist_ok=True)
+        (folder / SETTINGS).parent.mkdir(exist_ok=True)
         (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
 
 

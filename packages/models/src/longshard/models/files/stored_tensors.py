@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
-from longshard.storage.tensors.chunking import row_chunks
+from longshard.storage import row_chunks
 
 from ..registry import spec_of
 from ..spec import is_adapter, is_indexer

@@ -29,13 +29,21 @@ class StepLog:
                 self._size, self._last_size, self._last = self._size + len(line), len(line), entry
 
     def add(self, entry: Mapping[str, Any]) -> None:
-        """Add a step's line. If the file's last line is of the same `step`, the two are merged."""
+        """Add a step's line.
+
+        Args:
+            entry: JSON with a `step`. If the file's last line is of the same step, the two are merged.
+        """
         if entry["step"] == self._last.get("step"):
             entry, self._size = self._last | dict(entry), self._size - self._last_size
         self._waiting, self._last = self._waiting + json.dumps(entry).encode() + b"\n", {}
 
     def flush(self, *, sync: bool = False) -> None:
-        """Write the lines that wait. If that raises `OSError`, they go on waiting."""
+        """Write the lines that wait. If that raises `OSError`, they go on waiting.
+
+        Args:
+            sync: Whether to wait until they are on the disk.
+        """
         with self._file.open("ab", buffering=0) as log:
             if log.tell() > self._size:
                 log.truncate(self._size)

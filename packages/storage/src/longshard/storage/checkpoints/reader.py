@@ -23,8 +23,9 @@ from typing_extensions import override
 from longshard.dtensor import UserError
 
 from ..boxes import Box
+from ..digests import stream_checksum
 from .shard_files import METADATA
-from .store import read_manifest, stream_checksum
+from .store import read_manifest
 
 _CHECKING_THREADS = 4
 _ZIP_HEADER = struct.Struct("<26xHH")

@@ -11,18 +11,24 @@ from longshard.collectives import agree, failing_together, gather_objects
 from longshard.dtensor import UserError
 
 from .. import durable
-from ..folders.staging import check_shared
+from ..digests import checksum
+from ..folders.sharing import check_shared
 from .shard_files import METADATA, StagedShards, join_metadata
-from .store import Store, checksum
+from .store import CheckpointStore
 
 _CHANNELS = count(1)
 """Each save's messages get a channel of their own, chosen by the first rank, so that they never mix with others."""
 
 
-class Saver:
-    """Writes one checkpoint at a time. Every rank of `group` makes the same calls."""
+class CheckpointSaver:
+    """Writes one checkpoint at a time.
 
-    def __init__(self, store: Store, group: dist.ProcessGroup) -> None:
+    Args:
+        store: Where the checkpoints go. All ranks must share its folder.
+        group: All ranks of the job. They make the same calls.
+    """
+
+    def __init__(self, store: CheckpointStore, group: dist.ProcessGroup) -> None:
         self._store, self._group = store, group
         self._running: tuple[int, Future[None]] | None = None
 

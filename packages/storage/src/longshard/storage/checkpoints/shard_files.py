@@ -100,7 +100,11 @@ def join_metadata(folder: Path, ranks: int) -> None:
 
 
 class StoredShards:
-    """Reads a checkpoint that any mesh has written. Unlike torch's `load`, it sends no plans to the first rank."""
+    """Reads a checkpoint that any mesh has written. Unlike torch's `load`, it sends no plans to the first rank.
+
+    Args:
+        folder: The checkpoint's folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._reader = FileSystemReader(folder)
@@ -109,7 +113,11 @@ class StoredShards:
         """The shape and the dtype of each tensor."""
 
     def read_into(self, tensors: dict[str, Tensor]) -> None:
-        """Fill this rank's parts of the tensors, without communication."""
+        """Fill this rank's parts of the tensors, without communication.
+
+        Args:
+            tensors: Sharded or plain tensors, by their keys in `entries`.
+        """
         planner = DefaultLoadPlanner()
         planner.set_up_planner(tensors, self._metadata)
         self._reader.set_up_storage_reader(self._metadata, False)

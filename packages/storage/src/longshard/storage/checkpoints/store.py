@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch.distributed as dist
 
@@ -21,33 +21,30 @@ from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
 from .. import durable
+from ..digests import checksum
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 
 
-def checksum(file: Path) -> int:
-    """Return a file's CRC-32."""
-    with file.open("rb") as stream:
-        return stream_checksum(stream)
+class CheckpointStore:
+    """The files of a folder of checkpoints. It knows nothing of tensors.
 
-
-def stream_checksum(stream: IO[bytes]) -> int:
-    """Return the CRC-32 of the rest of an open file."""
-    total = 0
-    while block := stream.read(2**22):
-        total = zlib.crc32(block, total)
-    return total
-
-
-class Store:
-    """The files of a folder of checkpoints. It knows nothing of tensors."""
+    Args:
+        folder: The folder, which need not exist yet.
+        keep: How many checkpoints to keep.
+        keep_steps: The steps whose checkpoints are never deleted.
+    """
 
     def __init__(self, folder: Path, keep: int, keep_steps: Collection[int] = ()) -> None:
         self.folder, self._keep, self._keep_steps = folder, keep, frozenset(keep_steps)
 
     def path(self, step: int) -> Path:
-        """Return the folder of a step's checkpoint, whether or not it exists."""
+        """Return the folder of a checkpoint, whether or not it exists.
+
+        Args:
+            step: The checkpoint's number.
+        """
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
@@ -58,11 +55,18 @@ class Store:
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def publish(self, step: int, progress: Mapping[str, object], checksums: Mapping[str, int]) -> None:
-        """Complete the partial folder of `step`. Only then are the oldest checkpoints deleted."""
+        """Complete a checkpoint. Only then are the oldest ones deleted.
+
+        Args:
+            step: Its number. Its files are in `durable.partial_name(self.path(step))`.
+            progress: The JSON to store beside them.
+            checksums: The files' checksums, by their names.
+        """
         body = {"progress": progress, "checksums": checksums}
         manifest = {"format": FORMAT, **body, "checksum": _checksum_of(body)}
-        (durable.partial_name(self.path(step)) / MANIFEST).write_text(json.dumps(manifest, indent=1))
-        durable.publish(self.path(step))
+        staged = durable.partial_name(self.path(step))
+        (staged / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        durable.publish(staged, self.path(step))
         for old in self.steps()[self._keep :]:
             if old not in self._keep_steps:
                 durable.discard(self.path(old))

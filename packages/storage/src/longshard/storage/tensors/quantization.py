@@ -1,14 +1,15 @@
 """Block-scaled FP8 and FP4 weights: find the scale factors of each, and dequantize it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longshard.dtensor import UserError
 
-SETTINGS = ("quantization_config", "expert_dtype")
+QUANTIZATION_KEYS = ("quantization_config", "expert_dtype")
 """The keys of a `config.json` that describe quantized weights."""
 
 Shape = tuple[int, ...]
@@ -49,12 +50,23 @@ class Scaling(NamedTuple):
         return values
 
 
-def find_scalings(tensors: Mapping[str, tuple[Shape, str]], fp8_block: Sequence[int]) -> dict[str, Scaling]:
+def fp8_block(config: Mapping[str, Any], folder: Path) -> list[int]:
+    """Return the rows and columns that share a factor according to a folder's config, or refuse its quantization."""
+    quantization = config.get("quantization_config") or {}
+    if (method := quantization.get("quant_method", "fp8")) != "fp8":
+        raise UserError(f"{folder} is quantized with {method}. Only DeepSeek's blocks of FP8 and FP4 are read.")
+    block = quantization.get("weight_block_size") or [128, 128]
+    if not isinstance(block, list) or len(block) != 2 or not all(type(size) is int and size > 0 for size in block):
+        raise UserError(f"In {folder}, weight_block_size must be two positive integers, not {block!r}.")
+    return block
+
+
+def find_scalings(tensors: Mapping[str, tuple[Shape, str]], configured_block: Sequence[int]) -> dict[str, Scaling]:
     """Pair each quantized weight with its factors.
 
     Args:
         tensors: Every stored tensor's shape, and its dtype as safetensors names it.
-        fp8_block: The rows and columns that share a factor, according to the config.
+        configured_block: The result of `fp8_block`.
 
     Returns:
         The scalings, by their weights' keys.
@@ -63,7 +75,7 @@ def find_scalings(tensors: Mapping[str, tuple[Shape, str]], fp8_block: Sequence[
         UserError: If factors are missing or do not fit, or a tensor is quantized in another way.
     """
     scalings = dict[str, Scaling]()
-    for dtypes, block in ((_FP8, tuple(fp8_block)), ((_FP4,), _FP4_BLOCK)):
+    for dtypes, block in ((_FP8, tuple(configured_block)), ((_FP4,), _FP4_BLOCK)):
         found = {key: _scaling(key, tensors, block) for key, (_, dtype) in tensors.items() if dtype in dtypes}
         scalings |= _with_fitting_block(found, {key: tensors[each.factors][0] for key, each in found.items()})
     factors = {scaling.factors for scaling in scalings.values()}

@@ -1,1 +1,1 @@
-"""Save and read the checkpoints that a run resumes from."""
+"""What a run's checkpoints hold. `longshard.storage` writes and reads their files."""

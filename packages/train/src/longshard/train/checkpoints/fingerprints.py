@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longshard.collectives import agree
-from longshard.storage.tensors.chunking import row_chunks
+from longshard.storage import row_chunks
 
 from ..lora.adding import trains_under_lora
 from ..weights.pieces import pieces_of

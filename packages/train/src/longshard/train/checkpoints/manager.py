@@ -13,8 +13,7 @@ from transformers import PreTrainedModel
 
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
-from longshard.storage.checkpoints.saving import Saver
-from longshard.storage.checkpoints.store import Store
+from longshard.storage import CheckpointSaver, CheckpointStore
 
 from ..lora.adding import adapter_of
 from ..parallel.parallelize import set_stage
@@ -56,8 +55,8 @@ class Checkpoints:
             raise UserError(f"keep must be a positive integer, not {keep!r}.")
         self._model, self._optimizer, parallel = model, optimizer, parallel_state(model)
         self._device_type, self._group = parallel.mesh.device_type, parallel.group
-        self._store = Store(Path(folder).expanduser(), keep, keep_steps)
-        self._saver = Saver(self._store, self._group)
+        self._store = CheckpointStore(Path(folder).expanduser(), keep, keep_steps)
+        self._saver = CheckpointSaver(self._store, self._group)
 
     @property
     def steps(self) -> list[int]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from longshard.dtensor import UserError, get_device_handle
 from longshard.fully_shard import local_part
-from longshard.storage.checkpoints.shard_files import StoredShards
+from longshard.storage import StoredShards
 
 from ..lora.adding import adapter_of, trained_base_weights, trains_under_lora
 from ..parallel.state import parallel_state

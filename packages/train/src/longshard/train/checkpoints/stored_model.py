@@ -14,7 +14,7 @@ from longshard.models import build_on_meta
 from longshard.models.files.stored_tensors import StoredTensor, stored_tensors
 from longshard.models.files.weight_files import WeightFiles
 from longshard.models.spec import is_adapter
-from longshard.storage.checkpoints.reader import CheckpointReader
+from longshard.storage import CheckpointReader
 
 from ..lora.adding import add_lora, upcast_trained
 from ..weights.pieces import Piece

@@ -25,9 +25,7 @@ from longshard.models.exporting import (
 )
 from longshard.models.files.stored_tensors import named_tensors
 from longshard.models.sizes import ties_head
-from longshard.storage.boxes import boxes_of
-from longshard.storage.folders.staging import ADAPTER_WEIGHTS, export_folder
-from longshard.storage.tensors.parallel_writing import ShardedItem, write_together
+from longshard.storage import Item, boxes_of, export_folder, model_files, write_together
 
 from ..lora.adding import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
 from ..lora.token_rows import ROWS, WithTokenRows
@@ -125,18 +123,18 @@ def write_adapter(
         stored = _stored_parameters(model) | (_embeddings(model) if any(agree(group, {}, [is_resized])[0]) else {})
         items = [_item(values, key, *named) for key, named in stored.items()]
         # peft reads only one file.
-        write_together(group, values.device, hidden, [], {ADAPTER_WEIGHTS: items})
+        write_together(group, values.device, hidden, [], {model_files.ADAPTER_WEIGHTS: items})
 
 
-def _item(values: WeightValues, key: str, name: str, parameter: Tensor) -> ShardedItem:
+def _item(values: WeightValues, key: str, name: str, parameter: Tensor) -> Item:
     boxes, shape = boxes_of(parameter), tuple(parameter.shape)
     piece = Piece(key, name, shape, parameter, boxes.own, holders_of(boxes, None, 0, shape[0]))
-    return ShardedItem(key, shape, parameter.dtype, piece.replicas, partial(values.read, piece))
+    return Item(key, shape, parameter.dtype, partial(values.read, piece), piece.replicas)
 
 
 def read_adapter(model: PreTrainedModel, folder: Path) -> None:
     """Load what `export_adapter` wrote into a parallelized model that has such an adapter."""
-    stored = load_file(folder / ADAPTER_WEIGHTS)
+    stored = load_file(folder / model_files.ADAPTER_WEIGHTS)
     for key, (_, parameter) in _stored_parameters(model).items():
         sharded = cast(DTensor, parameter)
         load_into_param(sharded, distribute_tensor(stored[key], sharded.device_mesh, sharded.placements))

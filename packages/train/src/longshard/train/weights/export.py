@@ -25,9 +25,7 @@ from longshard.models.exporting import (
 )
 from longshard.models.files import indexer_files
 from longshard.models.files.weight_files import WeightFiles
-from longshard.storage.folders.staging import export_folder, has_tokenizer
-from longshard.storage.tensors.parallel_writing import ShardedItem, stacked, write_together
-from longshard.storage.tensors.writing import DTYPES
+from longshard.storage import DTYPES, Item, export_folder, model_files, stacked, write_together
 
 from ..lora.adding import adapted_layers, adapter_of
 from ..lora.token_rows import modules_with_token_rows
@@ -106,7 +104,7 @@ def write_model(
                 advice = f'Nothing can be carried over from {name}. Pass source="" to do without.'
                 raise UserError(f"{advice} {error}") from error
         items, indexers = own_items(model, dtype, values)
-        carried = list(_carried_over(model, items, origin, dtype, group.size())) if origin else []
+        carried = list(_carried_over(model, items, origin, dtype)) if origin else []
         beside, weights_dtype = origin.folder if origin else None, dtype or _base_dtype(model)
         with failing_together(group):
             if group.rank() == 0:
@@ -115,7 +113,7 @@ def write_model(
                 write_generation_config(model.config, hidden, beside, tokenizer if add_stops else None)
                 if tokenizer is not None:
                     write_tokenizer(tokenizer, hidden)
-                elif name and not has_tokenizer(folder):
+                elif name and not model_files.has_tokenizer(folder):
                     copy_tokenizer(name, hidden)
         single_files = {indexer_files.WEIGHTS: indexers} if indexers else {}
         write_together(group, values.device, hidden, items + carried, single_files)
@@ -127,7 +125,7 @@ def write_model(
 
 def own_items(
     model: PreTrainedModel, dtype: torch.dtype | None, values: WeightValues | None = None
-) -> tuple[list[ShardedItem], list[ShardedItem]]:
+) -> tuple[list[Item], list[Item]]:
     """List the model's tensors to write: those of the folder itself, and those of its subfolder for indexers."""
     spec, reader = spec_of(model.config), values or WeightValues.of(model)
     adapters = {layer.base_layer.weight: lora_factors(layer) for _, layer in adapted_layers(model)}
@@ -147,15 +145,15 @@ def own_items(
         update = up[rows.start - first : rows.stop - first].to(device) @ down.to(device)
         return reader.read(piece, rows).to(device) + update
 
-    def item_of(piece: Piece) -> ShardedItem:
+    def item_of(piece: Piece) -> Item:
         is_cast = isinstance(piece.tensor, nn.Parameter) and not spec.is_fp32_parameter(piece.name)
         read = partial(
             merged if piece.tensor in adapters else with_tokens if piece.tensor in tokens else reader.read, piece
         )
         stored = dtype if dtype and is_cast else piece.tensor.dtype
-        return ShardedItem(piece.key, piece.shape, stored, piece.replicas, read)
+        return Item(piece.key, piece.shape, stored, read, piece.replicas)
 
-    items, indexers = list[ShardedItem](), list[ShardedItem]()
+    items, indexers = list[Item](), list[Item]()
     for _, (piece, *others) in groupby(pieces_of(model), lambda piece: piece.key):
         item = stacked([item_of(each) for each in (piece, *others)]) if piece.fused else item_of(piece)
         (indexers if spec.stores_indexers_apart and is_indexer(piece.name) else items).append(item)
@@ -171,8 +169,8 @@ def _base_dtype(model: PreTrainedModel) -> torch.dtype:
 
 
 def _carried_over(
-    model: PreTrainedModel, items: list[ShardedItem], origin: WeightFiles, dtype: torch.dtype | None, ranks: int
-) -> Iterator[ShardedItem]:
+    model: PreTrainedModel, items: list[Item], origin: WeightFiles, dtype: torch.dtype | None
+) -> Iterator[Item]:
     """Yield the source's prediction layer. Its copies of the embedding and the head become the trained ones."""
     spec, trained = spec_of(model.config), {item.key: item for item in items}
     embedding = trained[spec.stored_name(f"{spec.paths.embedding}.weight")]
@@ -181,6 +179,4 @@ def _carried_over(
             yield replace(trained.get(spec.stored_name(original), embedding), key=key)  # a tied head has no item
         elif origin.is_prediction_layer(key):
             stored = (dtype or _base_dtype(model)) if origin.is_quantized(key) else DTYPES[entry.dtype]
-            # Every rank counts as holding it, so whichever rank writes it reads it from the source.
-            anywhere = [{rank: range(entry.shape[0])} for rank in range(ranks)]
-            yield ShardedItem(key, entry.shape, stored, anywhere, partial(origin.read, key))
+            yield Item(key, entry.shape, stored, partial(origin.read, key))

@@ -15,7 +15,7 @@ from longshard.models.configs import yarn
 from longshard.models.files.hub import find_snapshot
 from longshard.models.files.stored_tensors import check_weights
 from longshard.models.files.weight_files import WeightFiles
-from longshard.storage.tensors.chunking import row_chunks
+from longshard.storage import row_chunks
 
 from ..lora.token_rows import reset_token_rows
 from ..options import ParallelOptions

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
 from longshard.models.files.stored_tensors import stored_tensors
-from longshard.storage.boxes import Box, Boxes, boxes_of
+from longshard.storage import Box, Boxes, boxes_of
 
 
 class Piece(NamedTuple):
