@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.distributed import fsdp
 
+from longshard.collectives.torch_private import call_after_backward
 from longshard.dtensor import world_mesh
 from longshard.fully_shard import fsdp2, torch_private
 from tests.support.ranks import on_ranks
@@ -12,7 +13,7 @@ from tests.support.ranks import on_ranks
 def test_a_parameter_is_swapped_and_a_callback_follows_backward():
     module, seen = nn.Linear(1, 1), []
     bias = torch_private.registered_parameters(module)["bias"] = torch.ones(1, requires_grad=True)
-    bias.register_hook(lambda _: torch_private.call_after_backward(lambda: seen.append(bias.grad.item())))
+    bias.register_hook(lambda _: call_after_backward(lambda: seen.append(bias.grad.item())))
     module(torch.ones(1)).backward()
     assert seen == [1]
 

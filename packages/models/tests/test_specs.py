@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import AutoConfig
 
 from longshard.dtensor import UserError
 from longshard.models import model_types, register, spec_of, transformers_private
+from longshard.moe.transformers_private import gate_of_grouped_experts
 from tests.support.hf_models import GATED_TYPES, GROUPED_TYPES, LATENT_TYPES, TOPK, tiny_dense_model, tiny_model
 
 
@@ -74,6 +76,17 @@ def test_a_layers_checkpoint_is_turned_off_only_inside_the_context():
     assert transformers_private.is_checkpointed(layer)
 
 
+
+
+@pytest.mark.parametrize("model_type", [*LATENT_TYPES, "qwen3_moe"])
+def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
+    model = tiny_model(model_type)
+    experts = spec_of(model.config).moes(model)[0].experts
+    gate, up = torch.randn(2, 5, 3)
+    found = gate_of_grouped_experts(experts)(torch.cat([gate, up], 1))
+    torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up)
+    model.set_experts_implementation("eager")
+    assert gate_of_grouped_experts(experts) is None
 
 
 def test_a_missing_optional_file_is_no_error(tmp_path):

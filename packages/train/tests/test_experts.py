@@ -6,10 +6,10 @@ import torch
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy, clip_grad_norm_, local_part
 from longshard.kernels import grouped_matmul
+from longshard.moe import matmuls
 from longshard.train import parallelize, shard_batch, update_routing_bias
 from longshard.train.checkpoints import state
 from longshard.train.meshes import ParameterMeshes
-from longshard.train.modules import upcast_matmuls
 from tests.support import npu_stand_in
 from tests.support.compare import assert_near, assert_same_gradients, relative_error, whole
 from tests.support.events import recorded_events
@@ -104,12 +104,12 @@ def test_experts_of_any_width_train(ep):
 def test_ascend_takes_its_grouped_matmul_without_ep_too(monkeypatch):
     npu_stand_in.install()
     monkeypatch.setattr(npu_stand_in, "CALLS", [])
-    for module in (grouped_matmul, upcast_matmuls):
+    for module in (grouped_matmul, matmuls):
         monkeypatch.setattr(module, "has_ascend_kernel", lambda _: True)
     experts, found = tiny_model().model.layers[1].mlp.experts.bfloat16(), []
     tokens = torch.randn(9, experts.gate_up_proj.shape[2]).bfloat16().requires_grad_()
     weights, chosen = torch.rand(9, 4).topk(2)
-    for forward in (upcast_matmuls.with_fast_matmuls(experts.forward, "npu"), experts.forward):
+    for forward in (matmuls.experts_forward(experts, "npu"), experts.forward):
         loss = forward(tokens, chosen, weights).square().sum()
         found.append(torch.autograd.grad(loss, [tokens, *experts.parameters()]))
     assert [name for name, *_ in npu_stand_in.CALLS] == ["npu_grouped_matmul"] * 6

@@ -1,11 +1,13 @@
 """Every private name of torch that this layer uses. A test fails when one of them moves."""
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import Variable
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 
@@ -16,6 +18,11 @@ def in_backward() -> bool:
         `True` during backward.
     """
     return torch._C._current_graph_task_id() != -1
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` when the backward pass under way has ended."""
+    Variable._execution_engine.queue_callback(callback)
 
 
 def version_of(tensor: Tensor) -> int:

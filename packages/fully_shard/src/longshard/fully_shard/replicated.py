@@ -13,6 +13,7 @@ from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor import DTensor
 
 from longshard.collectives import in_backward
+from longshard.collectives.torch_private import call_after_backward
 from longshard.dtensor import as_dtensor
 
 from .grad_ready import wait_grad_handle
@@ -20,7 +21,6 @@ from .locations import ParamLocation
 from .reduction import Reducer
 from .source_layout import SourceShardMetaInfo
 from .tensors import apply_to_tensors, local_part
-from .torch_private import call_after_backward
 from .unused import record_use
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 
@@ -19,11 +18,6 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     """Return the hooks that run before and after a module's forward: its own, and those for all modules."""
     for_all = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
     return [hook for table in (module._forward_pre_hooks, module._forward_hooks, *for_all) for hook in table.values()]
-
-
-def call_after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` when the backward pass under way has ended."""
-    Variable._execution_engine.queue_callback(callback)
 
 
 def sharded_like(param: DTensor, local: Tensor) -> DTensor:

@@ -12,13 +12,13 @@ from transformers.utils.generic import ModelOutput
 from typing_extensions import override
 
 from longshard.dtensor import UserError
+from longshard.moe import RouterLoss
 from longshard.train import ParallelOutput, parallel_state, shard_batch, unshard
 from longshard.train.batches.documents import IGNORED_LABEL
 from longshard.train.batches.sharding import MicroBatch
 from longshard.train.modules.logit_statistics import STATISTICS
 
 from .padding import unmask_last_label
-from .router_loss import RouterLoss
 
 
 @dataclass
@@ -118,8 +118,9 @@ class BatchModel(nn.Module):
             if self.bf16 and parallel_state(self.module).compute_dtype == torch.float32:
                 stack.enter_context(torch.autocast(state.mesh.device_type, torch.bfloat16))
             if output_router_logits:
-                self.router_loss = self.router_loss or RouterLoss(self.module)
-                stack.enter_context(self.router_loss.measuring(micro))
+                self.router_loss = self.router_loss or _router_loss(self.module)
+                # A rank that has a filler has no other token.
+                stack.enter_context(self.router_loss.measuring(micro["shard"].real.min()))
             out: ParallelOutput = self.module(**micro, output_logits=with_logits, output_statistics=fused_lm_head)
         if state.stage.trains_indexers and out.indexer_loss is not None:
             self.indexer_losses.append(IndexerLoss(out.indexer_loss, micro["shard"].totals.tokens))
@@ -136,6 +137,14 @@ class BatchModel(nn.Module):
         if output_router_logits and self.router_loss:
             results["aux_loss"] = self.router_loss.loss()
         return TokenOutput(**results)
+
+
+def _router_loss(model: PreTrainedModel) -> RouterLoss:
+    """Balance the routers whose logits transformers would record. That leaves out hash routers."""
+    state = parallel_state(model)
+    recorded = state.spec.decoder(model).can_record_outputs["router_logits"].target_class  # type: ignore[index,union-attr]
+    routers = [moe.router for moe in state.spec.moes(model) if isinstance(moe.router, recorded)]
+    return RouterLoss(routers, state.sizes.experts, state.mesh["cp"].get_group())
 
 
 def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:

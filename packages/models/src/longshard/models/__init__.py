@@ -1,6 +1,6 @@
 """Descriptions of the supported model types, conversion of dense models to sparse attention, and sparse inference."""
 
-from longshard.moe.block import MoE
+from longshard.moe import MoE
 
 from .attention.grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
 from .attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec

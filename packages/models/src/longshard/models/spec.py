@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from longshard.dsa import AttentionSteps, KeyPattern, Selector, SlidingWindow
-from longshard.moe.block import MoE
+from longshard.moe import MoE
 
 from .layers.parts import LayerParts
 from .sizes import Sizes

@@ -7,6 +7,9 @@ from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
+RouterResults = tuple[Tensor, Tensor, Tensor]
+"""A router's logits, `[tokens, experts]`, and the weights and indices of the chosen experts, `[tokens, k]`."""
+
 
 class MoE(NamedTuple):
     """The submodules of one mixture of experts.
@@ -23,7 +26,7 @@ class MoE(NamedTuple):
     experts: nn.Module
     shared: nn.Module | None
 
-    def route(self, hidden: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor, Tensor]:
+    def route(self, hidden: Tensor, *args: object, **kwargs: object) -> RouterResults:
         """Call the router with the arguments that the block was called with.
 
         Args:
@@ -38,7 +41,7 @@ class MoE(NamedTuple):
         """
         accepted = _parameter_names(type(self.router).forward)
         results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
-        return cast(tuple[Tensor, Tensor, Tensor], results)
+        return cast(RouterResults, results)
 
     def set_expert_count(self, count: int) -> None:
         """Tell the experts' module how many experts its parameters hold after they were split over ranks.

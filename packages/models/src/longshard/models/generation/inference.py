@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from longshard.dsa import KeyPattern, Selector
 from longshard.dtensor import UserError
-from longshard.moe.matmuls import forward_for_any_width
+from longshard.moe import experts_forward
 
 from ..attention.indexer import add_indexers, has_added_indexers
 from ..configs.reading import read_config_as_saved
@@ -103,7 +103,7 @@ def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
 
 def _allow_any_width(spec: ModelSpec, model: PreTrainedModel) -> None:
     for moe in spec.moes(model):
-        if (forward := forward_for_any_width(moe.experts)) != moe.experts.forward:
+        if (forward := experts_forward(moe.experts)) != moe.experts.forward:
             moe.experts.forward = forward
 
 

@@ -45,7 +45,14 @@ class Chunk(NamedTuple):
 
 
 def chunk_pairs(even_load: int, own_experts: int, hidden: int, *, on_cpu: bool) -> int:
-    """Return the most pairs that a rank computes at once, if uniform routing would give it `even_load` in all."""
+    """Return the most pairs of a token and an expert that a rank computes at once.
+
+    Args:
+        even_load: The pairs that uniform routing would give it in all.
+        own_experts: The number of experts on each rank.
+        hidden: The width of a token.
+        on_cpu: Whether the rank computes on a CPU.
+    """
     values, min_pairs_per_expert = (2**21, 256) if on_cpu else (2**27, 1024)
     max_pairs = values // hidden
     # Eight chunks overlap all but an eighth of the transfers. Below a quarter of the maximum, the extra launches cost

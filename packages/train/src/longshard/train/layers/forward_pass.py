@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from longshard.collectives import agree
+from longshard.collectives.torch_private import call_after_backward
 from longshard.dsa import KeyPattern, Queries, Refetcher, Selection, visible_keys
 from longshard.dsa.attention.mixer import SoftmaxMixer
 from longshard.dsa.attention.patterns import selectable_keys
@@ -23,7 +24,6 @@ from longshard.dsa.layers.layer import LayerPolicy
 from longshard.dsa.layers.recomputing import call_in_forward_only
 from longshard.dtensor import mesh_device
 from longshard.fully_shard.host_store import HostStore
-from longshard.fully_shard.torch_private import call_after_backward
 from longshard.kernels import fast_cpu_products
 from longshard.models import Layer
 from longshard.models.transformers_private import is_checkpointed

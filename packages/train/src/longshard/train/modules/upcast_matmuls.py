@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from longshard.kernels.backend import without_autocast
 from longshard.kernels.cpu_matmuls import matmul_dtype
-from longshard.kernels.grouped_matmul import Groups, grouped_linear, has_ascend_kernel
 
 
 def upcast_slow_matmuls(model: nn.Module) -> None:
@@ -25,12 +24,12 @@ def upcast_slow_matmuls(model: nn.Module) -> None:
         if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
             vars(module).setdefault("forward", partial(_linear_forward, module))
         elif isinstance(module, nn.Linear):
-            vars(module).setdefault("forward", with_fast_matmuls(module.forward, "cpu"))
+            vars(module).setdefault("forward", with_upcast_linears(module.forward))
 
 
-def with_fast_matmuls(experts: Callable[..., Tensor], device_type: str) -> Callable[..., Tensor]:
-    """Wrap the routed experts' `forward` to upcast its matmuls on such a CPU, or to use Ascend's grouped kernel."""
-    return partial(_experts_forward, experts) if device_type in ("cpu", "npu") else experts
+def with_upcast_linears(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap the `forward` of a module that multiplies by its weights itself, as transformers' eager experts do."""
+    return partial(_upcasting_forward, forward)
 
 
 def linear(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,14 +55,12 @@ def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:  # noqa: A002
     return linear(input, module.weight, module.bias)
 
 
-def _experts_forward(forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    with _ExpertMatmuls() if _is_slow(hidden_states) or has_ascend_kernel(hidden_states) else nullcontext():
+def _upcasting_forward(forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    with _UpcastLinears() if _is_slow(hidden_states) else nullcontext():
         return forward(hidden_states, *args, **kwargs)
 
 
-class _ExpertMatmuls(TorchFunctionMode):
-    """Intercepts the matmuls of transformers' experts: a linear for each expert, or one grouped matmul for all."""
-
+class _UpcastLinears(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -71,8 +68,6 @@ class _ExpertMatmuls(TorchFunctionMode):
             return linear(*args, **(kwargs or {}))
         if func is torch.bmm and _is_slow(args[0]):  # of a block-diagonal linear layer
             return torch.stack([linear(rows, matrix.T) for rows, matrix in zip(*args, strict=True)])
-        if getattr(func, "__name__", "") in ("_grouped_mm", "grouped_mm_fallback") and args[0].itemsize == 2:
-            return grouped_linear(args[0], args[1].mT, Groups((kwargs or {})["offs"]))
         return func(*args, **(kwargs or {}))
 
 

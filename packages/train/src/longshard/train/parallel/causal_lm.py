@@ -16,6 +16,7 @@ from longshard.dtensor import UserError
 from longshard.kernels import fast_cpu_products
 from longshard.models.configs.lengths import check_length
 from longshard.models.registry import check_loss_function
+from longshard.moe import LoadCounter
 
 from ..batches.documents import IGNORED_LABEL
 from ..batches.sharding import BatchShard
@@ -24,7 +25,6 @@ from ..layers.forward import LayerForward
 from ..layers.forward_pass import ForwardPass, SelectionCallback, SelectionObserver
 from ..modules.logit_statistics import STATISTICS
 from .foreign_trainers import TRAINERS
-from .routing import LoadCounter
 from .state import ParallelState, parallel_state
 from .units import optimizer_has_masters
 

@@ -1,4 +1,4 @@
-"""The routers' load-balancing loss, which TRL adds for models whose config has a `router_aux_loss_coef`.
+"""The routers' load-balancing loss, for models whose config has a `router_aux_loss_coef`.
 
 transformers computes it from the router logits of all layers and tokens. Those are spread over the ranks, and have no
 graph in a checkpointed layer. But the loss depends on them only through two sums over the tokens: how often each expert
@@ -6,31 +6,32 @@ is among a token's best, and each expert's probability. So forward adds these up
 second sum to every router.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from transformers import PreTrainedModel
 
-from longshard.train import parallel_state
-from longshard.train.batches.sharding import MicroBatch
-
-RouterResults = tuple[Tensor, Tensor, Tensor]
-"""A router's logits, `[tokens, experts]`, and the weights and indices of the chosen experts, `[tokens, k]`."""
+from .block import RouterResults
 
 
 class RouterLoss:
-    """Hooks the routers of a parallelized model whose logits transformers would record."""
+    """The load-balancing loss of a model whose tokens are spread over ranks.
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._state = state = parallel_state(model)
-        recorded = state.spec.decoder(model).can_record_outputs["router_logits"].target_class  # type: ignore[index,union-attr]
-        for moe in state.spec.moes(model):
-            if isinstance(moe.router, recorded):  # a hash router has nothing to balance
-                moe.router.register_forward_hook(self._visit_router)
+    Call the model inside `measuring`, add `loss()` to its loss, and call `prepare_backward` before backward.
+
+    Args:
+        routers: The routers to balance, which get a hook.
+        experts: The number of experts that each chooses from.
+        group: The ranks that hold a batch's tokens between them.
+    """
+
+    def __init__(self, routers: Sequence[nn.Module], experts: int, group: dist.ProcessGroup) -> None:
+        self._experts, self._group = experts, group
+        for router in routers:
+            router.register_forward_hook(self._visit_router)
         self._sums: Tensor | None = None
         """While measuring, `[2, experts]`: this rank's counts and probabilities."""
         self._tokens = 0
@@ -39,26 +40,34 @@ class RouterLoss:
         """`[experts]`: the gradient of the loss for each token's probabilities, in the backward that follows."""
 
     @contextmanager
-    def measuring(self, micro: MicroBatch) -> Iterator[None]:
-        """Add up the routers' statistics during a call of the model, and then over the CP group."""
-        self._is_real = micro["shard"].real.min()  # a rank that has a filler has no other token
-        self._sums, self._tokens = self._is_real.new_zeros(2, self._state.sizes.experts, dtype=torch.float32), 0
+    def measuring(self, is_real: Tensor) -> Iterator[None]:
+        """Add up the routers' statistics during a call of the model, and then over the group.
+
+        Args:
+            is_real: A scalar on the model's device: 1, or 0 if this rank holds only a filler, which must not count.
+        """
+        self._is_real = is_real
+        self._sums, self._tokens = self._is_real.new_zeros(2, self._experts, dtype=torch.float32), 0
         try:
             yield
             sums = torch.cat([self._sums.flatten(), self._sums.new_full([1], self._tokens)]) * self._is_real
         finally:
             self._sums = None
-        dist.all_reduce(sums, group=self._state.mesh["cp"].get_group())
+        dist.all_reduce(sums, group=self._group)
         counts, probabilities = sums[:-1].chunk(2)
         self._shares = counts / sums[-1].clamp_min(1) ** 2
         self._probabilities = probabilities.requires_grad_(torch.is_grad_enabled())
 
     def loss(self) -> Tensor:
         """Return the loss of the call that was measured last."""
-        return self._state.sizes.experts * (self._shares * self._probabilities).sum()
+        return self._experts * (self._shares * self._probabilities).sum()
 
     def prepare_backward(self, total_loss: Tensor) -> None:
-        """Find how `total_loss` depends on the probabilities, before backward reaches the first router."""
+        """Find how `total_loss` depends on the probabilities, before backward reaches the first router.
+
+        Args:
+            total_loss: The loss that backward will start from.
+        """
         self.gradient = None
         if total_loss.requires_grad and self._probabilities.requires_grad:
             (gradient,) = torch.autograd.grad(total_loss, self._probabilities, retain_graph=True, allow_unused=True)
