@@ -261,9 +261,9 @@ def test_each_helper_runs_on_a_thread_of_its_own():
 def test_without_openmp_the_calling_thread_does_all_the_work(threads, monkeypatch):
     threads(3)
     x = random_inputs(100, dtype=torch.float32)
-    expected = run(x, topk=20)
+    expected = NUMBA.run(x, topk=20)
     monkeypatch.setattr(team, "_PARALLEL", None)
-    torch.testing.assert_close(run(x, topk=20), expected, rtol=0, atol=0)
+    torch.testing.assert_close(NUMBA.run(x, topk=20), expected, rtol=0, atol=0)
 
 
 def test_an_error_on_another_thread_is_raised(monkeypatch):

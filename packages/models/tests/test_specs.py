@@ -76,8 +76,6 @@ def test_a_layers_checkpoint_is_turned_off_only_inside_the_context():
     assert transformers_private.is_checkpointed(layer)
 
 
-
-
 @pytest.mark.parametrize("model_type", [*LATENT_TYPES, "qwen3_moe"])
 def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_chosen(model_type):
     model = tiny_model(model_type)

@@ -53,7 +53,7 @@ class SoftmaxMixer:
 
     def again(self, choices: Tensor | None, *, with_loss: bool) -> "SoftmaxMixer":
         """Return the mixer that recomputes this call from its top-k indices."""
-        return replace(self, selects=False, choices=choices, has_loss=self.has_loss and with_loss, observer=None)
+        return replace(self, choices=choices, has_loss=self.has_loss and with_loss, observer=None)
 
     def mix(self, steps: list[AttentionSteps], chunks: Sequence[slice], tape: Tape) -> Iterator[Tensor]:
         """Start to fetch the keys of all chunks, and then yield each chunk's output."""
@@ -83,7 +83,8 @@ class SoftmaxMixer:
             return IndexOperands(query, key, weights)
 
         queries = steps.queries()
-        index = index_operands() if selects else None
+        # The index query is large, so it is made late if it can be. A recomputation must keep forward's order.
+        index = index_operands() if self.selects else None
         indices = self._select(index, chunk) if selects else self._chosen(chunk)
         keys = [tape.take(each, runs) for each in fetch.keys.wait()]
         if self.observer is not None and indices is not None:
@@ -96,7 +97,7 @@ class SoftmaxMixer:
         with keeping(tape.kept):
             refetcher = self._active_refetcher()
             heads, stats = refetcher.saving_shards(attend, fetch, keys) if refetcher else attend()
-        index = index if selects else index_operands()  # as late as possible, since the index query is large
+        index = index if self.selects else index_operands()
         output = steps.output(heads)
         del heads
 
