@@ -61,7 +61,7 @@ def head_activations(job: Job) -> Activations:
     # The module that joins several residual streams saves them.
     kept = hidden * (2 + (sizes.streams if sizes.streams > 1 else 0))
     upcast = 4 * job.tokens * sizes.hidden * (job.head_itemsize > job.itemsize)
-    held = kept + upcast + 10 * logits
+    held: float = kept + upcast + 10 * logits
     if job.activations_on_host:  # the last layer's saved tensors never leave the device
         held += sum(saved_tensors(job, job.weights.layers[-1]))
     if not job.stage.trains_model:

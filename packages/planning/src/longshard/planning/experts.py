@@ -1,9 +1,9 @@
-"""The bytes of a layer's routed experts. Pairs, rows and chunks are as in `longshard.collectives.expert_counts`."""
+"""The bytes of a layer's routed experts. Pairs, rows and chunks are as in `longshard.moe.parallel.counts`."""
 
 import math
 from typing import NamedTuple
 
-from longshard.collectives.expert_counts import chunk_pairs
+from longshard.moe import chunk_pairs
 
 from .job import Job, LayerInfo
 

@@ -45,7 +45,7 @@ def register(name: str, compute: Callable[..., Any], fake: Callable[..., Any]) -
 
 def _schema(parameters: dict[str, Any], result: Any) -> str:
     """Write the schema of a function that returns a tensor, or a tuple of tensors."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, annotation in parameters.items():
         fields |= {name: annotation} if annotation in _SCHEMA_TYPES else get_type_hints(annotation)
     arguments = ", ".join(f"{_SCHEMA_TYPES[annotation]} {name}" for name, annotation in fields.items())

@@ -165,7 +165,7 @@ def _described(value: Any) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, list | tuple):
         return tuple(map(_described, value))
-    return type(value), value
+    return type(value).__name__, value
 
 
 def _largest(amounts: Collection[Bytes]) -> list[Bytes]:

@@ -16,7 +16,7 @@ from longshard.dsa.layers.layer import LayerPolicy
 from longshard.dtensor import UserError
 from longshard.models import Layer, spec_of
 from longshard.models.layers.rms_norm import rms_norm
-from longshard.models.transformers_private import gate_of_grouped_experts
+from longshard.moe.transformers_private import gate_of_grouped_experts
 from longshard.train.layers.forward import LayerForward
 from longshard.train.layers.forward_pass import ForwardPass
 from longshard.train.stages import Stage
@@ -135,11 +135,12 @@ class Specimens:
         for module in model.modules():
             if (function := replacements.get(type(module).__name__)) is not None:
                 vars(module).setdefault("forward", partial(function, module))
-        return model.train()
+        return cast(nn.Module, model.train())
 
     def _arguments(self, model: nn.Module, wanted: nn.Module, tokens: int) -> tuple[Sequence[Any], dict[str, Any]]:
         """Run the decoder with layers that do nothing, to find the arguments that it gives one of them."""
-        spec, calls = self._spec, {}
+        spec = self._spec
+        calls: dict[nn.Module, tuple[Sequence[Any], dict[str, Any]]] = {}
 
         def record(layer: nn.Module, *args: Any, **kwargs: Any) -> object:
             calls.setdefault(layer, (args, kwargs))

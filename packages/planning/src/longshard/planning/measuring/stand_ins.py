@@ -112,7 +112,7 @@ class ShapeSelector(Selector):
         return key_ranges.new_empty(1, len(key_ranges), 1, self.topk)
 
     @override
-    def loss(self, *arguments: Any, check_indices: bool) -> Tensor:  # type: ignore[override]
+    def loss(self, *arguments: Any, check_indices: bool) -> Tensor:
         index: IndexOperands = arguments[-1]
         # The loss's kernels compute its gradients at once, and keep them in fp32.
         gradients = [torch.empty_like(each, dtype=torch.float32) for each in index]
