@@ -15,7 +15,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32
 from longshard.dtensor import init_mesh
 from longshard.kernels import fast_cpu_products
 from longshard.models import spec_of
-from longshard.models.attention.rope import keep_frequencies_exact
+from longshard.models.rope import keep_frequencies_exact
 from longshard.train import parallelize, shard_batch
 
 from .measure import Cost, measure, peak_gib

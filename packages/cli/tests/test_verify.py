@@ -17,8 +17,8 @@ from longshard.collectives import Pending
 from longshard.dsa.layers import executor as chunks
 from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
-from longshard.models import MoE, build_on_meta, registry, spec_of
-from longshard.models.attention import latent, rope
+from longshard.models import MoE, build_on_meta, registry, rope, spec_of
+from longshard.models.attention import latent
 from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun

@@ -2,7 +2,7 @@ import torch
 
 from longshard.dsa.attention import merging
 from longshard.models.attention.normed_rotation import normed_rotation
-from longshard.models.attention.rope import rotate_last_pairs
+from longshard.models.rope import rotate_last_pairs
 
 
 def test_it_equals_a_norm_and_a_scaled_rotation_in_any_pieces(monkeypatch):

@@ -5,7 +5,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.data import SequenceStream
 from longshard.train import shard_microbatches
-from longshard.train.batches.sharding import MicroBatch
+from longshard.train.internal import MicroBatch
 
 
 def micro_batches(sequences: SequenceStream, numbers: range, batch_size: int, mesh: DeviceMesh) -> list[MicroBatch]:

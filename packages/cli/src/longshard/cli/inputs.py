@@ -3,28 +3,30 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from longshard.data import Corpus, Sources, naming
-from longshard.data.tokenizing import check_extends, read_tokenizer, template_variables
+from longshard.data.internal import check_extends, read_tokenizer, template_variables
 from longshard.dtensor import UserError
-from longshard.models import Sizes, build_on_meta, read_config, require_indexers, spec_of
-from longshard.models.configs.lengths import check_length
-from longshard.models.configs.preset import preset_config
-from longshard.models.configs.yarn import extend_context
-from longshard.models.files.hub import find_snapshot
-from longshard.models.files.weight_files import WeightFiles
-from longshard.train.meshes import check_ep
+from longshard.models import Sizes, build_on_meta, extend_context, read_config, require_indexers, spec_of
+from longshard.models.internal import WeightFiles, check_length, find_snapshot, preset_config
+from longshard.train.internal import check_ep, matching_pieces
 from longshard.train.stages import Stage
-from longshard.train.weights.loading import matching_pieces
 
 from .options import PRESET
 
-if TYPE_CHECKING:
-    from .eval.options import EvalOptions
-    from .train.options import TrainOptions
+
+class _CorpusFlags(Protocol):
+    """The flags that decide how `train` and `eval` read their data."""
+
+    @property
+    def text_column(self) -> str | None: ...
+    @property
+    def chat_template_kwargs(self) -> str | None: ...
+    @property
+    def seq_len(self) -> int | None: ...
 
 
 class ModelInputs(NamedTuple):
@@ -114,7 +116,7 @@ def read_model(
 def read_corpus(
     flag: str,
     found: Sources,
-    options: "TrainOptions | EvalOptions",
+    options: _CorpusFlags,
     model: ModelInputs,
     *,
     needs_labels: bool = True,

@@ -8,9 +8,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, spec_of
-from longshard.models.attention.indexer import has_added_indexers
-from longshard.models.sizes import ties_head
-from longshard.train.lora.adding import adapted_layers, add_lora
+from longshard.models.internal import has_added_indexers, ties_head
+from longshard.train.internal import adapted_layers, add_lora
 from longshard.train.stages import Stage
 
 from .options import NO_PEFT

@@ -1,37 +1,19 @@
-"""Turn the flags that the commands share into a number of ranks, a mesh and the options of `parallelize`."""
+"""Turn the flags that the commands share into a mesh and the options of `parallelize`."""
 
 from datetime import timedelta
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.dtensor import UserError, get_device_handle, init_mesh
+from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy
 from longshard.train import ParallelOptions
-from longshard.train.options import BF16, default_precision
+from longshard.train.internal import BF16, default_precision
 
 from .launch.rank import Launcher
 from .lora import lora_config
 from .options import Precision
 from .rank_options import RankOptions, StepOptions
-
-
-def count_ranks(options: RankOptions, running: int | None) -> int:
-    """Return the number of ranks. `running` is the number that torchrun has started, if it has.
-
-    Raises:
-        UserError: If the device is missing, or the mesh does not fit the ranks.
-    """
-    if options.device and not (hasattr(torch, options.device) and getattr(torch, options.device).is_available()):
-        raise UserError(f"--device {options.device} is not available to this build of torch, on this machine.")
-    devices = get_device_handle(options.device and options.device.value)
-    on_cpu = devices.__name__ == "torch.cpu"
-    ranks: int = running or options.ranks or (options.min_ranks if on_cpu else devices.device_count())
-    if problem := options.mesh_problem(ranks):
-        raise UserError(problem)
-    if not running and not on_cpu and ranks > devices.device_count():
-        raise UserError(f"--ranks {ranks} needs as many accelerators, and there are {devices.device_count()}.")
-    return ranks
 
 
 def join_mesh(options: RankOptions, launcher: Launcher) -> DeviceMesh:

@@ -14,12 +14,12 @@ from transformers import PreTrainedModel
 
 from longshard.collectives import gather_objects
 from longshard.data import Corpus
+from longshard.data.internal import template_variables
 from longshard.data.retrieval import Kind, Probe, RetrievalProbes, Task
-from longshard.data.tokenizing import template_variables
 from longshard.dtensor import UserError, join_dims
-from longshard.models.sizes import set_topk
+from longshard.models.internal import set_topk
 from longshard.train import Attention, shard_batch, unshard
-from longshard.train.batches.documents import IGNORED_LABEL
+from longshard.train.internal import IGNORED_LABEL
 
 from .inputs import ModelInputs
 

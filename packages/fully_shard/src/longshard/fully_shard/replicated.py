@@ -13,7 +13,7 @@ from torch.autograd.function import FunctionCtx
 from torch.distributed.tensor import DTensor
 
 from longshard.collectives import in_backward
-from longshard.collectives.torch_private import call_after_backward
+from longshard.collectives.internal import call_after_backward
 from longshard.dtensor import as_dtensor
 
 from .grad_ready import wait_grad_handle

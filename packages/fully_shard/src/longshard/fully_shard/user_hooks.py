@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from longshard.collectives import in_backward
-from longshard.dtensor.torch_private import tree_leaves
+from longshard.dtensor.internal import tree_leaves
 
 from .torch_private import forward_hooks
 

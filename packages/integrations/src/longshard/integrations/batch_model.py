@@ -14,9 +14,7 @@ from typing_extensions import override
 from longshard.dtensor import UserError
 from longshard.moe import RouterLoss
 from longshard.train import ParallelOutput, parallel_state, shard_batch, unshard
-from longshard.train.batches.documents import IGNORED_LABEL
-from longshard.train.batches.sharding import MicroBatch
-from longshard.train.modules.logit_statistics import STATISTICS
+from longshard.train.internal import IGNORED_LABEL, STATISTICS, MicroBatch
 
 from .padding import unmask_last_label
 

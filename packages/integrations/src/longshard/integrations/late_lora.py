@@ -7,10 +7,9 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param
 from longshard.models import build_on_meta
-from longshard.models.files.stored_tensors import named_tensors
+from longshard.models.internal import named_tensors
 from longshard.train import parallel_state, parallelize
-from longshard.train.lora.adding import adapter_of
-from longshard.train.lora.token_rows import reset_token_rows
+from longshard.train.internal import adapter_of, reset_token_rows
 
 if TYPE_CHECKING:
     from peft import LoraConfig

@@ -6,7 +6,7 @@ from warnings import warn
 
 from torch import Tensor
 
-from longshard.train.batches.documents import IGNORED_LABEL
+from longshard.train.internal import IGNORED_LABEL
 
 
 def unmask_last_label(batch: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -23,13 +23,10 @@ from typing_extensions import override
 
 from longshard.collectives import failing_together
 from longshard.dtensor import UserError
-from longshard.models.files.weight_files import WeightFiles
+from longshard.models.internal import WeightFiles
 from longshard.storage import durable
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state
-from longshard.train.checkpoints.state import check_restorable
-from longshard.train.lora.adding import adapter_of
-from longshard.train.weights.adapters import read_adapter
-from longshard.train.weights.loading import read_weights
+from longshard.train.internal import adapter_of, check_restorable, read_adapter, read_weights
 
 _STATE = "longshard"
 _STAGING = "_saving"

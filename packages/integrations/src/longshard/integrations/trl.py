@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from longshard.dtensor import UserError
 from longshard.train import Checkpoints, parallel_state
-from longshard.train.lora.adding import adapter_of, trains_under_lora
+from longshard.train.internal import adapter_of, trains_under_lora
 from longshard.train.stages import Stage
 
 from .late_lora import with_adapter

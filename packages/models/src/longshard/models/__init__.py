@@ -4,15 +4,16 @@ from longshard.moe import MoE
 
 from .attention.grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
 from .attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
-from .attention.rope import rotate_halves, rotate_pairs
 from .configs.reading import build_on_meta, read_config, read_config_as_saved
 from .configs.yarn import extend_context
 from .converting import convert
 from .generation.inference import from_pretrained
 from .layers.parts import LayerParts
+from .layers.paths import ModulePaths
 from .registry import model_types, register, require_indexers, spec_of
+from .rope import rotate_halves, rotate_pairs
 from .sizes import Sizes
-from .spec import Layer, ModelSpec, ModulePaths, is_indexer
+from .spec import Layer, ModelSpec, is_indexer
 
 __all__ = [
     "GroupedAttention",

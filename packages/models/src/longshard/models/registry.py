@@ -9,9 +9,9 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
+from longshard.storage import model_files
 
 from .attention.grouped import configured_window
-from .files.indexer_files import SETTINGS
 from .refusals import refuse_known_type
 from .spec import ModelSpec
 from .specs import BUILT_IN
@@ -149,7 +149,7 @@ def check_loss_function(model: nn.Module) -> None:
 
 def _conversion_advice(config: PreTrainedConfig, name: object = None) -> str:
     source = str(name or config.name_or_path or "DENSE")
-    if (Path(source) / SETTINGS).exists():
+    if (Path(source) / model_files.INDEXER_SETTINGS).exists():
         return f"{source} has them, but transformers does not read its indexer/ folder. Open it with load_pretrained."
     return (
         f"To add them, run: longshard convert --model {shlex.quote(source)} --output SPARSE --topk 2048\n"

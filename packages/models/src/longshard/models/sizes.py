@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from .attention.rope import rope_settings
+from .rope import rope_settings
 
 
 class CommonSizes(TypedDict):

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from longshard.kernels.cpu_matmuls import matmul_dtype
-from longshard.kernels.grouped_matmul import Groups, grouped_linear, has_ascend_kernel
+from longshard.kernels.internal import Groups, grouped_linear, has_ascend_kernel, matmul_dtype
 
 _ALIGNMENT = 8
 """The values in 16 bytes of half precision. The experts may compute in that, whichever dtype they have now."""

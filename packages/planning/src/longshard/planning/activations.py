@@ -6,7 +6,7 @@ The layer's own tensors are measured. This adds those of its kernels, its fetche
 import math
 from typing import NamedTuple
 
-from longshard.train.modules.head import vocabulary_slice_size
+from longshard.train.internal import vocabulary_slice_size
 
 from .attention import Workspace, attention_of
 from .experts import expert_bytes

@@ -12,11 +12,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from longshard.dsa import KeyPattern, SlidingWindow
-from longshard.dsa.attention.patterns import selectable_keys
-from longshard.dsa.layers.layer import LayerPolicy
+from longshard.dsa.internal import LayerPolicy, selectable_keys
 from longshard.models import Sizes, spec_of
-from longshard.train.layers.policy import LayerTraits, Workload, layer_policy
-from longshard.train.parallel.units import expert_shard_dim
+from longshard.train.internal import LayerTraits, Workload, expert_shard_dim, layer_policy
 from longshard.train.stages import Stage
 
 from .measuring import FIRST_CHUNK, Measurement, Setting, Specimens

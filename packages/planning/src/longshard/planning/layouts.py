@@ -4,8 +4,8 @@ from functools import cache
 from typing import NamedTuple
 
 from longshard.collectives import FetchPlan
-from longshard.collectives.machines import ranks_per_block
-from longshard.dsa.attention.patterns import KeyPattern, PatternPlans
+from longshard.collectives.internal import ranks_per_block
+from longshard.dsa import KeyPattern, PatternPlans
 from longshard.dtensor import Assignment
 
 _MOST_TOKENS, _MOST_RANKS = 2**22, 2**10

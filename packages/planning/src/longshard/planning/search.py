@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from .communication import traffic
 from .host import host_memory
 from .job import Job
 from .memory import peak_memory
 from .timing import Speeds, micro_batch_time
-from .traffic import traffic
 
 USABLE = 0.9
 """The share of a device's or a host's memory that a job may use. The rest is left for the runtime and fragmentation."""

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from .communication import traffic
 from .experts import dispatch_of
+from .flops import operations
 from .host import host_traffic
 from .job import Job
-from .operations import operations
-from .traffic import traffic
 
 
 class Speeds(NamedTuple):

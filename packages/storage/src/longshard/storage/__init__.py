@@ -1,6 +1,5 @@
 """Files that appear whole or not at all: models' folders, safetensors and checkpoints."""
 
-from . import durable
 from .boxes import Box, Boxes, boxes_of
 from .checkpoints.log import StepLog
 from .checkpoints.reader import CheckpointReader, DamagedCheckpointError
@@ -8,7 +7,7 @@ from .checkpoints.saving import CheckpointSaver
 from .checkpoints.shard_files import StoredShards
 from .checkpoints.store import CheckpointStore
 from .digests import short_digest
-from .folders import model_files
+from .folders import durable, model_files
 from .folders.sharing import check_shared
 from .folders.staging import atomic_folder, export_folder, is_unused
 from .tensors.chunking import row_chunks

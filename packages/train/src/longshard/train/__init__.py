@@ -12,7 +12,7 @@ from .parallel.causal_lm import ParallelOutput
 from .parallel.parallelize import parallelize, set_stage
 from .parallel.recall import Recall, indexer_recall
 from .parallel.routing import update_routing_bias
-from .parallel.state import ParallelState, parallel_state
+from .state import ParallelState, parallel_state
 from .weights.adapters import export_adapter
 from .weights.export import export_pretrained
 from .weights.loading import load_pretrained

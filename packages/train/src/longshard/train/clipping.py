@@ -8,10 +8,10 @@ from transformers import PreTrainedConfig
 
 from longshard.fully_shard import clip_grad_norm_
 from longshard.models import is_indexer
-from longshard.models.attention.indexer import has_added_indexers
+from longshard.models.internal import has_added_indexers
 
-from .parallel.state import parallel_state
 from .stages import Stage
+from .state import parallel_state
 
 
 class GradientNorms(NamedTuple):

@@ -7,8 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from longshard.dtensor import UserError, concatenate_meshes, join_dims, mesh_device
-from longshard.dtensor.mesh import own_process_group
-from longshard.dtensor.torch_private import unflatten_mesh
+from longshard.dtensor.internal import own_process_group, unflatten_mesh
 
 
 def check_mesh(mesh: DeviceMesh) -> None:

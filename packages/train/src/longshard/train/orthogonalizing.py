@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from longshard.dtensor import mesh_device
-from longshard.fully_shard.main_grad import get_gradient
-from longshard.fully_shard.tensors import local_part
+from longshard.fully_shard import local_part
+from longshard.fully_shard.internal import get_gradient
 from longshard.kernels import fast_cpu_products
-from longshard.models.spec import is_head_weighting, is_indexer
+from longshard.models import is_indexer
+from longshard.models.internal import is_head_weighting
 
-from .parallel.state import parallel_state
+from .state import parallel_state
 
 _POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 """Muon's Newton-Schulz iteration, which takes any singular value from 1 down to 1/500 into about 0.7 to 1.2."""

@@ -62,7 +62,7 @@ def convert(
         check_empty_output(output)
         with importing():
             from longshard import models
-            from longshard.models.configs.lengths import longest_document
+            from longshard.models.internal import longest_document
 
         with ending_on_sigterm():  # which raises an exception, so that the unfinished folder is deleted
             result = models.convert(source, output, topk=topk, index_heads=index_heads, index_dim=index_dim, seed=seed)

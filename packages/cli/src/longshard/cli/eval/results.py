@@ -10,9 +10,7 @@ from rich.table import Column, Table
 from torch import Tensor
 
 from longshard.dtensor import UserError
-from longshard.train.batches.documents import IGNORED_LABEL
-from longshard.train.batches.sharding import MicroBatch
-from longshard.train.parallel.recall import RecallSums
+from longshard.train.internal import IGNORED_LABEL, MicroBatch, RecallSums
 
 from ..retrieval import Contender
 

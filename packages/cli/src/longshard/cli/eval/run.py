@@ -13,10 +13,9 @@ from longshard.data.retrieval import Probe
 from longshard.dtensor import mesh_device
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import Sizes, read_config, spec_of
-from longshard.models.configs.lengths import check_length, longest_document
-from longshard.models.sizes import set_topk
+from longshard.models.internal import check_length, longest_document, set_topk
 from longshard.train import Attention, load_pretrained
-from longshard.train.parallel.recall import RecallSums, recall_sums
+from longshard.train.internal import RecallSums, recall_sums
 from longshard.train.stages import Stage
 
 from ..batches import micro_batches

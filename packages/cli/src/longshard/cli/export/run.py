@@ -9,13 +9,9 @@ import torch.distributed as dist
 from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from longshard.dtensor import UserError
-from longshard.models.exporting import BASE_CONFIG, tokenizer_digest
-from longshard.models.files.hub import find_snapshot
-from longshard.models.files.weight_files import WeightFiles
+from longshard.models.internal import BASE_CONFIG, WeightFiles, find_snapshot, tokenizer_digest
 from longshard.storage import CheckpointReader, DamagedCheckpointError
-from longshard.train.checkpoints.stored_model import StoredModel
-from longshard.train.weights.adapters import write_adapter
-from longshard.train.weights.export import write_model
+from longshard.train.internal import StoredModel, write_adapter, write_model
 
 from ..inputs import ModelInputs, read_model
 from ..launch.loopback import loopback_interface

@@ -73,7 +73,7 @@ class Launcher:
 
         SIGTERM ends it at once. Under torchrun, ranks that are ready wait for as long as another makes progress.
         """
-        from longshard.collectives.waiting import waiting_for_all  # imported late, because it imports torch
+        from longshard.collectives.internal import waiting_for_all
 
         with ExitStack() as stack:
             if self._folder is None:  # a supervisor's ranks find everything in the cache

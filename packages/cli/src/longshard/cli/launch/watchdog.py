@@ -18,7 +18,7 @@ import torch.distributed as dist
 from rich.console import Console
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
-from longshard.collectives.torch_private import lazy_gloo_group
+from longshard.collectives.internal import lazy_gloo_group
 
 from ..errors import describe
 from .stalls import is_timeout, stall_message

@@ -11,8 +11,7 @@ from transformers import AutoConfig
 from longshard.data import byte_tokenizer
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, model_types, read_config, spec_of
-from longshard.models.configs.preset import preset_config
-from longshard.models.converting import converted_config
+from longshard.models.internal import converted_config, preset_config
 from longshard.planning import (
     USABLE,
     Capacity,

@@ -9,7 +9,7 @@ from typing import Any
 
 from longshard.data import DataError
 from longshard.dtensor import UserError
-from longshard.models.attention.indexer import has_added_indexers
+from longshard.models.internal import has_added_indexers
 
 from ..options import Packing
 from .inputs import Inputs

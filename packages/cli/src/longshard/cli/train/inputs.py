@@ -20,7 +20,7 @@ from longshard.data import (
 )
 from longshard.dtensor import UserError
 from longshard.models import spec_of
-from longshard.models.configs.yarn import yarn_of
+from longshard.models.internal import yarn_of
 from longshard.storage import short_digest
 
 from ..inputs import ModelInputs, read_corpus, read_model

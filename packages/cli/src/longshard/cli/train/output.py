@@ -11,9 +11,9 @@ from torch.distributed import ProcessGroup
 
 from longshard.data import MixedSequences
 from longshard.dtensor import UserError
-from longshard.models.exporting import tokenizer_digest
+from longshard.models.internal import tokenizer_digest
 from longshard.storage import durable, model_files
-from longshard.train.schedule import Growth
+from longshard.train.internal import Growth
 from longshard.train.stages import Stage
 
 from ..lora import lora_config

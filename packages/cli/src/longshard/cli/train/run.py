@@ -17,8 +17,7 @@ from longshard.dtensor import UserError, join_dims
 from longshard.kernels import backend_choices
 from longshard.storage import check_shared
 from longshard.train import Checkpoints, export_adapter, export_pretrained, parallel_state, set_stage
-from longshard.train.checkpoints.state import check_finite
-from longshard.train.lora.adding import adapted_layers
+from longshard.train.internal import adapted_layers, check_finite
 
 from ..launch.rank import Launcher
 from ..notices import saying_what_compiles

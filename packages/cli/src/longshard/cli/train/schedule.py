@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from longshard.models.attention.indexer import has_added_indexers
-from longshard.train.schedule import Growth, Phase, Shape
+from longshard.models.internal import has_added_indexers
+from longshard.train.internal import Growth, Phase, Shape
 from longshard.train.stages import Stage
 
 from ..options import PRESET

@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from longshard.data import SequenceStream
 from longshard.data.retrieval import WithLookups
 from longshard.dtensor import UserError, get_device_handle, mesh_device
-from longshard.models.configs.lengths import longest_document
-from longshard.models.files.weight_files import WeightFiles
+from longshard.models.internal import WeightFiles, longest_document
 from longshard.train import (
     Checkpoints,
     clip_gradients,
@@ -25,10 +24,8 @@ from longshard.train import (
     parallelize,
     update_routing_bias,
 )
-from longshard.train.schedule import Phase
+from longshard.train.internal import Phase, allocate, read_adapter, read_weights
 from longshard.train.stages import Stage
-from longshard.train.weights.adapters import read_adapter
-from longshard.train.weights.loading import allocate, read_weights
 
 from ..batches import micro_batches
 from ..inputs import ModelInputs, choose_stage

@@ -8,8 +8,7 @@ import torch
 from torch.nn.functional import normalize
 
 from longshard.models import build_on_meta, spec_of
-from longshard.models.files.stored_tensors import stored_tensors
-from longshard.models.sizes import ties_head
+from longshard.models.internal import stored_tensors, ties_head
 
 from ..inputs import ModelInputs
 

@@ -12,13 +12,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param
 from longshard.models import build_on_meta, read_config_as_saved, spec_of
-from longshard.models.files.stored_tensors import check_weights
-from longshard.models.files.weight_files import WeightFiles
-from longshard.models.reference import Document, load_reference, random_reference, shrink_config
-from longshard.models.spec import is_adapter
+from longshard.models.internal import (
+    Document,
+    WeightFiles,
+    check_weights,
+    is_adapter,
+    load_reference,
+    random_reference,
+    shrink_config,
+)
 from longshard.storage import model_files
-from longshard.train.batches.documents import IGNORED_LABEL
-from longshard.train.meshes import check_ep
+from longshard.train.internal import IGNORED_LABEL, check_ep
 
 _LARGE = 8 * 2**30
 """A model is shrunk if the reference would need more bytes than this."""

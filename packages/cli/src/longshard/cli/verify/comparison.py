@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from longshard.models import ModelSpec, is_indexer, spec_of
-from longshard.models.reference import Choices, Outcome, ReferenceChoices, is_valid_selection, reference_step
+from longshard.models.internal import Choices, Outcome, ReferenceChoices, is_valid_selection, reference_step
 from longshard.train import ParallelOptions
-from longshard.train.lora.adding import add_lora
-from longshard.train.options import BF16
+from longshard.train.internal import BF16, add_lora
 
 from .case import Case
 

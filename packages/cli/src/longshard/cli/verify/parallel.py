@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.collectives.agreement import gather_on_first
+from longshard.collectives.internal import gather_on_first
 from longshard.dsa import Selection
 from longshard.models import spec_of
-from longshard.models.reference import Choices, Document, Outcome
+from longshard.models.internal import Choices, Document, Outcome
 from longshard.train import ParallelOptions, load_pretrained, parallel_state, parallelize, shard_batch, unshard
-from longshard.train.meshes import gathered
+from longshard.train.internal import gathered
 
 from .case import Case
 

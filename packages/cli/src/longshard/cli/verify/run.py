@@ -16,7 +16,7 @@ from longshard.data import byte_tokenizer
 from longshard.dtensor import mesh_device
 from longshard.kernels import backend_choices
 from longshard.models import ModulePaths, spec_of
-from longshard.models.configs.preset import preset_config
+from longshard.models.internal import preset_config
 from longshard.train.stages import Stage
 
 from ..inputs import choose_stage

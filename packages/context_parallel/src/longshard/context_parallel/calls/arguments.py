@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from longshard.dtensor import SequenceLayout, UserError
-from longshard.dtensor.torch_private import tree_leaves
+from longshard.dtensor.internal import tree_leaves
 
 from .heads import HeadShard
 

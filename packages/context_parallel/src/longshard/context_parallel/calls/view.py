@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import SequenceLayout
-from longshard.dtensor.torch_private import tree_leaves
+from longshard.dtensor.internal import tree_leaves
 
 from .arguments import Arguments
 from .context import CallContext

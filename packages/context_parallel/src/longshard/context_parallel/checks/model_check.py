@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from longshard.collectives import agree, gather_objects
 from longshard.dtensor import SequenceLayout, UserError
-from longshard.dtensor.torch_private import tree_leaves
+from longshard.dtensor.internal import tree_leaves
 
 from ..torch_private import run_backward
 from .comparison import default_tolerance, one_rank_layout, relative_error, shard_error

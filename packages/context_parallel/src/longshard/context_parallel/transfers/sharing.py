@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from longshard.collectives import Pending
-from longshard.collectives.torch_private import version_of
+from longshard.collectives.internal import version_of
 from longshard.dtensor import SequenceLayout
 
 from ..torch_private import awaited

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longshard.kernels.custom_ops.replay import keeping
+from longshard.kernels.internal import keeping
 
 from ..layers.recomputing import call_in_forward_only
 from ..layers.tape import Tape

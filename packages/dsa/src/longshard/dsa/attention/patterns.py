@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from longshard.collectives import FetchPlan
-from longshard.collectives.fetch_plan import expand_runs
+from longshard.collectives.internal import expand_runs
 from longshard.dtensor import Assignment, UserError
 
 

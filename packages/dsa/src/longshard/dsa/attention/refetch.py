@@ -10,7 +10,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 
 from longshard.collectives import in_backward
-from longshard.context_parallel.torch_private import saved_tensors_pack_hook
+from longshard.context_parallel.internal import saved_tensors_pack_hook
 from longshard.dtensor import SequenceLayout
 
 from ..layers.recomputing import own_graph

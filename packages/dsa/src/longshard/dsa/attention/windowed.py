@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 
 from longshard import kernels
 from longshard.dtensor import to_device
-from longshard.kernels.arguments import require
 from longshard.kernels.backend import accumulation_dtype
+from longshard.kernels.internal import require
 
 from .merging import merge_attention
 from .queries import IndexOperands, SoftmaxStats

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from longshard.kernels.custom_ops.replay import Kept
+from longshard.kernels.internal import Kept
 
 from .layer import LayerCall, LayerPolicy, Mixer
 from .recomputing import capture_recompute_context, own_graph, uncached_autocast

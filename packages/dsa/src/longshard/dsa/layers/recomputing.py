@@ -9,7 +9,7 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from longshard.collectives import in_backward
-from longshard.context_parallel.torch_private import hidden_from_selective_checkpoint
+from longshard.context_parallel.internal import hidden_from_selective_checkpoint
 from longshard.kernels.backend import accumulation_dtype
 
 

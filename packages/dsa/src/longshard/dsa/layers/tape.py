@@ -17,7 +17,7 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 from typing_extensions import override
 
 from longshard.kernels.backend import accumulation_dtype
-from longshard.kernels.custom_ops.replay import Kept
+from longshard.kernels.internal import Kept
 
 from .recomputing import GradientSums, own_graph
 

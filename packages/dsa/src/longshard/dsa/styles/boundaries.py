@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from longshard.context_parallel import Boundary, CallContext, Gather, HeadPolicy, Role, with_items
 from longshard.dtensor import UserError
-from longshard.dtensor.torch_private import tree_leaves, tree_map_only
+from longshard.dtensor.internal import tree_leaves, tree_map_only
 
 from .cache import DSASequenceReplicateCache
 from .conversion import caller_output, module_inputs, shard_gradient, total_loss

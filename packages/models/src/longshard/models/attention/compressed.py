@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from longshard.dsa import KeyPattern, WindowedQueries
 from longshard.kernels.backend import accumulation_dtype
 
+from ..rope import Angles, rotate_last_pairs
 from .normed_rotation import normed_rotation
-from .rope import Angles, rotate_last_pairs
 
 
 class _Pooling(nn.Module):

@@ -10,10 +10,10 @@ from transformers import PreTrainedConfig
 from longshard.dsa import GroupedQueries, SlidingWindow
 from longshard.dtensor import UserError
 
+from ..rope import Angles, rotate_halves
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec
 from .indexer import Indexer
-from .rope import Angles, rotate_halves
 
 
 class _Attention(nn.Module):

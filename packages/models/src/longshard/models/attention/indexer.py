@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .rope import Angles, rotate_halves
+from ..rope import Angles, rotate_halves
 
 INPUT_LENGTH = 24.0
 """The L2 norm that each token's input is rescaled to. The gains of the layers' norms differ over 100-fold in some

@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig
 from longshard.dsa import LatentQueries
 from longshard.dtensor import UserError
 
+from ..rope import Angles, rotate_pairs
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec
-from .rope import Angles, rotate_pairs
 
 Rotation = Callable[[Tensor, Angles], Tensor]
 

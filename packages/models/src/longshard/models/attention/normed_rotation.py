@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from longshard.dsa.attention.merging import token_pieces
+from longshard.dsa.internal import token_pieces
 from longshard.kernels.backend import accumulation_dtype
 
-from .rope import Angles, rotate_last_pairs
+from ..rope import Angles, rotate_last_pairs
 
 
 def normed_rotation(heads: Tensor, angles: Angles, epsilon: float) -> Tensor:

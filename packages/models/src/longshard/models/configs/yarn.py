@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from ..attention.rope import rope_settings
 from ..registry import spec_of
+from ..rope import rope_settings
 
 _DISTANT_LAYERS = "compress"
 """DeepSeek-V4's key in `rope_parameters` for the layers with compressed entries. The others see only a short window."""

@@ -10,14 +10,12 @@ from transformers import Cache, DynamicCache, PreTrainedConfig
 from typing_extensions import override
 
 from longshard.dsa import AttentionSteps, GroupedQueries, IndexOperands, Queries, Selector, SoftmaxStats
-from longshard.dsa.attention.mixer import SoftmaxMixer
-from longshard.dsa.attention.visible import Fetch, Indexing, SeenKeys
-from longshard.dsa.layers.tape import Tape
+from longshard.dsa.internal import Fetch, Indexing, SeenKeys, SoftmaxMixer, Tape
 from longshard.dtensor import UserError
 
 from ..attention.latent import LatentAttention
-from ..attention.rope import Angles, TokenAngles
 from ..registry import spec_of
+from ..rope import Angles, TokenAngles
 from ..sizes import topk_of
 from ..spec import ModelSpec
 from .kv_cache import append, append_with_index_key

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from longshard.dsa.attention.merging import token_pieces
+from longshard.dsa.internal import token_pieces
 from longshard.kernels.backend import accumulation_dtype, without_autocast
 
 

@@ -4,14 +4,13 @@ Each class repeats the `forward` of one form of transformers' decoder layers, sp
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-if TYPE_CHECKING:
-    from ..spec import ModulePaths
+from .paths import ModulePaths
 
 
 class LayerParts:
@@ -24,7 +23,7 @@ class LayerParts:
         paths: The names of its submodules. `branch_starts` names the two norms.
     """
 
-    def __init__(self, layer: nn.Module, paths: "ModulePaths") -> None:
+    def __init__(self, layer: nn.Module, paths: ModulePaths) -> None:
         self.layer, self._starts, self._mlp = layer, paths.branch_starts, paths.mlp
 
     def before(self, hidden: Tensor) -> Sequence[Tensor]:

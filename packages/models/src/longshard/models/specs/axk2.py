@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from ..attention.latent import LatentAttention, QueryProjections, latent_spec
-from ..attention.rope import rotate_halves
 from ..layers.parts import LayerParts
+from ..rope import rotate_halves
 
 
 class _Attention(LatentAttention):

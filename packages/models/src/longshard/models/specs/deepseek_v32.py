@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ..attention.latent import latent_spec
-from ..attention.rope import rotate_halves
 from ..layers.parts import LayerParts
+from ..rope import rotate_halves
 
 SPEC = replace(
     latent_spec("deepseek_v32", rotate_indexer=rotate_halves),

@@ -10,9 +10,10 @@ from longshard.dtensor import UserError
 from ..attention.compressed import CompressedAttention, key_pattern
 from ..layers.hyper_connections import hyper_connection, hyper_head
 from ..layers.parts import MixedStreamParts
+from ..layers.paths import ModulePaths
 from ..layers.rms_norm import rms_norm
 from ..sizes import Sizes, common_sizes
-from ..spec import ModelSpec, ModulePaths
+from ..spec import ModelSpec
 
 _SPARSE = "compressed_sparse_attention"
 _RELEASED_NAMES = {

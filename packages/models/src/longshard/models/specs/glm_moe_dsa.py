@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ..attention.latent import latent_spec
-from ..attention.rope import rotate_pairs
 from ..layers.parts import LayerParts
+from ..rope import rotate_pairs
 
 SPEC = replace(
     latent_spec("glm_moe_dsa", rotate_indexer=rotate_pairs),

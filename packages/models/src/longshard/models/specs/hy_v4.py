@@ -10,11 +10,11 @@ from longshard.dsa import LatentQueries
 from longshard.dtensor import UserError
 
 from ..attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
-from ..attention.rope import Angles, rotate_pairs
 from ..layers.hyper_connections import hyper_head, independent_hyper_connection
 from ..layers.parts import IndependentStreamParts
+from ..layers.paths import ModulePaths
+from ..rope import Angles, rotate_pairs
 from ..sizes import Sizes
-from ..spec import ModulePaths
 
 _ON_DISK = {
     ".attn_hc.": ".hc_attn_layer.hc_pre.hc_",

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from longshard.collectives.pending import Tensors
+from longshard.collectives.internal import Tensors
 
 from .counts import Chunk
 from .routing import ChunkGraph, Pipeline, Routing

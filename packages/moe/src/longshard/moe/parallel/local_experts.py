@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from longshard.kernels.grouped_matmul import Groups, grouped_linear
+from longshard.kernels.internal import Groups, grouped_linear
 
 from ..block import MoE
 from ..transformers_private import gate_of_grouped_experts

@@ -14,8 +14,7 @@ from torch.autograd.graph import GradientEdge
 from torch.nn import functional
 from torch.profiler import record_function
 
-from longshard.collectives.exchange import send_rows
-from longshard.collectives.pending import Tensors, Transfer
+from longshard.collectives.internal import Tensors, Transfer, send_rows
 
 from .counts import Chunk, Counts, destinations, plan_chunks, read_counts
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from longshard.collectives import in_backward
-from longshard.collectives.torch_private import call_after_backward
-from longshard.context_parallel.torch_private import hidden_from_selective_checkpoint, saved_tensors_pack_hook
+from longshard.collectives.internal import call_after_backward
+from longshard.context_parallel.internal import hidden_from_selective_checkpoint, saved_tensors_pack_hook
 from longshard.dtensor import UserError
 
 from ..block import MoE

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from longshard.dsa.attention.patterns import selectable_keys
-from longshard.kernels import flash
+from longshard.dsa.internal import selectable_keys
 from longshard.kernels.backend import DENSE_SCRATCH, SCORE_SCRATCH, SPARSE_SCRATCH
+from longshard.kernels.internal import flash
 
 from ..job import Job, LayerInfo
 from ..layouts import FetchRows, fetch_of

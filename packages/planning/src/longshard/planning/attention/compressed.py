@@ -5,7 +5,7 @@ from functools import cached_property
 from typing_extensions import override
 
 from longshard.dsa import KeyPattern
-from longshard.dsa.attention.windowed import SINK_CHANNELS, listed_entries
+from longshard.dsa.internal import SINK_CHANNELS, listed_entries
 
 from ..job import Job, LayerInfo
 from ..layouts import FetchRows, PatternFetches, pattern_fetches

@@ -2,8 +2,7 @@
 
 from typing_extensions import override
 
-from longshard.kernels.segmented.dense import CALL_VALUES
-from longshard.kernels.short_documents import MAX_MASKED_QUERIES
+from longshard.kernels.internal import CALL_VALUES, MAX_MASKED_QUERIES
 
 from .base import AttentionCost, Workspace
 

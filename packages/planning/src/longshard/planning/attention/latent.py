@@ -2,9 +2,7 @@
 
 from typing_extensions import override
 
-from longshard.kernels.latent.absorbed import queries_per_piece
-from longshard.kernels.latent.expanded import heads_per_piece, values_per_piece
-from longshard.kernels.npu import indices_for_dense_loss
+from longshard.kernels.internal import heads_per_piece, indices_for_dense_loss, queries_per_piece, values_per_piece
 
 from .base import AttentionCost, Workspace
 

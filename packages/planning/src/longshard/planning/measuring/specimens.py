@@ -11,14 +11,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
-from longshard.dsa.attention.mixer import SoftmaxMixer
-from longshard.dsa.layers.layer import LayerPolicy
+from longshard.dsa.internal import LayerPolicy, SoftmaxMixer
 from longshard.dtensor import UserError
 from longshard.models import Layer, spec_of
-from longshard.models.layers.rms_norm import rms_norm
-from longshard.moe.transformers_private import gate_of_grouped_experts
-from longshard.train.layers.forward import LayerForward
-from longshard.train.layers.forward_pass import ForwardPass
+from longshard.models.internal import rms_norm
+from longshard.moe.internal import gate_of_grouped_experts
+from longshard.train.internal import ForwardPass, LayerForward
 from longshard.train.stages import Stage
 
 from .allocations import FIRST_CHUNK, SECOND_CHUNK, Allocation, Allocations, Bytes, Moment, Step

@@ -10,8 +10,7 @@ from torch.autograd.function import FunctionCtx
 from typing_extensions import override
 
 from longshard.dsa import IndexOperands, KeyPattern, LatentQueries, Queries, Selector, WindowedQueries
-from longshard.dsa.attention.merging import merge_attention
-from longshard.dsa.attention.visible import Fetch, Indexing, SeenKeys
+from longshard.dsa.internal import Fetch, Indexing, SeenKeys, merge_attention
 from longshard.models import MoE
 
 from .allocations import Allocations, Step

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .. import durable
+from ..folders import durable
 
 
 class StepLog:

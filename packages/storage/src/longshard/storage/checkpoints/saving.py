@@ -10,8 +10,8 @@ from torch import Tensor
 from longshard.collectives import agree, failing_together, gather_objects
 from longshard.dtensor import UserError
 
-from .. import durable
 from ..digests import checksum
+from ..folders import durable
 from ..folders.sharing import check_shared
 from .shard_files import METADATA, StagedShards, join_metadata
 from .store import CheckpointStore

@@ -20,8 +20,8 @@ import torch.distributed as dist
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
-from .. import durable
 from ..digests import checksum
+from ..folders import durable
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

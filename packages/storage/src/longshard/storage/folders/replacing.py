@@ -15,7 +15,7 @@ from pathlib import Path
 
 from longshard.dtensor import UserError
 
-from .. import durable
+from . import durable
 from .model_files import ADAPTER_CONFIG, CONFIG, MODEL_FILES, TOKENIZER_FILES, has_tokenizer, indexed_files, matching
 
 WORK_FOLDER, _OLD, _JOURNAL = ".export.partial", "old-", "moving.json"

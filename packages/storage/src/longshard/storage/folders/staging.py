@@ -15,8 +15,7 @@ from filelock import FileLock, Timeout
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 
-from .. import durable
-from . import replacing
+from . import durable, replacing
 from .model_files import CONFIG
 
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from longshard.collectives import agree, failing_together
 
-from .. import durable
+from ..folders import durable
 from ..folders.sharing import ranks_sharing
 from .writing import FileWriter, Item, Rows, file_names, into_files, rows_of, write_index
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from longshard.collectives import failing_together, gather_objects
-from longshard.collectives.agreement import gather_on_first
+from longshard.collectives.internal import gather_on_first
 from longshard.dtensor import UserError
 
 from ..folders.model_files import CONFIG, INDEX, INDEXER_SETTINGS, INDEXER_WEIGHTS, SINGLE, indexed_files

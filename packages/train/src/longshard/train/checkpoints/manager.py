@@ -17,7 +17,7 @@ from longshard.storage import CheckpointSaver, CheckpointStore
 
 from ..lora.adding import adapter_of
 from ..parallel.parallelize import set_stage
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 from ..weights.values import WeightValues
 from . import state
 from .fingerprints import BUFFERS, base_fingerprints

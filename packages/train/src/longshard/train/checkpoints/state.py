@@ -14,7 +14,7 @@ from longshard.fully_shard import local_part
 from longshard.storage import StoredShards
 
 from ..lora.adding import adapter_of, trained_base_weights, trains_under_lora
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 
 MODEL = "model/"
 """The prefix of the keys that hold the model's state dict."""

@@ -11,9 +11,7 @@ from typing_extensions import override
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta
-from longshard.models.files.stored_tensors import StoredTensor, stored_tensors
-from longshard.models.files.weight_files import WeightFiles
-from longshard.models.spec import is_adapter
+from longshard.models.internal import StoredTensor, WeightFiles, is_adapter, stored_tensors
 from longshard.storage import CheckpointReader
 
 from ..lora.adding import add_lora, upcast_trained

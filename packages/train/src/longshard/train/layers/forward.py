@@ -10,14 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from longshard.dsa.attention.mixer import SoftmaxMixer
-from longshard.dsa.layers.executor import run_layer
-from longshard.dsa.layers.layer import LayerCall, LayerPolicy, Mix
+from longshard.dsa.internal import LayerCall, LayerPolicy, Mix, SoftmaxMixer, run_layer
 from longshard.dtensor import UserError
-from longshard.dtensor.torch_private import tree_leaves, tree_map_only
-from longshard.fully_shard.fsdp2 import call_as_one
+from longshard.dtensor.internal import tree_leaves, tree_map_only
+from longshard.fully_shard.internal import call_as_one
 from longshard.models import Layer, LayerParts, ModelSpec
-from longshard.models.transformers_private import checkpoint_function, without_checkpoint
+from longshard.models.internal import checkpoint_function, without_checkpoint
 
 from .compiling import Compiled, Compiler
 from .forward_pass import ForwardPass

@@ -16,20 +16,17 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from longshard.collectives import agree
-from longshard.collectives.torch_private import call_after_backward
+from longshard.collectives.internal import call_after_backward
 from longshard.dsa import KeyPattern, Queries, Refetcher, Selection, visible_keys
-from longshard.dsa.attention.mixer import SoftmaxMixer
-from longshard.dsa.attention.patterns import selectable_keys
-from longshard.dsa.layers.layer import LayerPolicy
-from longshard.dsa.layers.recomputing import call_in_forward_only
+from longshard.dsa.internal import LayerPolicy, SoftmaxMixer, call_in_forward_only, selectable_keys
 from longshard.dtensor import mesh_device
-from longshard.fully_shard.host_store import HostStore
+from longshard.fully_shard.internal import HostStore
 from longshard.kernels import fast_cpu_products
 from longshard.models import Layer
-from longshard.models.transformers_private import is_checkpointed
+from longshard.models.internal import is_checkpointed
 
 from ..batches.sharding import BatchShard
-from ..parallel.state import ParallelState
+from ..state import ParallelState
 from .attention_kinds import Attention, WindowSelector
 from .policy import LayerTraits, Workload, layer_policy
 from .user_settings import has_user_hook, is_opaque

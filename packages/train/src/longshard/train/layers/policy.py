@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from longshard.dsa.layers.layer import LayerPolicy
+from longshard.dsa.internal import LayerPolicy
 
 from ..stages import Stage
 

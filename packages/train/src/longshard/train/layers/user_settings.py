@@ -7,9 +7,9 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from longshard.context_parallel.torch_private import module_hooks
-from longshard.fully_shard.user_hooks import is_user_hook
-from longshard.models.transformers_private import checkpoint_function, is_checkpointed
+from longshard.context_parallel.internal import module_hooks
+from longshard.fully_shard.internal import is_user_hook
+from longshard.models.internal import checkpoint_function, is_checkpointed
 
 DEFAULT_CHECKPOINT = partial(checkpoint, use_reentrant=False)
 

@@ -13,11 +13,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, is_indexer, spec_of
-from longshard.models.attention.indexer import has_added_indexers
-from longshard.models.sizes import ties_head
-from longshard.models.spec import is_adapter
+from longshard.models.internal import has_added_indexers, is_adapter, ties_head
 
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 from .saved_modules import added_indexer_modules, checked_saved_modules, wrapped_copies
 from .token_rows import add_token_rows, modules_with_token_rows, token_ids_by_module
 

@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import is_indexer, spec_of
-from longshard.models.attention.indexer import has_added_indexers
-from longshard.models.sizes import ties_head
+from longshard.models.internal import has_added_indexers, ties_head
 
 
 def added_indexer_modules(model: PreTrainedModel) -> dict[str, nn.Module]:

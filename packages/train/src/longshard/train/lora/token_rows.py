@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError, to_device
 from longshard.fully_shard import load_into_param
 from longshard.models import spec_of
-from longshard.models.sizes import ties_head
+from longshard.models.internal import ties_head
 
 from ..meshes import gathered
 

@@ -13,8 +13,8 @@ from torch.autograd.function import FunctionCtx, once_differentiable
 
 from longshard.kernels import fast_cpu_products
 from longshard.kernels.backend import without_autocast
-from longshard.kernels.cpu_matmuls import matmul_dtype
-from longshard.models.layers.token_blocks import in_token_blocks
+from longshard.kernels.internal import matmul_dtype
+from longshard.models.internal import in_token_blocks
 
 from ..batches.documents import IGNORED_LABEL
 from ..lora.token_rows import effective_weight

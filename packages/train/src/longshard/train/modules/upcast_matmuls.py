@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from longshard.kernels.backend import without_autocast
-from longshard.kernels.cpu_matmuls import matmul_dtype
+from longshard.kernels.internal import matmul_dtype
 
 
 def upcast_slow_matmuls(model: nn.Module) -> None:

@@ -14,8 +14,7 @@ from transformers.utils.generic import ModelOutput
 
 from longshard.dtensor import UserError
 from longshard.kernels import fast_cpu_products
-from longshard.models.configs.lengths import check_length
-from longshard.models.registry import check_loss_function
+from longshard.models.internal import check_length, check_loss_function
 from longshard.moe import LoadCounter
 
 from ..batches.documents import IGNORED_LABEL
@@ -24,8 +23,8 @@ from ..layers.attention_kinds import Attention
 from ..layers.forward import LayerForward
 from ..layers.forward_pass import ForwardPass, SelectionCallback, SelectionObserver
 from ..modules.logit_statistics import STATISTICS
+from ..state import ParallelState, parallel_state
 from .foreign_trainers import TRAINERS
-from .state import ParallelState, parallel_state
 from .units import optimizer_has_masters
 
 _ARGUMENTS = (

@@ -5,10 +5,10 @@ from functools import partial
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from longshard.context_parallel.torch_private import output_hooks
-from longshard.fully_shard.user_hooks import is_user_hook
+from longshard.context_parallel.internal import output_hooks
+from longshard.fully_shard.internal import is_user_hook
 from longshard.models import ModelSpec
-from longshard.models.transformers_private import is_checkpointed
+from longshard.models.internal import is_checkpointed
 from longshard.moe import ExpertParallel, MoE, experts_forward
 
 from ..modules.upcast_matmuls import with_upcast_linears

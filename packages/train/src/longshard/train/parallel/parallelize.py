@@ -10,10 +10,9 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError, join_dims
 from longshard.fully_shard import OffloadPolicy
 from longshard.models import model_types, require_indexers, spec_of
-from longshard.models.attention.rope import keep_frequencies_exact
-from longshard.models.layers.rms_norm import rms_norm
-from longshard.models.registry import check_modules
+from longshard.models.internal import check_modules, keep_frequencies_exact, rms_norm
 
+from ..freezing import Freezer
 from ..lora.adding import add_lora, adopt_adapter, check_adapter, upcast_trained
 from ..meshes import ParameterMeshes, check_ep, check_mesh
 from ..modules import fp32_sums
@@ -21,11 +20,10 @@ from ..modules.head import ParallelHead
 from ..modules.upcast_matmuls import upcast_slow_matmuls
 from ..options import ParallelOptions
 from ..stages import Stage
+from ..state import ATTRIBUTE, ParallelState, parallel_state
 from .causal_lm import ParallelForward
 from .experts import replace_experts
 from .foreign_trainers import refuse_foreign_trainers
-from .freezing import Freezer
-from .state import ATTRIBUTE, ParallelState, parallel_state
 from .units import set_backward_prefetch, shard_parameters
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -12,7 +12,7 @@ from longshard.dtensor import to_device
 
 from ..batches.sharding import MicroBatch
 from ..layers.attention_kinds import outside_window
-from .state import parallel_state
+from ..state import parallel_state
 
 
 class Recall(NamedTuple):

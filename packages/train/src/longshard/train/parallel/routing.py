@@ -10,7 +10,7 @@ from longshard.dtensor import UserError
 from longshard.models import spec_of
 from longshard.moe import balance_routers
 
-from .state import ATTRIBUTE
+from ..state import ATTRIBUTE
 
 
 def update_routing_bias(model: nn.Module, expert_load: Tensor, rate: float = 1e-3) -> None:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, SourceShardMetaInfo, fully_shard
 from longshard.models import ModelSpec
-from longshard.models.attention.indexer import has_added_indexers
+from longshard.models.internal import has_added_indexers
 
 from ..lora.adding import adapter_of
 from ..meshes import ParameterMeshes

@@ -15,22 +15,22 @@ from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param, local_part
 from longshard.models import spec_of
-from longshard.models.exporting import (
+from longshard.models.internal import (
     has_other_vocabulary,
     local_folder,
+    named_tensors,
+    ties_head,
     write_base_config,
     write_generation_config,
     write_model_card,
     write_tokenizer,
 )
-from longshard.models.files.stored_tensors import named_tensors
-from longshard.models.sizes import ties_head
 from longshard.storage import Item, boxes_of, export_folder, model_files, write_together
 
 from ..lora.adding import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
 from ..lora.token_rows import ROWS, WithTokenRows
 from ..meshes import gathered
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 from .pieces import Piece, holders_of
 from .values import WeightValues
 

@@ -13,23 +13,23 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from longshard.collectives import failing_together
 from longshard.dtensor import UserError
 from longshard.models import is_indexer, spec_of
-from longshard.models.configs.servers import stores_head_twice
-from longshard.models.exporting import (
+from longshard.models.internal import (
+    WeightFiles,
     copy_tokenizer,
     download_code,
+    indexer_files,
     local_folder,
+    stores_head_twice,
     write_config,
     write_generation_config,
     write_model_card,
     write_tokenizer,
 )
-from longshard.models.files import indexer_files
-from longshard.models.files.weight_files import WeightFiles
 from longshard.storage import DTYPES, Item, export_folder, model_files, stacked, write_together
 
 from ..lora.adding import adapted_layers, adapter_of
 from ..lora.token_rows import modules_with_token_rows
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 from .adapters import lora_factors, trained_rows
 from .loading import expand_home
 from .pieces import Piece, pieces_of

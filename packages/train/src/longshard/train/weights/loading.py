@@ -11,16 +11,13 @@ from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError, mesh_device
 from longshard.fully_shard import load_into_param, local_part, offloads
 from longshard.models import build_on_meta, read_config
-from longshard.models.configs import yarn
-from longshard.models.files.hub import find_snapshot
-from longshard.models.files.stored_tensors import check_weights
-from longshard.models.files.weight_files import WeightFiles
+from longshard.models.internal import WeightFiles, check_weights, find_snapshot, yarn
 from longshard.storage import row_chunks
 
 from ..lora.token_rows import reset_token_rows
 from ..options import ParallelOptions
 from ..parallel.parallelize import parallelize
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 from .pieces import Piece, pieces_of
 
 

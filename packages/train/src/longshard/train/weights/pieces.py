@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
-from longshard.models.files.stored_tensors import stored_tensors
+from longshard.models.internal import stored_tensors
 from longshard.storage import Box, Boxes, boxes_of
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from longshard.dtensor import mesh_device
 
-from ..parallel.state import parallel_state
+from ..state import parallel_state
 from .pieces import Piece
 
 

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from longshard.dtensor import UserError
 from longshard.models import ModelSpec, Sizes
 
-from ..options import ParallelOptions, default_precision
-from ..stages import Stage
 from .freezing import Freezer
+from .options import ParallelOptions, default_precision
+from .stages import Stage
 
 ATTRIBUTE = "longshard_state"
 

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from longshard.dtensor import UserError
-from longshard.fully_shard.optimizer_hook import before_optimizer_steps, parameters_of
+from longshard.fully_shard.internal import before_optimizer_steps, parameters_of
 
-from ..stages import Stage
+from .stages import Stage
 
 _WRITTEN = "longshard_requires_grad"
 """An attribute of a `_FrozenByStage` whose `requires_grad` the user has assigned since the last forward."""

@@ -1,0 +1,29 @@
+"""What the other layers use beyond the public names. It may change in any release."""
+
+from .attention.merging import merge_attention, token_pieces
+from .attention.mixer import SoftmaxMixer
+from .attention.patterns import selectable_keys
+from .attention.visible import Fetch, Indexing, SeenKeys
+from .attention.windowed import SINK_CHANNELS, listed_entries
+from .layers.executor import run_layer
+from .layers.layer import LayerCall, LayerPolicy, Mix
+from .layers.recomputing import call_in_forward_only
+from .layers.tape import Tape
+
+__all__ = [
+    "SINK_CHANNELS",
+    "Fetch",
+    "Indexing",
+    "LayerCall",
+    "LayerPolicy",
+    "Mix",
+    "SeenKeys",
+    "SoftmaxMixer",
+    "Tape",
+    "call_in_forward_only",
+    "listed_entries",
+    "merge_attention",
+    "run_layer",
+    "selectable_keys",
+    "token_pieces",
+]

@@ -1,0 +1,94 @@
+"""What the other layers use beyond the public names. It may change in any release."""
+
+from .attention.indexer import has_added_indexers
+from .configs import yarn
+from .configs.lengths import check_length, longest_document
+from .configs.preset import preset_config
+from .configs.servers import stores_head_twice
+from .configs.yarn import yarn_of
+from .converting import converted_config
+from .exporting import (
+    BASE_CONFIG,
+    copy_tokenizer,
+    download_code,
+    has_other_vocabulary,
+    local_folder,
+    tokenizer_digest,
+    write_base_config,
+    write_config,
+    write_generation_config,
+    write_model_card,
+    write_tokenizer,
+)
+from .files import indexer_files
+from .files.hub import find_snapshot
+from .files.stored_tensors import StoredTensor, check_weights, named_tensors, stored_tensors
+from .files.weight_files import WeightFiles
+from .layers.rms_norm import rms_norm
+from .layers.token_blocks import in_token_blocks
+from .reference import (
+    Choices,
+    Document,
+    Outcome,
+    ReferenceChoices,
+    is_valid_selection,
+    load_reference,
+    random_reference,
+    reference_step,
+    shrink_config,
+)
+from .registry import check_loss_function, check_modules
+from .rope import keep_frequencies_exact
+from .sizes import set_topk, ties_head
+from .spec import is_adapter, is_head_weighting
+from .transformers_private import checkpoint_function, is_checkpointed, without_checkpoint
+
+__all__ = [
+    "BASE_CONFIG",
+    "Choices",
+    "Document",
+    "Outcome",
+    "ReferenceChoices",
+    "StoredTensor",
+    "WeightFiles",
+    "check_length",
+    "check_loss_function",
+    "check_modules",
+    "check_weights",
+    "checkpoint_function",
+    "converted_config",
+    "copy_tokenizer",
+    "download_code",
+    "find_snapshot",
+    "has_added_indexers",
+    "has_other_vocabulary",
+    "in_token_blocks",
+    "indexer_files",
+    "is_adapter",
+    "is_checkpointed",
+    "is_head_weighting",
+    "is_valid_selection",
+    "keep_frequencies_exact",
+    "load_reference",
+    "local_folder",
+    "longest_document",
+    "named_tensors",
+    "preset_config",
+    "random_reference",
+    "reference_step",
+    "rms_norm",
+    "set_topk",
+    "shrink_config",
+    "stored_tensors",
+    "stores_head_twice",
+    "ties_head",
+    "tokenizer_digest",
+    "without_checkpoint",
+    "write_base_config",
+    "write_config",
+    "write_generation_config",
+    "write_model_card",
+    "write_tokenizer",
+    "yarn",
+    "yarn_of",
+]

@@ -1,0 +1,57 @@
+"""What the other layers use beyond the public names. It may change in any release."""
+
+from .batches.documents import IGNORED_LABEL
+from .batches.sharding import MicroBatch
+from .checkpoints.state import check_finite, check_restorable
+from .checkpoints.stored_model import StoredModel
+from .layers.forward import LayerForward
+from .layers.forward_pass import ForwardPass
+from .layers.policy import LayerTraits, Workload, layer_policy
+from .lora.adding import adapted_layers, adapter_of, add_lora, trains_under_lora
+from .lora.token_rows import reset_token_rows
+from .meshes import check_ep, gathered
+from .modules.head import vocabulary_slice_size
+from .modules.logit_statistics import STATISTICS
+from .options import BF16, default_precision
+from .parallel.recall import RecallSums, recall_sums
+from .parallel.units import expert_shard_dim
+from .schedule import Growth, Phase, Shape
+from .weights.adapters import read_adapter, write_adapter
+from .weights.export import write_model
+from .weights.loading import allocate, matching_pieces, read_weights
+
+__all__ = [
+    "BF16",
+    "IGNORED_LABEL",
+    "STATISTICS",
+    "ForwardPass",
+    "Growth",
+    "LayerForward",
+    "LayerTraits",
+    "MicroBatch",
+    "Phase",
+    "RecallSums",
+    "Shape",
+    "StoredModel",
+    "Workload",
+    "adapted_layers",
+    "adapter_of",
+    "add_lora",
+    "allocate",
+    "check_ep",
+    "check_finite",
+    "check_restorable",
+    "default_precision",
+    "expert_shard_dim",
+    "gathered",
+    "layer_policy",
+    "matching_pieces",
+    "read_adapter",
+    "read_weights",
+    "recall_sums",
+    "reset_token_rows",
+    "trains_under_lora",
+    "vocabulary_slice_size",
+    "write_adapter",
+    "write_model",
+]
