@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from longshard.dsa import Queries
+
 LAYERS = sorted(path.name for path in (Path(__file__).parents[1] / "packages").iterdir())
 MODULES = [f"longshard.{name}" for name in LAYERS if name not in ("cli", "integrations")]
 MODULES += ["longshard.integrations.transformers", "longshard.integrations.trl"]
@@ -23,6 +25,8 @@ def public_callables(module):
                 if not inspect.isfunction(function) or getattr(function, "__override__", False):
                     continue
                 if function.__name__ == "<lambda>" or function.__module__ == "typing":  # a default; a protocol's stub
+                    continue
+                if member is not Queries and member.__name__.endswith("Queries"):  # the protocol explains these
                     continue
                 if attribute == "__init__" and Path(function.__code__.co_filename).exists():  # not a dataclass's
                     yield name, function, f"{member.__doc__}{function.__doc__}"

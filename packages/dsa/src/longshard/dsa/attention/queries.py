@@ -122,19 +122,7 @@ class GroupedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Run `sparse_attention`, or `dense_attention` if there are no indices.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
-            with_target: Whether an indexer loss follows. The statistics then include its target if they can.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            The heads' outputs, `[B, S, N, V]`, and their softmax statistics.
-        """
+        """Run `sparse_attention`, or `dense_attention` if there are no indices."""
         key, value = keys
         if topk_indices is None:
             results = kernels.dense_attention(self.query, key, value, scale=self.scale, key_ranges=key_ranges)
@@ -154,18 +142,7 @@ class GroupedQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Run `attend`, and discard its output.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            The statistics, without a target.
-        """
+        """Run `attend`, and discard its output."""
         return self.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
     def indexer_loss(
@@ -178,20 +155,7 @@ class GroupedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
-        """Run `sparse_indexer_loss`, or `dense_indexer_loss` if there are no indices.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
-            stats: The statistics that `attend` returned for the same arguments.
-            index: The indexer's query, fetched key and head weights.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            A scalar: the KL divergence, summed over this rank's queries.
-        """
+        """Run `sparse_indexer_loss`, or `dense_indexer_loss` if there are no indices."""
         if topk_indices is not None:
             tensors = (self.query, keys[0], *index, topk_indices, *stats[:2])
             return kernels.sparse_indexer_loss(
@@ -231,19 +195,7 @@ class LatentQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Run `latent_attention`, and merge any sinks into its softmax.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
-            with_target: Whether an indexer loss follows. The statistics then include its target if they can.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            The heads' outputs, `[B, S, N, V]`, and their softmax statistics.
-        """
+        """Run `latent_attention`, and merge any sinks into its softmax."""
         latent, key_rope = keys
         with_target = with_target and topk_indices is not None
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
@@ -267,18 +219,7 @@ class LatentQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Compute the statistics of the keys alone, without the sinks.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            The statistics, without a target.
-        """
+        """Compute the statistics of the keys alone, without the sinks."""
         without_values = self._replace(value_expansion=self.value_expansion[..., :0], sinks=None)
         return without_values.attend(keys, topk_indices, key_ranges, check_indices=check_indices)[1]
 
@@ -292,20 +233,7 @@ class LatentQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> Tensor:
-        """Run `latent_indexer_loss`.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 2]`: the fetched rows `[start, end)` that each query sees.
-            stats: The statistics that `attend` returned for the same arguments.
-            index: The indexer's query, fetched key and head weights.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            A scalar: the KL divergence, summed over this rank's queries.
-        """
+        """Run `latent_indexer_loss`."""
         latent, key_rope = keys
         tensors = (self.query, latent, self.key_expansion, *index, *stats[:2], self.query_rope, key_rope)
         return kernels.latent_indexer_loss(

@@ -53,19 +53,7 @@ class WindowedQueries(NamedTuple):
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
-        """Attend to the window, the sink, and the selected or else all visible entries.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 5]`: the table's rows of each query's entries, of its window, and of the zeros.
-            with_target: Whether an indexer loss follows. The statistics then include its target if they can.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            The heads' outputs, `[B, S, N, V]`, and their softmax statistics.
-        """
+        """Attend to the window, the sink, and the selected or else all visible entries."""
         if topk_indices is not None and check_indices:
             start, end = to_device(key_ranges, topk_indices.device)[None, :, None, ENTRIES].chunk(2, -1)
             is_seen = (topk_indices >= start) & (topk_indices < end)
@@ -78,18 +66,7 @@ class WindowedQueries(NamedTuple):
     def softmax_stats(
         self, keys: Sequence[Tensor], topk_indices: Tensor | None, key_ranges: Tensor, *, check_indices: bool = True
     ) -> SoftmaxStats:
-        """Compute the statistics of the entries alone.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 5]`: the table's rows of each query's entries, of its window, and of the zeros.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            The statistics, without a target.
-        """
+        """Compute the statistics of the entries alone."""
         tensors, ranges = (self.query, keys[0], keys[0]), key_ranges[:, ENTRIES]
         if topk_indices is None:
             return SoftmaxStats(*kernels.dense_attention(*tensors, scale=self.scale, key_ranges=ranges)[1:])
@@ -111,18 +88,6 @@ class WindowedQueries(NamedTuple):
         """Compute the loss over the entries.
 
         The target sums the heads' probabilities, whose denominators include the window and the sink.
-
-        Args:
-            keys: The fetched tensors, each `[B, T, ...]`, as the class describes them.
-            topk_indices: int32 `[B, S, 1, topk]`: rows of the fetched keys, with -1 for none. `None` means no
-                selection.
-            key_ranges: int32 `[S, 5]`: the table's rows of each query's entries, of its window, and of the zeros.
-            stats: The statistics that `attend` returned for the same arguments.
-            index: The indexer's query, fetched key and head weights.
-            check_indices: Whether the kernels check the values of `topk_indices`.
-
-        Returns:
-            A scalar: the KL divergence, summed over this rank's queries.
         """
         tensors, ranges = (self.query, keys[0][:, : index.key.shape[1]], *index), key_ranges[:, ENTRIES]
         if (entry_indices := self._entry_indices(topk_indices, key_ranges)) is None:

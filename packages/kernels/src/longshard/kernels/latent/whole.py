@@ -5,7 +5,7 @@ a dense loss that accepts the statistics of keys that it does not see. `Backend`
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -73,14 +73,13 @@ class WithLatentOperators:
     ) -> Tensor:
         """Compute the loss on the expanded keys, or on the absorbed queries."""
         attention = self._without_expansions(attention, expansions)
-        loss: Tensor
         if indices is None:
             assert ranges is not None
             index_stats = self._index_stats(indexer, ranges) if self._index_stats else None
             loss = self._backend.dense_indexer_loss(attention, teacher, indexer, index_stats, ranges)
         else:
             loss = self._backend.sparse_indexer_loss(attention, teacher, indexer, indices, ranges)
-        return loss
+        return cast(Tensor, loss)
 
     def _without_expansions(self, attention: AttentionInputs, expansions: Expansions) -> AttentionInputs:
         """Apply the key expansion to the latent, or absorb it into the query."""
