@@ -4,6 +4,7 @@ In shapes, `B` is the batch size, `S` the number of queries on this rank, `T` th
 the number of heads, `G` of key heads, and `I` of indexer heads. `D` and `V` are the widths of a key and a value.
 """
 
+from .attention.blocks import BlockQueries, BlockSelector
 from .attention.function import AttentionResult, context_parallel_attention
 from .attention.mixer import Observer
 from .attention.patterns import KeyPattern, PatternPlans, SlidingWindow
@@ -37,6 +38,8 @@ __all__ = [
     "AsyncDSASparseAttentionContextParallel",
     "AttentionResult",
     "AttentionSteps",
+    "BlockQueries",
+    "BlockSelector",
     "CompressorSteps",
     "DSAIndexerContextParallel",
     "DSAIndexerLossContextParallel",

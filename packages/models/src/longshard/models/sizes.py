@@ -39,15 +39,33 @@ def ties_head(config: PreTrainedConfig) -> bool:
 
 
 def topk_of(config: PreTrainedConfig) -> int:
-    """Read the top-k of a model with indexers. The user may change it at any time, so it is checked each time."""
-    if type(topk := getattr(config, "index_topk", None)) is not int or topk < 1:
-        raise UserError(f"index_topk must be a positive integer, not {topk!r}.")
-    return topk
+    """Read a model's top-k, in tokens. The user may change it at any time, so it is checked each time."""
+    name, tokens = topk_setting(config)
+    if type(count := getattr(config, name, None)) is not int or count < 1:
+        raise UserError(f"{name} must be a positive integer, not {count!r}.")
+    _check_whole_blocks(config, count * tokens)
+    return count * tokens
 
 
 def set_topk(config: PreTrainedConfig, topk: int) -> None:
     """Change how many keys a model's indexers select, from its next call on."""
-    config.index_topk = topk
+    name, tokens = topk_setting(config)
+    if type(topk) is not int:
+        raise UserError(f"index_topk must be a positive integer, not {topk!r}.")
+    _check_whole_blocks(config, topk)
+    setattr(config, name, topk // tokens)
+
+
+def topk_setting(config: PreTrainedConfig) -> tuple[str, int]:
+    """Return the name of the config's setting for top-k, and the tokens in its unit. MiniMax-M3 counts blocks."""
+    return ("index_topk_blocks", config.index_block_size) if hasattr(config, "index_topk_blocks") else ("index_topk", 1)
+
+
+def _check_whole_blocks(config: PreTrainedConfig, topk: int) -> None:
+    if type(size := getattr(config, "index_block_size", 1)) is not int or size < 1:
+        raise UserError(f"index_block_size must be a positive integer, not {size!r}.")
+    if topk % size:
+        raise UserError(f"Top-k counts tokens, so it must be a multiple of the block size {size}, not {topk}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +116,10 @@ class Sizes:
     """The head dimension of an indexer, or 0 without indexers."""
     index_rate: int = 1
     """The tokens per key that an indexer scores. It is more than 1 if the indexers select compressed entries."""
+    block_size: int = 0
+    """The keys in a block, if each key head selects whole blocks. It is 0 if the indexers select single keys."""
+    local_blocks: int = 0
+    """How many of the latest blocks are always selected, counting the query's own."""
 
     experts: int = 0
     """The number of routed experts in one layer, or 0 if the type has none."""
@@ -112,10 +134,11 @@ class Sizes:
         """Add the indexers' sizes from a config.
 
         Args:
-            config: A config that may have `index_topk`, `index_n_heads` and `index_head_dim`.
+            config: A config that may have `index_topk`, `index_n_heads` and `index_head_dim`. For blocks it also has
+                `index_block_size` and `index_local_blocks`.
 
         Returns:
-            A copy with `topk`, `index_heads` and `index_dim` filled in, or these sizes if the config has no indexers.
+            A copy with the indexers' sizes filled in, or these sizes if the config has no indexers.
 
         Raises:
             UserError: If `index_topk` is not a positive integer, or is set for a model without indexers.
@@ -124,4 +147,11 @@ class Sizes:
             if getattr(config, "index_topk", None) is not None:
                 raise UserError("index_topk gives a model no indexers. Delete it, and run longshard convert.")
             return self
-        return replace(self, topk=topk_of(config), index_heads=config.index_n_heads, index_dim=config.index_head_dim)
+        return replace(
+            self,
+            topk=topk_of(config),
+            index_heads=config.index_n_heads,
+            index_dim=config.index_head_dim,
+            block_size=getattr(config, "index_block_size", 0),
+            local_blocks=getattr(config, "index_local_blocks", 0),
+        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from longshard.dsa import AttentionSteps, KeyPattern, Selector, SlidingWindow
+from longshard.dsa import AttentionSteps, BlockSelector, KeyPattern, Selector, SlidingWindow
 from longshard.moe import MoE
 
 from .layers.parts import LayerParts
@@ -93,7 +93,8 @@ class ModelSpec:
     """Returns an attention module's sliding window, with or without compressed entries. With `None`, a query may attend
     to every earlier token of its document."""
     selector: Callable[[int], Selector] = Selector
-    """Called with top-k, and returns the `longshard.dsa.Selector` that chooses each query's keys."""
+    """Called with top-k, and returns the `longshard.dsa.Selector` that chooses each query's keys. A model whose
+    `Sizes` have a `block_size` uses `longshard.dsa.BlockSelector` instead."""
     layer_parts: Mapping[str, type[LayerParts]] = field(default_factory=dict)
     """Maps the name of the decoder layers' class to `LayerParts` or a subclass of it, which splits their `forward` at
     attention. A layer of another class runs its own `forward`, and so cannot run in chunks."""
@@ -185,6 +186,12 @@ class ModelSpec:
         is_replaced = "forward" in vars(layer) or forward.__module__ != kind.__module__
         parts = self.layer_parts.get(kind.__name__)
         return None if parts is None or is_replaced else parts(layer, self.paths)
+
+    def make_selector(self, sizes: Sizes) -> Selector:
+        """Return the selector of a model with these sizes."""
+        if sizes.block_size:
+            return BlockSelector(sizes.topk, sizes.block_size, sizes.local_blocks)
+        return self.selector(sizes.topk)
 
     def stays_fp32(self, name: str) -> bool:
         """Tell whether the module of this dotted name matches `fp32_modules`."""

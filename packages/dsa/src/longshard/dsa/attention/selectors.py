@@ -15,9 +15,12 @@ class Selection(NamedTuple):
     """The keys that a layer has selected for this rank's queries."""
 
     indices: Tensor
-    """int32 `[B, S, 1, topk]`: rows of the fetched keys, ascending, with -1 in unused slots. All heads share them."""
+    """int32 `[B, S, 1, topk]`: rows of the fetched keys, ascending, with -1 in unused slots. All heads share them.
+    For blocks it is `[B, S, G, topk / block_size]`, and has the first row of each block that a key head reads."""
     visible: VisibleKeys
     """Describes the fetched keys."""
+    block_size: int = 1
+    """The consecutive keys that each index stands for, as far as its query sees them."""
 
     def positions(self) -> Tensor:
         """Return the indices as positions in the whole sequence, or among its entries, in the same shape."""
@@ -36,6 +39,8 @@ class Selector:
 
     uses_indexer = True
     """Whether `select` needs the indexer's operands. If not, they are computed only for the loss."""
+    block_size = 1
+    """The consecutive keys that each of its indices stands for."""
 
     def __init__(self, topk: int) -> None:
         self.topk = topk

@@ -180,7 +180,7 @@ class VisibleKeys:
         return torch.where(indices < 0, indices, rows.masked_fill_(rows < 0, self._length))
 
     def _shifts_for(self, indices: Tensor) -> Tensor:
-        if indices.shape[1:-1] != self._shifts.shape[:2]:
+        if indices.ndim != 4 or indices.shape[1] != len(self._shifts):
             raise UserError(f"topk_indices must be [B, {len(self._shifts)}, 1, topk], not {list(indices.shape)}.")
         return to_device(self._shifts, indices.device)
 

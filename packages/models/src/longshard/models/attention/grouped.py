@@ -7,12 +7,13 @@ from typing import Any, cast
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from longshard.dsa import GroupedQueries, SlidingWindow
+from longshard.dsa import BlockQueries, GroupedQueries, SlidingWindow
 from longshard.dtensor import UserError
 
 from ..rope import Angles, rotate_halves
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec
+from .block_indexer import block_index_key, block_index_query
 from .indexer import Indexer
 
 
@@ -54,6 +55,11 @@ class GroupedAttention:
         self.hidden = hidden
         self.angles = angles
 
+    @property
+    def block_size(self) -> int:
+        """The keys in a block if the module's indexer selects blocks, and otherwise 0."""
+        return getattr(getattr(self.module, "indexer", None), "block_size", 0)
+
     def query_heads(self) -> Tensor:
         """Return the queries before RoPE, `[B, S, N, D]`."""
         return self._heads(self.module.q_proj)
@@ -64,6 +70,8 @@ class GroupedAttention:
 
     def index_key(self) -> Tensor:
         """Return the indexer's key, `[B, S, 1, index_dim]`, computed from the detached input."""
+        if self.block_size:
+            return block_index_key(self.module.indexer, self.hidden.detach(), self.angles)
         return self.module.indexer.key(self.hidden.detach(), self.angles)
 
     def keys(self) -> list[Tensor]:
@@ -71,12 +79,15 @@ class GroupedAttention:
         key, value = rotate_halves(self.key_heads(), self.angles), self._heads(self.module.v_proj)
         return [key, value]
 
-    def queries(self) -> GroupedQueries:
+    def queries(self) -> GroupedQueries | BlockQueries:
         """Return the queries after RoPE, `[B, S, N, D]`, together with the softmax scale."""
-        return GroupedQueries(rotate_halves(self.query_heads(), self.angles), self.module.scaling)
+        query, scale = rotate_halves(self.query_heads(), self.angles), self.module.scaling
+        return BlockQueries(query, scale, self.block_size) if self.block_size else GroupedQueries(query, scale)
 
     def index_query(self) -> tuple[Tensor, Tensor]:
         """Return the indexer's query `[B, S, index_heads, index_dim]` and its head weights `[B, S, index_heads]`."""
+        if self.block_size:
+            return block_index_query(self.module.indexer, self.hidden.detach(), self.angles)
         return self.module.indexer.query(self.hidden.detach(), self.angles)
 
     def output(self, heads: Tensor) -> Tensor:

@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from longshard.dsa import Selector
 from longshard.dtensor import UserError
 from longshard.storage import DTYPES, Item, atomic_folder, write_weights
 
+from ..attention.grouped import configured_window
 from ..configs.reading import build_on_meta, parse_config
 from ..files import indexer_files
 from ..files.stored_tensors import check_weights
 from ..files.weight_files import WeightFiles
 from ..registry import check_modules, spec_of
+from ..sizes import Sizes
 from ..spec import is_indexer
 from . import folders, latent
-from .initialization import grouped_indexer, latent_indexer
+from .initialization import block_indexer, grouped_indexer, latent_indexer
 
 _INEXACT = {
     "deepseek_v2": "its routers take a softmax, and those of the sparse types a sigmoid",
@@ -50,6 +53,7 @@ def convert(
     output: str | Path,
     *,
     topk: int = 2048,
+    block_size: int | None = None,
     index_heads: int | None = None,
     index_dim: int | None = None,
     seed: int = 0,
@@ -64,10 +68,13 @@ def convert(
         model: The dense model's folder or hub name.
         output: The folder to write. It must be new or empty. One that exists is written into, and keeps its mode.
         topk: The number of keys that each query attends to.
+        block_size: With one, each key head of a grouped-query model selects whole blocks of so many keys, as in
+            MiniMax-M3. It must divide `topk`. Otherwise all heads share one selection of single keys.
         index_heads: The number of an indexer's query heads. For grouped queries, the default is a quarter of
-            attention's heads, but at least 4. For latent attention it is 32.
+            attention's heads, but at least 4. For latent attention it is 32. Blocks have one for each key head.
         index_dim: An indexer's head dimension. For grouped queries, the default is the number of channels that RoPE
-            rotates in attention, but at most 128. For latent attention it is 128.
+            rotates in attention, but at most 128. For latent attention it is 128. For blocks, it is attention's
+            head dimension by default, and cannot be less.
         seed: The seed of the small random part of the indexers' weights.
 
     Returns:
@@ -77,13 +84,10 @@ def convert(
         UserError: If the model would not convert exactly or has indexers already, its weights do not match its config,
             a size is invalid, or `output` is not empty.
     """
-    for name, size in (("topk", topk), ("index_heads", index_heads), ("index_dim", index_dim)):
-        if size is not None and (type(size) is not int or size < 1):
-            raise UserError(f"{name} must be a positive integer, not {size!r}.")
     output = Path(output).resolve()
     folders.check_unused(output)
     source = parse_config(model)
-    config, settings = _sparse_config(model, source, topk, index_heads, index_dim)
+    config, settings = _sparse_config(model, source, _Request(topk, block_size, index_heads, index_dim))
     check_modules(sparse := build_on_meta(config), config)
     # The weights are opened only now, so that a model is not downloaded before it is refused.
     files, extras = WeightFiles(model), folders.other_files(model)
@@ -105,24 +109,42 @@ def convert(
     return config
 
 
-def converted_config(model: str | Path, topk: int) -> PreTrainedConfig:
-    """Return the config that `convert` would give with its default indexers, without reading or writing weights."""
-    return _sparse_config(model, parse_config(model), topk, None, None)[0]
+def converted_config(
+    model: str | Path,
+    topk: int,
+    block_size: int | None = None,
+    index_heads: int | None = None,
+    index_dim: int | None = None,
+) -> PreTrainedConfig:
+    """Return the config that `convert` would give, without reading or writing weights."""
+    return _sparse_config(model, parse_config(model), _Request(topk, block_size, index_heads, index_dim))[0]
+
+
+class _Request(NamedTuple):
+    """The arguments of `convert` that size the indexers."""
+
+    topk: int
+    block_size: int | None
+    index_heads: int | None
+    index_dim: int | None
 
 
 def _sparse_config(
-    name: str | Path, source: PreTrainedConfig, topk: int, heads: int | None, dim: int | None
+    name: str | Path, source: PreTrainedConfig, request: _Request
 ) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
     """Return the converted model's config and, for latent attention, the content of its new `config.json`."""
+    for argument, size in request._asdict().items():
+        if size is not None and (type(size) is not int or size < 1):
+            raise UserError(f"{argument} must be a positive integer, not {size!r}.")
     if source.model_type not in latent.TARGETS:
-        return _with_indexers(name, source, topk, heads, dim), None
-    settings = latent.sparse_settings(name, source, topk, heads or 32, dim or 128)
+        return _with_indexers(name, source, request), None
+    if request.block_size:
+        raise UserError(f"Blocks are for grouped queries, and {name} has latent attention. Leave the block size out.")
+    settings = latent.sparse_settings(name, source, request.topk, request.index_heads or 32, request.index_dim or 128)
     return latent.config_from(settings), settings
 
 
-def _with_indexers(
-    name: str | Path, config: PreTrainedConfig, topk: int, heads: int | None, dim: int | None
-) -> PreTrainedConfig:
+def _with_indexers(name: str | Path, config: PreTrainedConfig, request: _Request) -> PreTrainedConfig:
     """Put the indexers' settings on a grouped-query model's config."""
     if reason := _INEXACT.get(config.model_type):
         raise UserError(f"A {config.model_type} model would not convert exactly: {reason}.")
@@ -134,11 +156,30 @@ def _with_indexers(
         raise UserError(f"{name} has indexers already. Train it as it is, or change index_topk in its settings.")
     if not spec.stores_indexers_apart:
         raise UserError(f"The spec of {config.model_type!r} takes no added indexers: stores_indexers_apart is off.")
-    heads, dim = heads or max(4, sizes.heads // 4), dim or min(sizes.rope, 128)
+    if request.block_size:
+        _check_blocks(config, sizes, request)
+        heads, dim = sizes.key_heads, request.index_dim or sizes.query // sizes.heads
+        config.update({"index_block_size": request.block_size, "index_local_blocks": 1})
+    else:
+        heads, dim = request.index_heads or max(4, sizes.heads // 4), request.index_dim or min(sizes.rope, 128)
     if dim % 2:
         raise UserError(f"The indexer's width must be even, because RoPE rotates pairs of channels. It is {dim}.")
-    config.update({"index_topk": topk, "index_n_heads": heads, "index_head_dim": dim, "added_indexers": True})
+    config.update({"index_topk": request.topk, "index_n_heads": heads, "index_head_dim": dim, "added_indexers": True})
+    spec.sizes(config)  # it refuses a top-k that is not a whole number of blocks
     return config
+
+
+def _check_blocks(config: PreTrainedConfig, sizes: Sizes, request: _Request) -> None:
+    if configured_window(config):
+        raise UserError("Blocks count from a document's start, so a model with a sliding window cannot have them.")
+    if spec_of(config).selector is not Selector:
+        raise UserError(f"The spec of {config.model_type!r} has a selector of its own, which blocks would replace.")
+    if request.index_heads not in (None, sizes.key_heads):
+        raise UserError(f"For blocks, an indexer has one head for each of the {sizes.key_heads} key heads.")
+    if request.index_dim and request.index_dim < sizes.rope:
+        raise UserError(f"For blocks, an indexer needs at least the {sizes.rope} channels that RoPE rotates.")
+    if request.block_size == request.topk:
+        raise UserError("A query's own block is always selected, so top-k must be at least two blocks.")
 
 
 def _indexer_weights(
@@ -156,6 +197,8 @@ def _indexer_weights(
 
     @lru_cache(maxsize=1)
     def initial(layer: str) -> dict[str, Tensor]:
+        if spec_of(config).sizes(config).block_size:
+            return block_indexer(files, layer, config, generator)
         if interleaved is None:
             return grouped_indexer(files, layer, config, generator)
         return latent_indexer(files, layer, config, generator, interleaved=interleaved)

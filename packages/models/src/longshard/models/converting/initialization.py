@@ -17,9 +17,11 @@ from longshard.dtensor import UserError
 from ..attention.indexer import frequencies
 from ..files.weight_files import WeightFiles
 from ..registry import spec_of
+from ..sizes import Sizes
 
 _QUERY_STD, _KEY_STD = 0.02, 0.01
 _HEAD_WEIGHT = 2.0
+_BLOCK_STD, _BLOCK_GAIN = 0.02, 2.0
 _NOISE = 0.1
 """The random part of a matrix, relative to the rest. It separates heads that would otherwise start out equal."""
 
@@ -27,12 +29,39 @@ _NOISE = 0.1
 def grouped_indexer(
     files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator
 ) -> dict[str, Tensor]:
-    """Compute the weights of an `Indexer` for the grouped-query layer named `layer`, keyed by their names inside it.
+    """Compute the weights of an `Indexer` for the grouped-query layer named `layer`, keyed by their names inside it."""
+    sizes = spec_of(config).sizes(config)
+    query, key = _imitation(files, layer, sizes, sizes.index_dim)
+    return _key_weights(key, generator) | {
+        "wq.weight": _scaled_with_noise(query, _QUERY_STD, generator),
+        "weights_proj.weight": _NOISE * _QUERY_STD * torch.randn(sizes.index_heads, sizes.hidden, generator=generator),
+        "weights_proj.bias": torch.full((sizes.index_heads,), _HEAD_WEIGHT),
+    }
+
+
+def block_indexer(files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator) -> dict[str, Tensor]:
+    """Compute the weights of a `BlockIndexer` likewise. The channels that RoPE does not rotate start as noise."""
+    sizes = spec_of(config).sizes(config)
+
+    def widened(rows: Tensor) -> Tensor:
+        heads = rows.unflatten(0, (-1, sizes.rope))
+        return torch.nn.functional.pad(heads, (0, 0, 0, sizes.index_dim - sizes.rope)).flatten(0, 1)
+
+    query, key = map(widened, _imitation(files, layer, sizes, sizes.rope))
+    return {
+        "q_proj.weight": _scaled_with_noise(query, _BLOCK_STD, generator),
+        "k_proj.weight": _scaled_with_noise(key, _BLOCK_STD, generator),
+        **{f"{side}_norm.weight": torch.full((sizes.index_dim,), _BLOCK_GAIN - 1) for side in "qk"},
+    }
+
+
+def _imitation(files: WeightFiles, layer: str, sizes: Sizes, width: int) -> tuple[Tensor, Tensor]:
+    """Return the projections of the query heads and of the key head, each of `width` channels that RoPE rotates.
 
     The biases of attention are left out. They can be far larger than the rest, and make every logit negative, which
-    the ReLU would turn into zero.
+    a ReLU would turn into zero.
     """
-    sizes, input_norm = spec_of(config).sizes(config), f"{layer}.input_layernorm"
+    input_norm = f"{layer}.input_layernorm"
     # Some types have their norms after attention, or norms without weights.
     gain = _read(files, input_norm) if f"{input_norm}.weight" in files.entries else torch.ones(sizes.hidden)
     head_dim = sizes.query // sizes.heads
@@ -51,7 +80,7 @@ def grouped_indexer(
     keys = torch.stack([head("k", group) for group in range(sizes.key_heads)], 1)  # [frequencies, G, hidden]
     covariance = torch.stack([(rows * gain) @ (rows * gain).mH for rows in keys])
     components = torch.linalg.eigh(covariance).eigenvectors.flip(2)
-    frequency = frequencies(sizes.index_dim, sizes.rope)
+    frequency = frequencies(width, sizes.rope)
     # In an indexer that is wider than attention, a frequency repeats. Each repeat takes the next component.
     repeat = torch.arange(len(frequency)) - torch.searchsorted(frequency, frequency)
     mixture = components[frequency, :, repeat % sizes.key_heads].conj()  # [pairs, G]
@@ -64,12 +93,7 @@ def grouped_indexer(
         return torch.cat([pairs.real, pairs.imag])
 
     groups = _head_groups(sizes.heads, sizes.index_heads)
-    query = torch.cat([as_rows(_mean([query_of(n) for n in group])) for group in groups])
-    return _key_weights(as_rows(key), generator) | {
-        "wq.weight": _scaled_with_noise(query, _QUERY_STD, generator),
-        "weights_proj.weight": _NOISE * _QUERY_STD * torch.randn(sizes.index_heads, sizes.hidden, generator=generator),
-        "weights_proj.bias": torch.full((sizes.index_heads,), _HEAD_WEIGHT),
-    }
+    return torch.cat([as_rows(_mean([query_of(n) for n in group])) for group in groups]), as_rows(key)
 
 
 def latent_indexer(

@@ -90,7 +90,8 @@ def _facts(
         facts.append(f"Training used a LoRA adapter of rank {lora_rank}{merged}.")
     if sizes.topk:
         origin = "that `longshard convert` added" if has_added_indexers(config) else "of the model"
-        facts.append(f"Attention is sparse: the indexers {origin} select the top {sizes.topk:,} keys for each query.")
+        keys = f"{sizes.topk:,} keys" + (f", in blocks of {sizes.block_size}," if sizes.block_size else "")
+        facts.append(f"Attention is sparse: the indexers {origin} select the top {keys} for each query.")
     else:
         facts.append("Attention is dense.")
     through = f", through YaRN with a factor of {yarn[0]:g} from {yarn[1]:,}" if (yarn := yarn_of(config)) else ""

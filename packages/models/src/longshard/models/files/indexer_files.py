@@ -16,10 +16,10 @@ from ..attention.indexer import has_added_indexers
 from ..transformers_private import optional_hub_file
 
 SETTINGS, WEIGHTS = model_files.INDEXER_SETTINGS, model_files.INDEXER_WEIGHTS
-FORMAT = 1
-"""The version of the indexer's files and of its formula, since stored weights are meaningless under another formula."""
 
 _NAMES = ("index_topk", "index_n_heads", "index_head_dim")
+_FORMATS = {1: _NAMES, 2: (*_NAMES, "index_block_size", "index_local_blocks")}
+"""The settings of each format. A format also fixes the indexer's formula: 1 selects tokens, and 2 blocks."""
 
 
 def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
@@ -44,20 +44,24 @@ def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
         version = settings["format"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged: it must be a JSON object with a format.") from error
-    if version != FORMAT:
-        raise UserError(f"{file} has format {version}, and this release reads format {FORMAT}. Upgrade longshard.")
-    for key in _NAMES:
+    if version not in list(_FORMATS):
+        raise UserError(f"{file} has format {version}, and this release reads formats 1 and 2. Upgrade longshard.")
+    names = _FORMATS[version]
+    if stray := next((key for key in _FORMATS[2] if key not in names and hasattr(config, key)), None):
+        raise UserError(f"The indexers of {name} select tokens. Delete {stray} from its config.json.")
+    for key in names:
         if type(settings.get(key)) is not int or settings[key] < 1:
             raise UserError(f"In {file}, {key} must be a positive integer, not {settings.get(key)!r}.")
         if getattr(config, key, settings[key]) != settings[key]:
             raise UserError(f"The {key} in config.json would be ignored. Delete it there, and set it in {file}.")
-    config.update({key: settings[key] for key in _NAMES} | {"added_indexers": True})
+    config.update({key: settings[key] for key in names} | {"added_indexers": True})
 
 
 def move_settings(config: PreTrainedConfig, folder: Path) -> None:
     """Take the indexers' settings, if any, off a grouped-query model's `config`, and write them under `folder`."""
     if has_added_indexers(config):
-        settings = {"format": FORMAT} | {key: vars(config).pop(key) for key in _NAMES}
+        version = 2 if hasattr(config, "index_block_size") else 1
+        settings = {"format": version} | {key: vars(config).pop(key) for key in _FORMATS[version]}
         del config.added_indexers
         (folder / SETTINGS).parent.mkdir(exist_ok=True)
         (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")

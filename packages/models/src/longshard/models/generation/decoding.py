@@ -9,14 +9,22 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import Cache, DynamicCache, PreTrainedConfig
 from typing_extensions import override
 
-from longshard.dsa import AttentionSteps, GroupedQueries, IndexOperands, Queries, Selector, SoftmaxStats
+from longshard.dsa import (
+    AttentionSteps,
+    BlockQueries,
+    GroupedQueries,
+    IndexOperands,
+    Queries,
+    Selector,
+    SoftmaxStats,
+)
 from longshard.dsa.internal import Fetch, Indexing, SeenKeys, SoftmaxMixer, Tape
-from longshard.dtensor import UserError
+from longshard.dtensor import UserError, to_device
 
 from ..attention.latent import LatentAttention
 from ..registry import spec_of
 from ..rope import Angles, TokenAngles
-from ..sizes import topk_of
+from ..sizes import Sizes, topk_of
 from ..spec import ModelSpec
 from .kv_cache import append, append_with_index_key
 
@@ -38,6 +46,7 @@ _TOKEN_ANGLES = WeakTensorKeyDictionary()
 
 def attend_with_added_indexer(
     spec: ModelSpec,
+    sizes: Sizes,
     module: nn.Module,
     number: int,
     config: PreTrainedConfig,
@@ -58,7 +67,8 @@ def attend_with_added_indexer(
         return keys, index_key
 
     source = _CachedKeys(append_keys, attention_mask, number, hidden_states.shape[1])
-    selector = _CacheSelector(spec.selector(topk_of(config)), source, is_small and attention_mask is None)
+    own = spec.make_selector(sizes if sizes.topk == topk_of(config) else sizes.with_indexers(config))
+    selector = _CacheSelector(own, source, is_small and attention_mask is None)
     return _attend(spec.attention(module, hidden_states, angles), source, selector)[0], None
 
 
@@ -136,10 +146,12 @@ class _CachedKeys:
     def attend(
         self, queries: Queries, keys: Sequence[Tensor], indices: Tensor | None, ranges: Tensor, *_: bool, **__: bool
     ) -> tuple[Tensor, SoftmaxStats | None]:
-        order = self._order
-        if indices is None or self._new * indices.shape[3] >= keys[0].shape[1]:
+        order, block_size = self._order, queries.block_size if isinstance(queries, BlockQueries) else 1
+        if indices is None or self._new * indices.shape[3] * block_size >= keys[0].shape[1]:
             keys = keys if order is None else [_rows(key, order) for key in keys]
             return queries.attend(keys, indices, ranges, check_indices=False)
+        if isinstance(queries, BlockQueries):
+            return _attend_to_blocks(queries, keys, indices, ranges, order), None
         if order is not None:
             indices = order.gather(1, indices.flatten(1).clamp_min(0)).view_as(indices).masked_fill_(indices < 0, -1)
         return _attend_to_selected(queries, keys, indices, all_used=self.fills_all_slots), None
@@ -211,6 +223,25 @@ def _attend_to_selected(queries: Queries, keys: Sequence[Tensor], indices: Tenso
     slots = torch.arange(new * topk, dtype=torch.int32, device=indices.device).view(1, new, 1, topk)
     ranges = topk * (torch.arange(new)[:, None] + torch.arange(2))
     return queries.attend(selected, slots.where(indices >= 0, -1), ranges, check_indices=False)[0]
+
+
+def _attend_to_blocks(
+    queries: BlockQueries, keys: Sequence[Tensor], starts: Tensor, ranges: Tensor, order: Tensor | None
+) -> Tensor:
+    """Copy each key head's selected blocks out of the cache, and attend to them."""
+    (batch, new, groups, _), device = starts.shape, starts.device
+    rows = starts[..., None] + torch.arange(queries.block_size, device=device)
+    ends = to_device(ranges, device)[..., 1].reshape(-1, new, 1, 1, 1)
+    used = ((starts[..., None] >= 0) & (rows < ends)).flatten(3)
+    rows = rows.flatten(3) * used
+    if order is not None:
+        rows = order.gather(1, rows.flatten(1)).view_as(rows)
+    places = torch.arange(batch, device=device)[:, None, None, None], rows, torch.arange(groups, device=device)[:, None]
+    key, value = (each[places].flatten(0, 1) for each in keys)
+    query = queries.query.reshape(batch * new, groups, -1, key.shape[3])
+    mask = used.flatten(0, 1)[:, :, None]
+    heads = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=queries.scale)
+    return heads.reshape(batch, new, -1, value.shape[3])
 
 
 def _rows(tensor: Tensor, rows: Tensor) -> Tensor:

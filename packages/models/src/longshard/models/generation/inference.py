@@ -20,7 +20,7 @@ from ..files import indexer_files
 from ..files.stored_tensors import check_no_adapter
 from ..files.weight_files import WeightFiles
 from ..registry import spec_of
-from ..sizes import topk_of
+from ..sizes import set_topk, topk_of, topk_setting
 from ..spec import ModelSpec, is_adapter, is_indexer
 from .decoding import attend_to_cached_latents, attend_with_added_indexer
 
@@ -42,7 +42,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
 
     Returns:
         A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
-        Each call reads top-k from `model.config.index_topk`.
+        Each call reads top-k from `model.config.index_topk`, or in MiniMax-M3 from `index_topk_blocks`.
 
     Raises:
         UserError: If longshard does not train this model, its indexers' files are damaged, or an option does not work
@@ -53,7 +53,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     if spec.selector is not Selector and not spec.stores_indexers_apart:
         raise UserError(f"transformers' own indexers would not select as this {spec.model_type} spec's selector does.")
     if (topk := options.pop("index_topk", None)) is not None:
-        config.index_topk = topk
+        set_topk(config, topk)
         spec.sizes(config)  # it refuses a wrong value before the weights are read
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
         loaded: PreTrainedModel = load(**options)
@@ -62,7 +62,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
         if plain.dtype == torch.float16:
             _downcast_compressors(spec, plain)
         if topk is not None:
-            plain.config.index_topk = topk
+            set_topk(plain.config, topk)
         for number, layer in enumerate(spec.layers(plain)):
             if layer.indexer is not None:
                 layer.indexer.register_forward_pre_hook(partial(_follow_topk, plain.config))
@@ -79,8 +79,9 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     load_indexers(model, files)
     model.config.index_topk = topk or given
     _allow_any_width(spec, model)
+    sizes = spec.sizes(model.config)
     for number, layer in enumerate(spec.layers(model)):
-        layer.attention.forward = partial(attend_with_added_indexer, spec, layer.attention, number, model.config)
+        layer.attention.forward = partial(attend_with_added_indexer, spec, sizes, layer.attention, number, model.config)
     vars(model)["save_pretrained"] = partial(_save_pretrained, model)
     model.eval()
     return model
@@ -117,7 +118,8 @@ def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
 
 def _follow_topk(config: PreTrainedConfig, indexer: nn.Module, _args: object) -> None:
     """Give one of transformers' indexers the config's top-k. It copies that only when it is built."""
-    vars(indexer)["index_topk"] = topk_of(config)
+    name, tokens = topk_setting(config)
+    vars(indexer)["topk_blocks" if name == "index_topk_blocks" else name] = topk_of(config) // tokens
 
 
 def _save_pretrained(model: PreTrainedModel, save_directory: str | Path, **options: Any) -> None:

@@ -23,7 +23,7 @@ class Attention(StrEnum):
     TOPK = "topk"
     """The top-k that its layer's indexer selects."""
     WINDOW = "window"
-    """As many as top-k: the document's first four, and the most recent ones."""
+    """As many as top-k: the document's first four or its first block, and the most recent ones."""
 
     @property
     def stage(self) -> Stage:
@@ -31,26 +31,29 @@ class Attention(StrEnum):
         return Stage.BASE if self is Attention.DENSE else Stage.FROZEN
 
 
-def outside_window(ranges: Tensor, size: int) -> Tensor:
-    """Return the keys `[start, end)` that a window of `size` keys leaves out of each of the key ranges `[S, 2]`."""
+def outside_window(ranges: Tensor, size: int, block_size: int) -> Tensor:
+    """Return the keys `[start, end)` that a window of `size` keys, in whole blocks, leaves out of ranges `[S, 2]`."""
     start, end = ranges.unbind(1)
-    first = torch.minimum(start + min(_FIRST_KEYS, size // 2), end)
-    return torch.stack([first, first + (end - start - size).clamp_min(0)], 1)
+    first_blocks = min(-(-_FIRST_KEYS // block_size), size // block_size // 2)
+    first = torch.minimum(start + first_blocks * block_size, end)
+    padded = end - start + (start - end) % block_size
+    return torch.stack([first, first + (padded - size).clamp_min(0)], 1)
 
 
 class WindowSelector(Selector):
-    """Selects the keys of `Attention.WINDOW`, whatever the indexer scores."""
+    """Selects the keys of `Attention.WINDOW` in place of the model's own selector, whatever the indexer scores."""
 
     uses_indexer = False
 
-    def __init__(self, topk: int, device: torch.device) -> None:
-        super().__init__(topk)
-        self._device = device
+    def __init__(self, replaced: Selector, device: torch.device) -> None:
+        super().__init__(replaced.topk)
+        self.block_size, self._device = replaced.block_size, device
 
     @override
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor:
-        bounds = to_device(torch.cat([key_ranges, outside_window(key_ranges, self.topk)], 1).int(), self._device)
+        gap = outside_window(key_ranges, self.topk, self.block_size)
+        bounds = to_device(torch.cat([key_ranges, gap], 1).int(), self._device)
         start, end, gap_start, gap_end = bounds[None, :, None].chunk(4, -1)
-        rows = start + torch.arange(self.topk, dtype=torch.int32, device=self._device)
+        rows = start + torch.arange(0, self.topk, self.block_size, dtype=torch.int32, device=self._device)
         rows = torch.where(rows < gap_start, rows, rows + (gap_end - gap_start))
         return rows.masked_fill_(rows >= end, -1)

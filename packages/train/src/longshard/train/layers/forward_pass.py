@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -61,8 +62,9 @@ class ForwardPass:
     ) -> None:
         self._shard, self._stage = shard, attention.stage if attention else state.stage
         self._observer, self._on_selection = observer, on_selection
-        topk, device = state.sizes.topk, mesh_device(state.mesh)
-        self._selector = WindowSelector(topk, device) if attention is Attention.WINDOW else state.spec.selector(topk)
+        self._selector = state.spec.make_selector(state.sizes)
+        if attention is Attention.WINDOW:
+            self._selector = WindowSelector(self._selector, mesh_device(state.mesh))
         self.policies = self._policies(state, layers, evaluates=attention is not None)
         self.host_store = HostStore() if state.offload_activations and not attention else None
         self._refetcher = Refetcher(shard.layout) if state.refetch_keys else None
@@ -125,6 +127,7 @@ class ForwardPass:
         observer, keys = self._observer, selectable_keys(layer.pattern, self._shard.longest_document)
         # If no document has more keys than top-k, dense attention is equal and cheaper.
         is_sparse = self._stage.attends_sparsely and keys > self._selector.topk
+        selection = partial(Selection, visible=visible, block_size=self._selector.block_size)
         return SoftmaxMixer(
             source=visible,
             selector=self._selector,
@@ -132,13 +135,13 @@ class ForwardPass:
             dense=not is_sparse,
             has_loss=has_indexer and self._stage.trains_indexers,
             refetcher=self._refetcher,
-            observer=observer and (lambda queries, keys, indices: observer(queries, keys, Selection(indices, visible))),
+            observer=observer and (lambda queries, keys, indices: observer(queries, keys, selection(indices))),
         )
 
     def report_selection(self, number: int, layer: Layer, indices: Tensor | None) -> None:
         """Pass the indices that a layer has attended to, if any, to the caller's `on_selection`."""
         if self._on_selection is not None and indices is not None:
-            selection = Selection(indices, visible_keys(self._shard.layout, layer.pattern))
+            selection = Selection(indices, visible_keys(self._shard.layout, layer.pattern), self._selector.block_size)
             call_in_forward_only(self._on_selection, number, selection)
 
     def begin_backward(self, loss_gradient: Tensor) -> None:

@@ -81,9 +81,9 @@ def recall_sums(model: nn.Module, micro: MicroBatch) -> RecallSums:
 
     def observe(queries: Queries, keys: Sequence[Tensor], selection: Selection) -> None:
         indices, ranges = selection.indices, selection.visible.key_ranges[:, :2]
-        topk, visible = indices.shape[-1], to_device(ranges.diff()[:, 0], indices.device)
+        topk, visible = indices.shape[-1] * selection.block_size, to_device(ranges.diff()[:, 0], indices.device)
         recent = torch.stack([torch.maximum(ranges[:, 0], ranges[:, 1] - topk), ranges[:, 1]], 1)
-        dense, distant = queries.softmax_stats(keys, None, ranges), outside_window(ranges, topk)
+        dense, distant = queries.softmax_stats(keys, None, ranges), outside_window(ranges, topk, selection.block_size)
 
         def share(part: SoftmaxStats, power: int = 1) -> Tensor:
             # A query without any of these keys has a sum of 0, beside a maximum that may overflow.
