@@ -5,6 +5,7 @@ queries, `T` keys, `N` heads, `G` key heads and `I` indexer heads. `D`, `R`, `V`
 its rope part, a value, an index key and a latent.
 """
 
+from .block_operators import block_attention, block_indexer, block_indexer_loss
 from .choice import Choice, backend_choices, register_backend
 from .cpu_matmuls import fast_cpu_products
 from .latent_operators import latent_attention, latent_indexer_loss
@@ -20,6 +21,9 @@ from .operators import (
 __all__ = [
     "Choice",
     "backend_choices",
+    "block_attention",
+    "block_indexer",
+    "block_indexer_loss",
     "dense_attention",
     "dense_indexer_loss",
     "fast_cpu_products",

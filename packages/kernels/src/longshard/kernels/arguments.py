@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from .backend import AttentionInputs, AttentionOutputs, IndexerInputs, SoftmaxStats, Teacher, accumulation_dtype
+from .backend import (
+    AttentionInputs,
+    AttentionOutputs,
+    BlockIndexerInputs,
+    IndexerInputs,
+    SoftmaxStats,
+    Teacher,
+    accumulation_dtype,
+)
 from .ranges import to_device
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -79,11 +87,14 @@ class CallContext:
 
     def indexer(self, query: Tensor, key: Tensor, weights: Tensor) -> IndexerInputs:
         """Check the indexer's inputs, and drop the head dimension of its key."""
-        query = self._flatten("The index query", query, (self._queries, None, None), _FLOATS)
+        query, key = self.block_indexer(query, key)
+        return IndexerInputs(query, key, self._flatten("weights", weights, (self._queries, query.shape[1]), _FLOATS))
+
+    def block_indexer(self, query: Tensor, key: Tensor, heads: int | None = None) -> BlockIndexerInputs:
+        """Check an indexer's query and key, and drop the key's head dimension. `heads=None` allows any number."""
+        query = self._flatten("The index query", query, (self._queries, heads, None), _FLOATS)
         key = self._flatten("The index key", key, (self._keys, 1, query.shape[2]), (query.dtype,))
-        return IndexerInputs(
-            query, key[:, 0], self._flatten("weights", weights, (self._queries, query.shape[1]), _FLOATS)
-        )
+        return BlockIndexerInputs(query, key[:, 0])
 
     def ranges(self, key_ranges: Tensor | None) -> Tensor:
         """Check the key ranges, or make causal ones, and offset them to the flattened batch."""
@@ -121,6 +132,25 @@ class CallContext:
             start, end = to_device(ranges, indices.device).split(1, 1)
             require(((indices >= start) & (indices < end)) | unused, "topk_indices names a key outside key_ranges.")
         return indices, ranges
+
+    def blocks(self, block_indices: Tensor, ranges: Tensor, block_size: int, check: bool) -> Tensor:
+        """Return a block call's indices `[S, G, K]`. Only `check` reads their values."""
+        given = self._flatten("block_indices", block_indices, (self._queries, self._key_heads, None), _INTEGERS)
+        if given.shape[2] == 0:
+            raise ValueError("block_indices needs at least one slot a query; mark unused ones with -1.")
+        indices = self._shift(given.flatten(1), 1).reshape(given.shape)
+        if check:
+            unused, (start, end) = given == -1, to_device(ranges, indices.device)[:, None].split(1, 2)
+            require(
+                ((indices >= start) & (indices < end) & ((indices - start) % block_size == 0)) | unused,
+                "block_indices must hold -1 or a block's first key row: the start of the query's key range plus a "
+                "multiple of block_size, below the range's end.",
+            )
+            require(
+                ((indices[..., :-1] < indices[..., 1:]) & ~unused[..., :-1]) | unused[..., 1:],
+                "block_indices must be distinct and ascending for each query and key head, with any -1 last.",
+            )
+        return indices
 
     def teacher(
         self,
@@ -172,6 +202,10 @@ class CallContext:
     def indices_result(self, indices: Tensor) -> Tensor:
         """Convert a backend's indices to `[B, S, 1, topk]`, counted from each batch row's first key."""
         return self._shift(indices, -1).reshape(*self._batch, self._queries, 1, indices.shape[1])
+
+    def blocks_result(self, indices: Tensor) -> Tensor:
+        """Convert a backend's block indices to `[B, S, G, K]`, counted from each batch row's first key."""
+        return self._shift(indices.flatten(1), -1).reshape(*self._batch, self._queries, *indices.shape[1:])
 
     def attention_result(self, outputs: AttentionOutputs, with_lse: bool) -> tuple[Tensor, ...]:
         """Convert a backend's results to the tuple that the attention operators return."""
@@ -251,6 +285,12 @@ def _host_may_read(tensor: Tensor) -> bool:
 def _require_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, not a {type(value).__name__}.")
+
+
+def require_count(name: str, value: int, least: int) -> None:
+    """Check that an argument is an integer from `least` on that fits an index."""
+    if not isinstance(value, int | torch.SymInt) or not least <= value < 2**31:
+        raise ValueError(f"{name} must be an integer of at least {least} and below 2**31, not {value!r}.")
 
 
 def require(condition: Tensor, message: str) -> None:

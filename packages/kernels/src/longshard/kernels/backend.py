@@ -8,6 +8,9 @@ and `I` indexer heads. Two arguments say which keys a query sees:
 - `indices` is an integer tensor `[S, topk]` of key rows, in which a negative number marks an unused slot.
 
 A sparse operator also gets the ranges that its indices were chosen from, if the caller passed them.
+
+The block operators always get the ranges. Their `indices` are `[S, G, blocks]`: the first key row of each selected
+block, ascending, then -1. Blocks count from the start of a query's range, and are cut off at its end.
 """
 
 import math
@@ -21,6 +24,8 @@ __all__ = [
     "AttentionInputs",
     "AttentionOutputs",
     "Backend",
+    "BlockBudget",
+    "BlockIndexerInputs",
     "CallKind",
     "Expansions",
     "IndexerInputs",
@@ -41,6 +46,9 @@ OPERATOR_NAMES = (
     "dense_attention",
     "indexer_softmax_stats",
     "dense_indexer_loss",
+    "block_indexer",
+    "block_attention",
+    "block_indexer_loss",
 )
 """The operators that a registered backend may have."""
 
@@ -81,6 +89,32 @@ class IndexerInputs(NamedTuple):
     query: Tensor
     key: Tensor
     weights: Tensor
+
+
+class BlockIndexerInputs(NamedTuple):
+    """The inputs of each key head's index scores `query . key`.
+
+    Attributes:
+        query: `[S, G, E]`.
+        key: `[T, E]`.
+    """
+
+    query: Tensor
+    key: Tensor
+
+
+class BlockBudget(NamedTuple):
+    """What a query selects for each key head.
+
+    Attributes:
+        block_size: The number of keys in a block.
+        blocks: The number of blocks.
+        local_blocks: How many of these are the query's latest blocks, whatever their scores.
+    """
+
+    block_size: int
+    blocks: int
+    local_blocks: int
 
 
 class Expansions(NamedTuple):
@@ -161,7 +195,7 @@ class CallKind(NamedTuple):
     dense operator that it runs.
 
     Attributes:
-        operator: The name of one of the six operators.
+        operator: The name of one of the operators of `Backend`, other than the latent ones.
         device: The device of the inputs.
         dtype: The dtype of attention's inputs.
         heads: `N`.
@@ -181,6 +215,9 @@ class CallKind(NamedTuple):
         head_width: In sparse latent attention, the width of a head's expanded key.
         head_value: In sparse latent attention, the width of a head's expanded value.
         nonpositive_scale: Whether the logits' scale is zero or negative.
+        block_size: In a block operator, the number of keys in a block.
+        blocks: The number of blocks that a query selects for each key head. It is 0 in the warm-up's loss.
+        local_blocks: In `block_indexer`, how many of the latest blocks are always selected.
     """
 
     operator: str
@@ -203,6 +240,9 @@ class CallKind(NamedTuple):
     head_width: int = 0
     head_value: int = 0
     nonpositive_scale: bool = False
+    block_size: int = 0
+    blocks: int = 0
+    local_blocks: int = 0
 
     @classmethod
     def of(
@@ -210,7 +250,7 @@ class CallKind(NamedTuple):
         operator: str,
         attention: AttentionInputs | None = None,
         value: Tensor | None = None,
-        indexer: IndexerInputs | None = None,
+        indexer: IndexerInputs | BlockIndexerInputs | None = None,
         topk: int = 0,
     ) -> "CallKind":
         """Read the kind of a call from those of its inputs that the operator has."""
@@ -228,6 +268,7 @@ class CallKind(NamedTuple):
         if indexer:
             _, heads, width = indexer.query.shape
             kind = kind._replace(index_dtype=indexer.query.dtype, index_heads=heads, index_width=width)
+        if isinstance(indexer, IndexerInputs):
             kind = kind._replace(weights_dtype=indexer.weights.dtype)
         return kind
 
@@ -245,7 +286,7 @@ class CallKind(NamedTuple):
 
 
 class Backend(Protocol):
-    """The operators that a backend provides. `register_backend` takes an object with any of the first six.
+    """The operators that a backend provides. `register_backend` takes an object with any but the latent ones.
 
     Autocast is off while they run. Attention must be differentiable in its five tensors, and a loss in the indexer's
     three. `value` is `attention.key` itself if the caller passed one tensor as both.
@@ -291,6 +332,32 @@ class Backend(Protocol):
         ranges: Tensor,
     ) -> Tensor:
         """Compute the scalar `KL(target || softmax(index scores))` over the key ranges, summed over the queries."""
+
+    def block_indexer(self, indexer: BlockIndexerInputs, ranges: Tensor, budget: BlockBudget) -> Tensor:
+        """Select the latest blocks, and those with the largest score of a visible key. Ties go to the earlier block.
+
+        Returns:
+            int32 `[S, G, blocks]`: the blocks' first key rows in ascending order, then -1 for each unused slot.
+        """
+
+    def block_attention(
+        self, attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor, block_size: int
+    ) -> AttentionOutputs:
+        """Compute `softmax(logits) @ value` over the visible keys of the selected blocks. There is no rope part."""
+
+    def block_indexer_loss(
+        self,
+        attention: AttentionInputs,
+        stats: SoftmaxStats,
+        indexer: BlockIndexerInputs,
+        indices: Tensor | None,
+        ranges: Tensor,
+        block_size: int,
+    ) -> Tensor:
+        """Compute each key head's `KL(target || softmax(index scores))`, averaged over them and summed over queries.
+
+        It is over the visible keys of the selected blocks, or over the key ranges if `indices` is `None`.
+        """
 
     def latent_attention(
         self,

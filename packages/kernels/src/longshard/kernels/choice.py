@@ -91,9 +91,9 @@ def register_backend(name: str, backend: object, *, default_for: str | None = No
 
     Args:
         name: What to pass as an operator's `backend`. Registering a name again replaces the earlier backend.
-        backend: An object or a module with any of the six operators of `longshard.kernels.backend.Backend`. It may
-            also have `unsupported_reason(kind)`, which takes a `CallKind` and returns why the backend cannot run that
-            kind of call, or `None` if it can.
+        backend: An object or a module with any operators of `longshard.kernels.backend.Backend` but the latent ones.
+            It may also have `unsupported_reason(kind)`, which takes a `CallKind` and returns why the backend cannot run
+            that kind of call, or `None` if it can.
         default_for: A device type, such as `"cuda"`, on which `backend=None` tries this backend first. Each kind of
             call is then compared with the `"torch"` backend at its first use. A call that the backend does not support,
             or gets wrong, goes to the device's built-in backends.
@@ -198,7 +198,12 @@ def _refusal(name: str, checked: bool, *fields: Any) -> str | None:
     kind = CallKind(*fields)
     if not _has_operator(name, kind):
         return f"it has only {_ONLY_OPERATOR[name]}"
-    if reason := (None if name in _REGISTERED else _load(name)) or _named(name).unsupported_reason(kind):
+    if name not in _REGISTERED:
+        if reason := _load(name):
+            return reason
+        if kind.block_size and not getattr(_LOADED[name].OPERATORS, "has_blocks", False):
+            return f"it has no {kind.operator}"
+    if reason := _named(name).unsupported_reason(kind):
         return reason
     return _failed_check(name, kind, torch.are_deterministic_algorithms_enabled()) if checked else None
 

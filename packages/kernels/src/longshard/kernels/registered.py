@@ -1,4 +1,4 @@
-"""Complete a user's backend, which may have only some of the six operators and has no latent ones."""
+"""Complete a user's backend, which may have only some of the operators and has no latent ones."""
 
 from typing import Any, cast
 

@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import AttentionInputs, Backend, CallKind, IndexerInputs, Teacher
+from .backend import AttentionInputs, Backend, BlockBudget, BlockIndexerInputs, CallKind, IndexerInputs, Teacher
 from .custom_ops.operators import CustomOperators
 from .latent.hybrid import can_expand
 from .short_documents import FORCE_MASK
 
 _TOLERANCE = 3e-2
 """This is several times the error of rounding to bf16, and far below that of a wrong mask or layout."""
+_MAX_BLOCK_KEYS = 2**14
+"""This bounds the check's memory, however large the blocks and their number."""
 
 
 class _Case(NamedTuple):
@@ -57,6 +59,8 @@ def _variants(backend: Backend, kind: CallKind) -> list[tuple[bool, CallKind]]:
 def _cases(kind: CallKind, shared_mean: bool) -> list[_Case]:
     """List the inputs. Short rows run apart from long ones, whose faults their larger values would hide."""
     last = 2 * max(kind.topk, 32) + 75
+    if kind.blocks:  # enough blocks that the indexer has a choice
+        last += min((2 * kind.blocks + 2) * kind.block_size, _MAX_BLOCK_KEYS)
     # Two documents; then two runs of one, as a balanced layout has them, that see more than top-k keys.
     runs = [[(0, 1, 8), (7, 8, 21)], [(7, last - 30, last - 23), (7, last - 11, last + 1)]]
     short, long = (torch.tensor([(start, end) for start, *ends in own for end in range(*ends)]) for own in runs)
@@ -67,9 +71,10 @@ def _cases(kind: CallKind, shared_mean: bool) -> list[_Case]:
 
 
 def _compare_on(case: _Case, backend: Backend, trusted: Backend, kind: CallKind) -> str | None:
-    expected = _run(case, trusted, trusted, kind)
+    run = _run_blocks if kind.block_size else _run
+    expected = run(case, trusted, trusted, kind)
     try:
-        found = _run(case, backend, trusted, kind)
+        found = run(case, backend, trusted, kind)
     except torch.OutOfMemoryError:
         raise  # it says nothing about the backend, and must not be remembered
     except Exception as error:  # a compiler or a vendor library may raise anything
@@ -82,6 +87,8 @@ def _compare_on(case: _Case, backend: Backend, trusted: Backend, kind: CallKind)
         if wanted.is_floating_point():
             # The floor is for a result that is exactly zero, as with one key a query.
             distance = float((found[name].float() - wanted.float()).norm() / wanted.float().norm().clamp_min(0.02))
+        elif kind.block_size:
+            distance = _missed_blocks(found[name], wanted, case.ranges, kind)
         else:
             distance = _missed_keys(found[name], wanted, case.ranges)
         if not distance <= _TOLERANCE:
@@ -100,6 +107,46 @@ def _missed_keys(found: Tensor, wanted: Tensor, ranges: Tensor) -> float:
         return 1.0
     missed = max(int(torch.isin(theirs, ours, invert=True).sum()) for ours, theirs in zip(found, wanted, strict=True))
     return max(0, missed - 1) / wanted.shape[1]
+
+
+def _missed_blocks(found: Tensor, wanted: Tensor, ranges: Tensor, kind: CallKind) -> float:
+    """Return the share of blocks that the worst row misses, or that of the rows that miss any, if it is larger.
+
+    Rounding may swap a block at the threshold in a rare row, but never one of the latest blocks.
+    """
+    found, wanted, ranges = found.flatten(0, 1), wanted.flatten(0, 1), ranges.repeat_interleave(found.shape[1], 0)
+    is_local = wanted + kind.local_blocks * kind.block_size >= ranges[:, 1:]
+    misplaced = ((found - ranges[:, :1]) % kind.block_size != 0) & (found >= 0)
+    if (misplaced | (is_local & (found != wanted))).any():
+        return 1.0
+    differing = int((found != wanted).any(1).sum())
+    return max(_missed_keys(found, wanted, ranges), (differing - 1) / len(found))
+
+
+def _run_blocks(case: _Case, backend: Backend, trusted: Backend, kind: CallKind) -> dict[str, Tensor]:
+    """Return a block operator's results and gradients, on the host. `trusted` computes its other inputs."""
+    ranges, size = case.ranges, kind.block_size
+    drawn = kind._replace(index_heads=kind.index_heads or kind.key_heads)
+    attention, value, (query, key, _) = _inputs(drawn, len(ranges), int(ranges.max()), case.key_mean)
+    indexer = BlockIndexerInputs(query * max(1, query.shape[2]) ** -0.5, key)
+    budget = BlockBudget(size, kind.blocks, kind.local_blocks)
+    with torch.no_grad():
+        if kind.operator == "block_indexer":
+            return {"choice of blocks": backend.block_indexer(indexer, ranges, budget).cpu()}
+        indices = trusted.block_indexer(indexer, ranges, budget._replace(local_blocks=1)) if kind.blocks else None
+
+    attending = trusted if kind.index_dtype else backend
+    if indices is None:
+        output, stats, _ = attending.dense_attention(attention, value, ranges)
+    else:
+        output, stats, _ = attending.block_attention(attention, value, indices, ranges, size)
+    if not kind.index_dtype:
+        results = {"output": output, "sum": _sum_of_exponentials(*stats)}
+        leaves = {"query": attention.query, "key": attention.key, "value": value}
+        return _with_gradients(results, (output * _fixed_noise(output)).sum(), leaves)
+    stats = stats._replace(sum=stats.sum.detach())
+    loss = backend.block_indexer_loss(attention.detach(), stats, indexer, indices, ranges, size)
+    return _with_gradients({"loss": loss}, loss, indexer._asdict())
 
 
 def _run(case: _Case, backend: Backend, trusted: Backend, kind: CallKind) -> dict[str, Tensor]:

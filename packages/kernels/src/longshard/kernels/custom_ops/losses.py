@@ -5,6 +5,7 @@ and backward only scales them. So attention's probabilities are not recomputed, 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,8 +55,13 @@ def register_loss(name: str, kernel: Callable[[LossProblem], LossResults]) -> Ca
         return kernel(problem)
 
     operator = register(name, compute, LossProblem.allocate_results)
-    operator.register_autograd(_scale, setup_context=_save)
+    differentiate_loss(operator)
     return lambda problem: operator(*problem)[0]
+
+
+def differentiate_loss(operator: Any) -> None:
+    """Give a backward to an operator that returns a loss, and then the gradients of its first inputs."""
+    operator.register_autograd(_scale, setup_context=_save)
 
 
 class _Context(FunctionCtx):
@@ -63,7 +69,7 @@ class _Context(FunctionCtx):
     needs_input_grad: tuple[bool, ...]
 
 
-def _save(ctx: _Context, inputs: tuple[object, ...], output: LossResults) -> None:
+def _save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
     _loss, *gradients = output
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*gradients)

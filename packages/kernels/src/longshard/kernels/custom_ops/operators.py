@@ -2,15 +2,28 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
-from ..backend import AttentionInputs, AttentionOutputs, Backend, Expansions, IndexerInputs, SoftmaxStats, Teacher
+from ..backend import (
+    AttentionInputs,
+    AttentionOutputs,
+    Backend,
+    BlockBudget,
+    BlockIndexerInputs,
+    Expansions,
+    IndexerInputs,
+    SoftmaxStats,
+    Teacher,
+)
+from ..block_problems import BlockKernels, BlockLossProblem, BlockProblem
 from ..latent import absorbed, expanded, hybrid
 from ..latent.problem import Form, LatentProblem
 from ..problems import ForwardResults, Kernels, Passes, PassesFor
 from ..short_documents import routed
 from .attention import AttentionCall, register_attention
+from .blocks import register_block_attention, register_block_loss, register_block_selection
 from .latent import register_latent
 from .losses import loss_problem, register_loss
 from .selection import ComputeStats, Select, register_selection, register_stats
@@ -76,6 +89,7 @@ class CustomOperators(DenseAttentionOperators, Backend):
         sparse: The kernels of sparse attention and its loss.
         dense: The kernels of dense attention and its loss.
         masked: Sparse attention on the dense kernels, if the backend has that. See `short_documents.py`.
+        blocks: The kernels of the block operators, if the backend has those.
     """
 
     def __init__(
@@ -86,6 +100,7 @@ class CustomOperators(DenseAttentionOperators, Backend):
         sparse: Kernels,
         dense: Kernels,
         masked: PassesFor | None = None,
+        blocks: BlockKernels | None = None,
     ) -> None:
         super().__init__(prefix, dense.passes)
         self.masks, self._needs_ranges = masked is not None, sparse.needs_ranges
@@ -107,6 +122,11 @@ class CustomOperators(DenseAttentionOperators, Backend):
             "dense": register_loss(f"{prefix}dense_latent_indexer_loss", partial(absorbed.loss, dense)),
             "expanded": register_loss(f"{prefix}expanded_latent_indexer_loss", partial(expanded.loss, dense)),
         }
+        self.has_blocks = blocks is not None
+        if blocks is not None:
+            self._select_blocks = register_block_selection(f"{prefix}block_indexer", blocks)
+            self._block_attention = register_block_attention(f"{prefix}block_attention", blocks)
+            self._block_loss = register_block_loss(f"{prefix}block_indexer_loss", blocks)
 
     @override
     def lightning_indexer(self, indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
@@ -145,6 +165,42 @@ class CustomOperators(DenseAttentionOperators, Backend):
         ranges: Tensor,
     ) -> Tensor:
         return self._dense_loss(loss_problem(attention, teacher, indexer, ranges=ranges, index_stats=index_stats))
+
+    @override
+    def block_indexer(self, indexer: BlockIndexerInputs, ranges: Tensor, budget: BlockBudget) -> Tensor:
+        return self._select_blocks(indexer, ranges, budget)
+
+    @override
+    def block_attention(
+        self, attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor, block_size: int
+    ) -> AttentionOutputs:
+        problem = BlockProblem(attention.query, attention.key, value, indices, ranges, attention.scale, block_size)
+        return _outputs(self._block_attention(problem), with_target=False)
+
+    @override
+    def block_indexer_loss(
+        self,
+        attention: AttentionInputs,
+        stats: SoftmaxStats,
+        indexer: BlockIndexerInputs,
+        indices: Tensor | None,
+        ranges: Tensor,
+        block_size: int,
+    ) -> Tensor:
+        problem = BlockLossProblem(
+            index_query=indexer.query,
+            index_key=indexer.key,
+            with_gradients=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in indexer),
+            query=attention.query,
+            key=attention.key,
+            indices=indices,
+            ranges=ranges,
+            row_max=stats.max,
+            row_sum=stats.sum,
+            scale=attention.scale,
+            block_size=block_size,
+        )
+        return self._block_loss(problem)
 
     @override
     def latent_indexer_loss(

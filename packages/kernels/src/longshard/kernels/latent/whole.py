@@ -25,7 +25,7 @@ class WithLatentOperators:
     """A backend's own operators, and the two latent ones, which call those.
 
     Args:
-        backend: An object with any of the six operators.
+        backend: An object with any of the other operators.
         index_stats: What computes the statistics that the dense loss takes, or `None` if it does not read them.
         always_expands: Whether to expand even where absorbing is cheaper. Otherwise the form is the one that the
             call's `CallKind` describes.

@@ -6,17 +6,21 @@ Its memory is quadratic in the length, and autograd derives its gradients. `back
 import torch
 from torch import Tensor
 
-from ..backend import AttentionInputs, AttentionOutputs, IndexerInputs, SoftmaxStats, Teacher, accumulation_dtype
+from ..backend import (
+    AttentionInputs,
+    AttentionOutputs,
+    BlockBudget,
+    BlockIndexerInputs,
+    IndexerInputs,
+    SoftmaxStats,
+    Teacher,
+    accumulation_dtype,
+)
 
 
 def lightning_indexer(indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:
     """Sort all index scores, and keep each query's first `topk` keys."""
-    keys = len(indexer.key)
-    scores = _index_scores(indexer).masked_fill(~_in_range(ranges, indexer.key), -torch.inf)
-    scores = torch.nn.functional.pad(scores, (0, topk), value=-torch.inf)
-    best, rows = (t[:, :topk] for t in scores.sort(dim=1, descending=True, stable=True))
-    rows = rows.masked_fill(best == -torch.inf, keys).sort(1).values
-    return rows.masked_fill(rows == keys, -1).int()
+    return _best(_index_scores(indexer).masked_fill(~_in_range(ranges, indexer.key), -torch.inf), topk).int()
 
 
 def sparse_attention(
@@ -48,6 +52,72 @@ def dense_indexer_loss(
 ) -> Tensor:
     """Compute the KL divergence under the mask of the key ranges. The given statistics are not needed."""
     return _divergence(attention, teacher, indexer, _in_range(ranges, attention.key))
+
+
+def block_indexer(indexer: BlockIndexerInputs, ranges: Tensor, budget: BlockBudget) -> Tensor:
+    """Pool all index scores by block, raise the latest blocks above the others, and sort."""
+    (block_size, blocks, local_blocks), key = budget, indexer.key
+    scores = _block_scores(indexer).masked_fill(~_in_range(ranges, key)[:, None], -torch.inf)
+    start, end = ranges.to(key.device, torch.int64)[:, None].split(1, 2)
+    block_of = (torch.arange(len(key), device=key.device) - start).clamp_min(0) // block_size
+    pooled = torch.full_like(scores, -torch.inf).scatter_reduce(2, block_of.expand_as(scores), scores, "amax")
+    from_last = (end - 1 - start) // block_size - torch.arange(len(key), device=key.device)
+    best = _best(pooled.masked_fill((from_last >= 0) & (from_last < local_blocks), torch.inf), blocks)
+    return (start + best * block_size).masked_fill(best < 0, -1).int()
+
+
+def block_attention(
+    attention: AttentionInputs, value: Tensor, indices: Tensor, ranges: Tensor, block_size: int
+) -> AttentionOutputs:
+    """Attend under each key head's mask of the selected blocks."""
+    probabilities, stats = _block_softmax(attention, _in_blocks(indices, ranges, block_size, attention.key))
+    return AttentionOutputs(_weighted_values(probabilities, value), stats)
+
+
+def block_indexer_loss(
+    attention: AttentionInputs,
+    stats: SoftmaxStats,
+    indexer: BlockIndexerInputs,
+    indices: Tensor | None,
+    ranges: Tensor,
+    block_size: int,
+) -> Tensor:
+    """Compute the KL divergence under each key head's mask. The given statistics are not needed."""
+    visible, key_heads = _in_blocks(indices, ranges, block_size, attention.key), attention.key.shape[1]
+    target = _block_softmax(attention, visible)[0].unflatten(1, (key_heads, -1)).mean(2)
+    return _summed_divergence(target, _block_scores(indexer), visible) / key_heads
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Return the columns of the `count` highest scores above -inf, ascending, then -1. Ties go to the earlier one."""
+    width = scores.shape[-1]
+    scores = torch.nn.functional.pad(scores, (0, count), value=-torch.inf)
+    best, columns = (t[..., :count] for t in scores.sort(dim=-1, descending=True, stable=True))
+    columns = columns.masked_fill(best == -torch.inf, width).sort(-1).values
+    return columns.masked_fill(columns == width, -1)
+
+
+def _in_blocks(indices: Tensor | None, ranges: Tensor, block_size: int, key: Tensor) -> Tensor:
+    """Return the mask `[S, G, T]` of the keys that are visible and, if there are indices, in a selected block."""
+    visible = _in_range(ranges, key)[:, None].expand(-1, key.shape[1], -1)
+    if indices is None:
+        return visible
+    rows, start = torch.arange(len(key), device=key.device), ranges.to(key.device)[:, None, :1]
+    begins_block = _selected(indices.flatten(0, 1), key).view(visible.shape)
+    first_of_own_block = (rows - (rows - start) % block_size).clamp_min(0)
+    return visible & begins_block.gather(2, first_of_own_block.expand_as(visible))
+
+
+def _block_scores(indexer: BlockIndexerInputs) -> Tensor:
+    return (indexer.query.double() @ indexer.key.double().T).to(accumulation_dtype(indexer.query))
+
+
+def _block_softmax(attention: AttentionInputs, visible: Tensor) -> tuple[Tensor, SoftmaxStats]:
+    return _softmax(_logits(attention), visible.repeat_interleave(attention.query.shape[1] // visible.shape[1], 1))
+
+
+def _weighted_values(probabilities: Tensor, value: Tensor) -> Tensor:
+    return torch.einsum("snt,tnd->snd", probabilities, _for_each_head(value, probabilities.shape[1])).to(value.dtype)
 
 
 def _in_range(ranges: Tensor, key: Tensor) -> Tensor:
@@ -91,10 +161,9 @@ def _attend(
     attention: AttentionInputs, value: Tensor, visible: Tensor, slots: Tensor | None = None
 ) -> AttentionOutputs:
     probabilities, stats = _softmax(_logits(attention), visible[:, None])
-    output = torch.einsum("snt,tnd->snd", probabilities, _for_each_head(value, attention.query.shape[1]))
     by_key = torch.nn.functional.pad(probabilities.detach().mean(1), (1, 0))
     return AttentionOutputs(
-        output.to(value.dtype), stats, None if slots is None else by_key.gather(1, slots.long() + 1)
+        _weighted_values(probabilities, value), stats, None if slots is None else by_key.gather(1, slots.long() + 1)
     )
 
 
@@ -115,7 +184,9 @@ def _target(attention: AttentionInputs, teacher: Teacher, indices: Tensor | None
 def _divergence(
     attention: AttentionInputs, teacher: Teacher, indexer: IndexerInputs, visible: Tensor, indices: Tensor | None = None
 ) -> Tensor:
-    target = _target(attention, teacher, indices, visible)
-    scores = _index_scores(indexer)
-    log_predicted = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).log_softmax(1)
+    return _summed_divergence(_target(attention, teacher, indices, visible), _index_scores(indexer), visible)
+
+
+def _summed_divergence(target: Tensor, scores: Tensor, visible: Tensor) -> Tensor:
+    log_predicted = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).log_softmax(-1)
     return (torch.xlogy(target, target) - target * log_predicted).sum()

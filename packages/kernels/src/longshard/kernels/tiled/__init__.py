@@ -3,9 +3,12 @@
 Half-precision inputs are upcast a tile at a time, so every matmul and sum is in fp32 or wider.
 """
 
+from functools import partial
+
+from ..block_problems import BlockKernels
 from ..custom_ops.operators import CustomOperators
 from ..problems import Kernels
-from . import dense, losses, selection, sparse
+from . import blocks, dense, losses, selection, sparse
 
 OPERATORS = CustomOperators(
     "",
@@ -13,4 +16,12 @@ OPERATORS = CustomOperators(
     selection.softmax_stats,
     Kernels(sparse.forward, sparse.backward, losses.sparse_loss),
     Kernels(dense.forward, dense.backward, losses.dense_loss),
+    blocks=BlockKernels(
+        blocks.select,
+        blocks.forward,
+        blocks.backward,
+        blocks.loss,
+        linear_stats=partial(selection.softmax_stats, relu=False),
+        linear_loss=partial(losses.dense_loss, relu=False),
+    ),
 )

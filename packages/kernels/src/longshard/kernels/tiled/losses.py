@@ -1,4 +1,4 @@
-"""The two indexer losses, with their gradients."""
+"""The two indexer losses, with their gradients. Without `relu`, the scores are linear, as a block indexer's are."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from .dense import block_logits, by_key_head, key_heads_first, reciprocal
 from .tiles import biased_blocks, gatherable, gathered_tiles, scaled_query, shared_key_tiles
 
 
-def sparse_loss(problem: LossProblem) -> LossResults:
+def sparse_loss(problem: LossProblem, relu: bool = True) -> LossResults:
     """Compute the KL divergence over the selected keys, and its gradients."""
     index_query, index_key, weights, with_gradients, query, query_rope, kv, scale, _, indices, *_ = problem
     assert indices is not None
@@ -24,18 +24,18 @@ def sparse_loss(problem: LossProblem) -> LossResults:
             target = problem.target[tile.rows].masked_fill(tile.slots == 0, 0)[:, None].to(loss.dtype)
         index_q, index_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
         keys = tile.gather(index_keys)
-        dots = (index_q @ keys.mT).relu_()
+        dots = _activate_(index_q @ keys.mT, relu)
         scores = tile.mask_unused_(index_weights.mT @ dots)
         losses[tile.rows] = divergence(target, scores.log_softmax(2))[:, 0]
         if with_gradients:
             d_scores = scores.softmax(2).mul_(target.sum(2, keepdim=True)).sub_(target)
-            d_weights[tile.rows], d_dots = _through_relu(dots, d_scores)
+            d_weights[tile.rows], d_dots = _through_relu(dots, d_scores, relu)
             d_query[tile.rows] = (d_dots @ keys).mul_(index_weights)
             tile.scatter_add(sums, d_dots.mT @ (index_q * index_weights))
     return losses.sum(), d_query, d_key.copy_(sums[1 : 1 + len(d_key), 0]), d_weights
 
 
-def dense_loss(problem: LossProblem) -> LossResults:
+def dense_loss(problem: LossProblem, relu: bool = True) -> LossResults:
     """Compute the KL divergence over the key ranges, and its gradients, from both softmaxes' statistics."""
     index_query, index_key, weights, with_gradients, query, query_rope, kv, scale, ranges, *_ = problem
     row_maxes = problem.row_max
@@ -63,12 +63,12 @@ def dense_loss(problem: LossProblem) -> LossResults:
         for block, bias in biased_blocks(tile, kv):
             logits = block_logits(q, kv[:, block], bias)
             target = (head_factors @ exp_(logits.sub_(row_max)).unflatten(1, (queries, -1))).sum(0).to(loss.dtype)
-            dots = (index_q @ index_key[block].T).relu_()
+            dots = _activate_(index_q @ index_key[block].T, relu)
             log_predicted = torch.bmm(index_weights.mT, dots).sub_(index_max).sub_(index_log_sum)
             losses[tile.rows] += divergence(target, log_predicted)[:, 0]
             if with_gradients:
                 d_scores = exp_(log_predicted if bias is None else log_predicted.add_(bias[:, None])).sub_(target)
-                d_tile_weights, d_dots = _through_relu(dots, d_scores)
+                d_tile_weights, d_dots = _through_relu(dots, d_scores, relu)
                 d_weights[tile.rows] += d_tile_weights
                 d_query[tile.rows].flatten(0, 1).addmm_(d_dots.flatten(0, 1), index_key[block])
                 d_key[block].addmm_(d_dots.flatten(0, 1).T, weighted_q)
@@ -77,10 +77,14 @@ def dense_loss(problem: LossProblem) -> LossResults:
     return losses.sum(), d_query, d_key, d_weights
 
 
-def _through_relu(dots: Tensor, d_scores: Tensor) -> tuple[Tensor, Tensor]:
+def _activate_(dots: Tensor, relu: bool) -> Tensor:
+    return dots.relu_() if relu else dots
+
+
+def _through_relu(dots: Tensor, d_scores: Tensor, relu: bool) -> tuple[Tensor, Tensor]:
     """Return the gradients of the weights and of `query . key`, the latter not yet multiplied by the weights.
 
     `dots` holds `relu(query . key)`, and is overwritten.
     """
     d_weights = torch.bmm(d_scores, dots.mT)[:, 0]
-    return d_weights, dots.sign_().mul_(d_scores)
+    return d_weights, dots.sign_().mul_(d_scores) if relu else dots.copy_(d_scores)

@@ -14,7 +14,7 @@ _LANES = 64
 """A matmul takes a multiple of this many keys. A remainder is summed in another order, so equal keys would not tie."""
 
 
-def scored_tiles(indexer: IndexerInputs, ranges: Tensor) -> Iterator[tuple[RangeTile, Tensor]]:
+def scored_tiles(indexer: IndexerInputs, ranges: Tensor, relu: bool = True) -> Iterator[tuple[RangeTile, Tensor]]:
     """Yield each tile with its scores `[queries, span]`, which are -inf for a key outside the query's range."""
     query, key, weights = indexer
     key = pad(key.to(accumulation_dtype(key)), (0, 0, 0, _LANES))
@@ -24,7 +24,7 @@ def scored_tiles(indexer: IndexerInputs, ranges: Tensor) -> Iterator[tuple[Range
         for block, bias in biased_blocks(tile, key):
             width = block.stop - block.start
             dots = q @ key.narrow(0, block.start, width + -width % _LANES).T
-            sums = torch.bmm(head_weights, dots.relu_())[:, 0, :width]
+            sums = torch.bmm(head_weights, dots.relu_() if relu else dots)[:, 0, :width]
             # The bias is selected and not added, so that a masked key stays masked even if its score is NaN.
             scores.narrow(1, block.start - tile.span.start, width).copy_(
                 sums if bias is None else sums.where(bias == 0, bias)

@@ -13,16 +13,21 @@ _GROUP = 8
 def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
     """Fill `indices` `[S, topk]` with each query's best keys."""
     for tile, scores in scored_tiles(indexer, ranges):
-        columns = _best_columns(scores, indices.shape[1])
-        chosen, masked = columns + tile.span.start, scores.gather(1, columns) == -torch.inf
-        # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
-        chosen = chosen.masked_fill_(masked, -1).gather(1, masked.byte().argsort(dim=1, stable=True))
-        indices[tile.rows, : columns.shape[1]] = chosen
+        columns = best_visible(scores, indices.shape[1])
+        indices[tile.rows, : columns.shape[1]] = (columns + tile.span.start).masked_fill_(columns < 0, -1)
 
 
-def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+def best_visible(scores: Tensor, count: int) -> Tensor:
+    """Return the columns of each row's highest scores above -inf, ascending, then -1. There are at most `count`."""
+    columns = _best_columns(scores, count)
+    masked = scores.gather(1, columns) == -torch.inf
+    # A stable sort on the flag keeps the visible keys ascending, and moves the others behind them.
+    return columns.masked_fill(masked, -1).gather(1, masked.byte().argsort(dim=1, stable=True))
+
+
+def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor, relu: bool = True) -> None:
     """Fill `row_max` and `row_sum` `[S]`."""
-    for tile, scores in scored_tiles(indexer, ranges):
+    for tile, scores in scored_tiles(indexer, ranges, relu):
         tile_max = scores.amax(1)
         row_max[tile.rows] = tile_max.masked_fill_(tile_max == -torch.inf, 0)
         row_sum[tile.rows] = exp_(scores.sub_(tile_max[:, None])).sum(1)
