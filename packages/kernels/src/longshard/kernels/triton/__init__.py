@@ -1,13 +1,16 @@
 """The `triton` backend, for CUDA. With `TRITON_INTERPRET=1` its kernels run on a CPU, slowly, in fp16 and fp32."""
 
+from functools import partial
+
 import torch
 import triton
 from torch import Tensor
 
 from ..backend import CallKind
+from ..block_problems import BlockKernels
 from ..custom_ops.operators import CustomOperators
 from ..problems import Kernels
-from . import dense, dense_backward, indexer, masked, sparse
+from . import block_attention, block_indexer, dense, dense_backward, indexer, masked, sparse
 
 OPERATORS = CustomOperators(
     "triton_",
@@ -16,6 +19,14 @@ OPERATORS = CustomOperators(
     Kernels(sparse.forward, sparse.backward, indexer.sparse_loss, keeps_output=True),
     Kernels(dense.forward, dense_backward.backward, indexer.dense_loss),
     masked.passes,
+    BlockKernels(
+        block_indexer.select,
+        block_attention.forward,
+        block_attention.backward,
+        block_indexer.loss,
+        linear_stats=partial(indexer.softmax_stats, relu=False),
+        linear_loss=partial(indexer.dense_loss, relu=False),
+    ),
 )
 INTERPRETER_DTYPES = {torch.float16, torch.float32}
 """Triton's interpreter computes wrongly in bf16. The tests mend it, and then add that dtype."""
@@ -41,4 +52,6 @@ def unsupported_reason(kind: CallKind) -> str | None:
         return "it takes keys of width 1 to 512, values up to 512 and rope up to 128"
     if kind.index_heads > 128 or kind.index_width > 128:
         return "it takes up to 128 indexer heads of width up to 128"
+    if kind.block_size and kind.heads > 128 * kind.key_heads:
+        return "with blocks, it takes up to 128 heads for each key head"
     return None

@@ -13,10 +13,11 @@ class Accumulator:
         like: A tensor of the sum's shape, on its device.
         bound: A function that returns an upper bound on each entry's sum of magnitudes. The bound is scaled to 2**62,
             which leaves some 35 bits below a typical term, where fp32 has 24. If it is not finite, the result is NaN.
+        exact: Whether to use fixed point in any case.
     """
 
-    def __init__(self, like: Tensor, bound: Callable[[], Tensor]) -> None:
-        exact = torch.are_deterministic_algorithms_enabled()
+    def __init__(self, like: Tensor, bound: Callable[[], Tensor], *, exact: bool = False) -> None:
+        exact = exact or torch.are_deterministic_algorithms_enabled()
         self.sums = like.new_zeros(like.shape, dtype=torch.int64 if exact else torch.float32)
         self.unit = (2.0**62 / bound().float()).clamp_max(2.0**126) if exact else self.sums.new_ones(())
 

@@ -12,6 +12,8 @@ import triton.language as tl
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e38)
 """A running maximum starts here. It is finite, because -inf minus -inf is NaN for a row that has seen no key yet."""
+GRADIENT_SCALE = tl.constexpr(16384.0)
+"""A score's gradient is a difference of probabilities. This factor keeps the small ones within fp16's range."""
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 

@@ -73,7 +73,9 @@ def gradients(
     with_key = operands.padded_key + padded(value) <= (320 if launching.gpu_of(device)[0] == (9, 0) else 256)
     d_output = padded_heads(d_output)
     given = {"ranges": device_ranges(ranges, device), "spans": key_spans, "d_kv": d_kv, **key_sums, **value_sums}
-    arguments = {**given, **_deltas(d_output, d_lse, results), **mask_arguments(indices, keys, by_key=True)}
+    lses, deltas = lses_and_deltas(d_output, d_lse, results)
+    given |= {"lses": lses, "deltas": deltas}
+    arguments = {**given, "queries": queries, "stride": lses.shape[1], **mask_arguments(indices, keys, by_key=True)}
     steps = [
         _prepare_d_logits(
             operands, d_output, d_logits, arguments, V=value, WITH_KEY=with_key, MASKED=indices is not None
@@ -111,15 +113,15 @@ def _allocate_sums(rows: int, device: torch.device, **widths: int) -> dict[str, 
     return {f"{name}_sums": torch.empty(size, dtype=torch.float32, device=device) for name, size in sizes.items()}
 
 
-def _deltas(d_output: Tensor, d_lse: Tensor | None, results: ForwardResults) -> dict[str, object]:
-    """Compute the log-sum-exp and the delta of each query and head, which `dense_backward` reads."""
+def lses_and_deltas(d_output: Tensor, d_lse: Tensor | None, results: ForwardResults) -> tuple[Tensor, Tensor]:
+    """Compute the log-sum-exp in base 2 and the delta, each as `[heads, queries in whole tiles]`."""
     queries, heads, value = results.output.shape
     lses, deltas = results.row_max.new_empty(2, heads, whole_tiles(queries))
     rows = {"queries": queries, "lses": lses, "deltas": deltas, "stride": lses.shape[1]}
     incoming = {"d_output": tiles(d_output, _DELTAS), "d_lse": None if d_lse is None else d_lse.contiguous()}
     arguments = {**result_arguments(results), **incoming, **rows, "heads": heads, "V": value, "QUERIES": _DELTAS}
     launching.run("dense_deltas", kernels.dense_deltas, (lses.shape[1] // _DELTAS, heads), arguments)
-    return rows
+    return lses, deltas
 
 
 def _prepare_d_logits(

@@ -1,6 +1,7 @@
 """Launch the indexer's selection, statistics and losses, for one chunk of queries at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import torch
@@ -18,39 +19,52 @@ from .slots import Slots, packed
 from .top_k_kernel import top_k
 
 MAX_LANES = 2**13
-_PROGRAMS = 2048
+PROGRAMS = 2048
 """So many programs fill a GPU several times over, so that the last, partly filled wave counts for little."""
 _STEP = 1024
 _BLOCK_KEYS_PER_HEAD = 512
 """With so many keys in a block for each indexer head, a chunk of the dense loss has hundreds of programs."""
 
 
+class TopK(Launch):
+    """The launch that finds the best slots in each row of scores."""
+
+    def __init__(self, topk: int, device: torch.device) -> None:
+        self.lanes = min(max(2 * padded(topk), 128), MAX_LANES)
+        super().__init__(top_k, Budget(0, 0, 0), device, LANES=self.lanes)
+
+    def over(self, scores: Tensor, slots: Slots, indices: Tensor) -> None:
+        """Write each row's best slots to the front of its row of `indices`, in ascending order."""
+        scratch = indices.new_empty(len(scores), self.lanes + slots.width // 32)
+        outputs = {"scratch": scratch, "indices": indices, "topk": indices.shape[1], "WORDS": self.blocks.inner}
+        self([len(scores)], scores=scores, ranges=slots.ranges, width=slots.width, **outputs)
+
+
 @shrinking_blocks
 def select(indexer: IndexerInputs, ranges: Tensor, indices: Tensor) -> None:
     """Fill `indices` `[S, topk]` with each query's best keys."""
     all_slots, topk = Slots.of_ranges(ranges, indices.device), indices.shape[1]
-    indexer, lanes = _with_contiguous_key(indexer), min(max(2 * padded(topk), 128), MAX_LANES)
-    launch = Launch(top_k, Budget(0, 0, 0), indices.device, LANES=lanes)
+    indexer, launch = _with_contiguous_key(indexer), TopK(topk, indices.device)
     # A query with no more than top-k keys takes them all, whatever their scores.
     scored = all_slots.ranges * (all_slots.ranges.diff() > topk)
-    for rows, slots in all_slots.chunks(all_slots.width + lanes, SCORE_SCRATCH):
+    for rows, slots in all_slots.chunks(all_slots.width + launch.lanes, SCORE_SCRATCH):
         scores = _scores(indexer, rows, slots._replace(ranges=scored[rows]))
-        scratch = indices.new_empty(len(slots.ranges), lanes + slots.width // 32)
-        outputs = {"scratch": scratch, "indices": indices[rows], "topk": topk, "WORDS": launch.blocks.inner}
-        launch([len(scores)], scores=scores, ranges=slots.ranges, width=slots.width, **outputs)
-        del scores, scratch  # before the next chunk's are allocated
+        launch.over(scores, slots, indices[rows])
+        del scores  # before the next chunk's are allocated
 
 
 @shrinking_blocks
-def softmax_stats(indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor) -> None:
+def softmax_stats(
+    indexer: IndexerInputs, ranges: Tensor, row_max: Tensor, row_sum: Tensor, *, relu: bool = True
+) -> None:
     """Fill `row_max` and `row_sum` `[S]`."""
     indexer, all_slots = _with_contiguous_key(indexer), Slots.of_ranges(ranges, row_max.device)
     for rows, slots in all_slots.chunks(all_slots.width, SCORE_SCRATCH):
         stats = {"row_maxes": row_max[rows], "row_sums": row_sum[rows]}
-        _each_row(row_kernels.softmax_stats, _scores(indexer, rows, slots), slots, **stats)
+        _each_row(row_kernels.softmax_stats, _scores(indexer, rows, slots, relu=relu), slots, **stats)
 
 
-def dense_loss(problem: LossProblem) -> LossResults:
+def dense_loss(problem: LossProblem, *, relu: bool = True) -> LossResults:
     """Compute the KL divergence over the key ranges, and its gradients.
 
     Long rows are cut into blocks of keys, because whole rows would leave a chunk too few queries to fill a GPU.
@@ -58,8 +72,8 @@ def dense_loss(problem: LossProblem) -> LossResults:
     assert problem.ranges is not None
     keys = _BLOCK_KEYS_PER_HEAD * max(8, problem.index_query.shape[1])
     if longest_range(problem.ranges) > keys:
-        return sum_over_blocks(problem, key_blocks(problem.ranges, keys), dense_loss)
-    return _loss(problem, Slots.of_ranges(problem.ranges, problem.query.device), dense.target)
+        return sum_over_blocks(problem, key_blocks(problem.ranges, keys), partial(dense_loss, relu=relu))
+    return _loss(problem, Slots.of_ranges(problem.ranges, problem.query.device), dense.target, relu=relu)
 
 
 def sparse_loss(problem: LossProblem) -> LossResults:
@@ -81,6 +95,8 @@ def _loss(
     all_slots: Slots,
     target: Callable[[LossProblem, Slots], Tensor],
     target_sums: Tensor | None = None,
+    *,
+    relu: bool = True,
 ) -> LossResults:
     """Compute a loss and its gradients. With `target_sums` `[S]`, each row of the target is scaled by its entry."""
     zero, d_query, d_key, d_weights = problem.allocate_results()
@@ -90,15 +106,15 @@ def _loss(
     scaled = (
         indexer if target_sums is None else indexer._replace(weights=indexer.weights.float() * target_sums[:, None])
     )
-    # A query's scores have gradients whose magnitudes add up to 2 at most.
-    sums = Accumulator(d_key, lambda: 2 * (scaled.weights.abs() * norms(indexer.query)).sum())
+    # A query's scores have gradients whose magnitudes add up to 2 at most. A block indexer's always repeat bit for bit.
+    sums = Accumulator(d_key, lambda: 2 * (scaled.weights.abs() * norms(indexer.query)).sum(), exact=not relu)
     losses = zero.new_empty(len(problem.query))
     # A sparse target comes in a part for each key head, and for each block of its heads.
     buffers = 2 if problem.indices is None else 4 + problem.kv.shape[1]
-    words = blocks_of(padded(indexer.query.shape[1]), 32) * problem.with_gradients
+    words = blocks_of(padded(indexer.query.shape[1]), 32) if problem.with_gradients and relu else 0
     for rows, slots in all_slots.chunks((buffers + words) * all_slots.width, SCORE_SCRATCH):
         part, signs = problem.of_queries(rows), slots.ranges.new_empty(len(slots.ranges), words, slots.width)
-        scores = _scores(indexer, rows, slots, signs if problem.with_gradients else None)
+        scores = _scores(indexer, rows, slots, signs if words else None, relu=relu)
         if part.index_max is None or part.index_sum is None:
             stats = {name: torch.empty_like(losses[rows]) for name in ("row_maxes", "row_sums")}
             _each_row(row_kernels.softmax_stats, scores, slots, **stats)
@@ -109,7 +125,7 @@ def _loss(
             width = padded(indexer.key.shape[1])
             launch = _ByQueries(kernels.index_gradients, scaled, slots, Budget(2 * width, width, width, width))
             results = {"d_query": d_query[rows], "d_key": sums.sums, "unit": sums.unit, "d_weights": d_weights[rows]}
-            launch.over(rows, 1, d_scores=scores, signs=signs, **results)
+            launch.over(rows, 1, d_scores=scores, signs=signs, RELU=relu, **results)
         del scores, signs
     if target_sums is not None:
         losses = losses * target_sums + target_sums.xlogy(target_sums)
@@ -149,13 +165,17 @@ def _with_contiguous_key(indexer: IndexerInputs) -> IndexerInputs:
     return indexer._replace(key=indexer.key.contiguous())
 
 
-def _scores(indexer: IndexerInputs, rows: slice, slots: Slots, signs: Tensor | None = None) -> Tensor:
+def _scores(
+    indexer: IndexerInputs, rows: slice, slots: Slots, signs: Tensor | None = None, *, relu: bool = True
+) -> Tensor:
     """Return the scores `[queries, width]`, and fill `signs` if that is given. Unused slots hold anything."""
     scores = indexer.key.new_empty(len(slots.ranges), slots.width, dtype=torch.float32)
     width = padded(indexer.key.shape[1])
     launch = _ByQueries(kernels.index_scores, indexer, slots, Budget(width, width, 0), SIGNS=signs is not None)
     # A program needs enough keys to make up for loading its queries.
-    launch.over(rows, max(1, min(_PROGRAMS // launch.programs, slots.width // 2048)), scores=scores, signs=signs)
+    launch.over(
+        rows, max(1, min(PROGRAMS // launch.programs, slots.width // 2048)), scores=scores, signs=signs, RELU=relu
+    )
     return scores
 
 

@@ -5,16 +5,13 @@ A program owns all heads of `QUERIES` queries, which is 1 in a sparse call. Scor
 a thread's own registers.
 
 `signs` `[query, word, slot - start]` has a bit for each head whose dot product is positive, in words of up to 32 heads.
-With them, the gradients need not recompute the dot products.
+With them, the gradients need not recompute the dot products. Without `RELU`, as in a block indexer, there are none.
 """
 
 import triton
 import triton.language as tl
 
-from .blocks import accumulate, load, own_ranges, store
-
-_GRADIENT_SCALE = tl.constexpr(16384.0)
-"""A score's gradient is a difference of probabilities. This factor keeps the small ones within fp16's range."""
+from .blocks import GRADIENT_SCALE, accumulate, load, own_ranges, store
 
 # fmt: off
 
@@ -52,7 +49,7 @@ def _keys_at(
 def index_scores(
     query: tl.tensor, key: tl.tensor, weights: tl.tensor, ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
     queries: tl.tensor, scores: tl.tensor, signs: tl.tensor,
-    N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, RELU: tl.constexpr,
     SPARSE: tl.constexpr, SIGNS: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """Write `scores = sum over heads of weight * relu(query . key)`. The grid's second dimension splits the slots."""
@@ -68,7 +65,7 @@ def index_scores(
         slots = position + tl.arange(0, KEYS)
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
         dots = tl.dot(load(key + keys * D, used, D, DP), q)
-        weighted = tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL) * w[None, :]
+        weighted = (tl.maximum(dots, 0.0, propagate_nan=tl.PropagateNan.ALL) if RELU else dots) * w[None, :]
         visible = (slots[:, None] >= start[None, :]) & (slots[:, None] < end[None, :])
         tl.store(lines[None, :] + slots[:, None], tl.sum(tl.reshape(weighted, [KEYS, QUERIES, HEADS]), 2), visible)
         if SIGNS:
@@ -84,7 +81,7 @@ def index_gradients(
     query: tl.tensor, key: tl.tensor, weights: tl.tensor, ranges: tl.tensor, indices: tl.tensor, width: tl.tensor,
     queries: tl.tensor, d_scores: tl.tensor, signs: tl.tensor, d_query: tl.tensor, d_key: tl.tensor,
     unit: tl.tensor, d_weights: tl.tensor,
-    N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, DP: tl.constexpr, RELU: tl.constexpr,
     SPARSE: tl.constexpr, QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:
     """Write the gradients of the query and the weights, and add to the key's, given the scores' gradient."""
@@ -105,16 +102,16 @@ def index_gradients(
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
         k = load(key + keys * D, used, D, DP)
         visible = (slots[None, :] >= start[:, None]) & (slots[None, :] < end[:, None])
-        d_score = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * _GRADIENT_SCALE
-        positive = tl.load(words[:, None] + slots[None, :], visible, 0)[:, None, :] & bit != 0
+        d_score = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * GRADIENT_SCALE
+        positive = (tl.load(words[:, None] + slots[None, :], visible, 0)[:, None, :] if RELU else -1) & bit != 0
         d_dots = tl.reshape(tl.where(positive, d_score.to(k.dtype)[:, None, :], 0.0), [QUERIES * HEADS, KEYS])
         acc = tl.dot(tl.trans(k), tl.trans(d_dots), acc) if TRANSPOSED else tl.dot(d_dots, k, acc)
         accumulate(
-            d_key + keys * D, used, tl.dot(tl.trans(d_dots), weighted_q) * (max_weight / _GRADIENT_SCALE), unit, D
+            d_key + keys * D, used, tl.dot(tl.trans(d_dots), weighted_q) * (max_weight / GRADIENT_SCALE), unit, D
         )
 
     # `acc` lacks the head weights, so its dot product with the query is the sum of `d_score * relu(query . key)`.
-    unweighted = (tl.trans(acc) if TRANSPOSED else acc) / _GRADIENT_SCALE
+    unweighted = (tl.trans(acc) if TRANSPOSED else acc) / GRADIENT_SCALE
     q = load(query + row * D, exists, D, DP)  # again, since the loop has no registers to keep it in
     tl.store(d_weights + row, tl.sum(unweighted * q, 1), exists)
     store(d_query + row * D, exists, unweighted * w[:, None], D)

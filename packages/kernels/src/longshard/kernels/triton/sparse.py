@@ -166,9 +166,13 @@ def _add_kv_gradient(
         _fill_rows(rows, 0, selection, **of_key)
         _fill_rows(rows, start, selection, **of_value)
     _fill_rows(rows, query.shape[2], selection, d_logits=d_logits, query=query_rope)
+    add_rows(rows, selection.indices, sums)
 
+
+def add_rows(rows: Tensor, keys: Tensor, sums: Tensor) -> None:
+    """Add each row to `sums[key]`, in a fixed order. A row whose key is -1 is not read."""
     # Invert the indices: sort the rows by their keys, and find where each key's rows begin. Unused slots come first.
-    keys, order = selection.indices.flatten().sort(stable=True)
+    keys, order = keys.flatten().sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(len(sums) + 1, dtype=keys.dtype, device=keys.device), out_int32=True)
     row = sums.shape[1:].numel()
     sizes = {"ROW": row, "COLUMNS": 64 if row % 128 else 128, "KEYS": 16, "STEP": 8}
