@@ -18,6 +18,7 @@ LATENT_TYPES = ["deepseek_v32", "glm_moe_dsa"]
 GATED_TYPES = ["hy_v4", "axk2"]
 """Latent attention as in `LATENT_TYPES`, with a gate on its output."""
 GROUPED_TYPES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
+MINIMAX = "minimax_m3_vl_text"
 VOCABULARY, TOPK = 61, 6
 _SHAPE = {
     "vocab_size": VOCABULARY,
@@ -54,13 +55,37 @@ _GROUPED_SHAPE = {
 }
 _NO_TOKENS = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 _STREAMS = {"hc_mult": 2, "hc_magnitude": 1.7, "hc_eps": 0.01}
+_MINIMAX = {
+    "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "intermediate_size": 8,
+    "dense_intermediate_size": 40,
+    "shared_intermediate_size": 16,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,
+    "partial_rotary_factor": 0.5,
+    "index_n_heads": 2,
+    "index_head_dim": 12,
+    "index_block_size": 2,
+    "index_topk_blocks": TOPK // 2,
+}
 _OF_TYPE = {
     "axk2": _NO_TOKENS | {"gated_norm_rank": 5, "n_group": None, "topk_group": None},
     "hy_v4": _NO_TOKENS | _STREAMS | {"swiglu_limit": 1.5, "learnable_sink_init": 1.0},
+    MINIMAX: _NO_TOKENS | _MINIMAX,
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
 }
 ADDED_INDEXERS = {"index_topk": TOPK, "index_n_heads": 16, "index_head_dim": 8, "added_indexers": True}
+ADDED_BLOCKS = {
+    "index_topk": 9,
+    "index_n_heads": 2,
+    "index_head_dim": 12,
+    "index_block_size": 3,
+    "index_local_blocks": 1,
+}
+"""With these changes, `tiny_model` gives a grouped-query model the indexers of `convert(..., block_size=3)`."""
 
 
 def stored_weights(folder):
@@ -74,7 +99,7 @@ def tiny_model(model_type="deepseek_v32", **changes):
         return tiny_compressed_model(**changes)
     if model_type in ("glm_moe_dsa", "hy_v4"):
         changes.setdefault("indexer_types", ["full", "full", "shared"])
-    if model_type not in LATENT_TYPES + GATED_TYPES:
+    if model_type not in (*LATENT_TYPES, *GATED_TYPES, MINIMAX):
         changes = ADDED_INDEXERS | changes
     return _random_model(model_type, changes)
 
@@ -124,6 +149,6 @@ def padded(documents, side="right"):
 
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
     """Return the reference's losses, gradients and logits. It runs on a copy, so the model is left as it is."""
-    if spec_of(model.config).stores_indexers_apart:
+    if spec_of(model.config).stores_indexers_apart and not hasattr(model.config, "index_block_size"):
         return masked_step(copy.deepcopy(model), documents, stage, lm_weight, indexer_weight)
     return reference_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight))[0]

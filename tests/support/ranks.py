@@ -35,7 +35,7 @@ multiprocessing.set_forkserver_preload(
         "transformers.models.glm_moe_dsa.modeling_glm_moe_dsa",
         *(
             f"transformers.models.{name}.modeling_{name}"
-            for name in ("axk2", "hy_v4", "llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+            for name in ("axk2", "hy_v4", "llama", "minimax_m3_vl", "mistral", "qwen2", "qwen3", "qwen3_moe")
         ),
     ]
 )

@@ -22,8 +22,9 @@ from longshard.models.attention import latent
 from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
-from tests.support.hf_models import tiny_model
-from tests.support.ranks import on_ranks
+from tests.support.hf_models import ADDED_BLOCKS, MINIMAX, tiny_model
+from tests.support.minimax import save_release
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import use_chunks_of
 from tests.support.verifying import failed_groups
 
@@ -107,6 +108,42 @@ def test_wrong_entries_and_a_wrong_hash_route_are_found():
 
     with mock.patch.object(MoE, "route", by_the_next_token):
         assert {"Chosen experts", "Gradients: MLPs"} <= failures(mesh, "deepseek_v4", "frozen", ep=2)
+
+
+def block_case(model_type):
+    return Case.of(tiny_model(model_type, **({} if model_type == MINIMAX else ADDED_BLOCKS)).config, 41, seed=0)
+
+
+@pytest.mark.parametrize("model_type", [MINIMAX, "qwen3"])
+@on_ranks(2)
+def test_no_false_alarm_with_blocks(model_type):
+    mesh, case = init_mesh(cp=2), block_case(model_type)
+    tap._PROBABILITIES = 2 * 41**2
+    for stage, bf16 in (("sparse", False), ("sparse", True), ("dense", True)):
+        assert not failed_groups(case, mesh, stage, bf16)
+
+
+@pytest.mark.parametrize("model_type", [MINIMAX, "qwen3"])
+@on_ranks(2)
+def test_wrong_blocks_are_found(model_type):
+    mesh, case, select = init_mesh(cp=2), block_case(model_type), kernels.block_indexer
+    faults = [
+        lambda query, key, **rest: select(query.flip(2), key, **rest),  # another key head's blocks
+        lambda query, key, **rest: select(query, key, **rest | {"local_blocks": 0}),
+    ]
+    for fault in faults:
+        with mock.patch.object(kernels, "block_indexer", fault):
+            assert failed_groups(case, mesh, "frozen") == {"Top-k keys"}
+    with mock.patch.object(kernels, "block_indexer", faults[0]):
+        assert failed_groups(case, mesh, "frozen", bf16=True) == {"Top-k keys"}
+
+
+@on_ranks(2)
+def test_a_multimodal_folders_own_weights_are_verified(tmp_path):
+    on_first_rank(save_release, tmp_path)
+    case = Case.named(str(tmp_path), 41, seed=0)
+    assert case.folder == tmp_path
+    assert not failed_groups(case, init_mesh(cp=2), ep=2)
 
 
 @on_ranks(1)

@@ -19,7 +19,7 @@ def families_with_indexers():
 
 
 def test_each_type_with_an_indexer_is_trained_or_refused_by_name(tmp_path):
-    families = {path for path in families_with_indexers() if path.name not in model_types()}
+    families = {path for path in families_with_indexers() if not {path.name, f"{path.name}_text"} & {*model_types()}}
     assert {path.name for path in families} == set(LACKING)
     for family in families:
         source = (family / f"configuration_{family.name}.py").read_text()

@@ -9,14 +9,22 @@ from transformers import AutoConfig
 from longshard.dtensor import UserError
 from longshard.models import model_types, register, spec_of, transformers_private
 from longshard.moe.transformers_private import gate_of_grouped_experts
-from tests.support.hf_models import GATED_TYPES, GROUPED_TYPES, LATENT_TYPES, TOPK, tiny_dense_model, tiny_model
+from tests.support.hf_models import (
+    GATED_TYPES,
+    GROUPED_TYPES,
+    LATENT_TYPES,
+    MINIMAX,
+    TOPK,
+    tiny_dense_model,
+    tiny_model,
+)
 
 
 def test_every_built_in_type_is_tested():
-    assert set(model_types()) == {"deepseek_v4", *LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES}
+    assert set(model_types()) == {"deepseek_v4", MINIMAX, *LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES}
 
 
-@pytest.mark.parametrize("model_type", LATENT_TYPES + GATED_TYPES + GROUPED_TYPES)
+@pytest.mark.parametrize("model_type", [*LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES, MINIMAX])
 def test_the_sizes_are_those_of_the_tensors(model_type):
     model = tiny_model(model_type)
     spec = spec_of(model.config)

@@ -13,7 +13,7 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models import model_types, spec_of
 from longshard.train.lora.adding import add_lora
-from tests.support.hf_models import random_documents, tiny_model
+from tests.support.hf_models import ADDED_BLOCKS, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, check_stages, use_chunks_of
 
@@ -25,7 +25,9 @@ SETTINGS = {
     "qwen2": {"num_key_value_heads": 6, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": {"num_key_value_heads": 3, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
     "qwen3_moe": {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 13},
+    "qwen3_moe with blocks": ADDED_BLOCKS,
 }
+MODELS = [*model_types(), "qwen3_moe with blocks"]
 
 
 class Way(NamedTuple):
@@ -52,17 +54,17 @@ WAYS = {
 ALWAYS = ["refetching", "chunks", "checkpoints"]
 
 
-@pytest.mark.parametrize("model_type", model_types())
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     ("way", "ranks"),
     [pytest.param(name, way.ranks, marks=() if name in ALWAYS else pytest.mark.slow) for name, way in WAYS.items()],
 )
 @on_ranks()
-def test_gradients_match(model_type, way, ranks):
+def test_gradients_match(name, way, ranks):
     if "chunks" in way:
         use_chunks_of(7)
     _, mesh, options, stages, ep, lora = WAYS[way]
-    model = tiny_model(model_type, **SETTINGS.get(model_type, {}))
+    model = tiny_model(name.split()[0], **SETTINGS.get(name, {}))
     if lora:
         add_lora(model, LoraConfig(r=3, init_lora_weights=False))
     ep = ep if spec_of(model.config).moes(model) else 1

@@ -24,6 +24,7 @@ from tests.support.hf_models import (
     GATED_TYPES,
     GROUPED_TYPES,
     LATENT_TYPES,
+    MINIMAX,
     TOPK,
     one_process,
     packed,
@@ -34,8 +35,9 @@ from tests.support.hf_models import (
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, share_of, use_chunks_of
 
-CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "24")), 8
-FAMILIES = [LATENT_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES]
+CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "32")), 8
+BLOCK_TYPES = [MINIMAX, MINIMAX, "llama with blocks", "qwen3_moe with blocks"]
+FAMILIES = [LATENT_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES, BLOCK_TYPES]
 if types := os.environ.get("LONGSHARD_TYPES"):
     FAMILIES = [[model_type] for model_type in types.split(",")]
 COLLATORS = [
@@ -81,10 +83,31 @@ def compressed_shape(rng):
     }
 
 
+def block_shape(rng, model_type, experts):
+    """Blocks that are shorter and longer than a rank's runs of tokens, with and without forced ones."""
+    key_heads, size, count = divisor(rng, 6), rng.choice([1, 2, 5, 8]), rng.choice([1, 2, 4])
+    shape = {"num_key_value_heads": key_heads, "index_n_heads": key_heads, "index_head_dim": rng.choice([8, 12])}
+    shape |= {"index_block_size": size, "index_local_blocks": rng.randint(model_type != MINIMAX, min(2, count))}
+    if model_type != MINIMAX:
+        return shape | {"index_topk": size * count} | ({"num_experts": experts} if model_type == "qwen3_moe" else {})
+    return shape | {
+        "index_topk_blocks": count,
+        "num_local_experts": experts,
+        "partial_rotary_factor": rng.choice([0.5, 1.0]),
+        "layer_types": rng.sample(["full_attention", "indexed_attention", "indexed_attention"], 3),
+        "mlp_layer_types": rng.sample(["dense", "sparse", "sparse"], 3),
+    }
+
+
 def random_model(rng, family, ep):
     """A model of one of these types, and `ep`, or 1 if the type has no experts."""
     model_type, experts = rng.choice(family), ep * rng.choice([2, 3])
     shape = {"tie_word_embeddings": rng.random() < 0.2, "attention_bias": rng.random() < 0.3}
+    if model_type in BLOCK_TYPES:
+        model_type = model_type.split()[0]
+        return tiny_model(
+            model_type, **shape, **block_shape(rng, model_type, experts)
+        ), 1 if model_type == "llama" else ep
     if model_type == "deepseek_v4":
         return tiny_model(model_type, n_routed_experts=experts, **shape, **compressed_shape(rng)), ep
     if model_type in LATENT_TYPES + GATED_TYPES:

@@ -9,9 +9,11 @@ from .configs.yarn import yarn_of
 from .converting import converted_config
 from .exporting import (
     BASE_CONFIG,
+    copy_processor,
     copy_tokenizer,
     download_code,
     has_other_vocabulary,
+    is_multimodal_folder,
     local_folder,
     tokenizer_digest,
     write_base_config,
@@ -26,6 +28,7 @@ from .files.stored_tensors import StoredTensor, check_weights, named_tensors, st
 from .files.weight_files import WeightFiles
 from .layers.rms_norm import rms_norm
 from .layers.token_blocks import in_token_blocks
+from .multimodal import Multimodal, outer_name
 from .reference import (
     Choices,
     Document,
@@ -47,6 +50,7 @@ __all__ = [
     "BASE_CONFIG",
     "Choices",
     "Document",
+    "Multimodal",
     "Outcome",
     "ReferenceChoices",
     "StoredTensor",
@@ -57,6 +61,7 @@ __all__ = [
     "check_weights",
     "checkpoint_function",
     "converted_config",
+    "copy_processor",
     "copy_tokenizer",
     "download_code",
     "find_snapshot",
@@ -67,12 +72,14 @@ __all__ = [
     "is_adapter",
     "is_checkpointed",
     "is_head_weighting",
+    "is_multimodal_folder",
     "is_valid_selection",
     "keep_frequencies_exact",
     "load_reference",
     "local_folder",
     "longest_document",
     "named_tensors",
+    "outer_name",
     "preset_config",
     "random_reference",
     "reference_step",

@@ -12,6 +12,7 @@ from longshard.dtensor import UserError
 from longshard.storage import model_files
 
 from .attention.grouped import configured_window
+from .multimodal import TextModelSpec
 from .refusals import refuse_known_type
 from .spec import ModelSpec
 from .specs import BUILT_IN
@@ -70,6 +71,15 @@ def find_spec(model_type: str) -> ModelSpec | None:
     return _SPECS.get(model_type)
 
 
+def find_text_spec(multimodal_type: str) -> TextModelSpec | None:
+    """Return the spec of the text model inside a multimodal model of this type, or `None`."""
+    if multimodal_type in _SPECS:
+        return None
+    import_installed_types()
+    specs = (spec for spec in _SPECS.values() if isinstance(spec, TextModelSpec))
+    return next((spec for spec in specs if spec.multimodal.model_type == multimodal_type), None)
+
+
 def spec_of(config: PreTrainedConfig) -> ModelSpec:
     """Look up a model's spec, and check that longshard implements every option in its config.
 
@@ -87,6 +97,11 @@ def spec_of(config: PreTrainedConfig) -> ModelSpec:
             f"A {config.model_type} model has no indexers, and trains only with them. {_conversion_advice(config)}"
         )
     if (spec := find_spec(config.model_type)) is None:
+        if find_text_spec(config.model_type):
+            raise UserError(
+                f"longshard trains only the text model inside a {config.model_type} model. Open its folder with "
+                "longshard.train.load_pretrained, whose exports keep all the other parts."
+            )
         refuse_known_type(config, _SPECS)
         raise UserError(
             f"longshard trains the model types {', '.join(_SPECS)}, not {config.model_type!r}. "
@@ -112,10 +127,11 @@ def require_indexers(config: PreTrainedConfig, stage: str, name: object = None) 
     Raises:
         UserError: If the model has no indexers. The message gives the `convert` command.
     """
-    if not spec_of(config).sizes(config).topk:
+    if not (spec := spec_of(config)).sizes(config).topk:
+        advice = f" {_conversion_advice(config, name)}" if spec.stores_indexers_apart else ""
         raise UserError(
             f"Stage {stage} needs indexers, and this {config.model_type} model has none. "
-            f"It trains as it is in stage base. {_conversion_advice(config, name)}"
+            f"It trains as it is in stage base.{advice}"
         )
 
 
@@ -137,7 +153,7 @@ def check_modules(model: nn.Module, config: PreTrainedConfig) -> None:
         raise UserError(
             f"The config has a sliding window, which the {spec.model_type} spec lacks. Set its key_pattern."
         )
-    if sizes.topk and not sizes.window and spec.layers(model)[0].indexer is None:
+    if sizes.topk and not sizes.window and all(layer.indexer is None for layer in spec.layers(model)):
         raise UserError("The config has indexer settings, but the model has no indexers. Load it with load_pretrained.")
 
 

@@ -19,12 +19,14 @@ class MoE(NamedTuple):
         router: The module that chooses each token's experts.
         experts: The module that holds all the routed experts.
         shared: The shared experts, which every token goes through, or `None`.
+        routed_scale: The factor that the block applies to the routed experts' output, if its router does not.
     """
 
     block: nn.Module
     router: nn.Module
     experts: nn.Module
     shared: nn.Module | None
+    routed_scale: float = 1.0
 
     def route(self, hidden: Tensor, *args: object, **kwargs: object) -> RouterResults:
         """Call the router with the arguments that the block was called with.
@@ -37,11 +39,12 @@ class MoE(NamedTuple):
 
         Returns:
             The logits `[B * S, experts]`, and the weights and the indices of the chosen experts, each `[B * S, experts
-            per token]`.
+            per token]`. The weights include `routed_scale`.
         """
         accepted = _parameter_names(type(self.router).forward)
         results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
-        return cast(RouterResults, results)
+        logits, weights, chosen = cast(RouterResults, results)
+        return logits, weights if self.routed_scale == 1 else weights * self.routed_scale, chosen
 
     def set_expert_count(self, count: int) -> None:
         """Tell the experts' module how many experts its parameters hold after they were split over ranks.

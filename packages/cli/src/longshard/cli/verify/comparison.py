@@ -123,7 +123,7 @@ def _shortfall(scores: Tensor, given: Tensor, own: Tensor) -> Tensor:
     """Return the most that a selected key scores below an unselected one, in standard deviations of its row."""
     if not is_valid_selection(given, scores, own.shape[1]):
         return torch.tensor(math.inf)
-    visible = scores > -math.inf
+    visible = scores.isfinite()  # a block that must be selected has the score inf
     chosen = visible.new_zeros(len(scores), scores.shape[1] + 1).scatter(1, given.long() + 1, True)[:, 1:]
     gaps = scores.masked_fill(chosen, -math.inf).amax(1) - scores.masked_fill(~chosen, math.inf).amin(1)
     seen = scores.masked_fill(~visible, math.nan)

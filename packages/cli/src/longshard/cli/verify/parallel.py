@@ -37,16 +37,16 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
         router.register_forward_hook(lambda module, _inputs, outputs: experts[module].append(outputs[2]))
     out = model(**micro, on_selection=selections.setdefault)
     # These are gathered before backward, in which a checkpointed layer reports its keys and its experts again.
-    all_keys = {n: unshard(selection.positions()[:, :, 0], micro)[0].cpu() for n, selection in selections.items()}
+    all_keys = {n: unshard(selection.positions(), micro)[0].cpu() for n, selection in selections.items()}
     all_experts = {n: unshard(torch.cat(experts[router])[None], micro)[0].cpu() for n, router in routers.items()}
     out.loss.backward()
 
-    rate = spec.sizes(case.config).index_rate
+    sizes = spec.sizes(case.config)
+    rate, block_size = sizes.index_rate, sizes.block_size or 1
     first_keys = [0, *accumulate((stop - start) // rate for start, stop in pairwise(bounds[:-1]))]
     choices = [
         Choices(
-            # A key from before its document gets the index -1, which counts as a missing key.
-            {layer: (indices[start:stop] - first_key).clamp_min(-1) for layer, indices in all_keys.items()},
+            {layer: _numbered(indices[start:stop] - first_key, block_size) for layer, indices in all_keys.items()},
             {layer: chosen[start:stop].clone() for layer, chosen in all_experts.items()},
         )
         for (start, stop), first_key in zip(pairwise(bounds), first_keys, strict=True)
@@ -63,6 +63,14 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
                 gradients[name] = whole.cpu()
     outcome = Outcome(out.lm_loss.detach().cpu(), out.indexer_loss.detach().cpu(), gradients)
     return (outcome, [choice for theirs in by_rank for choice in theirs]) if is_first else None
+
+
+def _numbered(offsets: Tensor, block_size: int) -> Tensor:
+    """Turn the offsets of the selected keys or blocks in their document, `[tokens, heads, slots]`, into `Choices.keys`.
+
+    One that lies before the document, or in the middle of a block, gets the index -1, which counts as a missing key.
+    """
+    return (offsets // block_size).masked_fill((offsets < 0) | (offsets % block_size != 0), -1).flatten(0, 1)
 
 
 def _packed(documents: Sequence[Document], bounds: list[int]) -> dict[str, Tensor]:

@@ -77,10 +77,11 @@ def _describe(options: VerifyOptions, case: Case, stage: Stage, mesh: DeviceMesh
     dims = ", ".join(f"{name}={size}" for name, size in shape if size > 1)
     flags = ("offload", "activation_checkpointing", "offload_activations", "refetch_keys", "compile", "lora_rank")
     extras = "".join(f", --{flag.replace('_', '-')}" for flag in flags if getattr(options, flag))
+    selection = f"top-k {sizes.topk}" + (f" in blocks of {sizes.block_size}" if sizes.block_size else "")
     return (
         f"{config.model_type} {'cut to' if case.is_cut else 'with'} {size}; "
         f"{'its own' if case.folder else 'random'} weights\n"
-        f"Stage {stage}, {f'top-k {sizes.topk}' if sizes.topk else 'no indexers'}, "
+        f"Stage {stage}, {selection if sizes.topk else 'no indexers'}, "
         f"documents of up to {case.length:,} tokens; "
         f"{'bf16' if bf16 else 'fp32'} on {mesh.device_type}, {dims or 'one rank'}{extras}"
     )

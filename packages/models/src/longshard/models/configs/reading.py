@@ -1,10 +1,18 @@
 """Read a model's config, and build the model from it without weights."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from longshard.dtensor import UserError
 from longshard.storage import QUANTIZATION_KEYS
@@ -12,7 +20,8 @@ from longshard.storage import QUANTIZATION_KEYS
 from ..attention.indexer import add_indexers
 from ..files.hub import is_hub_name
 from ..files.indexer_files import read_settings
-from ..registry import import_installed_types, spec_of
+from ..multimodal import TEXT_CONFIG, TextModelSpec
+from ..registry import find_spec, find_text_spec, import_installed_types, spec_of
 from ..transformers_private import requested_kernels
 
 _BUILT_IN_KERNELS = (None, "auto", "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm")
@@ -22,6 +31,8 @@ _INVALID = (StrictDataclassError, ValueError, LookupError, TypeError, AttributeE
 
 def read_config(name: str | Path) -> PreTrainedConfig:
     """Read the config of a model that longshard can train, without its quantization settings.
+
+    For a multimodal model, it is the config of the text model.
 
     Args:
         name: A folder, a hub name or the config's file.
@@ -57,7 +68,10 @@ def read_config_as_saved(name: str | Path) -> PreTrainedConfig:
 
 
 def parse_config(name: str | Path) -> PreTrainedConfig:
-    """Read a config of any type that transformers has. One that would run code from the hub is refused."""
+    """Read a config of any type that transformers has. One that would run code from the hub is refused.
+
+    A multimodal model that a spec describes gives the config of its text model.
+    """
     import_installed_types()  # which may add types to transformers too
     path = Path(name)
     is_local = not is_hub_name(name)
@@ -75,12 +89,28 @@ def parse_config(name: str | Path) -> PreTrainedConfig:
         raise UserError(f"The config.json of {name} is not valid. transformers cannot look up {error}.") from error
     except _INVALID as error:
         raise UserError(f"The config.json of {name} is not valid. {error}") from error
-    _check_rope_keys(name, config)
     # transformers downloads and runs a kernel that a config names, whatever `trust_remote_code` says.
-    for option, kernel in requested_kernels(config).items():
+    parts = [config, *(each for each in vars(config).values() if isinstance(each, PreTrainedConfig))]
+    for option, kernel in (item for part in parts for item in requested_kernels(part).items()):
         if kernel not in _BUILT_IN_KERNELS:
             raise UserError(f"{option}={kernel!r} may run code from the hub. Take it out of the model's config.json.")
+    if find_text_spec(config.model_type):
+        config, stated = text_config_of(config), stated.get(TEXT_CONFIG) or {}
+    _check_rope_keys(name, config, stated)
+    if isinstance(spec := find_spec(config.model_type), TextModelSpec):
+        spec.check_settings(stated)
     return config
+
+
+def text_config_of(outer: PreTrainedConfig) -> PreTrainedConfig:
+    """Return a multimodal model's text config, completed with what only the outer config states."""
+    text: PreTrainedConfig = getattr(outer, TEXT_CONFIG)
+    text.name_or_path, text.dtype = outer.name_or_path, text.dtype or outer.dtype
+    text.architectures = None  # a release names a server's class there, which reads the release's keys
+    text.update(
+        {key: getattr(outer, key) for key in ("tie_word_embeddings", *QUANTIZATION_KEYS) if hasattr(outer, key)}
+    )
+    return text
 
 
 def _where_the_model_is(folder: Path) -> str:
@@ -93,12 +123,11 @@ def _where_the_model_is(folder: Path) -> str:
     return ""
 
 
-def _check_rope_keys(name: str | Path, config: PreTrainedConfig) -> None:
+def _check_rope_keys(name: str | Path, config: PreTrainedConfig, stated: Mapping[str, Any]) -> None:
     """Refuse a file that sets RoPE both in the older keys and in the newer one, if transformers has dropped a value.
 
     Model cards say to add `rope_scaling` for a longer context. Beside `rope_parameters`, that resets `rope_theta`.
     """
-    stated = PreTrainedConfig.get_config_dict(name)[0]
     if not (newer := stated.get("rope_parameters")):
         return
     used = dict(config.rope_parameters or {})
@@ -117,6 +146,22 @@ def _check_rope_keys(name: str | Path, config: PreTrainedConfig) -> None:
                 f"The config.json of {name} has {key}={value}, which transformers ignores beside rope_parameters. "
                 f"Set it there, and delete {key}."
             )
+
+
+def load_with_transformers(name: str | Path, **options: Any) -> Any:
+    """Call `AutoModelForCausalLM.from_pretrained`. From a multimodal model's folder, it returns the text model."""
+    stated = PreTrainedConfig.get_config_dict(name)[0]
+    if (spec := find_text_spec(str(stated.get("model_type")))) is None:
+        return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
+    # Only the multimodal class knows the folder's keys.
+    loaded: Any = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=False, **options)
+    whole = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(text_config_of(whole.config))
+    model.set_submodule(spec.paths.decoder, decoder := whole.get_submodule(spec.multimodal.decoder))
+    model.set_submodule(spec.paths.head, spec.head(whole))
+    model.config, model.generation_config = decoder.config, whole.generation_config
+    return (model.eval(), *loaded[1:]) if isinstance(loaded, tuple) else model.eval()
 
 
 def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:

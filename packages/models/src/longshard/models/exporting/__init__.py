@@ -4,18 +4,20 @@ transformers writes these files in the dialect of its own release, which the old
 misread. Whatever could read the source can read a copy.
 """
 
-from .config import BASE_CONFIG, has_other_vocabulary, write_base_config, write_config
+from .config import BASE_CONFIG, has_other_vocabulary, is_multimodal_folder, write_base_config, write_config
 from .generation import write_generation_config
 from .model_card import write_model_card
 from .remote_code import download_code
 from .sources import local_folder
-from .tokenizer import copy_tokenizer, tokenizer_digest, write_tokenizer
+from .tokenizer import copy_processor, copy_tokenizer, tokenizer_digest, write_tokenizer
 
 __all__ = [
     "BASE_CONFIG",
+    "copy_processor",
     "copy_tokenizer",
     "download_code",
     "has_other_vocabulary",
+    "is_multimodal_folder",
     "local_folder",
     "tokenizer_digest",
     "write_base_config",

@@ -13,7 +13,9 @@ from longshard.storage import QUANTIZATION_KEYS
 from ..attention.indexer import has_added_indexers
 from ..configs.servers import stated_for_servers
 from ..files.indexer_files import move_settings, read_settings
-from ..registry import spec_of
+from ..multimodal import TEXT_CONFIG, TextModelSpec
+from ..registry import find_text_spec, spec_of
+from ..sizes import set_topk
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
 
@@ -23,7 +25,13 @@ BASE_CONFIG = "base_config"
 
 
 def write_config(
-    model: PreTrainedModel, folder: Path, source: Path | None, dtype: torch.dtype, has_prediction_layer: bool
+    model: PreTrainedModel,
+    folder: Path,
+    source: Path | None,
+    dtype: torch.dtype,
+    has_prediction_layer: bool,
+    *,
+    is_multimodal: bool = False,
 ) -> None:
     """Write the config of an export, and the settings of its added indexers.
 
@@ -34,36 +42,50 @@ def write_config(
             The code that its `auto_map` names is copied too.
         dtype: The dtype of the exported weights.
         has_prediction_layer: Whether the export holds the layer for multi-token prediction.
+        is_multimodal: Whether it holds the other parts of a multimodal `source`, and so keeps their settings too.
     """
     config = copy.deepcopy(model.config)
     config.dtype = dtype
     spec_of(config).sizes(config)  # it refuses a top-k with which the export would not load
     if spec_of(config).stores_indexers_apart:
         move_settings(config, folder)
-    patched = _patched(read_json(source / "config.json"), config) if source else None
+    given = read_json(source / "config.json") if source else {}
+    patched = _patched(_text_settings(given) if is_multimodal else given, config)
     settings = patched or _written_anew(config)
     # A release's own config is what servers were written for. One from `convert` may predate some of their keys.
     if not patched or has_added_indexers(config):
         settings = stated_for_servers(settings, config)
-    for key in QUANTIZATION_KEYS:  # the weights are not quantized
-        settings.pop(key, None)
+    parts = [settings]
+    if is_multimodal:
+        settings = _with_text_settings(given, settings)
+        parts = [settings, settings[TEXT_CONFIG]]
+    for part in parts:
+        for key in QUANTIZATION_KEYS:  # the weights are not quantized
+            part.pop(key, None)
+        for key in [key for key in ("dtype", "torch_dtype") if key in part] or (["dtype"] if part is settings else []):
+            part[key] = str(dtype).removeprefix("torch.")
     # Code for another type would build another model, and an entry without its code would fail to load.
-    given = read_json(source / "config.json") if source else {}
-    if source and given.get("model_type") == config.model_type and (kept := copy_code(given, source, folder)):
+    if source and given.get("model_type") == settings["model_type"] and (kept := copy_code(given, source, folder)):
         settings["auto_map"] = kept
     else:
         settings.pop("auto_map", None)
-    for key in [key for key in ("dtype", "torch_dtype") if key in settings] or ["dtype"]:
-        settings[key] = str(dtype).removeprefix("torch.")
-    settings["architectures"] = settings.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
+    if not is_multimodal:
+        settings["architectures"] = settings.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
     if settings.get("num_nextn_predict_layers") and not has_prediction_layer:
         settings["num_nextn_predict_layers"] = 0
     write_json(folder / "config.json", settings)
 
 
+def is_multimodal_folder(folder: Path | None) -> bool:
+    """Whether a folder holds a multimodal model that a spec describes."""
+    return bool(folder and find_text_spec(str(read_json(folder / "config.json").get("model_type"))))
+
+
 def has_other_vocabulary(config: PreTrainedConfig, source: Path) -> bool:
     """Whether the embedding has been resized since the model was loaded from the folder `source`."""
-    return bool(read_json(source / "config.json").get("vocab_size", config.vocab_size) != config.vocab_size)
+    return bool(
+        _text_settings(read_json(source / "config.json")).get("vocab_size", config.vocab_size) != config.vocab_size
+    )
 
 
 def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> bool:
@@ -77,22 +99,40 @@ def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> b
     Returns:
         Whether the settings differ, and the config was written.
     """
-    if (settings := read_json(source / "config.json")).get("model_type") != config.model_type:
+    given = read_json(source / "config.json")
+    if (settings := _text_settings(given)).get("model_type") != config.model_type:
         return False
     base = type(config).from_dict(copy.deepcopy(settings))
     with_indexers = copy.deepcopy(base)
     if spec_of(config).stores_indexers_apart:
         read_settings(source, with_indexers)
-    stored_topk, topk = (getattr(each, "index_topk", None) for each in (with_indexers, config))
+    stored_topk, topk = (spec_of(config).sizes(each).topk for each in (with_indexers, config))
     if stored_topk and topk and stored_topk != topk:
-        base.index_topk = topk
+        set_topk(base, topk)
     elif base.rope_parameters == config.rope_parameters:
         return False
     # Nothing else is taken from `config`, which lacks the base model's quantization and has the added indexers.
     base.update({name: copy.deepcopy(getattr(config, name)) for name in ("rope_parameters", "max_position_embeddings")})
     (subfolder := folder / BASE_CONFIG).mkdir()
-    write_json(subfolder / "config.json", _patched(settings, base) or _written_anew(base))
+    changed = _patched(settings, base) or _written_anew(base)
+    write_json(subfolder / "config.json", changed if settings is given else _with_text_settings(given, changed))
     return True
+
+
+def _text_settings(given: Settings) -> Settings:
+    """Return the content of a `config.json`, or of a multimodal model's the part for its text model, with its type."""
+    if (spec := find_text_spec(str(given.get("model_type")))) is None:
+        return given
+    return {**(given.get(TEXT_CONFIG) or {}), "model_type": spec.model_type}
+
+
+def _with_text_settings(outer: Settings, text: Settings) -> Settings:
+    """Put changed `_text_settings` back. The type stays as the source has it, which may be absent."""
+    before = outer.get(TEXT_CONFIG) or {}
+    kept = {key: before.get(key) if key == "model_type" else value for key, value in text.items()}
+    if "model_type" not in before:
+        del kept["model_type"]
+    return outer | {TEXT_CONFIG: kept}
 
 
 def _patched(settings: Settings, config: PreTrainedConfig) -> Settings | None:
@@ -104,6 +144,10 @@ def _patched(settings: Settings, config: PreTrainedConfig) -> Settings | None:
     # A key that transformers has renamed on reading is changed under the source's name for it.
     spelled = {config.attribute_map.get(key, key): key for key in settings}
     patched = settings | {spelled.get(key, key): value for key, value in changed.items()}
+    spec = spec_of(config)
+    for name, (section, key) in spec.nested_settings.items() if isinstance(spec, TextModelSpec) else ():
+        if name in changed and key in (settings.get(section) or {}):
+            patched[section] = patched[section] | {key: patched.pop(name)}
     candidates = (patched | form for form in _rope_forms(settings, rope)) if rope else [patched]
     return next((each for each in candidates if not _differences(each, config)), None)
 

@@ -1,4 +1,4 @@
-"""An export's tokenizer files."""
+"""An export's tokenizer files, and those of a multimodal model's processor."""
 
 import shutil
 from contextlib import suppress
@@ -17,6 +17,9 @@ from .sources import local_folder
 _COPIED = (*model_files.TOKENIZER_FILES, "*.tiktoken", "tokenization_*.py")
 """A tokenizer's files, with its remote code, which is copied and never run."""
 
+_PROCESSOR_FILES = ("*processor_config.json",)
+"""The settings of a processor, and of its parts for images, videos and audio."""
+
 _CONFIG, _SPECIAL, _BACKEND = "tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"
 _OF_LOADING = ("is_local", "local_files_only", "trust_remote_code", "use_fast", "tokenizer_class", "backend")
 """Saved entries that tell how a tokenizer was loaded, and not what it does."""
@@ -29,6 +32,13 @@ def copy_tokenizer(name: str | Path, folder: Path) -> None:
             name = snapshot_download(str(name), allow_patterns=list(_COPIED))
     if source := local_folder(name, _CONFIG):
         _copy_all(source, folder)
+
+
+def copy_processor(source: Path, folder: Path) -> None:
+    """Copy the settings of a multimodal model's processor, and the remote code that they name."""
+    _copy(source, folder, _PROCESSOR_FILES)
+    for file in model_files.matching(source, _PROCESSOR_FILES):
+        copy_code(read_json(file), source, folder)
 
 
 def tokenizer_digest(name: str | Path) -> str | None:

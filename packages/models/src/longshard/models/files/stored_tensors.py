@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.storage import row_chunks
 
+from ..multimodal import Multimodal, TextModelSpec
 from ..registry import spec_of
 from ..spec import is_adapter, is_indexer
 from ..transformers_private import key_renamings, renamed
@@ -30,7 +31,7 @@ class StoredTensor(NamedTuple):
     expert: int | None = None
     """For a routed expert's tensor, its index in dimension 0 of the fused parameter."""
     first_row: int = 0
-    """For a routed expert's tensor, its offset in dimension 1 of the fused parameter."""
+    """Where its rows begin among those of its parameter, or of its expert, which may join several projections."""
     fused: bool = False
     """Whether the stored key holds all the experts, of which this is one."""
 
@@ -40,49 +41,66 @@ def named_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     return ((name.replace("_orig_mod.", ""), tensor) for name, tensor in model.state_dict(keep_vars=True).items())
 
 
-def stored_tensors(model: PreTrainedModel, present: Collection[str] = ()) -> list[StoredTensor]:
+def stored_tensors(
+    model: PreTrainedModel, present: Collection[str] = (), multimodal: Multimodal | None = None
+) -> list[StoredTensor]:
     """List a model's tensors as a folder holds them. A tied weight comes once, and adapters are left out.
 
     Args:
         model: The model. It may be on the meta device, sharded or adapted.
         present: The keys of an existing folder. Some writers keep the experts fused, or a tied weight's second name,
             or spell the keys in another of the ways that transformers reads.
+        multimodal: The kind of folder, if it is to hold the model inside a multimodal one. `present` shows that too.
     """
-    listed = list(_under_keys(model, lambda key: key if key in present else None))
-    rules = key_renamings(model.config.model_type) if present else []
+    if isinstance(spec := spec_of(model.config), TextModelSpec) and any(map(spec.multimodal.is_in_decoder, present)):
+        multimodal = spec.multimodal
+    listed = list(_under_keys(model, multimodal, lambda key: key if key in present else None))
+    rules = key_renamings((multimodal or spec).model_type) if present else []
     if not rules or all(stored.key in present for stored in listed):
         return listed
 
     def as_loaded(key: str) -> str:
+        if multimodal:
+            return multimodal.loaded_name(key)
         # A key may lack the prefix. Some rules match only without it, and others only with it.
         prefix = f"{model.base_model_prefix}."
         return renamed(prefix + renamed(key.removeprefix(prefix), rules), rules)
 
     spellings = {as_loaded(key): key for key in present}
-    return list(_under_keys(model, lambda key: key if key in present else spellings.get(as_loaded(key))))
+    return list(_under_keys(model, multimodal, lambda key: key if key in present else spellings.get(as_loaded(key))))
 
 
-def _under_keys(model: PreTrainedModel, find: Callable[[str], str | None]) -> Iterator[StoredTensor]:
+def _under_keys(
+    model: PreTrainedModel, multimodal: Multimodal | None, find: Callable[[str], str | None]
+) -> Iterator[StoredTensor]:
     """Yield the stored tensors. `find` maps one of the spec's keys to the folder's spelling of it, or to `None`."""
     spec, aliases = spec_of(model.config), defaultdict(list)
     for name, tensor in named_tensors(model):
         if not is_adapter(name):
             aliases[tensor].append(name.replace(".base_layer.", "."))
+    layout, linear_keys = multimodal or spec, multimodal.linear_keys if multimodal else {}
+
+    def split(whole: StoredTensor, names: list[str]) -> Iterator[StoredTensor]:
+        rows = whole.shape[0] // len(names)
+        for number, key in enumerate(map(layout.stored_name, names)):
+            yield whole._replace(key=find(key) or key, shape=(rows, *whole.shape[1:]), first_row=number * rows)
+
     for tensor, names in aliases.items():
-        name, found = names[0], next(filter(None, (find(spec.stored_name(name)) for name in names)), None)
-        key = found or spec.stored_name(name)
-        if (parts := spec.expert_projections(name)) is None:
-            yield StoredTensor(key, name, tuple(tensor.shape), tensor)
-            continue
-        (experts, rows, columns), module = tensor.shape, name.rpartition(".")[0]
-        for expert in range(experts):
-            if found or spec.stores_experts_fused:
-                yield StoredTensor(key, name, (rows, columns), tensor, expert, fused=True)
-                continue
-            shape = (rows // len(parts), columns)
-            for part, first_row in zip(parts, range(0, rows, shape[0]), strict=True):
-                own_key = spec.stored_name(f"{module}.{expert}.{part}.weight")
-                yield StoredTensor(find(own_key) or own_key, name, shape, tensor, expert, first_row)
+        name, found = names[0], next(filter(None, (find(layout.stored_name(name)) for name in names)), None)
+        whole = StoredTensor(found or layout.stored_name(name), name, tuple(tensor.shape), tensor)
+        module, _, own_name = name.rpartition(".")
+        parent, _, linear = module.rpartition(".")
+        if (parts := spec.expert_projections(name)) is not None:
+            for expert in range(whole.shape[0]):
+                one = whole._replace(shape=whole.shape[1:], expert=expert)
+                if found or layout.stores_experts_fused:
+                    yield one._replace(fused=True)
+                else:
+                    yield from split(one, [f"{module}.{expert}.{part}.weight" for part in parts])
+        elif linear in linear_keys and not found:
+            yield from split(whole, [f"{parent}.{part}.{own_name}" for part in linear_keys[linear]])
+        else:
+            yield whole
 
 
 def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: bool = True) -> None:
@@ -100,9 +118,9 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
     check_no_adapter(files)
     listed = [each for each in stored_tensors(model, files.entries) if with_indexers or not is_indexer(each.name)]
     wanted = {stored.key: tuple(stored.tensor.shape) if stored.fused else stored.shape for stored in listed}
-    found = {key: entry.shape for key, entry in files.entries.items() if not files.is_prediction_layer(key)}
+    found = {key: entry.shape for key, entry in files.entries.items() if not files.is_carried(key)}
     spec = spec_of(model.config)
-    head = spec.stored_name(f"{spec.paths.head}.weight")
+    head = (files.multimodal or spec).stored_name(f"{spec.paths.head}.weight")
     embedding = next(stored.key for stored in listed if stored.name == f"{spec.paths.embedding}.weight")
     lines = [f"The weights in {files.folder} do not match its config.json.", *files.contradictions()]
     if head in found and head not in wanted:  # some writers store a tied weight under both its names

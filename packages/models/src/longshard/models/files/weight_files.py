@@ -1,4 +1,4 @@
-"""The weights of a local or a hub model, and which of them belong to layers that transformers does not build."""
+"""The weights of a local or a hub model, and which of them belong to parts that longshard does not build."""
 
 import math
 import re
@@ -9,21 +9,29 @@ from huggingface_hub import snapshot_download
 from longshard.dtensor import UserError
 from longshard.storage import TensorFiles
 
-from ..registry import find_spec
+from ..multimodal import TEXT_CONFIG
+from ..registry import find_spec, find_text_spec
 
 _COPY = re.compile(r"\.\d+\.(?:(embed_tokens|emb\.tok_emb)|(?:shared_head\.)?head)\.weight$")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 class WeightFiles(TensorFiles):
-    """A model's stored tensors. `name` is a folder, or a hub name, whose weights are then downloaded."""
+    """A model's stored tensors. `name` is a folder, or a hub name, whose weights are then downloaded.
+
+    Attributes:
+        multimodal: The description of the folder, if it is a multimodal model's, and otherwise `None`.
+    """
 
     def __init__(self, name: str | Path) -> None:
         if Path(name).is_file():
             raise UserError(f"{name} is a file. Name the model's folder.")
         super().__init__(Path(name if Path(name).is_dir() else _download(str(name))))
-        config = self.config
-        spec = find_spec(str(config.get("model_type")))
+        model_type = str(self.config.get("model_type"))
+        spec = (text_spec := find_text_spec(model_type)) or find_spec(model_type)
+        self.multimodal = text_spec.multimodal if text_spec else None
+        self._head = f"{spec.paths.head}." if spec else ""
+        self._text_config = config = self.config.get(TEXT_CONFIG) or {} if text_spec else self.config
         self._prediction_prefixes = spec.prediction_prefixes if spec else ()
         layers = config.get("num_hidden_layers", math.inf)
         # DeepSeek's architectures have one prediction layer unless the config says otherwise.
@@ -37,6 +45,13 @@ class WeightFiles(TensorFiles):
             return key.startswith(self._prediction_prefixes)
         return _layer_of(key) in self._prediction_layers
 
+    def is_carried(self, key: str) -> bool:
+        """Whether exports copy a key from here: it is a prediction layer's, or lies outside a multimodal text model."""
+        if self.is_prediction_layer(key):
+            return True
+        outer = self.multimodal
+        return outer is not None and not (outer.is_in_decoder(key) or outer.loaded_name(key).startswith(self._head))
+
     def original_of(self, key: str) -> str | None:
         """For a prediction layer's copy of the embedding or the head, return the original's parameter name."""
         if not (self.is_prediction_layer(key) and (copy := _COPY.search(key))):
@@ -45,7 +60,7 @@ class WeightFiles(TensorFiles):
 
     def contradictions(self) -> list[str]:
         """Return an error sentence if `config.json` gives the number of experts twice, with different values."""
-        counts = {key: self.config[key] for key in _EXPERT_COUNTS if self.config.get(key) is not None}
+        counts = {key: count for key in _EXPERT_COUNTS if (count := self._text_config.get(key)) is not None}
         given = " and ".join(f"{key}={count}" for key, count in counts.items())
         advice = "transformers reads these keys as one number, so delete the stale one."
         return [f"It has {given}. {advice}"] if len(set(counts.values())) > 1 else []

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ..attention.indexer import add_indexers
+from ..configs.reading import load_with_transformers
 from ..files.weight_files import WeightFiles
 from ..generation.inference import load_indexers
 from ..registry import spec_of
@@ -17,9 +18,7 @@ _EXPERTS, _VOCABULARY = 8, 1024
 
 def load_reference(folder: Path) -> PreTrainedModel:
     """Load a model with transformers' own loader, and give it the indexers from its subfolder, if it has one."""
-    model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-    )
+    model: PreTrainedModel = load_with_transformers(folder, dtype=torch.float32, use_safetensors=True)
     if spec_of(model.config).stores_indexers_apart:
         load_indexers(model, WeightFiles(folder))
     return model
@@ -40,8 +39,8 @@ def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
             tensor.normal_(math.log(sizes.topk + sizes.window), 1, generator=generator)
         elif tensor.ndim > 1:
             tensor.normal_(0, tensor.shape[-1] ** -0.5, generator=generator)
-        else:  # no norm is the identity, and no bias is zero
-            tensor.normal_(float(name.endswith("weight")), 0.1, generator=generator)
+        else:  # No norm is the identity, and no bias is zero. A norm whose weight starts at 0 adds 1 to it.
+            tensor.normal_(float(name.endswith("weight") and bool(tensor.any())), 0.1, generator=generator)
     return model
 
 

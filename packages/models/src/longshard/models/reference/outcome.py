@@ -14,7 +14,8 @@ class Choices(NamedTuple):
     """The discrete choices for one document, keyed by layer. Rounding can flip those that are nearly tied."""
 
     keys: dict[int, Tensor]
-    """The indices of the selected tokens or compressed entries, `[tokens, top-k]`, with -1 in unused slots."""
+    """The indices of the selected tokens or compressed entries, `[tokens, top-k]`, with -1 in unused slots. For blocks
+    it has their numbers, `[tokens * key heads, blocks]`."""
     experts: dict[int, Tensor]
     """The indices of the chosen experts, `[tokens, experts per token]`."""
 
@@ -24,7 +25,8 @@ class ReferenceChoices(NamedTuple):
 
     choices: Choices
     scores: dict[int, Tensor]
-    """Each indexer's scores, `[tokens, keys]`, with -inf for the keys that a query cannot see."""
+    """Each indexer's scores, `[tokens, keys]`, with -inf for the keys that a query cannot see. For blocks it is
+    `[tokens * key heads, blocks]`, with inf for those that are always selected."""
 
 
 @dataclass

@@ -61,10 +61,12 @@ def _divergence(record: IndexerCall) -> Tensor:
     """Sum, over the queries, the KL divergence of the indexer's softmax from attention's on the attended keys.
 
     A window or a sink takes a different share of each head's probability. So the heads are summed first, and the sum is
-    then normalised. A query that sees none of the indexer's keys adds 0.
+    then normalised. A query that sees none of the indexer's keys adds 0. With blocks, each key head has its own
+    selection and its own divergence, and their mean counts.
     """
     unused, keys = record.indices < 0, record.indices.long().clamp_min(0)
     limits = torch.finfo(record.scores.dtype)
     predicted = record.scores.gather(1, keys).masked_fill(unused, limits.min).log_softmax(1).masked_fill(unused, 0)
-    mass = record.probabilities[0].gather(1, keys).masked_fill(unused, 0)
-    return kl_div(predicted, mass / mass.sum(1, keepdim=True).clamp_min(limits.tiny), reduction="sum")
+    mass = record.probabilities.transpose(0, 1).flatten(0, 1).gather(1, keys).masked_fill(unused, 0)
+    total = kl_div(predicted, mass / mass.sum(1, keepdim=True).clamp_min(limits.tiny), reduction="sum")
+    return total / len(record.probabilities)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ..attention.indexer import Indexer
 from ..registry import spec_of
+from .blocks import block_scores, token_scores, tokens_in
 from .outcome import Choices, ReferenceChoices, is_valid_selection
 
 _PROBABILITIES = 2**25
@@ -22,14 +23,18 @@ _PROBABILITIES = 2**25
 
 
 class IndexerCall(NamedTuple):
-    """One call of one indexer, for one document. Its keys are the document's tokens, or its compressed entries."""
+    """One call of one indexer, for one document. Its keys are the document's tokens, or its compressed entries.
+
+    If it selects blocks, `scores` and `indices` have a row for each token and key head, and still refer to tokens.
+    """
 
     scores: Tensor
     """The scores, `[tokens, keys]`, with their graph, and with -inf for the keys that a query cannot see."""
     indices: Tensor
     """The keys that attention used, `[tokens, top-k]`, with -1 in unused slots."""
     probabilities: Tensor
-    """Attention's probabilities, averaged over the heads, `[1, tokens, keys]`. A window and a sink take the rest."""
+    """Attention's probabilities, averaged over the heads, `[1, tokens, keys]`. A window and a sink take the rest.
+    For blocks it is `[key heads, tokens, keys]`, averaged over each key head's query heads."""
 
 
 class IndexerRecorder:
@@ -48,18 +53,24 @@ class IndexerRecorder:
         self._given: Choices | None = None
         self._own = ReferenceChoices(Choices({}, {}), {})
         self._model, self._spec, self._dense, self._undo = model, spec_of(model.config), dense, ExitStack()
+        self._sizes = self._spec.sizes(model.config)
 
     def __enter__(self) -> Self:
         layers = self._spec.layers(self._model)
         source = sys.modules[type(layers[0].attention).__module__]
         self._replace(source, "eager_attention_forward", partial(_in_blocks_of_queries, source.eager_attention_forward))
         if not self._spec.stores_indexers_apart:
-            self._replace(source, "select_topk_indices", self._select)
+            self._replace(
+                source, "select_topk_indices", self._select_blocks if self._sizes.block_size else self._select
+            )
         for number, layer in enumerate(layers):
             attention, indexer, moe = layer.attention, layer.indexer, layer.moe
             if isinstance(indexer, Indexer):
                 mask = partial(self._mask_attention, number, indexer)
                 self._undo.enter_context(attention.register_forward_pre_hook(mask, with_kwargs=True))
+            elif indexer is not None and self._sizes.block_size:
+                score = partial(self._score_blocks, number, indexer)
+                self._undo.enter_context(attention.register_forward_pre_hook(score, with_kwargs=True))
             elif indexer is not None:
                 self._replace(indexer, "forward", partial(self._run_indexer, number, indexer))
             if indexer is not None:
@@ -105,8 +116,26 @@ class IndexerRecorder:
         scores = checkpoint(_index_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
         unseen = kwargs["attention_mask"][0, 0] != 0  # the future, and what lies before a sliding window
         indices = self._choose(layer, scores.masked_fill(unseen, -torch.inf), attention.config.index_topk)
-        mask = hidden.new_full((len(scores), len(scores) + 1), -torch.inf).scatter(1, indices + 1, 0)[:, 1:]
-        return args, kwargs | {"attention_mask": mask[None, None]}
+        return args, kwargs | {"attention_mask": _mask_of(indices, hidden)[None, None]}
+
+    def _score_blocks(self, layer: int, indexer: nn.Module, attention: Any, args: Any, kwargs: Any) -> Any:
+        """Compute the scores for the loss, in a pre-hook. An added indexer's blocks also become attention's mask."""
+        hidden, angles = kwargs["hidden_states"].detach(), kwargs["position_embeddings"]
+        self._layer, self._token_scores = layer, checkpoint(token_scores, indexer, hidden, angles, use_reentrant=False)
+        if not self._spec.stores_indexers_apart:
+            return None
+        sizes = self._sizes
+        pooled = block_scores(self._token_scores.detach(), sizes)
+        self._select_blocks(pooled.transpose(0, 1)[None], sizes.topk // sizes.block_size)
+        mask = _mask_of(self._pending[1], hidden).unflatten(0, (-1, sizes.key_heads)).transpose(0, 1)
+        return args, kwargs | {"attention_mask": mask.repeat_interleave(sizes.heads // sizes.key_heads, 0)[None]}
+
+    def _select_blocks(self, scores: Tensor, count: int) -> Tensor:
+        """Replace MiniMax-M3's `select_topk_indices`. The scores are `[1, key heads, tokens, blocks]`."""
+        by_token = scores[0].transpose(0, 1)
+        blocks = self._choose(self._layer, by_token.flatten(0, 1), count).unflatten(0, by_token.shape[:2])
+        self._pending = (self._token_scores.flatten(0, 1), tokens_in(blocks, self._sizes.block_size).flatten(0, 1))
+        return blocks.transpose(0, 1)[None]
 
     def _choose(self, layer: int, scores: Tensor, topk: int) -> Tensor:
         best, order = scores.detach().sort(dim=1, descending=True, stable=True)
@@ -121,7 +150,9 @@ class IndexerRecorder:
     def _record(self, _attention: nn.Module, _inputs: object, outputs: tuple[Tensor, ...]) -> None:
         scores, indices = self._pending
         # Where there are entries, attention's columns are the tokens and then the entries.
-        self.records.append(IndexerCall(scores, indices, outputs[1][..., -scores.shape[1] :].detach().float().mean(1)))
+        heads = outputs[1][0, ..., -scores.shape[1] :].detach().float()
+        groups = self._sizes.key_heads if self._sizes.block_size else 1
+        self.records.append(IndexerCall(scores, indices, heads.unflatten(0, (groups, -1)).mean(1)))
 
     def _route(self, layer: int, router: nn.Module, *args: Any, **kwargs: Any) -> Any:
         route = partial(type(router).forward, router, *args, **kwargs)
@@ -162,6 +193,11 @@ def _index_scores(indexer: Indexer, hidden: Tensor, angles: tuple[Tensor, Tensor
     return torch.einsum("si,sit->st", weights[0], logits.relu())
 
 
+def _mask_of(indices: Tensor, hidden: Tensor) -> Tensor:
+    """Turn the rows of selected tokens, with -1 in unused slots, into the rows of an additive mask."""
+    return hidden.new_full((len(indices), hidden.shape[1] + 1), -torch.inf).scatter(1, indices + 1, 0)[:, 1:]
+
+
 def _detached(value: object) -> object:
     return value.detach() if isinstance(value, Tensor) else value
 
@@ -177,7 +213,8 @@ def _in_blocks_of_queries(
 ) -> tuple[Tensor, Tensor]:
     """Run transformers' attention on a few queries at a time. At full size, all at once would take 9 GiB a layer.
 
-    A block leaves out the keys that the mask hides from all of its queries, which beside a window are most.
+    A block leaves out the keys that the mask hides from all of its queries, which beside a window are most. The
+    probabilities are averaged over the heads, or over those of each key head if the mask differs between them.
     """
     step = max(1, _PROBABILITIES // (query.shape[1] * key.shape[2]))
     if step >= query.shape[2]:
@@ -186,10 +223,11 @@ def _in_blocks_of_queries(
     def attend(queries: Tensor, rows: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
         return eager(module, queries, key[:, :, seen], value[:, :, seen], rows[..., seen], **options)
 
-    outputs, mean = [], torch.zeros_like(mask, dtype=torch.float32)
+    groups = key.shape[1] if mask.shape[1] > 1 else 1
+    outputs, mean = [], torch.zeros_like(mask[:, :groups], dtype=torch.float32)
     for queries, rows, means in zip(query.split(step, 2), mask.split(step, 2), mean.split(step, 2), strict=True):
         seen = (rows > torch.finfo(rows.dtype).min).flatten(0, 2).any(0)
         output, probabilities = checkpoint(attend, queries, rows, seen, use_reentrant=False)
         outputs.append(output)
-        means[..., seen] = probabilities.detach().mean(1, keepdim=True, dtype=torch.float32)
+        means[..., seen] = probabilities.detach().unflatten(1, (groups, -1)).mean(2, dtype=torch.float32)
     return torch.cat(outputs, 1), mean

@@ -1,9 +1,10 @@
 """Write a LoRA adapter as a folder that peft loads, and read such a folder back."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from safetensors.torch import load_file
@@ -17,8 +18,10 @@ from longshard.fully_shard import load_into_param, local_part
 from longshard.models import spec_of
 from longshard.models.internal import (
     has_other_vocabulary,
+    is_multimodal_folder,
     local_folder,
     named_tensors,
+    outer_name,
     ties_head,
     write_base_config,
     write_generation_config,
@@ -27,12 +30,22 @@ from longshard.models.internal import (
 )
 from longshard.storage import Item, boxes_of, export_folder, model_files, write_together
 
-from ..lora.adding import LoraLinear, adapter_of, modules_to_save, trained_base_weights, trains_under_lora
+from ..lora.adding import (
+    LoraLinear,
+    adapted_layers,
+    adapter_of,
+    modules_to_save,
+    trained_base_weights,
+    trains_under_lora,
+)
 from ..lora.token_rows import ROWS, WithTokenRows
 from ..meshes import gathered
 from ..state import parallel_state
 from .pieces import Piece, holders_of
 from .values import WeightValues
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 _PREFIX = "base_model.model."
 
@@ -50,6 +63,8 @@ def export_adapter(
     Indexers that `convert` has added are written whole, as peft's `modules_to_save`. So are the embedding and the head
     if they have been resized, and the base model must then be resized alike before peft loads the adapter. vLLM ignores
     an adapter on `kv_b_proj`, which is a default target, so give it the merged model from `export_pretrained`.
+
+    If the model came from a multimodal folder, the adapter is for transformers' multimodal model.
 
     peft's format cannot hold a change of top-k or RoPE, as by `extend_context`. After one, the subfolder
     `base_config/` gets the config with which the base model must be loaded, and the adapter names no base model, so
@@ -106,9 +121,12 @@ def write_adapter(
     assert adapter is not None
     config = deepcopy(adapter[1])
     config.inference_mode, config.task_type, config.modules_to_save = True, "CAUSAL_LM", modules_to_save(model)
+    in_multimodal, is_multimodal = partial(outer_name, spec_of(model.config)), False
     with export_folder(group, folder, overwrite, adapter=True) as hidden:
         with failing_together(group):
             if group.rank() == 0:
+                if is_multimodal := is_multimodal_folder(base):
+                    _rename_modules(config, [name for name, _ in adapted_layers(model)], in_multimodal)
                 needs_other_config = base is not None and write_base_config(model.config, hidden, base)
                 config.base_model_name_or_path = None if needs_other_config else model.name_or_path or None
                 config.revision = snapshot.name if snapshot else config.revision
@@ -120,10 +138,24 @@ def write_adapter(
                     write_tokenizer(tokenizer, hidden)
                     write_generation_config(model.config, hidden, base, tokenizer if add_stops else None)
             is_resized = group.rank() == 0 and base is not None and has_other_vocabulary(model.config, base)
-        stored = _stored_parameters(model) | (_embeddings(model) if any(agree(group, {}, [is_resized])[0]) else {})
-        items = [_item(values, key, *named) for key, named in stored.items()]
+        is_resized, is_multimodal = map(any, agree(group, {}, [is_resized, is_multimodal]))
+        stored = _stored_parameters(model) | (_embeddings(model) if is_resized else {})
+        items = [
+            _item(values, _PREFIX + (in_multimodal(key) if is_multimodal else key), *named)
+            for key, named in stored.items()
+        ]
         # peft reads only one file.
         write_together(group, values.device, hidden, [], {model_files.ADAPTER_WEIGHTS: items})
+
+
+def _rename_modules(config: "LoraConfig", adapted: list[str], rename: Callable[[str], str]) -> None:
+    """Make the config name the text model's modules in a multimodal model, whose other parts have the same suffixes."""
+    config.target_modules = list(map(rename, adapted))
+    config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
+    config.modules_to_save = config.modules_to_save and list(map(rename, config.modules_to_save))
+    for field in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(by_module := getattr(config, field), dict):
+            setattr(config, field, {rename(name): value for name, value in by_module.items()})
 
 
 def _item(values: WeightValues, key: str, name: str, parameter: Tensor) -> Item:
@@ -137,17 +169,18 @@ def read_adapter(model: PreTrainedModel, folder: Path) -> None:
     stored = load_file(folder / model_files.ADAPTER_WEIGHTS)
     for key, (_, parameter) in _stored_parameters(model).items():
         sharded = cast(DTensor, parameter)
-        load_into_param(sharded, distribute_tensor(stored[key], sharded.device_mesh, sharded.placements))
+        value = stored[_PREFIX + (key if _PREFIX + key in stored else outer_name(spec_of(model.config), key))]
+        load_into_param(sharded, distribute_tensor(value, sharded.device_mesh, sharded.placements))
 
 
 def _stored_parameters(model: PreTrainedModel) -> dict[str, tuple[str, Tensor]]:
-    """Map each key of peft's file to the name and the parameter that it holds."""
+    """Map each key of peft's file, without its prefix, to the name and the parameter that it holds."""
     adapter, stored = next(iter(model.peft_config)), {}
     tied_rows = f"{spec_of(model.config).paths.head}.{ROWS}" if ties_head(model.config) else None
     for name, tensor in named_tensors(model):
         if trains_under_lora(model, name) and isinstance(tensor, nn.Parameter) and name != tied_rows:
             key = name.replace(f".{adapter}.weight", ".weight").replace(ROWS, "token_adapter.trainable_tokens_delta")
-            stored[_PREFIX + key] = name, cast(Tensor, tensor)
+            stored[key] = name, cast(Tensor, tensor)
     return stored
 
 
@@ -157,7 +190,7 @@ def _embeddings(model: PreTrainedModel) -> dict[str, tuple[str, Tensor]]:
     for path in (paths.embedding, paths.head):
         module = model.get_submodule(path)
         wrapper = ".token_adapter.base_layer" if hasattr(module, ROWS) else ""
-        stored[f"{_PREFIX}{path}{wrapper}.weight"] = f"{path}.weight", cast(Tensor, module.weight)
+        stored[f"{path}{wrapper}.weight"] = f"{path}.weight", cast(Tensor, module.weight)
     return stored
 
 

@@ -14,7 +14,9 @@ from longshard.collectives import failing_together
 from longshard.dtensor import UserError
 from longshard.models import is_indexer, spec_of
 from longshard.models.internal import (
+    Multimodal,
     WeightFiles,
+    copy_processor,
     copy_tokenizer,
     download_code,
     indexer_files,
@@ -50,6 +52,7 @@ def export_pretrained(
 
     The config, the generation settings and the tokenizer files are the source's, changed only where the model now
     differs. An adapter is merged. The added indexers of a grouped-query model go into the subfolder `indexer/`.
+    The text model of a multimodal `source` is written back into that model, whose other parts are copied.
     A model card says what was trained and how to load it, and the source's card and licence are kept.
 
     Args:
@@ -59,8 +62,8 @@ def export_pretrained(
         tokenizer: A tokenizer to save beside the model. Without one, a folder that has no tokenizer gets the source's.
         dtype: The dtype of the stored weights; by default, the one that they came in. The modules that stay in fp32 are
             never downcast.
-        source: The model whose files and multi-token prediction layer are carried over. The default is where `model`
-            was loaded from. With `""`, only the config is carried over, if it is still there.
+        source: The model whose files, multi-token prediction layer and other modalities are carried over. The default
+            is where `model` was loaded from. With `""`, only the config is carried over, if it is still there.
         overwrite: Whether to replace a model in `folder`. Its other files, and a card of yours, are left alone.
         stop_at_end_of_turn: Whether generation also stops on the tokens with which the chat template ends an answer.
 
@@ -103,13 +106,19 @@ def write_model(
             except (ValueError, OSError) as error:
                 advice = f'Nothing can be carried over from {name}. Pass source="" to do without.'
                 raise UserError(f"{advice} {error}") from error
-        items, indexers = own_items(model, dtype, values)
+            multimodal = origin.multimodal if origin else None
+            if multimodal and multimodal is not getattr(spec_of(model.config), "multimodal", None):
+                raise UserError(f"The text model of {name} is no {model.config.model_type}. Name another source.")
+        items, indexers = own_items(model, dtype, values, multimodal)
         carried = list(_carried_over(model, items, origin, dtype)) if origin else []
         beside, weights_dtype = origin.folder if origin else None, dtype or _base_dtype(model)
         with failing_together(group):
             if group.rank() == 0:
                 download_code(name or model.name_or_path or "")
-                write_config(model, hidden, beside or local_folder(model.name_or_path), weights_dtype, bool(carried))
+                config_source = beside or local_folder(model.name_or_path)
+                write_config(model, hidden, config_source, weights_dtype, bool(carried), is_multimodal=bool(multimodal))
+                if beside and multimodal:
+                    copy_processor(beside, hidden)
                 write_generation_config(model.config, hidden, beside, tokenizer if add_stops else None)
                 if tokenizer is not None:
                     write_tokenizer(tokenizer, hidden)
@@ -124,7 +133,10 @@ def write_model(
 
 
 def own_items(
-    model: PreTrainedModel, dtype: torch.dtype | None, values: WeightValues | None = None
+    model: PreTrainedModel,
+    dtype: torch.dtype | None,
+    values: WeightValues | None = None,
+    multimodal: Multimodal | None = None,
 ) -> tuple[list[Item], list[Item]]:
     """List the model's tensors to write: those of the folder itself, and those of its subfolder for indexers."""
     spec, reader = spec_of(model.config), values or WeightValues.of(model)
@@ -141,7 +153,7 @@ def own_items(
         return values
 
     def merged(piece: Piece, rows: slice) -> Tensor:
-        (up, down), first, device = adapters[piece.tensor], piece.own_rows.start, reader.device
+        (up, down), first, device = adapters[piece.tensor], piece.box[0].start - piece.first_row, reader.device
         update = up[rows.start - first : rows.stop - first].to(device) @ down.to(device)
         return reader.read(piece, rows).to(device) + update
 
@@ -154,7 +166,7 @@ def own_items(
         return Item(piece.key, piece.shape, stored, read, piece.replicas)
 
     items, indexers = list[Item](), list[Item]()
-    for _, (piece, *others) in groupby(pieces_of(model), lambda piece: piece.key):
+    for _, (piece, *others) in groupby(pieces_of(model, multimodal=multimodal), lambda piece: piece.key):
         item = stacked([item_of(each) for each in (piece, *others)]) if piece.fused else item_of(piece)
         (indexers if spec.stores_indexers_apart and is_indexer(piece.name) else items).append(item)
     if stores_head_twice(model.config):
@@ -171,12 +183,13 @@ def _base_dtype(model: PreTrainedModel) -> torch.dtype:
 def _carried_over(
     model: PreTrainedModel, items: list[Item], origin: WeightFiles, dtype: torch.dtype | None
 ) -> Iterator[Item]:
-    """Yield the source's prediction layer. Its copies of the embedding and the head become the trained ones."""
+    """Yield the source's tensors that the model lacks. Copies of the embedding and the head become the trained ones."""
     spec, trained = spec_of(model.config), {item.key: item for item in items}
-    embedding = trained[spec.stored_name(f"{spec.paths.embedding}.weight")]
+    stored_name = (origin.multimodal or spec).stored_name
+    embedding = trained[stored_name(f"{spec.paths.embedding}.weight")]
     for key, entry in origin.entries.items():
         if original := origin.original_of(key):
-            yield replace(trained.get(spec.stored_name(original), embedding), key=key)  # a tied head has no item
-        elif origin.is_prediction_layer(key):
+            yield replace(trained.get(stored_name(original), embedding), key=key)  # a tied head has no item
+        elif origin.is_carried(key):
             stored = (dtype or _base_dtype(model)) if origin.is_quantized(key) else DTYPES[entry.dtype]
             yield Item(key, entry.shape, stored, partial(origin.read, key))

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
-from longshard.models.internal import stored_tensors
+from longshard.models.internal import Multimodal, stored_tensors
 from longshard.storage import Box, Boxes, boxes_of
 
 
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     expert: int | None = None
     """If `tensor` holds all of a layer's experts, the number of this one."""
     first_row: int = 0
-    """Where its rows begin among the expert's, which may join several projections."""
+    """Where its rows begin among those of `tensor`, or of the expert, which may join several projections."""
     fused: bool = False
     """Whether the key holds all the experts, of which this is one."""
 
@@ -50,10 +50,12 @@ class Piece(NamedTuple):
         return held.narrow(0, self.first_row + rows.start - start, rows.stop - rows.start)
 
 
-def pieces_of(model: PreTrainedModel, present: Collection[str] = ()) -> Iterator[Piece]:
-    """Yield each of `stored_tensors(model, present)`, with the ranks that hold it."""
+def pieces_of(
+    model: PreTrainedModel, present: Collection[str] = (), multimodal: Multimodal | None = None
+) -> Iterator[Piece]:
+    """Yield each of `stored_tensors(model, present, multimodal)`, with the ranks that hold it."""
     replicas_of = cache(holders_of)  # every layer is sharded alike
-    for _, parts in groupby(stored_tensors(model, present), lambda stored: stored.name):
+    for _, parts in groupby(stored_tensors(model, present, multimodal), lambda stored: stored.name):
         first, *others = parts
         boxes = boxes_of(first.tensor)
         for stored in (first, *others):
@@ -70,9 +72,8 @@ def holders_of(boxes: Boxes, expert: int | None, first_row: int, count: int) -> 
 
 
 def _rows_in(box: Box, expert: int | None, first_row: int, count: int) -> range:
-    """Return the rows of a stored tensor that a box holds. An expert's has `count` rows, from `first_row` on."""
-    if expert is None:
-        return box[0]
-    return (
-        range(max(0, box[1].start - first_row), min(count, box[1].stop - first_row)) if expert in box[0] else range(0)
-    )
+    """Return the rows of a stored tensor that a box holds. It has `count` rows, from `first_row` on."""
+    if expert is not None and expert not in box[0]:
+        return range(0)
+    held = box[0] if expert is None else box[1]
+    return range(max(0, held.start - first_row), min(count, held.stop - first_row))

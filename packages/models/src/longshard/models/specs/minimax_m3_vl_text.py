@@ -1,0 +1,153 @@
+"""MiniMax-M3. Each key head selects blocks of keys, and layers without an indexer attend to everything."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from typing_extensions import override
+
+from longshard.dtensor import UserError
+
+from ..attention.grouped import NormedGroupedAttention, grouped_sizes
+from ..layers.parts import LayerParts
+from ..layers.rms_norm import rms_norm
+from ..multimodal import Multimodal, TextModelSpec
+from ..sizes import Sizes
+from ..spec import Layer
+
+_LAYER_TYPES = _FULL, _INDEXED = "full_attention", "indexed_attention"
+_SPARSE_SECTION = "sparse_attention_config"
+_RELEASED_NAMES = {
+    r"^": "language_model.",
+    r"\.mlp\.gate\.e_score": ".block_sparse_moe.e_score",
+    r"\.mlp\.(?=(experts|gate|shared_experts)\.)": ".block_sparse_moe.",
+    r"\.indexer\.": ".index_",
+    r"(?<=\d)\.gate_proj\.": ".w1.",
+    r"(?<=\d)\.down_proj\.": ".w2.",
+    r"(?<=\d)\.up_proj\.": ".w3.",
+}
+"""The substitutions that turn the text model's names into those of the release. They are applied in this order."""
+
+_FIXED = {
+    "attention_output_gate": False,
+    "n_shared_experts": 1,
+    "qk_norm_type": "per_head",
+    "router_jitter_noise": 0,
+    "scoring_func": "sigmoid",
+    "swiglu_beta": 1,
+    "use_gemma_norm": True,
+    "use_qk_norm": True,
+    "use_routing_bias": True,
+}
+"""Options that servers follow, while transformers always computes as if they had these values."""
+_FIXED_IN_SECTION = {"sparse_init_block": 0, "sparse_score_type": "max", "use_sparse_attention": True}
+
+
+@lru_cache(maxsize=2**16)  # a load asks several times for each of the release's 23,000 names
+def _released_name(name: str) -> str:
+    for pattern, replacement in _RELEASED_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+class _Gain(NamedTuple):
+    """What `rms_norm` reads of a norm."""
+
+    weight: Tensor
+    variance_epsilon: float
+
+
+def _norm(module: Any, hidden: Tensor) -> Tensor:
+    gain = _Gain(1 + module.weight.float(), module.eps)
+    return rms_norm(cast(nn.Module, gain), hidden, downcasts_last=True)
+
+
+def _rotated_channels(config: PreTrainedConfig) -> int:
+    # transformers does not read `rotary_dim`.
+    return int(config.head_dim * dict(config.rope_parameters or {}).get("partial_rotary_factor", 1))
+
+
+def _sizes(config: PreTrainedConfig) -> Sizes:
+    sizes = replace(grouped_sizes(config), rope=_rotated_channels(config))
+    if "sparse" in config.mlp_layer_types:
+        experts, chosen = config.num_local_experts, config.num_experts_per_tok
+        sizes = replace(sizes, experts=experts, experts_per_token=chosen, expert_width=config.intermediate_size)
+    return sizes if _INDEXED in config.layer_types else replace(sizes, topk=0, index_heads=0, index_dim=0)
+
+
+def _check_fixed(settings: Mapping[str, Any], fixed: Mapping[str, object]) -> None:
+    for option, value in fixed.items():
+        if settings.get(option, value) != value:
+            raise UserError(
+                f"longshard does not implement {option}={settings[option]!r}. transformers ignores it, and computes "
+                f"as with {value!r}."
+            )
+
+
+def _check_config(config: PreTrainedConfig) -> None:
+    _check_fixed(vars(config), _FIXED)
+    if unknown := set(config.layer_types) - set(_LAYER_TYPES):
+        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
+    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
+        raise UserError("num_key_value_heads must divide num_attention_heads.")
+    if config.swiglu_limit <= 0:
+        raise UserError(f"transformers clamps to swiglu_limit={config.swiglu_limit}. For no clamp, set a large number.")
+    if not 0 < (rope := _rotated_channels(config)) <= config.head_dim or rope % 2:
+        raise UserError(f"RoPE rotates {rope} channels. partial_rotary_factor must give an even share of head_dim.")
+    if _INDEXED not in config.layer_types:
+        return
+    if config.index_n_heads != config.num_key_value_heads:
+        raise UserError("Each key head has one head in the indexer, so index_n_heads must equal num_key_value_heads.")
+    if config.index_head_dim < rope:
+        raise UserError(f"index_head_dim must be at least the {rope} channels that RoPE rotates.")
+    if not 0 <= config.index_local_blocks <= config.index_topk_blocks:
+        raise UserError(f"index_local_blocks must be from 0 to index_topk_blocks, {config.index_topk_blocks}.")
+
+
+def _check_settings(settings: Mapping[str, Any]) -> None:
+    _check_fixed(settings.get(_SPARSE_SECTION) or {}, _FIXED_IN_SECTION)
+    if settings.get("hidden_act") != "silu":  # which transformers writes in its place
+        _check_fixed(settings, {"hidden_act": "swigluoai"})
+
+
+class _Spec(TextModelSpec):
+    @override
+    def layers(self, model: nn.Module) -> list[Layer]:
+        """The block scales the routed experts' output, where in other types the router scales their weights."""
+        layers = super().layers(model)
+        for number, layer in enumerate(layers):
+            if layer.moe is not None:
+                scale = cast(float, layer.moe.block.routed_scaling_factor)
+                layers[number] = layer._replace(moe=layer.moe._replace(routed_scale=scale))
+        return layers
+
+
+SPEC = _Spec(
+    model_type="minimax_m3_vl_text",
+    attention=NormedGroupedAttention,
+    sizes=_sizes,
+    lora_targets=("q_proj", "k_proj", "v_proj", "o_proj"),  # the first two are also the indexer's
+    check_config=_check_config,
+    check_settings=_check_settings,
+    layer_parts={"MiniMaxM3VLDecoderLayer": LayerParts},
+    unused_mask=lambda: dict.fromkeys(_LAYER_TYPES),
+    routing_bias="e_score_correction_bias",
+    fp32_modules=("mlp.gate",),
+    forwards={"MiniMaxM3VLRMSNorm": _norm},
+    stores_experts_fused=True,
+    prediction_prefixes=("mtp.", "model.mtp.", "language_model.mtp.", "language_model.model.mtp."),
+    nested_settings={
+        "index_topk_blocks": (_SPARSE_SECTION, "sparse_topk_blocks"),
+        "index_block_size": (_SPARSE_SECTION, "sparse_block_size"),
+        "index_local_blocks": (_SPARSE_SECTION, "sparse_local_block"),
+    },
+    multimodal=Multimodal(
+        model_type="minimax_m3_vl",
+        stored_name=_released_name,
+        linear_keys={"gate_up_proj": ("gate_proj", "up_proj")},
+    ),
+)
