@@ -1,14 +1,16 @@
 """The `numba` backend: fused kernels for a CPU. They read half precision in place, and compute in fp32."""
 
 import os
+from functools import partial
 
 import numba
 from torch import Tensor
 
 from ..backend import CallKind
+from ..block_problems import BlockKernels
 from ..custom_ops.operators import CustomOperators
 from ..problems import Kernels
-from . import dense, selection, sparse
+from . import blocks, dense, selection, sparse
 from .compiling import FEATURES
 from .rows import DTYPES
 
@@ -18,6 +20,14 @@ OPERATORS = CustomOperators(
     selection.softmax_stats,
     Kernels(sparse.forward, sparse.backward, sparse.loss),
     Kernels(dense.forward, dense.backward, dense.loss),
+    blocks=BlockKernels(
+        blocks.select,
+        blocks.forward,
+        blocks.backward,
+        blocks.loss,
+        linear_stats=blocks.linear_stats,
+        linear_loss=partial(dense.loss, relu=False),
+    ),
 )
 
 

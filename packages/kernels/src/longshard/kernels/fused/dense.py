@@ -36,8 +36,8 @@ def backward(problem: Problem, d_output: Tensor, d_lse: Tensor | None, results: 
     return d_query, d_query_rope, d_kv
 
 
-def loss(problem: LossProblem) -> LossResults:
-    """Compute the KL divergence over the key ranges, and its gradients."""
+def loss(problem: LossProblem, relu: bool = True) -> LossResults:
+    """Compute the KL divergence over the key ranges, and its gradients. Without `relu`, the scores are linear."""
     assert problem.ranges is not None and problem.index_max is not None and problem.index_sum is not None  # noqa: PT018
     zero, d_query, d_key, d_weights = problem.allocate_results()
     (queries, heads, width), (_, key_heads, key_width) = problem.index_query.shape, problem.kv.shape
@@ -51,7 +51,7 @@ def loss(problem: LossProblem) -> LossResults:
     inputs = rows_of(problem.index_query), rows_of(problem.index_key[:, None]), scalars_of(problem.weights), queries
     index_max, index_sum = (address(tensor.float().contiguous()) for tensor in (problem.index_max, problem.index_sum))
     results = address(losses), problem.with_gradients, rows_of(d_query), scalars_of(d_weights)
-    indexer, key_sums = IndexerArguments(*inputs, index_max, index_sum, *results), key_sums_of(sums, tasks)
+    indexer, key_sums = IndexerArguments(*inputs, index_max, index_sum, *results, relu), key_sums_of(sums, tasks)
 
     def arguments() -> tuple[object, ...]:
         teacher_rows = teacher_heads * teacher_layout.key_width, teacher_heads, teacher_heads, KEY_BLOCK

@@ -1,7 +1,7 @@
 """Dense attention with an online softmax. A task is one tile of the (query, head) pairs of one key head."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .compiling import LANES, compiled, inlined, kernel
 from .dense_tiles import (
@@ -26,7 +26,7 @@ from .rows import Queries, Rows, Scalars, read_query, read_row, scalars_at, writ
 from .tasks import Tasks, claim, report_progress, wait_for
 from .vectors import broadcast, exp, lane, load, maximum, store, sum_of_lanes
 
-_LOWEST = -3.4e38
+LOWEST = -3.4e38
 """The running maximum starts finite, because -inf minus -inf is NaN for a query that has seen no key yet."""
 
 
@@ -80,7 +80,7 @@ def forward(tasks: Tasks, layout: Layout, tile: Tile, scratch: Scratch, attentio
             read_query(queries, query, head, tile.block + layout.by_row[position])
         transpose_in(layout, scratch.query, tile.block, lanes, width)
         fill(scratch.acc, value_width * TILE, 0.0)
-        fill(scratch.row_max, TILE, _LOWEST)
+        fill(scratch.row_max, TILE, LOWEST)
         fill(scratch.row_sum, TILE, 0.0)
         for key in range(span_start, span_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, span_end - key)
@@ -213,17 +213,37 @@ def _update_softmax(scratch: Scratch, value_width: int, lanes: int, keys: int) -
 def _write_results(
     layout: Layout, tile: Tile, scratch: Scratch, attention: AttentionArguments, position: int, query: int, head: int
 ) -> None:
-    row_sum, exact, rounded = scratch.row_sum[position], tile.block + layout.by_row[position], tile.row
+    row_sum, acc = scratch.row_sum[position], tile.block + layout.by_row[position]
     scalars_at(attention.row_max, query)[head] = scratch.row_max[position] if row_sum else 0.0
     scalars_at(attention.row_sum, query)[head] = row_sum
-    for start in range(0, attention.output.width, LANES):
-        store(exact + start, load(exact + start) / broadcast(row_sum if row_sum else 1.0))
-    write_row(attention.output, query, head, exact, 1.0)
-    if attention.residual.width:
-        read_row(attention.output, query, head, rounded, 1.0)
-        for channel in range(attention.output.width):
-            exact[channel] -= rounded[channel]
-        write_row(attention.residual, query, head, exact, 1.0)
+    write_output(attention.output, attention.residual, query, head, acc, row_sum, tile.row)
+
+
+@compiled
+def write_output(
+    output: Rows, residual: Rows, query: int, head: int, acc: Floats, row_sum: float, spare: Floats
+) -> None:
+    """Divide one row by the softmax's sum, and write it with its rounding error. `acc` and `spare` are overwritten."""
+    for start in range(0, output.width, LANES):
+        store(acc + start, load(acc + start) / broadcast(row_sum if row_sum else 1.0))
+    write_row(output, query, head, acc, 1.0)
+    if residual.width:
+        read_row(output, query, head, spare, 1.0)
+        for channel in range(output.width):
+            acc[channel] -= spare[channel]
+        write_row(residual, query, head, acc, 1.0)
+
+
+@compiled
+def output_dot(output: Rows, residual: Rows, query: int, head: int, d_output: Floats, spare: Floats) -> Any:
+    """Return `d_output . output` for one row, with the output as it was before the downcast."""
+    delta = broadcast(0.0)
+    for part in (output, residual):
+        fill(spare + part.width, -part.width % LANES, 0.0)
+        read_row(part, query, head, spare, 1.0)
+        for column in range(0, part.width, LANES):
+            delta = delta + load(d_output + column) * load(spare + column)
+    return lane(sum_of_lanes(delta), 0)
 
 
 @compiled
@@ -239,15 +259,10 @@ def _read_for_backward(
 ) -> None:
     """Read one lane's inputs, and compute its delta. Its `row_sum` gets the reciprocal of the softmax's sum."""
     queries, start = attention.queries, position * layout.row_stride
-    query_row, d_output_row, delta = scratch.query_rows + start, scratch.d_output_rows + start, broadcast(0.0)
+    query_row, d_output_row = scratch.query_rows + start, scratch.d_output_rows + start
     read_query(queries, query, head, query_row)
     read_row(d_output, query, head, d_output_row, 1.0)
-    for part in (attention.output, attention.residual):
-        fill(tile.row + part.width, -part.width % LANES, 0.0)
-        read_row(part, query, head, tile.row, 1.0)
-        for column in range(0, part.width, LANES):
-            delta = delta + load(d_output_row + column) * load(tile.row + column)
-    scratch.delta[position] = lane(sum_of_lanes(delta), 0)
+    scratch.delta[position] = output_dot(attention.output, attention.residual, query, head, d_output_row, tile.row)
     scratch.row_max[position] = scalars_at(attention.row_max, query)[head]
     scratch.row_sum[position] = 1 / max(scalars_at(attention.row_sum, query)[head], 1.0)
 

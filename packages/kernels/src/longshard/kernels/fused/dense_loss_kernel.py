@@ -61,6 +61,7 @@ class IndexerArguments(NamedTuple):
     with_gradients: bool
     d_query: Rows
     d_weights: Scalars
+    relu: bool
 
 
 class Scratch(NamedTuple):
@@ -110,12 +111,12 @@ def dense_loss(
             if lanes_seeing(tile, lanes, key, keys)[0]:
                 _sum_target(teacher_layout, teacher, tile, scratch.target, lanes, key, keys)
                 read_block(layout, tile, indexer.key, 0, key, keys)
-                _score(layout, tile, scratch, width, lanes, keys)
+                _score(layout, tile, scratch, width, lanes, keys, indexer.relu)
                 mask_out(tile, scratch.target, lanes, key, keys, 0.0)
                 mask_out(tile, scratch.scores, lanes, key, keys, -math.inf)
                 _add_divergence(scratch, lanes, keys)
                 if indexer.with_gradients:
-                    _through_relu(layout, tile, scratch, width, lanes, keys)
+                    _through_relu(layout, tile, scratch, width, lanes, keys, indexer.relu)
                     if waits:
                         wait_for(sums.progress + (task - 1), key + keys)
                     for head in range(heads):
@@ -181,7 +182,7 @@ def _sum_target(
 
 
 @compiled
-def _score(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int, keys: int) -> None:
+def _score(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int, keys: int, relu: bool) -> None:
     """Write the scores, and keep each head's `relu(query . key)` in `scratch.dots`."""
     fill(scratch.scores, keys * TILE, 0.0)
     for head in range(layout.heads):
@@ -190,7 +191,7 @@ def _score(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int,
         for column in range(0, lanes, LANES):
             weights = load(scratch.weights + (head * TILE + column))
             for place in range(column, keys * TILE, TILE):
-                positive = where_positive(load(dots + place), load(dots + place))
+                positive = where_positive(load(dots + place), load(dots + place)) if relu else load(dots + place)
                 store(dots + place, positive)
                 store(scratch.scores + place, load(scratch.scores + place) + weights * positive)
 
@@ -208,7 +209,7 @@ def _add_divergence(scratch: Scratch, lanes: int, keys: int) -> None:
 
 
 @compiled
-def _through_relu(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int, keys: int) -> None:
+def _through_relu(layout: Layout, tile: Tile, scratch: Scratch, width: int, lanes: int, keys: int, relu: bool) -> None:
     """Add to the gradients of the weights and the query, and replace the dot products by their gradient."""
     for head in range(layout.heads):
         dots = scratch.dots + head * _BUFFER_SIZE
@@ -218,7 +219,7 @@ def _through_relu(layout: Layout, tile: Tile, scratch: Scratch, width: int, lane
             for place in range(column, keys * TILE, TILE):
                 positive, d_scores = load(dots + place), load(scratch.scores + place)
                 acc = acc + positive * d_scores
-                store(dots + place, where_positive(positive, weights * d_scores))
+                store(dots + place, where_positive(positive, weights * d_scores) if relu else weights * d_scores)
             store(d_weights, load(d_weights) + acc)
         accumulate_block(layout, tile, dots, scratch.d_query + head * layout.key_width * TILE, 0, width, lanes, keys)
 

@@ -136,10 +136,10 @@ class KeySums(NamedTuple):
     """For each task: the key that it, and all earlier tasks of its key head, have reached."""
 
 
-def key_sums_of(sums: Tensor, tasks: int) -> KeySums:
-    """Wrap contiguous fp32 sums `[G, T, width]`, and allocate a progress counter for each task."""
+def key_sums_of(sums: Tensor, tasks: int, keys: int = KEY_BLOCK) -> KeySums:
+    """Wrap contiguous fp32 sums `[G, T, width]`, to which a task adds `keys` rows at once, with their progress."""
     _, tokens, width = sums.shape
-    by_row = torch.arange(KEY_BLOCK, device="cpu") * width
+    by_row = torch.arange(keys, device="cpu") * width
     return KeySums(address(sums), tokens, width, address(by_row), zeros(tasks, torch.int64))
 
 

@@ -65,8 +65,8 @@ def kv_parts(problem: Problem, layout: Layout) -> list[tuple[slice, slice]]:
 @lru_cache(64)
 def layout_of(heads: int, keys: int, key_width: int, value_start: int = 0, value_width: int = 0) -> Layout:
     """Build the layout for these sizes. The widths must be whole vectors."""
-    row_stride = _odd_lines(max(key_width, value_start + value_width))
-    group_stride = _odd_lines(4 * (keys + -keys % KEY_BLOCK))  # the last tile may write past the last key
+    row_stride = odd_lines(max(key_width, value_start + value_width))
+    group_stride = odd_lines(4 * (keys + -keys % KEY_BLOCK))  # the last tile may write past the last key
     numbers = torch.arange(max(keys, 2 * heads), device="cpu")
     packed_size = -(-heads // 4) * group_stride
     in_packed = numbers[:heads] // 4 * group_stride + numbers[:heads] % 4
@@ -74,7 +74,7 @@ def layout_of(heads: int, keys: int, key_width: int, value_start: int = 0, value
     return Layout(heads, keys, key_width, value_start, value_width, row_stride, group_stride, packed_size, *tables)
 
 
-def _odd_lines(width: int) -> int:
+def odd_lines(width: int) -> int:
     """Round up to an odd number of cache lines. Rows a power of two apart would compete for a few cache sets."""
     line = CACHE_LINE // 4
     return (-(-width // line) | 1) * line

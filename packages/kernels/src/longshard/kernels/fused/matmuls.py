@@ -3,6 +3,7 @@
 Each keeps a tile of its result in registers. A tile that reaches past the last row computes that row more than once.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from numba.extending import intrinsic
 
 from .compiling import LANES, TILE_ROWS, TILE_VECTORS, compiled
 from .pointers import Floats, Longs, Typed, emit_prefetch
-from .vectors import FLOATS, emit_broadcast, emit_fma, emit_load, emit_shuffle, emit_store
+from .vectors import FLOATS, INTS, emit_broadcast, emit_fma, emit_load, emit_shuffle, emit_store
 
 KEYS_PER_VECTOR = LANES // 4
 STRIP_KEYS, STRIP_HEADS = 6, 2 * LANES
@@ -69,15 +70,51 @@ def matmul_tile(
                 places = [place for target in targets for place in _vectors_of(builder, target, vectors)]
                 for place in places:
                     emit_prefetch(builder, place)
-                acc = _Accumulators(builder, len(places))
-                with cgutils.for_range(builder, depth) as loop:
-                    step, row = builder.load(builder.gep(steps, [loop.index])), _row(builder, right, loop.index)
-                    rights = [emit_load(builder, place) for place in _vectors_of(builder, row, vectors)]
-                    lefts = [emit_broadcast(builder, builder.load(builder.gep(source, [step]))) for source in sources]
-                    acc.add_products(lefts, rights)
-                _store_tile(builder, places, acc.values(), add)
+                _store_tile(builder, places, _products(builder, sources, steps, right, vectors, depth), add)
 
     return types.void(result, left, steps, right, types.intp, types.intp, types.intp, types.boolean), emit
+
+
+@intrinsic
+def max_tile(
+    _typing: Any,
+    largest: Any,
+    limits: Any,
+    _first: Any,
+    left: Any,
+    steps: Any,
+    right: Any,
+    _rows: Any,
+    _vectors: Any,
+    _depth: Any,
+) -> Typed:
+    """Compute a tile as `matmul_tile` does, but only raise `largest[j]` to the largest product in column `j`.
+
+    The rows are numbered from `first`, and column `j` counts those below the int32 `limits[j]`. NaN counts as infinity.
+    """
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        largest, limits, first, left, steps, right, rows, actual_vectors, depth = args
+        sources, infinity = _first_rows(builder, left, TILE_ROWS, rows), FLOATS([math.inf] * LANES)
+        for vectors in range(1, TILE_VECTORS + 1):
+            with builder.if_then(builder.icmp_signed("==", actual_vectors, _long(vectors))):
+                products = _products(builder, sources, steps, right, vectors, depth)
+                places = zip(_vectors_of(builder, largest, vectors), _vectors_of(builder, limits, vectors), strict=True)
+                for number, (place, limit) in enumerate(places):
+                    best = emit_load(builder, place)
+                    left_over = builder.sub(
+                        emit_load(builder, limit, INTS), emit_broadcast(builder, builder.trunc(first, cgutils.int32_t))
+                    )
+                    for row, product in enumerate(products[number::vectors]):
+                        counts = builder.icmp_signed(">", left_over, INTS([row] * LANES))
+                        best = builder.select(
+                            builder.and_(counts, builder.fcmp_unordered(">", product, best)),
+                            builder.select(builder.fcmp_ordered("<", product, infinity), product, infinity),
+                            best,
+                        )
+                    emit_store(builder, place, best)
+
+    return types.void(largest, limits, types.intp, left, steps, right, types.intp, types.intp, types.intp), emit
 
 
 @intrinsic
@@ -167,6 +204,17 @@ class _Accumulators:
 
     def values(self) -> list[Any]:
         return [self._builder.load(slot) for slot in self._slots]
+
+
+def _products(builder: Any, sources: list[Any], steps: Any, right: Any, vectors: int, depth: Any) -> list[Any]:
+    """Emit the loop of a matmul's tile, and return its `vectors` sums for each of the left rows `sources`."""
+    acc = _Accumulators(builder, len(sources) * vectors)
+    with cgutils.for_range(builder, depth) as loop:
+        step, row = builder.load(builder.gep(steps, [loop.index])), _row(builder, right, loop.index)
+        rights = [emit_load(builder, place) for place in _vectors_of(builder, row, vectors)]
+        lefts = [emit_broadcast(builder, builder.load(builder.gep(source, [step]))) for source in sources]
+        acc.add_products(lefts, rights)
+    return acc.values()
 
 
 def _row(builder: Any, matrix: Any, number: Any) -> Any:
