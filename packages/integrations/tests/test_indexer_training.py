@@ -1,5 +1,7 @@
 """The indexer loss in a trainer, and the callback that changes the stage."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,10 +9,11 @@ import transformers
 
 from longshard.dtensor import init_mesh
 from longshard.integrations.transformers import StageCallback
+from longshard.models import convert
 from longshard.train import load_pretrained, parallelize, shard_microbatches
 from tests.support.compare import assert_near, whole
 from tests.support.hf_models import tiny_model
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.trainers import launched, make_trainer, rows_for, run, run_ours, save_model, tokenizer
 
 
@@ -38,6 +41,15 @@ def test_a_step_equals_that_of_the_manuals_loop(tmp_path, stage, cp):
     assert found.gradients.keys() == gradients.keys()
     for name, gradient in gradients.items():
         assert_near(found.gradients[name], gradient, name=name)
+
+
+@on_ranks(2)
+def test_a_model_with_blocks_trains_as_in_the_manuals_loop(tmp_path):
+    folder, mesh = tmp_path / "blocks", init_mesh(cp=2)
+    on_first_rank(partial(convert, topk=4, block_size=2), save_model(tmp_path, "llama"), folder)
+    settings = {"max_steps": 1, "max_grad_norm": 0, "gradient_accumulation_steps": 8}
+    found = run_ours("Trainer", folder, mesh, {"stage": "sparse", "indexer_loss_weight": 0.5}, **settings)
+    torch.testing.assert_close(found.gradients, own_loop(folder, mesh, "sparse", rows_for("Trainer"))[1])
 
 
 @on_ranks(2)

@@ -26,9 +26,13 @@ def without_gradients():
 
 
 # In the cache, the indexer's key fills part of a pair of heads, and more than one pair.
-@pytest.fixture(scope="module", params=[("llama", 16), ("qwen3_moe", 40)], ids=lambda case: case[0])
+SIZES = {"llama": {"index_dim": 16}, "qwen3_moe": {"index_dim": 40}, "qwen3": {"topk": 9, "block_size": 3}}
+OF_TOKENS = pytest.mark.parametrize("folder", ["llama", "qwen3_moe"], indirect=True)
+
+
+@pytest.fixture(scope="module", params=SIZES)
 def folder(request, tmp_path_factory):
-    return save_converted(tmp_path_factory.mktemp("models"), request.param[0], index_dim=request.param[1])
+    return save_converted(tmp_path_factory.mktemp("models"), request.param, **SIZES[request.param])
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +40,7 @@ def model(folder):
     return from_pretrained(folder)
 
 
+@OF_TOKENS
 def test_it_is_the_dense_model_under_a_mask_of_the_best_keys(folder, model):
     def mask_others(attention, _args, kwargs):
         indexer = model.model.layers[attention.layer_idx].self_attn.indexer
@@ -173,6 +178,7 @@ def test_a_cache_without_the_indexers_keys_is_refused(folder, model):
         model(IDS, cache=AutoModelForCausalLM.from_pretrained(folder)(IDS).cache)
 
 
+@OF_TOKENS
 def test_indexers_beside_quantized_attention_take_the_models_dtype(folder):
     dense = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     attention = dense.model.layers[0].self_attn.to(torch.float8_e4m3fn)
@@ -185,6 +191,7 @@ def test_the_reference_has_the_indexers_that_were_saved_among_the_other_weights(
     torch.testing.assert_close(load_reference(tmp_path).state_dict(), model.state_dict())
 
 
+@OF_TOKENS
 def test_in_bf16_the_heads_weights_stay_in_fp32(folder, model):
     in_bf16 = from_pretrained(folder, dtype=torch.bfloat16)
     indexer = in_bf16.model.layers[0].self_attn.indexer
@@ -194,7 +201,7 @@ def test_in_bf16_the_heads_weights_stay_in_fp32(folder, model):
 
 def test_a_copy_saves_a_folder_of_the_same_kind(model, tmp_path):
     changed = copy.deepcopy(model)
-    changed.model.layers[0].self_attn.indexer.wq.weight.neg_()
+    next(changed.model.layers[0].self_attn.indexer.parameters()).neg_()
     changed.save_pretrained(tmp_path)
     assert not any(AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)[1].values())
     assert "index_topk" not in (tmp_path / "config.json").read_text()
@@ -202,6 +209,7 @@ def test_a_copy_saves_a_folder_of_the_same_kind(model, tmp_path):
     assert not torch.equal(changed(IDS).logits, model(IDS).logits)
 
 
+@OF_TOKENS
 def test_the_indexer_ignores_the_scale_of_its_input(model):
     indexer, hidden = model.model.layers[0].self_attn.indexer, torch.randn(1, 9, 32)
     angles = model.model.rotary_emb(hidden, torch.arange(9)[None])
@@ -216,7 +224,9 @@ def test_the_indexer_ignores_the_scale_of_its_input(model):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_json(folder / "config.json", format=2), "Upgrade longshard"),
+        (lambda folder: edit_json(folder / "config.json", format=3), "Upgrade longshard"),
+        (lambda folder: edit_json(folder / "config.json", format=2), "index_block_size must be a positive integer"),
+        (lambda folder: edit_json(folder.parent / "config.json", index_block_size=2), "select tokens"),
         (lambda folder: edit_json(folder / "config.json", index_topk="6"), "index_topk must be a positive integer"),
         (lambda folder: edit_json(folder / "config.json", index_n_heads=5), r"lacks .*wq\.weight of shape \[80, 32\]"),
         (lambda folder: (folder / "config.json").write_text("{"), "is damaged"),

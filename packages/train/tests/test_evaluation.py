@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from longshard.dsa import BlockSelector, Selector
 from longshard.dsa.layers import executor
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
@@ -43,7 +44,13 @@ def test_a_named_attention_equals_its_stage_and_runs_in_chunks(model_type, cp, e
 def test_a_window_has_the_first_keys_and_the_last():
     ranges = torch.tensor([[3, 5], [3, 13], [3, 30]])
     expected = [[3, 4, *[-1] * 8], [*range(3, 13)], [3, 4, 5, 6, *range(24, 30)]]
-    assert WindowSelector(10, torch.device("cpu")).select(None, ranges)[0, :, 0].tolist() == expected
+    assert WindowSelector(Selector(10), torch.device("cpu")).select(None, ranges)[0, :, 0].tolist() == expected
+
+
+def test_a_window_of_blocks_has_the_first_block_and_the_last():
+    ranges = torch.tensor([[3, 5], [3, 15], [3, 16], [3, 30]])
+    expected = [[3, -1, -1], [3, 7, 11], [3, 11, 15], [3, 23, 27]]
+    assert WindowSelector(BlockSelector(12, 4), torch.device("cpu")).select(None, ranges)[0, :, 0].tolist() == expected
 
 
 @on_ranks(1)

@@ -12,7 +12,7 @@ from ..flags import ConfigFlag
 from ..launch.rank import ending_on_sigterm, importing
 from ..paths import check_empty_output, check_model, expand_home
 
-EXAMPLE = "Example: longshard convert --model HuggingFaceTB/SmolLM2-135M --output smol-sparse --topk 128"
+EXAMPLE = "Example: longshard convert --model HuggingFaceTB/SmolLM2-135M --output sparse --topk 256 --block-size 16"
 
 _INDEXERS = "Indexers"
 
@@ -25,13 +25,23 @@ def convert(
         int,
         Option(min=1, max=2**20, help="The number of keys that each query attends to.", rich_help_panel=_INDEXERS),
     ] = 2048,
+    block_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**19,
+            help="Let each key head select whole blocks of so many keys, which servers can run. It must divide --topk.",
+            show_default="single keys, for all heads together",
+            rich_help_panel=_INDEXERS,
+        ),
+    ] = None,
     index_heads: Annotated[
         int | None,
         Option(
             min=1,
             max=1024,
             help="The number of query heads in each indexer.",
-            show_default="a quarter of attention's but at least 4, or 32 for latent attention",
+            show_default="a quarter of attention's but at least 4, 32 for latent attention, or blocks' key heads",
             rich_help_panel=_INDEXERS,
         ),
     ] = None,
@@ -62,15 +72,26 @@ def convert(
         check_empty_output(output)
         with importing():
             from longshard import models
-            from longshard.models.internal import longest_document
+            from longshard.models.internal import converted_config, longest_document
+            from longshard.models.serving import serving_report
 
+        typer.echo(serving_report(converted_config(source, topk, block_size, index_heads, index_dim)))
         with ending_on_sigterm():  # which raises an exception, so that the unfinished folder is deleted
-            result = models.convert(source, output, topk=topk, index_heads=index_heads, index_dim=index_dim, seed=seed)
+            result = models.convert(
+                source,
+                output,
+                topk=topk,
+                block_size=block_size,
+                index_heads=index_heads,
+                index_dim=index_dim,
+                seed=seed,
+            )
     sizes = (spec := models.spec_of(result)).sizes(result)
     elsewhere = "Other programs do not read its indexer/ folder, and run it with dense attention.\n"
+    blocks = f" in blocks of {sizes.block_size}" if sizes.block_size else ""
     typer.echo(
         f"The converted model is in {output}: a {result.model_type} with {sizes.layers} indexers of "
-        f"{sizes.index_heads} x {sizes.index_dim}, and top-k {sizes.topk}.\n"
+        f"{sizes.index_heads} x {sizes.index_dim}, and top-k {sizes.topk}{blocks}.\n"
         f"{elsewhere if spec.stores_indexers_apart else ''}"
         "Warm the indexers up before you rely on them, on sequences several times longer than top-k:\n"
         f"  longshard train --model {shlex.quote(str(output))} --data DATA --output RUN "

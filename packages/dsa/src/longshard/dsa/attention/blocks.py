@@ -34,9 +34,7 @@ class BlockSelector(Selector):
 
     def __init__(self, topk: int, block_size: int, local_blocks: int = 1) -> None:
         if block_size < 1 or topk % block_size:
-            raise UserError(
-                f"Top-k counts tokens, so it must be a multiple of the block size {block_size}, not {topk}."
-            )
+            raise UserError(f"topk must be a multiple of the block size {block_size}, not {topk}.")
         super().__init__(topk)
         self.block_size, self.local_blocks = block_size, local_blocks
 

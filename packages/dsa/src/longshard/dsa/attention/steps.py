@@ -33,7 +33,7 @@ class AttentionSteps(Protocol):
         """Compute the queries. This overlaps with the fetch of the keys.
 
         Returns:
-            `GroupedQueries`, `BlockQueries`, `LatentQueries`, `WindowedQueries`, or your own implementation of `Queries`.
+            `GroupedQueries`, `BlockQueries`, `LatentQueries`, `WindowedQueries`, or `Queries` of your own.
         """
 
     def index_query(self) -> tuple[Tensor, Tensor]:

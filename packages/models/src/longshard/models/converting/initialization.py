@@ -21,7 +21,7 @@ from ..sizes import Sizes
 
 _QUERY_STD, _KEY_STD = 0.02, 0.01
 _HEAD_WEIGHT = 2.0
-_BLOCK_STD, _BLOCK_GAIN = 0.02, 2.0
+_BLOCK_STD, _BLOCK_GAIN = 0.02, 1.5
 _NOISE = 0.1
 """The random part of a matrix, relative to the rest. It separates heads that would otherwise start out equal."""
 
