@@ -6,31 +6,49 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ..errors import one_message
+from ..errors import fail, one_message
 from ..flags import ConfigFlag
 from ..launch.rank import ending_on_sigterm, importing
 from ..options import Precision
-from .options import ExportOptions
+from ..paths import expand_home
+from .options import ExportOptions, Program, check_without_run
 
 EXAMPLE = "Example: longshard export --run runs/first --step 200 --output models/step-200"
 
+_SERVING = "For another program"
 _SOURCES = "If files have moved, or the run has not recorded them"
 
 
 def export(
-    run: Annotated[Path, Option(help="The --output of a longshard train. It may be unfinished, or still going.")],
+    *,
+    run: Annotated[
+        Path | None, Option(help="The --output of a longshard train. It may be unfinished, or still going.")
+    ] = None,
     output: Annotated[Path, Option(help="The folder to write. It must be new or empty.")],
     config: ConfigFlag = None,
     step: Annotated[int | None, Option(min=0, help="The checkpoint's step.", show_default="the latest")] = None,
     dtype: Annotated[
-        Precision | None, Option(help="The dtype of the model's weights.", show_default="the run's --export-dtype")
+        Precision | None,
+        Option(help="The dtype of the model's weights.", show_default="the run's --export-dtype; with --serving, bf16"),
     ] = None,
     merge: Annotated[
         bool, Option("--merge", help="For a run with LoRA, write the merged model instead of the adapter.")
     ] = False,
+    serving: Annotated[
+        Program | None,
+        Option(help="Write a folder that this program runs sparsely. LoRA is merged.", rich_help_panel=_SERVING),
+    ] = None,
+    check: Annotated[
+        bool,
+        Option(help="Check that folder beyond top-k on the CPU, and store reference logits.", rich_help_panel=_SERVING),
+    ] = True,
     model: Annotated[
         str | None,
-        Option(help="The model that the run began with.", show_default="the run's", rich_help_panel=_SOURCES),
+        Option(
+            help="The model that the run began with. With --serving and no --run, the model to export.",
+            show_default="the run's",
+            rich_help_panel=_SOURCES,
+        ),
     ] = None,
     tokenizer: Annotated[
         str | None,
@@ -48,14 +66,32 @@ def export(
         ),
     ] = None,
 ) -> None:
-    """Write one of a run's checkpoints as a Hugging Face model, or as a LoRA adapter."""
+    """Write one of a run's checkpoints as a Hugging Face model, as a LoRA adapter, or for a server."""
     with one_message():
+        if serving is None and not check:
+            fail("--no-check needs --serving. Leave it out.")
+        if run is None:
+            if not (serving and model):
+                fail("Name a run with --run. To export a finished model for a server, give --model and --serving.")
+            of_runs = {"--step": step, "--merge": merge or None, "--tokenizer": tokenizer}
+            of_runs |= {"--chat-template": chat_template, "--stop-at-end-of-turn": stop_at_end_of_turn}
+            check_without_run(expand_home(model), output.expanduser(), of_runs)
+            with importing():
+                from .run import export_model
+
+            with ending_on_sigterm():
+                export_model(
+                    expand_home(model), output.expanduser(), serving, dtype or Precision.BF16, check, typer.echo
+                )
+            return
         options = ExportOptions.resolve(
             run.expanduser(),
             output.expanduser(),
             step=step,
             dtype=dtype,
             merge=merge,
+            serving=serving,
+            check=check,
             model=model,
             tokenizer=tokenizer,
             chat_template=chat_template,

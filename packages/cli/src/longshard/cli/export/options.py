@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +13,14 @@ from ..options import PRESET, Precision
 from ..paths import check_empty_output, check_model, check_tokenizer, expand_home
 from ..train.record import MODEL_DIGEST, RECORD, TextSettings, parse_record
 
-"""By an export that was killed, and by the file system."""
+
+class Program(StrEnum):
+    """The programs that `--serving` writes for."""
+
+    TRANSFORMERS = "transformers"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    MLX = "mlx"
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,9 @@ class ExportOptions:
     """Whether a later checkpoint may be taken instead, should the run delete this one before it is opened."""
     dtype: Precision
     writes_adapter: bool
+    serving: Program | None
+    check: bool
+    """Whether a folder for `serving` is run before it appears."""
     model: str
     sufficient_config: str | None
     """The digest of a config with which `model` may have other weights: `--model` was given, and there is no LoRA."""
@@ -47,6 +59,8 @@ class ExportOptions:
         step: int | None,
         dtype: Precision | None,
         merge: bool,
+        serving: Program | None,
+        check: bool,
         model: str | None,
         tokenizer: str | None,
         chat_template: Path | None,
@@ -58,7 +72,8 @@ class ExportOptions:
         _check_output(output, run)
         if merge and not has_lora:
             fail(f"--merge needs a run with LoRA, and {run} trains the whole model. Leave it out.")
-        if dtype and has_lora and not merge:
+        writes_adapter = has_lora and not merge and not serving
+        if dtype and writes_adapter:
             fail("An adapter is always stored in fp32. Leave --dtype out, or add --merge.")
 
         notes, recorded = [], [TextSettings(**entry) for entry in record["texts"] if entry["since"] < chosen]
@@ -82,8 +97,10 @@ class ExportOptions:
             output=output,
             step=chosen,
             follows_latest=step is None,
-            dtype=dtype or Precision(record.get("export_dtype", Precision.FP32)),
-            writes_adapter=has_lora and not merge,
+            dtype=dtype or (Precision.BF16 if serving else Precision(record.get("export_dtype", Precision.FP32))),
+            writes_adapter=writes_adapter,
+            serving=serving,
+            check=check,
             model=_choose_model(run, record, model),
             sufficient_config=record.get("config_digest") if model and not has_lora else None,
             text=text,
@@ -92,6 +109,15 @@ class ExportOptions:
             revisions=record.get("revisions", {}),
             notes=notes,
         )
+
+
+def check_without_run(model: str, output: Path, flags_of_runs: Mapping[str, object]) -> None:
+    """Check the flags that export a model's folder for serving, and end the command if one is wrong."""
+    for flag, value in flags_of_runs.items():
+        if value is not None:
+            fail(f"{flag} needs --run. Leave it out, or name the run instead of its model.")
+    check_model(model)
+    _check_writable(output)
 
 
 def kept_checkpoints(run: Path) -> dict[int, Path]:
@@ -119,7 +145,12 @@ def _read_record(run: Path) -> dict[str, Any]:
 
 def _choose_step(run: Path, step: int | None) -> int:
     if not (kept := kept_checkpoints(run)):
-        fail(f"{run} has no checkpoint. A run saves one every --save-every steps, and on SIGTERM.")
+        is_finished = (run / "model/config.json").is_file()
+        advice = f" To export its finished model for a server, pass --model {run / 'model'} in place of --run."
+        fail(
+            f"{run} has no checkpoint. A run saves one every --save-every steps, and on SIGTERM."
+            + (advice if is_finished else "")
+        )
     if step is not None and step not in kept:
         fail(f"{run} has no checkpoint of step {step}. {describe_kept(run)}")
     return max(kept) if step is None else step
@@ -128,6 +159,10 @@ def _choose_step(run: Path, step: int | None) -> int:
 def _check_output(output: Path, run: Path) -> None:
     if any(output.resolve().is_relative_to((run / name).resolve()) for name in ("model", "adapter", "checkpoints")):
         fail(f"--output {output} is where the run itself writes, and would be replaced. Choose another folder.")
+    _check_writable(output)
+
+
+def _check_writable(output: Path) -> None:
     check_empty_output(output)
     existing = next(folder for folder in (output.resolve(), *output.resolve().parents) if folder.exists())
     if not os.access(existing, os.W_OK):

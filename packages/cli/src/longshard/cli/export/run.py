@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,8 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from longshard.dtensor import UserError
 from longshard.models.internal import BASE_CONFIG, WeightFiles, find_snapshot, tokenizer_digest
-from longshard.storage import CheckpointReader, DamagedCheckpointError
+from longshard.models.serving import check_servable, export_for_serving, write_for_serving
+from longshard.storage import CheckpointReader, DamagedCheckpointError, atomic_folder
 from longshard.train.internal import StoredModel, write_adapter, write_model
 
 from ..inputs import ModelInputs, read_model
@@ -18,7 +21,17 @@ from ..launch.loopback import loopback_interface
 from ..lora import lora_config, with_token_rows
 from ..options import PRESET, Precision
 from ..train.record import MODEL_DIGEST, config_digest
-from .options import ExportOptions, describe_kept, kept_checkpoints
+from .options import ExportOptions, Program, describe_kept, kept_checkpoints
+
+_DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP32: torch.float32}
+
+
+def export_model(
+    model: str, output: Path, program: Program, dtype: Precision, check: bool, say: Callable[[str], None]
+) -> None:
+    """Write a model's folder for a program that runs it sparsely."""
+    export_for_serving(model, output, program=program.value, dtype=_DTYPES[dtype], check=check)
+    say(f"The model is in {output}. Its README.md says how to run it.")
 
 
 def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> None:
@@ -29,14 +42,16 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
         say: Prints a line for the user.
 
     Raises:
-        UserError: If the checkpoint is damaged, the run's model or tokenizer has changed, or the output cannot be
-            written. Nothing is left in the output then.
+        UserError: If the checkpoint is damaged, the run's model or tokenizer has changed, the program of
+            `--serving` would not run it, or the output cannot be written. Nothing is left in the output then.
     """
     for note in options.notes:
         say(note)
     settings, output, stops = options.settings, options.output, options.text.stops_at_end_of_turn
     rank, alpha, targets = (settings.get(f"--lora-{name}") for name in ("rank", "alpha", "targets"))
     inputs = _read_model(options)
+    if options.serving:
+        check_servable(inputs.config, options.serving.value)
     lora = with_token_rows(lora_config(rank, alpha, ",".join(targets or ())), inputs.config, options.lora_tokens)
     with _open_checkpoint(options, say) as checkpoint, _one_rank() as group:
         stored = StoredModel(group, checkpoint, inputs.config, lora, inputs.weights)
@@ -52,20 +67,34 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
             )
         else:
             stored.check_base()
-            write_model(
-                stored.model,
-                stored,
-                output,
-                tokenizer=inputs.tokenizer,
-                dtype=torch.bfloat16 if options.dtype == Precision.BF16 else torch.float32,
-                source=inputs.weights.folder if inputs.weights else "",
-                overwrite=False,
-                add_stops=stops,
-                stage=checkpoint.progress.get("stages", [None])[-1],
-            )
+            with _for_serving(options, options.serving, say) if options.serving else nullcontext(output) as folder:
+                write_model(
+                    stored.model,
+                    stored,
+                    folder,
+                    tokenizer=inputs.tokenizer,
+                    dtype=_DTYPES[options.dtype],
+                    source=inputs.weights.folder if inputs.weights else "",
+                    overwrite=False,
+                    add_stops=stops,
+                    stage=checkpoint.progress.get("stages", [None])[-1],
+                )
     say(f"The {'adapter' if options.writes_adapter else 'model'} of step {checkpoint.progress['step']} is in {output}")
     if (output / BASE_CONFIG).exists():
         say(f"It needs the extended context: load its base model with {output / BASE_CONFIG}, or export with --merge.")
+
+
+@contextmanager
+def _for_serving(options: ExportOptions, program: Program, say: Callable[[str], None]) -> Iterator[Path]:
+    """Yield a temporary folder for the run's own export, and then write that for the program.
+
+    It lies inside the staging folder, so that the next export deletes it if this one is killed.
+    """
+    output = options.output.resolve()
+    with atomic_folder(output, in_place=output.exists()) as staging, TemporaryDirectory(dir=staging) as scratch:
+        yield (model := Path(scratch, "model"))
+        say(f"Writing it for {program.value}{', and running it beyond top-k' if options.check else ''}.")
+        write_for_serving(model, staging, program=program.value, dtype=_DTYPES[options.dtype], check=options.check)
 
 
 def _read_model(options: ExportOptions) -> ModelInputs:

@@ -1,0 +1,87 @@
+"""A model's tensors by their names in its `state_dict()`, as `Item`s whose rows are read only when they are needed.
+
+A parameter that holds all of a layer's experts is a result of `stacked`, with one part for each expert.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from longshard.storage import Item, stacked
+
+from ..files.stored_tensors import StoredTensor
+from ..files.weight_files import WeightFiles
+from ..registry import spec_of
+
+Weights = dict[str, Item]
+
+
+def read_weights(
+    model: PreTrainedModel, files: WeightFiles, layout: Sequence[StoredTensor], dtype: torch.dtype
+) -> Weights:
+    """Join a folder's tensors into the model's. A tied head is listed too.
+
+    Args:
+        model: The model, on the meta device.
+        files: Its folder.
+        layout: Where that folder holds each tensor.
+        dtype: What the parameters are rounded to, except for those that the spec keeps in fp32.
+    """
+    spec, weights = spec_of(model.config), Weights()
+
+    def item_of(stored: StoredTensor) -> Item:
+        is_cast = isinstance(stored.tensor, nn.Parameter) and not spec.is_fp32_parameter(stored.name)
+        own, expert = dtype if is_cast else stored.tensor.dtype, stored.expert if stored.fused else None
+        return Item(stored.key, stored.shape, own, lambda rows: files.read(stored.key, rows, expert).to(own))
+
+    pieces = defaultdict[str, dict[int | None, list[StoredTensor]]](lambda: defaultdict(list))
+    for stored in layout:
+        pieces[stored.name][stored.expert].append(stored)
+    for name, by_expert in pieces.items():
+        items = [joined(name, [item_of(part) for part in parts]) for parts in by_expert.values()]
+        weights[name] = items[0] if None in by_expert else stacked(items)
+    head = f"{spec.paths.head}.weight"
+    weights.setdefault(head, replace(weights[f"{spec.paths.embedding}.weight"], key=head))
+    return weights
+
+
+def laid_out(weights: Weights, layout: Sequence[StoredTensor]) -> list[Item]:
+    """Cut the weights into the tensors of a folder. This is the inverse of `read_weights`."""
+    items = []
+    for _, group in groupby(layout, lambda stored: stored.key):
+        first, *others = group
+        pieces = [_piece(weights[stored.name], stored) for stored in (first, *others)]
+        items.append(stacked(pieces) if first.fused else pieces[0])
+    return items
+
+
+def joined(key: str, items: Sequence[Item]) -> Item:
+    """Return the tensor that has the rows of these, one after another."""
+
+    def read(rows: slice) -> Tensor:
+        found, start = [], 0
+        for item in items:
+            if own := range(max(rows.start - start, 0), min(rows.stop - start, item.shape[0])):
+                found.append(item.read(slice(own.start, own.stop)))
+            start += item.shape[0]
+        return torch.cat(found)
+
+    return Item(key, (sum(item.shape[0] for item in items), *items[0].shape[1:]), items[0].dtype, read)
+
+
+def whole(item: Item) -> Tensor:
+    """Read all of a tensor, and upcast it to fp32 unless it holds integers."""
+    values = item.read(slice(0, item.shape[0]))
+    return values.float() if values.is_floating_point() else values
+
+
+def _piece(weight: Item, stored: StoredTensor) -> Item:
+    source, first = weight if stored.expert is None else weight.parts[stored.expert], stored.first_row
+    return Item(
+        stored.key, stored.shape, source.dtype, lambda rows: source.read(slice(first + rows.start, first + rows.stop))
+    )
