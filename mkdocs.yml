@@ -59,6 +59,7 @@ nav:
       - training.md
       - dense-to-sparse.md
       - retrieval.md
+      - serving.md
       - long-context.md
       - data.md
       - checkpoints.md

@@ -34,6 +34,7 @@ def models(tmp_path_factory):
     weights = load_file(file)
     weights["model.layers.1.self_attn.indexer.wq.weight"].neg_()
     save_file(weights, file)
+    convert(folder / "dense", folder / "blocks", topk=TOPK, block_size=4)
     (folder / "chat.jinja").write_text(TEMPLATE)
     return folder
 
@@ -66,6 +67,20 @@ def test_it_tells_broken_indexers_from_sound_ones(models, text, tmp_path):
     for failed in (broken[f"top-{TOPK}"], sound[f"window-{TOPK}"]):
         assert failed["exact_match"] == 0
         assert failed["loss"] > sound["dense"]["loss"] + 2
+
+
+@on_ranks(1)
+def test_blocks_are_compared_with_a_window_of_blocks(models, text, tmp_path):
+    scores = retrieval_of(models / "blocks", text, tmp_path, "--topk", f"{TOPK},{LENGTH}")["attention"]
+    assert scores[f"top-{LENGTH}"] == scores[f"window-{LENGTH}"] == scores["dense"]
+    assert scores[f"window-{TOPK}"]["exact_match"] == 0
+    assert scores[f"top-{TOPK}"] != scores[f"window-{TOPK}"]
+
+
+def test_a_top_k_that_splits_a_block_is_refused(models, text):
+    result = invoke(models / "blocks", text, "--topk", "32,30")
+    assert result.exit_code
+    assert "multiple of the block size 4, not 30" in " ".join(result.output.split())
 
 
 @on_ranks(1)

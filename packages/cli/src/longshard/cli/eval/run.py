@@ -1,5 +1,6 @@
 """What `longshard eval` does on each rank."""
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,8 @@ def prepare(options: EvalOptions, _ranks: int | None) -> Inputs:
     found = find_sources(options.data, held_out=True) if options.data else Sources(builtin_sources(), [])
     config = read_config(options.model)
     sizes = spec_of(config).sizes(config)
+    for topk in options.topks if sizes.topk else ():
+        set_topk(copy.copy(config), topk)  # it refuses one that is no whole number of blocks
     stage = Stage(options.stage or (Stage.FROZEN if sizes.topk or options.topk or options.window else Stage.BASE))
     longest = max(options.context_lengths, default=0)
     seq_len = options.seq_len or longest or min(longest_document(config), _LONGEST_DEFAULT)
