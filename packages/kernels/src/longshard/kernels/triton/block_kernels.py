@@ -49,10 +49,10 @@ def _rows(
     entry: tl.tensor, position: tl.tensor, head: tl.tensor, queries: tl.tensor,
     N: tl.constexpr, GROUP: tl.constexpr, SLOTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Return these rows' places among all `S * N` heads, and among the partial results."""
+    """Return these rows' places among all `S * N` heads, and among the partial results. Both fit 32 bits."""
     member = (position + tl.arange(0, entry.shape[0])) % GROUP
     query = entry // SLOTS - head * queries
-    return query.to(tl.int64) * N + (head * GROUP + member), entry.to(tl.int64) * GROUP + member
+    return query * N + (head * GROUP + member), entry * GROUP + member
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def block_forward(
         row, place = _rows(entry, position, head, queries, N, GROUP, SLOTS)
         entry = _listed(entries + begin, position + ROWS, length, GROUP, ROWS)
         exists = position + tl.arange(0, ROWS) < length * GROUP
-        logits = tl.dot(load(query + row * D, exists, D, DP), k) * (scale * LOG2E)
+        logits = tl.dot(load(query + row.to(tl.int64) * D, exists, D, DP), k) * (scale * LOG2E)
         visible = tl.arange(0, KEYS)[None, :] < _listed(counts + begin, position, length, GROUP, ROWS)[:, None]
         logits = tl.where(visible, logits, -float("inf"))
         probs, _, row_max, row_sum = softmax_step(logits, LOWEST, 0.0, k.dtype if V else tl.float32)
@@ -134,7 +134,7 @@ def block_backward(
         row, place = _rows(entry, position, head, queries, N, GROUP, SLOTS)
         entry = _listed(entries + begin, position + ROWS, length, GROUP, ROWS)
         exists = position + tl.arange(0, ROWS) < length * GROUP
-        q, d_out = load(query + row * D, exists, D, DP), load(d_output + row * V, exists, V, VP)
+        q, d_out = load(query + row.to(tl.int64) * D, exists, D, DP), load(d_output + row.to(tl.int64) * V, exists, V, VP)
         count = tl.where(exists, _listed(counts + begin, position, length, GROUP, ROWS), 0)
         logits = tl.dot(k, tl.trans(q)) * (scale * LOG2E) - tl.load(lses + row)[None, :]
         probs = tl.exp2(tl.where(tl.arange(0, KEYS)[:, None] < count[None, :], logits, -float("inf")))
@@ -166,9 +166,9 @@ def block_target(
     member, target = tl.arange(0, ROWS) % HEADS, target + begin.to(tl.int64) * KEYS
     entry = _listed(entries + begin, 0, length, HEADS, ROWS)
     for position in range(0, at_least_one_step(0, length * HEADS), ROWS):
-        row = (entry // SLOTS - head * queries).to(tl.int64) * N + (head * GROUP + member)
+        row = (entry // SLOTS - head * queries) * N + (head * GROUP + member)
         entry = _listed(entries + begin, position + ROWS, length, HEADS, ROWS)
-        logits = tl.dot(k, tl.trans(load(query + row * D, member < GROUP, D, DP))) * (scale * LOG2E)
+        logits = tl.dot(k, tl.trans(load(query + row.to(tl.int64) * D, member < GROUP, D, DP))) * (scale * LOG2E)
         probs = tl.exp2(logits - tl.load(lses + row, member < GROUP, float("inf"))[None, :])
         own = position // HEADS + tl.arange(0, ROWS // HEADS)[None, :]
         mean = tl.sum(tl.reshape(probs, [KEYS, ROWS // HEADS, HEADS]), 2) / GROUP
@@ -196,7 +196,7 @@ def block_divergence(
     for position in range(0, at_least_one_step(0, length), ROWS):
         row, place = _rows(entry, position, head, queries, N, 1, SLOTS)
         entry, own = _listed(entries + begin, position + ROWS, length, 1, ROWS), position + tl.arange(0, ROWS)
-        q, count = load(query + row * D, own < length, D, DP), tl.load(counts + begin + own, own < length, 0)
+        q, count = load(query + row.to(tl.int64) * D, own < length, D, DP), tl.load(counts + begin + own, own < length, 0)
         visible = tl.arange(0, KEYS)[:, None] < count[None, :]
         log_predicted = tl.where(visible, tl.dot(k, tl.trans(q)) * LOG2E - tl.load(lses + row)[None, :], -1e4)
         probs = tl.where(visible, tl.load(target + own[None, :] * KEYS, own[None, :] < length), 0.0)

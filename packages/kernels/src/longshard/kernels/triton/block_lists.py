@@ -96,7 +96,7 @@ class BlockSelection(NamedTuple):
         """
         queries, key_heads, blocks = self.indices.shape
         slots, length = blocks * blocks_of(self.block_size, self.tile), max(1, SEGMENT_ROWS // group)
-        per_entry = max(per_entry, _LIST_VALUES)
+        per_entry = max(per_entry, _LIST_VALUES, key_heads * group)  # the last keeps a piece's rows within 32 bits
         ends = device_ranges(self.ranges[:, 1], self.indices.device)
         # A long document needs a segment for each of its tiles, however few queries a piece has.
         most_segments = max(1, max(SPARSE_SCRATCH, 2 * self.keys * per_key) // max(1, self.tile * per_key))

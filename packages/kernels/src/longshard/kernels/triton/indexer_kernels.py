@@ -101,10 +101,17 @@ def index_gradients(
         slots = position + tl.arange(0, KEYS)
         keys, used = _keys_at(indices, width, slots, last, SPARSE)
         k = load(key + keys * D, used, D, DP)
-        visible = (slots[None, :] >= start[:, None]) & (slots[None, :] < end[:, None])
-        d_score = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * GRADIENT_SCALE
-        positive = (tl.load(words[:, None] + slots[None, :], visible, 0)[:, None, :] if RELU else -1) & bit != 0
-        d_dots = tl.reshape(tl.where(positive, d_score.to(k.dtype)[:, None, :], 0.0), [QUERIES * HEADS, KEYS])
+        if RELU:
+            visible = (slots[None, :] >= start[:, None]) & (slots[None, :] < end[:, None])
+            d_score = tl.load(lines[:, None] + slots[None, :], visible, 0.0) * GRADIENT_SCALE
+            positive = tl.load(words[:, None] + slots[None, :], visible, 0)[:, None, :] & bit != 0
+            d_dots = tl.reshape(tl.where(positive, d_score.to(k.dtype)[:, None, :], 0.0), [QUERIES * HEADS, KEYS])
+        else:  # each row is a query, and a pointer for each would not fit the registers
+            columns = slots[None, :] - start[:, None]
+            visible = columns.to(tl.uint32) < (end - start).to(tl.uint32)[:, None]
+            own = d_scores + tl.program_id(0).to(tl.int64) * QUERIES * width
+            d_score = tl.load(own + (tl.arange(0, QUERIES)[:, None] * width + columns), visible, 0.0)
+            d_dots = (d_score * GRADIENT_SCALE).to(k.dtype)
         acc = tl.dot(tl.trans(k), tl.trans(d_dots), acc) if TRANSPOSED else tl.dot(d_dots, k, acc)
         accumulate(
             d_key + keys * D, used, tl.dot(tl.trans(d_dots), weighted_q) * (max_weight / GRADIENT_SCALE), unit, D
