@@ -42,7 +42,7 @@ def test_an_example_learns_the_same_on_two_ranks_as_on_one(example):
 
 def test_every_page_with_python_is_run():
     tested = set(re.findall(r'run_page\(\s*"(.*?)"', Path(__file__).read_text()))
-    elsewhere = {"tutorial", "add-a-model", "trainers"}  # in test_shell_blocks.py, and the integrations' tests
+    elsewhere = {"tutorial", "add-a-model", "trainers", "serving"}  # in test_shell_blocks.py, and the layers' tests
     assert {name for name, text in PAGES.items() if "```python" in text} - elsewhere == tested & PAGES.keys()
 
 

@@ -24,8 +24,8 @@ from tests.support.manual import DOCS, PAGES, blocks, run_page, shell_lines
 from tests.support.ranks import on_first_rank, on_ranks
 
 ROOT = DOCS.parent
-# The pages on the trainers and on adding a model type have tests of their own.
-OTHER_PAGES = [page for page in PAGES if page not in ("trainers", "add-a-model")]
+# The pages on the trainers, on serving and on adding a model type have tests of their own.
+OTHER_PAGES = [page for page in PAGES if page not in ("trainers", "serving", "add-a-model")]
 SMALL = "--cp 2 --seq-len 80 --steps 3 --base-steps 1 --dense-steps 1 --device cpu"
 SMALLER = {"train": SMALL, "convert": "--topk 8", "eval": "--seq-len 80 --sequences 2 --device cpu"}
 SMALLER["retrieval"] = "--seq-len 600 --device cpu"

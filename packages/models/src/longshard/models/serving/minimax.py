@@ -122,7 +122,7 @@ class MiniMax(Target):
 
     @property
     def _keeps_tie(self) -> bool:
-        """vLLM and SGLang never tie this type's head."""
+        """Whether the head stays tied. vLLM and SGLang never tie this type's."""
         return bool(self.config.tie_word_embeddings) and self.program not in GPU_SERVERS
 
     def _stays_multimodal(self, source: WeightFiles) -> bool:
@@ -132,7 +132,7 @@ class MiniMax(Target):
 def _as_released(config: PreTrainedConfig) -> Settings:
     """Spell a config as MiniMax's release does, with every option that transformers fixes in its code.
 
-    There is no `model_type`. With one, SGLang would parse this with transformers' class, which drops keys that it needs.
+    It has no `model_type`, or SGLang would parse it with transformers' class, which drops keys that SGLang needs.
     """
     sizes, rope = spec_of(config).sizes(config), dict(config.rope_parameters or {})
     is_indexed = [int(kind != "full_attention") for kind in config.layer_types]

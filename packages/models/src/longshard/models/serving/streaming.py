@@ -1,4 +1,4 @@
-"""Run a model that does not fit in memory. Each layer is read just before it runs, and each expert when it is chosen."""
+"""Run a model that does not fit in memory. A layer is read just before it runs, and an expert when it is chosen."""
 
 from functools import partial
 
