@@ -19,6 +19,9 @@ from tests.support.pretend.full_size import Run, simulate
 
 UNLIKE = [[60, 30], [5] * 9]
 """The documents of two CP groups. Only the first has any that is longer than top-k."""
+QWEN3_WITH_BLOCKS = {"num_key_value_heads": 8, "intermediate_size": 12288, "vocab_size": 8192, "added_indexers": True}
+QWEN3_WITH_BLOCKS |= {"index_topk": 2048, "index_block_size": 128, "index_local_blocks": 1}
+QWEN3_WITH_BLOCKS |= {"index_n_heads": 8, "index_head_dim": 128, "max_position_embeddings": 2**17}
 
 
 def flat(gradients):
@@ -63,6 +66,8 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
         Run("deepseek_v4", layers=4, tokens=8192, ranks=128, ep=32),
         Run("deepseek_v4", layers=4, tokens=8192, ranks=128, ep=8, stage="dense"),
         Run("mistral", layers=3, stage="base", ranks=32, ep=1, tokens=32768),
+        Run("minimax_m3_vl_text", layers=3, ranks=128, ep=128),
+        Run("qwen3", layers=3, ranks=32, ep=1, changes=(*QWEN3_WITH_BLOCKS.items(),)),
     ],
     ids=[
         "sparse",
@@ -74,6 +79,8 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
         "entries",
         "mixed streams in the warm-up",
         "sliding window",
+        "full layers beside blocks",
+        "added blocks",
     ],
 )
 def test_a_few_full_size_layers_keep_to_the_plan_and_wait_once(run):

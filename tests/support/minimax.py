@@ -1,4 +1,4 @@
-"""A tiny MiniMax-M3 in the form of its release: with the same keys in its config, and the same names for its weights."""
+"""A tiny MiniMax-M3 in the form of its release, with the same keys in its config and among its weights."""
 
 import copy
 import json

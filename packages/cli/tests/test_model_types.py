@@ -123,6 +123,15 @@ def test_plan_projects_a_model_that_is_yet_to_be_converted(models, model_type):
     assert (before.exit_code, before.stdout) == (0, after.stdout)
 
 
+def test_plan_projects_a_conversion_to_blocks(tmp_path):
+    sparse, dense = save_converted(tmp_path, "qwen3", topk=64, block_size=16), str(tmp_path / "dense")
+    words = ["plan", "--seq-len", "999999", "--devices", "4", "--model"]
+    before = CliRunner().invoke(app, [*words, dense, "--topk", "64", "--block-size", "16"])
+    assert (before.exit_code, before.stdout) == (0, CliRunner().invoke(app, [*words, str(sparse)]).stdout)
+    assert before.stdout != CliRunner().invoke(app, [*words, dense, "--topk", "64"]).stdout
+    assert "needs --topk" in CliRunner().invoke(app, [*words, dense, "--block-size", "16"]).output
+
+
 @on_ranks(2)
 def test_a_dense_model_trains_in_stage_base(tmp_path, models, text):
     flags = {"tokenizer": "bytes", "data": text, "seq_len": 40, "steps": 6, "stage": "base", "base_lr": 0.02}

@@ -65,6 +65,19 @@ def test_a_sliding_window_attends_to_fewer_keys_and_fetches_fewer():
     assert traffic(windowed).keys < traffic(full).keys / 10
 
 
+def test_a_layer_without_a_block_indexer_attends_to_everything():
+    def attention(*kinds):
+        config = AutoConfig.for_model("minimax_m3_vl_text", num_hidden_layers=2, layer_types=[*kinds])
+        sizes, weights = spec_of(config).sizes(config), Weights.of(build_on_meta(config), Stage.FROZEN)
+        return operations(Job(sizes, weights, Stage.FROZEN, 2**17, 16)).attention
+
+    mixed, indexed = (attention(first, "indexed_attention") for first in ("full_attention", "indexed_attention"))
+    positions = torch.arange(2**17)
+    keys = ((positions // 128).clamp_max(15) * 128 + positions % 128 + 1).double().mean().item()
+    per_key = 2 * 7 * 64 * 128  # two matmuls in forward, and five in backward
+    assert (indexed, mixed) == pytest.approx((2 * keys * per_key, (keys + 2**16) * per_key), rel=1e-3)
+
+
 def test_the_meshes_of_a_job_share_their_measurements():
     jobs = list(meshes(job_of("llama")))
     measurements = {id(job.measure(layer)) for job in jobs for layer in job.weights.layers}

@@ -68,6 +68,10 @@ class Run(NamedTuple):
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
         if self.layers and hasattr(AutoConfig.for_model(self.model), "first_k_dense_replace"):
             changes["first_k_dense_replace"] = 1
+        if self.model == "minimax_m3_vl_text":  # transformers' defaults are not the release's
+            kinds = [int(layer >= (1 if self.layers else 3)) for layer in range(self.layers or 60)]
+            changes |= {"moe_layer_freq": kinds, "sparse_attention_config": {"sparse_attention_freq": kinds}}
+            changes["partial_rotary_factor"] = 0.5
         return AutoConfig.for_model(self.model, **changes | dict(self.changes))
 
     def parallel_options(self):

@@ -226,7 +226,8 @@ class Job:
 
     def selects(self, layer: LayerInfo) -> bool:
         """Tell whether one of `weights.layers` attends to top-k keys, and not to all that it sees."""
-        has_selection = layer.owns_indexer or not isinstance(layer.pattern, KeyPattern)
+        # No layer reuses another's selection of entries or of blocks.
+        has_selection = layer.owns_indexer or not (isinstance(layer.pattern, KeyPattern) or self.sizes.block_size)
         keys = selectable_keys(layer.pattern, self.longest_document)
         return has_selection and self.stage.attends_sparsely and keys > self.sizes.topk
 

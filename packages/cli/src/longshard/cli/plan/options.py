@@ -80,6 +80,16 @@ class PlanOptions:
             rich_help_panel=MODEL_PANEL,
         ),
     ] = None
+    block_size: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**19,
+            help="With --topk, plan for the selection of whole blocks of so many keys.",
+            show_default="single keys",
+            rich_help_panel=MODEL_PANEL,
+        ),
+    ] = None
     accumulate: Annotated[
         int, Option(min=1, help="The number of micro-batches in a step.", rich_help_panel=DATA_PANEL)
     ] = 1
@@ -110,6 +120,8 @@ class PlanOptions:
         """Refuse flags that contradict each other, and a model or a library that is missing."""
         if self.lora_targets and not self.lora_rank:
             fail("--lora-targets needs --lora-rank.")
+        if self.block_size and not self.topk:
+            fail("--block-size needs --topk.")
         if self.document_len and self.document_len > self.seq_len:
             fail(f"--document-len {self.document_len} is longer than --seq-len {self.seq_len}.")
         for name, value in asdict(self).items():

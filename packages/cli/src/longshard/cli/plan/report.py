@@ -41,7 +41,7 @@ _SUGGESTIONS = 6
 def job_of(options: PlanOptions) -> Job:
     """Return the job that the flags describe, before a mesh is chosen."""
     if options.topk:
-        config = converted_config(options.model, options.topk)
+        config = converted_config(options.model, options.topk, options.block_size)
     elif options.model in model_types() and not Path(options.model).exists():
         config = AutoConfig.for_model(options.model)
     else:

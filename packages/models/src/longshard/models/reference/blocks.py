@@ -27,7 +27,7 @@ def token_scores(indexer: nn.Module, hidden: Tensor, angles: Angles) -> Tensor:
 def block_scores(scores: Tensor, sizes: Sizes) -> Tensor:
     """Pool `token_scores` into `[tokens, key heads, blocks]`. The blocks that are always selected get inf."""
     size, tokens = sizes.block_size, len(scores)
-    pooled = pad(scores, (0, -tokens % size), value=-torch.inf).unflatten(2, (-1, size)).amax(3)
+    pooled: Tensor = pad(scores, (0, -tokens % size), value=-torch.inf).unflatten(2, (-1, size)).amax(3)
     own_blocks = torch.arange(tokens, device=scores.device)[:, None, None] // size
     distances = own_blocks - torch.arange(pooled.shape[2], device=scores.device)
     return pooled.masked_fill((distances >= 0) & (distances < sizes.local_blocks), torch.inf)

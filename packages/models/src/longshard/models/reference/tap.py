@@ -133,7 +133,7 @@ class IndexerRecorder:
     def _select_blocks(self, scores: Tensor, count: int) -> Tensor:
         """Replace MiniMax-M3's `select_topk_indices`. The scores are `[1, key heads, tokens, blocks]`."""
         by_token = scores[0].transpose(0, 1)
-        blocks = self._choose(self._layer, by_token.flatten(0, 1), count).unflatten(0, by_token.shape[:2])
+        blocks = self._choose(self._layer, by_token.flatten(0, 1), count).reshape(*by_token.shape[:2], -1)
         self._pending = (self._token_scores.flatten(0, 1), tokens_in(blocks, self._sizes.block_size).flatten(0, 1))
         return blocks.transpose(0, 1)[None]
 

@@ -4,6 +4,7 @@ from longshard.dsa import KeyPattern
 
 from ..job import Job, LayerInfo
 from .base import AttentionCost, Workspace
+from .blocks import BlockCost
 from .compressed import CompressedCost
 from .grouped import GroupedCost
 from .latent import LatentCost
@@ -15,4 +16,6 @@ def attention_of(job: Job, layer: LayerInfo) -> AttentionCost:
     """Return the cost model for the layer's kind of attention."""
     if isinstance(layer.pattern, KeyPattern):
         return CompressedCost(job, layer)
+    if job.sizes.block_size and job.selects(layer):
+        return BlockCost(job, layer)
     return (LatentCost if job.sizes.latent else GroupedCost)(job, layer)

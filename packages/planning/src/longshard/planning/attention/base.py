@@ -24,6 +24,9 @@ class AttentionCost(ABC):
     The memory leaves out what is measured with the layer: the kernel's operands, its output, and their gradients.
     """
 
+    _keeps_residual = False
+    """Whether the sparse kernel saves its output's rounding error in half precision, as the dense one does."""
+
     def __init__(self, job: Job, layer: LayerInfo) -> None:
         self.job, self.sizes, self.itemsize, self.owns_indexer = job, job.sizes, job.itemsize, layer.owns_indexer
         self.selects, self._policy = job.selects(layer), job.policy(layer)
@@ -58,8 +61,7 @@ class AttentionCost(ABC):
 
     def results_per_token(self) -> list[int]:
         """List the bytes of the kernel's results for one query: the output, the row maximum and the row sum."""
-        # Dense attention in half precision also saves its output's rounding error.
-        outputs = 1 if self.selects or self.itemsize == 4 else 2
+        outputs = 2 if self.itemsize < 4 and (self._keeps_residual or not self.selects) else 1
         return [self.itemsize * self.sizes.output] * outputs + [4 * self.sizes.heads] * 2
 
     def saved_per_token(self) -> int:

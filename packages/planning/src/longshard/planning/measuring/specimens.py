@@ -155,7 +155,7 @@ class Specimens:
         sizes, has_indexer = self._spec.sizes(self._model.config), layer.indexer is not None
         return SoftmaxMixer(
             source=OneRowSource(allocations, tokens, layer.pattern),
-            selector=ShapeSelector(allocations, setting.topk),
+            selector=ShapeSelector(allocations, setting.topk, sizes),
             selects=has_indexer and setting.topk > 0,
             dense=not setting.topk,
             has_loss=has_indexer and self._stage.trains_indexers,

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from typing_extensions import override
 
-from longshard.dsa import IndexOperands, KeyPattern, LatentQueries, Queries, Selector, WindowedQueries
+from longshard.dsa import BlockQueries, IndexOperands, KeyPattern, LatentQueries, Queries, Selector, WindowedQueries
 from longshard.dsa.internal import Fetch, Indexing, SeenKeys, merge_attention
-from longshard.models import MoE
+from longshard.models import MoE, Sizes
 
 from .allocations import Allocations, Step
 
@@ -102,13 +102,14 @@ def _pooled(pattern: KeyPattern, rows: Tensor, pool: Callable[[Tensor, Tensor], 
 class ShapeSelector(Selector):
     """A selector whose indices and loss have only shapes."""
 
-    def __init__(self, allocations: Allocations, topk: int) -> None:
+    def __init__(self, allocations: Allocations, topk: int, sizes: Sizes) -> None:
         super().__init__(topk)
         self._allocations = allocations
+        self._slots = (sizes.key_heads, topk // sizes.block_size) if sizes.block_size else (1, topk)
 
     @override
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor:
-        return key_ranges.new_empty(1, len(key_ranges), 1, self.topk)
+        return key_ranges.new_empty(1, len(key_ranges), *self._slots)
 
     @override
     def loss(self, *arguments: Any, check_indices: bool) -> Tensor:
@@ -135,7 +136,8 @@ def attend(
     saved = list(inputs)
     if indices is not None:
         saved.append(indices)
-    elif not isinstance(queries, WindowedQueries):  # only the dense kernels need their output in backward
+    # Only the kernels for dense attention and for blocks need their output in backward.
+    if isinstance(queries, BlockQueries) or (indices is None and not isinstance(queries, WindowedQueries)):
         saved.append(output)
     output = stand_in(allocations, Step.KERNEL, output, inputs, saved)
     if isinstance(queries, LatentQueries) and queries.sinks is not None:
