@@ -47,6 +47,7 @@ class Backend:
     """Whether its sparse operators take any shape. Otherwise the common cases are only dense."""
     has_keywords: bool = True
     """Whether it takes `return_lse`, `head_weights` and the target."""
+    has_blocks: bool = True
     is_interpreted: bool = False
     seeds: int = 12
     may_refuse: str | None = None
@@ -116,7 +117,7 @@ class Operators:
     def __init__(self, backend, indices=None):
         self._backend = backend
         if indices is not None:
-            self.lightning_indexer = lambda *_, **__: indices.to(backend.device)
+            self.lightning_indexer = self.block_indexer = lambda *_, **__: indices.to(backend.device)
 
     def __getattr__(self, operator):
         return partial(self._call, operator)
@@ -154,9 +155,18 @@ TORCH = Backend(
     {torch.float64: 1e-10, torch.float32: 1e-5, **_UPCAST_HALF},
     sums_exactly=True,
     seeds=60,
-    small_limits={"tiled.tiles._CPU": tiles.TileSize(rows=20, keys=7, queries=5, gathered=700)},
+    small_limits={
+        "tiled.tiles._CPU": tiles.TileSize(rows=20, keys=7, queries=5, gathered=700),
+        "tiled.blocks._SLOTS": 2000,
+    },
 )
-NUMBA = Backend("numba", {torch.float32: 2e-5, **_UPCAST_HALF}, compare=assert_each_near, sums_exactly=True)
+NUMBA = Backend(
+    "numba",
+    {torch.float32: 2e-5, **_UPCAST_HALF},
+    compare=assert_each_near,
+    sums_exactly=True,
+    small_limits={"fused.blocks._MAX_PAIRS": 20},
+)
 TRITON = Backend(
     "triton",
     _HALF if ON_GPU else _HALF | {torch.float32: 1e-5},
@@ -171,6 +181,7 @@ FLASH = Backend(
     GPU_OR_CPU,
     has_true_max=False,
     is_general=False,
+    has_blocks=False,
     may_refuse="it has only dense_attention",
     small_limits={"flash.CALL_VALUES": 1500},
 )
@@ -180,6 +191,7 @@ NPU = Backend(
     reference_dtype=None,
     is_general=False,
     has_keywords=False,
+    has_blocks=False,
     small_limits={"npu.limits.MAX_KEYS": 16},
 )
 BUILT_IN = {each.name: each for each in (REFERENCE, TORCH, NUMBA, TRITON, FLASH, NPU)}

@@ -2,6 +2,7 @@
 
 import typer
 
+from .blocks import blocks
 from .cluster import cluster
 from .converting import convert
 from .decoding import decoding
@@ -35,6 +36,7 @@ for command in (
     real_step,
     megatron,
     rates,
+    blocks,
     ranks,
     link,
     keys,

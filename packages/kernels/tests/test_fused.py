@@ -18,8 +18,9 @@ import torch
 from numba.core import caching
 
 from longshard import kernels
-from longshard.kernels.fused import compiling, key_gradient, pointers, tasks, team
+from longshard.kernels.fused import blocks, compiling, key_gradient, pointers, tasks, team
 from tests.support.backends import NUMBA, mostly_slow
+from tests.support.block_inputs import block_inputs, block_layer
 from tests.support.dsa_inputs import SIZES, Size, dsa_layer, leaves, random_inputs, sized_inputs, with_gradients
 
 STAGES = pytest.mark.parametrize("topk", [9, None], ids=["sparse", "dense"])
@@ -181,6 +182,47 @@ def test_the_number_of_threads_changes_no_bit(topk, count, threads):
     expected = NUMBA.run(x, topk=topk)
     threads(count)
     torch.testing.assert_close(NUMBA.run(x, topk=topk), expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("guarded")
+@pytest.mark.parametrize("seed", mostly_slow(range(100), quick=range(20)))
+def test_blocks_of_any_heads_widths_and_threads_match_the_reference(seed, threads, monkeypatch):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    threads(rng.choice([1, 3]))
+    monkeypatch.setattr(blocks, "_MAX_PAIRS", rng.choice([7, 512]))
+    queries, keys = rng.randint(0, 90), rng.choice([0, 3, 30, 150, 600])
+    shapes = {"group": rng.choice([1, 3, 4, 70]), "widths": rng.choices([0, 1, 7, 16, 40, 112], k=3)}
+    x = block_inputs(queries, keys, key_heads=rng.choice([1, 3]), dtype=rng.choice(list(NUMBA.tolerances)), **shapes)
+    ranges = torch.randint(keys + 1, (queries, 2)).sort().values
+    ranges[rng.randint(0, queries) :, 0] = 0
+    budget = {"block_size": rng.choice([1, 3, 16, 128, 300]), "blocks": rng.choice([None, 2, 3, 9, 40])}
+    NUMBA.assert_conforms(x, block_layer, key_ranges=ranges, local_blocks=rng.randint(0, 2), **budget)
+
+
+@pytest.mark.parametrize("selected", [3, None], ids=["sparse", "warm-up"])
+@pytest.mark.parametrize("window", [450, 100], ids=["documents", "overlapping blocks"])
+@pytest.mark.parametrize("count", [2, 5, 16])
+def test_the_number_of_threads_changes_no_bit_with_blocks(selected, window, count, threads, monkeypatch):
+    monkeypatch.setattr(blocks, "_MAX_PAIRS", 60)
+    x, ends = block_inputs(450, batch=(2,), dtype=torch.float32), torch.arange(1, 451)
+    ranges = torch.stack([torch.maximum((ends > 130) * 130, ends - window), ends], 1)
+    threads(1)
+    expected = NUMBA.run(x, block_layer, block_size=16, blocks=selected, key_ranges=ranges)
+    threads(count)
+    found = NUMBA.run(x, block_layer, block_size=16, blocks=selected, key_ranges=ranges)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("guarded")
+def test_unchecked_blocks_outside_the_keys_are_never_read():
+    x = block_inputs(1, 8, key_heads=1, dtype=torch.float32)
+    options = {"block_size": 4, "scale": 1.0, "key_ranges": torch.tensor([[0, 8]]), "backend": "numba"}
+    found, expected = (
+        kernels.block_attention(x["query"], x["key"], x["value"], torch.tensor([[row]]), check_indices=False, **options)
+        for row in ([-9, 4, 8, 2**30], [4])
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @STAGES

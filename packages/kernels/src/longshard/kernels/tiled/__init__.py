@@ -10,18 +10,19 @@ from ..custom_ops.operators import CustomOperators
 from ..problems import Kernels
 from . import blocks, dense, losses, selection, sparse
 
+BLOCK_KERNELS = BlockKernels(
+    blocks.select,
+    blocks.forward,
+    blocks.backward,
+    blocks.loss,
+    linear_stats=partial(selection.softmax_stats, relu=False),
+    linear_loss=partial(losses.dense_loss, relu=False),
+)
 OPERATORS = CustomOperators(
     "",
     selection.select,
     selection.softmax_stats,
     Kernels(sparse.forward, sparse.backward, losses.sparse_loss),
     Kernels(dense.forward, dense.backward, losses.dense_loss),
-    blocks=BlockKernels(
-        blocks.select,
-        blocks.forward,
-        blocks.backward,
-        blocks.loss,
-        linear_stats=partial(selection.softmax_stats, relu=False),
-        linear_loss=partial(losses.dense_loss, relu=False),
-    ),
+    blocks=BLOCK_KERNELS,
 )
