@@ -73,7 +73,7 @@ def export(
         if run is None:
             if not (serving and model):
                 fail("Name a run with --run. To export a finished model for a server, give --model and --serving.")
-            of_runs = {"--step": step, "--merge": merge or None, "--tokenizer": tokenizer}
+            of_runs: dict[str, object] = {"--step": step, "--merge": merge or None, "--tokenizer": tokenizer}
             of_runs |= {"--chat-template": chat_template, "--stop-at-end-of-turn": stop_at_end_of_turn}
             check_without_run(expand_home(model), output.expanduser(), of_runs)
             with importing():

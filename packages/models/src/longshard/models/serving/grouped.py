@@ -161,7 +161,7 @@ def _balanced(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     def products(left: Tensor, right: Tensor) -> Tensor:
         return left.unflatten(1, (2, 1, -1)) * right.unflatten(1, (1, 2, -1))
 
-    powers = 2.0 ** torch.tensor(sorted(range(-10, 11), key=abs))[:, None]
+    powers = torch.tensor([[2.0**exponent] for exponent in sorted(range(-10, 11), key=abs)])
     queries, keys = query * powers, key / powers
     errors = (products(_in_bf16(queries), _in_bf16(keys)) - products(queries, keys)).abs().sum((1, 2))
     best = powers[errors.argmin(0), 0].repeat(2)

@@ -6,11 +6,10 @@ import torch
 from transformers import PreTrainedModel
 from typing_extensions import override
 
-from longshard.dtensor import UserError
 from longshard.storage import model_files
 
 from ..configs.servers import stated_for_servers
-from ..exporting import write_config
+from ..exporting import local_folder, write_config
 from ..exporting.json_files import read_json, write_json
 from ..files.stored_tensors import StoredTensor, stored_tensors
 from ..files.weight_files import WeightFiles
@@ -38,6 +37,10 @@ class Native(Target):
             return "it needs an indexer in every layer, and some of this model's layers share one"
         if self.program in GPU_SERVERS and sizes.index_dim != 128:
             return f"the kernels need indexer heads of width 128, not {sizes.index_dim}"
+        needs_release = self.program == "sglang" and config.model_type == "deepseek_v4"
+        folder = local_folder(config.name_or_path) if needs_release else None
+        if folder and "compress_ratios" not in read_json(folder / model_files.CONFIG):
+            return "it reads only the config.json of DeepSeek-V4's release, and this one is without compress_ratios"
         return None
 
     @override
@@ -55,10 +58,4 @@ class Native(Target):
     @override
     def write_config(self, stock: PreTrainedModel, source: WeightFiles, folder: Path, dtype: torch.dtype) -> None:
         write_config(stock, folder, source.folder, dtype, bool(self.carried(source)))
-        settings = stated_for_servers(read_json(folder / model_files.CONFIG), self.config)
-        if (self.program, self.config.model_type) == ("sglang", "deepseek_v4") and "compress_ratios" not in settings:
-            raise UserError(
-                "SGLang reads only the config.json of DeepSeek-V4's release, and this one is in transformers' "
-                "spelling, without compress_ratios. Begin with the release's folder, or export for vLLM."
-            )
-        write_json(folder / model_files.CONFIG, settings)
+        write_json(file := folder / model_files.CONFIG, stated_for_servers(read_json(file), self.config))
