@@ -48,8 +48,8 @@ def attend(piece: Piece, query: Tensor, key: Tensor, value: Tensor, scale: float
     """Fill a piece's part of `results`, from contiguous tensors. If `key` has one head, all key heads share it."""
     shape, width, value_width = piece.shape_of(query), key.shape[2], value.shape[2]
     rows = piece.seen.numel() * shape["GROUP"]
-    partial = {name: results.row_max.new_empty(rows) for name in ("units", "maxes", "sums")}
-    partial["outputs"] = query.new_empty(rows, value_width, dtype=torch.int16 if query.itemsize == 2 else None)
+    partial = {name: results.row_max.new_empty(rows) for name in ("maxes", "sums")}
+    partial["outputs"], partial["units"] = _allocate_scaled(query, rows, value_width, torch.int16)
     budget = Budget(padded(width) + padded(value_width), padded(width), 0, padded(value_width))
     launch = BySegments(kernels.block_forward, piece, budget, D=width, V=value_width)
     inputs = piece.views(query=query) | piece.key_views(key=key, value=value)
@@ -72,22 +72,30 @@ def backward(problem: BlockProblem, d_output: Tensor, results: ForwardResults) -
     for piece in _selection(problem).pieces(group, per_entry=group * width, per_key=2 * sums.shape[2]):
         inputs = piece.views(query=query, d_output=d_output, lses=lses, deltas=deltas)
         inputs |= piece.key_views(key=key, value=value)
-        d_queries = query.new_empty(piece.seen.numel(), group, width)
+        d_queries, units = _allocate_scaled(query, piece.seen.numel() * group, width, torch.float16)
         d_keys = sums.new_empty(len(piece.tiles), piece.tile, sums.shape[2])
-        budget, shape = Budget(both, both, both, padded(width)), piece.shape_of(query)
+        budget, shape = Budget(both, both, both, padded(width)), piece.shape_of(query) | {"G": key_heads}
         launch = BySegments(kernels.block_backward, piece, budget, D=width, V=value_width)
-        launch.over(**inputs, scale=problem.scale, d_queries=d_queries, d_keys=d_keys, **shape, G=key_heads)
-        sum_slots(piece, d_queries, d_query)
+        launch.over(**inputs, scale=problem.scale, d_queries=d_queries, units=units, d_keys=d_keys, **shape)
+        sum_slots(piece, d_queries, d_query, units, problem.scale)
         add_rows(d_keys, piece.key_rows(by_head=True), sums[piece.key_heads].flatten(0, 1))
-        del d_queries, d_keys  # before the next piece's are allocated
+        del d_queries, units, d_keys  # before the next piece's are allocated
     sums = sums.transpose(0, 1)
     return d_query, d_key.copy_(sums[..., :width]), d_value.copy_(sums[..., width:])
 
 
-def sum_slots(piece: Piece, d_queries: Tensor, d_query: Tensor) -> None:
+def sum_slots(
+    piece: Piece, d_queries: Tensor, d_query: Tensor, units: Tensor | None = None, scale: float = 1.0
+) -> None:
     """Fill a piece's part of the contiguous `d_query` with the sums of its partial gradients."""
-    tensors = {"d_queries": d_queries, **piece.views(d_query=d_query)}
+    tensors = {"d_queries": d_queries, "units": units, "scale": scale, **piece.views(d_query=d_query)}
     _add_up(block_sums.sum_slots, piece, piece.shape_of(d_query), d_query.shape[2], **tensors)
+
+
+def _allocate_scaled(query: Tensor, rows: int, width: int, if_half: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Allocate partial results, in the dtype `if_half` for a query in half precision, and each row's unit."""
+    values = query.new_empty(rows, width, dtype=if_half if query.itemsize == 2 else None)
+    return values, query.new_empty(rows, dtype=torch.float32)
 
 
 def _add_up(kernel: triton.JITFunction, piece: Piece, shape: dict[str, int], width: int, **tensors: object) -> None:

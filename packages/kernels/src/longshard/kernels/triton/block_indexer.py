@@ -20,6 +20,9 @@ from .launching import Budget, Launch, blocks_of, padded, shrinking_blocks
 from .slots import Slots, device_ranges, query_chunks
 from .sparse import add_rows
 
+_KEYS_PER_PROGRAM = 2**14
+"""A program that scores blocks needs so many keys to make up for loading its queries."""
+
 
 @shrinking_blocks
 def select(indexer: BlockIndexerInputs, ranges: Tensor, budget: BlockBudget, indices: Tensor) -> None:
@@ -46,8 +49,7 @@ def _scores(query: Tensor, key: Tensor, ranges: Tensor, budget: BlockBudget, wid
     scores = key.new_empty(queries * key_heads, width, dtype=torch.float32)
     launch = Launch(block_scores, Budget(padded(depth), padded(depth), 0, outer=(16, 256)), key.device, D=depth)
     (rows, keys), programs = launch.blocks[:2], blocks_of(len(scores), launch.blocks.outer)
-    # A program needs enough keys to make up for loading its queries.
-    splits = max(1, min(PROGRAMS // max(1, programs), width * size // 2**14))
+    splits = max(1, min(PROGRAMS // max(1, programs), width * size // _KEYS_PER_PROGRAM))
     tensors = {"query": query, "key": key, "ranges": ranges, "scores": scores, "rows": len(scores), "width": width}
     sizes = {"G": key_heads, "DP": padded(depth), "BLOCK": size, "PART": min(triton.next_power_of_2(size), keys)}
     launch((programs, splits), **tensors, local_blocks=budget.local_blocks, **sizes, ROWS=rows, KEYS=keys)

@@ -49,30 +49,42 @@ def _rows(
     entry: tl.tensor, position: tl.tensor, head: tl.tensor, queries: tl.tensor,
     N: tl.constexpr, GROUP: tl.constexpr, SLOTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Return these rows' places among all `S * N` heads, and among the partial results. Both fit 32 bits."""
+    """Return these rows' places among all `S * N` heads, and among the partial results, whose offsets fit 32 bits."""
     member = (position + tl.arange(0, entry.shape[0])) % GROUP
     query = entry // SLOTS - head * queries
     return query * N + (head * GROUP + member), entry * GROUP + member
 
 
 @triton.jit
-def _store_scaled(rows: tl.tensor, units: tl.tensor, exists: tl.tensor, values: tl.tensor, width: tl.tensor) -> None:
-    """Store each row as a multiple of its unit.
+def _gather(tensor: tl.tensor, row: tl.tensor, W: tl.constexpr, WP: tl.constexpr) -> tl.tensor:
+    """Load rows that `_rows` returned. All of them exist, and a mask would take registers."""
+    return load(tensor + row.to(tl.int64) * W, tl.full(row.shape, 1, tl.int1), W, WP)
 
-    As 16-bit integers, rows keep 7 bits more than in bf16. Backward needs those if the values share a mean.
+
+@triton.jit
+def _store_scaled(rows: tl.tensor, units: tl.tensor, exists: tl.tensor, values: tl.tensor, width: tl.tensor) -> None:
+    """Store rows as multiples of a unit. In bf16 they would spoil the query's gradient if keys or values share a mean.
+
+    In 16-bit integers each row has its own unit, and keeps 7 bits more than in bf16. In fp16 they keep 3 bits more, and
+    all share a unit, which takes fewer registers.
     """
     if rows.dtype.element_ty == tl.int16:
-        # As integers, magnitudes keep their order, and NaN is the largest.
-        largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)
-        # With a power of two as the unit, a lone key's value stays exact.
-        exponent = (largest * (1 / 16380)).to(tl.int32, bitcast=True) & 0x7F800000
-        unit = tl.maximum(exponent, 1 << 23).to(tl.float32, bitcast=True)
+        # As integers, magnitudes keep their order, and NaN is the largest. So it reaches the unit.
+        unit = _unit(tl.max(tl.abs(values).to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True))
         # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, far faster than a conversion would.
         values = (values * (1 / unit)[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int16)
-        tl.store(units, unit, exists)
     else:
-        tl.store(units, 1.0, exists)
+        unit = _unit(tl.max(tl.abs(values)))
+        values *= 1 / unit
+    tl.store(units, unit, exists)
     store(rows, exists, values, width)
+
+
+@triton.jit
+def _unit(magnitude: tl.tensor) -> tl.tensor:
+    """Return a power of two above `magnitude / 32760`. Dividing by it rounds nothing."""
+    exponent = (magnitude * (1 / 16380)).to(tl.int32, bitcast=True) & 0x7F800000
+    return tl.maximum(exponent, 1 << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -103,10 +115,10 @@ def block_forward(
         row, place = _rows(entry, position, head, queries, N, GROUP, SLOTS)
         entry = _listed(entries + begin, position + ROWS, length, GROUP, ROWS)
         exists = position + tl.arange(0, ROWS) < length * GROUP
-        logits = tl.dot(load(query + row.to(tl.int64) * D, exists, D, DP), k) * (scale * LOG2E)
+        logits = tl.dot(_gather(query, row, D, DP), k) * (scale * LOG2E)
         visible = tl.arange(0, KEYS)[None, :] < _listed(counts + begin, position, length, GROUP, ROWS)[:, None]
-        logits = tl.where(visible, logits, -float("inf"))
-        probs, _, row_max, row_sum = softmax_step(logits, LOWEST, 0.0, k.dtype if V else tl.float32)
+        logits, lowest = tl.where(visible, logits, -float("inf")), tl.full([ROWS], LOWEST, tl.float32)
+        probs, _, row_max, row_sum = softmax_step(logits, lowest, 0.0, k.dtype if V else tl.float32)
         tl.store(maxes + place, row_max, exists)
         tl.store(sums + place, row_sum, exists)
         if V:
@@ -118,11 +130,12 @@ def block_backward(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, scale: tl.tensor,
     tiles: tl.tensor, bounds: tl.tensor, entries: tl.tensor, counts: tl.tensor,
     key_heads: tl.tensor, queries: tl.tensor, keys: tl.tensor,
-    d_output: tl.tensor, lses: tl.tensor, deltas: tl.tensor, d_queries: tl.tensor, d_keys: tl.tensor,
+    d_output: tl.tensor, lses: tl.tensor, deltas: tl.tensor,
+    d_queries: tl.tensor, units: tl.tensor, d_keys: tl.tensor,
     N: tl.constexpr, GROUP: tl.constexpr, SLOTS: tl.constexpr, G: tl.constexpr,
     D: tl.constexpr, DP: tl.constexpr, V: tl.constexpr, VP: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:
-    """Write each row's part of its query's gradient, and this segment's part of its keys' and values' gradients."""
+    """Write this segment's part of its keys' and values' gradients, and each row's part of `d_query / scale`."""
     head, first, begin, length = _own_segment(tiles, bounds, keys)
     if head == key_heads:
         return
@@ -134,14 +147,15 @@ def block_backward(
         row, place = _rows(entry, position, head, queries, N, GROUP, SLOTS)
         entry = _listed(entries + begin, position + ROWS, length, GROUP, ROWS)
         exists = position + tl.arange(0, ROWS) < length * GROUP
-        q, d_out = load(query + row.to(tl.int64) * D, exists, D, DP), load(d_output + row.to(tl.int64) * V, exists, V, VP)
-        count = tl.where(exists, _listed(counts + begin, position, length, GROUP, ROWS), 0)
+        q, d_out = _gather(query, row, D, DP), _gather(d_output, row, V, VP)
+        count = tl.load(counts + begin + (position + tl.arange(0, ROWS)) // GROUP, exists, 0)
         logits = tl.dot(k, tl.trans(q)) * (scale * LOG2E) - tl.load(lses + row)[None, :]
         probs = tl.exp2(tl.where(tl.arange(0, KEYS)[:, None] < count[None, :], logits, -float("inf")))
         d_tile = (probs * (tl.dot(v, tl.trans(d_out)) - tl.load(deltas + row)[None, :])).to(k.dtype)
         d_v = tl.dot(probs.to(k.dtype), d_out, d_v)
         d_k = tl.dot(d_tile, q, d_k)
-        store(d_queries + place * D, exists, tl.trans(tl.dot(tl.trans(k), d_tile)) * scale, D)
+        d_q = tl.trans(tl.dot(tl.trans(k), d_tile))  # without the transposes, the loop would spill
+        _store_scaled(d_queries + place * D, units + place, exists, d_q, D)
     _store_own(d_keys, d_k * scale, D + V, D)
     _store_own(d_keys + D, d_v, D + V, V)
 
@@ -196,7 +210,7 @@ def block_divergence(
     for position in range(0, at_least_one_step(0, length), ROWS):
         row, place = _rows(entry, position, head, queries, N, 1, SLOTS)
         entry, own = _listed(entries + begin, position + ROWS, length, 1, ROWS), position + tl.arange(0, ROWS)
-        q, count = load(query + row.to(tl.int64) * D, own < length, D, DP), tl.load(counts + begin + own, own < length, 0)
+        q, count = _gather(query, row, D, DP), tl.load(counts + begin + own, own < length, 0)
         visible = tl.arange(0, KEYS)[:, None] < count[None, :]
         log_predicted = tl.where(visible, tl.dot(k, tl.trans(q)) * LOG2E - tl.load(lses + row)[None, :], -1e4)
         probs = tl.where(visible, tl.load(target + own[None, :] * KEYS, own[None, :] < length), 0.0)

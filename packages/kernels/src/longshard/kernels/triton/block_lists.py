@@ -105,7 +105,8 @@ class BlockSelection(NamedTuple):
             start, stop, _ = (rows := waiting.pop(0)).indices(queries)
             entries = (stop - start) * slots
             segments = min(entries, self._count_tiles(rows) + blocks_of(entries, length))
-            if per_key and segments > most_segments and stop - start > 1:  # very many short documents
+            # Very many short documents have too many segments, and very many slots too many entries.
+            if stop - start > 1 and ((per_key and segments > most_segments) or entries * per_entry > SPARSE_SCRATCH):
                 waiting[:0] = [slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)]
                 continue
             step = SPARSE_SCRATCH // (entries * per_entry)

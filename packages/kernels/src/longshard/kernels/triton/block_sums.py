@@ -52,12 +52,14 @@ def merge_slots(
 
 @triton.jit(do_not_specialize=["queries"])
 def sum_slots(
-    seen: tl.tensor, queries: tl.tensor, d_queries: tl.tensor, d_query: tl.tensor,
+    seen: tl.tensor, queries: tl.tensor, d_queries: tl.tensor, units: tl.tensor, scale: tl.tensor, d_query: tl.tensor,
     N: tl.constexpr, GROUP: tl.constexpr, SLOTS: tl.constexpr, W: tl.constexpr, WP: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:
-    """Add up the parts of each query's gradient."""
+    """Add up the parts of each query's gradient, and scale it."""
     row, entry, place, exists = _own_rows(queries, N, GROUP, SLOTS, ROWS)
     acc = tl.zeros([ROWS, WP], tl.float32)
     for slot in range(SLOTS):
-        acc += load(d_queries + (place + slot * GROUP) * W, tl.load(seen + entry + slot, exists, 0) > 0, W, WP)
-    store(d_query + row * W, exists, acc, W)
+        used, own = tl.load(seen + entry + slot, exists, 0) > 0, place + slot * GROUP
+        part = load(d_queries + own * W, used, W, WP).to(tl.float32)
+        acc += part if units is None else part * tl.load(units + own, used, 0.0)[:, None]
+    store(d_query + row * W, exists, acc * scale, W)
