@@ -63,7 +63,7 @@ def block_indexer(indexer: BlockIndexerInputs, ranges: Tensor, budget: BlockBudg
     pooled = torch.full_like(scores, -torch.inf).scatter_reduce(2, block_of.expand_as(scores), scores, "amax")
     from_last = (end - 1 - start) // block_size - torch.arange(len(key), device=key.device)
     best = _best(pooled.masked_fill((from_last >= 0) & (from_last < local_blocks), torch.inf), blocks)
-    return (start + best * block_size).masked_fill(best < 0, -1).int()
+    return torch.where(best < 0, -1, start + best * block_size).int()
 
 
 def block_attention(
