@@ -21,9 +21,13 @@ EXPECTED = {
     "race": ["deepseek, sparse backward again", "no rope part, sparse backward again"],
     "job": ["stage sparse", "export, weights", "eval, dense", "lm_loss beside the CPU's"],
     "tests": ["pytest"],
-    "kernels": ["deepseek, 4 keys, sparse forward, FlashMLA", "qwen3, 2 keys, dense backward, flash"],
+    "kernels": [
+        "deepseek, 4 keys, sparse forward, FlashMLA",
+        "qwen3, 2 keys, dense backward, flash",
+        "qwen3, 6 tokens, speed-up of blocks",
+    ],
     "steps": ["deepseek, 6 tokens, frozen, transformers", "qwen3, 6 tokens, base, transformers"],
-    "tune": ["trial 1", "top_k LANES=128"],
+    "tune": ["trial 1", "top_k LANES=128", "block_backward KEYS=16 D=16 V=16"],
 }
 
 

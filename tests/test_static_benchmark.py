@@ -18,12 +18,12 @@ import pathlib, sys
 from longshard.kernels.triton import launching
 from tools.benchmarks.static import table
 launching.TUNED_FILE, table.TARGETS_HOLD_FOR = pathlib.Path(sys.argv[1]), ""
-table.main(models="glm", only=sys.argv[2])
+table.main(models=sys.argv[3], only=sys.argv[2])
 """
 
 
-def judge(table, only):
-    command = [sys.executable, "-c", _WITH_TABLE, table, only]
+def judge(table, only, models="glm"):
+    command = [sys.executable, "-c", _WITH_TABLE, table, only, models]
     return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True, capture_output=True)
 
 
@@ -31,6 +31,15 @@ def test_it_passes_when_the_targets_are_met():
     result = judge(TUNED_FILE, "launches to select")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "launches to select at 1M keys" in result.stdout
+
+
+def test_block_attention_keeps_to_its_traffic():
+    result = judge(TUNED_FILE, "block traffic", "qwen3,minimax")
+    assert result.returncode == 0, result.stdout + result.stderr
+    (line,) = (line for line in result.stdout.splitlines() if "forward and backward" in line)
+    # For each of 16 blocks, a query's heads are read three times, and two partial results are written and read.
+    for figure, heads in zip(line.split()[-4:-2], (32, 64), strict=True):
+        assert 7 * 16 * heads * 256 / 1e6 < float(figure) <= 2.5
 
 
 def test_it_fails_and_names_the_figures_that_poor_blocks_spoil(tmp_path):

@@ -30,6 +30,8 @@ from longshard.kernels import choice, short_documents
 from longshard.kernels import triton as backend
 from longshard.kernels.triton import launching
 from tests.support import sass
+from tests.support.block_inputs import block_layer
+from tests.support.block_sizes import BLOCK_SIZES, SMALL_BLOCK_SIZES, sized_block_inputs
 from tests.support.dsa_inputs import SIZES, dsa_layer, leaves, sized_inputs, with_gradients
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -94,6 +96,15 @@ def layer(size, topk, expanded, dtype=torch.bfloat16):
     x = leaves(sized_inputs(size, 16, 16, dtype, expanded=expanded))
     x["weights"] = x["weights"].float()  # as in training
     with_gradients(dsa_layer(kernels, x, topk=topk, backend="triton"), x)
+
+
+def every_block_call(size, dtype=torch.bfloat16):
+    """Make the calls of a model that selects blocks: in the sparse stage, in the warm-up, and in evaluation."""
+    x = sized_block_inputs(size, 16, 16, dtype)
+    for blocks in (size.blocks, None):
+        with_gradients(block_layer(kernels, x, block_size=size.block_size, blocks=blocks, backend="triton"), x)
+    with torch.no_grad():
+        block_layer(kernels, x, block_size=size.block_size, blocks=size.blocks, backend="triton")
 
 
 def layer_with_target(size, dtype):
@@ -189,6 +200,8 @@ if __name__ == "__main__":
         for size in (SIZES[name] for name in ("deepseek", "glm", "qwen3")):
             every_call(size)
         layer_with_keywords(size)
+        for block_size in (BLOCK_SIZES["qwen3"], SMALL_BLOCK_SIZES["smollm2"]):
+            every_block_call(block_size)
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
     for launch in {launch.variant(): launch for launch in launches}.values():

@@ -12,6 +12,7 @@ from .report import Report
 from .tasks import Runner, Settings, Task
 
 MODELS = ["deepseek", "qwen3", "glm"]
+BLOCK_MODELS = ["qwen3", "minimax"]
 TRIALS = 12
 """The most block sizes that the tuner tries for a kernel."""
 
@@ -73,7 +74,9 @@ def _tasks(part: Part, rehearse: bool) -> list[list[Task]]:
         case Part.TESTS:
             return [[Task(".tests:run_tests", on_device=False)]]
         case Part.KERNELS:
-            return [[Task(".kernels:time_operators", (model,))] for model in models]
+            tokens = [[Task(".kernels:time_operators", (model,))] for model in models]
+            with_blocks = BLOCK_MODELS[:1] if rehearse else BLOCK_MODELS
+            return [[Task(".blocks:time_blocks", (model,))] for model in with_blocks] + tokens
         case Part.STEPS:
             return [[Task(".steps:time_steps", (model,))] for model in models]
         case Part.TUNE:

@@ -9,7 +9,16 @@ import pytest
 from .report import Report
 from .tasks import Settings
 
-_KERNEL_TESTS = ["triton_sparse", "flash", "short_documents", "triton", "merging", "choice", "grouped_matmul"]
+_KERNEL_TESTS = [
+    "triton_sparse",
+    "triton_blocks",
+    "flash",
+    "short_documents",
+    "triton",
+    "merging",
+    "choice",
+    "grouped_matmul",
+]
 FILES = [
     "tests/test_device.py",
     "packages/kernels/tests/conformance",

@@ -15,10 +15,12 @@ import triton
 
 from longshard.kernels.triton import launching
 from longshard.kernels.triton.launching import Blocks, Budget
+from tests.support.block_sizes import BLOCK_SIZES, BlockSize
 from tests.support.dsa_inputs import SIZES, Size
 from tests.support.triton_compile import Launched, objection
 
 from . import TRIALS, cases
+from .blocks import TINY_SIZE, BlockOperands
 from .candidates import candidate
 from .cases import TOLERANCE, Case, Operands, size_of
 from .tasks import Settings
@@ -127,12 +129,17 @@ def _ranked(trials: list[Trial]) -> dict[str, dict[Blocks, float]]:
     return ranked
 
 
-def _sizes(settings: Settings) -> dict[str, Size]:
-    return {"deepseek": size_of("deepseek", tiny=True)} if settings.is_rehearsal else SIZES
+def _sizes(settings: Settings) -> dict[str, Size | BlockSize]:
+    if settings.is_rehearsal:
+        return {"deepseek": size_of("deepseek", tiny=True), "blocks": TINY_SIZE}
+    return {**SIZES, **{f"{model} with blocks": size for model, size in BLOCK_SIZES.items()}}
 
 
-def _cases(size: Size, queries: int, short: int, long: int) -> Iterator[Case]:
+def _cases(size: Size | BlockSize, queries: int, short: int, long: int) -> Iterator[Case]:
     """Yield each operator. Sparse attention gathers on the long document, and is masked on the short one."""
+    if isinstance(size, BlockSize):
+        yield from BlockOperands(size, queries, long).cases()
+        return
     yield cases.selection(x := Operands(size, queries, long))
     yield from cases.sparse(x)
     yield from cases.dense(Operands(size, queries, short, expanded=True))

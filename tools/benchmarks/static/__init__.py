@@ -7,9 +7,11 @@ from tests.support.triton_compile import with_triton
 
 VERSIONS = "3.6,3.7,3.9"
 """The versions of Triton that come with torch 2.11, 2.13 and 2.16."""
+MODELS = "deepseek,glm,v4,qwen3,minimax"
+"""The last two select blocks of keys."""
 
 
-def static(triton: str = VERSIONS, models: str = "deepseek,glm,v4", only: str = "", kernels: bool = False) -> None:
+def static(triton: str = VERSIONS, models: str = MODELS, only: str = "", kernels: bool = False) -> None:
     """Compile the kernels for Hopper with each version of Triton, and fail if a figure misses its target.
 
     `only` limits it to the operators whose names start so, and `kernels` also prints each kernel's counts.

@@ -11,6 +11,7 @@ from longshard import kernels
 from longshard.kernels.custom_ops.attention import AttentionCall
 from longshard.kernels.triton import masked
 from tests.support import windowed_inputs as v4
+from tests.support.block_sizes import BlockSize, sized_block_inputs
 from tests.support.dsa_inputs import SCALE, Size, latent_layer
 
 QUERIES, KEYS = 2**14, 2**17
@@ -99,6 +100,28 @@ def windowed_operators() -> Iterator[Case]:
         if layer is csa:
             useful = QUERIES * keys * (3 * score + logit * (kind == "dense"))
             yield Case(f"{kind} loss, {name}", useful, partial(layer.loss, indices, stats), keys)
+
+
+def block_operators(size: BlockSize) -> Iterator[Case]:
+    """Every query sees all keys, and so has all its blocks."""
+    logit, score = 2 * size.heads * size.width, 2 * size.key_heads * size.width
+    query, key, value, *index = sized_block_inputs(size, QUERIES, KEYS, device="meta").values()
+    ranges, pairs = torch.tensor([0, KEYS]).repeat(QUERIES, 1), QUERIES * size.blocks * size.block_size
+    options = {"block_size": size.block_size, "key_ranges": ranges, "backend": "triton"}
+    select = partial(kernels.block_indexer, *index, blocks=size.blocks, **options)
+    yield Case("block scoring", QUERIES * KEYS * score, select)
+
+    indices, options = select(), options | {"scale": SCALE, "check_indices": False}
+    attend = partial(kernels.block_attention, query, key, value, indices, **options)
+    output, *stats = attend()
+    yield Case("block forward", pairs * 2 * logit, attend)
+    yield Case("block backward", pairs * 5 * logit, _backward(output, query, key, value))
+    loss = partial(kernels.block_indexer_loss, query, key, *index)
+    yield Case("block loss", pairs * (logit + 3 * score), partial(loss, indices, *stats, **options))
+    # The warm-up takes a few thousand keys at a time, so more keys would only repeat the same launches.
+    keys, options = 4096, options | {"key_ranges": ranges.clamp_max(4096)}
+    warm_up = partial(loss, None, *stats, **options)
+    yield Case("block loss of the warm-up", QUERIES * keys * (logit + 3 * score), warm_up, keys)
 
 
 def selection(size: Size, keys: int) -> None:

@@ -17,15 +17,16 @@ from triton.runtime.errors import PTXASError
 from longshard.kernels.triton import launching
 from longshard.kernels.triton.launching import Blocks, Budget
 from tests.support import triton_compile
+from tests.support.block_sizes import BLOCK_SIZES, SMALL_BLOCK_SIZES, BlockSize
 from tests.support.dsa_inputs import SIZES, Size
-from tests.support.triton_compile import SHARED_BYTES, Launched, every_call, races, recording
+from tests.support.triton_compile import SHARED_BYTES, Launched, every_block_call, every_call, races, recording
 
 from ..gpu import TRIALS
 from ..gpu.candidates import candidate
 from . import cases
 from .launches import launched
 
-_WITH_MATMULS = ("sparse_", "index_", "dense_forward", "dense_backward", "dense_matmul", "dense_target")
+_WITH_MATMULS = ("sparse_", "index_", "block_", "dense_forward", "dense_backward", "dense_matmul", "dense_target")
 _UNTUNED_SIZES = {
     "kimi_k2": Size(64, 512, 64, 128, 128, 32, 128, 2048),
     "glm4_moe_lite": Size(20, 512, 64, 192, 256, 32, 128, 2048),
@@ -35,6 +36,7 @@ _UNTUNED_SIZES = {
     "64 heads without a rope part": Size(64, 128, 0, 128, 128, 32, 64, 2048),
     "128 heads without a rope part": Size(128, 256, 0, 64, 64, 128, 128, 2048),
 }
+_UNTUNED_BLOCK_SIZES = [*SMALL_BLOCK_SIZES.values(), BlockSize(32, 8, 128, 64, 32), BlockSize(8, 8, 128, 32, 16)]
 
 
 class _CannotRaceError(Exception):
@@ -87,6 +89,11 @@ def _launches() -> Iterator[Launched]:
         for size in SIZES.values():
             triton_compile.layer_with_keywords(size)
             every_call(size, torch.float16)
+        for block_size in _UNTUNED_BLOCK_SIZES:
+            every_block_call(block_size)
+        for block_size in BLOCK_SIZES.values():
+            every_block_call(block_size)
+            every_block_call(block_size, torch.float16)
         for case in cases.windowed_operators():
             launches += launched(case.call)[0]
         torch.use_deterministic_algorithms(True)
@@ -99,6 +106,8 @@ def _launches() -> Iterator[Launched]:
         with recording(90) as launches, mock.patch.object(launching, "choose_blocks", blocks):
             for size in SIZES.values():
                 every_call(size)
+            for block_size in BLOCK_SIZES.values():
+                every_block_call(block_size)
         yield from launches
 
 

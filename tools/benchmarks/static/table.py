@@ -8,12 +8,14 @@ from typing import NamedTuple
 import triton
 import typer
 
+from tests.support.block_sizes import BLOCK_SIZES, BlockSize
 from tests.support.dsa_inputs import FULL_SIZES, Size
 from tests.support.triton_compile import SHARED_BYTES, races, recording, resources
 
 from . import cases
 from .launches import Work, launched, work_of
 from .machine_code import OPERATIONS_PER_CYCLE
+from .traffic import bytes_moved
 
 TARGETS_HOLD_FOR = "3.6."
 """Other versions of Triton must only fit, have no races, and keep `mma.sync` and spills out of the hot loops."""
@@ -21,6 +23,7 @@ CEILINGS = {"scoring": 0.9, "sparse forward": 0.6, "sparse backward": 0.6, "dens
 MAX_EXECUTED = 1.1
 MAX_KEY_GRADIENT_MB = 4.72
 """The least that rows can take: 2,048 rows of 576 bf16 values, written once and read once, are 4,718,592 bytes."""
+MAX_BLOCK_ATTENTION_MB = 2.5
 MAX_LAUNCHES_TO_SELECT, MAX_LAUNCHES_PER_DENSE_LAYER = 600, 1500
 
 _KEPT = ("probabilities", "d_probabilities", "d_logits")
@@ -46,14 +49,17 @@ class Figure(NamedTuple):
         return too_low or (self.most is not None and self.value > self.most)
 
 
-def main(models: str = ",".join([*FULL_SIZES, "v4"]), only: str = "", kernels: bool = False) -> None:
+def main(models: str = ",".join([*FULL_SIZES, "v4", *BLOCK_SIZES]), only: str = "", kernels: bool = False) -> None:
     print(
         f"\nTriton {triton.__version__}, sm_90, bf16: {cases.QUERIES:,} queries against {cases.KEYS:,} keys", flush=True
     )
     names = models.split(",")
-    # DeepSeek-V4 makes other calls, and so has a table of its own.
-    tables = [{model: list(_figures(FULL_SIZES[model], only, kernels)) for model in names if model != "v4"}]
+    if unknown := set(names) - {*FULL_SIZES, "v4", *BLOCK_SIZES}:
+        sys.exit(f"No model is named {min(unknown)!r}.")
+    # DeepSeek-V4 and the models that select blocks make other calls, and so have tables of their own.
+    tables = [{model: list(_figures(FULL_SIZES[model], only, kernels)) for model in names if model in FULL_SIZES}]
     tables += [{"v4": list(_windowed_figures(only, kernels))}] if "v4" in names else []
+    tables += [{name: list(_block_figures(BLOCK_SIZES[name], only, kernels)) for name in names if name in BLOCK_SIZES}]
     if not (figures := [figure for columns in tables for figure in _printed(columns)]):
         sys.exit(f"No operator's name starts with {only!r}.")
     if missed := sum(figure.falls_short for figure in figures):
@@ -84,8 +90,27 @@ def _compiled_figures(calls: Iterator[cases.Case], only: str, kernels: bool) -> 
 
 
 def _windowed_figures(only: str, kernels: bool) -> Iterator[Figure]:
-    """The targets for speed are those of latent attention. These kernels must fit, and keep their hot loops clean."""
-    for figure in _compiled_figures(cases.windowed_operators(), only, kernels):
+    return _without_targets_for_speed(_compiled_figures(cases.windowed_operators(), only, kernels))
+
+
+def _block_figures(size: BlockSize, only: str, kernels: bool) -> Iterator[Figure]:
+    yield from _without_targets_for_speed(_compiled_figures(cases.block_operators(size), only, kernels))
+    if not "block traffic".startswith(only):
+        return
+    megabytes = {}
+    with recording(90):
+        for case in cases.block_operators(size):
+            if case.name in ("block forward", "block backward", "block loss"):
+                own, others = launched(case.call)
+                megabytes[case.name] = (sum(map(bytes_moved, own)) + others.bytes_moved) / 1e6 / cases.QUERIES
+                yield Figure(f"block traffic: {case.name.split()[1]}, MB a query", megabytes[case.name], 2)
+    both = megabytes["block forward"] + megabytes["block backward"]
+    yield Figure("block traffic: forward and backward, MB a query", both, 2, most=MAX_BLOCK_ATTENTION_MB)
+
+
+def _without_targets_for_speed(figures: Iterator[Figure]) -> Iterator[Figure]:
+    """Those targets are latent attention's. Other kernels must fit, and keep their hot loops clean."""
+    for figure in figures:
         yield figure if figure.in_every_version else figure._replace(least=None, most=None)
 
 
@@ -97,7 +122,7 @@ def _figures(size: Size, only: str, kernels: bool) -> Iterator[Figure]:
     ):
         if name.startswith(only):
             own, others = launched(call)
-            yield Figure(name, len(own) + others, 0, most=most)
+            yield Figure(name, len(own) + others.count, 0, most=most)
 
 
 def _judged(case: cases.Case, works: list[Work]) -> Iterator[Figure]:

@@ -143,7 +143,8 @@ def block_backward(
     v = _own_keys(value, head, first, keys, G, V, VP, KEYS)
     d_k, d_v = tl.zeros([KEYS, DP], tl.float32), tl.zeros([KEYS, VP], tl.float32)
     entry = _listed(entries + begin, 0, length, GROUP, ROWS)
-    for position in range(0, at_least_one_step(0, length * GROUP), ROWS):
+    # What the compiler would hoist out of this loop does not fit the registers.
+    for position in tl.range(0, at_least_one_step(0, length * GROUP), ROWS, disable_licm=True):
         row, place = _rows(entry, position, head, queries, N, GROUP, SLOTS)
         entry = _listed(entries + begin, position + ROWS, length, GROUP, ROWS)
         exists = position + tl.arange(0, ROWS) < length * GROUP
