@@ -22,6 +22,7 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 """In bf16, the gains that no projection follows are rounded once more."""
 _SHARE_OF_TOKENS = 0.9
 """This share of the tokens must agree. The rest may have chosen between tied blocks."""
+_REPEATED = 32
 
 
 def dense_length(sizes: Sizes) -> int:
@@ -30,9 +31,14 @@ def dense_length(sizes: Sizes) -> int:
 
 
 def probe_tokens(sizes: Sizes) -> Tensor:
-    """Draw the same random tokens each time, and so many that the last ones must leave keys out."""
-    length = dense_length(sizes) + max(dense_length(sizes) // 4, 2 * sizes.block_size, 32)
-    return torch.randint(sizes.vocabulary, (length,), generator=torch.Generator().manual_seed(0))
+    """Draw the same random tokens each time, and so many that the last ones must leave keys out.
+
+    They end by repeating an early passage. A trained model copies it only if it selects the right distant keys.
+    """
+    length = dense_length(sizes) + max(dense_length(sizes) // 4, 2 * sizes.block_size, _REPEATED)
+    ids = torch.randint(sizes.vocabulary, (length,), generator=torch.Generator().manual_seed(0))
+    passage = ids[length // 4 :][:_REPEATED]
+    return torch.cat([ids[: -len(passage)], passage])
 
 
 class Comparison:

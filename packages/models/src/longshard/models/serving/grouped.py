@@ -159,7 +159,7 @@ def _balanced(query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     """
 
     def products(left: Tensor, right: Tensor) -> Tensor:
-        return left.unflatten(1, (2, 1, -1)) * right.unflatten(1, (1, 2, -1))
+        return left.view(len(left), 2, 1, -1) * right.view(len(right), 1, 2, -1)
 
     powers = torch.tensor([[2.0**exponent] for exponent in sorted(range(-10, 11), key=abs)])
     queries, keys = query * powers, key / powers
