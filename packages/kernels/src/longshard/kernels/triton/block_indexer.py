@@ -59,13 +59,13 @@ def _scores(query: Tensor, key: Tensor, ranges: Tensor, budget: BlockBudget, wid
 @shrinking_blocks
 def loss(problem: BlockLossProblem) -> BlockLossResults:
     """Compute the KL divergence over the selected blocks' keys, and its gradients. Every sum has a fixed order."""
-    assert problem.indices is not None
     total, d_query, d_key = problem.allocate_results()
     if not len(problem.key):
         return total, d_query, d_key
     index_query, index_key = problem.index_query.contiguous(), problem.index_key.contiguous()[:, None]
     problem = problem._replace(query=problem.query.contiguous(), key=problem.key.contiguous())
     (keys, key_heads, width), depth = problem.key.shape, index_key.shape[2]
+    assert problem.indices is not None
     selection = BlockSelection.of(problem.indices, problem.ranges, problem.block_size, keys, width=max(width, depth))
     stats, lses = allocate_forward_results(index_query, 0, sparse=True), _lses(problem.row_max, problem.row_sum)
     # The target and the partial gradients are in fp32.

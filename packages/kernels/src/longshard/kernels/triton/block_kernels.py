@@ -65,8 +65,8 @@ def _gather(tensor: tl.tensor, row: tl.tensor, W: tl.constexpr, WP: tl.constexpr
 def _store_scaled(rows: tl.tensor, units: tl.tensor, exists: tl.tensor, values: tl.tensor, width: tl.tensor) -> None:
     """Store rows as multiples of a unit. In bf16 they would spoil the query's gradient if keys or values share a mean.
 
-    In 16-bit integers each row has its own unit, and keeps 7 bits more than in bf16. In fp16 they keep 3 bits more, and
-    all share a unit, which takes fewer registers.
+    In 16-bit integers each row has its own unit, and its largest values keep about 7 bits more than in bf16. In fp16
+    all keep 3 bits more, and the rows share a unit, which takes fewer registers.
     """
     if rows.dtype.element_ty == tl.int16:
         # As integers, magnitudes keep their order, and NaN is the largest. So it reaches the unit.
