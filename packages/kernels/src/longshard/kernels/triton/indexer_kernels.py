@@ -113,9 +113,9 @@ def index_gradients(
             d_score = tl.load(own + (tl.arange(0, QUERIES)[:, None] * width + columns), visible, 0.0)
             d_dots = (d_score * GRADIENT_SCALE).to(k.dtype)
         acc = tl.dot(tl.trans(k), tl.trans(d_dots), acc) if TRANSPOSED else tl.dot(d_dots, k, acc)
-        accumulate(
-            d_key + keys * D, used, tl.dot(tl.trans(d_dots), weighted_q) * (max_weight / GRADIENT_SCALE), unit, D
-        )
+        # Without `RELU` the registers suffice for only 32 keys, which as rows are too few for the fast matmul.
+        d_k = tl.dot(tl.trans(d_dots), weighted_q) if RELU else tl.trans(tl.dot(tl.trans(weighted_q), d_dots))
+        accumulate(d_key + keys * D, used, d_k * (max_weight / GRADIENT_SCALE), unit, D)
 
     # `acc` lacks the head weights, so its dot product with the query is the sum of `d_score * relu(query . key)`.
     unweighted = (tl.trans(acc) if TRANSPOSED else acc) / GRADIENT_SCALE
