@@ -13,6 +13,8 @@ PACKAGES = Path(__file__).parents[1] / "packages"
 ORDINARY = {"model", "layers", "mlp", "norm", "gate", "experts", "indexer", "weight", "bias", "head_dim"}
 ORDINARY |= {"scale", "sinks", "base"}
 ORDINARY |= {"use_cache", "bos_token_id", "eos_token_id", "pad_token_id"}
+# transformers' interface for experts gives these names to every type.
+OF_EXPERTS = {"gate_up_proj", "down_proj", "num_experts"}
 
 
 def names_in_models():
@@ -37,9 +39,11 @@ def test_no_other_package_names_a_models_attributes():
     forbidden = names_in_models() | {"model.layers"}
     planted = 'layer.self_attn, config.index_topk, get("lm_head.weight"), "model.layers.0"'
     assert names_used(planted) & forbidden == {"self_attn", "index_topk", "lm_head", "model.layers"}
+    allowed = {"models": forbidden, "moe": OF_EXPERTS}
     found = {
         str(path.relative_to(PACKAGES)): names
-        for path in PACKAGES.glob("*/src/**/*.py")
-        if not path.is_relative_to(PACKAGES / "models") and (names := names_used(path.read_text()) & forbidden)
+        for package in PACKAGES.iterdir()
+        for path in package.glob("src/**/*.py")
+        if (names := names_used(path.read_text()) & (forbidden - allowed.get(package.name, set())))
     }
     assert not found

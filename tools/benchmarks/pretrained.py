@@ -20,7 +20,8 @@ _MODEL, _HELD_OUT = _RUNS / "smol/model", _TEXT / "held-out.jsonl"
 
 def pretrained(
     model: str = "HuggingFaceTB/SmolLM2-135M",
-    topk: int = 128,
+    topk: int = 256,
+    block_size: Annotated[int, typer.Option(help="0 selects single keys.")] = 16,
     seq_len: int = 1024,
     dense_steps: int = 50,
     sparse_steps: int = 10,
@@ -36,7 +37,8 @@ def pretrained(
         folder = (keep or Path(temporary)).resolve()
         source = Path(model).resolve() if Path(model).exists() else model
         write_manual(folder / _TEXT)
-        _longshard(folder, "convert", model=source, output=_RUNS / "smol-converted", topk=topk)
+        selection = {"topk": topk} | ({"block_size": block_size} if block_size else {})
+        _longshard(folder, "convert", model=source, output=_RUNS / "smol-converted", **selection)
         steps = {"indexer_warmup": indexer_warmup, "dense_steps": dense_steps, "steps": dense_steps + sparse_steps}
         data = {"data": _TEXT / "train.jsonl", "seq_len": seq_len, "cp": cp}
         _longshard(folder, "train", model=_RUNS / "smol-converted", output=_RUNS / "smol", **data, **steps)

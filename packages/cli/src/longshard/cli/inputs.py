@@ -63,7 +63,7 @@ def read_model(
     model: str,
     tokenizer: str | None,
     chat_template: Path | None,
-    seq_len: int,
+    seq_len: int | None,
     ep: int,
     stages: Sequence[Stage],
     *,
@@ -94,7 +94,7 @@ def read_model(
         config = extend_context(config, context, original=original_context) if context else config
         for stage in stages:  # before any weights are downloaded
             choose_stage(stage, config, model)
-        if seq_len > (positions := spec_of(config).sizes(config).max_positions):
+        if seq_len and seq_len > (positions := spec_of(config).sizes(config).max_positions):
             raise UserError(
                 f"--seq-len {seq_len} is past the model's {positions} positions. "
                 "To train on longer sequences, pass --extend-context to longshard train."

@@ -122,8 +122,8 @@ def _check_same_model(name: str, revision: str | None, digest: str, sufficient_c
         found = (files := WeightFiles(find_snapshot(name, revision, with_weights=True) or name)).digest()
     except (ValueError, OSError) as error:
         raise UserError(f"{name} cannot be read as the model that the run began with. {advice}\n{error}") from error
-    # A whole checkpoint takes no weights from the folder, except those of a prediction layer.
-    if config_digest(files.folder) == sufficient_config and not any(map(files.is_prediction_layer, files.entries)):
+    # A whole checkpoint takes no weights from the folder, except those that exports copy from it.
+    if config_digest(files.folder) == sufficient_config and not any(map(files.is_carried, files.entries)):
         return
     if not found.startswith(digest):
         raise UserError(

@@ -26,7 +26,7 @@ from longshard.storage import short_digest
 from ..inputs import ModelInputs, read_corpus, read_model
 from ..lora import check_lora, lora_config
 from ..options import Packing
-from .options import TrainOptions
+from .options import SEQ_LEN, TrainOptions
 from .schedule import stage_steps
 from .untrained_tokens import untrained_tokens
 
@@ -36,6 +36,8 @@ class Inputs:
     """A run's model, its training data and its held-out data."""
 
     model: ModelInputs
+    seq_len: int
+    """`--seq-len`, or its default for this model."""
     corpora: dict[str, Corpus]
     """The training data, by the name that the log gives it: one corpus, or one for each of `--data-weights`."""
     sequences: SequenceStream
@@ -86,6 +88,8 @@ class Inputs:
         if lora := lora_config(options.lora_rank, options.lora_alpha, options.lora_targets):
             check_lora(lora, model.config, stages)
 
+        seq_len = options.seq_len or min(SEQ_LEN, model.sizes.max_positions)
+        options = replace(options, seq_len=seq_len)
         needs_labels = any(stage.trains_model for stage in stages)
         read = partial(
             read_corpus, options=options, model=model, needs_labels=needs_labels, date=date, legacy=date is None
@@ -99,7 +103,7 @@ class Inputs:
             try:
                 corpora[label], corpus_notes = read(label, sources, held_out=held_corpus)
                 # With one seed for all, sources of equal size, such as translations, would be shuffled alike.
-                parts.append(pack(corpora[label], options.seq_len, (options.seed + number) % 2**32))
+                parts.append(pack(corpora[label], seq_len, (options.seed + number) % 2**32))
             except DataError as error:
                 if len(found) == 1:
                     raise
@@ -107,9 +111,9 @@ class Inputs:
             notes += corpus_notes
         sequences = MixedSequences(parts, options.source_weights) if parts[1:] else parts[0]
         # It is packed alike under any --seed, so that runs can be compared.
-        held_out = pack(held_corpus, options.seq_len, 0) if held_corpus else None
+        held_out = pack(held_corpus, seq_len, 0) if held_corpus else None
         held_digest = held_corpus.digest[:16] if held_corpus else None
-        inputs = cls(model, corpora, sequences, held_out, held_digest, [], notes + held_notes, date)
+        inputs = cls(model, seq_len, corpora, sequences, held_out, held_digest, [], notes + held_notes, date)
         return replace(inputs, untrained_tokens=untrained_tokens(model)) if lora and inputs.has_prompts else inputs
 
 

@@ -28,6 +28,8 @@ from ..options import LONGEST, PRESET, Precision, StageName, check_template_vari
 from ..paths import check_data, check_model, check_output, check_tokenizer
 from ..rank_options import StepOptions
 
+SEQ_LEN = 512
+"""The default of `--seq-len`."""
 EVAL_EVERY = 100
 """The default of `--eval-every`."""
 DECAY = 0.2
@@ -133,8 +135,15 @@ class TrainOptions(StepOptions):
     chat_template: ChatTemplateFlag = None
     chat_template_kwargs: ChatTemplateKwargsFlag = None
     seq_len: Annotated[
-        int, Option(min=2, max=LONGEST, help="The number of tokens in a packed sequence.", rich_help_panel=DATA_PANEL)
-    ] = 512
+        int | None,
+        Option(
+            min=2,
+            max=LONGEST,
+            help="The number of tokens in a packed sequence.",
+            show_default=f"{SEQ_LEN}, or the model's positions if it has fewer",
+            rich_help_panel=DATA_PANEL,
+        ),
+    ] = None
     packing: PackingFlag = None
     seed: Annotated[
         int,
@@ -373,7 +382,7 @@ class TrainOptions(StepOptions):
             fail("--decay needs --schedule wsd.")
         if self.schedule == Schedule.WSD and self.warmup + self.decay_share > 1:
             fail(f"--warmup {self.warmup} and --decay {self.decay_share} are shares of a stage, and add up to over 1.")
-        if self.extend_context and self.seq_len > self.extend_context:
+        if self.extend_context and self.seq_len and self.seq_len > self.extend_context:
             fail(f"--seq-len {self.seq_len} is past --extend-context {self.extend_context}. Raise --extend-context.")
         if self.original_context and not self.extend_context:
             fail("--original-context needs --extend-context.")

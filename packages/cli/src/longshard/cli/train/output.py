@@ -73,7 +73,7 @@ class Output:
         self._wanted = [options.steps, options.export_dtype if self.wants_model else "adapter"]
         self.batch_size: int = options.batch_size or earlier.get("batch_size", self._data_ranks)
         """A default stays what it was when the run began, however many ranks there are now."""
-        if (tokens := -(-self.batch_size // self._data_ranks) * options.seq_len) > LONGEST:
+        if (tokens := -(-self.batch_size // self._data_ranks) * self._inputs.seq_len) > LONGEST:
             raise UserError(
                 f"A CP group's micro-batch would have {tokens:,} tokens, and the limit is {LONGEST:,}. "
                 "Lower --batch-size, and raise --accumulate."
@@ -266,7 +266,7 @@ def _rounded(number: float) -> str:
 
 def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_digest: str) -> dict[str, object]:
     """Collect the settings that decide a run's result, for `run.json`. The mesh and the inputs' paths do not."""
-    plain = ("seq_len", "packing", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
+    plain = ("packing", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
     lora = lora_config(options.lora_rank, options.lora_alpha, options.lora_targets)
     # Exact shares, so that 3,1 and 0.75,0.25 are the same setting.
     shares = inputs.sequences.shares if isinstance(inputs.sequences, MixedSequences) else ()
@@ -287,5 +287,6 @@ def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_dige
         "--lora-alpha": lora and lora.lora_alpha,
         "--lora-targets": lora and sorted(lora.target_modules or ()),
         "--lr": peak_rate(options, Stage.SPARSE),
+        "--seq-len": inputs.seq_len,
         **{f"--{name.replace('_', '-')}": getattr(options, name) for name in (*plain, "indexer_loss_weight")},
     }

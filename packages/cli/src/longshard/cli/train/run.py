@@ -165,12 +165,14 @@ class Run:
             return
         text, chat = next(iter(self._inputs.corpora.values())), bool(model.tokenizer.chat_template)
         try:
-            probes = make_probes(text, model, [options.seq_len], 1, chat=chat, variables=options.chat_template_kwargs)
+            probes = make_probes(
+                text, model, [self._inputs.seq_len], 1, chat=chat, variables=options.chat_template_kwargs
+            )
         except (DataError, UserError) as error:
             self._display.say(f"Retrieval is not tested. {error}")
             return
         answers = score_probes(trainer.model, self._mesh, probes, contenders([model.sizes.topk]))
-        self._display.retrieval(answers, options.seq_len)
+        self._display.retrieval(answers, self._inputs.seq_len)
 
     def _evaluate_export(self) -> None:
         """Evaluate a finished run's export on held-out data that is new to it."""

@@ -16,7 +16,7 @@ from longshard.storage import short_digest
 from ..attention.indexer import has_added_indexers
 from ..configs.yarn import yarn_of
 from ..registry import spec_of
-from .config import BASE_CONFIG
+from .config import BASE_CONFIG, is_multimodal_folder
 from .sources import hub_name
 
 _CARD, _SECOND_CARD = "README.md", "README.longshard.md"
@@ -24,7 +24,7 @@ _LICENCES = ("LICEN*", "licen*", "COPYING*", "NOTICE*", "Notice*", "USE_POLICY*"
 _INHERITED = ("license", "language", "pipeline_tag", "extra_gated")
 """The prefixes of the header's keys that still hold after training. Others, such as benchmark results, do not."""
 _HEADER = re.compile(r"\A\s*---\r?\n(.*?\n)??---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
-_SOURCE_HEADING = "\n## The source model's card\n\n"
+SOURCE_HEADING = "\n## The source model's card\n\n"
 _SEAL = "\n<!-- longshard replaces this card only while it is unedited: "
 _TRAINED_IN = {
     "base": "all weights but those of any indexers, with dense attention",
@@ -62,15 +62,15 @@ def write_model_card(
         with suppress(OSError):  # without a connection, the cache has what was loaded
             patterns = [_CARD, *_LICENCES]
             snapshot_download(base, revision=source.name, cache_dir=source.parents[2], allow_patterns=patterns)
-    header, earlier = _read_card(source / _CARD) if source else ({}, "")
+    header, earlier = read_card(source / _CARD) if source else ({}, "")
     header |= {"tags": ["longshard"]} | ({"base_model": base} if base else {})
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {'A LoRA adapter for a' if adapter else 'A'} `{config.model_type}` model, trained with longshard\n",
         "".join(f"- {fact}\n" for fact in _facts(config, base, stage, lora_rank, adapter)),
-        _how_to_load(config, adapter, (staging / BASE_CONFIG).exists()),
+        _how_to_load(config, adapter, (staging / BASE_CONFIG).exists(), is_multimodal_folder(source)),
     ]
-    text = "\n".join(sections) + (_SOURCE_HEADING + earlier if earlier else "")
+    text = "\n".join(sections) + (SOURCE_HEADING + earlier if earlier else "")
     if name := next((name for name in (_CARD, _SECOND_CARD) if _may_replace(folder / name)), None):
         (staging / name).write_bytes(_sealed(text).encode())
     for file in (file for pattern in _LICENCES for file in source.glob(pattern)) if source else ():
@@ -98,12 +98,13 @@ def _facts(
     return [*facts, f"The config allows {sizes.max_positions:,} positions{through}."]
 
 
-def _how_to_load(config: PreTrainedConfig, adapter: bool, has_base_config: bool) -> str:
+def _how_to_load(config: PreTrainedConfig, adapter: bool, has_base_config: bool, is_multimodal: bool) -> str:
     needs_longshard = spec_of(config).stores_indexers_apart and has_added_indexers(config)
     if needs_longshard:
         load, imports = "from_pretrained", ["from longshard.models import from_pretrained"]
     else:
-        load, imports = "AutoModelForCausalLM.from_pretrained", ["from transformers import AutoModelForCausalLM"]
+        auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+        load, imports = f"{auto}.from_pretrained", [f"from transformers import {auto}"]
     names, code = "`FOLDER` is this folder, or its name on the hub.", [f'model = {load}("FOLDER")']
     if adapter:
         names += " `BASE` is the model that training began with."
@@ -117,17 +118,20 @@ def _how_to_load(config: PreTrainedConfig, adapter: bool, has_base_config: bool)
         ]
     text = "\n".join(["## Loading", "", names, "", "```python", *sorted(imports), "", *code, "```", ""])
     if needs_longshard:
+        in_blocks = spec_of(config).sizes(config).block_size
+        remedy = " For a folder that they run sparsely, see `longshard export --serving`." if in_blocks else ""
         return (
             f"{text}\n**Other programs run this model with dense attention.** transformers, vLLM, SGLang and mlx-lm "
             "load it without an error, but do not read the subfolder `indexer/` that holds a converted model's "
-            f"indexers. Past {config.index_topk:,} tokens, their results differ from those of top-k attention.\n"
+            f"indexers. Past {config.index_topk:,} tokens, their results differ from those of top-k attention."
+            f"{remedy}\n"
         )
     if has_added_indexers(config) and config.model_type == "deepseek_v32":
         return f"{text}\nIn vLLM, pass `--tokenizer-mode hf`, or it uses DeepSeek-V3.2's chat format for this type.\n"
     return text
 
 
-def _read_card(file: Path) -> tuple[dict[str, Any], str]:
+def read_card(file: Path) -> tuple[dict[str, Any], str]:
     """Return what a card passes on: some of its header, and its text without the part that an export has added."""
     text = _read(file).removeprefix("\ufeff")
     header: object = None
@@ -137,7 +141,7 @@ def _read_card(file: Path) -> tuple[dict[str, Any], str]:
     if not (match and isinstance(header, dict)):
         return {}, text.strip() and f"{text.strip()}\n"
     inherited = {key: value for key, value in header.items() if str(key).startswith(_INHERITED)}
-    body = _unsealed(text).partition(_SOURCE_HEADING)[2] if _is_unedited(text) else _unsealed(text[match.end() :])
+    body = _unsealed(text).partition(SOURCE_HEADING)[2] if _is_unedited(text) else _unsealed(text[match.end() :])
     return inherited, body.strip() and f"{body.strip()}\n"
 
 

@@ -27,6 +27,8 @@ class WeightFiles(TensorFiles):
         if Path(name).is_file():
             raise UserError(f"{name} is a file. Name the model's folder.")
         super().__init__(Path(name if Path(name).is_dir() else _download(str(name))))
+        # Older checkpoints store RoPE's frequencies, which transformers computes from the config.
+        self.entries = {key: entry for key, entry in self.entries.items() if not key.endswith("rotary_emb.inv_freq")}
         model_type = str(self.config.get("model_type"))
         spec = (text_spec := find_text_spec(model_type)) or find_spec(model_type)
         self.multimodal = text_spec.multimodal if text_spec else None

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dsa import KeyPattern, Selector
 from longshard.dtensor import UserError
 from longshard.moe import experts_forward
 
 from ..attention.indexer import add_indexers, has_added_indexers
-from ..configs.reading import read_config_as_saved
+from ..configs.reading import load_with_transformers, read_config_as_saved
 from ..files import indexer_files
 from ..files.stored_tensors import check_no_adapter
 from ..files.weight_files import WeightFiles
@@ -49,7 +49,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
             with the indexers.
     """
     config = read_config_as_saved(name)
-    spec, load = spec_of(config), partial(AutoModelForCausalLM.from_pretrained, name, trust_remote_code=False)
+    spec, load = spec_of(config), partial(load_with_transformers, name)
     if spec.selector is not Selector and not spec.stores_indexers_apart:
         raise UserError(f"transformers' own indexers would not select as this {spec.model_type} spec's selector does.")
     if (topk := options.pop("index_topk", None)) is not None:

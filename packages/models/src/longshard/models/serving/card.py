@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from ..attention.indexer import has_added_indexers
-from ..exporting.model_card import _SOURCE_HEADING, _read_card
+from ..exporting.model_card import SOURCE_HEADING, read_card
 from .target import GPU_SERVERS, PROGRAMS, Target
 
 REFERENCE = "reference/logits.safetensors"
@@ -56,7 +56,7 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
         is_checked: Whether it has reference logits.
         error: The largest difference of a rewritten branch from the trained one, if they were compared.
     """
-    header, earlier = _read_card(source / "README.md")
+    header, earlier = read_card(source / "README.md")
     sizes, name = target.sizes, PROGRAMS[target.program]
     chosen = f"{sizes.topk:,} keys"
     if sizes.block_size:
@@ -77,7 +77,7 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
     paragraphs += ["## Running", "`FOLDER` is this folder.", _how_to_run(target)]
     if is_checked:
         paragraphs += ["## Checking", *_how_to_check(target.program)]
-    text = "\n\n".join(paragraphs) + "\n" + (_SOURCE_HEADING + earlier if earlier else "")
+    text = "\n\n".join(paragraphs) + "\n" + (SOURCE_HEADING + earlier if earlier else "")
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 

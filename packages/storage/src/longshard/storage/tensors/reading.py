@@ -55,8 +55,6 @@ class TensorFiles:
             self._settings += "".join(file.read_text() for file in folder.glob(INDEXER_SETTINGS))
 
         found = {key: entry for file in self.files for key, entry in _read_header(file)}
-        # Older checkpoints store RoPE's frequencies, which transformers computes from the config.
-        found = {key: entry for key, entry in found.items() if not key.endswith("rotary_emb.inv_freq")}
         try:
             self._scalings = find_scalings({key: (entry.shape, entry.dtype) for key, entry in found.items()}, block)
         except UserError as error:
