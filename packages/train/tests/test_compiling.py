@@ -1,5 +1,7 @@
 """Compiled layers."""
 
+from functools import partial
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -9,10 +11,15 @@ from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.train import parallel_state, parallelize, shard_batch
 from longshard.train.lora.adding import add_lora
 from tests.support.compare import assert_same_gradients
-from tests.support.compiling import compile_layers
+from tests.support.compressed_models import TWO_LAYERS
 from tests.support.hf_models import one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import use_chunks_of
+
+
+def compile_layers(model):
+    for layer in model.model.layers:
+        layer.compile(backend="aot_eager")
 
 
 def graphs_after_each(batches, model, mesh, prepare=compile_layers, **options):
@@ -29,11 +36,12 @@ def graphs_after_each(batches, model, mesh, prepare=compile_layers, **options):
 
 
 @on_ranks(1)
-def test_checkpointed_layers_compile_once_for_all_lengths():
-    model = tiny_model("llama", num_hidden_layers=2)
+def test_checkpointed_layers_compile_once_for_all_lengths_and_layers():
+    model, deeper = (tiny_model("llama", num_hidden_layers=layers) for layers in (2, 4))
     # The first length is also the hidden size.
-    first, *later = graphs_after_each([[24], [31, 5], [9]], model, init_mesh(), activation_checkpointing=True)
-    assert later == [first, first] != [0, 0]
+    graphs = partial(graphs_after_each, mesh=init_mesh(), activation_checkpointing=True)
+    first, *later = graphs([[24], [31, 5], [9]], model) + graphs([[20]], deeper)
+    assert later == [first] * 3 != [0] * 3
     seen = []
     model.model.layers[1].mlp.register_forward_hook(lambda *call: seen.append(call[2]))
     model(**shard_batch(packed(random_documents([9])), parallel_state(model).mesh))
@@ -41,12 +49,14 @@ def test_checkpointed_layers_compile_once_for_all_lengths():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "deepseek_v4"])
+@pytest.mark.parametrize(("model_type", "changes"), [("glm_moe_dsa", {}), ("deepseek_v4", TWO_LAYERS)])
 @on_ranks(1)
-def test_chunks_with_lora_and_experts_compile_once_for_all_lengths(model_type):
+def test_chunks_with_lora_and_experts_compile_once_for_all_lengths(model_type, changes):
     use_chunks_of(9)
-    add_lora(model := tiny_model(model_type), LoraConfig(r=3, init_lora_weights=False))
-    first, *later = graphs_after_each([[23, 2], [31], [40, 7]], model, init_mesh(), activation_checkpointing=True)
+    add_lora(model := tiny_model(model_type, **changes), LoraConfig(r=3, init_lora_weights=False))
+    # Once a layer with experts has split a graph, the dense layers take that route too, from the second step on.
+    batches = [[23, 2], [23, 2], [31], [40, 7]]
+    _, first, *later = graphs_after_each(batches, model, init_mesh(), activation_checkpointing=True)
     assert later == [first, first] != [0, 0]
 
 

@@ -221,22 +221,38 @@ class Job:
         return 4 if self.weights.fp32_head else self.itemsize
 
     def splits_experts(self, layer: LayerInfo) -> bool:
-        """Tell whether one of `weights.layers` has experts, and `ep` is over 1."""
+        """Tell whether a layer has experts, and `ep` is over 1.
+
+        Args:
+            layer: One of `weights.layers`.
+        """
         return self.ep > 1 and layer.has_experts
 
     def selects(self, layer: LayerInfo) -> bool:
-        """Tell whether one of `weights.layers` attends to top-k keys, and not to all that it sees."""
+        """Tell whether a layer attends to top-k keys, and not to all that it sees.
+
+        Args:
+            layer: One of `weights.layers`.
+        """
         # No layer reuses another's selection of entries or of blocks.
         has_selection = layer.owns_indexer or not (isinstance(layer.pattern, KeyPattern) or self.sizes.block_size)
         keys = selectable_keys(layer.pattern, self.longest_document)
         return has_selection and self.stage.attends_sparsely and keys > self.sizes.topk
 
     def chunk(self, layer: LayerInfo) -> int | None:
-        """Return the tokens in a chunk of one of `weights.layers`, or `None` if it runs whole."""
+        """Return the tokens in a chunk of a layer, or `None` if it runs whole.
+
+        Args:
+            layer: One of `weights.layers`.
+        """
         return self.policy(layer).chunk_tokens
 
     def policy(self, layer: LayerInfo) -> LayerPolicy:
-        """Ask `longshard.train` how it would run one of `weights.layers`."""
+        """Ask `longshard.train` how it would run a layer.
+
+        Args:
+            layer: One of `weights.layers`.
+        """
         work = Workload(
             stage=self.stage,
             tokens=self.tokens,
@@ -255,7 +271,11 @@ class Job:
         return layer_policy(work, traits)
 
     def measure(self, layer: LayerInfo) -> Measurement:
-        """Measure what one of `weights.layers` allocates under its policy. Jobs with the same `weights` share this."""
+        """Measure what a layer allocates under its policy. Jobs with the same `weights` share this.
+
+        Args:
+            layer: One of `weights.layers`.
+        """
         policy = self.policy(layer)
         setting = Setting(
             kind=layer,

@@ -42,6 +42,8 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Te
 
 def token_pieces(heads: Tensor) -> list[slice]:
     """Split the tokens of `[B, S, N, V]` into slices, so that temporaries stay small and fit in a CPU's cache."""
+    if torch.compiler.is_compiling():  # it fuses the temporaries away, and a loop would tie its graph to one length
+        return [slice(None)]
     size = max(1, (_CPU_VALUES if heads.is_cpu else _ACCELERATOR_VALUES) // max(1, heads[:, :1].numel()))
     return [slice(first, first + size) for first in range(0, heads.shape[1], size)]
 

@@ -154,14 +154,15 @@ class AttentionCost(ABC):
     def _flash_work(self, queries: int, heads: int, key_heads: int) -> int:
         """Count what one call of FlashAttention's backward holds for so many heads, besides its inputs."""
         width = flash.kernel_width(self.sizes.query // self.sizes.heads, self.sizes.output // self.sizes.heads)
-        queries, keys = (min(count, flash.keys_per_call(heads, width)) for count in (queries, self.fetch.held))
+        read = min(self.fetch.held, queries + 2 * self._visible)  # a rank's queries form two runs
+        queries, keys = (min(count, flash.keys_per_call(heads, width)) for count in (queries, read))
         # The query has a gradient, and its fp32 sums. The key and the value each have a copy and a gradient, which for
         # grouped heads is first written for every head.
         for_keys = self.itemsize * (4 * key_heads + 2 * heads * (heads > key_heads))
         # Where a rank's runs of queries share keys, the calls' gradients are added up in fp32.
         for_keys += 8 * key_heads * (self.job.cp > 1)
         # If such runs fit into one call, their keys and values are first gathered end to end.
-        for_keys += 2 * self.itemsize * key_heads * (self.job.cp > 1 and keys == self.fetch.held)
+        for_keys += 2 * self.itemsize * key_heads * (self.job.cp > 1 and keys == read)
         return width * (queries * heads * (self.itemsize + 4) + keys * for_keys)
 
     def _dense_scratch(self, queries: int) -> int:

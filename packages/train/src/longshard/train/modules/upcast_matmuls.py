@@ -6,6 +6,7 @@ Inputs, results and what backward keeps stay in half precision, so memory and ro
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,9 +23,9 @@ def upcast_slow_matmuls(model: nn.Module) -> None:
     """Replace the `forward` of the plain linear layers, and wrap that of their subclasses."""
     for module in model.modules():
         if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward:
-            vars(module).setdefault("forward", partial(_linear_forward, module))
+            vars(module).setdefault("forward", MethodType(_linear_forward, module))
         elif isinstance(module, nn.Linear):
-            vars(module).setdefault("forward", with_upcast_linears(module.forward))
+            vars(module).setdefault("forward", MethodType(_subclass_forward, module))
 
 
 def with_upcast_linears(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -53,6 +54,10 @@ def _is_slow(tensor: Tensor) -> bool:
 
 def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:  # noqa: A002
     return linear(input, module.weight, module.bias)
+
+
+def _subclass_forward(module: nn.Linear, *args: Any, **kwargs: Any) -> Tensor:
+    return _upcasting_forward(partial(type(module).forward, module), *args, **kwargs)
 
 
 def _upcasting_forward(forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The entry points that prepare a model for parallel training, and change its stage."""
 
 from functools import partial
+from types import MethodType
 from typing import Any, NoReturn, TypeVar, cast
 
 from torch import nn
@@ -152,14 +153,15 @@ def _replace_forwards(model: nn.Module, state: ParallelState) -> ParallelForward
     vars(head)["forward"] = ParallelHead(head)
     if type(embedding).forward is nn.Embedding.forward:  # a subclass may scale its output
         vars(embedding)["forward"] = partial(fp32_sums.embedding, embedding)
+    # Compiled layers share a graph only if these are methods: torch.compile tells partials apart by their identity.
     replacements = {spec.rms_norm_class or "": rms_norm, **spec.forwards}
     for module in model.modules():
         if (function := replacements.get(type(module).__name__)) is not None:
-            vars(module).setdefault("forward", partial(function, module))  # another library may have put its own
+            vars(module).setdefault("forward", MethodType(function, module))  # another library may have put its own
     for layer in spec.layers(model):
         for module in layer.indexer.modules() if layer.indexer is not None else ():
             if isinstance(module, nn.LayerNorm):
-                vars(module)["forward"] = partial(fp32_sums.layer_norm, module)
+                vars(module)["forward"] = MethodType(fp32_sums.layer_norm, module)
     return forward
 
 
