@@ -54,6 +54,7 @@ def test_a_step_in_bf16_has_the_gradients_of_one_process(model_type, stage, cp, 
     assert {fs.local_part(p).device.type for p in model.parameters()} == {"pretend"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run",
     [
@@ -120,6 +121,7 @@ class AddedTypeRun(Run):
         return super().config()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 @mock.patch.dict(registry._SPECS)
 def test_a_registered_type_is_planned_without_formulas(checkpointed):

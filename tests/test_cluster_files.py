@@ -12,6 +12,7 @@ from tests.support.compare import whole
 from tests.support.hf_models import packed, random_documents, stored_weights, tiny_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True], ids=["on the device", "offloaded, with LoRA"])
 @pretend.on_ranks(2)
 def test_a_step_waits_for_no_host_and_its_result_is_saved_and_exported(tmp_path, offload):

@@ -33,6 +33,7 @@ def printed_losses(*command):
     return [[float(number) for number in re.findall(r"\d+\.\d+", line)] for line in lines if line.startswith("step")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_learns_the_same_on_two_ranks_as_on_one(example):
     alone, together = printed_losses(sys.executable, example), printed_losses(*torchrun(2), example)

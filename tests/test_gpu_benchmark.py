@@ -36,6 +36,7 @@ def benchmark(*arguments, **variables):
     return subprocess.run(command, env=os.environ | variables, text=True, capture_output=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [["job"], ["race", "tests", "kernels", "steps", "tune"]], ids=" ".join)
 def test_the_rehearsal_passes(parts, tmp_path):
     assert list(EXPECTED) == list(Part)
@@ -107,6 +108,7 @@ print(json.dumps([trial.refused, [each.name for each in launches if races(each.c
 """
 
 
+@pytest.mark.slow
 def test_the_tuner_launches_no_candidate_that_races(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, "-c", _TUNER], env=with_query_gradients_race(tmp_path), text=True

@@ -90,6 +90,7 @@ def test_the_tutorial_runs_from_a_dense_model_to_generated_text(tmp_path):
         assert len(page.tokens) == 540
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_other_pages_longshard_commands_succeed(tmp_path):
     os.chdir(tmp_path)
@@ -99,6 +100,7 @@ def test_the_other_pages_longshard_commands_succeed(tmp_path):
             run_on_ranks(shlex.split(line)[1:])
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_model_types_that_the_manual_adds_pass_its_checks(tmp_path):
     *parts, save_tiny_models, check_export = blocks("python", "add-a-model")
@@ -113,6 +115,7 @@ def test_the_model_types_that_the_manual_adds_pass_its_checks(tmp_path):
     exec(check_export, {})
 
 
+@pytest.mark.slow
 def test_the_launch_on_two_machines(tmp_path):
     """Both launchers run on this machine."""
     write_inputs(tmp_path / "MODEL", tmp_path / "DATA")
@@ -143,6 +146,7 @@ def clone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", lines_of("pip"), ids=lambda line: line.split()[2])
 def test_the_ways_to_install(clone, line):
     command = line.replace("URL", clone.as_uri()).replace("install", "install --dry-run --quiet --report -", 1)

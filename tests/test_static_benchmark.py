@@ -27,12 +27,14 @@ def judge(table, only, models="glm"):
     return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_it_passes_when_the_targets_are_met():
     result = judge(TUNED_FILE, "launches to select")
     assert result.returncode == 0, result.stdout + result.stderr
     assert "launches to select at 1M keys" in result.stdout
 
 
+@pytest.mark.slow
 def test_block_attention_keeps_to_its_traffic():
     result = judge(TUNED_FILE, "block traffic", "qwen3,minimax")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -42,6 +44,7 @@ def test_block_attention_keeps_to_its_traffic():
         assert 7 * 16 * heads * 256 / 1e6 < float(figure) <= 2.5
 
 
+@pytest.mark.slow
 def test_it_fails_and_names_the_figures_that_poor_blocks_spoil(tmp_path):
     table = tmp_path / "hopper.json"
     table.write_text(json.dumps(dict.fromkeys(json.loads(TUNED_FILE.read_text()), (32, 16, 4, 2))))

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import datasets
+import pytest
 from transformers import AutoTokenizer
 
 from longshard.data import byte_tokenizer
@@ -30,6 +31,7 @@ def test_the_pages_blocks_train_and_save(tmp_path):
     assert focal.gradients["lm_head.weight"].any()
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_generates(tmp_path):
     folder, tokenizer = save_converted(tmp_path, changes={"vocab_size": 300}, topk=64), byte_tokenizer()
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)

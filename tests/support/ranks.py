@@ -58,6 +58,7 @@ def on_ranks(size=None, gloo=True, prepare=None):
         def run(**arguments):
             _launch(size or arguments["ranks"], f"{test.__module__}:{test.__name__}", arguments, gloo, prepare)
 
+        run.starts_ranks = True
         return run
 
     return decorate

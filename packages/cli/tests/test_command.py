@@ -48,6 +48,7 @@ def test_the_preset_learns_and_its_export_keeps_that(preset, text):
     assert model(input_ids, labels=input_ids).loss < 0.6 * first
 
 
+@pytest.mark.slow
 def test_the_preset_learns_alike_on_any_mesh(tmp_path, preset):
     flags = preset.flags | {"batch_size": 1, "accumulate": 2, "activation_checkpointing": True, "recall": False}
     train_forked(tmp_path / "run", ranks=2, **flags)

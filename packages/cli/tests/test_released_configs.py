@@ -45,6 +45,7 @@ def beside_the_layers(folder):
     return {key for key in files.entries if files.is_prediction_layer(key) or key == "lm_head.weight"}
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_every_release_converts_trains_exports_and_loads(tmp_path, flags):
     save_release(tmp_path / "DeepSeek-V4")

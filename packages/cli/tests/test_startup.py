@@ -145,6 +145,7 @@ def spoil_the_device():
     torch.cpu.set_device = torch.distributed.init_process_group = refuse
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_use_their_device_after_the_fork_start_a_new_interpreter(tmp_path, text):
     train(tmp_path, spoil_the_device, data=text, cp=2, steps=1, seq_len=20, recall=False, save_every=0)
     assert read_metrics(tmp_path, "step") == [1]

@@ -153,6 +153,7 @@ def test_a_mismatch_is_shown_and_fails_the_command():
     assert (result.exit_code, "FAILED" in result.stdout, "MISMATCH" in result.stdout) == (1, True, True)
 
 
+@pytest.mark.slow
 def test_a_folders_own_weights_are_verified_under_torchrun(tmp_path):
     tiny_model("glm_moe_dsa").save_pretrained(tmp_path)
     flags = "--cp 2 --ep 2 --device cpu --activation-checkpointing --lora-rank 2"

@@ -29,6 +29,7 @@ VARIANTS = [{"use_weighting": True}, {"ld_alpha": 0.5}, {"f_divergence_type": "j
 SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "full"]}
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_every_loss_with_context_data_and_expert_parallelism(tmp_path):
     folders = [save_model(tmp_path / name, initializer_range=size, **SMALL) for name, size in (("a", 0.2), ("b", 0.19))]

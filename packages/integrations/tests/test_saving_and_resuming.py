@@ -63,6 +63,7 @@ def train_with_dropout(tmp_path, output, killed=False):
         trainer.save_model()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_inside_a_save_resumes_bit_for_bit(tmp_path):
     train_with_dropout(tmp_path=tmp_path, output="whole")
     with pytest.raises(ProcessExitedException):

@@ -36,6 +36,7 @@ def everything(layer):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["sparse grouped", "sparse latent", "dense", "dense latent expanded"])
 def test_it_all_compiles_into_one_graph(form):
     layer = on_torch(form)

@@ -51,13 +51,12 @@ WAYS = {
     "replicas": Way(4, {"cp": 2, "dp_replicate": 2}, {"checkpointing": {"use_reentrant": True}}, ep=2),
     "data ranks": Way(4, {"cp": 2}, {}, ep=4),
 }
-ALWAYS = ["refetching", "chunks", "checkpoints"]
 
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     ("way", "ranks"),
-    [pytest.param(name, way.ranks, marks=() if name in ALWAYS else pytest.mark.slow) for name, way in WAYS.items()],
+    [pytest.param(name, way.ranks, marks=() if name == "chunks" else pytest.mark.slow) for name, way in WAYS.items()],
 )
 @on_ranks()
 def test_gradients_match(name, way, ranks):

@@ -57,6 +57,7 @@ def test_documents_windows_and_blocks(backend, is_sparse, name):
     backend.assert_conforms(tensors, topk=9 if is_sparse else None, key_ranges=ranges)
 
 
+@pytest.mark.slow
 @pytest.mark.only(is_general=True)
 @pytest.mark.quick_in_interpreter(model=["preset"])
 @pytest.mark.parametrize("form", ["sparse", "dense", "expanded"])
