@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longshard.dtensor import UserError
-from longshard.models import build_on_meta, read_config, require_indexers, spec_of
+from longshard.models import build_on_meta, extend_context, from_pretrained, read_config, require_indexers, spec_of
 from longshard.models.configs.reading import load_with_transformers
 from longshard.models.internal import WeightFiles, check_weights, stored_tensors
 from tests.support.minimax import load_whole, release_settings, save_release
@@ -87,3 +87,22 @@ def test_the_text_model_that_transformers_loads_generates_as_the_whole_one(tmp_p
     ids, text = torch.arange(30)[None], load_with_transformers(save_release(tmp_path))
     assert text.config.model_type == "minimax_m3_vl_text"
     assert torch.equal(text.generate(ids, max_new_tokens=4), load_whole(tmp_path).generate(ids, max_new_tokens=4))
+
+
+@torch.no_grad()
+def test_generation_takes_a_release_with_padding_in_whole_blocks(tmp_path):
+    model = from_pretrained(folder := save_release(tmp_path), config=extend_context(read_config(folder), 1024))
+    assert model.config.max_position_embeddings == 1024
+    size, ids = model.config.index_block_size, torch.arange(40)[None]
+
+    def last_logits(padding):
+        mask = (torch.arange(40 + padding) >= padding)[None].long()
+        padded = torch.nn.functional.pad(ids, (padding, 0))
+        return model(padded, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp_min(0)).logits[0, -1]
+
+    torch.testing.assert_close(last_logits(size), last_logits(0), atol=1e-4, rtol=1e-4)
+    with pytest.raises(UserError, match="Padding would shift"):
+        last_logits(size + 1)
+    model.config.index_topk = 8
+    with pytest.raises(UserError, match="set index_topk_blocks"):
+        last_logits(0)

@@ -216,7 +216,8 @@ def test_minimaxs_release_stays_whole_for_a_gpu_server_and_is_text_alone_for_the
     assert settings["text_config"].items() <= settings_of(whole)["text_config"].items()
     assert (whole / "preprocessor_config.json").exists()
     assert_gives_the_reference(minimax.load_whole(whole, dtype=torch.float32), whole)
-    assert_gives_the_reference(stock(served(release)), whole)
+    assert_gives_the_reference(stock(text := served(release)), whole)
+    assert not (text / "preprocessor_config.json").exists()
     assert_gives_the_reference(as_a_release(served(release, "mlx")), whole)
 
 

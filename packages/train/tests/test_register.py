@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from longshard.dsa import Selector
+from longshard.dsa import GroupedQueries, Selector
 from longshard.dtensor import UserError, init_mesh
 from longshard.models import (
     GroupedAttention,
@@ -21,7 +21,7 @@ from longshard.models import (
 )
 from longshard.train import export_pretrained, load_pretrained, parallelize, shard_batch, unshard
 from tests.support.compare import assert_near, assert_same_gradients
-from tests.support.hf_models import TOPK, one_process, packed, random_documents, tiny_model
+from tests.support.hf_models import ADDED_BLOCKS, TOPK, one_process, packed, random_documents, tiny_model
 from tests.support.ranks import on_ranks
 from tests.support.stages import check_stages, use_chunks_of
 
@@ -113,10 +113,35 @@ def test_a_selector_of_ones_own_is_a_sliding_window_in_training():
     use_chunks_of(7)
     mesh, documents = init_mesh(cp=2), random_documents([29, 4, 17])
     expected = one_process(tiny_model("mistral", sliding_window=TOPK), documents, "sparse")
-    registry._SPECS["mistral"] = replace(registry._SPECS["mistral"], selector=RecentKeys)
+    register(replace(spec_of(tiny_model("mistral").config), selector=RecentKeys), overwrite=True)
     model = parallelize(tiny_model("mistral"), mesh, activation_checkpointing=True)
     model(**shard_batch(packed(documents), mesh)).loss.backward()
     assert_same_gradients(model, expected.gradients)
+
+
+class FirstKeys(Selector):
+    def select(self, index, key_ranges):
+        return torch.arange(self.topk, dtype=torch.int32).expand(1, len(key_ranges), 1, -1)
+
+
+class WithoutBlocks(GroupedAttention):
+    def queries(self):
+        return GroupedQueries(*super().queries()[:2])
+
+
+@on_ranks(1)
+def test_a_selection_that_attention_would_misread_is_refused():
+    mesh, llama = init_mesh(), spec_of(tiny_model("llama").config)
+    micro = shard_batch(packed(random_documents([29])), mesh)
+    for fields, settings, stage, message in [
+        ({"selector": FirstKeys}, {}, "sparse", "outside key_ranges"),
+        ({"selector": RecentKeys}, ADDED_BLOCKS, "sparse", "not blocks"),
+        ({"attention": WithoutBlocks}, ADDED_BLOCKS, "frozen", "must return BlockQueries"),
+        ({"attention": WithoutBlocks}, ADDED_BLOCKS, "dense", "must return BlockQueries"),
+    ]:
+        register(replace(llama, **fields), overwrite=True)
+        with pytest.raises(ValueError, match=message):
+            parallelize(tiny_model("llama", **settings), mesh, stage=stage)(**micro)
 
 
 @on_ranks(1)

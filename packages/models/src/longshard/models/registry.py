@@ -27,19 +27,21 @@ _SPECS = {spec.model_type: spec for spec in BUILT_IN}
 _UNIMPLEMENTED = ("attention_dropout", "output_attentions", "output_hidden_states", "output_router_logits")
 
 
-def register(spec: ModelSpec) -> None:
+def register(spec: ModelSpec, *, overwrite: bool = False) -> None:
     """Add a model type, so that `parallelize`, `load_pretrained`, `convert` and the exports accept it.
 
     Call it on every rank, before the model is loaded or parallelized. Registering the same spec again does nothing.
 
     Args:
         spec: The type's description.
+        overwrite: Whether it may take the place of the type's present spec, such as a built-in one.
 
     Raises:
-        UserError: If a different spec is already registered for `spec.model_type`.
+        UserError: If a different spec is already registered for `spec.model_type`, and `overwrite` is off.
     """
-    if _SPECS.setdefault(spec.model_type, spec) != spec:
-        raise UserError(f"The model type {spec.model_type!r} is registered already.")
+    if not overwrite and _SPECS.get(spec.model_type, spec) != spec:
+        raise UserError(f"The model type {spec.model_type!r} is registered already. Pass overwrite=True to replace.")
+    _SPECS[spec.model_type] = spec
 
 
 @cache

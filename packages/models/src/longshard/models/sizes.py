@@ -41,6 +41,8 @@ def ties_head(config: PreTrainedConfig) -> bool:
 def topk_of(config: PreTrainedConfig) -> int:
     """Read a model's top-k, in tokens. The user may change it at any time, so it is checked each time."""
     name, tokens = topk_setting(config)
+    if name != "index_topk" and hasattr(config, "index_topk"):
+        raise UserError(f"A {config.model_type} model ignores index_topk. Delete it, and set {name}.")
     if type(count := getattr(config, name, None)) is not int or count < 1:
         raise UserError(f"{name} must be a positive integer, not {count!r}.")
     _check_whole_blocks(config, count * tokens)

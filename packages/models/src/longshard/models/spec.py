@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from longshard.dsa import AttentionSteps, BlockSelector, KeyPattern, Selector, SlidingWindow
+from longshard.dtensor import UserError
 from longshard.moe import MoE
 
 from .layers.parts import LayerParts
@@ -190,6 +191,8 @@ class ModelSpec:
     def make_selector(self, sizes: Sizes) -> Selector:
         """Return the selector of a model with these sizes."""
         if sizes.block_size:
+            if self.selector is not Selector:
+                raise UserError(f"The selector of this {self.model_type} spec takes single keys, not blocks.")
             return BlockSelector(sizes.topk, sizes.block_size, sizes.local_blocks)
         return self.selector(sizes.topk)
 

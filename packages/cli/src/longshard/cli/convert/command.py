@@ -51,7 +51,7 @@ def convert(
             min=2,
             max=1024,
             help="The dimension of an indexer's heads.",
-            show_default="attention's but at most 128, or 128 for latent attention",
+            show_default="attention's, and for single keys at most 128; 128 for latent attention",
             rich_help_panel=_INDEXERS,
         ),
     ] = None,

@@ -38,6 +38,11 @@ class BlockSelector(Selector):
         super().__init__(topk)
         self.block_size, self.local_blocks = block_size, local_blocks
 
+    @property
+    @override
+    def is_trusted(self) -> bool:
+        return type(self) is BlockSelector
+
     @override
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor:
         assert index is not None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from longshard.dtensor import UserError
 from longshard.kernels.internal import keeping
 
 from ..layers.recomputing import call_in_forward_only
@@ -83,6 +84,8 @@ class SoftmaxMixer:
             return IndexOperands(query, key, weights)
 
         queries = steps.queries()
+        if selects or (self.has_loss and self.selector.block_size > 1):
+            _check_block_size(queries, self.selector)
         # The index query is large, so it is made late if it can be. A recomputation must keep forward's order.
         index = index_operands() if self.selects else None
         indices = self._select(index, chunk) if selects else self._chosen(chunk)
@@ -91,7 +94,7 @@ class SoftmaxMixer:
             call_in_forward_only(self.observer, queries, keys, indices)
 
         attended = None if self.dense else indices
-        check_indices = self.check_indices and not selects  # a new selection needs no check
+        check_indices = not self.selector.is_trusted if selects else self.check_indices
         kernel = queries.attend if self.attend is None else partial(self.attend, queries)
         attend = partial(kernel, keys, attended, ranges, self.has_loss, check_indices=check_indices)
         with keeping(tape.kept):
@@ -136,6 +139,14 @@ class SoftmaxMixer:
         if chunk.seen.runs is None or self.choices is None:
             return self.choices
         return _shifted(self.choices[:, chunk.rows], -chunk.seen.runs[0].start)
+
+
+def _check_block_size(queries: Queries, selector: Selector) -> None:
+    if (size := getattr(queries, "block_size", 1)) != selector.block_size:
+        raise UserError(
+            f"The selector has a block size of {selector.block_size}, and attention's {type(queries).__name__} has "
+            f"{size}. For blocks, queries() must return BlockQueries, as GroupedAttention.as_queries does."
+        )
 
 
 def _shifted(indices: Tensor, by: int) -> Tensor:

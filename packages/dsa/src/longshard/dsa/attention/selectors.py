@@ -45,6 +45,11 @@ class Selector:
     def __init__(self, topk: int) -> None:
         self.topk = topk
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the kernels take its selections unchecked. They check a subclass's, so that no later token leaks."""
+        return type(self) is Selector
+
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor | None:
         """Select keys for `S` queries.
 

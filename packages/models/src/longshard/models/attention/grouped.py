@@ -81,7 +81,15 @@ class GroupedAttention:
 
     def queries(self) -> GroupedQueries | BlockQueries:
         """Return the queries after RoPE, `[B, S, N, D]`, together with the softmax scale."""
-        query, scale = rotate_halves(self.query_heads(), self.angles), self.module.scaling
+        return self.as_queries(rotate_halves(self.query_heads(), self.angles))
+
+    def as_queries(self, query: Tensor) -> GroupedQueries | BlockQueries:
+        """Join a query with the softmax scale, in the form that the indexer's selection needs.
+
+        Args:
+            query: The finished query, `[B, S, N, D]`.
+        """
+        scale = self.module.scaling
         return BlockQueries(query, scale, self.block_size) if self.block_size else GroupedQueries(query, scale)
 
     def index_query(self) -> tuple[Tensor, Tensor]:

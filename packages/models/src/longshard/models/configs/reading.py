@@ -153,6 +153,9 @@ def load_with_transformers(name: str | Path, **options: Any) -> Any:
     stated = PreTrainedConfig.get_config_dict(name)[0]
     if (spec := find_text_spec(str(stated.get("model_type")))) is None:
         return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
+    if (text := options.get("config")) is not None and text.model_type == spec.model_type:
+        options["config"] = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        options["config"].text_config = text
     # Only the multimodal class knows the folder's keys.
     loaded: Any = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=False, **options)
     whole = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report

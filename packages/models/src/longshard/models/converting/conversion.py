@@ -153,7 +153,7 @@ def _with_indexers(name: str | Path, config: PreTrainedConfig, request: _Request
         indexer_files.read_settings(name, config)
     sizes = spec.sizes(config)
     if sizes.topk:
-        raise UserError(f"{name} has indexers already. Train it as it is, or change index_topk in its settings.")
+        raise UserError(f"{name} has indexers already. Train it as it is, or change its top-k.")
     if not spec.stores_indexers_apart:
         raise UserError(f"The spec of {config.model_type!r} takes no added indexers: stores_indexers_apart is off.")
     if request.block_size:

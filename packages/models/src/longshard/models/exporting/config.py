@@ -115,7 +115,8 @@ def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> b
     base.update({name: copy.deepcopy(getattr(config, name)) for name in ("rope_parameters", "max_position_embeddings")})
     (subfolder := folder / BASE_CONFIG).mkdir()
     changed = _patched(settings, base) or _written_anew(base)
-    write_json(subfolder / "config.json", changed if settings is given else _with_text_settings(given, changed))
+    whole = changed if settings is given else _with_text_settings(given, changed)
+    write_json(subfolder / "config.json", {key: whole[key] for key in whole if key != "auto_map"})  # it has no code
     return True
 
 

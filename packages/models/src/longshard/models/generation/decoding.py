@@ -162,7 +162,7 @@ class _CacheSelector(Selector):
 
     def __init__(self, selector: Selector, source: _CachedKeys, is_one_token: bool) -> None:
         super().__init__(selector.topk)
-        self._selector, self._source = selector, source
+        self._selector, self._source, self.block_size = selector, source, selector.block_size
         self._takes_shortcut = is_one_token and type(selector) is Selector
 
     @override

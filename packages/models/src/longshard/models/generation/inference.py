@@ -42,6 +42,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
 
     Returns:
         A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
+        MiniMax-M3 takes left padding only in whole blocks.
         Each call reads top-k from `model.config.index_topk`, or in MiniMax-M3 from `index_topk_blocks`.
 
     Raises:
@@ -63,6 +64,9 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
             _downcast_compressors(spec, plain)
         if topk is not None:
             set_topk(plain.config, topk)
+        if block_size := spec.sizes(config).block_size:
+            check = partial(_check_padding, plain.config, block_size)
+            spec.decoder(plain).register_forward_pre_hook(check, with_kwargs=True)
         for number, layer in enumerate(spec.layers(plain)):
             if layer.indexer is not None:
                 layer.indexer.register_forward_pre_hook(partial(_follow_topk, plain.config))
@@ -114,6 +118,19 @@ def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
         for module in layer.attention.modules() if isinstance(layer.pattern, KeyPattern) else ():
             if isinstance(module, nn.Linear) and module.weight.dtype == torch.float32:
                 module.half()
+
+
+def _check_padding(
+    config: PreTrainedConfig, block_size: int, _decoder: nn.Module, _args: object, kwargs: dict[str, Any]
+) -> None:
+    """Refuse padding that moves the blocks. transformers counts them from a row's first slot, not its first token."""
+    mask = kwargs.get("attention_mask")
+    selects = isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape[1] > topk_of(config)
+    if selects and mask is not None and (mask.int().argmax(1) % block_size).any():
+        raise UserError(
+            f"Padding would shift this model's blocks of keys. Pad each row on the left by a multiple of {block_size} "
+            "tokens, or run one row at a time."
+        )
 
 
 def _follow_topk(config: PreTrainedConfig, indexer: nn.Module, _args: object) -> None:

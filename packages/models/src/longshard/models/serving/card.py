@@ -75,6 +75,11 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
     if error is not None:
         paragraphs.append(f"Beyond top-k, each layer agreed with the trained one to {error:.0e} when it was exported.")
     paragraphs += ["## Running", "`FOLDER` is this folder.", _how_to_run(target)]
+    if sizes.block_size and target.program == "transformers":
+        paragraphs.append(
+            "transformers counts blocks from a row's first slot. In a batch, pad each row on the left by a multiple "
+            f"of {sizes.block_size} tokens, or it selects among other blocks than it would alone."
+        )
     if is_checked:
         paragraphs += ["## Checking", *_how_to_check(target.program)]
     text = "\n\n".join(paragraphs) + "\n" + (SOURCE_HEADING + earlier if earlier else "")

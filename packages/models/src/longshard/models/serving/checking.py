@@ -66,7 +66,7 @@ class Comparison:
         if not error <= self._tolerance:
             raise UserError(
                 f"The rewritten model is not the trained one: {name} differs by {error:.1e}, and {self._tolerance:g} "
-                "is allowed. Nothing was written."
+                "is allowed. Nothing was written. If the dtype was bf16, try fp32."
             )
         self.largest_error = max(self.largest_error, error)
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from transformers import PreTrainedConfig
 
+from longshard.dsa import Selector
 from longshard.dtensor import UserError
 
 from ..registry import spec_of
@@ -63,6 +64,8 @@ def target_of(config: PreTrainedConfig, program: str) -> Target:
 def _obstacle(config: PreTrainedConfig, program: str) -> str | None:
     if not spec_of(config).sizes(config).topk:
         return "it has no indexers. Its own folder is a stock dense model, and longshard convert adds indexers"
+    if spec_of(config).selector is not Selector:
+        return "its spec has a selector that only longshard runs"
     return target_of(config, program).obstacle()
 
 

@@ -67,6 +67,8 @@ def write_for_serving(model: str | Path, folder: Path, *, program: str, dtype: t
     stock = build_on_meta(target.stock_config())
 
     beside = {name: file for name, file in folders.other_files(model).items() if str(name) not in _REPLACED_FILES}
+    if source.multimodal and not target.carried(source):  # a text model has no use for the processor
+        beside = {name: file for name, file in beside.items() if not name.match("*processor_config.json")}
     folders.copy_files(beside, folder)
     target.write_config(stock, source, folder, dtype)
     weights = read_weights(trained, source, stored_tensors(trained, source.entries), dtype)

@@ -104,7 +104,7 @@ class ShapeSelector(Selector):
 
     def __init__(self, allocations: Allocations, topk: int, sizes: Sizes) -> None:
         super().__init__(topk)
-        self._allocations = allocations
+        self._allocations, self.block_size = allocations, sizes.block_size or 1
         self._slots = (sizes.key_heads, topk // sizes.block_size) if sizes.block_size else (1, topk)
 
     @override

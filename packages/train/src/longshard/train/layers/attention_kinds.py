@@ -43,7 +43,7 @@ def outside_window(ranges: Tensor, size: int, block_size: int) -> Tensor:
 class WindowSelector(Selector):
     """Selects the keys of `Attention.WINDOW` in place of the model's own selector, whatever the indexer scores."""
 
-    uses_indexer = False
+    uses_indexer, is_trusted = False, True
 
     def __init__(self, replaced: Selector, device: torch.device) -> None:
         super().__init__(replaced.topk)
