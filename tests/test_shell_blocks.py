@@ -27,13 +27,14 @@ ROOT = DOCS.parent
 # The pages on the trainers, on serving and on adding a model type have tests of their own.
 OTHER_PAGES = [page for page in PAGES if page not in ("trainers", "serving", "add-a-model")]
 SMALL = "--cp 2 --seq-len 80 --steps 3 --base-steps 1 --dense-steps 1 --device cpu"
-SMALLER = {"train": SMALL, "convert": "--topk 8", "eval": "--seq-len 80 --sequences 2 --device cpu"}
+SMALLER = {"train": SMALL, "convert": "--topk 32", "eval": "--seq-len 80 --sequences 2 --device cpu"}
 SMALLER["retrieval"] = "--seq-len 600 --device cpu"
 ENDINGS = {
     "convert": "The converted model is in",
     "train": "The trained model is in",
     "eval": "perplexity",
     "retrieval": "exact matches",
+    "export": "says how to run it",
     "plan": "It fits",
     "verify": "checks match",
 }
@@ -55,7 +56,7 @@ def write_inputs(model, data):
 def run_on_ranks(words):
     """Run a `longshard` command on the ranks of this test, as if torchrun had started them."""
     dist.barrier()
-    if words[0] == "convert" and dist.get_rank() > 0:  # it runs in one process
+    if words[0] in ("convert", "export") and dist.get_rank() > 0:  # they run in one process
         return
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
     kind = "retrieval" if "--retrieval" in words else words[0]
