@@ -48,15 +48,20 @@ def test_checkpointed_layers_compile_once_for_all_lengths_and_layers():
     assert len(seen) == 1, "a hook that is added later must run too"
 
 
+@on_ranks(1)
+def test_a_dense_layer_beside_experts_is_recomputed_by_its_own_graphs():
+    model = tiny_model("deepseek_v32", num_hidden_layers=2)
+    first, second = graphs_after_each([[21], [30]], model, init_mesh(), activation_checkpointing=True)
+    assert first == second > 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "changes"), [("glm_moe_dsa", {}), ("deepseek_v4", TWO_LAYERS)])
 @on_ranks(1)
 def test_chunks_with_lora_and_experts_compile_once_for_all_lengths(model_type, changes):
     use_chunks_of(9)
     add_lora(model := tiny_model(model_type, **changes), LoraConfig(r=3, init_lora_weights=False))
-    # Once a layer with experts has split a graph, the dense layers take that route too, from the second step on.
-    batches = [[23, 2], [23, 2], [31], [40, 7]]
-    _, first, *later = graphs_after_each(batches, model, init_mesh(), activation_checkpointing=True)
+    first, *later = graphs_after_each([[23, 2], [31], [40, 7]], model, init_mesh(), activation_checkpointing=True)
     assert later == [first, first] != [0, 0]
 
 

@@ -137,7 +137,7 @@ class StepOptions(RankOptions):
     compile: Annotated[
         bool,
         Option(
-            help="Compile the parts of each layer that treat every token alone. It pays in runs of hundreds of steps.",
+            help="Compile the parts of each layer that treat every token alone. On a CPU it saves only memory.",
             rich_help_panel=MEMORY_PANEL,
         ),
     ] = False

@@ -5,20 +5,23 @@ checkpoints and chunks, which is why compiling works with all of them.
 """
 
 from collections.abc import Callable
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.fx.experimental._config
+from torch import nn
 
 _DYNAMO = {
-    "recompile_limit": 64,  # one function has a graph for each kind of layer, grad mode and stage
+    "recompile_limit": 64,  # one function has a graph for each grad mode and stage, and a module's for each use
     "specialize_float": True,  # such as a norm's epsilon
     "skip_fsdp_guards": False,  # or one kind of layer would run the graph of another
 }
 
 
 class Compiled:
-    """Stands for an object, and runs its methods compiled. All objects of one class share their graphs.
+    """Stands for an object, and runs its methods compiled. Layers of one kind share their graphs.
 
     Args:
         target: A layer's parts, or its attention's steps.
@@ -43,14 +46,28 @@ class Compiled:
 
 
 class Compiler:
-    """Calls `torch.compile` once for each function, with dynamic shapes and with these options."""
+    """Calls `torch.compile` once for each of a layer's functions, with dynamic shapes and with these options."""
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, layer: nn.Module, **options: Any) -> None:
+        self._kind = tuple(type(module).__name__ for module in layer.modules())
         self._options: dict[str, Any] = {"dynamic": True} | options
         self._compiled: dict[object, Callable[..., Any]] = {}
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return the compiled function."""
         if function not in self._compiled:
-            self._compiled[function] = torch.compile(function, **self._options)
+            self._compiled[function] = torch.compile(_copy_for(function, self._kind), **self._options)
         return self._compiled[function]
+
+
+@cache
+def _copy_for(function: FunctionType, _kind: tuple[str, ...]) -> FunctionType:
+    """Copy a function's code, where torch keeps its graphs, for one kind of layer.
+
+    A graph that ends before a mixture of experts would also fit a dense layer. If that layer ran it in recomputation
+    and its own in forward, it would save other tensors.
+    """
+    code = function.__code__.replace()
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

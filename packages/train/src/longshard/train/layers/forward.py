@@ -43,7 +43,7 @@ class LayerForward:
 
     def compile(self, **options: Any) -> None:
         """Replace the layer's `compile`, and take the same options. It compiles the per-token parts."""
-        self.compiler = Compiler(**options)
+        self.compiler = Compiler(self.layer.module, **options)
         if (moe := self.layer.moe) is not None:  # its shapes depend on the routing
             vars(moe.block)["forward"] = torch.compiler.disable(moe.block.forward)
 
