@@ -23,7 +23,12 @@ def test_a_modules_own_forward_hooks_and_the_global_ones_are_found():
     module.register_forward_pre_hook(min)
     module.register_forward_hook(max)
     with for_all.register_module_forward_pre_hook(any), for_all.register_module_forward_hook(all):
-        assert torch_private.forward_hooks(module) == [min, max, any, all]
+        assert [[*table.values()] for table in torch_private.forward_hook_tables(module)] == [
+            [min],
+            [max],
+            [any],
+            [all],
+        ]
 
 
 @on_ranks(1)

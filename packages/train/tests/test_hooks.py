@@ -77,6 +77,71 @@ def test_a_loss_from_a_hook_alone_has_the_gradients_of_one_process(cp, tied, opt
     assert_same_gradients(model, usual.gradients)
 
 
+class SumOfSines(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        ctx.save_for_backward(values)
+        return values.sin().sum()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.filterwarnings("ignore:A module inside")
+@pytest.mark.parametrize("checkpointed", [False, True], ids=["plain", "checkpointed"])
+@on_ranks(2)
+def test_a_hook_may_compute_with_the_weights_of_the_units_around_it(checkpointed):
+    def gradients(model, run, loss_of):
+        model.zero_grad()
+        module, losses = model.get_submodule(f"{LAYER}.self_attn.o_proj"), []
+        with module.register_forward_hook(lambda _module, _args, output: losses.append(loss_of(model, module, output))):
+            run()
+            sum(losses).backward()
+        return {name: whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in model.named_parameters()}
+
+    mesh, documents, reference = init_mesh(cp=2), random_documents([19, 12]), tiny_model()
+    model = parallelize(copy.deepcopy(reference), mesh, activation_checkpointing=checkpointed)
+    micro = shard_batch(packed(documents), mesh)
+    for name, loss_of in {
+        "its own weight": lambda _, module, output: (output @ module.weight).sin().sum(),
+        "the final norm": lambda model, _, output: model.model.norm(output).sin().sum(),
+        "an autograd function": lambda _model, _module, output: SumOfSines.apply(output),
+        "a weight alone": lambda _, module, output: module.weight.sum() * output.shape[1],
+    }.items():
+        expected = gradients(reference, one_by_one(reference, documents), loss_of)
+        for parameter, gradient in gradients(model, lambda: model(**micro), loss_of).items():
+            assert_near(gradient, expected[parameter], 2e-4, f"{parameter}, from {name},")
+
+
+@on_ranks(2)
+def test_a_loss_from_an_observer_alone_has_the_gradients_that_it_adds_to_the_models():
+    def gradients(loss_of):
+        model.zero_grad()
+        keys = []
+        loss = model(**micro, observer=lambda _queries, fetched, _selection: keys.append(fetched[0])).loss
+        loss_of(loss, keys[1].sin().sum()).backward()
+        return {name: whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in model.named_parameters()}
+
+    model = parallelize(tiny_model(), mesh := init_mesh(cp=2))
+    micro = shard_batch(packed(random_documents([31])), mesh)
+    expected = gradients(lambda loss, observed: 0 * loss + observed)
+    for name, gradient in gradients(lambda _, observed: observed).items():
+        assert_near(gradient, expected[name], 2e-4, name)
+
+
+@on_ranks(2)
+def test_a_hook_on_one_rank_that_touches_an_earlier_layers_tensor_adds_no_collective():
+    mesh, model, documents, seen = init_mesh(cp=2), tiny_model(), random_documents([30]), []
+    expected = one_process(model, documents, "sparse")
+    first, _, last = parallelize(model, mesh).model.layers
+    if mesh.get_rank() == 0:
+        first.mlp.register_forward_hook(lambda _module, _args, output: seen.append(output))
+        last.mlp.register_forward_hook(lambda _module, _args, output: seen.append(seen[0].float() - output))
+    model(**shard_batch(packed(documents), mesh)).loss.backward()
+    assert_same_gradients(model, expected.gradients)
+
+
 @on_ranks(2)
 def test_a_loss_from_hooks_in_two_calls_is_as_near_to_fp32_in_bf16_as_in_one_process():
     mesh, documents, place = init_mesh(cp=2), random_documents([90, 120]), f"{LAYER}.post_attention_layernorm"

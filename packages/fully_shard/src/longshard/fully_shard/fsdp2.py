@@ -51,7 +51,9 @@ def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Col
         if GROUP_HAS_GRAD_DTYPE:
             module.register_forward_pre_hook(partial(_allow_unfreezing, group))
         module.register_forward_pre_hook(partial(_reduce_after_recomputation, group))
-        module.register_forward_pre_hook(HookWatcher(partial(_begin_backward, unit, group)))
+        module.register_forward_pre_hook(
+            HookWatcher(partial(_in_forward, group), partial(_begin_backward, unit, group))
+        )
         module.register_forward_hook(partial(_reshard_without_backward, group))
 
 
@@ -131,6 +133,10 @@ def _reduce_after_recomputation(group: FSDPParamGroup, *_: object) -> None:
     """Reduce again if reentrant checkpoints recompute a unit twice in one backward. FSDP2 reduces only once."""
     if group._training_state is TrainingState.POST_BACKWARD and group.is_unsharded:
         group._training_state = TrainingState.PRE_BACKWARD  # so that the end of backward reduces it
+
+
+def _in_forward(group: FSDPParamGroup) -> bool:
+    return group._training_state is TrainingState.FORWARD
 
 
 def _begin_backward(unit: FSDPModule, group: FSDPParamGroup) -> None:

@@ -4,6 +4,14 @@ from .fsdp2 import call_as_one
 from .host_store import HostStore
 from .main_grad import get_gradient
 from .optimizer_hook import before_optimizer_steps, parameters_of
-from .user_hooks import is_user_hook
+from .user_hooks import Watched, is_user_hook
 
-__all__ = ["HostStore", "before_optimizer_steps", "call_as_one", "get_gradient", "is_user_hook", "parameters_of"]
+__all__ = [
+    "HostStore",
+    "Watched",
+    "before_optimizer_steps",
+    "call_as_one",
+    "get_gradient",
+    "is_user_hook",
+    "parameters_of",
+]

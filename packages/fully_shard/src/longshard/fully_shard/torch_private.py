@@ -14,10 +14,10 @@ def registered_parameters(module: nn.Module) -> dict[str, Tensor]:
     return cast(dict[str, Tensor], module._parameters)
 
 
-def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
-    """Return the hooks that run before and after a module's forward: its own, and those for all modules."""
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Callable[..., object]]]:
+    """Return the dicts of the hooks that run before and after a module's forward: its own, and those for all."""
     for_all = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
-    return [hook for table in (module._forward_pre_hooks, module._forward_hooks, *for_all) for hook in table.values()]
+    return [module._forward_pre_hooks, module._forward_hooks, *for_all]
 
 
 def sharded_like(param: DTensor, local: Tensor) -> DTensor:

@@ -1,82 +1,125 @@
-"""Let backward begin at a tensor that a user's module hook has seen.
+"""Let backward begin at a tensor that a user's hook has seen or computed.
 
 FSDP2 gathers a unit's parameters when backward reaches the unit's outputs. A loss that is made from a tensor inside the
 unit does not pass through those, and its backward would read freed memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from longshard.collectives import in_backward
 from longshard.dtensor.internal import tree_leaves
 
-from .torch_private import forward_hooks
+from .torch_private import forward_hook_tables
 
 # The trackers hook all modules, to count operations and memory. They must not change what they measure.
 _TRACKERS = ("torch.utils.module_tracker", "torch.distributed._tools.")
 _KNOWN_HOOKS = ("longshard.", "torch.distributed.fsdp.", "transformers.", *_TRACKERS)
+_WATCHERS: WeakKeyDictionary["HookWatcher", None] = WeakKeyDictionary()
+"""Every unit's watcher. Unlike a set, it has the same order on all ranks, as the units' gathers must."""
 
 
 def is_user_hook(hook: Callable[..., object]) -> bool:
     """Whether a hook comes from other code, and so may do anything with the tensors that it sees."""
     function = hook.func if isinstance(hook, partial) else hook
-    return not str(getattr(function, "__module__", "")).startswith(_KNOWN_HOOKS)
+    return isinstance(hook, Watched) or not str(getattr(function, "__module__", "")).startswith(_KNOWN_HOOKS)
+
+
+class Watched:
+    """A user's callback, whose arguments and results begin the backward of the units that it is called in.
+
+    A backward through a unit's outputs has begun it already. So nothing changes there, and a hook that only one rank
+    has, for logging, adds no collective.
+    """
+
+    def __init__(self, callback: Callable[..., object]) -> None:
+        self._callback = callback
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: object) -> object:
+        """Call the callback, and return its result."""
+        if not torch.is_grad_enabled() or in_backward():
+            return self._callback(*args)
+        watch = _Watch([watcher for watcher in _WATCHERS if watcher.in_forward()])
+        watch.add(_in_graph(args))
+        with watch:  # an operation may read a gathered weight, and its backward comes before the arguments'
+            return self._callback(*args)
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self, watchers: Sequence["HookWatcher"]) -> None:
+        self._watchers = watchers
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        _types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        # An operation that returns its input may hand back a tensor whose gradient comes after these units' backward.
+        older = {tensor.grad_fn for tensor in _in_graph((args, kwargs))}
+        result = func(*args, **(kwargs or {}))
+        self.add([tensor for tensor in _in_graph(result) if tensor.grad_fn not in older])
+        return result
+
+    def add(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.register_hook(self._begin_backward)
+
+    def _begin_backward(self, _gradient: Tensor) -> None:
+        for watcher in self._watchers:
+            watcher.begin_backward()
+
+
+def _in_graph(values: object) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.grad_fn is not None]
 
 
 class HookWatcher:
-    """A unit's forward pre-hook, which makes the inputs and outputs of its hooked modules begin its backward.
-
-    A backward through the unit's outputs has begun it already. So nothing changes there, and a hook that only one rank
-    has, for logging, adds no collective.
+    """A unit's forward pre-hook, which has the user's hooks inside the unit `Watched`.
 
     Args:
+        in_forward: Whether the unit is gathered for a forward now.
         begin_backward: Gathers the unit for backward, unless it is in forward or in backward.
     """
 
-    def __init__(self, begin_backward: Callable[[], None]) -> None:
-        self._begin_backward = begin_backward
-        self._hooked: list[nn.Module] = []
+    def __init__(self, in_forward: Callable[[], bool], begin_backward: Callable[[], None]) -> None:
+        self.in_forward, self.begin_backward = in_forward, begin_backward
         self._handles: list[RemovableHandle] = []
+        _WATCHERS[self] = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, unit: nn.Module, _args: object) -> None:
-        """Watch the modules that have a user's hook now, and no others."""
+        """Look for hooks anew, because they come and go between calls."""
         if not torch.is_grad_enabled() or in_backward():
             return
-        hooked = [module for module in unit.modules() if any(map(is_user_hook, forward_hooks(module)))]
-        if hooked == self._hooked:
-            return
-        for handle in self._handles:
-            handle.remove()
-        self._hooked = hooked
-        self._handles = [module.register_forward_hook(self._watch_outputs, prepend=True) for module in hooked]
-        # The unit's own inputs are left out, because their gradients come after its backward.
-        if inner := [module for module in hooked if module is not unit]:
-            self._handles += [
-                module.register_forward_pre_hook(self._watch_inputs, prepend=True, with_kwargs=True) for module in inner
+        _, *inner = unit.modules()
+        _watch_hooks(unit)
+        if not sum(map(_watch_hooks, inner)):
+            while self._handles:
+                self._handles.pop().remove()
+        elif not self._handles:
+            self._handles = [
+                module.register_forward_pre_hook(self._gather_for_recomputation, prepend=True) for module in inner
             ]
-            self._handles += [
-                module.register_forward_pre_hook(self._gather_for_recomputation, prepend=True)
-                for module in list(unit.modules())[1:]
-            ]
-
-    def _watch_inputs(self, _module: nn.Module, args: object, kwargs: object) -> None:
-        self._watch((args, kwargs))
-
-    def _watch_outputs(self, _module: nn.Module, _args: object, output: object) -> None:
-        self._watch(output)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _watch(self, values: object) -> None:
-        for value in () if in_backward() else tree_leaves(values):
-            if isinstance(value, Tensor) and value.grad_fn is not None:
-                value.register_hook(lambda _: self._begin_backward())
 
     def _gather_for_recomputation(self, _module: nn.Module, _args: object) -> None:
-        """What a hook computes inside a checkpoint is recomputed before backward reaches any watched tensor."""
+        """A hook's own autograd function is not watched, and in a checkpoint its backward begins by recomputing."""
         if not torch.compiler.is_compiling() and in_backward():
-            self._begin_backward()
+            self.begin_backward()
+
+
+def _watch_hooks(module: nn.Module) -> int:
+    """Wrap the user's forward hooks of a module in place, so that their handles still remove them. Count them."""
+    found = [(table, key) for table in forward_hook_tables(module) for key in table if is_user_hook(table[key])]
+    for table, key in found:
+        if not isinstance(table[key], Watched):
+            table[key] = Watched(table[key])
+    return len(found)

@@ -21,7 +21,7 @@ from longshard.collectives.internal import call_after_backward
 from longshard.dsa import KeyPattern, Queries, Refetcher, Selection, visible_keys
 from longshard.dsa.internal import LayerPolicy, SoftmaxMixer, call_in_forward_only, selectable_keys
 from longshard.dtensor import mesh_device
-from longshard.fully_shard.internal import HostStore
+from longshard.fully_shard.internal import HostStore, Watched
 from longshard.kernels import fast_cpu_products
 from longshard.models import Layer
 from longshard.models.internal import is_checkpointed
@@ -61,7 +61,7 @@ class ForwardPass:
         on_selection: SelectionCallback | None,
     ) -> None:
         self._shard, self._stage = shard, attention.stage if attention else state.stage
-        self._observer, self._on_selection = observer, on_selection
+        self._observer, self._on_selection = None if observer is None else Watched(observer), on_selection
         self._selector = state.spec.make_selector(state.sizes)
         if attention is Attention.WINDOW:
             self._selector = WindowSelector(self._selector, mesh_device(state.mesh))
