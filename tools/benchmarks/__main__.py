@@ -10,6 +10,7 @@ from .exporting import export_checkpoint
 from .gpu import gpu
 from .hosts import hosts
 from .keys import keys
+from .linear import delta_rule
 from .link import link
 from .megatron import megatron
 from .plans import plans
@@ -37,6 +38,7 @@ for command in (
     megatron,
     rates,
     blocks,
+    delta_rule,
     ranks,
     link,
     keys,

@@ -1,4 +1,4 @@
-"""The DeepSeek Sparse Attention operators on one device.
+"""The operators of DeepSeek Sparse Attention and of linear attention, on one device.
 
 Shapes have the batch dimension `B` (the BSND layout). Leave it out of every tensor for the TND layout. `S` counts
 queries, `T` keys, `N` heads, `G` key heads and `I` indexer heads. `D`, `R`, `V`, `E` and `C` are the widths of a key,
@@ -8,6 +8,7 @@ its rope part, a value, an index key and a latent.
 from .block_operators import block_attention, block_indexer, block_indexer_loss
 from .choice import Choice, backend_choices, register_backend
 from .cpu_matmuls import fast_cpu_products
+from .delta_operator import delta_rule
 from .latent_operators import latent_attention, latent_indexer_loss
 from .operators import (
     dense_attention,
@@ -24,6 +25,7 @@ __all__ = [
     "block_attention",
     "block_indexer",
     "block_indexer_loss",
+    "delta_rule",
     "dense_attention",
     "dense_indexer_loss",
     "fast_cpu_products",

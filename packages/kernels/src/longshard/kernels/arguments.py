@@ -7,10 +7,12 @@ from .backend import (
     AttentionInputs,
     AttentionOutputs,
     BlockIndexerInputs,
+    DeltaInputs,
     IndexerInputs,
     SoftmaxStats,
     Teacher,
     accumulation_dtype,
+    state_shape,
 )
 from .ranges import to_device
 
@@ -95,6 +97,26 @@ class CallContext:
         query = self._flatten("The index query", query, (self._queries, heads, None), _FLOATS)
         key = self._flatten("The index key", key, (self._keys, 1, query.shape[2]), (query.dtype,))
         return BlockIndexerInputs(query, key[:, 0])
+
+    def delta(self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor) -> DeltaInputs:
+        """Check the delta rule's inputs, give the log decay a last dimension, and upcast it and beta."""
+        tokens, key_heads, width = query.shape[-3:]
+        query = self._flatten("query", query, (tokens, key_heads, width), _FLOATS)
+        key = self._flatten("key", key, (tokens, key_heads, width), (query.dtype,))
+        value = self._flatten("value", value, (tokens, None, None), (query.dtype,))
+        heads, dtype = value.shape[1], accumulation_dtype(query)
+        if not key_heads or heads % key_heads:
+            raise ValueError(f"The {heads} value heads are no multiple of the {key_heads} key heads.")
+        _require_tensor("log_decay", log_decay)
+        channels = (width,) if log_decay.ndim == len(self._batch) + 3 else ()
+        log_decay = self._flatten("log_decay", log_decay, (tokens, heads, *channels), _FLOATS).to(dtype)
+        beta = self._flatten("beta", beta, (tokens, heads), _FLOATS).to(dtype)
+        require(~(log_decay > 0), "log_decay must be at most 0. Pass the logarithm of the decay.")
+        return DeltaInputs(query, key, value, log_decay if channels else log_decay[..., None], beta)
+
+    def states(self, states: Tensor, inputs: DeltaInputs, sequences: int) -> Tensor:
+        """Check the delta rule's initial states, of which each row has `sequences`."""
+        return self._flatten("initial_state", states, (sequences, *state_shape(inputs)), (inputs.beta.dtype,))
 
     def ranges(self, key_ranges: Tensor | None) -> Tensor:
         """Check the key ranges, or make causal ones, and offset them to the flattened batch."""

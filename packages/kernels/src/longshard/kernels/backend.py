@@ -14,6 +14,7 @@ block, ascending, then -1. Blocks count from the start of a query's range, and a
 """
 
 import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -27,6 +28,7 @@ __all__ = [
     "BlockBudget",
     "BlockIndexerInputs",
     "CallKind",
+    "DeltaInputs",
     "Expansions",
     "IndexerInputs",
     "SoftmaxStats",
@@ -49,6 +51,7 @@ OPERATOR_NAMES = (
     "block_indexer",
     "block_attention",
     "block_indexer_loss",
+    "delta_rule",
 )
 """The operators that a registered backend may have."""
 
@@ -115,6 +118,33 @@ class BlockBudget(NamedTuple):
     block_size: int
     blocks: int
     local_blocks: int
+
+
+class DeltaInputs(NamedTuple):
+    """The inputs of the gated delta rule. The last two are fp32, or fp64 for fp64 inputs.
+
+    Attributes:
+        query: `[S, G, D]`.
+        key: `[S, G, D]`. Head `n` uses the query and the key `n // (N // G)`.
+        value: `[S, N, V]`.
+        log_decay: `[S, N, 1]` for each head, or `[S, N, D]` for each channel.
+        beta: `[S, N]`.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    log_decay: Tensor
+    beta: Tensor
+
+    def by_value_head(self, dtype: torch.dtype) -> "DeltaInputs":
+        """Return the inputs in `dtype`, with the query and the key repeated to `N` heads."""
+        query, key, *others = (each.to(dtype) for each in self)
+        group = self.value.shape[1] // key.shape[1]
+        return DeltaInputs(query.repeat_interleave(group, 1), key.repeat_interleave(group, 1), *others)
+
+
+DeltaRule = Callable[[DeltaInputs, Tensor | None, Sequence[int], bool], tuple[Tensor, Tensor | None]]
 
 
 class Expansions(NamedTuple):
@@ -218,6 +248,7 @@ class CallKind(NamedTuple):
         block_size: In a block operator, the number of keys in a block.
         blocks: The number of blocks that a query selects for each key head. It is 0 in the warm-up's loss.
         local_blocks: In `block_indexer`, how many of the latest blocks are always selected.
+        decay_width: In `delta_rule`, 1 if each head has one decay, and `D` if each channel has its own.
     """
 
     operator: str
@@ -243,6 +274,7 @@ class CallKind(NamedTuple):
     block_size: int = 0
     blocks: int = 0
     local_blocks: int = 0
+    decay_width: int = 0
 
     @classmethod
     def of(
@@ -271,6 +303,13 @@ class CallKind(NamedTuple):
         if isinstance(indexer, IndexerInputs):
             kind = kind._replace(weights_dtype=indexer.weights.dtype)
         return kind
+
+    @classmethod
+    def of_delta(cls, inputs: DeltaInputs) -> "CallKind":
+        """Read the kind of a call of `delta_rule` from its inputs."""
+        key, (heads, width, value) = inputs.key, state_shape(inputs)
+        kind = cls("delta_rule", key.device, key.dtype, heads=heads, key_heads=key.shape[1], width=width, value=value)
+        return kind._replace(decay_width=inputs.log_decay.shape[2])
 
     def with_teacher(self, teacher: Teacher) -> "CallKind":
         """Return the kind of a loss that is given this teacher."""
@@ -359,6 +398,16 @@ class Backend(Protocol):
         It is over the visible keys of the selected blocks, or over the key ranges if `indices` is `None`.
         """
 
+    def delta_rule(
+        self, inputs: DeltaInputs, initial: Tensor | None, lengths: Sequence[int], with_state: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Run the gated delta rule on `L` sequences of these positive lengths, from the states `[L, N, D, V]` or zeros.
+
+        Returns:
+            The output `[S, N, V]`, and the final states if, and only if, `with_state` is set. Both are differentiable
+            in the inputs and in the initial states.
+        """
+
     def latent_attention(
         self,
         attention: AttentionInputs,
@@ -379,6 +428,11 @@ class Backend(Protocol):
         ranges: Tensor | None,
     ) -> Tensor:
         """Compute the indexer loss on a latent and its key expansion. The call is dense if `indices` is `None`."""
+
+
+def state_shape(inputs: DeltaInputs) -> tuple[int, int, int]:
+    """Return `(N, D, V)`, the shape of one sequence's state."""
+    return inputs.value.shape[1], inputs.key.shape[2], inputs.value.shape[2]
 
 
 def accumulation_dtype(tensor: Tensor) -> torch.dtype:

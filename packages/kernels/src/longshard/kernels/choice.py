@@ -28,11 +28,13 @@ _DEVICE_BACKENDS = {
     "triton": ".triton",
     "triton_gather": ".triton.gather",
     "npu": ".npu",
+    "fla": ".fla",
 }
-_FOR_DEVICE = {"cpu": ["numba"], "cuda": ["flash", "triton", "triton_gather"], "npu": ["npu"]}
+_FOR_DEVICE = {"cpu": ["numba"], "cuda": ["flash", "triton", "triton_gather", "fla"], "npu": ["npu", "fla"]}
 """Each device's built-in backends, the best first."""
-_ONLY_OPERATOR = {"flash": "dense_attention", "triton_gather": "sparse_attention"}
+_ONLY_OPERATOR = {"flash": "dense_attention", "triton_gather": "sparse_attention", "fla": "delta_rule"}
 """The backends that have a single operator."""
+_WITHOUT_DELTA_RULE = ("triton", "npu")
 
 
 class DeviceBackend(Protocol):
@@ -151,11 +153,14 @@ def _candidates(name: str | None, kind: CallKind) -> list[str]:
         return [name]
     device = kind.device.type
     registered = [_REGISTERED_FOR_DEVICE[device]] if device in _REGISTERED_FOR_DEVICE else []
-    return [*registered, *(each for each in _FOR_DEVICE.get(device, []) if _has_operator(each, kind)), "torch"]
+    return [*registered, *(each for each in _FOR_DEVICE.get(device, []) if not _lack(each, kind)), "torch"]
 
 
-def _has_operator(name: str, kind: CallKind) -> bool:
-    return _ONLY_OPERATOR.get(name, kind.operator) == kind.operator
+def _lack(name: str, kind: CallKind) -> str | None:
+    """Return why a backend is no candidate for an operator, if that is known without importing it."""
+    if _ONLY_OPERATOR.get(name, kind.operator) != kind.operator:
+        return f"it has only {_ONLY_OPERATOR[name]}"
+    return "it has no delta_rule" if kind.operator == "delta_rule" and name in _WITHOUT_DELTA_RULE else None
 
 
 def _choose(name: str | None, kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> Backend:
@@ -196,8 +201,8 @@ def _refusal(name: str, checked: bool, *fields: Any) -> str | None:
     `fields` are those of a `CallKind`: `torch.compile` runs this while it traces, and can pass only constants.
     """
     kind = CallKind(*fields)
-    if not _has_operator(name, kind):
-        return f"it has only {_ONLY_OPERATOR[name]}"
+    if reason := _lack(name, kind):
+        return reason
     if name not in _REGISTERED:
         if reason := _load(name):
             return reason

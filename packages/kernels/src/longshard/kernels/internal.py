@@ -2,6 +2,7 @@
 
 from . import flash
 from .arguments import require
+from .convolution import causal_convolution
 from .cpu_matmuls import matmul_dtype
 from .custom_ops.replay import Kept, keeping
 from .grouped_matmul import Groups, grouped_linear, has_ascend_kernel
@@ -16,6 +17,7 @@ __all__ = [
     "MAX_MASKED_QUERIES",
     "Groups",
     "Kept",
+    "causal_convolution",
     "flash",
     "grouped_linear",
     "has_ascend_kernel",

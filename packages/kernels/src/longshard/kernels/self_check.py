@@ -5,8 +5,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from .backend import AttentionInputs, Backend, BlockBudget, BlockIndexerInputs, CallKind, IndexerInputs, Teacher
+from .backend import (
+    AttentionInputs,
+    Backend,
+    BlockBudget,
+    BlockIndexerInputs,
+    CallKind,
+    DeltaInputs,
+    IndexerInputs,
+    Teacher,
+)
 from .custom_ops.operators import CustomOperators
 from .latent.hybrid import can_expand
 from .short_documents import FORCE_MASK
@@ -58,6 +68,8 @@ def _variants(backend: Backend, kind: CallKind) -> list[tuple[bool, CallKind]]:
 
 def _cases(kind: CallKind, shared_mean: bool) -> list[_Case]:
     """List the inputs. Short rows run apart from long ones, whose faults their larger values would hide."""
+    if kind.operator == "delta_rule":  # the ranges are its sequences
+        return [_Case(torch.tensor([(0, 3), (3, 280), (280, 300)]))]
     last = 2 * max(kind.topk, 32) + 75
     if kind.blocks:  # enough blocks that the indexer has a choice
         last += min((2 * kind.blocks + 2) * kind.block_size, _MAX_BLOCK_KEYS)
@@ -71,7 +83,7 @@ def _cases(kind: CallKind, shared_mean: bool) -> list[_Case]:
 
 
 def _compare_on(case: _Case, backend: Backend, trusted: Backend, kind: CallKind) -> str | None:
-    run = _run_blocks if kind.block_size else _run
+    run = _run_delta if kind.operator == "delta_rule" else _run_blocks if kind.block_size else _run
     expected = run(case, trusted, trusted, kind)
     try:
         found = run(case, backend, trusted, kind)
@@ -121,6 +133,26 @@ def _missed_blocks(found: Tensor, wanted: Tensor, ranges: Tensor, kind: CallKind
         return 1.0
     differing = int((found != wanted).any(1).sum())
     return max(_missed_keys(found, wanted, ranges), (differing - 1) / len(found))
+
+
+def _run_delta(case: _Case, backend: Backend, _trusted: Backend, kind: CallKind) -> dict[str, Tensor]:
+    """Return the delta rule's results and gradients, on the host. The decay is slow, so that a lost state shows."""
+    lengths, generator = case.ranges.diff()[:, 0].tolist(), torch.Generator().manual_seed(0)
+    keys, heads, value_width = (sum(lengths), kind.key_heads, kind.width), (sum(lengths), kind.heads), kind.value or 0
+    shapes = keys, keys, (*heads, value_width), (*heads, kind.decay_width), heads
+    query, key, value, log_decay, beta = (torch.randn(shape, generator=generator) for shape in shapes)
+    initial = torch.randn(len(lengths), kind.heads, kind.width, value_width, generator=generator)
+    vectors = [each.to(kind.dtype) for each in (normalize(query, dim=2), normalize(key, dim=2), value)]
+    drawn = *vectors, -0.01 * log_decay.abs(), beta.sigmoid(), initial
+    dtypes = [each.dtype if kind.dtype != torch.float64 else kind.dtype for each in drawn]
+    *tensors, initial = (
+        each.to(kind.device, dtype).requires_grad_() for each, dtype in zip(drawn, dtypes, strict=True)
+    )
+    inputs = DeltaInputs(*tensors)
+    output, final = backend.delta_rule(inputs, initial, lengths, True)
+    results = {"output": output} | ({} if final is None else {"final state": final})
+    scalar = torch.stack([(each * _fixed_noise(each)).sum() for each in results.values()]).sum()
+    return _with_gradients(results, scalar, inputs._asdict() | {"initial state": initial})
 
 
 def _run_blocks(case: _Case, backend: Backend, trusted: Backend, kind: CallKind) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Assemble a `Backend` from a backend's plain kernel functions."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -12,6 +13,8 @@ from ..backend import (
     Backend,
     BlockBudget,
     BlockIndexerInputs,
+    DeltaInputs,
+    DeltaRule,
     Expansions,
     IndexerInputs,
     SoftmaxStats,
@@ -90,6 +93,7 @@ class CustomOperators(DenseAttentionOperators, Backend):
         dense: The kernels of dense attention and its loss.
         masked: Sparse attention on the dense kernels, if the backend has that. See `short_documents.py`.
         blocks: The kernels of the block operators, if the backend has those.
+        delta_rule: The gated delta rule, already differentiable, if the backend has it.
     """
 
     def __init__(
@@ -101,6 +105,7 @@ class CustomOperators(DenseAttentionOperators, Backend):
         dense: Kernels,
         masked: PassesFor | None = None,
         blocks: BlockKernels | None = None,
+        delta_rule: DeltaRule | None = None,
     ) -> None:
         super().__init__(prefix, dense.passes)
         self.masks, self._needs_ranges = masked is not None, sparse.needs_ranges
@@ -122,11 +127,18 @@ class CustomOperators(DenseAttentionOperators, Backend):
             "dense": register_loss(f"{prefix}dense_latent_indexer_loss", partial(absorbed.loss, dense)),
             "expanded": register_loss(f"{prefix}expanded_latent_indexer_loss", partial(expanded.loss, dense)),
         }
-        self.has_blocks = blocks is not None
+        self.has_blocks, self._delta_rule = blocks is not None, delta_rule
         if blocks is not None:
             self._select_blocks = register_block_selection(f"{prefix}block_indexer", blocks)
             self._block_attention = register_block_attention(f"{prefix}block_attention", blocks)
             self._block_loss = register_block_loss(f"{prefix}block_indexer_loss", blocks)
+
+    @override
+    def delta_rule(
+        self, inputs: DeltaInputs, initial: Tensor | None, lengths: Sequence[int], with_state: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        assert self._delta_rule is not None
+        return self._delta_rule(inputs, initial, lengths, with_state)
 
     @override
     def lightning_indexer(self, indexer: IndexerInputs, ranges: Tensor, topk: int) -> Tensor:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..backend import CallKind
 from ..block_problems import BlockKernels
+from ..custom_ops.delta import register_delta_rule
 from ..custom_ops.operators import CustomOperators
 from ..problems import Kernels
-from . import blocks, dense, selection, sparse
+from . import blocks, delta, delta_kernels, dense, selection, sparse
 from .compiling import FEATURES
 from .rows import DTYPES
 
@@ -28,6 +29,7 @@ OPERATORS = CustomOperators(
         linear_stats=blocks.linear_stats,
         linear_loss=partial(dense.loss, relu=False),
     ),
+    delta_rule=register_delta_rule("numba_delta_rule", delta.forward, delta.backward, delta_kernels.BLOCK),
 )
 
 

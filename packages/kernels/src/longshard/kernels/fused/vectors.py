@@ -103,6 +103,12 @@ def broadcast(_typing: Any, _scalar: Any) -> Typed:
 
 
 @intrinsic
+def fma(_typing: Any, _left: Any, _right: Any, _addend: Any) -> Typed:
+    """Return `left * right + addend`, rounded once."""
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), lambda _context, builder, _signature, args: emit_fma(builder, *args)
+
+
+@intrinsic
 def lane(_typing: Any, _vector: Any, _number: Any) -> Typed:
     """Return one lane of a vector."""
     signature = types.float32(_VECTOR, types.intp)

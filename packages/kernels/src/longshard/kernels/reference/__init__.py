@@ -3,6 +3,8 @@
 Its memory is quadratic in the length, and autograd derives its gradients. `backend.Backend` describes the arguments.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,10 +13,12 @@ from ..backend import (
     AttentionOutputs,
     BlockBudget,
     BlockIndexerInputs,
+    DeltaInputs,
     IndexerInputs,
     SoftmaxStats,
     Teacher,
     accumulation_dtype,
+    state_shape,
 )
 
 
@@ -52,6 +56,24 @@ def dense_indexer_loss(
 ) -> Tensor:
     """Compute the KL divergence under the mask of the key ranges. The given statistics are not needed."""
     return _divergence(attention, teacher, indexer, _in_range(ranges, attention.key))
+
+
+def delta_rule(
+    inputs: DeltaInputs, initial: Tensor | None, lengths: Sequence[int], with_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Update the state one token at a time."""
+    tokens = zip(*(each.unbind() for each in inputs.by_value_head(accumulation_dtype(inputs.value))), strict=True)
+    outputs, finals = [], []
+    for number, length in enumerate(lengths):
+        state = inputs.beta.new_zeros(state_shape(inputs)) if initial is None else initial[number]
+        for _ in range(length):
+            query, key, value, log_decay, beta = next(tokens)
+            state = log_decay.exp()[:, :, None] * state
+            written = beta[:, None] * (value - torch.einsum("nd,ndv->nv", key, state))
+            state = state + key[:, :, None] * written[:, None]
+            outputs.append(torch.einsum("nd,ndv->nv", query, state))
+        finals.append(state)
+    return torch.stack(outputs).to(inputs.value.dtype), torch.stack(finals) if with_state else None
 
 
 def block_indexer(indexer: BlockIndexerInputs, ranges: Tensor, budget: BlockBudget) -> Tensor:

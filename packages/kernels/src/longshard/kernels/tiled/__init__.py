@@ -8,7 +8,7 @@ from functools import partial
 from ..block_problems import BlockKernels
 from ..custom_ops.operators import CustomOperators
 from ..problems import Kernels
-from . import blocks, dense, losses, selection, sparse
+from . import blocks, delta, dense, losses, selection, sparse
 
 BLOCK_KERNELS = BlockKernels(
     blocks.select,
@@ -25,4 +25,5 @@ OPERATORS = CustomOperators(
     Kernels(sparse.forward, sparse.backward, losses.sparse_loss),
     Kernels(dense.forward, dense.backward, losses.dense_loss),
     blocks=BLOCK_KERNELS,
+    delta_rule=delta.delta_rule,
 )
