@@ -74,6 +74,7 @@ nav:
       - fully-shard.md
       - collectives.md
       - kernels.md
+      - linear-attention.md
       - add-a-backend.md
       - porting.md
   - API reference:

@@ -138,6 +138,13 @@ def test_the_page_on_kernels():
     assert page.loss > 0
 
 
+@on_ranks(2)
+def test_the_page_on_linear_attention():
+    page = run_page("linear-attention", mesh=init_mesh(cp=2)["cp"])
+    assert page.states.shape == (1, 2, 4, 16, 32)
+    assert page.weight.grad.all()
+
+
 @on_ranks(1)  # in a process of its own, because a backend stays registered
 def test_the_backend_that_the_manual_adds_becomes_the_default():
     assert run_page("add-a-backend").kernels.backend_choices()[-1].backend == "gather"

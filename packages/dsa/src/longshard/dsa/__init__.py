@@ -1,5 +1,7 @@
 """Context-parallel DeepSeek Sparse Attention (DSA): as one function, as styles, and as operators on DTensors.
 
+It also has the linear attention that hybrid models put between such layers.
+
 In shapes, `B` is the batch size, `S` the number of queries on this rank, `T` the number of keys that it fetches, `N`
 the number of heads, `G` of key heads, and `I` of indexer heads. `D` and `V` are the widths of a key and a value.
 """
@@ -14,6 +16,8 @@ from .attention.selectors import Selection, Selector
 from .attention.steps import AttentionSteps, CompressorSteps
 from .attention.visible import VisibleKeys, visible_keys
 from .attention.windowed import WindowedQueries
+from .recurrence.convolution import start_convolution
+from .recurrence.delta_rule import start_delta_rule
 from .styles.cache import DSASequenceReplicateCache
 from .styles.operators import (
     dense_attention,
@@ -66,5 +70,7 @@ __all__ = [
     "lightning_indexer",
     "sparse_attention",
     "sparse_indexer_loss",
+    "start_convolution",
+    "start_delta_rule",
     "visible_keys",
 ]
