@@ -79,13 +79,15 @@ def test_a_loss_from_a_hook_alone_has_the_gradients_of_one_process(cp, tied, opt
 
 class SumOfSines(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, values):
-        ctx.save_for_backward(values)
-        return values.sin().sum()
+    def forward(ctx, values, weight):
+        ctx.save_for_backward(values, weight)
+        return (values @ weight).sin().sum()
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient * ctx.saved_tensors[0].cos()
+        values, weight = ctx.saved_tensors
+        d_product = gradient * (values @ weight).cos()
+        return d_product @ weight.T, values[0].T @ d_product[0]
 
 
 @pytest.mark.filterwarnings("ignore:A module inside")
@@ -106,7 +108,7 @@ def test_a_hook_may_compute_with_the_weights_of_the_units_around_it(checkpointed
     for name, loss_of in {
         "its own weight": lambda _, module, output: (output @ module.weight).sin().sum(),
         "the final norm": lambda model, _, output: model.model.norm(output).sin().sum(),
-        "an autograd function": lambda _model, _module, output: SumOfSines.apply(output),
+        "an autograd function": lambda _, module, output: SumOfSines.apply(output, module.weight),
         "a weight alone": lambda _, module, output: module.weight.sum() * output.shape[1],
     }.items():
         expected = gradients(reference, one_by_one(reference, documents), loss_of)

@@ -6,12 +6,11 @@ unit does not pass through those, and its backward would read freed memory.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from longshard.collectives import in_backward
 from longshard.dtensor.internal import tree_leaves
@@ -49,12 +48,16 @@ class Watched:
         watch = _Watch([watcher for watcher in _WATCHERS if watcher.in_forward()])
         watch.add(_in_graph(args))
         with watch:  # an operation may read a gathered weight, and its backward comes before the arguments'
-            return self._callback(*args)
+            result = self._callback(*args)
+        watch.add(_in_graph([each() for each in watch.without_graph]))
+        return result
 
 
 class _Watch(TorchFunctionMode):
     def __init__(self, watchers: Sequence["HookWatcher"]) -> None:
         self._watchers = watchers
+        self.without_graph: list[ref[Tensor]] = []
+        """Results from under `no_grad`. Those that an autograd function returns join the graph afterwards."""
 
     def __torch_function__(
         self,
@@ -67,6 +70,8 @@ class _Watch(TorchFunctionMode):
         older = {tensor.grad_fn for tensor in _in_graph((args, kwargs))}
         result = func(*args, **(kwargs or {}))
         self.add([tensor for tensor in _in_graph(result) if tensor.grad_fn not in older])
+        if not torch.is_grad_enabled():
+            self.without_graph += [ref(each) for each in _tensors(result) if each.grad_fn is None]
         return result
 
     def add(self, tensors: Sequence[Tensor]) -> None:
@@ -78,8 +83,12 @@ class _Watch(TorchFunctionMode):
             watcher.begin_backward()
 
 
+def _tensors(values: object) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
 def _in_graph(values: object) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.grad_fn is not None]
+    return [tensor for tensor in _tensors(values) if tensor.grad_fn is not None]
 
 
 class HookWatcher:
@@ -92,7 +101,6 @@ class HookWatcher:
 
     def __init__(self, in_forward: Callable[[], bool], begin_backward: Callable[[], None]) -> None:
         self.in_forward, self.begin_backward = in_forward, begin_backward
-        self._handles: list[RemovableHandle] = []
         _WATCHERS[self] = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,26 +108,7 @@ class HookWatcher:
         """Look for hooks anew, because they come and go between calls."""
         if not torch.is_grad_enabled() or in_backward():
             return
-        _, *inner = unit.modules()
-        _watch_hooks(unit)
-        if not sum(map(_watch_hooks, inner)):
-            while self._handles:
-                self._handles.pop().remove()
-        elif not self._handles:
-            self._handles = [
-                module.register_forward_pre_hook(self._gather_for_recomputation, prepend=True) for module in inner
-            ]
-
-    def _gather_for_recomputation(self, _module: nn.Module, _args: object) -> None:
-        """A hook's own autograd function is not watched, and in a checkpoint its backward begins by recomputing."""
-        if not torch.compiler.is_compiling() and in_backward():
-            self.begin_backward()
-
-
-def _watch_hooks(module: nn.Module) -> int:
-    """Wrap the user's forward hooks of a module in place, so that their handles still remove them. Count them."""
-    found = [(table, key) for table in forward_hook_tables(module) for key in table if is_user_hook(table[key])]
-    for table, key in found:
-        if not isinstance(table[key], Watched):
-            table[key] = Watched(table[key])
-    return len(found)
+        for table in (table for module in unit.modules() for table in forward_hook_tables(module)):
+            for key, hook in table.items():
+                if is_user_hook(hook) and not isinstance(hook, Watched):
+                    table[key] = Watched(hook)  # in its place, so that its handle still removes it
