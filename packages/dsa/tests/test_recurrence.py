@@ -1,6 +1,7 @@
 """Linear attention on real ranks, against one process that takes one document at a time."""
 
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -46,7 +47,7 @@ def errors(layout, in_one_process, on_this_rank, tokens, weights=None):
     leaves = {name: each.detach().requires_grad_() for name, each in leaves.items()}
     output = on_this_rank(**leaves)
     d_output = layout.shard(noise_like(expected["output"]), 1).to(output.dtype)
-    gradients = torch.autograd.grad(output, [*leaves.values()], d_output, materialize_grads=True)
+    gradients = torch.autograd.grad(output, [*leaves.values()], d_output)
     found = {}
     for name, own in {"output": output.detach(), **dict(zip(leaves, gradients, strict=True))}.items():
         total = own.double()
@@ -133,6 +134,21 @@ def test_a_layer_trains_under_a_checkpoint_after_inference_and_with_only_its_que
     assert_near(inferred, outputs[0].detach(), 1e-6)
     assert plain.any()
     assert torch.equal(plain, checkpointed)
+
+
+@on_ranks(3)
+def test_a_checkpoint_that_ends_with_the_wait_repeats_the_exchanges_on_every_rank():
+    def checkpointed(layout, **own):
+        output = checkpoint(lambda: start_delta_rule(**own, layout=layout).wait(), use_reentrant=False)
+        return SimpleNamespace(wait=lambda: output)
+
+    for name, layout in layouts(init_mesh(cp=3)["cp"]).items():
+        found = delta_errors(layout, checkpointed, by_channel=False)
+        assert max(found.values()) < 1e-5, (name, found)
+        hidden = layout.shard(torch.ones(1, layout.length, 2), 1).requires_grad_()
+        convolve = partial(start_convolution, hidden, torch.ones(2, 4), layout)
+        outputs = convolve().wait(), checkpoint(lambda start: start().wait(), convolve, use_reentrant=False)
+        assert torch.equal(*(torch.autograd.grad(each.sum(), hidden)[0] for each in outputs)), name
 
 
 @on_ranks(2)

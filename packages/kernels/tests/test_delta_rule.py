@@ -110,6 +110,16 @@ def test_a_loss_on_the_final_state_alone_has_its_gradients(backend):
     assert_all_near(found, expected, 1e-5)
 
 
+@by_channel
+@pytest.mark.parametrize("name", ["query", "key", "value", "log_decay", "beta"])
+def test_a_nan_stays_in_its_sequence(backend, by_channel, name):
+    inputs = delta_inputs(30, by_channel=by_channel)
+    expected = run(backend, inputs, lengths=[20, 10])
+    inputs[name][:20] = math.nan
+    for result, found in run(backend, inputs, lengths=[20, 10]).items():
+        assert torch.equal(found[20:], expected[result][20:]), result
+
+
 def test_tiny_gradients_are_not_lost(backend):
     def scaled(name, **inputs):
         return 1e-22 * delta_rule(**inputs, backend=name)[0], None

@@ -12,7 +12,7 @@ from longshard.collectives import FetchPlan, start_fetch
 from longshard.dtensor import Assignment, SequenceLayout, UserError, to_device
 from longshard.kernels.internal import causal_convolution
 
-from .pieces import check_shard, depending_on, pieces_by_rank
+from .pieces import check_shard, pieces_by_rank
 
 
 class _Edges(NamedTuple):
@@ -79,8 +79,9 @@ def start_convolution(hidden: Tensor, weight: Tensor, layout: SequenceLayout, di
 
 
 def _convolve(hidden: Tensor, weight: Tensor, dilation: int) -> Tensor:
-    # torch refuses to convolve nothing.
-    return causal_convolution(hidden, weight, dilation) if hidden.numel() else depending_on(hidden, [weight])
+    if not hidden.numel():  # torch refuses to convolve nothing, and the weight needs its gradient of zeros
+        return hidden * weight[:, -1].to(hidden.dtype)
+    return causal_convolution(hidden, weight, dilation)
 
 
 @lru_cache(maxsize=16)  # every layer of a model asks for the same ones

@@ -62,16 +62,18 @@ def depending_on(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
 
 
 class _Context(FunctionCtx):
-    empties: list[Tensor | None]
+    saved_tensors: tuple[Tensor | None, ...]
 
 
 class _DependingOn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, tensor: Tensor, *others: Tensor) -> Tensor:
         # On a rank without tokens this is the inputs' only gradient, and `autograd.grad` would refuse `None`.
-        ctx.empties = [None if other.numel() else torch.empty_like(other) for other in others]
+        empties = [None if other.numel() else torch.empty_like(other) for other in others]
+        # Reading a saved tensor makes a checkpoint repeat forward's exchanges. All ranks must do so at the same point.
+        ctx.save_for_backward(tensor.new_empty(0), *empties)  # type: ignore[arg-type]
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, *ctx.empties
+        return gradient, *ctx.saved_tensors[1:]

@@ -204,6 +204,7 @@ def _sweep_block(
     sweep_gradient(block, _matrix(tensors, d_state, False), keys, errors, reads, False)
     reads = Reads(work.written, more.through_write, work.read, more.zeros)
     sweep_gradient(block, _matrix(tensors, spare, True), errors, keys, reads, True)
+    fill(more.d_log_decay, stride, 0)  # an earlier sequence may have left a NaN in the padding
     for row in range(width):  # the first token's gradient of the log decay, from which the others' follow
         total = 0.0
         for column in range(row * value_width, (row + 1) * value_width):
