@@ -1,5 +1,6 @@
 """Run a test's body on real gloo ranks."""
 
+import faulthandler
 import functools
 import gc
 import inspect
@@ -84,6 +85,7 @@ def _launch(size, name, arguments, gloo, prepare):
 
 
 def _main(rank, size, store, name, arguments, prepare):
+    faulthandler.enable()  # or a crash in native code shows only its signal
     gc.freeze()  # or the first full collection copies every page of the fork server
     os.environ.update(GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
