@@ -20,7 +20,6 @@ from unittest import mock
 
 import torch
 import triton
-from filelock import FileLock
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -33,6 +32,7 @@ from tests.support import sass
 from tests.support.block_inputs import block_layer
 from tests.support.block_sizes import BLOCK_SIZES, SMALL_BLOCK_SIZES, sized_block_inputs
 from tests.support.dsa_inputs import SIZES, dsa_layer, leaves, sized_inputs, with_gradients
+from tests.support.side_packages import importing_from, installed_aside
 
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
@@ -177,13 +177,7 @@ def with_triton(wanted: str) -> dict[str, str]:
     variables = {**os.environ, "TRITON_INTERPRET": "0"}
     if f"{version('triton')}.".startswith(f"{wanted}."):
         return variables
-    folder = Path(sys.prefix, f"triton-{wanted}")
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            print(f"Installing Triton {wanted} into {folder} ...", flush=True)
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={folder}"]
-            subprocess.run([*pip, f"triton=={wanted}.*"], check=True)
-    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    return importing_from(variables, installed_aside(f"triton-{wanted}", f"triton=={wanted}.*"))
 
 
 def with_query_gradients_race(folder: Path) -> dict[str, str]:
@@ -192,7 +186,7 @@ def with_query_gradients_race(folder: Path) -> dict[str, str]:
     planted = shutil.copytree(Path(kernels.__file__).parent, folder / "longshard/kernels")
     source = planted / "triton/sparse_kernels.py"
     source.write_text(source.read_text().replace("awaited(", "("))
-    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), variables.get("PYTHONPATH")]))}
+    return importing_from(variables, folder)
 
 
 if __name__ == "__main__":

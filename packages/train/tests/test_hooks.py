@@ -37,12 +37,16 @@ def hooked_losses(model, place, run, inputs=False):
     return handle, list(losses)
 
 
+def whole_gradients(model):
+    return {name: whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in model.named_parameters()}
+
+
 def gradients_from_a_hook(model, place, run, inputs=False):
     model.zero_grad()
     handle, losses = hooked_losses(model, place, run, inputs)
     with handle:  # a checkpoint recomputes the hook too
         sum(losses).backward()
-    return {name: whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in model.named_parameters()}
+    return whole_gradients(model)
 
 
 def one_by_one(model, documents):
@@ -100,7 +104,7 @@ def test_a_hook_may_compute_with_the_weights_of_the_units_around_it(checkpointed
         with module.register_forward_hook(lambda _module, _args, output: losses.append(loss_of(model, module, output))):
             run()
             sum(losses).backward()
-        return {name: whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in model.named_parameters()}
+        return whole_gradients(model)
 
     mesh, documents, reference = init_mesh(cp=2), random_documents([19, 12]), tiny_model()
     model = parallelize(copy.deepcopy(reference), mesh, activation_checkpointing=checkpointed)
@@ -123,7 +127,7 @@ def test_a_loss_from_an_observer_alone_has_the_gradients_that_it_adds_to_the_mod
         keys = []
         loss = model(**micro, observer=lambda _queries, fetched, _selection: keys.append(fetched[0])).loss
         loss_of(loss, keys[1].sin().sum()).backward()
-        return {name: whole(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in model.named_parameters()}
+        return whole_gradients(model)
 
     model = parallelize(tiny_model(), mesh := init_mesh(cp=2))
     micro = shard_batch(packed(random_documents([31])), mesh)

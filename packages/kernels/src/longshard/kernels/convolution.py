@@ -16,6 +16,8 @@ _BLOCK_VALUES = 2**18
 
 def causal_convolution(hidden: Tensor, weight: Tensor, dilation: int) -> Tensor:
     """Convolve each row of `[B, S, C]` as one document. The last column of `[C, width]` multiplies the token itself."""
+    if not hidden.numel():  # torch refuses to convolve nothing, and the weight needs its gradient of zeros
+        return hidden * weight[:, -1].to(hidden.dtype)
     if hidden.is_cpu:
         return cast(Tensor, _OnCpu.apply(hidden, weight, dilation))  # type: ignore[no-untyped-call]
     return _padded(hidden, weight, dilation)[:, : hidden.shape[1]]

@@ -16,6 +16,7 @@ from .backend import (
     DeltaInputs,
     IndexerInputs,
     Teacher,
+    accumulation_dtype,
 )
 from .custom_ops.operators import CustomOperators
 from .latent.hybrid import can_expand
@@ -143,11 +144,8 @@ def _run_delta(case: _Case, backend: Backend, _trusted: Backend, kind: CallKind)
     query, key, value, log_decay, beta = (torch.randn(shape, generator=generator) for shape in shapes)
     initial = torch.randn(len(lengths), kind.heads, kind.width, value_width, generator=generator)
     vectors = [each.to(kind.dtype) for each in (normalize(query, dim=2), normalize(key, dim=2), value)]
-    drawn = *vectors, -0.01 * log_decay.abs(), beta.sigmoid(), initial
-    dtypes = [each.dtype if kind.dtype != torch.float64 else kind.dtype for each in drawn]
-    *tensors, initial = (
-        each.to(kind.device, dtype).requires_grad_() for each, dtype in zip(drawn, dtypes, strict=True)
-    )
+    others = [each.to(accumulation_dtype(vectors[0])) for each in (-0.01 * log_decay.abs(), beta.sigmoid(), initial)]
+    *tensors, initial = (each.to(kind.device).requires_grad_() for each in (*vectors, *others))
     inputs = DeltaInputs(*tensors)
     output, final = backend.delta_rule(inputs, initial, lengths, True)
     results = {"output": output} | ({} if final is None else {"final state": final})

@@ -43,12 +43,12 @@ class PendingConvolution:
     def wait(self) -> Tensor:
         """Return the convolution of this rank's tokens, `[B, S, C]`."""
         hidden, edges = self._hidden, self._edges
-        output = _convolve(hidden, self._weight, self._dilation)
+        output = causal_convolution(hidden, self._weight, self._dilation)
         halo = () if self._halo is None else self._halo.wait()
         short = pad(torch.cat([hidden.index_select(1, edges.rows), *halo], 1), (0, 0, 0, 1)).index_select(
             1, edges.sources
         )
-        redone = _convolve(short, self._weight, self._dilation).index_select(1, edges.places)
+        redone = causal_convolution(short, self._weight, self._dilation).index_select(1, edges.places)
         return output.index_copy(1, edges.rows, redone)
 
 
@@ -76,12 +76,6 @@ def start_convolution(hidden: Tensor, weight: Tensor, layout: SequenceLayout, di
     if dilation < 1:
         raise UserError(f"dilation must be at least 1, not {dilation}.")
     return PendingConvolution(hidden, weight, layout, dilation)
-
-
-def _convolve(hidden: Tensor, weight: Tensor, dilation: int) -> Tensor:
-    if not hidden.numel():  # torch refuses to convolve nothing, and the weight needs its gradient of zeros
-        return hidden * weight[:, -1].to(hidden.dtype)
-    return causal_convolution(hidden, weight, dilation)
 
 
 @lru_cache(maxsize=16)  # every layer of a model asks for the same ones

@@ -18,6 +18,7 @@ from longshard.kernels import delta_rule
 from longshard.kernels.backend import accumulation_dtype, without_autocast
 from longshard.kernels.internal import matmul_dtype
 
+from ..layers.tape import joined
 from .pieces import Piece, check_shard, depending_on, pieces_by_rank
 from .summaries import send_states, send_summaries, state_routes
 
@@ -89,7 +90,7 @@ class PendingDeltaRule:
             for part, output in self._outputs.items()
         }
         self._outputs, self._summaries = {}, None
-        return depending_on(_joined([next(runs[part]) for part, _ in self._runs] or [self._nothing]), received)
+        return depending_on(joined([next(runs[part]) for part, _ in self._runs] or [self._nothing]), received)
 
     def _with_states(self, widened: Tensor, states: Tensor) -> Tensor:
         """Turn `[o, r]` into `o + r S`, with the states `[N * pieces, B, D, V]`."""
@@ -100,7 +101,7 @@ class PendingDeltaRule:
         ):
             output, reads = piece.split([value_width, width], 3)
             outputs.append(add_state(output, reads.to(dtype), state.to(dtype)).to(widened.dtype))
-        return _joined(outputs)
+        return joined(outputs)
 
     def _run(self, part: _Part, inputs: Sequence[Tensor], initial: Tensor | None) -> Sequence[Tensor]:
         """Run one part's pieces, and keep their output. Return each one's final state, unless they are whole."""
@@ -120,7 +121,7 @@ class PendingDeltaRule:
         parts, lengths = zip(*self._runs, strict=True)
         split = [tensor.split(lengths, 1) for tensor in inputs]
         return {
-            part: [_joined([run for run, each in zip(runs, parts, strict=True) if each is part]) for runs in split]
+            part: [joined([run for run, each in zip(runs, parts, strict=True) if each is part]) for runs in split]
             for part in dict.fromkeys(parts)
         }
 
@@ -166,7 +167,3 @@ def start_delta_rule(
 def add_state(output: Tensor, reads: Tensor, state: Tensor) -> Tensor:
     """Add to a piece's output `[B, S, N, V]` what its `reads` `[B, S, N, D]` take from the state `[N, B, D, V]`."""
     return output + torch.einsum("bsnd,nbdv->bsnv", reads, state)
-
-
-def _joined(runs: Sequence[Tensor]) -> Tensor:
-    return runs[0] if len(runs) == 1 else torch.cat(list(runs), 1)

@@ -7,7 +7,7 @@ times: the state and its gradient, each as it is and transposed. So it never hol
 from typing import NamedTuple
 
 from .compiling import LANES, compiled, inlined, kernel
-from .delta_sweep import Block, Matrix, Reads, Side, sweep_gradient, sweep_state
+from .delta_sweep import Block, Reads, Side, StateView, sweep
 from .pointers import Floats, Longs, fill
 from .rows import Rows, read_row, write_row
 from .tasks import Tasks, claim
@@ -172,8 +172,8 @@ def _advance(sizes: Sizes, tensors: Tensors, work: Workspace, first: int, tokens
         Block(tokens, stride, work.decay, work.beta, work.strip),
         Reads(work.key, work.held, work.read, work.value),
     )
-    values = Side(work.written, work.value)
-    sweep_state(block, _matrix(tensors, work.state, False), Side(work.key, work.query), values, reads, False)
+    keys, values = Side(work.key, work.query), Side(work.written, work.value)
+    sweep(block, _matrix(tensors, work.state, False), keys, values, reads, transposed=False, backward=False)
     return block
 
 
@@ -201,9 +201,9 @@ def _sweep_block(
     _copy(work.state, spare, count, True)
     _copy(spare, d_state, count, True)
     reads = Reads(work.key, more.d_written, work.read, more.zeros)
-    sweep_gradient(block, _matrix(tensors, d_state, False), keys, errors, reads, False)
+    sweep(block, _matrix(tensors, d_state, False), keys, errors, reads, transposed=False, backward=True)
     reads = Reads(work.written, more.through_write, work.read, more.zeros)
-    sweep_gradient(block, _matrix(tensors, spare, True), errors, keys, reads, True)
+    sweep(block, _matrix(tensors, spare, True), errors, keys, reads, transposed=True, backward=True)
     fill(more.d_log_decay, stride, 0)  # an earlier sequence may have left a NaN in the padding
     for row in range(width):  # the first token's gradient of the log decay, from which the others' follow
         total = 0.0
@@ -211,7 +211,8 @@ def _sweep_block(
             total += d_state[column] * work.state[column]
         more.d_log_decay[row] = total
     reads = Reads(more.d_held, more.through_read, work.read, more.zeros)
-    sweep_state(block, _matrix(tensors, work.state, True), Side(work.written, more.d_output), keys, reads, True)
+    writes = Side(work.written, more.d_output)
+    sweep(block, _matrix(tensors, work.state, True), writes, keys, reads, transposed=True, backward=False)
 
 
 @compiled
@@ -258,11 +259,11 @@ def _place(sizes: Sizes, tensors: Tensors, number: int, head: int) -> int:
 
 
 @inlined
-def _matrix(tensors: Tensors, state: Floats, transposed: bool) -> Matrix:
+def _matrix(tensors: Tensors, state: Floats, transposed: bool) -> StateView:
     width, value_width = tensors.key.width, tensors.value.width
     if transposed:
-        return Matrix(state, value_width, width, 1, value_width)
-    return Matrix(state, width, value_width, value_width, 1)
+        return StateView(state, value_width, width, 1, value_width)
+    return StateView(state, width, value_width, value_width, 1)
 
 
 @compiled

@@ -28,7 +28,7 @@ class Block(NamedTuple):
     strip: Floats
 
 
-class Matrix(NamedTuple):
+class StateView(NamedTuple):
     """A state as a sweep sees it. Swapping the sizes and the strides transposes it."""
 
     data: Floats
@@ -66,29 +66,15 @@ class Reads(NamedTuple):
     target: Floats
 
 
-@compiled
-def sweep_state(block: Block, matrix: Matrix, rows: Side, columns: Side, reads: Reads, transposed: bool) -> None:
-    """Advance a state from the block's first token to its last. Each token reads it after decay, and before writing."""
-    if transposed:
-        _sweep(block, matrix, rows, columns, reads, True, False)
-    else:
-        _sweep(block, matrix, rows, columns, reads, False, False)
-
-
-@compiled
-def sweep_gradient(block: Block, matrix: Matrix, rows: Side, columns: Side, reads: Reads, transposed: bool) -> None:
-    """Take a state's gradient from the block's last token to its first. Each token reads that of its own new state."""
-    if transposed:
-        _sweep(block, matrix, rows, columns, reads, True, True)
-    else:
-        _sweep(block, matrix, rows, columns, reads, False, True)
-
-
 @inlined
-def _sweep(
-    block: Block, matrix: Matrix, rows: Side, columns: Side, reads: Reads, transposed: bool, backward: bool
+def sweep(
+    block: Block, matrix: StateView, rows: Side, columns: Side, reads: Reads, transposed: bool, backward: bool
 ) -> None:
-    """The two flags must be constants, so that the innermost loop is compiled without them."""
+    """Advance a state from the block's first token to its last, or with `backward` take its gradient the other way.
+
+    A token reads the state after decay and before writing, and the gradient of its own new state. The two flags must be
+    constants, so that the innermost loop is compiled without them.
+    """
     for first in range(0, matrix.columns, STRIP):
         _load_strip(matrix, first, block.strip)
         for step in range(block.tokens + 1):
@@ -123,7 +109,7 @@ def _sweep(
 
 
 @compiled
-def _load_strip(matrix: Matrix, first: int, strip: Floats) -> None:
+def _load_strip(matrix: StateView, first: int, strip: Floats) -> None:
     for row in range(matrix.rows):
         for column in range(STRIP):
             inside = first + column < matrix.columns
@@ -132,7 +118,7 @@ def _load_strip(matrix: Matrix, first: int, strip: Floats) -> None:
 
 
 @compiled
-def _store_strip(matrix: Matrix, first: int, strip: Floats) -> None:
+def _store_strip(matrix: StateView, first: int, strip: Floats) -> None:
     for row in range(matrix.rows):
         for column in range(first, min(first + STRIP, matrix.columns)):
             matrix.data[row * matrix.row_stride + column * matrix.column_stride] = strip[row * STRIP + column - first]
