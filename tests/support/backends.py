@@ -182,7 +182,7 @@ FLASH = Backend(
     has_true_max=False,
     is_general=False,
     has_blocks=False,
-    may_refuse="it has only dense_attention",
+    may_refuse="it has no",
     small_limits={"flash.CALL_VALUES": 1500},
 )
 NPU = Backend(

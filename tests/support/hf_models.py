@@ -5,20 +5,22 @@ from functools import partial
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening
+from transformers import AutoConfig, DataCollatorWithFlattening
 
 from longshard.models import spec_of
 from longshard.models.attention.indexer import add_indexers
+from longshard.models.causal_lm import causal_lm
 from longshard.models.reference.step import reference_step
 from longshard.models.reference.tap import IndexerRecorder as IndexerRecorder
 from tests.support.compressed_models import tiny_compressed_model
+from tests.support.hybrid_models import ADDED_POOLS, CONVERTED_TYPES, HYBRID_TYPES, tiny_hybrid_model
 from tests.support.masked_attention import masked_step
 
 LATENT_TYPES = ["deepseek_v32", "glm_moe_dsa"]
 GATED_TYPES = ["hy_v4", "axk2"]
 """Latent attention as in `LATENT_TYPES`, with a gate on its output."""
 GROUPED_TYPES = ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"]
-MINIMAX = "minimax_m3_vl_text"
+MINIMAX, HY_VL = "minimax_m3_vl_text", "hy_v4_vl_text"
 VOCABULARY, TOPK = 61, 6
 _SHAPE = {
     "vocab_size": VOCABULARY,
@@ -77,6 +79,7 @@ _OF_TYPE = {
     "mistral": {"sliding_window": None},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "mlp_only_layers": [0]},
 }
+_OF_TYPE[HY_VL] = _OF_TYPE["hy_v4"] | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
 ADDED_INDEXERS = {"index_topk": TOPK, "index_n_heads": 16, "index_head_dim": 8, "added_indexers": True}
 ADDED_BLOCKS = {
     "index_topk": 9,
@@ -97,9 +100,11 @@ def tiny_model(model_type="deepseek_v32", **changes):
     """The same weights in every process. No norm is the identity, and no bias is zero."""
     if model_type == "deepseek_v4":
         return tiny_compressed_model(**changes)
-    if model_type in ("glm_moe_dsa", "hy_v4"):
+    if model_type in HYBRID_TYPES:
+        return tiny_hybrid_model(model_type, **(ADDED_POOLS if model_type in CONVERTED_TYPES else {}) | changes)
+    if model_type in ("glm_moe_dsa", "hy_v4", HY_VL):
         changes.setdefault("indexer_types", ["full", "full", "shared"])
-    if model_type not in (*LATENT_TYPES, *GATED_TYPES, MINIMAX):
+    if model_type not in (*LATENT_TYPES, *GATED_TYPES, HY_VL, MINIMAX):
         changes = ADDED_INDEXERS | changes
     return _random_model(model_type, changes)
 
@@ -109,10 +114,14 @@ def tiny_dense_model(model_type, **changes):
     return _random_model(model_type, changes)
 
 
+def tiny_settings(model_type):
+    shape = _SHAPE if model_type in (*LATENT_TYPES, *GATED_TYPES, HY_VL) else _GROUPED_SHAPE
+    return copy.deepcopy(shape | _OF_TYPE.get(model_type, {}))
+
+
 def _random_model(model_type, changes):
-    shape = (_SHAPE if model_type in LATENT_TYPES + GATED_TYPES else _GROUPED_SHAPE) | _OF_TYPE.get(model_type, {})
     torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(shape | changes)))
+    model = causal_lm(AutoConfig.for_model(model_type, **(tiny_settings(model_type) | changes)))
     add_indexers(model)
     for tensor in model.state_dict().values():
         if tensor.ndim == 1:
@@ -149,6 +158,7 @@ def padded(documents, side="right"):
 
 def one_process(model, documents, stage, lm_weight=1.0, indexer_weight=1.0):
     """Return the reference's losses, gradients and logits. It runs on a copy, so the model is left as it is."""
-    if spec_of(model.config).stores_indexers_apart and not hasattr(model.config, "index_block_size"):
+    sizes = (spec := spec_of(model.config)).sizes(model.config)
+    if spec.stores_indexers_apart and not (sizes.block_size or sizes.linear):
         return masked_step(copy.deepcopy(model), documents, stage, lm_weight, indexer_weight)
     return reference_step(copy.deepcopy(model), documents, stage, weights=(lm_weight, indexer_weight))[0]

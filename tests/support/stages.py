@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from longshard.models import spec_of
 from longshard.train import parallelize, set_stage, shard_batch
 from longshard.train.layers import policy
 from tests.support.compare import assert_near, assert_same_gradients
@@ -32,6 +33,8 @@ def _references(model, documents, stages):
 
 def check_stages(model, mesh, documents, stages=STAGES, collate=packed, tolerance=1e-4, checkpointing=None, **options):
     """Parallelize the model with these options, and assert that its losses and gradients are those of one process."""
+    if not spec_of(model.config).sizes(model.config).topk:
+        stages = ["base"]
     expected = _references(model, documents, stages)
     if checkpointing:
         model.activation_checkpointing_enable(checkpointing)

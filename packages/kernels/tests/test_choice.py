@@ -103,7 +103,7 @@ def test_if_only_the_masked_kernels_fail_sparse_attention_gathers_on_triton(monk
 
 
 def test_a_backend_with_one_operator_refuses_the_others():
-    with pytest.raises(ValueError, match="it has only dense_attention"):
+    with pytest.raises(ValueError, match="it has no"):
         dsa_layer(kernels, sized_inputs(PRESET_SIZE, 5, 5, torch.bfloat16), topk=4, backend="flash")
 
 

@@ -9,7 +9,8 @@ the number of heads, `G` of key heads, and `I` of indexer heads. `D` and `V` are
 from .attention.blocks import BlockQueries, BlockSelector
 from .attention.function import AttentionResult, context_parallel_attention
 from .attention.mixer import Observer
-from .attention.patterns import KeyPattern, PatternPlans, SlidingWindow
+from .attention.patterns import KeyPattern, PatternPlans, Pools, SlidingWindow
+from .attention.pools import PooledQueries, PoolSelector
 from .attention.queries import GroupedQueries, IndexOperands, LatentQueries, Queries, SoftmaxStats
 from .attention.refetch import Refetcher
 from .attention.selectors import Selection, Selector
@@ -18,6 +19,7 @@ from .attention.visible import VisibleKeys, visible_keys
 from .attention.windowed import WindowedQueries
 from .recurrence.convolution import start_convolution
 from .recurrence.delta_rule import start_delta_rule
+from .recurrence.mixer import LinearSteps
 from .styles.cache import DSASequenceReplicateCache
 from .styles.operators import (
     dense_attention,
@@ -53,8 +55,12 @@ __all__ = [
     "IndexOperands",
     "KeyPattern",
     "LatentQueries",
+    "LinearSteps",
     "Observer",
     "PatternPlans",
+    "PoolSelector",
+    "PooledQueries",
+    "Pools",
     "Queries",
     "Refetcher",
     "Selection",

@@ -2,13 +2,14 @@
 
 from .attention.merging import merge_attention, token_pieces
 from .attention.mixer import SoftmaxMixer
-from .attention.patterns import selectable_keys
+from .attention.patterns import Pattern, selectable_keys
 from .attention.visible import Fetch, Indexing, SeenKeys
 from .attention.windowed import SINK_CHANNELS, listed_entries
 from .layers.executor import run_layer
-from .layers.layer import LayerCall, LayerPolicy, Mix
+from .layers.layer import LayerCall, LayerPolicy, Mix, Mixer
 from .layers.recomputing import call_in_forward_only
 from .layers.tape import Tape
+from .recurrence.mixer import LinearMixer
 
 __all__ = [
     "SINK_CHANNELS",
@@ -16,7 +17,10 @@ __all__ = [
     "Indexing",
     "LayerCall",
     "LayerPolicy",
+    "LinearMixer",
     "Mix",
+    "Mixer",
+    "Pattern",
     "SeenKeys",
     "SoftmaxMixer",
     "Tape",

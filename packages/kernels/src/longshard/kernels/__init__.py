@@ -18,6 +18,7 @@ from .operators import (
     sparse_attention,
     sparse_indexer_loss,
 )
+from .pool_operator import pooled_indexer_loss
 
 __all__ = [
     "Choice",
@@ -33,6 +34,7 @@ __all__ = [
     "latent_attention",
     "latent_indexer_loss",
     "lightning_indexer",
+    "pooled_indexer_loss",
     "register_backend",
     "sparse_attention",
     "sparse_indexer_loss",

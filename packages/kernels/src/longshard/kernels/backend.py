@@ -31,6 +31,7 @@ __all__ = [
     "DeltaInputs",
     "Expansions",
     "IndexerInputs",
+    "PoolInputs",
     "SoftmaxStats",
     "Teacher",
 ]
@@ -41,16 +42,20 @@ DENSE_SCRATCH = 2**30
 """The most gradients of logits that a dense backward on a GPU holds at once."""
 SCORE_SCRATCH = 2**27
 """The most index scores and target probabilities that a GPU holds at once."""
-OPERATOR_NAMES = (
+TOKEN_OPERATOR_NAMES = (
     "lightning_indexer",
     "sparse_attention",
     "sparse_indexer_loss",
     "dense_attention",
     "indexer_softmax_stats",
     "dense_indexer_loss",
+)
+OPERATOR_NAMES = (
+    *TOKEN_OPERATOR_NAMES,
     "block_indexer",
     "block_attention",
     "block_indexer_loss",
+    "pooled_indexer_loss",
     "delta_rule",
 )
 """The operators that a registered backend may have."""
@@ -118,6 +123,18 @@ class BlockBudget(NamedTuple):
     block_size: int
     blocks: int
     local_blocks: int
+
+
+class PoolInputs(NamedTuple):
+    """The pools that an indexer scores in place of tokens.
+
+    Attributes:
+        size: The number of tokens in a pool.
+        ranges: `[S, 2]`: each query's complete pools, as rows `[start, end)` of the index key.
+    """
+
+    size: int
+    ranges: Tensor
 
 
 class DeltaInputs(NamedTuple):
@@ -249,6 +266,7 @@ class CallKind(NamedTuple):
         blocks: The number of blocks that a query selects for each key head. It is 0 in the warm-up's loss.
         local_blocks: In `block_indexer`, how many of the latest blocks are always selected.
         decay_width: In `delta_rule`, 1 if each head has one decay, and `D` if each channel has its own.
+        pool_size: In `pooled_indexer_loss`, the number of tokens in a pool.
     """
 
     operator: str
@@ -275,6 +293,7 @@ class CallKind(NamedTuple):
     blocks: int = 0
     local_blocks: int = 0
     decay_width: int = 0
+    pool_size: int = 0
 
     @classmethod
     def of(
@@ -396,6 +415,20 @@ class Backend(Protocol):
         """Compute each key head's `KL(target || softmax(index scores))`, averaged over them and summed over queries.
 
         It is over the visible keys of the selected blocks, or over the key ranges if `indices` is `None`.
+        """
+
+    def pooled_indexer_loss(
+        self,
+        attention: AttentionInputs,
+        expansions: Expansions | None,
+        stats: SoftmaxStats,
+        indexer: IndexerInputs,
+        ranges: Tensor,
+        pools: PoolInputs,
+    ) -> Tensor:
+        """Compute the scalar `KL(max-pooled target || softmax(index scores))` over the complete pools of the ranges.
+
+        With `expansions`, attention's key is a latent.
         """
 
     def delta_rule(

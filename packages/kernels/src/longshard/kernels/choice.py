@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import reference, tiled
-from .backend import Backend, CallKind, without_autocast
+from .backend import OPERATOR_NAMES, TOKEN_OPERATOR_NAMES, Backend, CallKind, without_autocast
 from .latent.whole import WithLatentOperators
 from .registered import RegisteredBackend
 from .self_check import mismatch
@@ -32,9 +32,14 @@ _DEVICE_BACKENDS = {
 }
 _FOR_DEVICE = {"cpu": ["numba"], "cuda": ["flash", "triton", "triton_gather", "fla"], "npu": ["npu", "fla"]}
 """Each device's built-in backends, the best first."""
-_ONLY_OPERATOR = {"flash": "dense_attention", "triton_gather": "sparse_attention", "fla": "delta_rule"}
-"""The backends that have a single operator."""
-_WITHOUT_DELTA_RULE = ("triton", "npu")
+_OPERATORS = {
+    "flash": {"dense_attention"},
+    "triton": set(OPERATOR_NAMES) - {"delta_rule"},
+    "triton_gather": {"sparse_attention"},
+    "npu": set(TOKEN_OPERATOR_NAMES),
+    "fla": {"delta_rule"},
+}
+"""The operators of the built-in backends that lack some. This is known without importing them."""
 
 
 class DeviceBackend(Protocol):
@@ -157,10 +162,8 @@ def _candidates(name: str | None, kind: CallKind) -> list[str]:
 
 
 def _lack(name: str, kind: CallKind) -> str | None:
-    """Return why a backend is no candidate for an operator, if that is known without importing it."""
-    if _ONLY_OPERATOR.get(name, kind.operator) != kind.operator:
-        return f"it has only {_ONLY_OPERATOR[name]}"
-    return "it has no delta_rule" if kind.operator == "delta_rule" and name in _WITHOUT_DELTA_RULE else None
+    """Return why a built-in backend is no candidate for an operator."""
+    return None if kind.operator in _OPERATORS.get(name, OPERATOR_NAMES) else f"it has no {kind.operator}"
 
 
 def _choose(name: str | None, kind: CallKind, ranges: Tensor | None, indices: Tensor | None) -> Backend:
@@ -203,11 +206,8 @@ def _refusal(name: str, checked: bool, *fields: Any) -> str | None:
     kind = CallKind(*fields)
     if reason := _lack(name, kind):
         return reason
-    if name not in _REGISTERED:
-        if reason := _load(name):
-            return reason
-        if kind.block_size and not getattr(_LOADED[name].OPERATORS, "has_blocks", False):
-            return f"it has no {kind.operator}"
+    if name not in _REGISTERED and (reason := _load(name)):
+        return reason
     if reason := _named(name).unsupported_reason(kind):
         return reason
     return _failed_check(name, kind, torch.are_deterministic_algorithms_enabled()) if checked else None

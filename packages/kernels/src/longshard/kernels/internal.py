@@ -9,6 +9,7 @@ from .grouped_matmul import Groups, grouped_linear, has_ascend_kernel
 from .latent.absorbed import queries_per_piece
 from .latent.expanded import heads_per_piece, values_per_piece
 from .npu import indices_for_dense_loss
+from .pooled_loss import pool_ranges, pooled_target
 from .segmented.dense import CALL_VALUES
 from .short_documents import MAX_MASKED_QUERIES
 
@@ -25,6 +26,8 @@ __all__ = [
     "indices_for_dense_loss",
     "keeping",
     "matmul_dtype",
+    "pool_ranges",
+    "pooled_target",
     "queries_per_piece",
     "require",
     "values_per_piece",

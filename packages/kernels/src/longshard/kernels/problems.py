@@ -134,7 +134,10 @@ class LossProblem(NamedTuple):
     head_weights: Tensor | None = None
     """`[S, N]`: each head's share of the target, in place of 1 / N. Each row sums to 1."""
     target: Tensor | None = None
-    """`[S, topk]`, from sparse attention. With it, none of attention's inputs is read, and `kv` has width 0."""
+    """`[S, slots]`, from sparse attention or of pools. With it, attention's inputs are not read: `kv` has width 0."""
+    pool_ranges: Tensor | None = None
+    pool_size: int = 0
+    """These two are a `PoolInputs`, if the index key has a row for each pool."""
 
     def of_queries(self, rows: slice) -> "LossProblem":
         """Return the problem for some of the queries, without the expansion."""

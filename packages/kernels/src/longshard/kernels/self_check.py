@@ -15,11 +15,13 @@ from .backend import (
     CallKind,
     DeltaInputs,
     IndexerInputs,
+    PoolInputs,
     Teacher,
     accumulation_dtype,
 )
 from .custom_ops.operators import CustomOperators
 from .latent.hybrid import can_expand
+from .pooled_loss import pool_ranges
 from .short_documents import FORCE_MASK
 
 _TOLERANCE = 3e-2
@@ -71,7 +73,7 @@ def _cases(kind: CallKind, shared_mean: bool) -> list[_Case]:
     """List the inputs. Short rows run apart from long ones, whose faults their larger values would hide."""
     if kind.operator == "delta_rule":  # the ranges are its sequences
         return [_Case(torch.tensor([(0, 3), (3, 280), (280, 300)]))]
-    last = 2 * max(kind.topk, 32) + 75
+    last = 2 * max(kind.topk, 2 * kind.pool_size, 32) + 75
     if kind.blocks:  # enough blocks that the indexer has a choice
         last += min((2 * kind.blocks + 2) * kind.block_size, _MAX_BLOCK_KEYS)
     # Two documents; then two runs of one, as a balanced layout has them, that see more than top-k keys.
@@ -207,7 +209,10 @@ def _run(case: _Case, backend: Backend, trusted: Backend, kind: CallKind) -> dic
         return _with_gradients(results, scalar, leaves)
     head_weights = (3 * _fixed_noise(stats.sum)).softmax(1) if kind.head_weights else None
     teacher = Teacher(stats._replace(sum=stats.sum.detach()), head_weights, target)
-    if kind.topk:
+    if kind.pool_size:
+        pools = PoolInputs(kind.pool_size, pool_ranges(ranges, kind.pool_size))
+        loss = backend.pooled_indexer_loss(attention.detach(), None, teacher.stats, indexer, ranges, pools)
+    elif kind.topk:
         loss = backend.sparse_indexer_loss(attention.detach(), teacher, indexer, indices, ranges)
     else:
         loss = backend.dense_indexer_loss(attention.detach(), teacher, indexer, index_stats, ranges)

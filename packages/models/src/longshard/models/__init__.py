@@ -4,6 +4,7 @@ from longshard.moe import MoE
 
 from .attention.grouped import GroupedAttention, NormedGroupedAttention, grouped_sizes, grouped_spec
 from .attention.latent import LatentAttention, QueryProjections, latent_sizes, latent_spec
+from .attention.linear import LinearAttention
 from .configs.reading import build_on_meta, read_config, read_config_as_saved
 from .configs.yarn import extend_context
 from .converting import convert
@@ -12,7 +13,7 @@ from .layers.parts import LayerParts
 from .layers.paths import ModulePaths
 from .registry import model_types, register, require_indexers, spec_of
 from .rope import rotate_halves, rotate_pairs
-from .sizes import Sizes
+from .sizes import LinearSizes, Sizes
 from .spec import Layer, ModelSpec, is_indexer
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "LatentAttention",
     "Layer",
     "LayerParts",
+    "LinearAttention",
+    "LinearSizes",
     "MoE",
     "ModelSpec",
     "ModulePaths",

@@ -26,6 +26,7 @@ from .files import indexer_files
 from .files.hub import find_snapshot
 from .files.stored_tensors import StoredTensor, check_weights, named_tensors, stored_tensors
 from .files.weight_files import WeightFiles
+from .layers.ngrams import NGrams
 from .layers.rms_norm import rms_norm
 from .layers.token_blocks import in_token_blocks
 from .multimodal import Multimodal, outer_name
@@ -51,6 +52,7 @@ __all__ = [
     "Choices",
     "Document",
     "Multimodal",
+    "NGrams",
     "Outcome",
     "ReferenceChoices",
     "StoredTensor",

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
 
-from .spec import ModelSpec
-from .transformers_private import key_renamings, renamed
+from .spec import ModelSpec, is_indexer
+from .transformers_private import inner_key_renamings, key_renamings, renamed
 
 TEXT_CONFIG = "text_config"
 """The key under which a multimodal model's `config.json` has its text model's settings."""
@@ -18,16 +18,15 @@ class Multimodal:
 
     model_type: str
     """The `model_type` at the top of its `config.json`."""
-    stored_name: Callable[[str], str]
-    """Turns a tensor's name in the text model's `state_dict()` into its key in this folder. Loading also accepts the
-    other spellings that transformers accepts."""
+    stored_name: Callable[[str], str] | None = None
+    """Turns a tensor's name in the text model's `state_dict()` into its key in this folder. By default that is the
+    spec's own key, moved under `decoder`. Loading also accepts the other spellings that transformers accepts."""
     decoder: str = "model.language_model"
     """The path of the text model's decoder in transformers' multimodal model. The head has the same path in both."""
     stores_experts_fused: bool = False
     """Takes the place of the spec's field of this name."""
-    linear_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Maps the name of a linear layer that joins several projections to those that it is stored as. Its rows are split
-    evenly among them, in this order."""
+    split_keys: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Adds to the spec's `split_keys`."""
 
     def loaded_name(self, key: str) -> str:
         """Rename a stored key as transformers does when it loads the multimodal model."""
@@ -51,6 +50,18 @@ class TextModelSpec(ModelSpec):
     """Maps a setting of the config to the section and the key under which the release's `config.json` has it."""
 
 
+def inside(spec: ModelSpec, multimodal: Multimodal) -> TextModelSpec:
+    """Return the spec with a description of the multimodal folder that its model is released in."""
+    return TextModelSpec(**vars(spec), multimodal=multimodal)
+
+
+def stored_key(spec: ModelSpec, multimodal: Multimodal | None, name: str) -> str:
+    """Return the key of a tensor's name, in a multimodal folder or in the text model's own."""
+    if multimodal is None or (spec.stores_indexers_apart and is_indexer(name)):
+        return spec.stored_name(name)
+    return multimodal.stored_name(name) if multimodal.stored_name else outer_name(spec, spec.stored_name(name))
+
+
 def outer_name(spec: ModelSpec, name: str) -> str:
     """Turn the name of a text model's module or tensor into its name in transformers' multimodal model."""
     decoder = f"{spec.paths.decoder}."
@@ -59,7 +70,9 @@ def outer_name(spec: ModelSpec, name: str) -> str:
     return name
 
 
-_renamings = cache(key_renamings)
+@cache
+def _renamings(model_type: str) -> list[Any]:
+    return key_renamings(model_type) + inner_key_renamings(f"{model_type}_text")
 
 
 @lru_cache(maxsize=2**17)  # a load asks several times for each key

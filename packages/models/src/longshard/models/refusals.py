@@ -6,17 +6,10 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-_QWEN4 = "linear attention (Gated DeltaNet) under context parallelism, and an indexer that selects pools of keys"
-_QWEN4_EXPERTS = f"n-gram embeddings that reach into other ranks' tokens, {_QWEN4}"
 LACKING = {
     "dots3_note": "latent attention in a sliding window, with heads and latents of another size than the other layers'",
-    "glm5_next": "linear attention (KDA) under context parallelism, and an indexer that selects pools of keys",
-    "hy_v4_vl": "a description of its folder, and of the text model inside. It trains hy_v4",
     "kolibri1_1": "a two-stage indexer whose candidates the layers share, and keys and values shared between layers",
     "mistral_large4": "keys and values shared between layers, and queries that are scaled by their position",
-    "qwen4": _QWEN4,
-    "qwen4_exp": _QWEN4_EXPERTS,
-    "qwen4_moe": _QWEN4_EXPERTS,
 }
 """What longshard lacks, by model type. The type of a multimodal model's text model is this name with `_text` added."""
 

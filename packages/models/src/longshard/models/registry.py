@@ -148,7 +148,8 @@ def check_modules(model: nn.Module, config: PreTrainedConfig) -> None:
         raise UserError(
             f"{spec.paths.head} must be a plain linear layer without a bias. Leave it out of adapters and wrappers."
         )
-    frequencies = (buffer for name, buffer in spec.rotary(model).named_buffers() if name.endswith("inv_freq"))
+    buffers = () if (rotary := spec.rotary(model)) is None else rotary.named_buffers()
+    frequencies = (buffer for name, buffer in buffers if name.endswith("inv_freq"))
     if any(2 * buffer.numel() != sizes.rope for buffer in frequencies):
         raise UserError(f"RoPE must rotate {sizes.rope} channels, as the model needs. Drop partial_rotary_factor.")
     if configured_window(config) and not any(layer.pattern for layer in spec.layers(model)):

@@ -29,8 +29,13 @@ class TokenAngles(tuple[Tensor, Tensor]):
 
 def rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
     """List a config's `rope_parameters`: one set, or one for each kind of layer."""
-    rope = dict(config.rope_parameters or {})
+    rope = dict(getattr(config, "rope_parameters", None) or {})
     return [each for each in (rope, *rope.values()) if isinstance(each, dict) and "rope_type" in each]
+
+
+def rotated_channels(config: PreTrainedConfig) -> int:
+    """Return how many of a head's channels RoPE rotates, in a type that follows `partial_rotary_factor`."""
+    return int(config.head_dim * dict(config.rope_parameters or {}).get("partial_rotary_factor", 1))
 
 
 def keep_frequencies_exact(rotary: nn.Module, config: PreTrainedConfig) -> None:
@@ -88,6 +93,11 @@ def rotate_pairs(tensor: Tensor, angles: Angles) -> Tensor:
     pairs, rest = tensor.split([width, tensor.shape[-1] - width], -1)
     x, y = pairs.unflatten(-1, (-1, 2)).unbind(-1)
     return _rotate(x, y, rest, angles)
+
+
+def unrotated(tensor: Tensor, _angles: object) -> Tensor:
+    """Stand for a rotation in a type without RoPE."""
+    return tensor
 
 
 def rotate_last_pairs(tensor: Tensor, angles: Angles) -> Tensor:

@@ -1,13 +1,16 @@
 """A model's dimensions, under names that are the same for every type."""
 
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
 from .rope import rope_settings
+
+_POOL_SIZE = ("index_pool_size", "indexer_compress_ratio", "index_kpool")
+"""What `convert`, Qwen and GLM call the size of a pool."""
 
 
 class CommonSizes(TypedDict):
@@ -60,14 +63,47 @@ def set_topk(config: PreTrainedConfig, topk: int) -> None:
 
 def topk_setting(config: PreTrainedConfig) -> tuple[str, int]:
     """Return the name of the config's setting for top-k, and the tokens in its unit. MiniMax-M3 counts blocks."""
-    return ("index_topk_blocks", config.index_block_size) if hasattr(config, "index_topk_blocks") else ("index_topk", 1)
+    if hasattr(config, "index_topk_blocks"):
+        return "index_topk_blocks", config.index_block_size
+    return "indexer_budget" if hasattr(config, "indexer_budget") else "index_topk", 1
+
+
+def _first_setting(config: PreTrainedConfig, *names: str) -> Any:
+    """Return the first of these settings that the config has, or `None`. The types differ in their names."""
+    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
 
 
 def _check_whole_blocks(config: PreTrainedConfig, topk: int) -> None:
-    if type(size := getattr(config, "index_block_size", 1)) is not int or size < 1:
-        raise UserError(f"index_block_size must be a positive integer, not {size!r}.")
-    if topk % size:
-        raise UserError(f"Top-k counts tokens, so it must be a multiple of the block size {size}, not {topk}.")
+    for name, unit in {"index_block_size": "block", **dict.fromkeys(_POOL_SIZE, "pool")}.items():
+        if type(size := getattr(config, name, 1)) is not int or size < 1:
+            raise UserError(f"{name} must be a positive integer, not {size!r}.")
+        if topk % size:
+            raise UserError(f"Top-k counts tokens, so it must be a multiple of the {unit} size {size}, not {topk}.")
+
+
+class LinearSizes(NamedTuple):
+    """The dimensions of a hybrid model's linear attention.
+
+    Attributes:
+        heads: The number of value heads, each of which has a state.
+        key_heads: The number of query and key heads.
+        key_dim: The width of a key.
+        value_dim: The width of a value.
+        convolution: The number of tokens that the convolution spans.
+        decays_by_channel: Whether each channel of a key has its own decay, and not only each head.
+    """
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: int
+    decays_by_channel: bool = False
+
+    @property
+    def channels(self) -> int:
+        """The width of all queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +145,8 @@ class Sizes:
     """The number of residual streams, each of `hidden` values. It is more than 1 with hyper-connections."""
     window: int = 0
     """The tokens in the sliding window, or 0 without one. A query sees earlier tokens only as compressed entries."""
+    linear: LinearSizes | None = None
+    """The sizes of linear attention, if the type has such layers. The fields above are those of the other layers."""
 
     topk: int = 0
     """The number of keys that an indexer selects for each query, or 0 if the model has no indexers."""
@@ -122,6 +160,8 @@ class Sizes:
     """The keys in a block, if each key head selects whole blocks. It is 0 if the indexers select single keys."""
     local_blocks: int = 0
     """How many of the latest blocks are always selected, counting the query's own."""
+    pool_size: int = 0
+    """The tokens in a pool, if the indexers select pools for all heads together. `topk` then counts their tokens."""
 
     experts: int = 0
     """The number of routed experts in one layer, or 0 if the type has none."""
@@ -132,12 +172,24 @@ class Sizes:
     shared_width: int = 0
     """The intermediate size of a layer's shared experts together. It is optional, since the plan measures them."""
 
+    @property
+    def unit(self) -> str:
+        """What the indexers select, such as "pools of 4". It is empty for single keys."""
+        if self.block_size:
+            return f"blocks of {self.block_size}"
+        return f"pools of {self.pool_size}" if self.pool_size else ""
+
+    @property
+    def selection(self) -> str:
+        """What a query selects, in words, such as "top-k 2048 in pools of 4"."""
+        return f"top-k {self.topk} in {self.unit}" if self.unit else f"top-k {self.topk}"
+
     def with_indexers(self, config: PreTrainedConfig) -> "Sizes":
         """Add the indexers' sizes from a config.
 
         Args:
             config: A config that may have `index_topk`, `index_n_heads` and `index_head_dim`. For blocks it also has
-                `index_block_size` and `index_local_blocks`.
+                `index_block_size` and `index_local_blocks`. Qwen's and GLM's names for pools are read too.
 
         Returns:
             A copy with the indexers' sizes filled in, or these sizes if the config has no indexers.
@@ -145,15 +197,20 @@ class Sizes:
         Raises:
             UserError: If `index_topk` is not a positive integer, or is set for a model without indexers.
         """
-        if getattr(config, "index_n_heads", None) is None:
+        if (heads := _first_setting(config, "index_n_heads", "indexer_n_heads")) is None:
             if getattr(config, "index_topk", None) is not None:
                 raise UserError("index_topk gives a model no indexers. Delete it, and run longshard convert.")
             return self
         return replace(
             self,
             topk=topk_of(config),
-            index_heads=config.index_n_heads,
-            index_dim=config.index_head_dim,
+            index_heads=heads,
+            index_dim=_first_setting(config, "index_head_dim", "indexer_head_dim"),
             block_size=getattr(config, "index_block_size", 0),
             local_blocks=getattr(config, "index_local_blocks", 0),
+            pool_size=_first_setting(config, *_POOL_SIZE) or 0,
         )
+
+    def without_indexers(self) -> "Sizes":
+        """Return the sizes of a model whose config has indexers' settings, although no layer has an indexer."""
+        return replace(self, topk=0, index_heads=0, index_dim=0)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from longshard.dsa import AttentionSteps, BlockSelector, KeyPattern, Selector, SlidingWindow
+from longshard.dsa import AttentionSteps, BlockSelector, LinearSteps, PoolSelector, Selector
+from longshard.dsa.internal import Pattern
 from longshard.dtensor import UserError
 from longshard.moe import MoE
 
+from .layers.ngrams import NGrams
 from .layers.parts import LayerParts
 from .layers.paths import ModulePaths
 from .sizes import Sizes
@@ -23,18 +25,22 @@ class Layer(NamedTuple):
 
     Attributes:
         module: The decoder layer itself.
-        attention: Its attention module.
+        attention: Its attention module, which may be one of linear attention.
         indexer: Its indexer, or `None` if the layer is dense or reuses an earlier layer's selection.
         moe: Its mixture of experts, or `None` if it has a dense MLP.
-        pattern: Its sliding window, with or without compressed entries, or `None` if a query may attend to every
-            earlier token of its document.
+        pattern: Its sliding window, with or without compressed entries, or its pools. It is `None` if attention and
+            the indexer have a key for every earlier token of a document.
+        is_linear: Whether its attention is linear.
+        ngrams: The n-gram embeddings that it adds to its input, or `None`.
     """
 
     module: nn.Module
     attention: nn.Module
     indexer: nn.Module | None
     moe: MoE | None
-    pattern: KeyPattern | SlidingWindow | None = None
+    pattern: Pattern = None
+    is_linear: bool = False
+    ngrams: NGrams | None = None
 
 
 def is_indexer(name: str) -> bool:
@@ -90,12 +96,15 @@ class ModelSpec:
     """The suffixes of the names of the modules that get LoRA adapters by default."""
     check_config: Callable[[PreTrainedConfig], None] = lambda _config: None
     """Called with the model's config. It raises `UserError` for an option that this spec does not implement."""
-    key_pattern: Callable[[nn.Module], KeyPattern | SlidingWindow | None] = lambda _attention: None
-    """Returns an attention module's sliding window, with or without compressed entries. With `None`, a query may attend
-    to every earlier token of its document."""
+    linear_attention: Callable[[nn.Module, Tensor], LinearSteps] | None = None
+    """In a hybrid type, it takes the place of `attention` for the modules that have a `conv1d`. It is called as
+    `linear_attention(module, hidden)`, and returns the `longshard.dsa.LinearSteps` of that call."""
+    key_pattern: Callable[[nn.Module], Pattern] = lambda _attention: None
+    """Returns an attention module's `SlidingWindow`, `KeyPattern` or `Pools`. With `None`, attention and the indexer
+    have a key for every earlier token of a document."""
     selector: Callable[[int], Selector] = Selector
     """Called with top-k, and returns the `longshard.dsa.Selector` that chooses each query's keys. A model whose
-    `Sizes` have a `block_size` uses `longshard.dsa.BlockSelector` instead."""
+    `Sizes` have a `block_size` or a `pool_size` uses `longshard.dsa.BlockSelector` or `PoolSelector` instead."""
     layer_parts: Mapping[str, type[LayerParts]] = field(default_factory=dict)
     """Maps the name of the decoder layers' class to `LayerParts` or a subclass of it, which splits their `forward` at
     attention. A layer of another class runs its own `forward`, and so cannot run in chunks."""
@@ -137,6 +146,8 @@ class ModelSpec:
     stores_indexers_apart: bool = False
     """Whether transformers' model has no indexers, so that `convert` adds them and stores them in the subfolder
     `indexer/`. `convert` needs Llama's module names for that."""
+    added_pool_size: int = 0
+    """If `convert` adds Qwen4's indexers to this type, the tokens in their pools."""
     expert_keys: Mapping[str, tuple[str, ...]] = field(
         default_factory=lambda: {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
     )
@@ -145,6 +156,9 @@ class ModelSpec:
     stores_experts_fused: bool = False
     """Whether exports keep the experts' parameters fused. Set it if transformers cannot load this type from one key for
     each expert."""
+    split_keys: Callable[[PreTrainedConfig], Mapping[str, tuple[str, ...]]] = lambda _config: {}
+    """Returns, by the suffix of a module's name, the modules beside it that its weight is stored as. The rows are split
+    among them as `torch.chunk` does, in this order."""
     stored_name: Callable[[str], str] = lambda name: name
     """Turns a tensor's name in `state_dict()` into its key in the safetensors files. Loading also accepts the other
     spellings that transformers accepts."""
@@ -160,9 +174,9 @@ class ModelSpec:
         """Return the module at `paths.embedding`."""
         return cast(nn.Embedding, model.get_submodule(self.paths.embedding))
 
-    def rotary(self, model: nn.Module) -> nn.Module:
-        """Return the module at `paths.rotary`."""
-        return model.get_submodule(self.paths.rotary)
+    def rotary(self, model: nn.Module) -> nn.Module | None:
+        """Return the module at `paths.rotary`, if the type has one."""
+        return None if self.paths.rotary is None else model.get_submodule(self.paths.rotary)
 
     def rotaries(self, model: nn.Module) -> list[nn.Module]:
         """Return the decoder's rotary embedding, and any others of its class inside the layers."""
@@ -177,6 +191,11 @@ class ModelSpec:
         """Return each decoder layer with its submodules, in order."""
         return [self._submodules(layer) for layer in model.get_submodule(self.paths.layers).children()]
 
+    def attention_of(self, layer: nn.Module) -> nn.Module:
+        """Return a decoder layer's attention module, of either kind."""
+        linear = self.paths.linear_attention
+        return layer.get_submodule(linear if linear and hasattr(layer, linear) else self.paths.attention)
+
     def moes(self, model: nn.Module) -> list[MoE]:
         """Return the mixture of experts of each layer that has one, in order."""
         return [layer.moe for layer in self.layers(model) if layer.moe is not None]
@@ -190,11 +209,13 @@ class ModelSpec:
 
     def make_selector(self, sizes: Sizes) -> Selector:
         """Return the selector of a model with these sizes."""
-        if sizes.block_size:
-            if self.selector is not Selector:
-                raise UserError(f"The selector of this {self.model_type} spec takes single keys, not blocks.")
-            return BlockSelector(sizes.topk, sizes.block_size, sizes.local_blocks)
-        return self.selector(sizes.topk)
+        if not (sizes.block_size or sizes.pool_size):
+            return self.selector(sizes.topk)
+        if self.selector is not Selector:
+            raise UserError(f"The selector of this {self.model_type} spec takes single keys, not blocks or pools.")
+        if sizes.pool_size:
+            return PoolSelector(sizes.topk, sizes.pool_size)
+        return BlockSelector(sizes.topk, sizes.block_size, sizes.local_blocks)
 
     def stays_fp32(self, name: str) -> bool:
         """Tell whether the module of this dotted name matches `fp32_modules`."""
@@ -217,10 +238,13 @@ class ModelSpec:
 
     def _submodules(self, layer: nn.Module) -> Layer:
         paths, moe = self.paths, None
-        attention, mlp = layer.get_submodule(paths.attention), layer.get_submodule(paths.mlp)
+        attention, mlp = self.attention_of(layer), layer.get_submodule(paths.mlp)
         if (experts := getattr(mlp, paths.experts, None)) is not None:
-            moe = MoE(mlp, mlp.get_submodule(paths.router), experts, getattr(mlp, paths.shared_experts, None))
+            shared, gate = (getattr(mlp, name or "", None) for name in (paths.shared_experts, paths.shared_gate))
+            moe = MoE(mlp, mlp.get_submodule(paths.router), experts, shared, shared_gate=gate)
         indexer = reduce(
             lambda module, name: getattr(module, name, None), paths.indexer.split("."), cast(Any, attention)
         )
-        return Layer(layer, attention, indexer, moe, self.key_pattern(attention))
+        is_linear = self.linear_attention is not None and hasattr(attention, "conv1d")
+        pattern, ngrams = None if is_linear else self.key_pattern(attention), getattr(layer, paths.ngrams or "", None)
+        return Layer(layer, attention, indexer, moe, pattern, is_linear, None if ngrams is None else NGrams(ngrams))

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
+from transformers.core_model_loading import PrefixChange, WeightRenaming
 from transformers.utils.hub import cached_file
 
 
@@ -51,11 +51,26 @@ def key_renamings(model_type: str) -> list[WeightRenaming]:
     return [rule for rule in get_checkpoint_conversion_mapping(model_type) or () if isinstance(rule, WeightRenaming)]
 
 
+def inner_key_renamings(model_type: str) -> list[WeightRenaming]:
+    """Return the `key_renamings` that also apply to a model inside another, where its keys keep their prefix."""
+    return [rule for rule in key_renamings(model_type) if not isinstance(rule, PrefixChange)]
+
+
 def renamed(key: str, renamings: list[WeightRenaming]) -> str:
     """Apply the result of `key_renamings` to a key."""
     for rule in renamings:
         key = rule.rename_source_key(key)[0]
     return key
+
+
+def model_from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """Build a model of this class, as the `from_config` of an auto class would."""
+    return cast(PreTrainedModel, kind._from_config(config, **options))  # type: ignore[no-untyped-call]
+
+
+def follow_attention_support(model: PreTrainedModel, inner: type[PreTrainedModel]) -> None:
+    """Make a model default to the attention implementation that the class of the model inside it would."""
+    vars(model)["_supports_sdpa"] = inner._supports_sdpa
 
 
 def has_own_loss_function(model: nn.Module) -> bool:

@@ -20,6 +20,7 @@ class MoE(NamedTuple):
         experts: The module that holds all the routed experts.
         shared: The shared experts, which every token goes through, or `None`.
         routed_scale: The factor that the block applies to the routed experts' output, if its router does not.
+        shared_gate: The projection whose sigmoid multiplies the shared experts' output, or `None`.
     """
 
     block: nn.Module
@@ -27,6 +28,7 @@ class MoE(NamedTuple):
     experts: nn.Module
     shared: nn.Module | None
     routed_scale: float = 1.0
+    shared_gate: nn.Module | None = None
 
     def route(self, hidden: Tensor, *args: object, **kwargs: object) -> RouterResults:
         """Call the router with the arguments that the block was called with.
@@ -45,6 +47,20 @@ class MoE(NamedTuple):
         results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
         logits, weights, chosen = cast(RouterResults, results)
         return logits, weights if self.routed_scale == 1 else weights * self.routed_scale, chosen
+
+    def shared_output(self, hidden: Tensor) -> Tensor | None:
+        """Run the shared experts and their gate.
+
+        Args:
+            hidden: The block's input, `[B, S, hidden size]`.
+
+        Returns:
+            What the block adds to the routed experts' output, or `None` without shared experts.
+        """
+        if self.shared is None:
+            return None
+        output: Tensor = self.shared(hidden)
+        return output if self.shared_gate is None else self.shared_gate(hidden).sigmoid() * output
 
     def set_expert_count(self, count: int) -> None:
         """Tell the experts' module how many experts its parameters hold after they were split over ranks.

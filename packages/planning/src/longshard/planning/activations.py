@@ -49,6 +49,8 @@ def layer_activations(job: Job, layer: LayerInfo) -> Activations:
     if job.refetches:
         kept, kept_keys = kept + kept_keys * job.tokens / attention.fetch.held, 0  # it keeps only its own rows
     kept = 0 if job.activations_on_host else kept
+    if layer.table is not None:  # its embeddings are fetched before the first layer
+        kept += job.tokens * layer.lookups * (8 + job.itemsize * layer.table.shape[1])
     if job.stage.trains_model:
         return Activations(kept, kept_keys, backward=_peaks(job, layer))
     return Activations(kept, kept_keys, forward=_peaks(job, layer))
@@ -96,7 +98,7 @@ def _peaks(job: Job, layer: LayerInfo) -> tuple[Held, ...]:
         Step.EXPERTS_BACKWARD: Workspace(experts.backward_work, 0),
         Step.FETCH_BACKWARD: Workspace(0, attention.return_work()),
     }
-    throughout, kernel = _throughout(job, layer), chunk * attention.saved_per_token()
+    throughout, kernel = _throughout(job, layer), attention.kernel_queries(chunk) * attention.saved_per_token()
     candidates: dict[bool, list[Held]] = {}
     for moment, amounts in job.measure(layer).peaks.items():
         if moment.in_backward != job.stage.trains_model:

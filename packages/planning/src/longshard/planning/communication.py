@@ -41,7 +41,7 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
         return share * (together < ranks) / together if between_machines else share
 
     weights, shard_ranks = job.weights, job.devices // job.replicas
-    parameters = gradients = 0.0
+    parameters, gradients = _lookups(job, between_machines)
     for block, count in weights.blocks:
         for number, unit in enumerate(job.units(block)):
             others = ring(unit.ranks, shard_ranks // unit.ranks)
@@ -59,6 +59,18 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
 def _keys(job: Job, between_machines: bool) -> float:
     layers = job.weights.distinct_layers.items()
     return sum(count * attention_of(job, layer).sent(between_machines=between_machines) for layer, count in layers)
+
+
+def _lookups(job: Job, between_machines: bool) -> tuple[float, float]:
+    """Count the rows of n-gram tables with their numbers, and their gradients, as if no n-gram occurred twice."""
+    staying = min(job.devices, job.devices_per_machine) if between_machines else 1
+    rows = gradients = 0.0
+    for layer in job.weights.layers:
+        if (table := layer.table) is not None:
+            count = job.tokens * layer.lookups * (1 - staying / job.devices)
+            rows += count * (8 + table.shape[1] * job.frozen_itemsize)
+            gradients += count * table.trains * 4 * table.shape[1]
+    return rows, gradients
 
 
 def _experts(job: Job, between_machines: bool) -> float:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from longshard.dsa import KeyPattern, SlidingWindow
-from longshard.dsa.internal import LayerPolicy, selectable_keys
+from longshard.dsa import KeyPattern
+from longshard.dsa.internal import LayerPolicy, Pattern, selectable_keys
 from longshard.models import Sizes, spec_of
 from longshard.train.internal import LayerTraits, Workload, expert_shard_dim, layer_policy
 from longshard.train.stages import Stage
@@ -51,8 +51,13 @@ class LayerInfo(NamedTuple):
     owns_indexer: bool
     has_fp32_router: bool
     has_parts: bool
-    pattern: KeyPattern | SlidingWindow | None
-    """Its sliding window, with or without compressed entries, if it has one."""
+    pattern: Pattern
+    """Its sliding window, with or without compressed entries, or its pools."""
+    is_linear: bool = False
+    table: ParameterInfo | None = None
+    """Its table of n-gram embeddings, which is never gathered, and so is not among `weights`."""
+    lookups: int = 0
+    """The rows of that table that a token reads."""
 
     @property
     def has_experts(self) -> bool:
@@ -103,11 +108,14 @@ class Weights:
         embedding, head = claim(spec.embedding(model)), claim(spec.head(model))
         layers = tuple(
             LayerInfo(
-                claim(layer.module),
+                table=None if layer.ngrams is None else claim(layer.ngrams.table)[0],
+                lookups=0 if layer.ngrams is None else layer.ngrams.lookups,
+                weights=claim(layer.module),
                 owns_indexer=layer.indexer is not None,
                 has_fp32_router=layer.moe is not None and layer.moe.router in fp32,
                 has_parts=spec.parts(layer.module) is not None,
                 pattern=layer.pattern,
+                is_linear=layer.is_linear,
             )
             for layer in spec.layers(model)
         )
@@ -235,7 +243,8 @@ class Job:
             layer: One of `weights.layers`.
         """
         # No layer reuses another's selection of entries or of blocks.
-        has_selection = layer.owns_indexer or not (isinstance(layer.pattern, KeyPattern) or self.sizes.block_size)
+        may_reuse = not (layer.is_linear or isinstance(layer.pattern, KeyPattern) or self.sizes.block_size)
+        has_selection = layer.owns_indexer or may_reuse
         keys = selectable_keys(layer.pattern, self.longest_document)
         return has_selection and self.stage.attends_sparsely and keys > self.sizes.topk
 
@@ -299,8 +308,16 @@ class Job:
         itemsize = self.head_itemsize if weights is self.weights.head else self.itemsize
         return _units(weights, self.devices // self.replicas, self.ep, itemsize, self.frozen_itemsize)
 
+    def table(self, layer: LayerInfo) -> Unit:
+        """Describe the shards of a layer's table of n-gram embeddings, which all devices share between them.
+
+        Args:
+            layer: One of `weights.layers`. Without a table, the result has no values.
+        """
+        return _units((layer.table,) if layer.table else (), self.devices, 1, self.itemsize, self.frozen_itemsize)[0]
+
     def total(self, amount: Callable[[Unit], float]) -> float:
-        """Sum an amount over all of the model's FSDP units.
+        """Sum an amount over all of the model's FSDP units and tables.
 
         Args:
             amount: Returns the amount for one unit.
@@ -308,7 +325,8 @@ class Job:
         Returns:
             The sum.
         """
-        return sum(count * amount(unit) for block, count in self.weights.blocks for unit in self.units(block))
+        tables = sum(count * amount(self.table(layer)) for layer, count in self.weights.distinct_layers.items())
+        return tables + sum(count * amount(unit) for block, count in self.weights.blocks for unit in self.units(block))
 
     def stored_bytes(self, unit: Unit) -> int:
         """Count the bytes that an FSDP unit's parameters take when they are sharded.

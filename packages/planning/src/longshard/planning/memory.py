@@ -31,8 +31,10 @@ class _Block(NamedTuple):
     activations: Activations
     reduces_router: bool = False
     """Whether its router is an FSDP unit too. Reducing that one frees the previous unit's gradient buffer."""
-    gathers_indexer: bool = False
-    """Whether its indexer's head weights are an FSDP unit too. Gathering that one frees the previous gather buffer."""
+    gathers_twice: bool = False
+    """Whether its attention has an FSDP unit of fp32 weights. Gathering that one frees the previous gather buffer."""
+    table: float = 0
+    """The bytes of the gradient of this rank's shard of its n-gram table."""
 
 
 class _Tracker:
@@ -73,7 +75,8 @@ def peak_memory(job: Job) -> Memory:
             job.units(layer.weights),
             layer_activations(job, layer),
             layer.has_fp32_router and job.itemsize < 4 and job.stage.trains_model and not job.lora,
-            layer.owns_indexer and job.itemsize < 4,
+            (layer.owns_indexer or layer.is_linear) and job.itemsize < 4,
+            4 * job.table(layer).trained / job.devices,
         )
         for layer in weights.distinct_layers
     }
@@ -97,7 +100,7 @@ def _forward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Memo
             if experts and moment.in_experts:
                 yield tracker.at(unsharded + tracker.gather_buffer(experts[0]) + tracker.gathered(experts[0]), moment)
             else:
-                yield tracker.at(unsharded + (0 if block.gathers_indexer else tracker.gather_buffer(own)), moment)
+                yield tracker.at(unsharded + (0 if block.gathers_twice else tracker.gather_buffer(own)), moment)
         tracker.kept += block.activations.kept
         tracker.keys += block.activations.kept_keys
 
@@ -138,3 +141,5 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
         # The module that joins the streams is a unit too, whose reduction frees the head's buffer.
         joins = block is blocks[-1] and job.sizes.streams > 1 and itemsize < 4
         reducing = 0 if joins else 4 * own.trained
+    # The tables are looked up first, so their gradients come last. One that exists already is added to.
+    yield tracker.at(reducing, Held(0, 0, sum(block.table for block in blocks)))

@@ -45,6 +45,8 @@ class ParameterMeshes(NamedTuple):
     """The neighbouring ranks that hold different experts, or `None` without expert parallelism."""
     experts: DeviceMesh
     """The ranks that hold the same experts."""
+    tables: DeviceMesh
+    """All ranks. A table of n-gram embeddings has no replicas, since summing its gradient would send all of it."""
 
     @classmethod
     def of(cls, mesh: DeviceMesh, ep: int) -> "ParameterMeshes":
@@ -55,7 +57,8 @@ class ParameterMeshes(NamedTuple):
 
         shard = join_dims(mesh, "dp_shard", "cp")
         dense = with_replicas(shard)
+        tables = shard if dense is shard else join_dims(mesh)
         if ep == 1:
-            return cls(dense, None, dense)
+            return cls(dense, None, dense, tables)
         split = unflatten_mesh(shard, {"expert_shard": shard.size() // ep, "ep": ep}, own_process_group("ep"))
-        return cls(dense, split["ep"], with_replicas(split["expert_shard"]))
+        return cls(dense, split["ep"], with_replicas(split["expert_shard"]), tables)

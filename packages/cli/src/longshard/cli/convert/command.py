@@ -41,7 +41,7 @@ def convert(
             min=1,
             max=1024,
             help="The number of query heads in each indexer.",
-            show_default="a quarter of attention's but at least 4, 32 for latent attention, or blocks' key heads",
+            show_default="4 or a quarter of attention's; 32 for latent attention, 4 for pools, blocks' key heads",
             rich_help_panel=_INDEXERS,
         ),
     ] = None,
@@ -51,7 +51,7 @@ def convert(
             min=2,
             max=1024,
             help="The dimension of an indexer's heads.",
-            show_default="attention's, and for single keys at most 128; 128 for latent attention",
+            show_default="attention's, and for single keys at most 128; 128 for latent attention and pools",
             rich_help_panel=_INDEXERS,
         ),
     ] = None,
@@ -88,10 +88,10 @@ def convert(
             )
     sizes = (spec := models.spec_of(result)).sizes(result)
     elsewhere = "Other programs do not read its indexer/ folder, and run it with dense attention.\n"
-    blocks = f" in blocks of {sizes.block_size}" if sizes.block_size else ""
+    indexers = sum(layer.indexer is not None for layer in spec.layers(models.build_on_meta(result)))
     typer.echo(
-        f"The converted model is in {output}: a {result.model_type} with {sizes.layers} indexers of "
-        f"{sizes.index_heads} x {sizes.index_dim}, and top-k {sizes.topk}{blocks}.\n"
+        f"The converted model is in {output}: a {result.model_type} with {indexers} indexers of "
+        f"{sizes.index_heads} x {sizes.index_dim}, and {sizes.selection}.\n"
         f"{elsewhere if spec.stores_indexers_apart else ''}"
         "Warm the indexers up before you rely on them, on sequences several times longer than top-k:\n"
         f"  longshard train --model {shlex.quote(str(output))} --data DATA --output RUN "

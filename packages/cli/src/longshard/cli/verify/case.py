@@ -63,7 +63,7 @@ class Case:
         # With too few tokens, the rounding error of a single one can stand out in a gradient.
         covered = sizes.topk * sizes.index_rate
         length = length or covered + max(covered // 4, 256) + 1
-        if length < (shortest := covered + sizes.index_rate):
+        if length < (shortest := covered + (sizes.pool_size or sizes.index_rate)):
             raise UserError(
                 f"--seq-len must be at least {shortest}, for a query's keys to number above top-k, {sizes.topk}. "
                 "Otherwise the indexer decides nothing."

@@ -80,7 +80,7 @@ def _downcast(model: nn.Module, spec: ModelSpec) -> None:
 
 def _group_of(name: str, spec: ModelSpec) -> str:
     """Return the row of the report in which a parameter's gradient counts."""
-    groups = {spec.paths.attention: "attention", spec.paths.mlp: "MLPs"}
+    groups = {spec.paths.attention: "attention", spec.paths.linear_attention: "attention", spec.paths.mlp: "MLPs"}
     if is_indexer(name):
         return "indexers"
     return next((group for part, group in groups.items() if f".{part}." in name), "others")

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.collectives.internal import gather_on_first
 from longshard.dsa import Selection
-from longshard.models import spec_of
+from longshard.models import Sizes, spec_of
 from longshard.models.internal import Choices, Document, Outcome
 from longshard.train import ParallelOptions, load_pretrained, parallel_state, parallelize, shard_batch, unshard
 from longshard.train.internal import gathered
@@ -42,11 +42,11 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     out.loss.backward()
 
     sizes = spec.sizes(case.config)
-    rate, block_size = sizes.index_rate, sizes.block_size or 1
+    rate = sizes.index_rate
     first_keys = [0, *accumulate((stop - start) // rate for start, stop in pairwise(bounds[:-1]))]
     choices = [
         Choices(
-            {layer: _numbered(indices[start:stop] - first_key, block_size) for layer, indices in all_keys.items()},
+            {layer: _numbered(indices[start:stop] - first_key, sizes) for layer, indices in all_keys.items()},
             {layer: chosen[start:stop].clone() for layer, chosen in all_experts.items()},
         )
         for (start, stop), first_key in zip(pairwise(bounds), first_keys, strict=True)
@@ -65,12 +65,17 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     return (outcome, [choice for theirs in by_rank for choice in theirs]) if is_first else None
 
 
-def _numbered(offsets: Tensor, block_size: int) -> Tensor:
+def _numbered(offsets: Tensor, sizes: Sizes) -> Tensor:
     """Turn the offsets of the selected keys or blocks in their document, `[tokens, heads, slots]`, into `Choices.keys`.
 
     One that lies before the document, or in the middle of a block, gets the index -1, which counts as a missing key.
+    So does a query's tail, which is no choice.
     """
-    return (offsets // block_size).masked_fill((offsets < 0) | (offsets % block_size != 0), -1).flatten(0, 1)
+    size = sizes.block_size or sizes.pool_size or 1
+    is_left_out = (offsets < 0) | (offsets % size != 0)
+    if sizes.pool_size:
+        is_left_out |= offsets // size == torch.arange(1, len(offsets) + 1)[:, None, None] // size
+    return (offsets // size).masked_fill(is_left_out, -1).flatten(0, 1)
 
 
 def _packed(documents: Sequence[Document], bounds: list[int]) -> dict[str, Tensor]:

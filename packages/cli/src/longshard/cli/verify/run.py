@@ -77,7 +77,7 @@ def _describe(options: VerifyOptions, case: Case, stage: Stage, mesh: DeviceMesh
     dims = ", ".join(f"{name}={size}" for name, size in shape if size > 1)
     flags = ("offload", "activation_checkpointing", "offload_activations", "refetch_keys", "compile", "lora_rank")
     extras = "".join(f", --{flag.replace('_', '-')}" for flag in flags if getattr(options, flag))
-    selection = f"top-k {sizes.topk}" + (f" in blocks of {sizes.block_size}" if sizes.block_size else "")
+    selection = sizes.selection
     return (
         f"{config.model_type} {'cut to' if case.is_cut else 'with'} {size}; "
         f"{'its own' if case.folder else 'random'} weights\n"

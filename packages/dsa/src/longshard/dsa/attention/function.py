@@ -9,7 +9,7 @@ from longshard.dtensor import SequenceLayout, UserError
 
 from ..layers.tape import Tape
 from .mixer import Observer, SoftmaxMixer
-from .patterns import KeyPattern, SlidingWindow
+from .patterns import Pattern
 from .queries import IndexOperands
 from .refetch import Refetcher
 from .selectors import Selector
@@ -32,7 +32,7 @@ def context_parallel_attention(
     steps: AttentionSteps,
     layout: SequenceLayout,
     *,
-    pattern: KeyPattern | SlidingWindow | None = None,
+    pattern: Pattern = None,
     topk: int | None = None,
     selector: Callable[[int], Selector] = Selector,
     topk_indices: Tensor | None = None,
@@ -56,7 +56,8 @@ def context_parallel_attention(
         layout: Which tokens this rank holds, and which keys each of them sees.
         pattern: With a `SlidingWindow`, queries see only the latest keys. With a `KeyPattern`, they see a window and
             entries, and the indexer selects among the entries. The queries are then `WindowedQueries`, and with
-            entries `steps` are `CompressorSteps`.
+            entries `steps` are `CompressorSteps`. With `Pools`, the selector is a `PoolSelector`, the queries are
+            `PooledQueries`, and `steps` have the `index_key` and the `pool_index` of `CompressorSteps`.
         topk: How many keys the indexer selects for each query. Without it or `topk_indices`, attention is dense.
         selector: `Selector` or a subclass of it, which is made from `topk`.
         topk_indices: `[B, S, 1, topk]`, an earlier selection to use. Nothing is selected then.

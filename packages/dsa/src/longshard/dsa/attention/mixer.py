@@ -80,7 +80,9 @@ class SoftmaxMixer:
                 return None
             with indexing():
                 query, weights = steps.index_query()
-                key = tape.take(fetch.index_key.wait()[0], None if runs is None else runs[:1])
+                key = tape.take(
+                    fetch.index_key.wait()[0], None if runs is None else [_pooled(runs[0], fetch.pool_size)]
+                )
             return IndexOperands(query, key, weights)
 
         queries = steps.queries()
@@ -145,8 +147,14 @@ def _check_block_size(queries: Queries, selector: Selector) -> None:
     if (size := getattr(queries, "block_size", 1)) != selector.block_size:
         raise UserError(
             f"The selector has a block size of {selector.block_size}, and attention's {type(queries).__name__} has "
-            f"{size}. For blocks, queries() must return BlockQueries, as GroupedAttention.as_queries does."
+            f"{size}. queries() must return BlockQueries for blocks, and PooledQueries for pools."
         )
+
+
+def _pooled(run: slice, pool_size: int) -> slice:
+    """Return the rows of the index key for a run of the fetched keys."""
+    first = run.start // pool_size
+    return slice(first, first + (run.stop - run.start) // pool_size)
 
 
 def _shifted(indices: Tensor, by: int) -> Tensor:

@@ -74,11 +74,33 @@ class KeyPattern:
         return tokens // self.rate if self.rate else 0
 
 
-def selectable_keys(pattern: KeyPattern | SlidingWindow | None, tokens: int) -> int:
-    """Count the keys that an indexer selects from, for the last query of a document of so many tokens."""
+@dataclass(frozen=True)
+class Pools:
+    """Describes a layer whose queries see all earlier tokens, and whose indexer has one key for each pool of them.
+
+    Args:
+        size: The number of consecutive tokens in a pool. Pools count from the start of their document.
+
+    Raises:
+        UserError: If `size` is below 1.
+    """
+
+    size: int
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise UserError(f"A pool holds at least one token, so its size cannot be {self.size}.")
+
+
+Pattern = KeyPattern | SlidingWindow | Pools | None
+"""Which keys a layer has. With `None`, attention and the indexer both have one for each earlier token."""
+
+
+def selectable_keys(pattern: Pattern, tokens: int) -> int:
+    """Count attention's keys that a selection is made from, for the last query of a document of so many tokens."""
     if isinstance(pattern, KeyPattern):
         return pattern.entries(tokens)
-    return tokens if pattern is None else min(tokens, pattern.window)
+    return min(tokens, pattern.window) if isinstance(pattern, SlidingWindow) else tokens
 
 
 def window_ranges(assignment: Assignment, rank: int, window: int) -> Tensor:
@@ -110,17 +132,19 @@ class PatternPlans:
     """Fetches the tokens that a rank's entries pool, and its own tokens between them."""
     entries: FetchPlan
     """Fetches the entries that a rank's queries see."""
+    last_tokens: Tensor
+    """int64: the last token that each of the sequence's entries pools."""
 
     def __init__(self, assignment: Assignment, pattern: KeyPattern) -> None:
         self._assignment, self._pattern = assignment, pattern
-        self._last_tokens = _last_tokens(assignment.documents, pattern.rate)
+        self.last_tokens = _last_tokens(assignment.documents, pattern.rate)
         runs, counts = torch.cat(assignment.runs), [len(runs) for runs in assignment.runs]
         held = self._entries_before(runs)
         self._held = held.split(counts)
         self.window = FetchPlan.visible(assignment, pattern.window)
 
         has_entries, pooled = held[:, 0] < held[:, 1], torch.zeros_like(runs)
-        first, last = self._last_tokens[held[has_entries, 0]], self._last_tokens[held[has_entries, 1] - 1]
+        first, last = self.last_tokens[held[has_entries, 0]], self.last_tokens[held[has_entries, 1] - 1]
         start = torch.maximum(first + 1 - pattern.span, assignment.document_starts(first))
         pooled[has_entries] = torch.stack([start, last + 1], 1)
         self.halo = FetchPlan(assignment.runs, pooled.split(counts))
@@ -161,14 +185,14 @@ class PatternPlans:
             entry's own group begins in its document.
         """
         start, end = self._held[rank].T
-        last = self._last_tokens[expand_runs(start, end - start)]
+        last = self.last_tokens[expand_runs(start, end - start)]
         first = self._assignment.document_starts(last)
         tokens = last[:, None] + torch.arange(1 - self._pattern.span, 1, device="cpu")
         rows = self.halo.renumber(rank, torch.maximum(tokens, first[:, None]))
         return Groups(rows, last + 1 - self._pattern.rate - first)
 
     def _entries_before(self, tokens: Tensor) -> Tensor:
-        return torch.searchsorted(self._last_tokens, tokens)
+        return torch.searchsorted(self.last_tokens, tokens)
 
 
 def _last_tokens(documents: tuple[int, ...], rate: int) -> Tensor:

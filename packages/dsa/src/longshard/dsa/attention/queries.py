@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -105,6 +105,11 @@ class Queries(Protocol):
         """
 
 
+def _return_target(with_target: bool | Literal["always"]) -> bool | Literal["auto"]:
+    """Leave it to the kernels whether they return a wanted target, unless the loss cannot do without it."""
+    return with_target == "always" or (with_target and "auto")
+
+
 class GroupedQueries(NamedTuple):
     """The `Queries` of grouped-query attention. The keys are a key `[B, T, G, D]` and a value `[B, T, G, V]`."""
 
@@ -118,7 +123,7 @@ class GroupedQueries(NamedTuple):
         keys: Sequence[Tensor],
         topk_indices: Tensor | None,
         key_ranges: Tensor,
-        with_target: bool = False,
+        with_target: bool | Literal["always"] = False,
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
@@ -134,7 +139,7 @@ class GroupedQueries(NamedTuple):
                 topk_indices,
                 scale=self.scale,
                 key_ranges=key_ranges,
-                return_target="auto" if with_target else False,
+                return_target=_return_target(with_target),
                 check_indices=check_indices,
             )
         return results[0], SoftmaxStats(*results[1:])
@@ -191,13 +196,12 @@ class LatentQueries(NamedTuple):
         keys: Sequence[Tensor],
         topk_indices: Tensor | None,
         key_ranges: Tensor,
-        with_target: bool = False,
+        with_target: bool | Literal["always"] = False,
         *,
         check_indices: bool = True,
     ) -> tuple[Tensor, SoftmaxStats]:
         """Run `latent_attention`, and merge any sinks into its softmax."""
         latent, key_rope = keys
-        with_target = with_target and topk_indices is not None
         tensors = (self.query, latent, self.key_expansion, self.value_expansion, self.query_rope, key_rope)
         results = kernels.latent_attention(
             *tensors,
@@ -207,7 +211,7 @@ class LatentQueries(NamedTuple):
             return_lse=self.sinks is not None,
             # The kernel's target weights all heads equally, but a head must count less if its sink takes more of its
             # softmax.
-            return_target="auto" if with_target and self.sinks is None else False,
+            return_target=topk_indices is not None and self.sinks is None and _return_target(with_target),
             check_indices=check_indices,
         )
         if self.sinks is None:

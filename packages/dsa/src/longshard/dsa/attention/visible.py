@@ -11,7 +11,8 @@ from torch import Tensor
 from longshard.collectives import FetchPlan, Pending, start_fetch, sum_fetched
 from longshard.dtensor import SequenceLayout, UserError, to_device
 
-from .patterns import KeyPattern, PatternPlans, SlidingWindow, window_ranges
+from .patterns import KeyPattern, Pattern, Pools, window_ranges
+from .pooling import Pooling
 from .windowed import ENTRIES, WINDOW, ZERO_ROW
 
 
@@ -41,6 +42,8 @@ class Fetch(NamedTuple):
     own_index_key: Tensor | None = None
     visible: "VisibleKeys | None" = None
     """Can repeat the fetches, if they go between ranks."""
+    pool_size: int = 1
+    """How many of the fetched keys there are for each row of the index key."""
 
 
 Indexing = Callable[[], AbstractContextManager[object]] | None
@@ -193,17 +196,12 @@ class WindowedKeys(VisibleKeys):
 
     def __init__(self, layout: SequenceLayout, pattern: KeyPattern) -> None:
         rank = layout.mesh.get_local_rank()
-        self.pattern, self.plans = pattern, PatternPlans(layout.assignment, pattern)
+        self._pooling = Pooling(layout, pattern)
+        self.pattern, self.plans = pattern, self._pooling.plans
         super().__init__(layout, self.plans.entries, self.plans.entry_ranges(rank))
         zero_row = self.plan.sizes[rank]
         window = self.plans.window.renumber(rank, self.plans.window_ranges(rank)) + zero_row + 1
         self.key_ranges = torch.cat([self.key_ranges, window, window.new_full((len(window), 1), zero_row)], 1)
-        rows, self._positions = self.plans.groups(rank)
-        # A token has a row for each entry that pools it. Its position in the span says which row to take.
-        self._group_rows = rows * (1 + pattern.overlap) + torch.arange(pattern.span, device="cpu") // max(
-            1, pattern.rate
-        )
-        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def fetch(self, steps: Any, indexing: Indexing) -> Fetch:
         """Fetch the halos, pool this rank's entries, and start to fetch the table and the indexer's keys."""
@@ -212,31 +210,14 @@ class WindowedKeys(VisibleKeys):
         own_index_key = index_key = None
         if indexing is not None:
             with indexing():
-                pooled_index_key = self._start_pooling(steps.index_key(), steps.pool_index)
+                pooled_index_key = self._pooling.start(steps.index_key(), steps.pool_index)
         # These steps overlap with the fetch of the indexer's halo.
-        pooled_entries, window = self._start_pooling(steps.entry_rows(), steps.pool), steps.keys()
+        pooled_entries, window = self._pooling.start(steps.entry_rows(), steps.pool), steps.keys()
         if indexing is not None:
             with indexing():
                 index_key = self.start([own_index_key := pooled_index_key()])
         own_keys = [*window, pooled_entries()]
         return Fetch(self.start_keys(own_keys), index_key, own_keys, own_index_key, self)
-
-    def _start_pooling(self, rows: Tensor, pool: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Tensor]:
-        """Start to fetch the halo of `rows`. Return a function that waits for it and pools this rank's entries."""
-        if rows.ndim != 4 or rows.shape[2] != 1 + self.pattern.overlap:
-            raise UserError(f"Rows to be pooled must be [B, S, {1 + self.pattern.overlap}, W], not {list(rows.shape)}.")
-        pending, device = start_fetch([rows], self.plans.halo, self._mesh, dim=1), rows.device
-        if device not in self._on_device:
-            with torch.inference_mode(False):  # a later call with this layout may save them for backward
-                device_rows = to_device(self._group_rows.flatten().clone(), device)
-                self._on_device[device] = device_rows, to_device(self._positions.clone(), device)
-        group_rows, positions = self._on_device[device]
-
-        def pooled() -> Tensor:
-            groups = pending.wait()[0].flatten(1, 2).index_select(1, group_rows)
-            return pool(groups.unflatten(1, self._group_rows.shape), positions)
-
-        return pooled
 
     def start_keys(self, shards: Sequence[Tensor]) -> PendingKeys:
         """Start to fetch the table, from this rank's shard of the window's key and from its entries, if any."""
@@ -274,16 +255,69 @@ class _PendingTable:
         return [self._tables[has_graph]]
 
 
+class PooledKeys(VisibleKeys):
+    """The keys of a layer with `Pools`: attention gets every visible token, and the indexer one key for each pool.
+
+    The pool that begins at the fetched token `t` has the row `t // size` of the index key. The other rows are zeros.
+    """
+
+    def __init__(self, layout: SequenceLayout, pools: Pools) -> None:
+        super().__init__(layout, FetchPlan.visible(layout.assignment), layout.key_ranges)
+        self._pooling, self._size = Pooling(layout, KeyPattern(1, pools.size)), pools.size
+        rank, plans = layout.mesh.get_local_rank(), self._pooling.plans
+        last_tokens = plans.last_tokens[plans.entries.rows(rank)]
+        with torch.inference_mode(False):  # a later call with this layout may save them for backward
+            self._rows = self.plan.renumber(rank, last_tokens + 1 - pools.size).long() // pools.size
+        self._count = self.plan.sizes[rank] // pools.size
+
+    def fetch(self, steps: Any, indexing: Indexing) -> Fetch:
+        """Pool this rank's index keys, and start to fetch them and the tokens' keys."""
+        if indexing is None:
+            return super().fetch(steps, None)
+        with indexing():
+            pooled = self._pooling.start(steps.index_key(), steps.pool_index)
+        own_keys = steps.keys()  # this overlaps with the fetch of the halo
+        with indexing():
+            pending = start_fetch([own_index_key := pooled()], self._pooling.plans.entries, self._mesh, dim=1)
+        index_key = _PendingPools(pending, self._rows, self._count)
+        return Fetch(self.start_keys(own_keys), index_key, own_keys, own_index_key, self, self._size)
+
+    def seen_by(self, queries: slice) -> SeenKeys:
+        """Find the rows that these queries see. They begin at a multiple of the size, so that pools keep their rows."""
+        start, stop = map(int, self.key_ranges[queries].aminmax())
+        start -= start % self._size
+        return SeenKeys((slice(start, stop),), self.key_ranges[queries] - start)
+
+    def sum_to_shard(self, gradient: Tensor) -> Tensor:
+        """Sum the gradient of the index key over the ranks, and return that of this rank's own pools."""
+        fetched = gradient.index_select(1, to_device(self._rows, gradient.device))
+        return sum_fetched(fetched, self._pooling.plans.entries, self._mesh, dim=1)
+
+
+class _PendingPools:
+    def __init__(self, pools: Pending, rows: Tensor, count: int) -> None:
+        self._pools, self._rows, self._count = pools, rows, count
+        self._keys: dict[bool, Tensor] = {}
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def wait(self) -> Sequence[Tensor]:
+        if (has_graph := torch.is_grad_enabled()) not in self._keys:
+            (pools,) = self._pools.wait()
+            zeros = pools.new_zeros(len(pools), self._count, *pools.shape[2:])
+            self._keys[has_graph] = zeros.index_copy_(1, to_device(self._rows, pools.device), pools)
+        return [self._keys[has_graph]]
+
+
 _VISIBLE_KEYS: WeakKeyDictionary[SequenceLayout, dict[object, VisibleKeys]] = WeakKeyDictionary()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def visible_keys(layout: SequenceLayout, pattern: KeyPattern | SlidingWindow | None = None) -> VisibleKeys:
+def visible_keys(layout: SequenceLayout, pattern: Pattern = None) -> VisibleKeys:
     """Describe the keys that this rank fetches. They are planned on the host, once for all layers.
 
     Args:
         layout: Which tokens this rank holds.
-        pattern: The sliding window, or the window and the entries, of a layer that has them.
+        pattern: The layer's `SlidingWindow`, `KeyPattern` or `Pools`, if it has one.
 
     Returns:
         The fetch's plan, and the queries' key ranges in the fetched rows.
@@ -293,6 +327,8 @@ def visible_keys(layout: SequenceLayout, pattern: KeyPattern | SlidingWindow | N
         assignment, rank = layout.assignment, layout.mesh.get_local_rank()
         if isinstance(pattern, KeyPattern):
             cache[pattern] = WindowedKeys(layout, pattern)
+        elif isinstance(pattern, Pools):
+            cache[pattern] = PooledKeys(layout, pattern)
         elif pattern is None:
             cache[pattern] = VisibleKeys(layout, FetchPlan.visible(assignment), layout.key_ranges)
         else:

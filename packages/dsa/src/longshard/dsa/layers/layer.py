@@ -15,10 +15,13 @@ Mix = Callable[[Callable[[], Any]], Tensor]
 class Mixer(Protocol):
     """The one part of a layer that mixes tokens, within a rank and across ranks. An instance serves one call."""
 
-    has_loss: bool
-    """Whether it adds a loss of its own to the tape."""
-    choices: Tensor | None
-    """What it has been told or, after `mix`, has chosen, such as top-k indices. A recomputation reuses them."""
+    @property
+    def has_loss(self) -> bool:
+        """Whether it adds a loss of its own to the tape."""
+
+    @property
+    def choices(self) -> Tensor | None:
+        """What it has been told or, after `mix`, has chosen, such as top-k indices. A recomputation reuses them."""
 
     def mix(self, steps: list[Any], chunks: Sequence[slice], tape: Tape) -> Iterator[Tensor]:
         """Start one exchange for all chunks, and then yield each chunk's output.

@@ -17,12 +17,14 @@ from ..backend import (
     DeltaRule,
     Expansions,
     IndexerInputs,
+    PoolInputs,
     SoftmaxStats,
     Teacher,
 )
 from ..block_problems import BlockKernels, BlockLossProblem, BlockProblem
 from ..latent import absorbed, expanded, hybrid
 from ..latent.problem import Form, LatentProblem
+from ..pooled_loss import PoolKernels, pooled_loss
 from ..problems import ForwardResults, Kernels, Passes, PassesFor
 from ..short_documents import routed
 from .attention import AttentionCall, register_attention
@@ -93,6 +95,7 @@ class CustomOperators(DenseAttentionOperators, Backend):
         dense: The kernels of dense attention and its loss.
         masked: Sparse attention on the dense kernels, if the backend has that. See `short_documents.py`.
         blocks: The kernels of the block operators, if the backend has those.
+        pools: The kernels of the pooled loss, if the backend has those.
         delta_rule: The gated delta rule, already differentiable, if the backend has it.
     """
 
@@ -105,6 +108,7 @@ class CustomOperators(DenseAttentionOperators, Backend):
         dense: Kernels,
         masked: PassesFor | None = None,
         blocks: BlockKernels | None = None,
+        pools: PoolKernels | None = None,
         delta_rule: DeltaRule | None = None,
     ) -> None:
         super().__init__(prefix, dense.passes)
@@ -123,11 +127,13 @@ class CustomOperators(DenseAttentionOperators, Backend):
         self._sparse_loss = register_loss(f"{prefix}sparse_indexer_loss", sparse.loss)
         self._dense_loss = register_loss(f"{prefix}dense_indexer_loss", dense.loss)
         self._latent_loss = {
-            "sparse": register_loss(f"{prefix}sparse_latent_indexer_loss", partial(absorbed.loss, sparse)),
-            "dense": register_loss(f"{prefix}dense_latent_indexer_loss", partial(absorbed.loss, dense)),
+            "sparse": register_loss(f"{prefix}sparse_latent_indexer_loss", partial(absorbed.loss, sparse.loss)),
+            "dense": register_loss(f"{prefix}dense_latent_indexer_loss", partial(absorbed.loss, dense.loss)),
             "expanded": register_loss(f"{prefix}expanded_latent_indexer_loss", partial(expanded.loss, dense)),
         }
-        self.has_blocks, self._delta_rule = blocks is not None, delta_rule
+        self._delta_rule = delta_rule
+        if pools is not None:
+            self._pooled_loss = register_loss(f"{prefix}pooled_indexer_loss", partial(pooled_loss, pools))
         if blocks is not None:
             self._select_blocks = register_block_selection(f"{prefix}block_indexer", blocks)
             self._block_attention = register_block_attention(f"{prefix}block_attention", blocks)
@@ -213,6 +219,26 @@ class CustomOperators(DenseAttentionOperators, Backend):
             block_size=block_size,
         )
         return self._block_loss(problem)
+
+    @override
+    def pooled_indexer_loss(
+        self,
+        attention: AttentionInputs,
+        expansions: Expansions | None,
+        stats: SoftmaxStats,
+        indexer: IndexerInputs,
+        ranges: Tensor,
+        pools: PoolInputs,
+    ) -> Tensor:
+        problem = loss_problem(
+            attention,
+            Teacher(stats),
+            indexer,
+            ranges=ranges,
+            index_stats=self._index_stats(indexer, pools.ranges),
+            expansion=None if expansions is None else expansions.key,
+        )
+        return self._pooled_loss(problem._replace(pool_ranges=pools.ranges, pool_size=pools.size))
 
     @override
     def latent_indexer_loss(

@@ -10,6 +10,7 @@ from ..backend import CallKind
 from ..block_problems import BlockKernels
 from ..custom_ops.delta import register_delta_rule
 from ..custom_ops.operators import CustomOperators
+from ..pooled_loss import PoolKernels
 from ..problems import Kernels
 from . import blocks, delta, delta_kernels, dense, selection, sparse
 from .compiling import FEATURES
@@ -29,6 +30,7 @@ OPERATORS = CustomOperators(
         linear_stats=blocks.linear_stats,
         linear_loss=partial(dense.loss, relu=False),
     ),
+    pools=PoolKernels(dense.target, dense.loss),
     delta_rule=register_delta_rule("numba_delta_rule", delta.forward, delta.backward, delta_kernels.BLOCK),
 )
 

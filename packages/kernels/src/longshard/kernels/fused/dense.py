@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from ..problems import AttentionGradients, ForwardResults, LossProblem, LossResults, Problem
+from ..ranges import longest_range
 from . import dense_kernels, dense_loss_kernel
 from .dense_kernels import AttentionArguments
 from .dense_loss_kernel import IndexerArguments, TeacherArguments
@@ -40,13 +42,9 @@ def loss(problem: LossProblem, relu: bool = True) -> LossResults:
     """Compute the KL divergence over the key ranges, and its gradients. Without `relu`, the scores are linear."""
     assert problem.ranges is not None and problem.index_max is not None and problem.index_sum is not None  # noqa: PT018
     zero, d_query, d_key, d_weights = problem.allocate_results()
-    (queries, heads, width), (_, key_heads, key_width) = problem.index_query.shape, problem.kv.shape
-    teacher_heads, (ranges, pairs) = problem.query.shape[1], visible_pairs(problem.ranges, len(problem.kv))
-    teacher_layout = layout_of(teacher_heads // key_heads, KEY_BLOCK, whole_vectors(key_width))
+    (queries, heads, width), (ranges, pairs) = problem.index_query.shape, visible_pairs(problem.ranges, len(problem.kv))
+    teacher_layout, teacher = _teacher(problem, problem.row_max if problem.target is None else problem.target)
     layout = layout_of(heads, KEY_BLOCK, whole_vectors(width))
-    head_weights = or_constant(problem.head_weights, 1 / teacher_heads, problem.row_max)
-    attention = queries_of(problem.query, problem.query_rope, problem.scale), rows_of(problem.kv), key_heads
-    stats = [scalars_of(tensor) for tensor in (problem.row_max, problem.row_sum, head_weights)]
     tasks, sums, losses = -(-queries // TILE), padded(d_key[None]), zero.new_zeros(queries)
     inputs = rows_of(problem.index_query), rows_of(problem.index_key[:, None]), scalars_of(problem.weights), queries
     index_max, index_sum = (address(tensor.float().contiguous()) for tensor in (problem.index_max, problem.index_sum))
@@ -54,8 +52,6 @@ def loss(problem: LossProblem, relu: bool = True) -> LossResults:
     indexer, key_sums = IndexerArguments(*inputs, index_max, index_sum, *results, relu), key_sums_of(sums, tasks)
 
     def arguments() -> tuple[object, ...]:
-        teacher_rows = teacher_heads * teacher_layout.key_width, teacher_heads, teacher_heads, KEY_BLOCK
-        teacher = TeacherArguments(*attention, *stats, *(zeros(rows * TILE) for rows in teacher_rows))
         scratch = dense_loss_kernel.Scratch(
             query=zeros(heads * layout.key_width * TILE),
             query_rows=zeros(heads * layout.row_stride * TILE),
@@ -70,11 +66,37 @@ def loss(problem: LossProblem, relu: bool = True) -> LossResults:
             losses=zeros(TILE),
         )
         tile = tile_of(max(layout, teacher_layout, key=lambda each: each.row_stride), ranges)
-        return teacher_layout, teacher, layout, indexer, tile, scratch, key_sums
+        return teacher_layout, teacher(), layout, indexer, tile, scratch, key_sums
 
-    threads = thread_count(pairs * (teacher_heads * key_width + heads * width))
+    threads = thread_count(pairs * (problem.query.shape[1] * problem.kv.shape[2] + heads * width))
     run_tasks(dense_loss_kernel.dense_loss, tasks, threads, arguments)
     return losses.sum(), d_query, sums[0, :, :width].contiguous(), d_weights
+
+
+def target(problem: LossProblem) -> Tensor:
+    """Return `[S, longest range]`: the probability of each key in a query's range, averaged over the heads."""
+    assert problem.ranges is not None
+    (queries, heads, _), (ranges, pairs) = problem.query.shape, visible_pairs(problem.ranges, len(problem.kv))
+    result = problem.row_max.new_empty(queries, longest_range(ranges), dtype=torch.float32)
+    layout, teacher = _teacher(problem, result)
+
+    def arguments() -> tuple[object, ...]:
+        return layout, teacher(), tile_of(layout, ranges), zeros(KEY_BLOCK * TILE), queries
+
+    threads = thread_count(pairs * heads * problem.kv.shape[2])
+    run_tasks(dense_loss_kernel.dense_target, -(-queries // TILE), threads, arguments)
+    return result
+
+
+def _teacher(problem: LossProblem, target: Tensor) -> tuple[Layout, Callable[[], TeacherArguments]]:
+    """Return attention's layout, and a function that makes one thread's arguments for it."""
+    heads, (_, key_heads, key_width) = problem.query.shape[1], problem.kv.shape
+    layout = layout_of(heads // key_heads, KEY_BLOCK, whole_vectors(key_width))
+    head_weights = or_constant(problem.head_weights, 1 / heads, problem.row_max)
+    attention = queries_of(problem.query, problem.query_rope, problem.scale), rows_of(problem.kv), key_heads
+    stats = [scalars_of(tensor) for tensor in (problem.row_max, problem.row_sum, head_weights)]
+    sizes, given = (heads * layout.key_width, heads, heads, KEY_BLOCK), (scalars_of(target), problem.target is not None)
+    return layout, lambda: TeacherArguments(*attention, *stats, *(zeros(rows * TILE) for rows in sizes), *given)
 
 
 def _tasks(

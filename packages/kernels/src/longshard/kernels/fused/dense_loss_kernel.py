@@ -46,6 +46,9 @@ class TeacherArguments(NamedTuple):
     factor_buffers: Floats
     """Each head's weight in the target, divided by its `row_sum`."""
     logits: Floats
+    target: Scalars
+    """The target of each query's range, which `dense_target` writes, and the loss reads if `is_given`."""
+    is_given: bool
 
 
 class IndexerArguments(NamedTuple):
@@ -103,13 +106,17 @@ def dense_loss(
             return True
         first, lanes = task * TILE, min(TILE, indexer.queries - task * TILE)
         span_start, span_end = begin_tile(tile, first, lanes, 1)
-        _read_teacher(teacher_layout, teacher, tile, first, lanes)
+        if not teacher.is_given:
+            _read_teacher(teacher_layout, teacher, tile, first, lanes)
         _read_indexer(layout, indexer, scratch, first, lanes)
         waits = indexer.with_gradients and task > 0
         for key in range(span_start, span_end, KEY_BLOCK):
             keys = min(KEY_BLOCK, span_end - key)
             if lanes_seeing(tile, lanes, key, keys)[0]:
-                _sum_target(teacher_layout, teacher, tile, scratch.target, lanes, key, keys)
+                if teacher.is_given:
+                    _copy_target(teacher, tile, scratch.target, first, lanes, key, keys)
+                else:
+                    _sum_target(teacher_layout, teacher, tile, scratch.target, lanes, key, keys)
                 read_block(layout, tile, indexer.key, 0, key, keys)
                 _score(layout, tile, scratch, width, lanes, keys, indexer.relu)
                 mask_out(tile, scratch.target, lanes, key, keys, 0.0)
@@ -129,6 +136,40 @@ def dense_loss(
             wait_for(sums.progress + (task - 1), sums.tokens)
         report_progress(sums.progress + task, sums.tokens)
     return False
+
+
+@kernel
+def dense_target(
+    tasks: Tasks, layout: Layout, teacher: TeacherArguments, tile: Tile, buffer: Floats, queries: int
+) -> bool:
+    """Write the target of up to `tasks.quota` tiles. Return whether no task is left."""
+    for _ in range(tasks.quota):
+        task = claim(tasks)
+        if task >= tasks.total:
+            return True
+        first, lanes = task * TILE, min(TILE, queries - task * TILE)
+        span_start, span_end = begin_tile(tile, first, lanes, 1)
+        _read_teacher(layout, teacher, tile, first, lanes)
+        for key in range(span_start, span_end, KEY_BLOCK):
+            keys = min(KEY_BLOCK, span_end - key)
+            if lanes_seeing(tile, lanes, key, keys)[0]:
+                _sum_target(layout, teacher, tile, buffer, lanes, key, keys)
+                _copy_target(teacher, tile, buffer, first, lanes, key, keys)
+    return False
+
+
+@compiled
+def _copy_target(
+    teacher: TeacherArguments, tile: Tile, buffer: Floats, first: int, lanes: int, key: int, keys: int
+) -> None:
+    """Copy a block's visible part of a given target into a lane buffer, or else the other way."""
+    for lane in range(lanes):
+        own, start = scalars_at(teacher.target, first + lane), tile.starts[lane]
+        for seen in range(max(start, key), min(tile.ends[lane], key + keys)):
+            if teacher.is_given:
+                buffer[(seen - key) * TILE + lane] = own[seen - start]
+            else:
+                own[seen - start] = buffer[(seen - key) * TILE + lane]
 
 
 @compiled

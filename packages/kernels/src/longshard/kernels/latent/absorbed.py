@@ -3,14 +3,14 @@
 Absorbed queries are four times as wide as the model's, so backward recomputes them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from ..backend import accumulation_dtype
 from ..cpu_matmuls import matmul_dtype
-from ..problems import ForwardResults, Kernels, LossProblem, LossResults, Passes, Problem
+from ..problems import ForwardResults, LossProblem, LossResults, Passes, Problem
 from .problem import LatentGradients, LatentProblem
 
 # The values in a piece. It should fit a CPU's cache, and be large enough to keep an accelerator busy.
@@ -60,12 +60,12 @@ def backward(
     return problem.downcast(d_query, d_query_rope, *d_keys, d_to_key.transpose(0, 1), d_to_value.transpose(0, 1))
 
 
-def loss(kernels: Kernels, problem: LossProblem) -> LossResults:
+def loss(kernel: Callable[[LossProblem], LossResults], problem: LossProblem) -> LossResults:
     """Compute the indexer loss and its gradients, one piece of the absorbed queries at a time."""
     assert problem.expansion is not None
     loss_sum, d_query, d_key, d_weights = problem.allocate_results()
     for rows, query in _absorbed(problem.query, problem.expansion, len(problem.kv)):
-        part, d_query[rows], d_part, d_weights[rows] = kernels.loss(problem.of_queries(rows)._replace(query=query))
+        part, d_query[rows], d_part, d_weights[rows] = kernel(problem.of_queries(rows)._replace(query=query))
         loss_sum += part
         d_key += d_part
     return loss_sum, d_query, d_key, d_weights

@@ -14,7 +14,9 @@ from ..backend import (
     BlockBudget,
     BlockIndexerInputs,
     DeltaInputs,
+    Expansions,
     IndexerInputs,
+    PoolInputs,
     SoftmaxStats,
     Teacher,
     accumulation_dtype,
@@ -56,6 +58,25 @@ def dense_indexer_loss(
 ) -> Tensor:
     """Compute the KL divergence under the mask of the key ranges. The given statistics are not needed."""
     return _divergence(attention, teacher, indexer, _in_range(ranges, attention.key))
+
+
+def pooled_indexer_loss(
+    attention: AttentionInputs,
+    expansions: Expansions | None,
+    stats: SoftmaxStats,
+    indexer: IndexerInputs,
+    ranges: Tensor,
+    pools: PoolInputs,
+) -> Tensor:
+    """Hand each key's probability to its pool, which keeps the largest. The given statistics are not needed."""
+    attention = attention if expansions is None else expansions.expand_keys(attention)
+    key, visible = attention.key, _in_range(pools.ranges, indexer.key)
+    by_key = _target(attention, Teacher(stats), None, _in_range(ranges, key))
+    start, first_pool = (each.to(key.device, torch.int64)[:, :1] for each in (ranges, pools.ranges))
+    pool_of = (first_pool + (torch.arange(len(key), device=key.device) - start) // pools.size).clamp(0, len(key))
+    peaks = by_key.new_zeros(len(by_key), len(key) + 1).scatter_reduce(1, pool_of, by_key, "amax")
+    target = torch.nn.functional.normalize(peaks[:, : len(indexer.key)] * visible, p=1, eps=1e-37)
+    return _summed_divergence(target, _index_scores(indexer), visible)
 
 
 def delta_rule(

@@ -7,6 +7,7 @@ from functools import partial
 
 from ..block_problems import BlockKernels
 from ..custom_ops.operators import CustomOperators
+from ..pooled_loss import PoolKernels
 from ..problems import Kernels
 from . import blocks, delta, dense, losses, selection, sparse
 
@@ -25,5 +26,6 @@ OPERATORS = CustomOperators(
     Kernels(sparse.forward, sparse.backward, losses.sparse_loss),
     Kernels(dense.forward, dense.backward, losses.dense_loss),
     blocks=BLOCK_KERNELS,
+    pools=PoolKernels(losses.dense_target, losses.dense_loss),
     delta_rule=delta.delta_rule,
 )

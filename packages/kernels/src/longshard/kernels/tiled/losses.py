@@ -1,12 +1,18 @@
 """The two indexer losses, with their gradients. Without `relu`, the scores are linear, as a block indexer's are."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from ..backend import exp_
 from ..problems import LossProblem, LossResults, divergence
+from ..ranges import RangeTile, longest_range
 from .dense import block_logits, by_key_head, key_heads_first, reciprocal
 from .tiles import biased_blocks, gatherable, gathered_tiles, scaled_query, shared_key_tiles
+
+_Targets = Iterator[tuple[slice, Tensor | None, Tensor]]
+"""A tile's `biased_blocks`, each with its target `[queries, 1, keys]`."""
 
 
 def sparse_loss(problem: LossProblem, relu: bool = True) -> LossResults:
@@ -35,34 +41,32 @@ def sparse_loss(problem: LossProblem, relu: bool = True) -> LossResults:
     return losses.sum(), d_query, d_key.copy_(sums[1 : 1 + len(d_key), 0]), d_weights
 
 
+def dense_target(problem: LossProblem) -> Tensor:
+    """Return `[S, longest range]`: the probability of each key in a query's range, averaged over the heads."""
+    assert problem.ranges is not None
+    kv, width = key_heads_first(problem.kv), longest_range(problem.ranges)
+    target = kv.new_zeros(len(problem.query), width)
+    for tile in shared_key_tiles(problem.ranges, problem.query.shape[1] // len(kv), kv):
+        for block, _, values in _computed_targets(problem, tile, kv):
+            target[tile.rows].scatter_add_(1, _columns(tile, block, width), values[:, 0])
+    return target
+
+
 def dense_loss(problem: LossProblem, relu: bool = True) -> LossResults:
     """Compute the KL divergence over the key ranges, and its gradients, from both softmaxes' statistics."""
-    index_query, index_key, weights, with_gradients, query, query_rope, kv, scale, ranges, *_ = problem
-    row_maxes = problem.row_max
-    row_sums = problem.row_sum
-    index_maxes = problem.index_max
-    index_sums = problem.index_sum
+    index_query, index_key, weights, with_gradients, query, _, kv, _, ranges, *_ = problem
+    index_maxes, index_sums = problem.index_max, problem.index_sum
     assert ranges is not None and index_maxes is not None and index_sums is not None  # noqa: PT018
     loss, d_query, d_key, d_weights = problem.allocate_results()
-    kv, index_key = key_heads_first(kv), index_key.to(loss.dtype)
-    heads, groups, losses = query.shape[1], len(kv), loss.new_zeros(len(query))
-    for tile in shared_key_tiles(ranges, max(heads // groups, index_query.shape[1]), kv):
-        q = by_key_head(scaled_query(query, query_rope, tile.rows, scale), groups)
-        row_max = by_key_head(row_maxes[tile.rows, :, None], groups)
-        queries = len(tile.ranges)
-        head_weights = 1 / heads if problem.head_weights is None else problem.head_weights[tile.rows]
-        head_factors = (
-            (reciprocal(row_sums[tile.rows]).to(kv.dtype) * head_weights)
-            .reshape(queries, groups, 1, -1)
-            .transpose(0, 1)
-        )
+    kv, index_key, losses = key_heads_first(kv), index_key.to(loss.dtype), loss.new_zeros(len(query))
+    targets = _computed_targets if problem.target is None else _given_targets
+    for tile in shared_key_tiles(ranges, max(query.shape[1] // len(kv), index_query.shape[1]), kv):
         index_q, index_weights = index_query[tile.rows].to(loss.dtype), weights[tile.rows, :, None].to(loss.dtype)
         weighted_q = (index_q * index_weights).flatten(0, 1)
         index_max = index_maxes[tile.rows, None, None]
         index_log_sum = index_sums[tile.rows, None, None].clamp_min(1).log()
-        for block, bias in biased_blocks(tile, kv):
-            logits = block_logits(q, kv[:, block], bias)
-            target = (head_factors @ exp_(logits.sub_(row_max)).unflatten(1, (queries, -1))).sum(0).to(loss.dtype)
+        for block, bias, values in targets(problem, tile, kv):
+            target = values.to(loss.dtype)
             dots = _activate_(index_q @ index_key[block].T, relu)
             log_predicted = torch.bmm(index_weights.mT, dots).sub_(index_max).sub_(index_log_sum)
             losses[tile.rows] += divergence(target, log_predicted)[:, 0]
@@ -75,6 +79,31 @@ def dense_loss(problem: LossProblem, relu: bool = True) -> LossResults:
         if with_gradients:
             d_query[tile.rows] *= index_weights
     return losses.sum(), d_query, d_key, d_weights
+
+
+def _computed_targets(problem: LossProblem, tile: RangeTile, kv: Tensor) -> _Targets:
+    (queries, _), heads, groups = tile.ranges.shape, problem.query.shape[1], len(kv)
+    q = by_key_head(scaled_query(problem.query, problem.query_rope, tile.rows, problem.scale), groups)
+    row_max = by_key_head(problem.row_max[tile.rows, :, None], groups)
+    head_weights = 1 / heads if problem.head_weights is None else problem.head_weights[tile.rows]
+    factors = reciprocal(problem.row_sum[tile.rows]).to(kv.dtype) * head_weights
+    factors = factors.reshape(queries, groups, 1, -1).transpose(0, 1)
+    for block, bias in biased_blocks(tile, kv):
+        exponentials = exp_(block_logits(q, kv[:, block], bias).sub_(row_max))
+        yield block, bias, (factors @ exponentials.unflatten(1, (queries, -1))).sum(0)
+
+
+def _given_targets(problem: LossProblem, tile: RangeTile, kv: Tensor) -> _Targets:
+    assert problem.target is not None
+    for block, bias in biased_blocks(tile, kv):
+        values = problem.target[tile.rows].gather(1, _columns(tile, block, problem.target.shape[1]))
+        yield block, bias, (values if bias is None else values.where(bias == 0, 0))[:, None]
+
+
+def _columns(tile: RangeTile, block: slice, width: int) -> Tensor:
+    """Return `[queries, keys]`: where a block's keys lie in each query's range. Those outside it get any column."""
+    keys = torch.arange(block.start, block.stop, device=tile.ranges.device)
+    return (keys - tile.ranges[:, :1]).clamp_(0, width - 1)
 
 
 def _activate_(dots: Tensor, relu: bool) -> Tensor:

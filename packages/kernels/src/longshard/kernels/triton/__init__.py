@@ -9,6 +9,7 @@ from torch import Tensor
 from ..backend import CallKind
 from ..block_problems import BlockKernels
 from ..custom_ops.operators import CustomOperators
+from ..pooled_loss import PoolKernels
 from ..problems import Kernels
 from . import block_attention, block_indexer, dense, dense_backward, indexer, masked, sparse
 
@@ -27,6 +28,7 @@ OPERATORS = CustomOperators(
         linear_stats=partial(indexer.softmax_stats, relu=False),
         linear_loss=partial(indexer.dense_loss, relu=False),
     ),
+    PoolKernels(indexer.dense_target, indexer.given_dense_loss),
 )
 INTERPRETER_DTYPES = {torch.float16, torch.float32}
 """Triton's interpreter computes wrongly in bf16. The tests mend it, and then add that dtype."""

@@ -76,6 +76,21 @@ def dense_loss(problem: LossProblem, *, relu: bool = True) -> LossResults:
     return _loss(problem, Slots.of_ranges(problem.ranges, problem.query.device), dense.target, relu=relu)
 
 
+@shrinking_blocks
+def dense_target(problem: LossProblem) -> Tensor:
+    """Return the probability of each key in a query's range, averaged over the heads."""
+    assert problem.ranges is not None
+    return dense.target(problem, Slots.of_ranges(problem.ranges, problem.query.device))
+
+
+def given_dense_loss(problem: LossProblem) -> LossResults:
+    """Compute the KL divergence from the problem's own target over the key ranges, and its gradients."""
+    assert problem.ranges is not None and problem.target is not None  # noqa: PT018
+    slots = Slots.of_ranges(problem.ranges, problem.query.device)
+    target = torch.nn.functional.pad(problem.target, (0, slots.width - problem.target.shape[1]))
+    return _loss(problem._replace(target=target), slots, _given_target)
+
+
 def sparse_loss(problem: LossProblem) -> LossResults:
     """Compute the KL divergence over the selected keys, and its gradients."""
     assert problem.indices is not None
@@ -86,7 +101,11 @@ def sparse_loss(problem: LossProblem) -> LossResults:
     target = packed(problem.indices, problem.target.float(), padding=0)[0]
     target_sums = target.sum(1)
     target /= target_sums.clamp_min(1e-30)[:, None]
-    return _loss(problem._replace(target=target), slots, lambda part, _: cast(Tensor, part.target), target_sums)
+    return _loss(problem._replace(target=target), slots, _given_target, target_sums)
+
+
+def _given_target(part: LossProblem, _slots: Slots) -> Tensor:
+    return cast(Tensor, part.target)
 
 
 @shrinking_blocks

@@ -20,10 +20,10 @@ class BlockIndexer(nn.Module):
         self.q_proj = nn.Linear(hidden, queries, bias=False, device=device, dtype=dtype)
         self.k_proj = nn.Linear(hidden, self.head_dim, bias=False, device=device, dtype=dtype)
         eps = getattr(config, "rms_norm_eps", 1e-6)
-        self.q_norm, self.k_norm = (_OffsetNorm(self.head_dim, eps, device, dtype) for _ in range(2))
+        self.q_norm, self.k_norm = (OffsetNorm(self.head_dim, eps, device, dtype) for _ in range(2))
 
 
-class _OffsetNorm(nn.Module):
+class OffsetNorm(nn.Module):
     """An RMS norm whose gain is 1 plus its weight."""
 
     def __init__(self, width: int, eps: float, device: torch.device, dtype: torch.dtype) -> None:
@@ -31,6 +31,7 @@ class _OffsetNorm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.zeros(width, device=device, dtype=dtype)), eps
 
     def forward(self, heads: Tensor) -> Tensor:
+        """Normalize the last dimension."""
         dtype = torch.promote_types(heads.dtype, torch.float32)
         gain = 1 + self.weight.to(dtype)
         return nn.functional.rms_norm(heads.to(dtype), gain.shape, gain, self.eps).to(heads.dtype)

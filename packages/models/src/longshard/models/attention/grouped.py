@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from longshard.dsa import BlockQueries, GroupedQueries, SlidingWindow
+from longshard.dsa import BlockQueries, GroupedQueries, Queries, SlidingWindow
 from longshard.dtensor import UserError
 
 from ..rope import Angles, rotate_halves
@@ -79,7 +79,7 @@ class GroupedAttention:
         key, value = rotate_halves(self.key_heads(), self.angles), self._heads(self.module.v_proj)
         return [key, value]
 
-    def queries(self) -> GroupedQueries | BlockQueries:
+    def queries(self) -> Queries:
         """Return the queries after RoPE, `[B, S, N, D]`, together with the softmax scale."""
         return self.as_queries(rotate_halves(self.query_heads(), self.angles))
 
@@ -123,15 +123,15 @@ class NormedGroupedAttention(GroupedAttention):
 
     def query_heads(self) -> Tensor:
         """Return the queries after `q_norm` and before RoPE, `[B, S, N, D]`."""
-        return _normed(self.module.q_norm, super().query_heads())
+        return normed(self.module.q_norm, super().query_heads())
 
     def key_heads(self) -> Tensor:
         """Return the keys after `k_norm` and before RoPE, `[B, S, G, D]`."""
-        return _normed(self.module.k_norm, super().key_heads())
+        return normed(self.module.k_norm, super().key_heads())
 
 
-def _normed(norm: nn.Module, heads: Tensor) -> Tensor:
-    # Under autocast, the norm's fp32 weight would upcast the queries and keys, but not the values.
+def normed(norm: nn.Module, heads: Tensor) -> Tensor:
+    """Apply a norm, and keep the dtype. Under autocast, its weight would upcast queries and keys, but not values."""
     return cast(Tensor, norm(heads)).to(heads.dtype)
 
 

@@ -6,6 +6,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..rope import Angles, rotate_halves
 from .block_indexer import BlockIndexer
+from .pool_indexer import PoolIndexer
 
 INPUT_LENGTH = 24.0
 """The L2 norm that each token's input is rescaled to. The gains of the layers' norms differ over 100-fold in some
@@ -66,7 +67,8 @@ def has_added_indexers(config: PreTrainedConfig) -> bool:
 
 def add_indexers(model: PreTrainedModel) -> None:
     """Add randomly initialized indexers to the layers that lack one, if the model's config asks for them."""
-    kind = BlockIndexer if hasattr(model.config, "index_block_size") else Indexer
+    kind: type[nn.Module] = BlockIndexer if hasattr(model.config, "index_block_size") else Indexer
+    kind = PoolIndexer if hasattr(model.config, "index_pool_size") else kind
     for name, attention in list(model.named_modules()) if has_added_indexers(model.config) else ():
         if name.endswith(".self_attn") and not hasattr(attention, "indexer"):
             # The model's dtype is its embedding's. Attention's own weights may be quantized.

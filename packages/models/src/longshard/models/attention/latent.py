@@ -1,6 +1,6 @@
 """DeepSeek's latent attention (MLA) with its indexer. Ranks exchange the latents, and only the kernels expand them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -72,7 +72,8 @@ class LatentAttention:
     Args:
         module: transformers' attention module.
         hidden: Its input, `[B, S, hidden size]`.
-        angles: The rotary embedding's cosines and sines for these tokens, each `[B, S, R]`.
+        angles: The rotary embedding's cosines and sines for these tokens, each `[B, S, R]`. A type without
+            RoPE has `None`.
         rotate_indexer: Applies RoPE to the indexer's query or key. See `latent_spec`.
     """
 
@@ -94,7 +95,7 @@ class LatentAttention:
         module = self.module
         joined = module.kv_a_proj_with_mqa(self.hidden)[:, :, None]
         latent, rope = joined.split([module.kv_lora_rank, module.qk_rope_head_dim], -1)
-        return [module.kv_a_layernorm(latent).to(joined.dtype), rotate_pairs(rope, self.angles)]
+        return [module.kv_a_layernorm(latent).to(joined.dtype), self._rotate(rope)]
 
     def project_queries(self) -> QueryProjections:
         """Return the query latent and the queries before RoPE."""
@@ -109,7 +110,7 @@ class LatentAttention:
         self._gate = None if gate is None else gate.sigmoid()
         query, query_rope = heads.split([module.qk_nope_head_dim, module.qk_rope_head_dim], -1)
         # The query is copied, because a view would make backward keep the unrotated rotary channels too.
-        query, query_rope = query.contiguous(), rotate_pairs(query_rope, self.angles)
+        query, query_rope = query.contiguous(), self._rotate(query_rope)
         # The projection is called on an identity matrix to get its weight, so that adapters and hooks take effect.
         identity = torch.eye(module.kv_lora_rank, dtype=self.query_latent.dtype, device=query.device)
         expansions = module.kv_b_proj(identity).unflatten(1, (module.num_heads, -1))
@@ -137,6 +138,9 @@ class LatentAttention:
         gated = heads if self._gate is None else heads * self._gate
         output: Tensor = self.module.o_proj(gated.flatten(2))
         return output
+
+    def _rotate(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous() if self.angles is None else rotate_pairs(tensor, self.angles)
 
 
 def latent_spec(model_type: str, rotate_indexer: Rotation, steps: type[LatentAttention] = LatentAttention) -> ModelSpec:
@@ -185,15 +189,26 @@ def latent_sizes(config: PreTrainedConfig) -> Sizes:
         keys=config.kv_lora_rank + config.qk_rope_head_dim,
         rope=config.qk_rope_head_dim,
         latent=config.kv_lora_rank,
-        experts=config.n_routed_experts,
+        experts=config.n_routed_experts if hasattr(config, "n_routed_experts") else config.num_local_experts,
         experts_per_token=config.num_experts_per_tok,
         expert_width=config.moe_intermediate_size,
     ).with_indexers(config)
 
 
-def _check_config(config: PreTrainedConfig) -> None:
+def check_hybrid_config(config: PreTrainedConfig, layer_types: Collection[str]) -> None:
+    """Check the config of a type that has latent attention between layers of linear attention."""
+    if unknown := set(config.layer_types) - set(layer_types):
+        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
+    _check_heads(config)
+
+
+def _check_heads(config: PreTrainedConfig) -> None:
     if config.num_key_value_heads != config.num_attention_heads:
         raise UserError("In latent attention, num_key_value_heads must equal num_attention_heads.")
+
+
+def _check_config(config: PreTrainedConfig) -> None:
+    _check_heads(config)
     if config.index_topk < 1:
         raise UserError(f"index_topk must be positive, not {config.index_topk}. Stage base attends to all keys.")
     if config.index_head_dim < config.qk_rope_head_dim:

@@ -18,6 +18,7 @@ from longshard.dtensor import UserError
 from longshard.storage import QUANTIZATION_KEYS
 
 from ..attention.indexer import add_indexers
+from ..causal_lm import TextModelForCausalLM, causal_lm, has_causal_lm
 from ..files.hub import is_hub_name
 from ..files.indexer_files import read_settings
 from ..multimodal import TEXT_CONFIG, TextModelSpec
@@ -130,7 +131,7 @@ def _check_rope_keys(name: str | Path, config: PreTrainedConfig, stated: Mapping
     """
     if not (newer := stated.get("rope_parameters")):
         return
-    used = dict(config.rope_parameters or {})
+    used = dict(getattr(config, "rope_parameters", None) or {})
     for key, value in [*newer.items(), ("rope_theta", stated.get("rope_theta"))]:
         if value not in (None, "default") and used.get(key, value) != value:
             raise UserError(
@@ -152,6 +153,8 @@ def load_with_transformers(name: str | Path, **options: Any) -> Any:
     """Call `AutoModelForCausalLM.from_pretrained`. From a multimodal model's folder, it returns the text model."""
     stated = PreTrainedConfig.get_config_dict(name)[0]
     if (spec := find_text_spec(str(stated.get("model_type")))) is None:
+        if not has_causal_lm(config := parse_config(name)):
+            return TextModelForCausalLM.from_pretrained(name, **{"config": config} | options)
         return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
     if (text := options.get("config")) is not None and text.model_type == spec.model_type:
         options["config"] = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -160,7 +163,7 @@ def load_with_transformers(name: str | Path, **options: Any) -> Any:
     loaded: Any = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=False, **options)
     whole = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(text_config_of(whole.config))
+        model = causal_lm(text_config_of(whole.config))
     model.set_submodule(spec.paths.decoder, decoder := whole.get_submodule(spec.multimodal.decoder))
     model.set_submodule(spec.paths.head, spec.head(whole))
     model.config, model.generation_config = decoder.config, whole.generation_config
@@ -183,7 +186,7 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
     spec = spec_of(config)
     try:
         with torch.device("meta"):
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            model = causal_lm(config, dtype)
     except _INVALID as error:
         raise UserError(f"transformers cannot build a model from this config.json: {error!r}") from error
     if spec.stores_indexers_apart:

@@ -39,6 +39,8 @@ def extend_context(config: PreTrainedConfig, positions: int, *, original: int | 
             way, such as `llama3`.
     """
     sizes, stated = spec_of(config).sizes(config), config.max_position_embeddings
+    if spec_of(config).paths.rotary is None:
+        raise UserError(f"A {config.model_type} model has no RoPE to extend. Raise max_position_embeddings instead.")
     if type(positions) is not int:
         raise UserError(f"The extended context must be an integer number of positions, not {positions!r}.")
     if original is not None and (type(original) is not int or not 0 < original <= stated):

@@ -17,15 +17,16 @@ from longshard.dtensor import UserError
 from longshard.storage import DTYPES, Item, atomic_folder, write_weights
 
 from ..attention.grouped import configured_window
+from ..attention.linear import LINEAR
 from ..configs.reading import build_on_meta, parse_config
 from ..files import indexer_files
-from ..files.stored_tensors import check_weights
+from ..files.stored_tensors import check_weights, stored_tensors
 from ..files.weight_files import WeightFiles
 from ..registry import check_modules, spec_of
 from ..sizes import Sizes
 from ..spec import is_indexer
 from . import folders, latent
-from .initialization import block_indexer, grouped_indexer, latent_indexer
+from .initialization import NamedWeights, block_indexer, grouped_indexer, latent_indexer, pool_indexer
 
 _INEXACT = {
     "deepseek_v2": "its routers take a softmax, and those of the sparse types a sigmoid",
@@ -61,7 +62,8 @@ def convert(
     """Write a dense model with new indexers, which start as an approximation of each layer's own attention.
 
     With dense attention the result computes exactly what the source does. A grouped-query model keeps its type and its
-    files, and gains the subfolder `indexer/`. A model with latent attention becomes a `deepseek_v32` or `glm_moe_dsa`.
+    files, and gains the subfolder `indexer/`. So does a hybrid of Qwen's, whose indexers select pools of four tokens,
+    as Qwen4's do. A model with latent attention becomes a `deepseek_v32` or `glm_moe_dsa`.
     The weights are streamed, and the folder gets its `config.json` only when it is complete.
 
     Args:
@@ -72,9 +74,10 @@ def convert(
             MiniMax-M3. It must divide `topk`. Otherwise all heads share one selection of single keys.
         index_heads: The number of an indexer's query heads. For grouped queries, the default is a quarter of
             attention's heads, but at least 4. For latent attention it is 32. Blocks have one for each key head.
+            For pools it is 4.
         index_dim: An indexer's head dimension. For grouped queries, the default is the number of channels that RoPE
             rotates in attention, but at most 128. For latent attention it is 128. For blocks, it is attention's
-            head dimension by default, and cannot be less.
+            head dimension by default, and cannot be less. For pools it is attention's too, but at most 128.
         seed: The seed of the small random part of the indexers' weights.
 
     Returns:
@@ -96,7 +99,8 @@ def convert(
     check_weights(sparse, files, with_indexers=False)
 
     shapes = {name: tuple(parameter.shape) for name, parameter in sparse.named_parameters() if is_indexer(name)}
-    indexers = _indexer_weights(files, config, shapes, latent.interleaves(source) if settings else None, seed)
+    named = NamedWeights(files, {stored.name: stored.key for stored in stored_tensors(sparse, files.entries)})
+    indexers = _indexer_weights(named, config, shapes, latent.interleaves(source) if settings else None, seed)
     with atomic_folder(output, in_place=output.exists()) as folder:
         folders.copy_files(extras, folder)
         if settings:
@@ -155,8 +159,15 @@ def _with_indexers(name: str | Path, config: PreTrainedConfig, request: _Request
     if sizes.topk:
         raise UserError(f"{name} has indexers already. Train it as it is, or change its top-k.")
     if not spec.stores_indexers_apart:
-        raise UserError(f"The spec of {config.model_type!r} takes no added indexers: stores_indexers_apart is off.")
-    if request.block_size:
+        raise UserError(
+            f"A {config.model_type} model takes no added indexers, since its spec's stores_indexers_apart is off. "
+            "It trains as it is, in stage base."
+        )
+    if spec.added_pool_size:
+        heads, dim = request.index_heads or 4, request.index_dim or max(sizes.rope, min(sizes.query // sizes.heads, 128))
+        _check_pools(config, sizes, request, dim)
+        config.update({"index_pool_size": spec.added_pool_size})
+    elif request.block_size:
         _check_blocks(config, sizes, request)
         heads, dim = sizes.key_heads, request.index_dim or sizes.query // sizes.heads
         config.update({"index_block_size": request.block_size, "index_local_blocks": 1})
@@ -167,6 +178,15 @@ def _with_indexers(name: str | Path, config: PreTrainedConfig, request: _Request
     config.update({"index_topk": request.topk, "index_n_heads": heads, "index_head_dim": dim, "added_indexers": True})
     spec.sizes(config)  # it refuses a top-k that is not a whole number of blocks
     return config
+
+
+def _check_pools(config: PreTrainedConfig, sizes: Sizes, request: _Request, dim: int) -> None:
+    if request.block_size:
+        raise UserError(f"The indexers of a {config.model_type} model select pools. Leave the block size out.")
+    if dim < sizes.rope:
+        raise UserError(f"For pools, an indexer needs at least the {sizes.rope} channels that RoPE rotates.")
+    if set(config.layer_types) == {LINEAR}:
+        raise UserError("All layers of this model have linear attention, which takes no indexer.")
 
 
 def _check_blocks(config: PreTrainedConfig, sizes: Sizes, request: _Request) -> None:
@@ -183,7 +203,7 @@ def _check_blocks(config: PreTrainedConfig, sizes: Sizes, request: _Request) -> 
 
 
 def _indexer_weights(
-    files: WeightFiles,
+    files: NamedWeights,
     config: PreTrainedConfig,
     shapes: dict[str, tuple[int, ...]],
     interleaved: bool | None,
@@ -199,6 +219,8 @@ def _indexer_weights(
     def initial(layer: str) -> dict[str, Tensor]:
         if spec_of(config).sizes(config).block_size:
             return block_indexer(files, layer, config, generator)
+        if spec_of(config).added_pool_size:
+            return pool_indexer(files, layer, config, generator)
         if interleaved is None:
             return grouped_indexer(files, layer, config, generator)
         return latent_indexer(files, layer, config, generator, interleaved=interleaved)
@@ -211,7 +233,7 @@ def _indexer_weights(
     return [Item(key, shape, dtype, partial(read, key)) for key, shape in shapes.items()]
 
 
-def _unquantized_dtype(files: WeightFiles) -> torch.dtype:
+def _unquantized_dtype(files: NamedWeights) -> torch.dtype:
     """Return the last norm's dtype or, if that norm has no weight, the first among the unquantized weights."""
     stored = (files.entries[key].dtype for key in ("model.norm.weight", *files.entries) if key in files.entries)
     return next(DTYPES[name] for name in stored if name in DTYPES and DTYPES[name].is_floating_point)

@@ -8,6 +8,8 @@ Only the directions come from attention. The sizes below set how fast each matri
 SmolLM2-135M for a learning rate of 1e-3.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Generator, Tensor
 from transformers import PreTrainedConfig
@@ -26,12 +28,49 @@ _NOISE = 0.1
 """The random part of a matrix, relative to the rest. It separates heads that would otherwise start out equal."""
 
 
+class NamedWeights:
+    """A folder's tensors under their names in the model. `keys` maps those to the folder's own."""
+
+    def __init__(self, files: WeightFiles, keys: Mapping[str, str]) -> None:
+        self._files, self._keys = files, keys
+        self.entries = {name: files.entries[key] for name, key in keys.items() if key in files.entries}
+
+    def read(self, name: str, rows: slice) -> Tensor:
+        """Read some rows of a tensor."""
+        return self._files.read(self._keys[name], rows)
+
+
+class _Heads:
+    """Reads the heads of a grouped-query layer. `offset` is what its norms add to their weights.
+
+    The biases of attention are left out. They can be far larger than the rest, and make every logit negative, which
+    a ReLU would turn into zero.
+    """
+
+    def __init__(self, files: NamedWeights, layer: str, sizes: Sizes, offset: float = 0) -> None:
+        self._files, self._attention, self._offset, self.sizes = files, f"{layer}.self_attn", offset, sizes
+        norm = f"{layer}.input_layernorm"
+        # Some types have their norms after attention, or norms without weights.
+        self.gain = offset + _read(files, norm) if f"{norm}.weight" in files.entries else torch.ones(sizes.hidden)
+
+    def read(self, side: str, number: int) -> Tensor:
+        """Return `[head_dim, hidden]`: one head of the queries, "q", or the keys, "k", without the rows of any gate."""
+        files, sizes, projection = self._files, self.sizes, f"{self._attention}.{side}_proj"
+        head_dim, has_gate = sizes.query // sizes.heads, side == "q" and sizes.pool_size
+        rows = _read(files, projection, 2 * number if has_gate else number, head_dim)
+        if f"{self._attention}.{side}_norm.weight" not in files.entries:
+            return rows
+        gains = self._offset + _read(files, f"{self._attention}.{side}_norm").view(-1, head_dim, 1)
+        # A norm over all heads together has gains for each, and divides them all by the same number.
+        return rows * gains[0] / _rms(rows * self.gain) if len(gains) == 1 else rows * gains[number]
+
+
 def grouped_indexer(
-    files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator
+    files: NamedWeights, layer: str, config: PreTrainedConfig, generator: Generator
 ) -> dict[str, Tensor]:
     """Compute the weights of an `Indexer` for the grouped-query layer named `layer`, keyed by their names inside it."""
     sizes = spec_of(config).sizes(config)
-    query, key = _imitation(files, layer, sizes, sizes.index_dim)
+    query, key = _imitation(_Heads(files, layer, sizes), sizes.index_dim)
     return _key_weights(key, generator) | {
         "wq.weight": _scaled_with_noise(query, _QUERY_STD, generator),
         "weights_proj.weight": _NOISE * _QUERY_STD * torch.randn(sizes.index_heads, sizes.hidden, generator=generator),
@@ -39,7 +78,7 @@ def grouped_indexer(
     }
 
 
-def block_indexer(files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator) -> dict[str, Tensor]:
+def block_indexer(files: NamedWeights, layer: str, config: PreTrainedConfig, generator: Generator) -> dict[str, Tensor]:
     """Compute the weights of a `BlockIndexer` likewise. The channels that RoPE does not rotate start as noise."""
     sizes = spec_of(config).sizes(config)
 
@@ -47,7 +86,7 @@ def block_indexer(files: WeightFiles, layer: str, config: PreTrainedConfig, gene
         heads = rows.unflatten(0, (-1, sizes.rope))
         return torch.nn.functional.pad(heads, (0, 0, 0, sizes.index_dim - sizes.rope)).flatten(0, 1)
 
-    query, key = map(widened, _imitation(files, layer, sizes, sizes.rope))
+    query, key = map(widened, _imitation(_Heads(files, layer, sizes), sizes.rope))
     return {
         "q_proj.weight": _scaled_with_noise(query, _BLOCK_STD, generator),
         "k_proj.weight": _scaled_with_noise(key, _BLOCK_STD, generator),
@@ -55,26 +94,42 @@ def block_indexer(files: WeightFiles, layer: str, config: PreTrainedConfig, gene
     }
 
 
-def _imitation(files: WeightFiles, layer: str, sizes: Sizes, width: int) -> tuple[Tensor, Tensor]:
-    """Return the projections of the query heads and of the key head, each of `width` channels that RoPE rotates.
+def pool_indexer(files: NamedWeights, layer: str, config: PreTrainedConfig, generator: Generator) -> dict[str, Tensor]:
+    """Compute the weights of a `PoolIndexer` likewise. Its channels past RoPE's imitate those of attention."""
+    heads = _Heads(files, layer, sizes := spec_of(config).sizes(config), offset=1)
+    rotated, others = _imitation(heads, sizes.rope), _unrotated_imitation(heads, sizes.index_dim - sizes.rope)
+    query, key = (
+        torch.cat([each.unflatten(0, (count, len(each) // count)) for each in pair], 1).flatten(0, 1)
+        for *pair, count in zip(rotated, others, (sizes.index_heads, 1), strict=True)
+    )
+    return {
+        "index_qk_proj.weight": torch.cat([_scaled_with_noise(each, _BLOCK_STD, generator) for each in (query, key)]),
+        **{f"{side}_layernorm.weight": torch.zeros(sizes.index_dim) for side in "qk"},
+    }
 
-    The biases of attention are left out. They can be far larger than the rest, and make every logit negative, which
-    a ReLU would turn into zero.
-    """
-    input_norm = f"{layer}.input_layernorm"
-    # Some types have their norms after attention, or norms without weights.
-    gain = _read(files, input_norm) if f"{input_norm}.weight" in files.entries else torch.ones(sizes.hidden)
-    head_dim = sizes.query // sizes.heads
+
+def _unrotated_imitation(heads: _Heads, width: int) -> tuple[Tensor, Tensor]:
+    """Do what `_imitation` does for the channels that RoPE leaves alone, where any two may be mixed."""
+    sizes = heads.sizes
+    keys = torch.cat([heads.read("k", group)[sizes.rope :] for group in range(sizes.key_heads)])
+    components = torch.linalg.eigh((keys * heads.gain) @ (keys * heads.gain).T).eigenvectors.flip(1)
+    components = torch.nn.functional.pad(components, (0, width - len(components)))  # or crop
+    by_key_head = components.unflatten(0, (sizes.key_heads, len(keys) // sizes.key_heads))
+
+    def query_of(number: int) -> Tensor:
+        return by_key_head[number * sizes.key_heads // sizes.heads].T @ heads.read("q", number)[sizes.rope :]
+
+    groups = _head_groups(sizes.heads, sizes.index_heads)
+    return torch.cat([_mean([query_of(n) for n in group]) for group in groups]), components.T @ keys
+
+
+def _imitation(heads: _Heads, width: int) -> tuple[Tensor, Tensor]:
+    """Return the projections of the query heads and of the key head, each of `width` channels that RoPE rotates."""
+    sizes, gain = heads.sizes, heads.gain
 
     def head(side: str, number: int) -> Tensor:
         """Read one head's weight as `[frequencies, hidden]`. Each pair of channels in RoPE is one complex number."""
-        rows = _read(files, f"{layer}.self_attn.{side}_proj", number, head_dim)
-        if f"{layer}.self_attn.{side}_norm.weight" in files.entries:
-            gains = _read(files, f"{layer}.self_attn.{side}_norm").view(-1, head_dim, 1)
-            # A norm over all heads together has gains for each, and divides them all by the same number.
-            rows = rows * gains[0] / _rms(rows * gain) if len(gains) == 1 else rows * gains[number]
-        # The indexer rotates all its channels, so it cannot imitate those that attention does not rotate.
-        return torch.complex(*rows[: sizes.rope].chunk(2))
+        return torch.complex(*heads.read(side, number)[: sizes.rope].chunk(2))
 
     # Mixing key heads commutes with RoPE only within a frequency, so each frequency has its own components.
     keys = torch.stack([head("k", group) for group in range(sizes.key_heads)], 1)  # [frequencies, G, hidden]
@@ -97,7 +152,7 @@ def _imitation(files: WeightFiles, layer: str, sizes: Sizes, width: int) -> tupl
 
 
 def latent_indexer(
-    files: WeightFiles, layer: str, config: PreTrainedConfig, generator: Generator, *, interleaved: bool
+    files: NamedWeights, layer: str, config: PreTrainedConfig, generator: Generator, *, interleaved: bool
 ) -> dict[str, Tensor]:
     """Compute the weights of transformers' indexer for the latent layer named `layer`, keyed by their names inside it.
 
@@ -153,7 +208,7 @@ def _head_groups(heads: int, index_heads: int) -> list[range]:
     return [range(starts[number], max(starts[number + 1], starts[number] + 1)) for number in range(index_heads)]
 
 
-def _read(files: WeightFiles, module: str, head: int = 0, width: int | None = None) -> Tensor:
+def _read(files: NamedWeights, module: str, head: int = 0, width: int | None = None) -> Tensor:
     """Read a module's weight in fp32, or only the `width` rows of one head."""
     if f"{module}.weight" not in files.entries:
         raise UserError(f"The indexers start from {module}.weight, and this model type has no weight of that name.")

@@ -15,6 +15,7 @@ from ..configs.servers import stated_for_servers
 from ..files.indexer_files import move_settings, read_settings
 from ..multimodal import TEXT_CONFIG, TextModelSpec
 from ..registry import find_text_spec, spec_of
+from ..rope import rope_settings
 from ..sizes import set_topk
 from .json_files import Settings, changes, read_json, write_json
 from .remote_code import copy_code
@@ -109,10 +110,11 @@ def write_base_config(config: PreTrainedConfig, folder: Path, source: Path) -> b
     stored_topk, topk = (spec_of(config).sizes(each).topk for each in (with_indexers, config))
     if stored_topk and topk and stored_topk != topk:
         set_topk(base, topk)
-    elif base.rope_parameters == config.rope_parameters:
+    elif rope_settings(base) == rope_settings(config):
         return False
     # Nothing else is taken from `config`, which lacks the base model's quantization and has the added indexers.
-    base.update({name: copy.deepcopy(getattr(config, name)) for name in ("rope_parameters", "max_position_embeddings")})
+    names = [name for name in ("rope_parameters", "max_position_embeddings") if hasattr(config, name)]
+    base.update({name: copy.deepcopy(getattr(config, name)) for name in names})
     (subfolder := folder / BASE_CONFIG).mkdir()
     changed = _patched(settings, base) or _written_anew(base)
     whole = changed if settings is given else _with_text_settings(given, changed)

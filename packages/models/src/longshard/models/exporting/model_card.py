@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from longshard.storage import short_digest
 
 from ..attention.indexer import has_added_indexers
+from ..causal_lm import has_causal_lm
 from ..configs.yarn import yarn_of
 from ..registry import spec_of
 from .config import BASE_CONFIG, is_multimodal_folder
@@ -90,7 +91,7 @@ def _facts(
         facts.append(f"Training used a LoRA adapter of rank {lora_rank}{merged}.")
     if sizes.topk:
         origin = "that `longshard convert` added" if has_added_indexers(config) else "of the model"
-        keys = f"{sizes.topk:,} keys" + (f", in blocks of {sizes.block_size}," if sizes.block_size else "")
+        keys = f"{sizes.topk:,} keys" + (f", in {sizes.unit}," if sizes.unit else "")
         facts.append(f"Attention is sparse: the indexers {origin} select the top {keys} for each query.")
     else:
         facts.append("Attention is dense.")
@@ -100,7 +101,7 @@ def _facts(
 
 def _how_to_load(config: PreTrainedConfig, adapter: bool, has_base_config: bool, is_multimodal: bool) -> str:
     needs_longshard = spec_of(config).stores_indexers_apart and has_added_indexers(config)
-    if needs_longshard:
+    if needs_longshard or not (is_multimodal or has_causal_lm(config)):
         load, imports = "from_pretrained", ["from longshard.models import from_pretrained"]
     else:
         auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
@@ -118,8 +119,8 @@ def _how_to_load(config: PreTrainedConfig, adapter: bool, has_base_config: bool,
         ]
     text = "\n".join(["## Loading", "", names, "", "```python", *sorted(imports), "", *code, "```", ""])
     if needs_longshard:
-        in_blocks = spec_of(config).sizes(config).block_size
-        remedy = " For a folder that they run sparsely, see `longshard export --serving`." if in_blocks else ""
+        is_servable = spec_of(config).sizes(config).unit
+        remedy = " For a folder that they run sparsely, see `longshard export --serving`." if is_servable else ""
         return (
             f"{text}\n**Other programs run this model with dense attention.** transformers, vLLM, SGLang and mlx-lm "
             "load it without an error, but do not read the subfolder `indexer/` that holds a converted model's "

@@ -18,8 +18,9 @@ from ..transformers_private import optional_hub_file
 SETTINGS, WEIGHTS = model_files.INDEXER_SETTINGS, model_files.INDEXER_WEIGHTS
 
 _NAMES = ("index_topk", "index_n_heads", "index_head_dim")
-_FORMATS = {1: _NAMES, 2: (*_NAMES, "index_block_size", "index_local_blocks")}
-"""The settings of each format. A format also fixes the indexer's formula: 1 selects tokens, and 2 blocks."""
+_FORMATS = {1: _NAMES, 2: (*_NAMES, "index_block_size", "index_local_blocks"), 3: (*_NAMES, "index_pool_size")}
+"""The settings of each format. A format also fixes the indexer's formula."""
+_SELECTED = {1: "tokens", 2: "blocks", 3: "pools"}
 
 
 def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
@@ -45,10 +46,10 @@ def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged: it must be a JSON object with a format.") from error
     if version not in list(_FORMATS):
-        raise UserError(f"{file} has format {version}, and this release reads formats 1 and 2. Upgrade longshard.")
+        raise UserError(f"{file} has format {version}, and this release reads formats 1 to 3. Upgrade longshard.")
     names = _FORMATS[version]
-    if stray := next((key for key in _FORMATS[2] if key not in names and hasattr(config, key)), None):
-        raise UserError(f"The indexers of {name} select tokens. Delete {stray} from its config.json.")
+    if stray := next((key for key in _FORMATS[2] + _FORMATS[3] if key not in names and hasattr(config, key)), None):
+        raise UserError(f"The indexers of {name} select {_SELECTED[version]}. Delete {stray} from its config.json.")
     for key in names:
         if type(settings.get(key)) is not int or settings[key] < 1:
             raise UserError(f"In {file}, {key} must be a positive integer, not {settings.get(key)!r}.")
@@ -60,7 +61,7 @@ def read_settings(name: str | Path, config: PreTrainedConfig) -> None:
 def move_settings(config: PreTrainedConfig, folder: Path) -> None:
     """Take the indexers' settings, if any, off a grouped-query model's `config`, and write them under `folder`."""
     if has_added_indexers(config):
-        version = 2 if hasattr(config, "index_block_size") else 1
+        version = max(number for number, names in _FORMATS.items() if hasattr(config, names[-1]))
         settings = {"format": version} | {key: vars(config).pop(key) for key in _FORMATS[version]}
         del config.added_indexers
         (folder / SETTINGS).parent.mkdir(exist_ok=True)

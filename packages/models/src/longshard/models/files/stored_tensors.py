@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError
 from longshard.storage import row_chunks
 
-from ..multimodal import Multimodal, TextModelSpec
+from ..multimodal import Multimodal, TextModelSpec, stored_key
 from ..registry import spec_of
 from ..spec import is_adapter, is_indexer
 from ..transformers_private import key_renamings, renamed
@@ -55,9 +56,9 @@ def stored_tensors(
     if isinstance(spec := spec_of(model.config), TextModelSpec) and any(map(spec.multimodal.is_in_decoder, present)):
         multimodal = spec.multimodal
     listed = list(_under_keys(model, multimodal, lambda key: key if key in present else None))
-    rules = key_renamings((multimodal or spec).model_type) if present else []
-    if not rules or all(stored.key in present for stored in listed):
+    if not present or all(stored.key in present for stored in listed):
         return listed
+    rules = key_renamings(spec.model_type)
 
     def as_loaded(key: str) -> str:
         if multimodal:
@@ -78,27 +79,30 @@ def _under_keys(
     for name, tensor in named_tensors(model):
         if not is_adapter(name):
             aliases[tensor].append(name.replace(".base_layer.", "."))
-    layout, linear_keys = multimodal or spec, multimodal.linear_keys if multimodal else {}
+    key_of = partial(stored_key, spec, multimodal)
+    split_keys = {**spec.split_keys(model.config), **(multimodal.split_keys if multimodal else {})}
 
     def split(whole: StoredTensor, names: list[str]) -> Iterator[StoredTensor]:
-        rows = whole.shape[0] // len(names)
-        for number, key in enumerate(map(layout.stored_name, names)):
-            yield whole._replace(key=find(key) or key, shape=(rows, *whole.shape[1:]), first_row=number * rows)
+        total, size = whole.shape[0], -(-whole.shape[0] // len(names))
+        for first, key in zip(range(0, total, size), map(key_of, names), strict=False):
+            shape = min(size, total - first), *whole.shape[1:]
+            yield whole._replace(key=find(key) or key, shape=shape, first_row=first)
 
     for tensor, names in aliases.items():
-        name, found = names[0], next(filter(None, (find(layout.stored_name(name)) for name in names)), None)
-        whole = StoredTensor(found or layout.stored_name(name), name, tuple(tensor.shape), tensor)
+        name, found = names[0], next(filter(None, (find(key_of(name)) for name in names)), None)
+        whole = StoredTensor(found or key_of(name), name, tuple(tensor.shape), tensor)
         module, _, own_name = name.rpartition(".")
-        parent, _, linear = module.rpartition(".")
+        siblings = next((names for suffix, names in split_keys.items() if module.endswith(f".{suffix}")), None)
         if (parts := spec.expert_projections(name)) is not None:
+            is_apart = find(key_of(f"{module}.0.{parts[0]}.weight"))
             for expert in range(whole.shape[0]):
                 one = whole._replace(shape=whole.shape[1:], expert=expert)
-                if found or layout.stores_experts_fused:
+                if found or ((multimodal or spec).stores_experts_fused and not is_apart):
                     yield one._replace(fused=True)
                 else:
                     yield from split(one, [f"{module}.{expert}.{part}.weight" for part in parts])
-        elif linear in linear_keys and not found:
-            yield from split(whole, [f"{parent}.{part}.{own_name}" for part in linear_keys[linear]])
+        elif siblings and not found:
+            yield from split(whole, [f"{module.rpartition('.')[0]}.{part}.{own_name}" for part in siblings])
         else:
             yield whole
 
@@ -120,7 +124,7 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
     wanted = {stored.key: tuple(stored.tensor.shape) if stored.fused else stored.shape for stored in listed}
     found = {key: entry.shape for key, entry in files.entries.items() if not files.is_carried(key)}
     spec = spec_of(model.config)
-    head = (files.multimodal or spec).stored_name(f"{spec.paths.head}.weight")
+    head = stored_key(spec, files.multimodal, f"{spec.paths.head}.weight")
     embedding = next(stored.key for stored in listed if stored.name == f"{spec.paths.embedding}.weight")
     lines = [f"The weights in {files.folder} do not match its config.json.", *files.contradictions()]
     if head in found and head not in wanted:  # some writers store a tied weight under both its names

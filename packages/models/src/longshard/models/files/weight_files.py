@@ -11,6 +11,7 @@ from longshard.storage import TensorFiles
 
 from ..multimodal import TEXT_CONFIG
 from ..registry import find_spec, find_text_spec
+from ..spec import is_indexer
 
 _COPY = re.compile(r"\.\d+\.(?:(embed_tokens|emb\.tok_emb)|(?:shared_head\.)?head)\.weight$")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -51,8 +52,9 @@ class WeightFiles(TensorFiles):
         """Whether exports copy a key from here: it is a prediction layer's, or lies outside a multimodal text model."""
         if self.is_prediction_layer(key):
             return True
-        outer = self.multimodal
-        return outer is not None and not (outer.is_in_decoder(key) or outer.loaded_name(key).startswith(self._head))
+        if (outer := self.multimodal) is None or is_indexer(key):  # an added indexer's key is the text model's own
+            return False
+        return not (outer.is_in_decoder(key) or outer.loaded_name(key).startswith(self._head))
 
     def original_of(self, key: str) -> str | None:
         """For a prediction layer's copy of the embedding or the head, return the original's parameter name."""
@@ -74,5 +76,5 @@ def _download(name: str) -> str:
 
 
 def _layer_of(key: str) -> int:
-    layer = re.match(r"model\.layers\.(\d+)\.", key)
+    layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", key)
     return int(layer[1]) if layer else -1

@@ -1,12 +1,13 @@
 """The `forward` of attention in one process. With few new tokens, it reads only the cached keys that they select."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
-from transformers import Cache, DynamicCache, PreTrainedConfig
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from typing_extensions import override
 
 from longshard.dsa import (
@@ -14,6 +15,7 @@ from longshard.dsa import (
     BlockQueries,
     GroupedQueries,
     IndexOperands,
+    PooledQueries,
     Queries,
     Selector,
     SoftmaxStats,
@@ -27,6 +29,7 @@ from ..rope import Angles, TokenAngles
 from ..sizes import Sizes, topk_of
 from ..spec import ModelSpec
 from .kv_cache import append, append_with_index_key
+from .pools import pooled_keys
 
 
 class _Visible(NamedTuple):
@@ -44,11 +47,22 @@ _TOKEN_ANGLES = WeakTensorKeyDictionary()
 """The `TokenAngles` of each step in progress, by its cosines, so that all layers share their matrix."""
 
 
-def attend_with_added_indexer(
+def use_added_indexers(model: PreTrainedModel) -> None:
+    """Make each layer that has an added indexer attend to the keys that it selects."""
+    spec, config = spec_of(model.config), model.config
+    sizes, layers = spec.sizes(config), spec.layers(model)
+    indexed = [number for number, layer in enumerate(layers) if layer.indexer is not None]
+    for number in indexed:
+        attention = layers[number].attention
+        attention.forward = partial(_attend_with_added_indexer, spec, sizes, attention, number, number == indexed[0], config)
+
+
+def _attend_with_added_indexer(
     spec: ModelSpec,
     sizes: Sizes,
     module: nn.Module,
     number: int,
+    is_first: bool,
     config: PreTrainedConfig,
     hidden_states: Tensor,
     position_embeddings: Angles,
@@ -66,7 +80,7 @@ def attend_with_added_indexer(
         *keys, index_key = tensors if cache is None else append_with_index_key(cache, number, *tensors)
         return keys, index_key
 
-    source = _CachedKeys(append_keys, attention_mask, number, hidden_states.shape[1])
+    source = _CachedKeys(append_keys, attention_mask, is_first, hidden_states.shape[1], sizes.pool_size)
     own = spec.make_selector(sizes if sizes.topk == topk_of(config) else sizes.with_indexers(config))
     selector = _CacheSelector(own, source, is_small and attention_mask is None)
     return _attend(spec.attention(module, hidden_states, angles), source, selector)[0], None
@@ -99,7 +113,7 @@ def attend_to_cached_latents(
         has_indexer = isinstance(module.indexer, nn.Module)
         return cast(nn.Module, module.indexer)(q_resid=steps.query_latent, **kwargs) if has_indexer else earlier
 
-    source = _CachedKeys(append_keys, None, number, hidden.shape[1])
+    source = _CachedKeys(append_keys, None, False, hidden.shape[1])
     output, indices = _attend(steps, source, _ModuleSelector(select))
     return (output, None, cast(Tensor, indices)[:, :, 0]) if spec.shared_topk_argument else (output, None)
 
@@ -126,18 +140,25 @@ class _CachedKeys:
         self,
         append: Callable[[AttentionSteps], tuple[Sequence[Tensor], Tensor | None]],
         mask: Tensor | None,
-        number: int,
+        is_first: bool,
         new: int,
+        pool_size: int = 0,
     ) -> None:
-        self._append, self._mask, self._number, self._new = append, mask, number, new
+        self._append, self._mask, self._is_first, self._new = append, mask, is_first, new
+        self._pool_size = pool_size
+        self.tokens = 0
+        """How many the cache holds, after `fetch`."""
         self.fills_all_slots = False
         """Whether the selection is known to have no -1."""
 
     def fetch(self, steps: AttentionSteps, indexing: Indexing) -> Fetch:
         keys, index_key = self._append(steps)
-        self.key_ranges, self._order = _visible(self._mask, self._number, self._new, keys[0].shape[1])
+        self.tokens = keys[0].shape[1]
+        self.key_ranges, self._order = _visible(self._mask, self._is_first, self._new, self.tokens)
         if index_key is not None and self._order is not None:
             index_key = _rows(index_key, self._order)
+        if index_key is not None and self._pool_size:
+            index_key = pooled_keys(steps, index_key, self.key_ranges, self._pool_size)
         return Fetch(_Ready(keys), None if index_key is None else _Ready([index_key]))
 
     def seen_by(self, queries: slice) -> SeenKeys:
@@ -146,6 +167,8 @@ class _CachedKeys:
     def attend(
         self, queries: Queries, keys: Sequence[Tensor], indices: Tensor | None, ranges: Tensor, *_: bool, **__: bool
     ) -> tuple[Tensor, SoftmaxStats | None]:
+        if isinstance(queries, PooledQueries):
+            queries, indices = queries.queries, queries.tokens(indices, ranges)
         order, block_size = self._order, queries.block_size if isinstance(queries, BlockQueries) else 1
         if indices is None or self._new * indices.shape[3] * block_size >= keys[0].shape[1]:
             keys = keys if order is None else [_rows(key, order) for key in keys]
@@ -168,7 +191,7 @@ class _CacheSelector(Selector):
     @override
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor | None:
         assert index is not None
-        if index.key.shape[1] <= self.topk:
+        if self._source.tokens <= self.topk:
             return None
         if self._takes_shortcut and (rows := _best_rows(index.query, index.weights, index.key, self.topk)) is not None:
             self._source.fills_all_slots = True
@@ -251,13 +274,13 @@ def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor[torch.arange(len(rows), device=rows.device)[:, None], rows]
 
 
-def _visible(mask: Tensor | None, number: int, queries: int, keys: int) -> _Visible:
+def _visible(mask: Tensor | None, is_first: bool, queries: int, keys: int) -> _Visible:
     if mask is None:  # as in SDPA: a single query sees every key, and several begin at the first key
         if queries == 1:
             return _Visible(torch.tensor([[0, keys]]), None)
         ends = torch.arange(1, queries + 1)
         return _Visible(torch.stack([torch.zeros_like(ends), ends], 1), None)
-    if number == 0 or mask not in _READ_MASKS:
+    if is_first or mask not in _READ_MASKS:
         _READ_MASKS[mask] = _read_mask(mask)
     visible: _Visible = _READ_MASKS[mask]
     return visible

@@ -22,10 +22,12 @@ from ..files.weight_files import WeightFiles
 from ..registry import spec_of
 from ..sizes import set_topk, topk_of, topk_setting
 from ..spec import ModelSpec, is_adapter, is_indexer
-from .decoding import attend_to_cached_latents, attend_with_added_indexer
+from .decoding import attend_to_cached_latents, use_added_indexers
 
 _REFUSED_OPTIONS = {"attn_implementation", "output_loading_info", "revision", "subfolder"}
 """These would change the masks' format, omit the indexers from the report, or load the rest from another place."""
+_INDEXER_ATTRIBUTES = {"index_topk_blocks": "topk_blocks", "indexer_budget": "token_budget"}
+"""The attributes in which transformers' indexers keep these settings."""
 
 
 def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
@@ -43,7 +45,8 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     Returns:
         A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
         MiniMax-M3 takes left padding only in whole blocks.
-        Each call reads top-k from `model.config.index_topk`, or in MiniMax-M3 from `index_topk_blocks`.
+        Each call reads top-k from `model.config.index_topk`, in MiniMax-M3 from `index_topk_blocks`, and in Qwen4 from
+        `indexer_budget`.
 
     Raises:
         UserError: If longshard does not train this model, its indexers' files are damaged, or an option does not work
@@ -83,9 +86,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     load_indexers(model, files)
     model.config.index_topk = topk or given
     _allow_any_width(spec, model)
-    sizes = spec.sizes(model.config)
-    for number, layer in enumerate(spec.layers(model)):
-        layer.attention.forward = partial(attend_with_added_indexer, spec, sizes, layer.attention, number, model.config)
+    use_added_indexers(model)
     vars(model)["save_pretrained"] = partial(_save_pretrained, model)
     model.eval()
     return model
@@ -136,7 +137,7 @@ def _check_padding(
 def _follow_topk(config: PreTrainedConfig, indexer: nn.Module, _args: object) -> None:
     """Give one of transformers' indexers the config's top-k. It copies that only when it is built."""
     name, tokens = topk_setting(config)
-    vars(indexer)["topk_blocks" if name == "index_topk_blocks" else name] = topk_of(config) // tokens
+    vars(indexer)[_INDEXER_ATTRIBUTES.get(name, name)] = topk_of(config) // tokens
 
 
 def _save_pretrained(model: PreTrainedModel, save_directory: str | Path, **options: Any) -> None:

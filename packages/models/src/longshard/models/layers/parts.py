@@ -87,13 +87,31 @@ class IndependentStreamParts(LayerParts):
 
 
 class MixedStreamParts(IndependentStreamParts):
-    """DeepSeek-V4's layer, in which a matrix also mixes the streams, and the first routers look up the token ids."""
-
-    @override
-    def _run_mlp(self, normed: Tensor, arguments: Mapping[str, Any]) -> Any:
-        return self._call(self._mlp, normed, input_ids=arguments["input_ids"])
+    """A layer in which a matrix also mixes the streams."""
 
     @override
     def _add(self, streams: Tensor, branch: Tensor, *weights: Tensor) -> Tensor:
         shares, mixing = (each.to(streams.dtype) for each in weights)
         return shares[..., None] * branch[:, :, None] + torch.matmul(mixing.mT, streams)
+
+
+class HashRoutedParts(MixedStreamParts):
+    """DeepSeek-V4's layer, whose first routers look up the token ids."""
+
+    @override
+    def _run_mlp(self, normed: Tensor, arguments: Mapping[str, Any]) -> Any:
+        return self._call(self._mlp, normed, input_ids=arguments["input_ids"])
+
+
+class GatedStreamParts(IndependentStreamParts):
+    """Qwen4's layer, whose streams lie side by side, `[B, n, streams * hidden size]`. Its connections have norms."""
+
+    @override
+    def _enter(self, connection: str, norm: str, streams: Tensor) -> Sequence[Tensor]:
+        collapsed, _, shares = self._call(connection, streams)
+        return [collapsed, shares]
+
+    @override
+    def _add(self, streams: Tensor, branch: Tensor, *weights: Tensor) -> Tensor:
+        (shares,) = weights
+        return streams + (shares[..., None] * branch[:, :, None]).flatten(2)

@@ -14,8 +14,8 @@ class ModulePaths:
     """The path, from the causal LM, of the module that turns token ids into the last hidden states."""
     embedding: str = "model.embed_tokens"
     """The path, from the causal LM, of the token embedding."""
-    rotary: str = "model.rotary_emb"
-    """The path, from the causal LM, of the rotary embedding."""
+    rotary: str | None = "model.rotary_emb"
+    """The path, from the causal LM, of the rotary embedding, or `None` in a type without RoPE."""
     layers: str = "model.layers"
     """The path, from the causal LM, of the list of decoder layers."""
     head: str = "lm_head"
@@ -23,11 +23,16 @@ class ModulePaths:
 
     attention: str = "self_attn"
     """The path of the attention module inside a decoder layer."""
+    linear_attention: str | None = None
+    """The path that a layer's linear attention has instead, if it is not `attention`."""
     mlp: str = "mlp"
     """The path of the MLP, or of the mixture of experts, inside a decoder layer."""
     branch_starts: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
     """The paths, inside a decoder layer, of the first module of each residual branch: usually the norms before
     attention and the MLP. `LayerParts` calls them."""
+
+    ngrams: str | None = None
+    """The name, inside a decoder layer, of Qwen4's module of n-gram embeddings. A layer may lack it."""
 
     indexer: str = "indexer"
     """The path of the indexer inside the attention module. Its last part must be "indexer". A layer may lack it."""
@@ -42,3 +47,5 @@ class ModulePaths:
     shared_experts: str = "shared_experts"
     """The name of the shared experts inside a mixture of experts, if it has any. Their output is added to that of the
     routed experts."""
+    shared_gate: str | None = None
+    """The name of the projection inside a mixture of experts whose sigmoid multiplies the shared experts' output."""

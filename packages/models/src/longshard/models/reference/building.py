@@ -5,9 +5,11 @@ import math
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..attention.indexer import add_indexers
+from ..attention.linear import LINEAR
+from ..causal_lm import causal_lm
 from ..configs.reading import load_with_transformers
 from ..files.weight_files import WeightFiles
 from ..generation.inference import load_indexers
@@ -26,14 +28,16 @@ def load_reference(folder: Path) -> PreTrainedModel:
 
 def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
     """Build a model with random weights. transformers' initialization would hide faults behind uniform attention."""
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
-    )
+    model = causal_lm(copy.deepcopy(config), torch.float32)
     add_indexers(model)
     generator, sizes = torch.Generator().manual_seed(seed), (spec := spec_of(config)).sizes(config)
     for name, tensor in model.state_dict().items():
         if name.rpartition(".")[2] == spec.routing_table:  # different experts for each token id
             tensor.copy_(torch.rand(len(tensor), sizes.experts, generator=generator).argsort(1)[:, : tensor.shape[1]])
+        elif not tensor.is_floating_point():  # the constants of the n-grams' hashes
+            continue
+        elif name.endswith(".dt_bias"):  # a state lasts for hundreds of tokens, so that a lost one shows
+            tensor.uniform_(-8, -6, generator=generator)
         # A sink gets about as much probability as all of its head's keys together.
         elif name.endswith(".sinks"):
             tensor.normal_(math.log(sizes.topk + sizes.window), 1, generator=generator)
@@ -45,7 +49,7 @@ def random_reference(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
 
 
 def shrink_config(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
-    """Shrink a config to one layer of each kind, a few experts and a small vocabulary.
+    """Shrink a config to a layer of each kind, a few experts, and small vocabularies of tokens and n-grams.
 
     Args:
         config: The model's config, which is left as it is.
@@ -68,6 +72,9 @@ def shrink_config(config: PreTrainedConfig, ep: int) -> PreTrainedConfig:
         "vocab_size": min(sizes.vocabulary, _VOCABULARY),
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
     }
+    if getattr(config, "ple_layer_ids", None):
+        changes |= {"ple_layer_ids": [kinds["layer_types"].index(LINEAR) + 1], "eos_token_id": 0}
+        changes["ngram_vocab_size_base"] = min(config.ngram_vocab_size_base, _VOCABULARY)
     if sizes.experts > (experts := math.lcm(_EXPERTS, ep)):
         changes |= {"n_routed_experts": experts, "num_experts": experts, "topk_group": 1}
         changes["n_group"] = min(getattr(config, "n_group", None) or 1, 2)

@@ -14,16 +14,19 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from ..attention.indexer import Indexer
+from ..attention.pool_indexer import PoolIndexer
 from ..registry import spec_of
 from .blocks import block_scores, token_scores, tokens_in
+from .linear import plain_functions
 from .outcome import Choices, ReferenceChoices, is_valid_selection
+from .pools import attended_tokens, largest_in_pools, pool_scores
 
 _PROBABILITIES = 2**25
 """The maximum number of attention probabilities in memory at once."""
 
 
 class IndexerCall(NamedTuple):
-    """One call of one indexer, for one document. Its keys are the document's tokens, or its compressed entries.
+    """One call of one indexer, for one document. Its keys are the document's tokens, pools or compressed entries.
 
     If it selects blocks, `scores` and `indices` have a row for each token and key head, and still refer to tokens.
     """
@@ -34,7 +37,8 @@ class IndexerCall(NamedTuple):
     """The keys that attention used, `[tokens, top-k]`, with -1 in unused slots."""
     probabilities: Tensor
     """Attention's probabilities, averaged over the heads, `[1, tokens, keys]`. A window and a sink take the rest.
-    For blocks it is `[key heads, tokens, keys]`, averaged over each key head's query heads."""
+    For blocks it is `[key heads, tokens, keys]`, averaged over each key head's query heads. A pool has the largest of
+    its tokens'."""
 
 
 class IndexerRecorder:
@@ -59,14 +63,16 @@ class IndexerRecorder:
         layers = self._spec.layers(self._model)
         source = sys.modules[type(layers[0].attention).__module__]
         self._replace(source, "eager_attention_forward", partial(_in_blocks_of_queries, source.eager_attention_forward))
+        for name, function in plain_functions(source).items():
+            self._replace(source, name, function)
         if not self._spec.stores_indexers_apart:
             self._replace(
                 source, "select_topk_indices", self._select_blocks if self._sizes.block_size else self._select
             )
         for number, layer in enumerate(layers):
             attention, indexer, moe = layer.attention, layer.indexer, layer.moe
-            if isinstance(indexer, Indexer):
-                mask = partial(self._mask_attention, number, indexer)
+            if isinstance(indexer, Indexer | PoolIndexer):
+                mask = partial(self._mask_pools if self._sizes.pool_size else self._mask_attention, number, indexer)
                 self._undo.enter_context(attention.register_forward_pre_hook(mask, with_kwargs=True))
             elif indexer is not None and self._sizes.block_size:
                 score = partial(self._score_blocks, number, indexer)
@@ -110,13 +116,20 @@ class IndexerRecorder:
         """Replace transformers' `select_topk_indices`, whose caller has masked the keys that a query cannot see."""
         return self._choose(self._layer, scores[0], topk)[None]
 
-    def _mask_attention(self, layer: int, indexer: Indexer, attention: Any, args: Any, kwargs: Any) -> Any:
+    def _mask_attention(self, layer: int, indexer: Any, attention: Any, args: Any, kwargs: Any) -> Any:
         """Turn an added indexer's selection into attention's mask, in a pre-hook. transformers would not call it."""
         hidden = kwargs["hidden_states"].detach()
         scores = checkpoint(_index_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
         unseen = kwargs["attention_mask"][0, 0] != 0  # the future, and what lies before a sliding window
         indices = self._choose(layer, scores.masked_fill(unseen, -torch.inf), attention.config.index_topk)
         return args, kwargs | {"attention_mask": _mask_of(indices, hidden)[None, None]}
+
+    def _mask_pools(self, layer: int, indexer: Any, attention: Any, args: Any, kwargs: Any) -> Any:
+        """Do the same for an added indexer that selects pools."""
+        hidden, size = kwargs["hidden_states"].detach(), self._sizes.pool_size
+        scores = checkpoint(pool_scores, indexer, hidden, kwargs["position_embeddings"], use_reentrant=False)
+        tokens = attended_tokens(self._choose(layer, scores, self._sizes.topk // size), size)
+        return args, kwargs | {"attention_mask": _mask_of(tokens, hidden)[None, None]}
 
     def _score_blocks(self, layer: int, indexer: nn.Module, attention: Any, args: Any, kwargs: Any) -> Any:
         """Compute the scores for the loss, in a pre-hook. An added indexer's blocks also become attention's mask."""
@@ -149,10 +162,11 @@ class IndexerRecorder:
 
     def _record(self, _attention: nn.Module, _inputs: object, outputs: tuple[Tensor, ...]) -> None:
         scores, indices = self._pending
-        # Where there are entries, attention's columns are the tokens and then the entries.
-        heads = outputs[1][0, ..., -scores.shape[1] :].detach().float()
         groups = self._sizes.key_heads if self._sizes.block_size else 1
-        self.records.append(IndexerCall(scores, indices, heads.unflatten(0, (groups, -1)).mean(1)))
+        means = outputs[1][0].detach().float().unflatten(0, (groups, -1)).mean(1)
+        # Where there are entries, attention's columns are the tokens and then the entries.
+        keys = largest_in_pools(means, size) if (size := self._sizes.pool_size) else means[..., -scores.shape[1] :]
+        self.records.append(IndexerCall(scores, indices, keys))
 
     def _route(self, layer: int, router: nn.Module, *args: Any, **kwargs: Any) -> Any:
         route = partial(type(router).forward, router, *args, **kwargs)

@@ -5,6 +5,7 @@ from pathlib import Path
 import yaml
 
 from ..attention.indexer import has_added_indexers
+from ..causal_lm import has_causal_lm
 from ..exporting.model_card import SOURCE_HEADING, read_card
 from .target import GPU_SERVERS, PROGRAMS, Target
 
@@ -61,6 +62,8 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
     chosen = f"{sizes.topk:,} keys"
     if sizes.block_size:
         chosen = f"{sizes.topk // sizes.block_size:,} blocks of {sizes.block_size} keys for each key head"
+    if sizes.pool_size:
+        chosen = f"{sizes.topk // sizes.pool_size:,} pools of {sizes.pool_size} keys, and to its latest few keys"
     paragraphs = [
         f"---\n{yaml.safe_dump(header | {'tags': ['longshard']}, sort_keys=False)}---",
         f"# A sparse `{target.config.model_type}` model for {name}",
@@ -69,7 +72,7 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
     if target.rewrites:
         paragraphs.append(
             f"It is stored as a `{target.stock_config().model_type}` that computes the same. For that, some weights "
-            "are scaled far up or down. **Run it in bf16 or fp32, never in fp16**, and check it again after quantizing "
+            "are scaled up or down. **Run it in bf16 or fp32, never in fp16**, and check it again after quantizing "
             "it. To train on, use the folder that it was exported from."
         )
     if error is not None:
@@ -82,7 +85,11 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
         )
     if is_checked:
         paragraphs += ["## Checking", *_how_to_check(target.program)]
-    text = "\n\n".join(paragraphs) + "\n" + (SOURCE_HEADING + earlier if earlier else "")
+    text = "\n\n".join(paragraphs)
+    if not has_causal_lm(target.stock_config()):
+        text = text.replace("AutoModelForCausalLM", "AutoModelForImageTextToText")
+        text = text.replace('"text-generation", model="FOLDER")(', '"image-text-to-text", model="FOLDER")(text=')
+    text += "\n" + (SOURCE_HEADING + earlier if earlier else "")
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 

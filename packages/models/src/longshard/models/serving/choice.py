@@ -11,6 +11,7 @@ from ..registry import spec_of
 from .grouped import GroupedAsMiniMax
 from .minimax import MiniMax
 from .native import Native
+from .qwen import QwenAsQwen4
 from .target import PROGRAMS, Target
 
 _TARGETS: dict[str, type[Target]] = {"minimax_m3_vl_text": MiniMax}
@@ -57,13 +58,16 @@ def check_servable(config: PreTrainedConfig, program: str) -> None:
 
 def target_of(config: PreTrainedConfig, program: str) -> Target:
     """Return the way in which a sparse model is written for a program."""
-    usual = GroupedAsMiniMax if spec_of(config).stores_indexers_apart else Native
+    usual: type[Target] = Native
+    if (spec := spec_of(config)).stores_indexers_apart:
+        usual = QwenAsQwen4 if spec.added_pool_size else GroupedAsMiniMax
     return _TARGETS.get(config.model_type, usual)(config, program)
 
 
 def _obstacle(config: PreTrainedConfig, program: str) -> str | None:
     if not spec_of(config).sizes(config).topk:
-        return "it has no indexers. Its own folder is a stock dense model, and longshard convert adds indexers"
+        advice = ", and longshard convert adds indexers" if spec_of(config).stores_indexers_apart else ""
+        return f"it has no indexers. Its own folder is a stock dense model{advice}"
     if spec_of(config).selector is not Selector:
         return "its spec has a selector that only longshard runs"
     return target_of(config, program).obstacle()

@@ -33,8 +33,10 @@ def export_for_serving(
 ) -> None:
     """Write a sparse model as a folder that another program runs with its sparsity, and without longshard.
 
-    A grouped-query model that selects blocks becomes a MiniMax-M3 that computes the same. The other types keep their
-    weights. The tokenizer, the generation settings and the licence are copied, and a card says how to run the result.
+    A grouped-query model that selects blocks becomes a MiniMax-M3 that computes the same. A converted hybrid becomes
+    a `qwen4_exp`. The other types keep their weights.
+
+    The tokenizer, the generation settings and the licence are copied, and a card says how to run the result.
     The weights are streamed, and the folder gets its `config.json` only when it is complete and checked.
 
     Args:

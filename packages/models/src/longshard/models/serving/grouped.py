@@ -19,7 +19,7 @@ from typing_extensions import override
 from longshard.storage import Item
 
 from .minimax import TOKEN_IDS, MiniMax
-from .weights import Weights, joined, whole
+from .weights import Weights, joined, scaled, whole
 
 _EXACT_TYPES = ("llama", "mistral", "qwen3")
 _LACKING = {"qwen2": "biases", "qwen3_moe": "routers that take a softmax"}
@@ -92,14 +92,14 @@ class GroupedAsMiniMax(MiniMax):
     @override
     def rewrite(self, weights: Weights) -> Weights:
         embedding, norm, head = (weights[f"{name}.weight"] for name in ("model.embed_tokens", "model.norm", "lm_head"))
-        items = [_scaled(embedding, self.stream_scale)]
+        items = [scaled(embedding, self.stream_scale)]
         for number in range(self.sizes.layers):
             items += self._layer(weights, f"model.layers.{number}.")
         if self._keeps_tie:  # the embedding cannot take this gain's exponents
             items.append(_norm(norm, whole(norm)))
         else:
             mantissas, powers = _split(norm)
-            items += [mantissas, _scaled(head, powers)]
+            items += [mantissas, scaled(head, powers)]
         return {item.key: item for item in items}
 
     def _layer(self, weights: Weights, prefix: str) -> list[Item]:
@@ -115,24 +115,19 @@ class GroupedAsMiniMax(MiniMax):
             head_scale, gains = stream, _balanced(*(whole(weights[key]) for key in head_norms))
         else:
             head_scale, gains = stream / _LARGE, _linear_gains(self.config.rms_norm_eps, self.sizes.rope)
-        gate, up = _scaled(weight("mlp.gate_proj"), mlp_powers), _scaled(weight("mlp.up_proj"), mlp_powers * _LARGE)
+        gate, up = scaled(weight("mlp.gate_proj"), mlp_powers), scaled(weight("mlp.up_proj"), mlp_powers * _LARGE)
         return [
             attention_norm,
-            *(_scaled(weight(f"self_attn.{side}_proj"), attention_powers * head_scale) for side in "qk"),
+            *(scaled(weight(f"self_attn.{side}_proj"), attention_powers * head_scale) for side in "qk"),
             *(_norm(replace(attention_norm, key=key), gain) for key, gain in zip(head_norms, gains, strict=True)),
-            _scaled(weight("self_attn.v_proj"), attention_powers),
-            _scaled(weight("self_attn.o_proj"), stream),
-            *(_scaled(weight(f"self_attn.indexer.{side}_proj"), attention_powers * stream) for side in "qk"),
+            scaled(weight("self_attn.v_proj"), attention_powers),
+            scaled(weight("self_attn.o_proj"), stream),
+            *(scaled(weight(f"self_attn.indexer.{side}_proj"), attention_powers * stream) for side in "qk"),
             *(weight(f"self_attn.indexer.{side}_norm") for side in "qk"),
             mlp_norm,
             joined(f"{prefix}mlp.gate_up_proj.weight", [gate, up]),
-            _scaled(weight("mlp.down_proj"), stream / _LARGE),
+            scaled(weight("mlp.down_proj"), stream / _LARGE),
         ]
-
-
-def _scaled(matrix: Item, factor: Tensor | float) -> Item:
-    """Multiply a matrix by a number, or each column by its own."""
-    return replace(matrix, read=lambda rows: matrix.read(rows).float() * factor)
 
 
 def _norm(like: Item, gain: Tensor) -> Item:

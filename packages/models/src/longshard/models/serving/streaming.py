@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from longshard.storage import Item
 
 from ..attention.indexer import has_added_indexers
-from ..generation.decoding import attend_with_added_indexer
+from ..generation.decoding import use_added_indexers
 from ..registry import spec_of
 from ..rope import keep_frequencies_exact
 from .weights import Weights, whole
@@ -43,9 +43,12 @@ def streamed_logits(model: PreTrainedModel, weights: Weights, ids: Tensor, last:
     for rotary in spec.rotaries(model):
         keep_frequencies_exact(rotary, config)
     if spec.stores_indexers_apart and has_added_indexers(config):
-        for number, layer in enumerate(spec.layers(model)):
-            attend = partial(attend_with_added_indexer, spec, spec.sizes(config), layer.attention, number, config)
-            layer.attention.forward = attend
+        use_added_indexers(model)
+    tables = {layer.ngrams.table for layer in spec.layers(model) if layer.ngrams}
+    for name, table in model.named_modules():
+        if table in tables:
+            del table.weight
+            table.forward = partial(_look_up, weights[f"{name}.weight"])
     if fused := [name for name, item in weights.items() if item.parts]:
         model.set_experts_implementation("eager")
     for name in fused:
@@ -60,6 +63,12 @@ def streamed_logits(model: PreTrainedModel, weights: Weights, ids: Tensor, last:
             _read_while_running(module, path, weights)
     logits: Tensor = model.eval()(ids[None], use_cache=False, logits_to_keep=last).logits
     return logits[0]
+
+
+def _look_up(table: Item, rows: Tensor) -> Tensor:
+    """Read only the wanted rows of a table of n-gram embeddings, which is far larger than a layer."""
+    distinct, places = rows.unique(return_inverse=True)
+    return torch.cat([table.read(slice(row, row + 1)) for row in distinct.tolist()]).float()[places]
 
 
 def _read_while_running(module: nn.Module, path: str, weights: Weights) -> None:

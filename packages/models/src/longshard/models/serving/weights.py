@@ -80,8 +80,19 @@ def whole(item: Item) -> Tensor:
     return values.float() if values.is_floating_point() else values
 
 
+def scaled(matrix: Item, factor: Tensor | float) -> Item:
+    """Multiply a matrix, or each expert's, by a number, or each column by its own."""
+    if matrix.parts:
+        return stacked([scaled(part, factor) for part in matrix.parts])
+    return replace(matrix, read=lambda rows: matrix.read(rows).float() * factor)
+
+
+def rows_of(item: Item, first: int, count: int) -> Item:
+    """Return the tensor that has some consecutive rows of this one."""
+    shape = count, *item.shape[1:]
+    return Item(item.key, shape, item.dtype, lambda rows: item.read(slice(first + rows.start, first + rows.stop)))
+
+
 def _piece(weight: Item, stored: StoredTensor) -> Item:
-    source, first = weight if stored.expert is None else weight.parts[stored.expert], stored.first_row
-    return Item(
-        stored.key, stored.shape, source.dtype, lambda rows: source.read(slice(first + rows.start, first + rows.stop))
-    )
+    source = weight if stored.expert is None else weight.parts[stored.expert]
+    return replace(rows_of(source, stored.first_row, stored.shape[0]), key=stored.key)

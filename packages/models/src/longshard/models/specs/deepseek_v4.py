@@ -9,7 +9,7 @@ from longshard.dtensor import UserError
 
 from ..attention.compressed import CompressedAttention, key_pattern
 from ..layers.hyper_connections import hyper_connection, hyper_head
-from ..layers.parts import MixedStreamParts
+from ..layers.parts import HashRoutedParts
 from ..layers.paths import ModulePaths
 from ..layers.rms_norm import rms_norm
 from ..sizes import Sizes, common_sizes
@@ -95,7 +95,7 @@ SPEC = ModelSpec(
     ),
     check_config=_check_config,
     paths=ModulePaths(indexer="compressor.indexer", branch_starts=("attn_hc", "ffn_hc")),
-    layer_parts={"DeepseekV4DecoderLayer": MixedStreamParts},
+    layer_parts={"DeepseekV4DecoderLayer": HashRoutedParts},
     unused_mask=dict,
     routing_bias="e_score_correction_bias",
     routing_table="tid2eid",

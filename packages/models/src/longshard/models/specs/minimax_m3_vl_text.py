@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig
 from typing_extensions import override
 
@@ -14,8 +14,9 @@ from longshard.dtensor import UserError
 
 from ..attention.grouped import NormedGroupedAttention, grouped_sizes
 from ..layers.parts import LayerParts
-from ..layers.rms_norm import rms_norm
+from ..layers.rms_norm import offset_rms_norm
 from ..multimodal import Multimodal, TextModelSpec
+from ..rope import rotated_channels
 from ..sizes import Sizes
 from ..spec import Layer
 
@@ -54,29 +55,12 @@ def _released_name(name: str) -> str:
     return name
 
 
-class _Gain(NamedTuple):
-    """What `rms_norm` reads of a norm."""
-
-    weight: Tensor
-    variance_epsilon: float
-
-
-def _norm(module: Any, hidden: Tensor) -> Tensor:
-    gain = _Gain(1 + module.weight.float(), module.eps)
-    return rms_norm(cast(nn.Module, gain), hidden, downcasts_last=True)
-
-
-def _rotated_channels(config: PreTrainedConfig) -> int:
-    # transformers does not read `rotary_dim`.
-    return int(config.head_dim * dict(config.rope_parameters or {}).get("partial_rotary_factor", 1))
-
-
 def _sizes(config: PreTrainedConfig) -> Sizes:
-    sizes = replace(grouped_sizes(config), rope=_rotated_channels(config))
+    sizes = replace(grouped_sizes(config), rope=rotated_channels(config))  # transformers ignores `rotary_dim`
     if "sparse" in config.mlp_layer_types:
         experts, chosen = config.num_local_experts, config.num_experts_per_tok
         sizes = replace(sizes, experts=experts, experts_per_token=chosen, expert_width=config.intermediate_size)
-    return sizes if _INDEXED in config.layer_types else replace(sizes, topk=0, index_heads=0, index_dim=0)
+    return sizes if _INDEXED in config.layer_types else sizes.without_indexers()
 
 
 def _check_fixed(settings: Mapping[str, Any], fixed: Mapping[str, object]) -> None:
@@ -96,7 +80,7 @@ def _check_config(config: PreTrainedConfig) -> None:
         raise UserError("num_key_value_heads must divide num_attention_heads.")
     if config.swiglu_limit <= 0:
         raise UserError(f"transformers clamps to swiglu_limit={config.swiglu_limit}. For no clamp, set a large number.")
-    if not 0 < (rope := _rotated_channels(config)) <= config.head_dim or rope % 2:
+    if not 0 < (rope := rotated_channels(config)) <= config.head_dim or rope % 2:
         raise UserError(f"RoPE rotates {rope} channels. partial_rotary_factor must give an even share of head_dim.")
     if _INDEXED not in config.layer_types:
         return
@@ -137,7 +121,7 @@ SPEC = _Spec(
     unused_mask=lambda: dict.fromkeys(_LAYER_TYPES),
     routing_bias="e_score_correction_bias",
     fp32_modules=("mlp.gate",),
-    forwards={"MiniMaxM3VLRMSNorm": _norm},
+    forwards={"MiniMaxM3VLRMSNorm": offset_rms_norm},
     stores_experts_fused=True,
     prediction_prefixes=("mtp.", "model.mtp.", "language_model.mtp.", "language_model.model.mtp."),
     nested_settings={
@@ -148,6 +132,6 @@ SPEC = _Spec(
     multimodal=Multimodal(
         model_type="minimax_m3_vl",
         stored_name=_released_name,
-        linear_keys={"gate_up_proj": ("gate_proj", "up_proj")},
+        split_keys={"gate_up_proj": ("gate_proj", "up_proj")},
     ),
 )

@@ -132,7 +132,7 @@ class _SplitForward:
                 link.detach().requires_grad_().sin()
             return output
 
-        shared = None if self._moe.shared is None else self._moe.shared(hidden_states)
+        shared = self._moe.shared_output(hidden_states)
         with hidden_from_selective_checkpoint():
             routed = self._moe.experts(link, work)
         output: Tensor = routed.view_as(hidden_states)

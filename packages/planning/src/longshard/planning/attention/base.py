@@ -32,6 +32,7 @@ class AttentionCost(ABC):
         self.selects, self._policy = job.selects(layer), job.policy(layer)
         self._visible = selectable_keys(layer.pattern, job.longest_document)
         """The most keys that a query sees. In a layer with entries, it counts only those."""
+        self._pool_size = job.sizes.pool_size or 1
 
     @property
     def fetch(self) -> FetchRows:
@@ -47,7 +48,7 @@ class AttentionCost(ABC):
     @property
     def index_keys(self) -> int:
         """How many keys the indexer fetches."""
-        return self.fetch.held
+        return self.fetch.held // self._pool_size
 
     @property
     def kept_for_keys(self) -> int:
@@ -59,6 +60,10 @@ class AttentionCost(ABC):
         """Whether a checkpointed layer saves attention's results, and so does not compute them again."""
         return self._policy.keeps_kernel_results and self._policy.chunk_tokens is not None
 
+    def kernel_queries(self, chunk: int) -> int:
+        """Count the queries for which the kernel has saved tensors, while a chunk of so many is differentiated."""
+        return chunk
+
     def results_per_token(self) -> list[int]:
         """List the bytes of the kernel's results for one query: the output, the row maximum and the row sum."""
         outputs = 2 if self.itemsize < 4 and (self._keeps_residual or not self.selects) else 1
@@ -66,7 +71,8 @@ class AttentionCost(ABC):
 
     def saved_per_token(self) -> int:
         """Count the bytes that the kernel saves for one query's backward."""
-        return sum(self.results_per_token()[1:])
+        tokens_of_pools = 4 * self.sizes.topk * (self.selects and self._pool_size > 1)
+        return sum(self.results_per_token()[1:]) + tokens_of_pools
 
     @abstractmethod
     def backward_work(self, queries: int) -> Workspace:
@@ -88,7 +94,7 @@ class AttentionCost(ABC):
         """Count the bytes of keys and of their gradients that a rank sends in a micro-batch."""
         rows = self.fetch.sent(between_machines=between_machines)
         return self.itemsize * (
-            self.sizes.keys * self._key_rows(*rows) + self.sizes.index_dim * self._index_rows(*rows)
+            self.sizes.keys * self._key_rows(*rows) + self.sizes.index_dim * self._index_rows(*rows) / self._pool_size
         )
 
     def operations(self) -> float:
@@ -100,7 +106,7 @@ class AttentionCost(ABC):
 
     def indexer_operations(self) -> float:
         """Count the operations per token of selection and the indexer loss, without the projections."""
-        score = 2 * self.sizes.index_heads * self.sizes.index_dim
+        score = 2 * self.sizes.index_heads * self.sizes.index_dim / self._pool_size
         selection = self.selects * score * self._scored_keys()
         # The loss needs the scores and two gradients. The dense one also needs their statistics, and the logits.
         loss = 3 * score + (0 if self.selects else score + 2 * self.sizes.query)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
-from longshard.dsa.internal import LayerPolicy, SoftmaxMixer
+from longshard.dsa import Pools
+from longshard.dsa.internal import LayerPolicy, Mixer, SoftmaxMixer
 from longshard.dtensor import UserError
 from longshard.models import Layer, spec_of
 from longshard.models.internal import rms_norm
@@ -20,7 +21,7 @@ from longshard.train.internal import ForwardPass, LayerForward
 from longshard.train.stages import Stage
 
 from .allocations import FIRST_CHUNK, SECOND_CHUNK, Allocation, Allocations, Bytes, Moment, Step
-from .stand_ins import OneRowSource, RoutedExperts, ShapeSelector, attend, stand_in
+from .stand_ins import OneRowSource, RoutedExperts, ShapeSelector, attend, convolve, linear_mixer, stand_in
 
 _SCALAR = 8
 
@@ -99,9 +100,13 @@ class Specimens:
         weight_sizes = {weight.numel() for weight in layer.module.parameters()}
         allocations = Allocations(weight_sizes, in_two_chunks=setting.in_two_chunks)
         experts = RoutedExperts(allocations, layer.moe, are_split=setting.splits_experts) if layer.moe else None
-        one_pass = _Pass(setting, self._mixer(layer, setting, allocations, tokens))
+        one_pass = _Pass(setting, self._mixer(layer, setting, allocations, tokens), allocations)
+        if (ngrams := layer.ngrams) is not None:
+            width, trains = ngrams.lookups * ngrams.table.embedding_dim, ngrams.table.weight.requires_grad
+            one_pass.ngram_embeddings[0] = example.new_empty(1, tokens, width).requires_grad_(trains)
         if spec.shared_topk_argument and setting.topk:  # an earlier layer has allocated these
-            kwargs[spec.shared_topk_argument] = example.new_empty(1, tokens, 1, setting.topk, dtype=torch.int32)
+            slots = setting.topk // (layer.pattern.size if isinstance(layer.pattern, Pools) else 1)
+            kwargs[spec.shared_topk_argument] = example.new_empty(1, tokens, 1, slots, dtype=torch.int32)
 
         with allocations:
             # Stand-ins for the rest of the model make the input, and the gradient of the output.
@@ -151,7 +156,9 @@ class Specimens:
             spec.decoder(model)(ids, attention_mask=spec.unused_mask(), position_ids=ids, use_cache=False)
         return calls[wanted]
 
-    def _mixer(self, layer: Layer, setting: Setting, allocations: Allocations, tokens: int) -> SoftmaxMixer:
+    def _mixer(self, layer: Layer, setting: Setting, allocations: Allocations, tokens: int) -> Mixer:
+        if layer.is_linear:
+            return linear_mixer(allocations)
         sizes, has_indexer = self._spec.sizes(self._model.config), layer.indexer is not None
         return SoftmaxMixer(
             source=OneRowSource(allocations, tokens, layer.pattern),
@@ -168,11 +175,12 @@ class _Pass:
 
     host_store, token_share = None, 1.0
 
-    def __init__(self, setting: Setting, mixer: SoftmaxMixer) -> None:
+    def __init__(self, setting: Setting, mixer: Mixer, allocations: Allocations) -> None:
         self.policies, self.own_mixer = [setting.policy], mixer
         self.losses: list[Tensor] = []
+        self.ngram_embeddings, self.convolve = dict[int, Tensor](), partial(convolve, allocations)
 
-    def mixer(self, *_: object) -> SoftmaxMixer:
+    def mixer(self, *_: object) -> Mixer:
         return self.own_mixer
 
     def attach_loss(self, _number: int, output: Tensor, loss: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from typing_extensions import override
 
-from longshard.dsa import BlockQueries, IndexOperands, KeyPattern, LatentQueries, Queries, Selector, WindowedQueries
-from longshard.dsa.internal import Fetch, Indexing, SeenKeys, merge_attention
+from longshard.dsa import BlockQueries, IndexOperands, KeyPattern, LatentQueries, PooledQueries, Pools, Queries, Selector, WindowedQueries
+from longshard.dsa.internal import Fetch, Indexing, LinearMixer, SeenKeys, merge_attention
 from longshard.models import MoE, Sizes
 
 from .allocations import Allocations, Step
@@ -69,6 +69,7 @@ class OneRowSource:
     def __init__(self, allocations: Allocations, tokens: int, pattern: object) -> None:
         self._allocations = allocations
         self._pattern = pattern if isinstance(pattern, KeyPattern) and pattern.rate else None
+        self._index_pattern = KeyPattern(1, pattern.size) if isinstance(pattern, Pools) else self._pattern
         self.key_ranges = torch.empty(tokens, 2, dtype=torch.int32, device="meta")
 
     def fetch(self, steps: Any, indexing: Indexing) -> Fetch:
@@ -77,8 +78,8 @@ class OneRowSource:
         if indexing is not None:
             with indexing():
                 own_index_key = steps.index_key()
-                if self._pattern:
-                    own_index_key = _pooled(self._pattern, own_index_key, steps.pool_index)
+                if self._index_pattern:
+                    own_index_key = _pooled(self._index_pattern, own_index_key, steps.pool_index)
                 index_key = self._send([own_index_key])
         own_keys = list(steps.keys())
         if self._pattern:
@@ -104,8 +105,8 @@ class ShapeSelector(Selector):
 
     def __init__(self, allocations: Allocations, topk: int, sizes: Sizes) -> None:
         super().__init__(topk)
-        self._allocations, self.block_size = allocations, sizes.block_size or 1
-        self._slots = (sizes.key_heads, topk // sizes.block_size) if sizes.block_size else (1, topk)
+        self._allocations, self.block_size = allocations, sizes.block_size or sizes.pool_size or 1
+        self._slots = sizes.key_heads if sizes.block_size else 1, topk // self.block_size + bool(sizes.pool_size)
 
     @override
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor:
@@ -130,6 +131,7 @@ def attend(
     **_options: object,
 ) -> tuple[Tensor, None]:
     """Stand for `Queries.attend`. `heads` is the number of heads, and the width of each one's output."""
+    queries = queries.queries if isinstance(queries, PooledQueries) else queries
     fields = queries if isinstance(queries, tuple) else vars(queries).values()
     inputs = [each for each in (*fields, *keys) if isinstance(each, Tensor)]
     output = keys[0].new_empty(1, len(key_ranges), *heads)
@@ -143,6 +145,27 @@ def attend(
     if isinstance(queries, LatentQueries) and queries.sinks is not None:
         output = merge_attention([output], [output.new_empty(output.shape[:3], dtype=torch.float32)], queries.sinks)[0]
     return output, None
+
+
+class _Computed(NamedTuple):
+    result: Tensor
+
+    def wait(self) -> Tensor:
+        return self.result
+
+
+def convolve(allocations: Allocations, hidden: Tensor, weight: Tensor, _dilation: int = 1) -> Tensor:
+    """Stand for a convolution across ranks, which redoes the first rows of each piece in a copy of its result."""
+    return stand_in(allocations, Step.PARTS, torch.empty_like(hidden), [hidden, weight], [hidden, weight]).clone()
+
+
+def linear_mixer(allocations: Allocations) -> LinearMixer:
+    """Return a mixer whose convolution and delta rule have only shapes."""
+
+    def delta_rule(*inputs: Tensor) -> _Computed:
+        return _Computed(stand_in(allocations, Step.KERNEL, inputs[2].new_empty(inputs[2].shape), inputs, inputs))
+
+    return LinearMixer(lambda hidden, weight: _Computed(convolve(allocations, hidden, weight)), delta_rule)
 
 
 class RoutedExperts:
@@ -167,6 +190,6 @@ class RoutedExperts:
     def _run_block(self, hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
         """Keep the order of expert parallelism, in which the shared experts compute while the tokens travel."""
         _, weights, chosen = self._moe.route(hidden, *args, **kwargs)
-        shared = None if self._moe.shared is None else self._moe.shared(hidden)
+        shared = self._moe.shared_output(hidden)
         routed = self._run(hidden, chosen, weights)
         return routed if shared is None else routed + shared

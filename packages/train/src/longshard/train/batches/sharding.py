@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NotRequired, TypedDict
 
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import pad
@@ -26,6 +27,7 @@ class BatchShard:
         self.layout = layout
         self.flat_indices = documents.flat_indices
         self.batch_shape = documents.batch_shape
+        self._input_ids = documents.input_ids
         self.totals = totals
         self.longest_document = size.longest_document
         """The longest document of this micro-batch on any data rank. It decides which modules run, so it is global."""
@@ -33,6 +35,12 @@ class BatchShard:
         """The largest number of tokens that any rank has in this micro-batch."""
         self.real = to_device((layout.positions < len(documents.flat_indices)).long(), mesh_device(mesh))
         """`[n]`, with 1 for a real token, and 0 for the filler of a rank that would otherwise have no token."""
+
+    def history(self, tokens: int) -> Tensor:
+        """Return `[1, n, tokens]`: each token's id and the earlier ones, latest first, or -1 before its document."""
+        sources = self.layout.positions[:, None] - torch.arange(tokens, device="cpu")
+        ids = pad(self._input_ids, (0, self.layout.length - len(self._input_ids)))[sources.clamp_min(0)]
+        return to_device(ids.masked_fill_(sources < self.layout.key_ranges[:, :1], -1)[None], self.real.device)
 
     def to(self, *_args: object, **_kwargs: object) -> "BatchShard":
         """Do nothing, so that a loop can call `to` on every value of a batch. The tensors are on the device already."""

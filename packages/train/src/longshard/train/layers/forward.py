@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from longshard.dsa.internal import LayerCall, LayerPolicy, Mix, SoftmaxMixer, run_layer
+from longshard.dsa.internal import LayerCall, LayerPolicy, Mix, Mixer, SoftmaxMixer, run_layer
 from longshard.dtensor import UserError
 from longshard.dtensor.internal import tree_leaves, tree_map_only
 from longshard.fully_shard.internal import call_as_one
@@ -40,6 +40,8 @@ class LayerForward:
         self.compiler: Compiler | None = None
         vars(layer.module).update(forward=self, compile=self.compile)
         vars(layer.attention)["forward"] = _attention_forward
+        if layer.ngrams is not None:
+            vars(layer.ngrams.module)["forward"] = _ngram_forward
 
     def compile(self, **options: Any) -> None:
         """Replace the layer's `compile`, and take the same options. It compiles the per-token parts."""
@@ -75,6 +77,15 @@ def _attention_forward(*args: Any, mix: Callable[..., Any] | None = None, **kwar
     return mix(*args, **kwargs)
 
 
+def _ngram_forward(
+    hidden_states: Tensor, *_: Any, add_ngrams: Callable[[Tensor], Tensor] | None = None, **__: Any
+) -> Tensor:
+    """Replace the `forward` of the n-gram embeddings. Their layer hands them `add_ngrams`, which has the lookups."""
+    if add_ngrams is None:
+        raise UserError(_WHOLE_MODEL)
+    return add_ngrams(hidden_states)
+
+
 class _Call:
     """One call of a layer. It presents transformers' modules and arguments as the executor's `LayerCall`."""
 
@@ -98,7 +109,7 @@ class _Call:
         def run(hidden: Tensor) -> Tensor:
             call = LayerCall(
                 before=lambda hidden: self._parts().before(hidden),
-                steps=lambda normed, rows: self._steps(normed, self._sliced(shape, rows)["position_embeddings"]),
+                steps=lambda normed, rows: self._steps(normed, self._sliced(shape, rows).get("position_embeddings")),
                 after=lambda hidden, mixed, carried, rows: self._parts().after(
                     hidden, mixed, carried, self._sliced(shape, rows)
                 ),
@@ -108,7 +119,7 @@ class _Call:
                 is_compiled=self._compiler is not None,
                 loss_factor=forward_pass.token_share,
             )
-            output, loss = run_layer(call, mixer, policy, hidden)
+            output, loss = run_layer(call, mixer, policy, self._with_ngrams(hidden, policy))
             return output if loss is None else forward_pass.attach_loss(number, output, loss)
 
         shape = hidden.shape[:2]
@@ -126,9 +137,24 @@ class _Call:
         has_options = checkpoint_of(self._layer.module) is not DEFAULT_CHECKPOINT
         return replace(policy, chunk_tokens=None) if differentiable or has_options else policy
 
-    def _reuse(self, mixer: SoftmaxMixer, earlier: Tensor | None) -> None:
-        """Give a layer without an indexer the selection of an earlier layer."""
-        if self._layer.indexer is None:
+    def _with_ngrams(self, hidden: Tensor, policy: LayerPolicy) -> Tensor:
+        """Add the layer's n-gram embeddings to its input, unless its own `forward` will."""
+        if (ngrams := self._layer.ngrams) is None or self._forward.parts is None:
+            return hidden
+        add = partial(ngrams.module, **self._ngram_arguments())
+        with torch.set_grad_enabled(has_graph := torch.is_grad_enabled() and policy.differentiates):
+            term: Tensor = checkpoint_of(self._layer.module)(add, hidden) if has_graph and policy.recomputes else add(hidden)
+        return hidden + term
+
+    def _ngram_arguments(self) -> dict[str, Any]:
+        if (ngrams := self._layer.ngrams) is None:
+            return {}
+        embeddings = self._forward_pass.ngram_embeddings[self._forward.number]
+        return {"add_ngrams": partial(ngrams.added, embeddings=embeddings, convolve=self._forward_pass.convolve)}
+
+    def _reuse(self, mixer: Mixer, earlier: Tensor | None) -> None:
+        """Give softmax attention without an indexer the selection of an earlier layer."""
+        if isinstance(mixer, SoftmaxMixer) and self._layer.indexer is None:
             mixer.choices = earlier
 
     def _called_as_one(self, policy: LayerPolicy, *, has_loss: bool) -> list[nn.Module]:
@@ -143,6 +169,8 @@ class _Call:
         return cast(LayerParts, self._compiled(self._forward.parts))
 
     def _steps(self, normed: Tensor, angles: object) -> object:
+        if self._layer.is_linear and self._spec.linear_attention is not None:
+            return self._compiled(self._spec.linear_attention(self._layer.attention, normed))
         return self._compiled(self._spec.attention(self._layer.attention, normed, angles))
 
     def _compiled(self, target: object) -> object:
@@ -154,26 +182,32 @@ class _Call:
         return cast(Mapping[str, Any], sliced)
 
     def _by_parts(self, hidden: Tensor, mix: Mix) -> Tensor:
-        def attend(hidden_states: Tensor, position_embeddings: object, **_others: object) -> tuple[Tensor, None]:
-            return mix(partial(self._steps, hidden_states, position_embeddings)), None
+        def attend(hidden_states: Tensor, position_embeddings: object = None, **_others: object) -> object:
+            output = mix(partial(self._steps, hidden_states, position_embeddings))
+            return output if self._layer.is_linear else (output, None)  # as transformers' modules return it
+
+        def mixed() -> Tensor:
+            result = self._spec.attention_of(self._layer.module)(hidden_states=entered.pop(0), **kwargs, mix=attend)
+            return cast(Tensor, result if self._layer.is_linear else result[0])
 
         parts, kwargs = self._parts(), self._kwargs
-        attention = self._layer.module.get_submodule(self._spec.paths.attention)
         # No variable holds attention's input or its output, so each is freed as early as in transformers' layer.
         entered = list(parts.before(hidden))
-        return parts.after(hidden, attention(hidden_states=entered.pop(0), **kwargs, mix=attend)[0], entered, kwargs)
+        return parts.after(hidden, mixed(), entered, kwargs)
 
-    def _by_own_forward(self, mixer: SoftmaxMixer, hidden: Tensor, mix: Mix) -> Tensor:
+    def _by_own_forward(self, mixer: Mixer, hidden: Tensor, mix: Mix) -> Tensor:
         module, shared = self._layer.module, self._spec.shared_topk_argument
 
-        def attend(hidden_states: Tensor, position_embeddings: object, *_: object, **others: Any) -> tuple[Any, ...]:
+        def attend(hidden_states: Tensor, position_embeddings: object = None, *_: object, **others: Any) -> object:
             self._reuse(mixer, others.get(shared or ""))
             output = mix(partial(self._steps, hidden_states, position_embeddings))
+            if self._layer.is_linear:
+                return output
             return (output, None, mixer.choices) if shared else (output, None)
 
         own_forward = self._forward.patched or partial(type(module).forward, module)
         with without_checkpoint(module):
-            result = own_forward(hidden, *self._args, **self._kwargs, mix=attend)
+            result = own_forward(hidden, *self._args, **self._kwargs, **self._ngram_arguments(), mix=attend)
         if not isinstance(result, tuple):
             return cast(Tensor, result)
         self._other_results = result[1:]

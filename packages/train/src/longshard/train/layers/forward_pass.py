@@ -18,13 +18,13 @@ from torch.autograd.function import FunctionCtx
 
 from longshard.collectives import agree
 from longshard.collectives.internal import call_after_backward
-from longshard.dsa import KeyPattern, Queries, Refetcher, Selection, visible_keys
-from longshard.dsa.internal import LayerPolicy, SoftmaxMixer, call_in_forward_only, selectable_keys
+from longshard.dsa import KeyPattern, Queries, Refetcher, Selection, start_convolution, visible_keys
+from longshard.dsa.internal import LayerPolicy, LinearMixer, Mixer, SoftmaxMixer, call_in_forward_only, selectable_keys
 from longshard.dtensor import mesh_device
 from longshard.fully_shard.internal import HostStore, Watched
 from longshard.kernels import fast_cpu_products
 from longshard.models import Layer
-from longshard.models.internal import is_checkpointed
+from longshard.models.internal import NGrams, is_checkpointed
 
 from ..batches.sharding import BatchShard
 from ..state import ParallelState
@@ -68,6 +68,12 @@ class ForwardPass:
         self.policies = self._policies(state, layers, evaluates=attention is not None)
         self.host_store = HostStore() if state.offload_activations and not attention else None
         self._refetcher = Refetcher(shard.layout) if state.refetch_keys else None
+        self.ngram_embeddings = {
+            number: _looked_up(layer.ngrams, shard).to(state.compute_dtype)
+            for number, (layer, _) in enumerate(layers)
+            if layer.ngrams is not None
+        }
+        """By the layer's number. They are fetched now, because the host must wait to count them."""
         self.token_share = 1 / max(1, shard.totals.tokens)
         self.loss_gradient: Tensor | None = None
         # The losses are keyed by layer, so that a recomputed layer replaces its earlier one.
@@ -121,8 +127,10 @@ class ForwardPass:
         )
         return whole
 
-    def mixer(self, layer: Layer) -> SoftmaxMixer:
+    def mixer(self, layer: Layer) -> Mixer:
         """Make a layer's mixer."""
+        if layer.is_linear:
+            return LinearMixer.of(self._shard.layout)
         visible, has_indexer = visible_keys(self._shard.layout, layer.pattern), layer.indexer is not None
         observer, keys = self._observer, selectable_keys(layer.pattern, self._shard.longest_document)
         # If no document has more keys than top-k, dense attention is equal and cheaper.
@@ -137,6 +145,10 @@ class ForwardPass:
             refetcher=self._refetcher,
             observer=observer and (lambda queries, keys, indices: observer(queries, keys, selection(indices))),
         )
+
+    def convolve(self, hidden: Tensor, weight: Tensor, dilation: int) -> Tensor:
+        """Convolve this rank's tokens causally, within their documents."""
+        return start_convolution(hidden, weight, self._shard.layout, dilation).wait()
 
     def report_selection(self, number: int, layer: Layer, indices: Tensor | None) -> None:
         """Pass the indices that a layer has attended to, if any, to the caller's `on_selection`."""
@@ -168,6 +180,12 @@ class ForwardPass:
         total = sum(self._losses.values(), zero)
         results: tuple[Tensor, Tensor] = _Collect.apply(self, hidden, total)  # type: ignore[no-untyped-call]
         return results
+
+
+def _looked_up(ngrams: NGrams, shard: BatchShard) -> Tensor:
+    """Fetch the embeddings of the n-grams of this rank's tokens, `[1, S, width]`."""
+    embeddings: Tensor = ngrams.table(ngrams.rows(shard.history(ngrams.order)))
+    return embeddings.flatten(2)
 
 
 class _Context(FunctionCtx):

@@ -98,10 +98,10 @@ class ParallelForward:
                 f"The batch holds token id {shard.totals.largest_id}, but the model has only {vocabulary}. "
                 "Use the model's own tokenizer."
             )
-        if shard.totals.has_gaps and any(each.layer.pattern for each in self._layers):
+        if shard.totals.has_gaps and any(each.layer.pattern or each.layer.is_linear for each in self._layers):
             raise UserError(
                 "attention_mask hides a token in the middle of a document. transformers counts it in this model's "
-                "windows, and longshard drops it. Take such tokens out of the batch, and pad only around documents."
+                "windows or states, and longshard drops it. Take it out of the batch, and pad only around documents."
             )
         config = cast(PreTrainedConfig, self._model.config)
         check_length(config, shard.totals.largest_position + 1)

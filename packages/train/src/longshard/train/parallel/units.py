@@ -11,12 +11,13 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
-from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, SourceShardMetaInfo, fully_shard
+from longshard.fully_shard import MixedPrecisionPolicy, OffloadPolicy, SourceShardMetaInfo, fully_shard, offloads
 from longshard.models import ModelSpec
 from longshard.models.internal import has_added_indexers
 
 from ..lora.adding import adapter_of
 from ..meshes import ParameterMeshes
+from ..modules.ngram_table import shard_table
 from ..options import default_precision
 from ..stages import Stage
 
@@ -50,6 +51,11 @@ def shard_parameters(
         # These are fp32 master weights among half-precision frozen ones, and must compute in that lower precision.
         policy = _computing_in(dtype, policy) if dtype.itemsize < 4 else policy
         _upcast(model.parameters())  # now, so that the adapters share their dtype and get no unit of their own
+    tables = [layer.ngrams.table for layer in spec.layers(model) if layer.ngrams is not None]
+    for table in tables:
+        shard_table(table, meshes.tables, on_host=offloads(offload))
+        if table.weight.requires_grad and table.weight.itemsize < 4:
+            table.weight = nn.Parameter(table.weight.detach().float())
     # Hidden states leave the embedding in the compute dtype, and rotary angles follow them.
     inner = replace(policy, output_dtype=None, cast_forward_inputs=False)
     uncast = replace(inner, param_dtype=None, reduce_dtype=None)
@@ -73,7 +79,7 @@ def shard_parameters(
             shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.shape[-1]) if p in routed else 0),
             mp_policy=policy,
             offload_policy=offload,
-            ignored_params=ignored,
+            ignored_params={*ignored, *(table.weight for table in tables)},
             source_shard_infos=dict.fromkeys(module.parameters(), source) if source else None,
             gradient_reduction="sum",
         )

@@ -14,7 +14,6 @@ from longshard.collectives import failing_together
 from longshard.dtensor import UserError
 from longshard.models import is_indexer, spec_of
 from longshard.models.internal import (
-    Multimodal,
     WeightFiles,
     copy_processor,
     copy_tokenizer,
@@ -109,7 +108,7 @@ def write_model(
             multimodal = origin.multimodal if origin else None
             if multimodal and multimodal is not getattr(spec_of(model.config), "multimodal", None):
                 raise UserError(f"The text model of {name} is no {model.config.model_type}. Name another source.")
-        items, indexers = own_items(model, dtype, values, multimodal)
+        items, indexers = own_items(model, dtype, values, origin)
         carried = list(_carried_over(model, items, origin, dtype)) if origin else []
         beside, weights_dtype = origin.folder if origin else None, dtype or _base_dtype(model)
         with failing_together(group):
@@ -136,7 +135,7 @@ def own_items(
     model: PreTrainedModel,
     dtype: torch.dtype | None,
     values: WeightValues | None = None,
-    multimodal: Multimodal | None = None,
+    origin: WeightFiles | None = None,
 ) -> tuple[list[Item], list[Item]]:
     """List the model's tensors to write: those of the folder itself, and those of its subfolder for indexers."""
     spec, reader = spec_of(model.config), values or WeightValues.of(model)
@@ -166,13 +165,18 @@ def own_items(
         return Item(piece.key, piece.shape, stored, read, piece.replicas)
 
     items, indexers = list[Item](), list[Item]()
-    for _, (piece, *others) in groupby(pieces_of(model, multimodal=multimodal), lambda piece: piece.key):
+    for _, (piece, *others) in groupby(_pieces(model, origin), lambda piece: piece.key):
         item = stacked([item_of(each) for each in (piece, *others)]) if piece.fused else item_of(piece)
         (indexers if spec.stores_indexers_apart and is_indexer(piece.name) else items).append(item)
     if stores_head_twice(model.config):
         embedding = next(item for item in items if item.key == f"{spec.paths.embedding}.weight")
         items.append(replace(embedding, key=f"{spec.paths.head}.weight"))
     return items, indexers
+
+
+def _pieces(model: PreTrainedModel, origin: WeightFiles | None) -> Iterator[Piece]:
+    """List the pieces to write. Inside a multimodal model, they keep the source's keys, as its other parts do."""
+    return pieces_of(model, origin.entries, origin.multimodal) if origin and origin.multimodal else pieces_of(model)
 
 
 def _base_dtype(model: PreTrainedModel) -> torch.dtype:
@@ -184,12 +188,12 @@ def _carried_over(
     model: PreTrainedModel, items: list[Item], origin: WeightFiles, dtype: torch.dtype | None
 ) -> Iterator[Item]:
     """Yield the source's tensors that the model lacks. Copies of the embedding and the head become the trained ones."""
-    spec, trained = spec_of(model.config), {item.key: item for item in items}
-    stored_name = (origin.multimodal or spec).stored_name
-    embedding = trained[stored_name(f"{spec.paths.embedding}.weight")]
+    by_key = {item.key: item for item in items}
+    trained = {piece.name: by_key[piece.key] for piece in _pieces(model, origin) if piece.key in by_key}
+    embedding = trained[f"{spec_of(model.config).paths.embedding}.weight"]
     for key, entry in origin.entries.items():
         if original := origin.original_of(key):
-            yield replace(trained.get(stored_name(original), embedding), key=key)  # a tied head has no item
+            yield replace(trained.get(original, embedding), key=key)  # a tied head has no item
         elif origin.is_carried(key):
             stored = (dtype or _base_dtype(model)) if origin.is_quantized(key) else DTYPES[entry.dtype]
             yield Item(key, entry.shape, stored, partial(origin.read, key))

@@ -1,0 +1,33 @@
+"""transformers' own torch code for linear attention. Otherwise it would call the kernels that are to be checked."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+_BY_CHANNEL = "chunk_kimi_delta_attention"
+_FUNCTIONS = ("causal_conv1d_fn", "torch_chunk_gated_delta_rule", _BY_CHANNEL)
+_CHUNK, _DECAYS = 64, 2**27
+"""That code holds a decay for each channel and each pair of a chunk's tokens. At most so many are in memory at once."""
+
+
+def plain_functions(source: ModuleType) -> dict[str, Callable[..., Any]]:
+    """Return the functions of a modeling file that an installed library would replace, by their names."""
+    plain = {name: inspect.unwrap(getattr(source, name)) for name in _FUNCTIONS if hasattr(source, name)}
+    return {name: partial(_in_groups_of_heads, each) if name == _BY_CHANNEL else each for name, each in plain.items()}
+
+
+def _in_groups_of_heads(
+    function: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    def run(*inputs: Tensor) -> Any:
+        return function(*inputs, **options)[0]
+
+    heads = max(1, _DECAYS // (_CHUNK * query.shape[1] * query.shape[3]))
+    groups = zip(*(tensor.split(heads, 2) for tensor in (query, key, value, g, beta)), strict=True)
+    return torch.cat([checkpoint(run, *group, use_reentrant=False) for group in groups], 2), None
