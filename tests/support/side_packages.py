@@ -7,6 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+FLA = "fla-core==0.6.2"
+
 
 def installed_aside(name: str, *requirements: str) -> Path:
     """Return a folder of this name in the environment. The first call installs these into it, without dependencies."""
@@ -17,6 +19,11 @@ def installed_aside(name: str, *requirements: str) -> Path:
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={folder}"]
             subprocess.run([*pip, *requirements], check=True)
     return folder
+
+
+def fla_folder() -> Path:
+    """Return where flash-linear-attention is. In the environment itself, transformers would call it too."""
+    return installed_aside(FLA, FLA, "einops")
 
 
 def importing_from(variables: dict[str, str], *folders: Path) -> dict[str, str]:

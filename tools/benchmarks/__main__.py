@@ -10,7 +10,7 @@ from .exporting import export_checkpoint
 from .gpu import gpu
 from .hosts import hosts
 from .keys import keys
-from .linear import delta_rule
+from .linear import delta_rule, hybrid
 from .link import link
 from .megatron import megatron
 from .plans import plans
@@ -39,6 +39,7 @@ for command in (
     rates,
     blocks,
     delta_rule,
+    hybrid,
     ranks,
     link,
     keys,

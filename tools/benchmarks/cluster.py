@@ -13,6 +13,33 @@ _TOLERANCE = 0.05
 _LONG = "32K tokens a rank, offloaded"
 _OFFLOADED: dict[str, Any] = {"tokens": 32768, "options": (("offload_activations", True),)}
 _V4: dict[str, Any] = {"model": "deepseek_v4", "ranks": 128, "ep": 32}
+_QWEN_LINEAR = {"linear_num_value_heads": 48, "num_attention_heads": 24}
+_QWEN_27B = _QWEN_LINEAR | {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 17408}
+_POOLS = {"index_topk": 2048, "index_n_heads": 4, "index_head_dim": 128, "index_pool_size": 4, "added_indexers": True}
+_FLASH_NEXT = _QWEN_LINEAR | {
+    "num_hidden_layers": 48,
+    "hidden_size": 2560,
+    "partial_rotary_factor": 0.25,
+    "eos_token_id": 0,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "ple_layer_ids": [2],
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+HYBRIDS: dict[str, dict[str, Any]] = {
+    "Qwen3.5-27B": {"model": "qwen3_5_text", "stage": "base", "ep": 1, "changes": _QWEN_27B},
+    "Qwen3.5-27B, converted": {"model": "qwen3_5_text", "ep": 1, "changes": _QWEN_27B | _POOLS},
+    "Qwen3.5-35B-A3B": {"model": "qwen3_5_moe_text", "stage": "base", "ep": 8},
+    "Kimi-Linear": {"model": "kimi_linear", "stage": "base", "ep": 8},
+    "Qwen3.8-Flash-Next": {"model": "qwen4_exp_text", "ep": 8, "changes": _FLASH_NEXT},
+    "GLM-5.3-Flash": {"model": "glm5_next_text", "ep": 32, "changes": {"index_kpool": 4}},
+}
+"""The sizes of the released hybrids, as changes to transformers' default configs."""
+_HYBRID_LENGTHS = {"128K": {"ranks": 128}, "1M": {"ranks": 128, "cp": 64}}
 CASES: dict[str, dict[str, Any]] = {
     **{f"{stage}, ep={ep}": {"stage": stage.value, "ep": ep} for ep in (256, 32, 8) for stage in Stage},
     "LoRA": {"lora": 16},
@@ -30,6 +57,7 @@ CASES: dict[str, dict[str, Any]] = {
         "stage": "dense",
         "documents": 16,
     },
+    **{f"{name}, {length}": run | mesh for name, run in HYBRIDS.items() for length, mesh in _HYBRID_LENGTHS.items()},
 }
 """How each differs from DeepSeek-V3.2 in stage sparse on 256 ranks: ep=256, cp=8, 16K tokens a rank, checkpointed."""
 

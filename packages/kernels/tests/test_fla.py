@@ -8,15 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.side_packages import importing_from, installed_aside
-
-RELEASE = "fla-core==0.6.2"
+from tests.support.side_packages import fla_folder, importing_from
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="It needs Triton.")
 @pytest.mark.parametrize("decay", ["head", "channel"])
 def test_results_and_gradients_equal_the_definitions(decay):
-    # It gets a folder and a process of its own, because transformers would call it too, and then be no reference.
-    variables = importing_from(dict(os.environ), installed_aside(RELEASE, RELEASE, "einops"), Path(__file__).parents[3])
+    variables = importing_from(dict(os.environ), fla_folder(), Path(__file__).parents[3])
     subprocess.run([sys.executable, "-m", "tests.support.fla_check", decay], env=variables, check=True, timeout=600)

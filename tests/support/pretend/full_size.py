@@ -20,6 +20,7 @@ from longshard.collectives import FetchPlan
 from longshard.dtensor import Assignment, init_mesh
 from longshard.fully_shard import clip_grad_norm_
 from longshard.models import build_on_meta, spec_of
+from longshard.models.internal import NGrams
 from longshard.planning import Job, Weights
 from longshard.train import ParallelOptions, shard_batch
 from longshard.train.lora.adding import add_lora
@@ -72,7 +73,7 @@ class Run(NamedTuple):
             kinds = [int(layer >= (1 if self.layers else 3)) for layer in range(self.layers or 60)]
             changes |= {"moe_layer_freq": kinds, "sparse_attention_config": {"sparse_attention_freq": kinds}}
             changes["partial_rotary_factor"] = 0.5
-        return AutoConfig.for_model(self.model, **changes | dict(self.changes))
+        return AutoConfig.for_model(self.model, **dict(self.changes) | changes)
 
     def parallel_options(self):
         options = {"stage": self.stage, "mp_policy": BF16, "activation_checkpointing": True, "ep": self.ep}
@@ -126,6 +127,9 @@ def _step(run):
     )
     spec = spec_of(config)
     experts = spec.sizes(config).experts
+    if spec.sizes(config).linear:
+        kernels.install_fla()
+    NGrams.rows = _table_rows
     for moe in spec.moes(model):
         moe.router.forward = partial(
             _route, moe.router.forward, experts, rank % run.ep * experts // run.ep, run.popular
@@ -145,6 +149,12 @@ def _step(run):
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     return record
+
+
+def _table_rows(ngrams, history):
+    """The rows that the tokens read, with values. They are spread evenly, and none occurs twice."""
+    count = history.shape[1] * ngrams.lookups
+    return memory.to_device((torch.arange(count) * len(ngrams.table.weight) // count).view(1, -1, ngrams.lookups))
 
 
 def _route(forward, experts, first, popular, *args, **kwargs):

@@ -1,12 +1,14 @@
 """The kernels of a GPU and of Ascend: on shapes alone, where they count a launch, or for a GPU also with values."""
 
 import dataclasses
+import sys
 
 import torch
 from torch.utils._pytree import tree_map
 
 from longshard.kernels import choice, flash
 from tests.support import flash_stand_in
+from tests.support.side_packages import fla_folder
 
 from . import installing, log, memory
 
@@ -26,6 +28,14 @@ def install(device_type):
     triton.unsupported_reason, triton.launching.run = lambda *_: None, _launch
     for name, results in (("_flash_attention_forward", _flash), ("_flash_attention_backward", _flash_backward)):
         _LIBRARY.impl(name, _counted(name, results), "PrivateUse1")
+
+
+def install_fla():
+    """Let flash-linear-attention's own Python allocate its tensors, and only count its launches."""
+    from triton.runtime.jit import KernelInterface
+
+    sys.path.insert(0, str(fla_folder()))
+    KernelInterface.__getitem__ = lambda _kernel, _grid: _counted("fla", lambda *_, **__: None)
 
 
 def install_with_values():

@@ -13,7 +13,7 @@ from .memory import backing, on_device
 
 _VIEWS = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 _ALLOCATIONS = {"empty", "empty_strided", "resize_"}
-_ONE_KERNEL = ("_foreach_", "_chunk_cat", "split_with_sizes_copy", "_to_copy", "copy_", "_grouped_mm")
+_ONE_KERNEL = ("_foreach_", "_chunk_cat", "split_with_sizes_copy", "_to_copy", "copy_", "_grouped_mm", "convolution")
 """Operators that torch would decompose, and for which CUDA has kernels."""
 _READ_BY_THE_HOST = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
 _READ_BY_THE_HOST |= {"unique_consecutive", "unique_dim"}

@@ -10,6 +10,7 @@ from .layers.layer import LayerCall, LayerPolicy, Mix, Mixer
 from .layers.recomputing import call_in_forward_only
 from .layers.tape import Tape
 from .recurrence.mixer import LinearMixer
+from .recurrence.pieces import pieces_by_rank
 
 __all__ = [
     "SINK_CHANNELS",
@@ -27,6 +28,7 @@ __all__ = [
     "call_in_forward_only",
     "listed_entries",
     "merge_attention",
+    "pieces_by_rank",
     "run_layer",
     "selectable_keys",
     "token_pieces",

@@ -33,7 +33,7 @@ def pooled_target(target: Tensor, complete: Tensor, pool_size: int) -> Tensor:
         complete: bool `[..., slots]`: the slots that hold a complete pool. The others' tokens may hold anything.
         pool_size: The tokens in a pool.
     """
-    peaks = target.unflatten(-1, (-1, pool_size)).amax(-1).masked_fill_(~complete, 0)
+    peaks: Tensor = target.unflatten(-1, (-1, pool_size)).amax(-1).masked_fill_(~complete, 0)
     total = peaks.sum(-1, keepdim=True)
     return peaks.div_(total.masked_fill_(total == 0, 1))
 

@@ -1,6 +1,6 @@
 """A causal LM for the text models that transformers has only inside a multimodal model."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from .transformers_private import follow_attention_support, model_from_config
 
 
-class TextModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[misc, no-untyped-call]
+class TextModelForCausalLM(PreTrainedModel, GenerationMixin):
     """transformers' text model and a head, under the names that most causal LMs have."""
 
     base_model_prefix = "model"
@@ -27,7 +27,7 @@ class TextModelForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[mi
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}  # type: ignore[misc]
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        follow_attention_support(self, MODEL_MAPPING[type(config)])
+        follow_attention_support(self, cast(type[PreTrainedModel], MODEL_MAPPING[type(config)]))
         super().__init__(config)
         self.model = AutoModel.from_config(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)

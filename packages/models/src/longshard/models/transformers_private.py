@@ -65,7 +65,7 @@ def renamed(key: str, renamings: list[WeightRenaming]) -> str:
 
 def model_from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """Build a model of this class, as the `from_config` of an auto class would."""
-    return cast(PreTrainedModel, kind._from_config(config, **options))  # type: ignore[no-untyped-call]
+    return cast(PreTrainedModel, kind._from_config(config, **options))
 
 
 def follow_attention_support(model: PreTrainedModel, inner: type[PreTrainedModel]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from longshard.collectives import FetchPlan
 from longshard.collectives.internal import ranks_per_block
 from longshard.dsa import KeyPattern, PatternPlans
+from longshard.dsa.internal import pieces_by_rank
 from longshard.dtensor import Assignment
 
 _MOST_TOKENS, _MOST_RANKS = 2**22, 2**10
@@ -39,6 +40,15 @@ class PatternFetches(NamedTuple):
     entries: FetchRows
 
 
+class CutPieces(NamedTuple):
+    """How a layout cuts documents, which is what linear attention pays for."""
+
+    cuts: int
+    """The pieces on all ranks that continue a document."""
+    continued_tokens: int
+    """The most tokens that any rank has in such pieces."""
+
+
 class Balance(NamedTuple):
     """The most loaded rank's work, divided by the mean over the ranks."""
 
@@ -66,6 +76,15 @@ def pattern_fetches(
         return PatternFetches(own, own, _all_gather(pattern.entries(length), ranks, ranks_per_machine))
     plans = PatternPlans(assignment, pattern)
     return PatternFetches(*(_planned(plan, ranks_per_machine) for plan in (plans.window, plans.halo, plans.entries)))
+
+
+@cache
+def cut_pieces(length: int, document: int, ranks: int) -> CutPieces:
+    """Count the pieces that continue a document. In a layout too large to make, each rank has two, and no others."""
+    if (assignment := _assignment(length, document, ranks)) is None:
+        return CutPieces(2 * ranks, -(-length // ranks))
+    continued = [[piece.length for piece in own if piece.earlier] for own in pieces_by_rank(assignment)]
+    return CutPieces(sum(map(len, continued)), max(map(sum, continued)))
 
 
 def balance(length: int, document: int, ranks: int) -> Balance | None:

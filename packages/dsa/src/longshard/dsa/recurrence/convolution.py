@@ -45,9 +45,8 @@ class PendingConvolution:
         hidden, edges = self._hidden, self._edges
         output = causal_convolution(hidden, self._weight, self._dilation)
         halo = () if self._halo is None else self._halo.wait()
-        short = pad(torch.cat([hidden.index_select(1, edges.rows), *halo], 1), (0, 0, 0, 1)).index_select(
-            1, edges.sources
-        )
+        available = pad(torch.cat([hidden.index_select(1, edges.rows), *halo], 1), (0, 0, 0, 1))
+        short = available.index_select(1, edges.sources)
         redone = causal_convolution(short, self._weight, self._dilation).index_select(1, edges.places)
         return output.index_copy(1, edges.rows, redone)
 

@@ -94,9 +94,14 @@ def _teacher(problem: LossProblem, target: Tensor) -> tuple[Layout, Callable[[],
     layout = layout_of(heads // key_heads, KEY_BLOCK, whole_vectors(key_width))
     head_weights = or_constant(problem.head_weights, 1 / heads, problem.row_max)
     attention = queries_of(problem.query, problem.query_rope, problem.scale), rows_of(problem.kv), key_heads
-    stats = [scalars_of(tensor) for tensor in (problem.row_max, problem.row_sum, head_weights)]
-    sizes, given = (heads * layout.key_width, heads, heads, KEY_BLOCK), (scalars_of(target), problem.target is not None)
-    return layout, lambda: TeacherArguments(*attention, *stats, *(zeros(rows * TILE) for rows in sizes), *given)
+    stats = scalars_of(problem.row_max), scalars_of(problem.row_sum), scalars_of(head_weights)
+
+    def arguments() -> TeacherArguments:
+        lanes = heads * TILE
+        buffers = zeros(lanes * layout.key_width), zeros(lanes), zeros(lanes), zeros(KEY_BLOCK * TILE)
+        return TeacherArguments(*attention, *stats, *buffers, scalars_of(target), problem.target is not None)
+
+    return layout, arguments
 
 
 def _tasks(

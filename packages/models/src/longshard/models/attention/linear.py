@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 from typing_extensions import override
 
+from ..layers.cache_blocks import in_cache_blocks
 from ..layers.rms_norm import scaled_to_length
 from ..sizes import LinearSizes
 
@@ -52,13 +53,18 @@ class LinearAttention(ABC):
             The query and the key, each `[B, S, G, D]`, and the value, `[B, S, N, V]`.
         """
         (key_heads, width), (heads, value_width) = self.head_shapes()
-        sizes = [key_heads * width, key_heads * width, heads * value_width]
-        query, key, value = ACT2FN[self.module.activation](convolved).split(sizes, 2)
-        return (
-            scaled_to_length(query.unflatten(2, (key_heads, width)), width**-0.5),
-            scaled_to_length(key.unflatten(2, (key_heads, width)), 1.0),
-            value.unflatten(2, (heads, value_width)),
-        )
+        sizes, activation = [key_heads * width, key_heads * width, heads * value_width], ACT2FN[self.module.activation]
+
+        def chain(convolved: Tensor) -> list[Tensor]:
+            query, key, value = activation(convolved).split(sizes, 2)
+            return [
+                scaled_to_length(query.unflatten(2, (key_heads, width)), width**-0.5),
+                scaled_to_length(key.unflatten(2, (key_heads, width)), 1.0),
+                value.unflatten(2, (heads, value_width)),
+            ]
+
+        query, key, value = in_cache_blocks(chain, [convolved])
+        return query, key, value
 
 
 class GatedDeltaNet(LinearAttention):

@@ -154,7 +154,7 @@ def load_with_transformers(name: str | Path, **options: Any) -> Any:
     stated = PreTrainedConfig.get_config_dict(name)[0]
     if (spec := find_text_spec(str(stated.get("model_type")))) is None:
         if not has_causal_lm(config := parse_config(name)):
-            return TextModelForCausalLM.from_pretrained(name, **{"config": config} | options)
+            return TextModelForCausalLM.from_pretrained(name, config=options.pop("config", config), **options)
         return AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, **options)
     if (text := options.get("config")) is not None and text.model_type == spec.model_type:
         options["config"] = AutoConfig.from_pretrained(name, trust_remote_code=False)

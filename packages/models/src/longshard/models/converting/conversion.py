@@ -164,7 +164,10 @@ def _with_indexers(name: str | Path, config: PreTrainedConfig, request: _Request
             "It trains as it is, in stage base."
         )
     if spec.added_pool_size:
-        heads, dim = request.index_heads or 4, request.index_dim or max(sizes.rope, min(sizes.query // sizes.heads, 128))
+        heads, dim = (
+            request.index_heads or 4,
+            request.index_dim or max(sizes.rope, min(sizes.query // sizes.heads, 128)),
+        )
         _check_pools(config, sizes, request, dim)
         config.update({"index_pool_size": spec.added_pool_size})
     elif request.block_size:

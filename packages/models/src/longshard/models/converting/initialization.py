@@ -102,8 +102,10 @@ def pool_indexer(files: NamedWeights, layer: str, config: PreTrainedConfig, gene
         torch.cat([each.unflatten(0, (count, len(each) // count)) for each in pair], 1).flatten(0, 1)
         for *pair, count in zip(rotated, others, (sizes.index_heads, 1), strict=True)
     )
+    # Heads that imitate the same one would be negative together, and leave many pools tied at a score of zero.
+    query = _scaled_with_noise(query, _BLOCK_STD, generator, noise=1 if sizes.index_heads > sizes.heads else _NOISE)
     return {
-        "index_qk_proj.weight": torch.cat([_scaled_with_noise(each, _BLOCK_STD, generator) for each in (query, key)]),
+        "index_qk_proj.weight": torch.cat([query, _scaled_with_noise(key, _BLOCK_STD, generator)]),
         **{f"{side}_layernorm.weight": torch.zeros(sizes.index_dim) for side in "qk"},
     }
 
@@ -114,7 +116,7 @@ def _unrotated_imitation(heads: _Heads, width: int) -> tuple[Tensor, Tensor]:
     keys = torch.cat([heads.read("k", group)[sizes.rope :] for group in range(sizes.key_heads)])
     components = torch.linalg.eigh((keys * heads.gain) @ (keys * heads.gain).T).eigenvectors.flip(1)
     components = torch.nn.functional.pad(components, (0, width - len(components)))  # or crop
-    by_key_head = components.unflatten(0, (sizes.key_heads, len(keys) // sizes.key_heads))
+    by_key_head: Tensor = components.unflatten(0, (sizes.key_heads, len(keys) // sizes.key_heads))
 
     def query_of(number: int) -> Tensor:
         return by_key_head[number * sizes.key_heads // sizes.heads].T @ heads.read("q", number)[sizes.rope :]
@@ -216,8 +218,8 @@ def _read(files: NamedWeights, module: str, head: int = 0, width: int | None = N
     return files.read(f"{module}.weight", slice(head * width, (head + 1) * width)).float()
 
 
-def _scaled_with_noise(matrix: Tensor, std: float, generator: Generator) -> Tensor:
-    return torch.randn(matrix.shape, generator=generator).mul_(_NOISE * std).add_(matrix, alpha=std / _rms(matrix))
+def _scaled_with_noise(matrix: Tensor, std: float, generator: Generator, noise: float = _NOISE) -> Tensor:
+    return torch.randn(matrix.shape, generator=generator).mul_(noise * std).add_(matrix, alpha=std / _rms(matrix))
 
 
 def _mean(tensors: list[Tensor]) -> Tensor:

@@ -54,7 +54,9 @@ def use_added_indexers(model: PreTrainedModel) -> None:
     indexed = [number for number, layer in enumerate(layers) if layer.indexer is not None]
     for number in indexed:
         attention = layers[number].attention
-        attention.forward = partial(_attend_with_added_indexer, spec, sizes, attention, number, number == indexed[0], config)
+        attention.forward = partial(
+            _attend_with_added_indexer, spec, sizes, attention, number, number == indexed[0], config
+        )
 
 
 def _attend_with_added_indexer(
@@ -168,7 +170,7 @@ class _CachedKeys:
         self, queries: Queries, keys: Sequence[Tensor], indices: Tensor | None, ranges: Tensor, *_: bool, **__: bool
     ) -> tuple[Tensor, SoftmaxStats | None]:
         if isinstance(queries, PooledQueries):
-            queries, indices = queries.queries, queries.tokens(indices, ranges)
+            indices, queries = queries.tokens(indices, ranges), queries.queries
         order, block_size = self._order, queries.block_size if isinstance(queries, BlockQueries) else 1
         if indices is None or self._new * indices.shape[3] * block_size >= keys[0].shape[1]:
             keys = keys if order is None else [_rows(key, order) for key in keys]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, once_differentiable
 from transformers.activations import ACT2FN
 
+from .cache_blocks import in_cache_blocks
 from .token_blocks import in_token_blocks
 
 
@@ -24,14 +25,18 @@ def offset_rms_norm(module: Any, hidden: Tensor) -> Tensor:
     gain, size = 1 + module.weight.float(), getattr(module, "group_size", None)
     if size is None:
         return _normalise(hidden, gain, module.eps, downcasts_last=True)
-    return _normalise(hidden.unflatten(-1, (-1, size)), gain.view(-1, size), module.eps, downcasts_last=True).flatten(
-        -2
-    )
+    groups = hidden.unflatten(-1, (-1, size))
+    return _normalise(groups, gain.view(-1, size), module.eps, downcasts_last=True).flatten(-2)
 
 
 def gated_rms_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
     """Replace the `forward` of the RMS norm after linear attention, which multiplies by a gate's `activation`."""
-    return cast(Tensor, rms_norm(module, hidden_states, downcasts_last=True) * ACT2FN[module.activation](gate))
+    activation = ACT2FN[module.activation]
+
+    def chain(hidden: Tensor, gate: Tensor, weight: Tensor) -> list[Tensor]:
+        return [_normalise(hidden, weight, module.variance_epsilon, downcasts_last=True) * activation(gate)]
+
+    return in_cache_blocks(chain, [hidden_states, gate], [module.weight])[0]
 
 
 def scaled_to_length(heads: Tensor, length: float) -> Tensor:

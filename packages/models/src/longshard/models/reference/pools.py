@@ -33,4 +33,4 @@ def attended_tokens(pools: Tensor, size: int) -> Tensor:
 
 def largest_in_pools(probabilities: Tensor, size: int) -> Tensor:
     """Turn `[..., tokens]` into `[..., pools]`."""
-    return pad(probabilities, (0, -probabilities.shape[-1] % size)).unflatten(-1, (-1, size)).amax(-1)
+    return torch.unflatten(pad(probabilities, (0, -probabilities.shape[-1] % size)), -1, (-1, size)).amax(-1)

@@ -4,6 +4,9 @@ The rewritten model goes on from each of the trained model's results. Otherwise 
 would change all later layers, and hide a real fault.
 """
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -78,6 +81,18 @@ class Comparison:
         self.compare(name, found[0, self._first :] / self._stream_scale, expected[0, self._first :])
         expected = expected * self._stream_scale
         return (expected, *output[1:]) if isinstance(output, tuple) else expected
+
+
+@contextmanager
+def earlier_keys_winning(model: PreTrainedModel) -> Iterator[None]:
+    """Make transformers' indexers break ties as longshard does. Behind a ReLU, many scores can be exactly zero."""
+    source: Any = sys.modules[type(model).__module__]
+    select = source.select_topk_indices
+    source.select_topk_indices = partial(select, deterministic=True)
+    try:
+        yield
+    finally:
+        source.select_topk_indices = select
 
 
 def _branches(model: PreTrainedModel) -> dict[str, nn.Module]:

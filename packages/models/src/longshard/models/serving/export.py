@@ -18,7 +18,7 @@ from ..files.stored_tensors import check_weights, stored_tensors
 from ..files.weight_files import WeightFiles
 from ..registry import check_modules
 from .card import REFERENCE, write_card
-from .checking import Comparison, probe_tokens
+from .checking import Comparison, earlier_keys_winning, probe_tokens
 from .choice import check_servable, target_of
 from .streaming import streamed_logits
 from .target import Target
@@ -107,5 +107,6 @@ def _compared_logits(
         comparison.record(trained)
         logits = streamed_logits(trained, weights, ids, _REFERENCE_ROWS)
         comparison.follow(stock)
-        comparison.compare("the head", streamed_logits(stock, written, ids, _REFERENCE_ROWS), logits)
+        with earlier_keys_winning(stock):
+            comparison.compare("the head", streamed_logits(stock, written, ids, _REFERENCE_ROWS), logits)
     return logits, comparison.largest_error

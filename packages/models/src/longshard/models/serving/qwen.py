@@ -51,9 +51,8 @@ class QwenAsQwen4(Target):
         config = self.config
         if config.model_type not in _EXACT_TYPES:
             return f"no stock sparse type is known to compute what {config.model_type} does"
-        if self.sizes.experts and (
-            getattr(config, "mlp_only_layers", ()) or getattr(config, "decoder_sparse_step", 1) > 1
-        ):
+        has_dense_layers = getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) > 1
+        if self.sizes.experts and has_dense_layers:
             return "qwen4_exp has the same MLP in every layer, and this model has experts only in some"
         if self.program == "mlx":
             return "the type qwen4_exp is unknown there"

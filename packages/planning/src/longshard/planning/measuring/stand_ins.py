@@ -9,7 +9,17 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from typing_extensions import override
 
-from longshard.dsa import BlockQueries, IndexOperands, KeyPattern, LatentQueries, PooledQueries, Pools, Queries, Selector, WindowedQueries
+from longshard.dsa import (
+    BlockQueries,
+    IndexOperands,
+    KeyPattern,
+    LatentQueries,
+    PooledQueries,
+    Pools,
+    Queries,
+    Selector,
+    WindowedQueries,
+)
 from longshard.dsa.internal import Fetch, Indexing, LinearMixer, SeenKeys, merge_attention
 from longshard.models import MoE, Sizes
 

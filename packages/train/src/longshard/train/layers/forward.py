@@ -143,7 +143,9 @@ class _Call:
             return hidden
         add = partial(ngrams.module, **self._ngram_arguments())
         with torch.set_grad_enabled(has_graph := torch.is_grad_enabled() and policy.differentiates):
-            term: Tensor = checkpoint_of(self._layer.module)(add, hidden) if has_graph and policy.recomputes else add(hidden)
+            term: Tensor = (
+                checkpoint_of(self._layer.module)(add, hidden) if has_graph and policy.recomputes else add(hidden)
+            )
         return hidden + term
 
     def _ngram_arguments(self) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def shard_parameters(
             shard_placement_fn=lambda p: Shard(expert_shard_dim(p.shape, mesh.shape[-1]) if p in routed else 0),
             mp_policy=policy,
             offload_policy=offload,
-            ignored_params={*ignored, *(table.weight for table in tables)},
+            ignored_params={*ignored, *(weight for table in tables for weight in table.parameters())},
             source_shard_infos=dict.fromkeys(module.parameters(), source) if source else None,
             gradient_reduction="sum",
         )
