@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from longshard.models.attention.indexer import add_indexers
 from longshard.models.causal_lm import causal_lm
@@ -125,9 +125,28 @@ def tiny_hybrid_model(model_type, **changes):
     return randomized(model)
 
 
-def tiny_multimodal_model(text_type, settings):
-    """A text model with these settings inside its multimodal model, as it is released."""
+def save_release(folder, text_type, settings=None):
+    """Save a type as it is released, which for most is inside a multimodal model. transformers names the weights."""
     torch.manual_seed(1)
+    settings = settings or hybrid_settings(text_type)
+    if text_type.endswith("_text"):
+        model = AutoModelForImageTextToText.from_config(_multimodal_config(text_type, settings))
+    else:
+        model = causal_lm(AutoConfig.for_model(text_type, **settings))
+    randomized(model).save_pretrained(folder)
+    return folder
+
+
+def load_release(folder):
+    """Load such a folder with transformers alone, and assert that every weight has found its place."""
+    is_multimodal = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    model, report = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    assert not any(report.values()), report
+    return model
+
+
+def _multimodal_config(text_type, settings):
     outer = text_type.removesuffix("_text")
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 24}
     if outer == "hy_v4_vl":
@@ -136,5 +155,4 @@ def tiny_multimodal_model(text_type, settings):
     if outer == "glm5_next":
         vision["projection_intermediate_size"] = 16
     tied = {"tie_word_embeddings": True} if settings.get("tie_word_embeddings") else {}
-    config = AutoConfig.for_model(outer, text_config=settings, vision_config=vision, **tied)
-    return randomized(AutoModelForImageTextToText.from_config(config))
+    return AutoConfig.for_model(outer, text_config=settings, vision_config=vision, **tied)

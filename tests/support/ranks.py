@@ -38,6 +38,7 @@ multiprocessing.set_forkserver_preload(
             f"transformers.models.{name}.modeling_{name}"
             for name in ("axk2", "hy_v4", "llama", "minimax_m3_vl", "mistral", "qwen2", "qwen3", "qwen3_moe")
         ),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("glm5_next", "qwen3_5", "qwen4_exp")),
     ]
 )
 _SECONDS = 180

@@ -15,6 +15,7 @@ from longshard.cli import app
 from longshard.cli.verify.case import Case
 from longshard.collectives import Pending
 from longshard.dsa.layers import executor as chunks
+from longshard.dsa.recurrence import convolution, delta_rule, summaries
 from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import MoE, build_on_meta, registry, rope, spec_of
@@ -23,6 +24,7 @@ from longshard.models.reference import tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
 from tests.support.hf_models import ADDED_BLOCKS, MINIMAX, tiny_model
+from tests.support.hybrid_models import GLM, KIMI
 from tests.support.minimax import save_release
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import use_chunks_of
@@ -136,6 +138,29 @@ def test_wrong_blocks_are_found(model_type):
             assert failed_groups(case, mesh, "frozen") == {"Top-k keys"}
     with mock.patch.object(kernels, "block_indexer", faults[0]):
         assert failed_groups(case, mesh, "frozen", bf16=True) == {"Top-k keys"}
+
+
+@pytest.mark.parametrize("model_type", ["qwen4_exp_text", GLM, "qwen3_5_moe_text", KIMI])
+@on_ranks(2)
+def test_no_false_alarm_with_hybrids(model_type):
+    mesh = init_mesh(cp=2)
+    for stage, bf16 in (("sparse", False), ("sparse", True), ("dense", True)):
+        assert not failures(mesh, model_type, "base" if model_type == KIMI else stage, bf16, ep=2)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", GLM])
+@on_ranks(2)
+def test_a_lost_halo_state_or_transition_and_wrong_pools_are_found(model_type):
+    mesh, fetch, select = init_mesh(cp=2), convolution.start_fetch, kernels.lightning_indexer
+    for fault in (
+        mock.patch.object(convolution, "start_fetch", lambda tensors, *rest: fetch([0 * tensors[0]], *rest)),
+        mock.patch.object(delta_rule, "add_state", lambda output, reads, state: output + 0 * state.sum()),
+        mock.patch.object(summaries, "advance", lambda state, added, transition: added),
+    ):
+        with fault:
+            assert "Gradients: attention" in failures(mesh, model_type, "base")
+    with mock.patch.object(kernels, "lightning_indexer", lambda q, k, w, **rest: select(q, k, -w, **rest)):
+        assert failures(mesh, model_type, "frozen") == {"Top-k keys"}
 
 
 @on_ranks(2)

@@ -13,6 +13,7 @@ from longshard.models import convert
 from longshard.train import load_pretrained, parallelize, shard_microbatches
 from tests.support.compare import assert_near, whole
 from tests.support.hf_models import tiny_model
+from tests.support.hybrid_models import GLM, save_release
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.trainers import launched, make_trainer, rows_for, run, run_ours, save_model, tokenizer
 
@@ -41,6 +42,17 @@ def test_a_step_equals_that_of_the_manuals_loop(tmp_path, stage, cp):
     assert found.gradients.keys() == gradients.keys()
     for name, gradient in gradients.items():
         assert_near(found.gradients[name], gradient, name=name)
+
+
+@pytest.mark.parametrize("model_type", ["qwen4_exp_text", GLM])
+@on_ranks(2)
+def test_a_hybrid_trains_in_its_multimodal_folder_as_in_the_manuals_loop(tmp_path, model_type):
+    folder, mesh = tmp_path / "release", init_mesh(cp=2)
+    on_first_rank(save_release, folder, model_type)
+    on_first_rank(tokenizer().save_pretrained, folder)
+    settings = {"max_steps": 1, "max_grad_norm": 0, "gradient_accumulation_steps": 8}
+    found = run_ours("Trainer", folder, mesh, {"stage": "sparse", "indexer_loss_weight": 0.5}, **settings)
+    torch.testing.assert_close(found.gradients, own_loop(folder, mesh, "sparse", rows_for("Trainer"))[1])
 
 
 @on_ranks(2)

@@ -224,7 +224,7 @@ def test_the_indexer_ignores_the_scale_of_its_input(model):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_json(folder / "config.json", format=3), "Upgrade longshard"),
+        (lambda folder: edit_json(folder / "config.json", format=4), "Upgrade longshard"),
         (lambda folder: edit_json(folder / "config.json", format=2), "index_block_size must be a positive integer"),
         (lambda folder: edit_json(folder.parent / "config.json", index_block_size=2), "select tokens"),
         (lambda folder: edit_json(folder / "config.json", index_topk="6"), "index_topk must be a positive integer"),

@@ -32,12 +32,13 @@ from tests.support.hf_models import (
     random_documents,
     tiny_model,
 )
+from tests.support.hybrid_models import FULL, GLM, HYBRID_TYPES, INDEXED, KIMI, LINEAR, QWEN4_TYPES, SHAPES
 from tests.support.ranks import on_ranks
 from tests.support.stages import STAGES, share_of, use_chunks_of
 
-CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "32")), 8
+CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "40")), 8
 BLOCK_TYPES = [MINIMAX, MINIMAX, "llama with blocks", "qwen3_moe with blocks"]
-FAMILIES = [LATENT_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES, BLOCK_TYPES]
+FAMILIES = [LATENT_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES, BLOCK_TYPES, HYBRID_TYPES]
 if types := os.environ.get("LONGSHARD_TYPES"):
     FAMILIES = [[model_type] for model_type in types.split(",")]
 COLLATORS = [
@@ -99,6 +100,30 @@ def block_shape(rng, model_type, experts):
     }
 
 
+def hybrid_shape(rng, model_type, experts):
+    """Layers in any order, and convolutions and pools that are shorter and longer than a rank's runs of tokens."""
+    size, count, given = rng.choice([1, 2, 4, 7]), rng.choice([1, 2, 3]), SHAPES[model_type]
+    shape = {name: experts for name in ("num_experts", "num_local_experts", "n_routed_experts") if name in given}
+    shape["linear_conv_kernel_dim"] = rng.choice([2, 4, 4, 9])
+    if model_type == GLM:
+        kinds = rng.sample([LINEAR, LINEAR, INDEXED], 3)
+        return shape | {
+            "layer_types": kinds,
+            "indexer_types": ["full"] * 3,
+            "index_kpool": size,
+            "index_topk": size * count,
+        }
+    if "ple_layer_ids" not in given:  # n-grams need a linear layer
+        shape["layer_types"] = rng.sample([LINEAR, FULL, rng.choice([LINEAR, FULL])], 3)
+    if model_type == KIMI:
+        return shape
+    shape |= {"linear_num_key_heads": divisor(rng, 4), "num_key_value_heads": divisor(rng, 6)}
+    names = (
+        ("indexer_compress_ratio", "indexer_budget") if model_type in QWEN4_TYPES else ("index_pool_size", "index_topk")
+    )
+    return shape | dict(zip(names, (size, size * count), strict=True))
+
+
 def random_model(rng, family, ep):
     """A model of one of these types, and `ep`, or 1 if the type has no experts."""
     model_type, experts = rng.choice(family), ep * rng.choice([2, 3])
@@ -108,6 +133,9 @@ def random_model(rng, family, ep):
         return tiny_model(
             model_type, **shape, **block_shape(rng, model_type, experts)
         ), 1 if model_type == "llama" else ep
+    if model_type in HYBRID_TYPES:
+        model = tiny_model(model_type, **shape, **hybrid_shape(rng, model_type, experts))
+        return model, ep if spec_of(model.config).moes(model) else 1
     if model_type == "deepseek_v4":
         return tiny_model(model_type, n_routed_experts=experts, **shape, **compressed_shape(rng)), ep
     if model_type in LATENT_TYPES + GATED_TYPES:
@@ -132,13 +160,14 @@ def check_case(seed, ranks, mesh_of):
     model, ep = random_model(rng, FAMILIES[seed % len(FAMILIES)], divisor(rng, ranks // replicas))
     # Half of the data ranks have no document with more keys than top-k. Some of those have no entry at all.
     sizes = spec_of(model.config).sizes(model.config)
-    short = [sizes.topk * sizes.index_rate, sizes.index_rate - 1 or sizes.topk]
+    short = [sizes.topk * sizes.index_rate, sizes.index_rate - 1 or sizes.topk] if sizes.topk else [1, 3]
     limits = [rng.choice([*short, 90, 90]) for _ in range(ranks // mesh["cp"].size())]
     lengths = [rng.choice([1, 2, rng.randint(3, 9), rng.randint(7, 90)]) for _ in range(rng.randint(1, 6))]
     if rng.random() < 0.3:  # so many documents that ranks fetch few keys from each other, or none
         lengths = rng.choices(rng.choice([[TOPK + 2], range(1, 2 * TOPK)]), k=12)
     lengths = [min(length, limit) for length, limit in zip(lengths, cycle(limits))]
     documents, stage = random_documents(lengths, unlabelled=rng.choice([0, 0.3, 0.9, 1])), rng.choice(STAGES)
+    stage = stage if sizes.topk else "base"
     if stage in ("dense", "sparse"):
         # In fp32, an indexer's gradient for a document of one or two tokens is all rounding.
         model.double().set_experts_implementation("eager")
@@ -177,7 +206,7 @@ def check_case(seed, ranks, mesh_of):
 
 
 @pytest.mark.parametrize(
-    ("first", "ranks"), [(first, [4, 3, 2, 4][n % 4]) for n, first in enumerate(range(0, CASES, EACH_LAUNCH))]
+    ("first", "ranks"), [(first, [4, 3, 2][n % 3]) for n, first in enumerate(range(0, CASES, EACH_LAUNCH))]
 )
 @on_ranks()
 def test_any_case_equals_one_process(first, ranks):

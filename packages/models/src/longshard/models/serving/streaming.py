@@ -47,7 +47,9 @@ def streamed_logits(model: PreTrainedModel, weights: Weights, ids: Tensor, last:
     tables = {layer.ngrams.table for layer in spec.layers(model) if layer.ngrams}
     for name, table in model.named_modules():
         if table in tables:
+            empty = table.weight.detach()
             del table.weight
+            table.weight = empty  # no longer a parameter, so that it is not read with its layer
             table.forward = partial(_look_up, weights[f"{name}.weight"])
     if fused := [name for name, item in weights.items() if item.parts]:
         model.set_experts_implementation("eager")
