@@ -97,6 +97,29 @@ def assert_planned(job, log):
     assert host_memory(job).activations / job.devices_per_machine == pytest.approx(log.pinned_peak, rel=0.05, abs=2**25)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "stage", "ep", "changes"),
+    [
+        ("qwen3_5_text", "base", 1, {"intermediate_size": 256}),
+        ("kimi_linear", "base", 8, {"intermediate_size": 256, "moe_intermediate_size": 64}),
+        ("glm5_next_text", "sparse", 32, {"index_kpool": 4}),
+    ],
+)
+def test_a_hybrid_keeps_to_the_plan_on_flas_kernels(model_type, stage, ep, changes):
+    """With narrow MLPs, the peak is in the delta rule's backward."""
+    changes = (
+        changes
+        | {"vocab_size": 256, "hidden_size": 1024}
+        | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    )
+    run = Run(model_type, 4, stage, ranks=128, ep=ep, changes=(*changes.items(),))
+    log = simulate(run)
+    assert log.launches["fla"]
+    assert log.stalls() == (0, 1 if ep > 1 else 0, 0)
+    assert_planned(run.job(), log)
+
+
 class FlexOlmoAttention(NormedGroupedAttention):
     """Its norms cover all heads together."""
 

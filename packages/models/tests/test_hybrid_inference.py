@@ -71,6 +71,14 @@ def test_a_padded_batch_generates_as_the_model_was_trained(tmp_path, model_type)
         assert_near(torch.stack(generated.logits)[:, row], expected[-7:-1])
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen4_text", GLM, KIMI])
+def test_packed_documents_are_refused_rather_than_mixed(tmp_path, model_type):
+    model = from_pretrained(sparse_folder(tmp_path, model_type))
+    for packing in ({"position_ids": torch.arange(30).repeat(1, 2)}, {"cu_seq_lens_q": torch.tensor([0, 30, 60])}):
+        with pytest.raises(UserError, match="a row of its own"):
+            model(IDS.view(1, 60), **packing)
+
+
 def test_beams_with_a_cache_give_the_same_tokens(tmp_path):
     model = from_pretrained(converted(tmp_path, "qwen3_5_text"))
     assert torch.equal(*(model.generate(IDS[:1], **GREEDY, num_beams=3, use_cache=each) for each in (True, False)))
@@ -94,7 +102,8 @@ def test_stock_transformers_runs_a_converted_model_sparsely(tmp_path, model_type
 def test_a_type_with_its_own_indexers_is_served_as_it_is(tmp_path, model_type):
     source = sparse_folder(tmp_path, model_type)
     export_for_serving(source, tmp_path / "served", program="transformers", dtype=torch.float32)
-    torch.testing.assert_close(stored_weights(tmp_path / "served"), stored_weights(source), rtol=0, atol=0)
+    found, expected = (load_release(folder).state_dict() for folder in (tmp_path / "served", source))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert_near(load_release(tmp_path / "served")(IDS).logits, from_pretrained(source)(IDS).logits)
 
 

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel
 
 from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy, clip_grad_norm_, local_part
+from longshard.models import convert, from_pretrained
 from longshard.train import (
     export_adapter,
     export_pretrained,
@@ -99,6 +100,29 @@ def test_an_adapter_loads_on_the_release_and_merges_into_it(tmp_path, model_type
     export_pretrained(model, tmp_path / "merged")
     assert_near(load_release(tmp_path / "merged")(IDS).logits, expected := logits_of(model, mesh))
     assert_near(PeftModel.from_pretrained(load_release(source), tmp_path / "adapter")(IDS).logits, expected)
+
+
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@on_ranks(2)
+def test_the_adapter_of_a_converted_release_loads_with_its_indexers(tmp_path):
+    source, mesh = tmp_path / "sparse", init_mesh(cp=2)
+    on_first_rank(convert, saved(tmp_path / "dense", "qwen3_5_text"), source, topk=8, index_heads=16)
+    model = load_pretrained(source, mesh, lora=LoraConfig(r=3, init_lora_weights=False))
+    train_a_step(model, mesh)
+    export_adapter(model, tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(from_pretrained(source), tmp_path / "adapter")
+    assert_near(loaded(IDS).logits, logits_of(model, mesh))
+
+
+@on_ranks(1)
+def test_a_text_model_is_exported_alone_without_claims_that_no_longer_hold(tmp_path):
+    for model_type, changes in ((GLM, {}), ("qwen4_text", {"mtp_num_hidden_layers": 1})):
+        source, mesh = saved(tmp_path / model_type, model_type, **changes), init_mesh()
+        lora = None if model_type == GLM else LoraConfig(r=2, target_modules="all-linear")
+        export_pretrained(model := load(source, mesh, model_type, lora=lora), source / "text", source="")
+        settings = (source / "text/config.json").read_text()
+        assert ("TextModelForCausalLM" in settings, json.loads(settings).get("mtp_num_hidden_layers", 0)) == (False, 0)
+        assert_near(from_pretrained(source / "text")(IDS).logits, logits_of(model, mesh))
 
 
 @pytest.mark.parametrize("options", [{}, {"offload_policy": CPUOffloadPolicy()}, {"mp_policy": BF16}])

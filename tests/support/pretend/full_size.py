@@ -60,10 +60,11 @@ class Run(NamedTuple):
     def lengths(self):
         return [len(part) for part in torch.arange(self.tokens * self.cp).chunk(self.documents)]
 
-    def fullest_rank(self):
-        """Return the rank that fetches the most keys."""
+    def fullest_ranks(self):
+        """Return the rank that fetches the most keys. A hybrid adds the second, which begins no document."""
         sizes = FetchPlan.visible(Assignment.balanced(self.tokens * self.cp, self.cp, self.lengths())).sizes
-        return sizes.index(max(sizes))
+        is_hybrid = spec_of(config := self.config()).sizes(config).linear is not None
+        return [sizes.index(max(sizes)), *[1] * (is_hybrid and self.cp > 1)]
 
     def config(self):
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
@@ -110,14 +111,14 @@ class Run(NamedTuple):
 
 def simulate(run):
     """Return the `Log` of the fullest rank's step with AdamW, from a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_step, run).result()
+    ranks = run.fullest_ranks()
+    with ProcessPoolExecutor(len(ranks), multiprocessing.get_context("forkserver"), max_tasks_per_child=1) as pool:
+        return max(pool.map(partial(_step, run), ranks), key=lambda record: record.peak)
 
 
-def _step(run):
+def _step(run, rank):
     torch.set_num_threads(1)
     gc.freeze()  # or every collection would go through all of torch and transformers
-    rank = run.fullest_rank()
     backend = install("npu" if run.device_type == "npu" else "pretend", shapes_only=True)
     dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=run.ranks)
     kernels.install(run.device_type)
@@ -208,4 +209,4 @@ if __name__ == "__main__":
             )
         else:
             parser.add_argument(f"--{name}", type=type(default), default=default)
-    _show(_step(Run(**vars(parser.parse_args()))))
+    _show(simulate(Run(**vars(parser.parse_args()))))

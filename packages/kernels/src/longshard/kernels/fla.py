@@ -1,6 +1,7 @@
 """The `fla` backend: the gated delta rule on the Triton kernels of flash-linear-attention, for accelerators."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -35,16 +36,24 @@ def delta_rule(
     for_each_head = inputs.log_decay.shape[2] == 1
     if for_each_head:
         inputs = inputs._replace(log_decay=inputs.log_decay[..., 0])
-    bounds = torch.tensor([0, *accumulate(lengths)], device="cpu")
+    on_device, on_host = _bounds(tuple(lengths), inputs.value.device) if lengths[1:] else (None, None)
     output, final = (chunk_gated_delta_rule if for_each_head else chunk_kda)(
         *(each[None] for each in inputs),
         scale=1.0,
         initial_state=initial,
         output_final_state=with_state,
-        cu_seqlens=to_device(bounds, inputs.value.device),
-        cu_seqlens_cpu=bounds,  # without it, the host would wait to read them back
+        cu_seqlens=on_device,
+        cu_seqlens_cpu=on_host,  # without it, the host would wait to read them back
     )
-    return output[0], final
+    return output.squeeze(0), final  # the backward of indexing would copy
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)  # a later call may save them for backward
+def _bounds(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """All layers share these, because fla makes the host wait to list the chunks of bounds that are new to it."""
+    bounds = torch.tensor([0, *accumulate(lengths)], device="cpu")
+    return to_device(bounds, device), bounds
 
 
 OPERATORS = SimpleNamespace(delta_rule=delta_rule)

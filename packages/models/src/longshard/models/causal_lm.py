@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .transformers_private import follow_attention_support, model_from_config
+from .transformers_private import follow_implementations, model_from_config
 
 
 class TextModelForCausalLM(PreTrainedModel, GenerationMixin):
@@ -27,7 +27,7 @@ class TextModelForCausalLM(PreTrainedModel, GenerationMixin):
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}  # type: ignore[misc]
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        follow_attention_support(self, cast(type[PreTrainedModel], MODEL_MAPPING[type(config)]))
+        follow_implementations(self, cast(type[PreTrainedModel], MODEL_MAPPING[type(config)]))
         super().__init__(config)
         self.model = AutoModel.from_config(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)

@@ -1,6 +1,7 @@
 """What the other layers use beyond the public names. It may change in any release."""
 
 from .attention.indexer import has_added_indexers
+from .attention.linear import DECAY_PARAMETERS
 from .configs import yarn
 from .configs.lengths import check_length, longest_document
 from .configs.preset import preset_config
@@ -49,6 +50,7 @@ from .transformers_private import checkpoint_function, is_checkpointed, without_
 
 __all__ = [
     "BASE_CONFIG",
+    "DECAY_PARAMETERS",
     "Choices",
     "Document",
     "Multimodal",

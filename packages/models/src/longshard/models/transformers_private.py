@@ -68,9 +68,10 @@ def model_from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **o
     return cast(PreTrainedModel, kind._from_config(config, **options))
 
 
-def follow_attention_support(model: PreTrainedModel, inner: type[PreTrainedModel]) -> None:
-    """Make a model default to the attention implementation that the class of the model inside it would."""
-    vars(model)["_supports_sdpa"] = inner._supports_sdpa
+def follow_implementations(model: PreTrainedModel, inner: type[PreTrainedModel]) -> None:
+    """Make a model take the implementations of attention and experts that the class of the model inside it does."""
+    for name in ("_supports_sdpa", "_can_set_experts_implementation"):
+        vars(model)[name] = getattr(inner, name)
 
 
 def has_own_loss_function(model: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from longshard.data import SequenceStream
 from longshard.data.retrieval import WithLookups
 from longshard.dtensor import UserError, get_device_handle, mesh_device
-from longshard.models.internal import WeightFiles, longest_document
+from longshard.models.internal import DECAY_PARAMETERS, WeightFiles, longest_document
 from longshard.train import (
     Checkpoints,
     clip_gradients,
@@ -53,9 +53,11 @@ class Trainer:
         self._sequences, self._model_inputs = inputs.sequences, inputs.model
         torch.manual_seed(options.seed)
         self.model = _build_model(options, inputs.model, mesh, output.record["lora_tokens"])
+        # Kimi stores its vector of decay rates with four dimensions.
+        decays = {p: p.ndim > 1 and not name.endswith(DECAY_PARAMETERS) for name, p in self.model.named_parameters()}
         groups = [
-            {"params": [p for p in self.model.parameters() if p.ndim > 1], "weight_decay": options.weight_decay},
-            {"params": [p for p in self.model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in decays if decays[p]], "weight_decay": options.weight_decay},
+            {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
         kept = kept_steps(options, inputs.model.config)

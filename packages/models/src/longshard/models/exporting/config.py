@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longshard.storage import QUANTIZATION_KEYS
 
 from ..attention.indexer import has_added_indexers
+from ..causal_lm import has_causal_lm
 from ..configs.servers import stated_for_servers
 from ..files.indexer_files import move_settings, read_settings
 from ..multimodal import TEXT_CONFIG, TextModelSpec
@@ -70,10 +72,11 @@ def write_config(
         settings["auto_map"] = kept
     else:
         settings.pop("auto_map", None)
-    if not is_multimodal:
+    if not is_multimodal and has_causal_lm(config):  # otherwise the class is longshard's own
         settings["architectures"] = settings.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
-    if settings.get("num_nextn_predict_layers") and not has_prediction_layer:
-        settings["num_nextn_predict_layers"] = 0
+    for part, key in product(parts, ("num_nextn_predict_layers", "mtp_num_hidden_layers")):
+        if part.get(key) and not has_prediction_layer:
+            part[key] = 0
     write_json(folder / "config.json", settings)
 
 

@@ -44,7 +44,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
 
     Returns:
         A transformers model in evaluation mode. It takes padded batches and caches, and so does its `generate`.
-        MiniMax-M3 takes left padding only in whole blocks.
+        MiniMax-M3 takes left padding only in whole blocks, and a hybrid refuses packed documents.
         Each call reads top-k from `model.config.index_topk`, in MiniMax-M3 from `index_topk_blocks`, and in Qwen4 from
         `indexer_budget`.
 
@@ -62,7 +62,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
         loaded: PreTrainedModel = load(**options)
         plain = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
-        _allow_any_width(spec, plain)
+        _prepare(spec, plain)
         if plain.dtype == torch.float16:
             _downcast_compressors(spec, plain)
         if topk is not None:
@@ -85,7 +85,7 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     given = vars(model.config).pop("index_topk", config.index_topk)
     load_indexers(model, files)
     model.config.index_topk = topk or given
-    _allow_any_width(spec, model)
+    _prepare(spec, model)
     use_added_indexers(model)
     vars(model)["save_pretrained"] = partial(_save_pretrained, model)
     model.eval()
@@ -107,7 +107,10 @@ def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
         parameter.copy_(files.read(key, slice(0, len(parameter))))
 
 
-def _allow_any_width(spec: ModelSpec, model: PreTrainedModel) -> None:
+def _prepare(spec: ModelSpec, model: PreTrainedModel) -> None:
+    """Let the experts have any width, and keep packed documents from transformers' linear attention."""
+    if spec.sizes(model.config).linear:
+        spec.decoder(model).register_forward_pre_hook(_refuse_packing, with_kwargs=True)
     for moe in spec.moes(model):
         if (forward := experts_forward(moe.experts)) != moe.experts.forward:
             moe.experts.forward = forward
@@ -119,6 +122,22 @@ def _downcast_compressors(spec: ModelSpec, model: PreTrainedModel) -> None:
         for module in layer.attention.modules() if isinstance(layer.pattern, KeyPattern) else ():
             if isinstance(module, nn.Linear) and module.weight.dtype == torch.float32:
                 module.half()
+
+
+def _refuse_packing(_decoder: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
+    positions, mask, bounds = map(kwargs.get, ("position_ids", "attention_mask", "cu_seq_lens_q"))
+    is_packed = bounds is not None and len(bounds) > 2
+    if positions is not None and (count := positions.shape[-1]) > 1:
+        restarts = positions[..., 1:] <= positions[..., :-1]
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2:  # padding may have any position
+            real = mask[:, -count:].bool()
+            restarts = restarts & real[:, 1:] & real[:, :-1]
+        is_packed |= bool(restarts.any())
+    if is_packed:
+        raise UserError(
+            "In one process, linear attention would carry its state from one packed document into the next. "
+            "Give each document a row of its own, and pad the rows."
+        )
 
 
 def _check_padding(

@@ -88,7 +88,8 @@ class AttentionCost(ABC):
 
     def return_work(self) -> int:
         """Count the bytes of the keys' gradient while it is sent back: as computed, packed, received and unpacked."""
-        return self.itemsize * self.sizes.keys * 2 * (self.fetch.held + round(self.fetch.backward))
+        width = self.sizes.keys if self.job.stage.trains_model else self.sizes.index_dim // self._pool_size
+        return self.itemsize * width * 2 * (self.fetch.held + round(self.fetch.backward))
 
     def sent(self, *, between_machines: bool) -> float:
         """Count the bytes of keys and of their gradients that a rank sends in a micro-batch."""

@@ -58,7 +58,7 @@ class LinearCost(AttentionCost):
 
     @override
     def backward_work(self, queries: int) -> Workspace:
-        return Workspace(self._scratch(states=2, keys=_KEYS[self._linear.decays_by_channel], values=_VALUES), 0)
+        return Workspace(self._scratch(states=2, keys=7 if self._linear.decays_by_channel else 3, values=3), 0)
 
     @override
     def return_work(self) -> int:
@@ -86,6 +86,3 @@ class LinearCost(AttentionCost):
         key = self._linear.key_dim
         per_head = states * key * self._values / _CHUNK + keys * key + values * self._values
         return 0 if self.job.on_cpu else self.job.tokens * self._linear.heads * self.itemsize * per_head
-
-
-_KEYS, _VALUES = {False: 4, True: 10}, 3

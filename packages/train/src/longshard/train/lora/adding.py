@@ -60,6 +60,11 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
     token_indices, config.trainable_token_indices = config.trainable_token_indices, None
     token_ids = token_ids_by_module(model, token_indices) if token_indices else {}
     _exclude(config, _indexer_suffixes(model))
+    if config.target_modules == "all-linear":  # Qwen4 joins its streams with projections after the last layer
+        layers, modules = f"{spec_of(model.config).paths.layers}.", model.named_modules()
+        _exclude(
+            config, [name for name, each in modules if isinstance(each, nn.Linear) and not name.startswith(layers)]
+        )
     # The adapter is tried on a meta copy first, so that a refusal leaves the model as it was. There peft also shows
     # which modules it takes `modules_to_save` to name.
     _inject(config, trial := build_on_meta(model.config))

@@ -17,6 +17,7 @@ from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param, local_part
 from longshard.models import spec_of
 from longshard.models.internal import (
+    has_added_indexers,
     has_other_vocabulary,
     is_multimodal_folder,
     local_folder,
@@ -122,10 +123,12 @@ def write_adapter(
     config = deepcopy(adapter[1])
     config.inference_mode, config.task_type, config.modules_to_save = True, "CAUSAL_LM", modules_to_save(model)
     in_multimodal, is_multimodal = partial(outer_name, spec_of(model.config)), False
+    # Added indexers run only in `from_pretrained`'s model, which is the text model alone.
+    runs_in_transformers = not has_added_indexers(model.config)
     with export_folder(group, folder, overwrite, adapter=True) as hidden:
         with failing_together(group):
             if group.rank() == 0:
-                if is_multimodal := is_multimodal_folder(base):
+                if is_multimodal := runs_in_transformers and is_multimodal_folder(base):
                     _rename_modules(config, [name for name, _ in adapted_layers(model)], in_multimodal)
                 needs_other_config = base is not None and write_base_config(model.config, hidden, base)
                 config.base_model_name_or_path = None if needs_other_config else model.name_or_path or None
