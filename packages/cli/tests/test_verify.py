@@ -20,7 +20,7 @@ from longshard.dtensor import UserError, init_mesh
 from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import MoE, build_on_meta, registry, rope, spec_of
 from longshard.models.attention import latent
-from longshard.models.reference import tap
+from longshard.models.reference import linear, tap
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
 from tests.support.hf_models import ADDED_BLOCKS, MINIMAX, tiny_model
@@ -143,7 +143,7 @@ def test_wrong_blocks_are_found(model_type):
 @pytest.mark.parametrize("model_type", ["qwen4_exp_text", GLM, "qwen3_5_moe_text", KIMI])
 @on_ranks(2)
 def test_no_false_alarm_with_hybrids(model_type):
-    mesh = init_mesh(cp=2)
+    mesh, linear._DECAYS = init_mesh(cp=2), 1  # segments of 16 tokens
     for stage, bf16 in (("sparse", False), ("sparse", True), ("dense", True)):
         assert not failures(mesh, model_type, "base" if model_type == KIMI else stage, bf16, ep=2)
 
