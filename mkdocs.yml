@@ -68,6 +68,7 @@ nav:
   - Models:
       - models.md
       - deepseek-v4.md
+      - hybrids.md
       - add-a-model.md
   - Building blocks:
       - styles.md
