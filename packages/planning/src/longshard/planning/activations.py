@@ -107,7 +107,10 @@ def _peaks(job: Job, layer: LayerInfo) -> tuple[Held, ...]:
         added += throughout.queries + kernel * moment.holds_kernel + experts.saved * moment.holds_experts
         in_experts = moment.holds_experts or moment.step is Step.EXPERTS
         # Split experts take all tokens at once. Their backward ends before attention's chunks fetch their keys.
-        if not (in_experts and job.chunk(layer) and job.splits_experts(layer)):
+        before_fetch = in_experts and job.chunk(layer) and job.splits_experts(layer)
+        # A whole layer has freed the keys by the time that it sends their gradient back.
+        are_freed = moment.step is Step.FETCH_BACKWARD and not (job.chunk(layer) or job.refetches)
+        if not (before_fetch or are_freed):
             keys += throughout.keys
         gradients = experts.gradients if moment.step is Step.EXPERTS_BACKWARD else 0
         candidates.setdefault(in_experts, []).extend(

@@ -158,10 +158,10 @@ class AttentionCost(ABC):
         limit = min(limit, keys)
         return limit - limit * (limit - 1) / 2 / max(1, keys)
 
-    def _flash_work(self, queries: int, heads: int, key_heads: int) -> int:
-        """Count what one call of FlashAttention's backward holds for so many heads, besides its inputs."""
+    def _flash_work(self, queries: int, heads: int, key_heads: int, given_keys: int) -> int:
+        """Count what one call of FlashAttention's backward holds for so many heads and keys, besides its inputs."""
         width = flash.kernel_width(self.sizes.query // self.sizes.heads, self.sizes.output // self.sizes.heads)
-        read = min(self.fetch.held, queries + 2 * self._visible)  # a rank's queries form two runs
+        read = min(given_keys, queries + 2 * self._visible)  # a rank's queries form two runs
         queries, keys = (min(count, flash.keys_per_call(heads, width)) for count in (queries, read))
         # The query has a gradient, and its fp32 sums. The key and the value each have a copy and a gradient, which for
         # grouped heads is first written for every head.

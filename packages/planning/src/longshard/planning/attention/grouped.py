@@ -30,7 +30,8 @@ class GroupedCost(AttentionCost):
         if not self.job.on_gpu:
             return 0
         if not self.selects:
-            return self._flash_work(queries, sizes.heads, sizes.heads * sizes.keys // (sizes.query + sizes.output))
+            key_heads = sizes.heads * sizes.keys // (sizes.query + sizes.output)
+            return self._flash_work(queries, sizes.heads, key_heads, self.fetch.held)
         # Short documents take Triton's dense kernels, which sum the query's gradient in fp32, and under a mask also
         # compute the output and its residual again.
         masked = min(queries, MAX_MASKED_QUERIES) * (4 * sizes.query + 2 * self.itemsize * sizes.output)

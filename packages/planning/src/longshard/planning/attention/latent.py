@@ -36,7 +36,8 @@ class LatentCost(AttentionCost):
         table, in_blocks = self._expanded_table(queries)
         sums = queries * self.sizes.query * (4 - itemsize + itemsize * on_cpu) * in_blocks
         heads = self._heads_per_piece(queries)
-        kernel = self._flash_work(queries, heads, heads) * self.job.on_gpu
+        keys = table * self.sizes.heads // (self.itemsize * heads * (self.sizes.query + self.sizes.output))
+        kernel = self._flash_work(queries, heads, heads, keys) * self.job.on_gpu
         return Workspace(sums + 2 * table + kernel, self.key_values * (itemsize + 4))
 
     @override
