@@ -125,7 +125,7 @@ def test_numba_passes_its_first_use_check(blocks):
 
 @pytest.mark.parametrize("lacking", ["npu", "mine"])
 def test_a_backend_without_blocks_gives_way(lacking, monkeypatch):
-    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["flash", "npu"] if lacking == "npu" else [])
+    monkeypatch.setitem(choice._FOR_DEVICE, "cpu", ["npu"] if lacking == "npu" else [])
     if lacking == "mine":
         kernels.register_backend("mine", SimpleNamespace(dense_attention=reference.dense_attention), default_for="cpu")
     run(block_inputs(9), blocks=2)

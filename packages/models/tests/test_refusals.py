@@ -33,7 +33,7 @@ def test_each_type_with_an_indexer_is_trained_or_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("inner", "message"),
-    [("deepseek_v32", "holds a deepseek_v32 text model"), ("qwen4_text", "lacks linear attention")],
+    [("deepseek_v32", "holds a deepseek_v32 text model"), ("mistral_large4_text", "lacks keys and values shared")],
 )
 def test_a_multimodal_wrapper_is_refused_for_its_text_model(inner, message):
     with pytest.raises(UserError, match=f"llava model .*{message}"):

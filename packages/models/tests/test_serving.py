@@ -243,13 +243,13 @@ def test_the_files_beside_the_weights_carry_over_and_the_cards_check_runs(tmp_pa
     [("indexer.k_proj", "attention of layer 1"), ("down_proj", "MLP of layer 1"), ("lm_head", "head")],
 )
 def test_a_wrong_rewriting_is_never_published(tmp_path, monkeypatch, fault, place):
-    scaled = grouped._scaled
+    scaled = grouped.scaled
 
     def wrongly_scaled(matrix, factor):
         return scaled(matrix, -factor if fault in matrix.key and "layers.0" not in matrix.key else factor)
 
     sparse = save_converted(tmp_path, "mistral", **BLOCKS)
-    monkeypatch.setattr(grouped, "_scaled", wrongly_scaled)
+    monkeypatch.setattr(grouped, "scaled", wrongly_scaled)
     with pytest.raises(UserError, match=f"the {place} differs"):
         served(sparse, dtype=torch.bfloat16)
     assert {path.name for path in tmp_path.iterdir()} == {"dense", "sparse"}

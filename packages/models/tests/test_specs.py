@@ -12,16 +12,19 @@ from longshard.moe.transformers_private import gate_of_grouped_experts
 from tests.support.hf_models import (
     GATED_TYPES,
     GROUPED_TYPES,
+    HY_VL,
     LATENT_TYPES,
     MINIMAX,
     TOPK,
     tiny_dense_model,
     tiny_model,
 )
+from tests.support.hybrid_models import HYBRID_TYPES
 
 
 def test_every_built_in_type_is_tested():
-    assert set(model_types()) == {"deepseek_v4", MINIMAX, *LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES}
+    families = {*LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES, *HYBRID_TYPES}
+    assert set(model_types()) == {"deepseek_v4", MINIMAX, HY_VL, *families}
 
 
 @pytest.mark.parametrize("model_type", [*LATENT_TYPES, *GATED_TYPES, *GROUPED_TYPES, MINIMAX])

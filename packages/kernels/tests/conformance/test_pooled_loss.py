@@ -31,7 +31,8 @@ def warm_up(operators, tensors, *, pool_size, **options):
     else:
         output, *stats = operators.latent_attention(x.query, x.key, x.to_key, x.to_value, *rope, **options)
     options |= {"pool_size": pool_size, "key_expansion": x.to_key}
-    return {"output": output, "loss": operators.pooled_indexer_loss(x.query, x.key, *index, *stats, *rope, **options)}
+    loss = operators.pooled_indexer_loss(x.query, x.key, *index, *stats, *rope, **options)
+    return {"output": output, "max": stats[0], "sum": stats[1], "loss": loss}
 
 
 @pytest.mark.quick_in_interpreter(seed=[1])

@@ -179,6 +179,8 @@ def _choose(name: str | None, kind: CallKind, ranges: Tensor | None, indices: Te
         if name:
             raise ValueError(f"backend={name!r} cannot run this {kind.operator}: {refusal}. Pass backend=None.")
         refusals.append(f"not {chosen}: {refusal}")
+    if chosen == "torch" and not refusals:  # none of the device's backends has the operator
+        refusals = [f"not {each}: {_lack(each, kind)}" for each in _FOR_DEVICE.get(kind.device.type, [])]
     if not torch.compiler.is_compiling():
         default = (
             f"registered for {kind.device.type}" if chosen in _REGISTERED else f"the fastest on {kind.device.type}"
