@@ -8,7 +8,6 @@ from transformers import PreTrainedConfig
 from typing_extensions import override
 
 from longshard.dsa import GroupedQueries, PooledQueries, Pools
-from longshard.dtensor import UserError
 
 from ..layers.parts import LayerParts
 from ..layers.paths import ModulePaths
@@ -17,6 +16,7 @@ from ..multimodal import Multimodal, TextModelSpec, inside
 from ..rope import rotate_halves, rotated_channels
 from ..sizes import LinearSizes, Sizes
 from ..spec import ModelSpec
+from .checks import check_layer_types, check_rotated_channels, check_shared_heads
 from .grouped import NormedGroupedAttention, grouped_sizes, normed
 from .linear import DECAY_PARAMETERS, LINEAR, GatedDeltaNet
 from .pool_indexer import pool_index_heads, pool_index_key, pool_index_query, pool_index_rows
@@ -106,13 +106,7 @@ def _pools(attention: nn.Module) -> Pools | None:
 
 
 def _check_config(config: PreTrainedConfig) -> None:
-    if unknown := set(config.layer_types) - set(_LAYER_TYPES):
-        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
-    for shared, heads in (
-        ("num_key_value_heads", "num_attention_heads"),
-        ("linear_num_key_heads", "linear_num_value_heads"),
-    ):
-        if getattr(config, shared) < 1 or getattr(config, heads) % getattr(config, shared):
-            raise UserError(f"{shared} must divide {heads}.")
-    if not 0 < (rope := rotated_channels(config)) <= config.head_dim or rope % 2:
-        raise UserError(f"RoPE rotates {rope} channels. partial_rotary_factor must give an even share of head_dim.")
+    check_layer_types(config.layer_types, _LAYER_TYPES)
+    check_shared_heads(config, "num_key_value_heads", "num_attention_heads")
+    check_shared_heads(config, "linear_num_key_heads", "linear_num_value_heads")
+    check_rotated_channels(config)

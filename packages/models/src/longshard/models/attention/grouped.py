@@ -14,6 +14,7 @@ from ..rope import Angles, rotate_halves
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec
 from .block_indexer import block_index_key, block_index_query
+from .checks import check_layer_types, check_shared_heads
 from .indexer import Indexer
 
 
@@ -205,9 +206,7 @@ def _sliding_window(module: nn.Module) -> SlidingWindow | None:
 def _check_config(config: PreTrainedConfig) -> None:
     window = configured_window(config)
     known = {"full_attention"} if window is None else {"full_attention", "sliding_attention"}
-    if unknown := set(_declared(config, "layer_types") or ()) - known:
-        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
+    check_layer_types(_declared(config, "layer_types") or (), known)
     if window is not None and window < 1:
         raise UserError(f"sliding_window must be positive, not {window}.")
-    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
-        raise UserError("num_key_value_heads must divide num_attention_heads.")
+    check_shared_heads(config, "num_key_value_heads", "num_attention_heads")

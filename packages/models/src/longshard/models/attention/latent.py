@@ -14,6 +14,7 @@ from longshard.dtensor import UserError
 from ..rope import Angles, rotate_pairs
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec
+from .checks import check_layer_types
 
 Rotation = Callable[[Tensor, Angles], Tensor]
 
@@ -197,8 +198,7 @@ def latent_sizes(config: PreTrainedConfig) -> Sizes:
 
 def check_hybrid_config(config: PreTrainedConfig, layer_types: Collection[str]) -> None:
     """Check the config of a type that has latent attention between layers of linear attention."""
-    if unknown := set(config.layer_types) - set(layer_types):
-        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
+    check_layer_types(config.layer_types, layer_types)
     _check_heads(config)
 
 

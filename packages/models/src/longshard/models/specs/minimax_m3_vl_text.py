@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from longshard.dtensor import UserError
 
+from ..attention.checks import check_layer_types, check_rotated_channels, check_shared_heads
 from ..attention.grouped import NormedGroupedAttention, grouped_sizes
 from ..layers.parts import LayerParts
 from ..layers.rms_norm import offset_rms_norm
@@ -74,19 +75,16 @@ def _check_fixed(settings: Mapping[str, Any], fixed: Mapping[str, object]) -> No
 
 def _check_config(config: PreTrainedConfig) -> None:
     _check_fixed(vars(config), _FIXED)
-    if unknown := set(config.layer_types) - set(_LAYER_TYPES):
-        raise UserError(f"longshard does not implement this model's {min(unknown)} layers. Check its layer_types.")
-    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
-        raise UserError("num_key_value_heads must divide num_attention_heads.")
+    check_layer_types(config.layer_types, _LAYER_TYPES)
+    check_shared_heads(config, "num_key_value_heads", "num_attention_heads")
     if config.swiglu_limit <= 0:
         raise UserError(f"transformers clamps to swiglu_limit={config.swiglu_limit}. For no clamp, set a large number.")
-    if not 0 < (rope := rotated_channels(config)) <= config.head_dim or rope % 2:
-        raise UserError(f"RoPE rotates {rope} channels. partial_rotary_factor must give an even share of head_dim.")
+    check_rotated_channels(config)
     if _INDEXED not in config.layer_types:
         return
     if config.index_n_heads != config.num_key_value_heads:
         raise UserError("Each key head has one head in the indexer, so index_n_heads must equal num_key_value_heads.")
-    if config.index_head_dim < rope:
+    if config.index_head_dim < (rope := rotated_channels(config)):
         raise UserError(f"index_head_dim must be at least the {rope} channels that RoPE rotates.")
     if not 0 <= config.index_local_blocks <= config.index_topk_blocks:
         raise UserError(f"index_local_blocks must be from 0 to index_topk_blocks, {config.index_topk_blocks}.")
