@@ -50,10 +50,10 @@ def save_converted(folder, model_type="llama", changes=None, **sizes):
     return folder / "sparse"
 
 
-def quantize(folder):
-    """Turns the projections of attention into FP8, in blocks of 16 x 16."""
+def quantize(folder, parts=("self_attn",)):
+    """Turns the matrices that have one of these parts in their keys into FP8, in blocks of 16 x 16."""
     weights = load_file(folder / "model.safetensors")
-    for key in [key for key, tensor in weights.items() if "self_attn" in key and tensor.ndim == 2]:
+    for key in [key for key, tensor in weights.items() if any(part in key for part in parts) and tensor.ndim == 2]:
         rows, columns = weights[key].shape
         weights[f"{key}_scale_inv"] = scale = 0.01 + 0.01 * torch.rand(-(-rows // 16), -(-columns // 16))
         weights[key] = (weights[key] / scale.kron(torch.ones(16, 16))[:rows, :columns]).to(torch.float8_e4m3fn)

@@ -27,6 +27,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from longshard import kernels
 from longshard.kernels import choice, short_documents
 from longshard.kernels import triton as backend
+from longshard.kernels.packing import Packing
 from longshard.kernels.triton import launching
 from tests.support import sass
 from tests.support.block_inputs import block_layer
@@ -196,6 +197,10 @@ if __name__ == "__main__":
         layer_with_keywords(size)
         for block_size in (BLOCK_SIZES["qwen3"], SMALL_BLOCK_SIZES["smollm2"]):
             every_block_call(block_size)
+        for bits, block, factor_size in ((8, 128, 4), (4, 32, 1)):
+            packing = Packing(bits=bits, columns=4096, block=block, factor_size=factor_size, dtype=torch.bfloat16)
+            packed = torch.empty(2048, packing.row_bytes, dtype=torch.uint8)
+            backend.unpack(packed, packing, torch.empty(2048, 4096, dtype=torch.bfloat16))
         torch.use_deterministic_algorithms(True)
         layer(size, size.topk, False)
     for launch in {launch.variant(): launch for launch in launches}.values():

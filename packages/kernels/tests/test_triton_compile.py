@@ -28,6 +28,7 @@ def test_every_full_size_launch_compiles_fits_and_has_no_race(architecture):
     names = {each["launch"].split()[0] for each in launches}
     assert names >= {"top_k", "index_gradients", "sparse_key_gradient", "dense_backward", "mask_bits", "dense_target"}
     assert names >= {"block_scores", "block_forward", "block_backward", "block_target", "block_divergence"}
+    assert "unpack_rows" in names
     assert [each for each in launches if each["shared"] > SHARED_BYTES[architecture] or each["races"]] == []
 
 

@@ -56,8 +56,7 @@ def test_the_routers_loss_is_transformers_own():
     router_loss = RouterLoss([moe.router for moe in moes], 4, dist.group.WORLD)
     with router_loss.measuring(torch.ones(())):
         hidden = model(TOKENS[rank : rank + 1]).last_hidden_state
-    loss = 0 * hidden.sum() + router_loss.loss()
-    router_loss.prepare_backward(loss)
+    _, loss = router_loss.attach(hidden)
     loss.backward()
     torch.testing.assert_close(loss, expected_loss)
     for ours, theirs in zip(moes, expected_moes, strict=True):

@@ -24,9 +24,10 @@ from longshard.models.internal import NGrams
 from longshard.planning import Job, Weights
 from longshard.train import ParallelOptions, shard_batch
 from longshard.train.lora.adding import add_lora
+from longshard.train.modules.packed_weights import released_packings
 from longshard.train.options import BF16
 from longshard.train.stages import Stage
-from longshard.train.weights.loading import allocate
+from longshard.train.weights.loading import allocate, build
 
 from . import kernels, log, memory
 from .installing import install
@@ -52,6 +53,10 @@ class Run(NamedTuple):
     """Whose kernels it takes: a GPU's, or with `"npu"` Ascend's."""
     lora: int = 0
     """The adapters' rank."""
+    lora_experts: bool = False
+    """Whether the routed experts have adapters too."""
+    quantized: bool = False
+    """Whether the weights are stored as the type's release stores them, in FP8 or FP4."""
     options: tuple[tuple[str, object], ...] = ()
     """More keywords for `parallelize`. Activation checkpointing is on unless they turn it off."""
     changes: tuple[tuple[str, object], ...] = ()
@@ -82,17 +87,23 @@ class Run(NamedTuple):
             from peft import LoraConfig
 
             options["lora"] = LoraConfig(r=self.lora)
+            if self.lora_experts:
+                options["lora"].target_modules = list(spec_of(self.config()).lora_targets)
+                options["lora"].target_parameters = ["experts.gate_up_proj", "experts.down_proj"]
         return options | dict(self.options)
+
+    def packings(self, model):
+        return released_packings(model, {"quantization_config": {"quant_method": "fp8"}} if self.quantized else {})
 
     def job(self):
         """The same run, as `longshard plan` sees it."""
         config, options, stage = self.config(), self.parallel_options(), Stage(self.stage)
         model = build_on_meta(config)
         if self.lora:
-            add_lora(model, options["lora"])
+            add_lora(model, options["lora"], initialize=False)
         return Job(
             spec_of(config).sizes(config),
-            Weights.of(model, stage),
+            Weights.of(model, stage, self.packings(model)),
             stage,
             self.tokens * self.cp,
             self.ranks,
@@ -123,9 +134,9 @@ def _step(run, rank):
     dist.init_process_group(backend, store=dist.HashStore(), rank=rank, world_size=run.ranks)
     kernels.install(run.device_type)
     mesh, config = init_mesh(cp=run.cp, dp_replicate=run.replicas), run.config()
-    model = allocate(
-        config, mesh, torch.bfloat16 if run.lora else torch.float32, ParallelOptions(**run.parallel_options())
-    )
+    options = ParallelOptions(**run.parallel_options())
+    model = build(config, mesh, torch.bfloat16 if run.lora else torch.float32, options)
+    allocate(model, mesh, options, run.packings(model))
     spec = spec_of(config)
     experts = spec.sizes(config).experts
     if spec.sizes(config).linear:

@@ -6,7 +6,7 @@ import sys
 import torch
 from torch.utils._pytree import tree_map
 
-from longshard.kernels import choice, flash
+from longshard.kernels import choice, flash, unpacking
 from tests.support import flash_stand_in
 from tests.support.side_packages import fla_folder
 
@@ -18,6 +18,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 def install(device_type):
     """Give an installed device the kernels that compute nothing."""
     choice._failed_check = lambda *_: None  # a backend's first use compares values
+    unpacking._is_exact = lambda *_: True
     if device_type == "npu":
         for name, results in _ASCEND.items():
             setattr(torch.ops.npu, name, _counted(name, results))

@@ -23,7 +23,7 @@ DATA_HELP = (
 def with_flags(kind: Any) -> Callable[[Callable[[Context, Any], None]], Callable[..., None]]:
     """Make `function(context, options)` a command, whose flags are `--config` and the fields of the dataclass `kind`.
 
-    The class's own flags come before those that it inherits. A `~` in a path is expanded, as in a shell.
+    A class's own flags come before those that it inherits. A `~` in a path is expanded, as in a shell.
     """
 
     def decorate(function: Callable[[Context, Any], None]) -> Callable[..., None]:
@@ -155,10 +155,16 @@ LoraRankFlag = Annotated[
         min=1, max=4096, help="Freeze the weights, and train LoRA adapters of this rank.", rich_help_panel=LORA_PANEL
     ),
 ]
+EXPORT_DTYPE_HELP = (
+    "The dtype of the exported model's weights. 'fp8' quantizes them in blocks, as FP8 releases are, and 'source' "
+    "keeps the formats of the model that the run began with."
+)
+STOCHASTIC_HELP = "Quantize by rounding up or down at random. That keeps a small update on average, but adds noise."
 LoraTargetsFlag = Annotated[
     str | None,
     Option(
-        help="The projections that get an adapter.",
+        help="The projections that get an adapter, or all-linear as in peft. The routed experts' are "
+        "experts.gate_up_proj and experts.down_proj.",
         metavar=f"NAME{COMMA_SEPARATED}",
         show_default="those of attention and of pretrained indexers",
         rich_help_panel=LORA_PANEL,

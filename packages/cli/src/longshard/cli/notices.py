@@ -3,8 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from typing_extensions import override
+
+if TYPE_CHECKING:
+    from longshard.storage import QuantizationCost
 
 
 class _Handler(logging.Handler):
@@ -29,3 +33,12 @@ def saying_what_compiles(say: Callable[[str], None]) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+
+
+def cost_line(cost: "QuantizationCost") -> str:
+    """Say what quantizing an export has cost."""
+    return (
+        f"Warning: {cost} The flag for stochastic rounding is --stochastic-rounding."
+        if cost.loses_update
+        else str(cost)
+    )

@@ -22,6 +22,20 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
+class ExportDtype(StrEnum):
+    """How an export stores its weights."""
+
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP8 = "fp8"
+    SOURCE = "source"
+
+    @property
+    def may_quantize(self) -> bool:
+        """Whether some weights may be in FP8 or FP4."""
+        return self in (ExportDtype.FP8, ExportDtype.SOURCE)
+
+
 class StageName(StrEnum):
     """The names of `longshard.train.stages.Stage`, which the flags cannot import without waiting for torch."""
 

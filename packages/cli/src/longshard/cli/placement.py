@@ -1,18 +1,20 @@
 """Turn the flags that the commands share into a mesh and the options of `parallelize`."""
 
 from datetime import timedelta
+from typing import cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import CPUOffloadPolicy, MixedPrecisionPolicy
+from longshard.models.internal import QuantizedFormat
 from longshard.train import ParallelOptions
 from longshard.train.internal import BF16, default_precision
 
 from .launch.rank import Launcher
 from .lora import lora_config
-from .options import Precision
+from .options import ExportDtype, Precision
 from .rank_options import RankOptions, StepOptions
 
 
@@ -46,6 +48,12 @@ def parallel_options(options: StepOptions, mesh: DeviceMesh) -> ParallelOptions:
         ep=options.ep,
         lora=lora_config(options.lora_rank, options.lora_alpha, options.lora_targets),
     )
+
+
+def export_dtype(flag: ExportDtype) -> torch.dtype | QuantizedFormat:
+    """Return the `dtype` that the exports take for a flag's value."""
+    plain = {ExportDtype.FP32: torch.float32, ExportDtype.BF16: torch.bfloat16}
+    return plain.get(flag) or cast(QuantizedFormat, flag.value)
 
 
 def compute_dtype(settings: ParallelOptions) -> torch.dtype:

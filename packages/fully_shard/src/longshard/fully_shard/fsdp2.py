@@ -1,12 +1,13 @@
 """Patches to FSDP2's behaviour. Every use of its private attributes is in this file."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
@@ -24,6 +25,20 @@ Result = TypeVar("Result")
 
 GROUP_HAS_GRAD_DTYPE = "_orig_dtype" in FSDPParamGroup.__annotations__
 """Whether a unit has one dtype for its sharded gradients. From torch 2.15 on, each parameter has its own."""
+_TAKES_INTEGERS = torch.__version__ >= "2.13"
+"""Whether FSDP2 can shard a parameter of integers, and leaves it out of the casts of mixed precision."""
+
+
+@contextmanager
+def taking_integers() -> Iterator[None]:
+    """Let FSDP2 shard frozen integers. Earlier releases make each shard require a gradient, and then set its flag."""
+    constructor = nn.Parameter.__new__
+    defaults = constructor.__defaults__
+    constructor.__defaults__ = defaults if _TAKES_INTEGERS else (None, False)
+    try:
+        yield
+    finally:
+        constructor.__defaults__ = defaults
 
 
 def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Collection[ParamLocation]) -> None:
@@ -45,6 +60,8 @@ def patch_unit(modules: list[nn.Module], sums: bool, main_grad: bool, plain: Col
     _record_uses(group)
     _gather_outside_inference_mode(group)
     _gather_as_plain(group, plain)
+    if not _TAKES_INTEGERS:
+        _leave_integers_uncast(group)
     if main_grad:
         _accumulate_in_main_grad(group)
     for module in modules:
@@ -193,6 +210,13 @@ def _gather_as_plain(group: FSDPParamGroup, locations: Collection[ParamLocation]
     for fsdp_param in group.fsdp_params:
         if ParamLocation(fsdp_param._module_info.module, fsdp_param._module_info.param_name) in locations:
             fsdp_param.is_dtensor, fsdp_param._unsharded_dtensor_spec = False, None
+
+
+def _leave_integers_uncast(group: FSDPParamGroup) -> None:
+    for fsdp_param in group.fsdp_params:
+        if not fsdp_param.sharded_param.is_floating_point():
+            fsdp_param.init_dtype_attrs(MixedPrecisionPolicy())
+            fsdp_param.init_dtype_attrs = lambda _policy: None  # type: ignore[method-assign,assignment]
 
 
 def _gather_outside_inference_mode(group: FSDPParamGroup) -> None:

@@ -98,15 +98,16 @@ def fully_shard(
             replicas[replace(locations, _replicate(tensor, info.mesh))] = Replica(locations, source)
 
     originals = {locations[0].get(): param for param, locations in owned.items()}
-    fsdp.fully_shard(
-        modules,
-        mesh=info.mesh,
-        reshard_after_forward=reshard_after_forward,
-        shard_placement_fn=shard_placement_fn and (lambda param: shard_placement_fn(originals[param])),
-        mp_policy=_torch_precision(mp_policy),
-        offload_policy=_torch_offload(offload_policy, info.mesh),
-        ignored_params=ignored | cast(set[nn.Parameter], set(replicas)),
-    )
+    with fsdp2.taking_integers():
+        fsdp.fully_shard(
+            modules,
+            mesh=info.mesh,
+            reshard_after_forward=reshard_after_forward,
+            shard_placement_fn=shard_placement_fn and (lambda param: shard_placement_fn(originals[param])),
+            mp_policy=_torch_precision(mp_policy),
+            offload_policy=_torch_offload(offload_policy, info.mesh),
+            ignored_params=ignored | cast(set[nn.Parameter], set(replicas)),
+        )
     fsdp2.patch_unit(modules, gradient_reduction == "sum", mp_policy.apply_grad_on_fp32_main_grad, plain)
     skip_unused_in_optimizers()
 

@@ -1,6 +1,6 @@
 """A parallelized model as the trainers expect to call it: with a whole batch, and with results in the batch's shape."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,9 +12,8 @@ from transformers.utils.generic import ModelOutput
 from typing_extensions import override
 
 from longshard.dtensor import UserError
-from longshard.moe import RouterLoss
 from longshard.train import ParallelOutput, parallel_state, shard_batch, unshard
-from longshard.train.internal import IGNORED_LABEL, STATISTICS, MicroBatch
+from longshard.train.internal import IGNORED_LABEL, STATISTICS, MicroBatch, router_loss_weight
 
 from .padding import unmask_last_label
 
@@ -49,9 +48,11 @@ class TokenOutput(ModelOutput):
         return self.logits if key == "logits" else super().get(key, default)  # type: ignore[no-untyped-call]
 
 
-class IndexerLoss(NamedTuple):
-    """The indexer loss of one call, which is a mean over the tokens of all data ranks."""
+class OwnLoss(NamedTuple):
+    """A loss that the trainers do not know, for one call. It is a mean over the tokens of all data ranks."""
 
+    name: str
+    weight: float
     mean: Tensor
     tokens: int
 
@@ -65,8 +66,8 @@ class BatchModel(nn.Module):
     Attributes:
         bf16: Whether the trainer asks for bf16. A model that would compute in fp32 then runs under autocast.
         always_logits: Whether a call with labels returns the logits too, as `compute_metrics` needs.
-        indexer_losses: Those of the calls so far. The trainer takes them out.
-        router_loss: The auxiliary loss of the routers, once a call has asked for it.
+        own_losses: The indexer's and the prediction layer's, of the calls so far. The trainer takes them out.
+        counts_all_labels: Whether `num_items_in_batch` counts the labels of all data ranks, whose losses then add up.
     """
 
     module: PreTrainedModel
@@ -74,9 +75,8 @@ class BatchModel(nn.Module):
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__()
         self.module = module
-        self.bf16 = self.always_logits = False
-        self.indexer_losses: list[IndexerLoss] = []
-        self.router_loss: RouterLoss | None = None
+        self.bf16 = self.always_logits = self.counts_all_labels = False
+        self.own_losses: list[OwnLoss] = []
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -92,7 +92,7 @@ class BatchModel(nn.Module):
         fused_lm_head: bool = False,
         num_items_in_batch: Tensor | int | None = None,
         output_logits: bool = False,
-        output_router_logits: bool = False,
+        output_router_logits: bool | None = None,
         **batch: Any,
     ) -> TokenOutput | CausalLMOutput:
         """Shard a batch, run the model, and gather its per-token results. Every rank makes the call.
@@ -102,7 +102,7 @@ class BatchModel(nn.Module):
             fused_lm_head: TRL's switch for the statistics of the logits, in place of the logits.
             num_items_in_batch: What the summed cross-entropy is divided by. The default is this batch's labels.
             output_logits: Whether to return the logits although there are labels.
-            output_router_logits: TRL's switch for the routers' auxiliary loss.
+            output_router_logits: Whether to compute the routers' loss. The default is the model's own setting.
             **batch: The batch's other keys, as for `shard_batch`.
 
         Returns:
@@ -112,37 +112,40 @@ class BatchModel(nn.Module):
         batch = {name: value for name, value in batch.items() if name not in ("use_cache", "return_dict")}
         micro = shard_batch(unmask_last_label(batch | {"input_ids": input_ids}), state.mesh)
         with_logits = "labels" not in micro or output_logits or (self.always_logits and not fused_lm_head)
-        with ExitStack() as stack:
-            if self.bf16 and parallel_state(self.module).compute_dtype == torch.float32:
-                stack.enter_context(torch.autocast(state.mesh.device_type, torch.bfloat16))
-            if output_router_logits:
-                self.router_loss = self.router_loss or _router_loss(self.module)
-                # A rank that has a filler has no other token.
-                stack.enter_context(self.router_loss.measuring(micro["shard"].real.min()))
-            out: ParallelOutput = self.module(**micro, output_logits=with_logits, output_statistics=fused_lm_head)
+        is_cast = self.bf16 and state.compute_dtype == torch.float32
+        with torch.autocast(state.mesh.device_type, torch.bfloat16) if is_cast else nullcontext():
+            out: ParallelOutput = self.module(
+                **micro,
+                output_logits=with_logits,
+                output_statistics=fused_lm_head,
+                output_router_logits=output_router_logits,
+            )
+        tokens = micro["shard"].totals.tokens
         if state.stage.trains_indexers and out.indexer_loss is not None:
-            self.indexer_losses.append(IndexerLoss(out.indexer_loss, micro["shard"].totals.tokens))
+            self.own_losses.append(OwnLoss("indexer_loss", state.indexer_loss_weight, out.indexer_loss, tokens))
+        if out.prediction_loss is not None:
+            self.own_losses.append(
+                OwnLoss("prediction_loss", state.prediction_loss_weight, out.prediction_loss, tokens)
+            )
 
         results = _per_token_results(out, micro) if "labels" in micro else {}
         if results:
             labels = results["label_mask"].sum() if num_items_in_batch is None else num_items_in_batch
             results["loss"] = -results["log_probs"].sum() / torch.as_tensor(labels).clamp_min(1)
+        if out.aux_loss is not None:
+            # Every data rank has the whole loss, but only its own tokens' gradient. The trainer averages over them.
+            data_ranks, constant = state.mesh.size() // state.mesh["cp"].size(), out.aux_loss.detach()
+            results["aux_loss"] = constant + (out.aux_loss - constant) * data_ranks
+            if "loss" in results:
+                weight = router_loss_weight(self.module, state, output_router_logits) or 0.0
+                shares = data_ranks if self.counts_all_labels and num_items_in_batch is not None else 1
+                results["loss"] = results["loss"] + weight / shares * results["aux_loss"]
         if out.logits is not None:
             logits = unshard(out.logits.to(torch.promote_types(out.logits.dtype, torch.float32)), micro)
             output = CausalLMOutput(loss=results.get("loss"), logits=logits)
             vars(output).update(results)  # not as keys, all of which a trainer takes for predictions
             return output
-        if output_router_logits and self.router_loss:
-            results["aux_loss"] = self.router_loss.loss()
         return TokenOutput(**results)
-
-
-def _router_loss(model: PreTrainedModel) -> RouterLoss:
-    """Balance the routers whose logits transformers would record. That leaves out hash routers."""
-    state = parallel_state(model)
-    recorded = state.spec.decoder(model).can_record_outputs["router_logits"].target_class  # type: ignore[index,union-attr]
-    routers = [moe.router for moe in state.spec.moes(model) if isinstance(moe.router, recorded)]
-    return RouterLoss(routers, state.sizes.experts, state.mesh["cp"].get_group())
 
 
 def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:

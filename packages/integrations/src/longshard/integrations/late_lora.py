@@ -1,15 +1,14 @@
 """Add LoRA to a model that is already sharded, for TRL's argument `peft_config`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param
-from longshard.models import build_on_meta
-from longshard.models.internal import named_tensors
-from longshard.train import parallel_state, parallelize
-from longshard.train.internal import adapter_of, reset_token_rows
+from longshard.models.internal import named_tensors, packings_in, plain_name
+from longshard.train import ParallelOptions, parallel_state
+from longshard.train.internal import adapter_of, build, distribute, pack_frozen, reset_token_rows
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -30,15 +29,22 @@ def with_adapter(model: PreTrainedModel, config: "LoraConfig") -> PreTrainedMode
     state = parallel_state(model)
     if adapter_of(model):
         raise UserError("This model has an adapter already. Leave peft_config out to train that one.")
-    options = state.keywords() | {"activation_checkpointing": model.is_activation_checkpointing, "lora": config}
-    adapted = parallelize(build_on_meta(model.config, state.dtype), state.mesh, **options)
+    changes: dict[str, Any] = {"activation_checkpointing": model.is_activation_checkpointing, "lora": config}
+    options, packings = ParallelOptions(**state.keywords() | changes), packings_in(model)
+    adapted = build(model.config, state.mesh, state.dtype, options)
+    pack_frozen(adapted, packings)
+    if trained := packings.keys() - packings_in(adapted).keys():
+        raise UserError(
+            f"{min(trained)} is quantized, so it cannot train. Pass the adapter to load_pretrained as lora."
+        )
+    distribute(adapted, state.mesh, options)
     tensors, buffers = dict(named_tensors(model)), dict(adapted.named_buffers())
     for name, tensor in named_tensors(adapted):
         if name in buffers:
             path, _, attribute = name.rpartition(".")
-            setattr(adapted.get_submodule(path), attribute, tensors[name])
+            setattr(adapted.get_submodule(path), attribute, tensors[plain_name(name)])
         elif tensor.is_meta:  # an adapter is not
-            load_into_param(tensor, tensors[name.replace(".base_layer.", ".")])
+            load_into_param(tensor, tensors[plain_name(name)])
     reset_token_rows(adapted)
     adapted.generation_config = model.generation_config
     new_state = parallel_state(adapted)

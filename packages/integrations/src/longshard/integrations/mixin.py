@@ -1,6 +1,7 @@
 """`ParallelTrainerMixin`, which lets a subclass of transformers' `Trainer` train a parallelized model."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -30,8 +31,9 @@ class ParallelTrainerMixin(ShardedSaving):
 
     The trainer behaves as it does under DDP, with each CP group in the place of one process. So
     `per_device_train_batch_size` counts the rows of a CP group. `compute_loss` gets a wrapper that takes whole batches,
-    and returns results in the batch's shape. The indexer loss is added to the trainer's loss before backward, and is
-    logged apart as `indexer_loss`. Every rank must call `train`, `evaluate`, `predict`,
+    and returns results in the batch's shape. The losses of the indexers and of a prediction layer are added to the
+    trainer's loss before backward, and are logged apart as `indexer_loss` and `prediction_loss`.
+    Every rank must call `train`, `evaluate`, `predict`,
     `save_model` and `push_to_hub`.
 
     Args:
@@ -59,8 +61,8 @@ class ParallelTrainerMixin(ShardedSaving):
                 check_arguments(given, self._parallel)
         self._batch_model = BatchModel(checked)
         self._step_tokens, self._step_batches = 0, 1
-        self._indexer_loss_sum: Tensor | float = 0.0
-        self._indexer_steps: set[int] = set()
+        self._own_sums: dict[str, Tensor] = {}
+        self._own_steps = defaultdict[str, set[int]](set)
         self._indexer_grad_norm: Tensor | None = None
         self._shuffling = torch.Generator()
         use_cache = checked.config.use_cache
@@ -80,6 +82,7 @@ class ParallelTrainerMixin(ShardedSaving):
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
         self._batch_model.bf16 = self.accelerator.mixed_precision == "bf16"
+        self._batch_model.counts_all_labels = self.args.average_tokens_across_devices
         self.args._n_gpu = min(1, self.args.n_gpu)  # or one process that sees several GPUs would use DataParallel
 
     @override
@@ -166,7 +169,7 @@ class ParallelTrainerMixin(ShardedSaving):
         batches, labels = super().get_batch_samples(epoch_iterator, num_batches, device)
         (tokens,) = agree(self._parallel.group, {"the step's batches": len(batches)}, [sum(map(count_tokens, batches))])
         self._step_tokens, self._step_batches = sum(tokens) // self.get_cp_size(), len(batches)
-        self._batch_model.indexer_losses.clear()  # those of a callback's own calls
+        self._batch_model.own_losses.clear()  # those of a callback's own calls
         return batches, labels
 
     @override
@@ -176,16 +179,14 @@ class ParallelTrainerMixin(ShardedSaving):
         return loss
 
     def _add_own_losses(self, loss: Tensor) -> Tensor:
-        """Add the indexer loss of the micro-batch, as its share of the mean over all the step's tokens."""
-        if self._batch_model.router_loss:
-            self._batch_model.router_loss.prepare_backward(loss)
-        for mean, tokens in self._batch_model.indexer_losses:
+        """Add each of longshard's losses of the micro-batch, as its share of the mean over all the step's tokens."""
+        for name, weight, mean, tokens in self._batch_model.own_losses:
             if mean.requires_grad:
                 share = mean * (tokens / self._step_tokens if self._step_tokens else 1 / self._step_batches)
-                loss = loss + self._parallel.indexer_loss_weight * share
-                self._indexer_loss_sum = self._indexer_loss_sum + share.detach()
-                self._indexer_steps.add(self.state.global_step)
-        self._batch_model.indexer_losses.clear()
+                loss = loss + weight * share
+                self._own_sums[name] = self._own_sums.get(name, 0) + share.detach()
+                self._own_steps[name].add(self.state.global_step)
+        self._batch_model.own_losses.clear()
         return loss
 
     def _clip(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor:
@@ -199,9 +200,8 @@ class ParallelTrainerMixin(ShardedSaving):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "grad_norm" in logs and self._indexer_grad_norm is not None:
             logs["indexer_grad_norm"] = float(self._indexer_grad_norm)
-        if "loss" in logs and self._indexer_steps:
-            logs["indexer_loss"] = float(self._indexer_loss_sum) / len(self._indexer_steps)
-            self._indexer_loss_sum, self._indexer_steps = 0.0, set()
+        for name in list(self._own_sums) if "loss" in logs else ():
+            logs[name] = float(self._own_sums.pop(name)) / len(self._own_steps.pop(name))
         super().log(logs, start_time)
 
     @override
@@ -215,12 +215,14 @@ class ParallelTrainerMixin(ShardedSaving):
     ) -> EvalLoopOutput:
         model = self._batch_model
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        model.always_logits, model.indexer_losses = not loss_only, []
+        model.always_logits, model.own_losses = not loss_only, []
         try:
             output = super().evaluation_loop(dataloader, description, loss_only, ignore_keys, metric_key_prefix)
         finally:
-            losses, model.always_logits, model.indexer_losses = model.indexer_losses, False, []
-        if (tokens := sum(each.tokens for each in losses)) and output.metrics is not None:
-            total = sum(each.mean * each.tokens for each in losses)
-            output.metrics[f"{metric_key_prefix}_indexer_loss"] = float(total) / tokens
+            losses, model.always_logits, model.own_losses = model.own_losses, False, []
+        for name in dict.fromkeys(each.name for each in losses):
+            own = [each for each in losses if each.name == name]
+            if (tokens := sum(each.tokens for each in own)) and output.metrics is not None:
+                total = sum(each.mean * each.tokens for each in own)
+                output.metrics[f"{metric_key_prefix}_{name}"] = float(total) / tokens
         return output

@@ -3,9 +3,10 @@
 import transformers
 
 from .mixin import ParallelTrainerMixin
+from .routing_bias_callback import RoutingBiasCallback
 from .stage_callback import StageCallback
 
-__all__ = ["ParallelTrainerMixin", "StageCallback", "Trainer"]
+__all__ = ["ParallelTrainerMixin", "RoutingBiasCallback", "StageCallback", "Trainer"]
 
 
 class Trainer(ParallelTrainerMixin, transformers.Trainer):

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, TrainingArguments, set_seed
 from typing_extensions import override
 
 from longshard.dtensor import UserError
+from longshard.models.internal import packings_in
 from longshard.train import Checkpoints, parallel_state
 from longshard.train.internal import adapter_of, trains_under_lora
 from longshard.train.stages import Stage
@@ -91,6 +92,8 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
         given = None if ref_model is None else checked_model(ref_model, "ref_model")
         if given is not None and parallel_state(given).mesh != parallel_state(checked_model(model)).mesh:
             raise UserError("ref_model is on another mesh than model. Load both with the same one.")
+        if given is not None and args and args.sync_ref_model and packings_in(given):
+            refuse("sync_ref_model with a quantized ref_model", "Load that with keep_quantized=False.")
         policy = _prepared(model, args, peft_config)
         # With the log-probabilities computed ahead, TRL keeps no reference for a full fine-tuning either.
         keeps_none = bool(given is None and args and args.precompute_ref_log_probs and not adapter_of(policy))
@@ -166,7 +169,8 @@ def _prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfi
         check_arguments(args, parallel_state(checked))
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_TARGETS
 
-    if not getattr(lora, "target_modules", True):  # as under TRL. For a type that peft lacks, the spec's targets serve
+    # As under TRL. For a type that peft lacks, the spec's targets serve.
+    if not (getattr(lora, "target_modules", True) or lora.target_parameters):
         lora = copy(lora)
         lora.target_modules = list(PEFT_TARGETS.get(checked.config.model_type, ())) or None
     set_seed(TrainingArguments.seed if args is None else args.seed)  # as TRL does before it draws an adapter

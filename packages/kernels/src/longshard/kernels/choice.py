@@ -152,6 +152,12 @@ def is_preferred(backend: str, name: str | None, device: torch.device) -> bool:
     return backend == name if name else backend in _FOR_DEVICE.get(device.type, [])
 
 
+def usable_backend(name: str, kind: CallKind) -> Any:
+    """Return a built-in backend's module if it is one of the device's, is installed and takes the call, or `None`."""
+    is_usable = is_preferred(name, None, kind.device) and not (_load(name) or _LOADED[name].unsupported_reason(kind))
+    return _LOADED[name] if is_usable else None
+
+
 def _candidates(name: str | None, kind: CallKind) -> list[str]:
     """List the backends to try, in order."""
     if name:

@@ -9,15 +9,18 @@ from .grouped_matmul import Groups, grouped_linear, has_ascend_kernel
 from .latent.absorbed import queries_per_piece
 from .latent.expanded import heads_per_piece, values_per_piece
 from .npu import indices_for_dense_loss
+from .packing import Packing, pack_parameter, packings_of
 from .pooled_loss import pool_ranges, pooled_target
 from .segmented.dense import CALL_VALUES
 from .short_documents import MAX_MASKED_QUERIES
+from .unpacking import unpacked
 
 __all__ = [
     "CALL_VALUES",
     "MAX_MASKED_QUERIES",
     "Groups",
     "Kept",
+    "Packing",
     "causal_convolution",
     "flash",
     "grouped_linear",
@@ -26,9 +29,12 @@ __all__ = [
     "indices_for_dense_loss",
     "keeping",
     "matmul_dtype",
+    "pack_parameter",
+    "packings_of",
     "pool_ranges",
     "pooled_target",
     "queries_per_piece",
     "require",
+    "unpacked",
     "values_per_piece",
 ]

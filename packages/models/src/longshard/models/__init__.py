@@ -11,6 +11,7 @@ from .converting import convert
 from .generation.inference import from_pretrained
 from .layers.parts import LayerParts
 from .layers.paths import ModulePaths
+from .layers.prediction import PredictionLayout
 from .registry import model_types, register, require_indexers, spec_of
 from .rope import rotate_halves, rotate_pairs
 from .sizes import LinearSizes, Sizes
@@ -27,6 +28,7 @@ __all__ = [
     "ModelSpec",
     "ModulePaths",
     "NormedGroupedAttention",
+    "PredictionLayout",
     "QueryProjections",
     "Sizes",
     "build_on_meta",

@@ -10,12 +10,16 @@ from .configs.yarn import yarn_of
 from .converting import converted_config
 from .exporting import (
     BASE_CONFIG,
+    QuantizedFormat,
+    choose_quantization,
     copy_processor,
     copy_tokenizer,
     download_code,
     has_other_vocabulary,
     is_multimodal_folder,
     local_folder,
+    quantized_format,
+    quantized_in_releases,
     tokenizer_digest,
     write_base_config,
     write_config,
@@ -25,9 +29,10 @@ from .exporting import (
 )
 from .files import indexer_files
 from .files.hub import find_snapshot
-from .files.stored_tensors import StoredTensor, check_weights, named_tensors, stored_tensors
+from .files.stored_tensors import StoredTensor, check_weights, named_tensors, packings_in, stored_tensors
 from .files.weight_files import WeightFiles
 from .layers.ngrams import NGrams
+from .layers.prediction import PREDICTION, prediction_layer_of
 from .layers.rms_norm import rms_norm
 from .layers.token_blocks import in_token_blocks
 from .multimodal import Multimodal, outer_name
@@ -44,26 +49,32 @@ from .reference import (
 )
 from .registry import check_loss_function, check_modules
 from .rope import keep_frequencies_exact
+from .serving.choice import target_of
+from .serving.export import check_dtype
 from .sizes import set_topk, ties_head
-from .spec import is_adapter, is_head_weighting
+from .spec import is_adapter, is_head_weighting, plain_name
 from .transformers_private import checkpoint_function, is_checkpointed, without_checkpoint
 
 __all__ = [
     "BASE_CONFIG",
     "DECAY_PARAMETERS",
+    "PREDICTION",
     "Choices",
     "Document",
     "Multimodal",
     "NGrams",
     "Outcome",
+    "QuantizedFormat",
     "ReferenceChoices",
     "StoredTensor",
     "WeightFiles",
+    "check_dtype",
     "check_length",
     "check_loss_function",
     "check_modules",
     "check_weights",
     "checkpoint_function",
+    "choose_quantization",
     "converted_config",
     "copy_processor",
     "copy_tokenizer",
@@ -84,7 +95,12 @@ __all__ = [
     "longest_document",
     "named_tensors",
     "outer_name",
+    "packings_in",
+    "plain_name",
+    "prediction_layer_of",
     "preset_config",
+    "quantized_format",
+    "quantized_in_releases",
     "random_reference",
     "reference_step",
     "rms_norm",
@@ -92,6 +108,7 @@ __all__ = [
     "shrink_config",
     "stored_tensors",
     "stores_head_twice",
+    "target_of",
     "ties_head",
     "tokenizer_digest",
     "without_checkpoint",

@@ -24,7 +24,7 @@ DENSE_LATENT_TYPES = ("deepseek_v3", "kimi_k2", "glm4_moe_lite", "youtu")
 ENTRY_POINTS = "longshard.models"
 
 _SPECS = {spec.model_type: spec for spec in BUILT_IN}
-_UNIMPLEMENTED = ("attention_dropout", "output_attentions", "output_hidden_states", "output_router_logits")
+_UNIMPLEMENTED = ("attention_dropout", "output_attentions", "output_hidden_states")
 
 
 def register(spec: ModelSpec, *, overwrite: bool = False) -> None:

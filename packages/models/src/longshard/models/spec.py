@@ -1,9 +1,9 @@
 """`ModelSpec`, which describes everything that is specific to one model type."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,12 @@ from longshard.dsa import AttentionSteps, BlockSelector, LinearSteps, PoolSelect
 from longshard.dsa.internal import Pattern
 from longshard.dtensor import UserError
 from longshard.moe import MoE
+from longshard.moe.internal import adapters_of, unwrapped
 
 from .layers.ngrams import NGrams
 from .layers.parts import LayerParts
 from .layers.paths import ModulePaths
+from .layers.prediction import PREDICTION, PlainLayer, PredictionLayout, prediction_layer_of
 from .sizes import Sizes
 
 
@@ -63,6 +65,11 @@ def is_head_weighting(name: str) -> bool:
 def is_adapter(name: str) -> bool:
     """Whether a parameter of this name belongs to one of peft's LoRA adapters."""
     return ".lora_" in name
+
+
+def plain_name(name: str) -> str:
+    """Return the name that a module or a tensor has without peft's wrappers."""
+    return name.replace(".base_layer", "")
 
 
 def prepared_mask() -> Tensor:
@@ -163,8 +170,22 @@ class ModelSpec:
     """Turns a tensor's name in `state_dict()` into its key in the safetensors files. Loading also accepts the other
     spellings that transformers accepts."""
     prediction_prefixes: tuple[str, ...] = ()
-    """The prefixes of the stored keys that belong to layers for multi-token prediction, which are not trained. Without
-    any, such layers are expected to be numbered after the last decoder layer."""
+    """The prefixes of the stored keys that belong to layers for multi-token prediction. Without any, such layers
+    are expected to be numbered after the last decoder layer."""
+    prediction: PredictionLayout | None = None
+    """Describes the first of those layers, if the type has one that can train."""
+    quantized_modules: tuple[str, ...] = (
+        *("q_proj", "k_proj", "v_proj", "o_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
+        *("wq_b", "wk", "mlp.gate_proj", "shared_experts.gate_proj", "shared_expert.gate_proj", "up_proj", "down_proj"),
+    )
+    """The suffixes of the names of the projections that an FP8 release quantizes, besides the routed experts."""
+    factor_suffix: str = ".weight_scale_inv"
+    """What takes the place of `.weight` in the key of a quantized weight's scale factors."""
+    scale_format: str | None = None
+    """The `scale_fmt` in an FP8 release's `quantization_config`. With "ue8m0", the factors are powers of two."""
+    released_as: Literal["bf16", "fp8", "fp4"] = "bf16"
+    """The format of the routed experts in the type's best-known release. With "fp4", its projections are in FP8, and
+    servers expect that of every quantized folder whose `expert_dtype` does not say otherwise."""
 
     def decoder(self, model: nn.Module) -> nn.Module:
         """Return the module of a causal LM that turns token ids into the last hidden states."""
@@ -188,8 +209,15 @@ class ModelSpec:
         return cast(nn.Linear, model.get_submodule(self.paths.head))
 
     def layers(self, model: nn.Module) -> list[Layer]:
-        """Return each decoder layer with its submodules, in order."""
-        return [self._submodules(layer) for layer in model.get_submodule(self.paths.layers).children()]
+        """Return each decoder layer with its submodules, in order. That of a prediction layer comes last."""
+        layers = list(model.get_submodule(self.paths.layers).children())
+        if (prediction := prediction_layer_of(model)) is not None:
+            layers.append(prediction.layer)
+        return [self._submodules(layer) for layer in layers]
+
+    def is_in_layer(self, name: str) -> bool:
+        """Tell whether the module or the tensor of this dotted name lies in one of `layers`."""
+        return name.startswith((f"{self.paths.layers}.", f"{PREDICTION}.layer."))
 
     def attention_of(self, layer: nn.Module) -> nn.Module:
         """Return a decoder layer's attention module, of either kind."""
@@ -202,6 +230,8 @@ class ModelSpec:
 
     def parts(self, layer: nn.Module) -> LayerParts | None:
         """Return a decoder layer's parts, or `None` if it has none or other code has replaced its `forward`."""
+        if isinstance(layer, PlainLayer):
+            return LayerParts(layer, replace(self.paths, branch_starts=ModulePaths.branch_starts))
         kind, forward = type(layer), type(layer).forward
         is_replaced = "forward" in vars(layer) or forward.__module__ != kind.__module__
         parts = self.layer_parts.get(kind.__name__)
@@ -241,7 +271,8 @@ class ModelSpec:
         attention, mlp = self.attention_of(layer), layer.get_submodule(paths.mlp)
         if (experts := getattr(mlp, paths.experts, None)) is not None:
             shared, gate = (getattr(mlp, name or "", None) for name in (paths.shared_experts, paths.shared_gate))
-            moe = MoE(mlp, mlp.get_submodule(paths.router), experts, shared, shared_gate=gate)
+            router, adapters = mlp.get_submodule(paths.router), adapters_of(experts)
+            moe = MoE(mlp, router, unwrapped(experts), shared, shared_gate=gate, adapters=adapters)
         indexer = reduce(
             lambda module, name: getattr(module, name, None), paths.indexer.split("."), cast(Any, attention)
         )

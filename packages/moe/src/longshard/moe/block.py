@@ -1,8 +1,9 @@
 """`MoE`, the submodules of one mixture of experts."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
+from types import MappingProxyType
 from typing import NamedTuple, cast
 
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ class MoE(NamedTuple):
         shared: The shared experts, which every token goes through, or `None`.
         routed_scale: The factor that the block applies to the routed experts' output, if its router does not.
         shared_gate: The projection whose sigmoid multiplies the shared experts' output, or `None`.
+        adapters: peft's wrappers of `experts`, by the name of the parameter that each adapts.
     """
 
     block: nn.Module
@@ -29,6 +31,7 @@ class MoE(NamedTuple):
     shared: nn.Module | None
     routed_scale: float = 1.0
     shared_gate: nn.Module | None = None
+    adapters: Mapping[str, nn.Module] = MappingProxyType({})
 
     def route(self, hidden: Tensor, *args: object, **kwargs: object) -> RouterResults:
         """Call the router with the arguments that the block was called with.
@@ -43,7 +46,7 @@ class MoE(NamedTuple):
             The logits `[B * S, experts]`, and the weights and the indices of the chosen experts, each `[B * S, experts
             per token]`. The weights include `routed_scale`.
         """
-        accepted = _parameter_names(type(self.router).forward)
+        accepted = _parameter_names(type(unwrapped(self.router)).forward)
         results = self.router(hidden, *args, **{name: value for name, value in kwargs.items() if name in accepted})
         logits, weights, chosen = cast(RouterResults, results)
         return logits, weights if self.routed_scale == 1 else weights * self.routed_scale, chosen
@@ -69,6 +72,16 @@ class MoE(NamedTuple):
             count: The number of experts on this rank. They are numbered from 0.
         """
         vars(self.experts)["num_experts"] = count
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Return the module inside any of peft's wrappers."""
+    return unwrapped(inner) if (inner := getattr(module, "base_layer", None)) is not None else module
+
+
+def adapters_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Return peft's wrappers around a module, by the name of the parameter that each adapts."""
+    return {cast(str, each.parameter_name): each for each in module.modules() if hasattr(each, "parameter_name")}
 
 
 @cache

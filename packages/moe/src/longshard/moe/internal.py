@@ -1,5 +1,15 @@
 """What the other layers use beyond the public names. It may change in any release."""
 
-from .transformers_private import gate_of_grouped_experts
+from .block import adapters_of, unwrapped
+from .grouped import GroupedExperts, adapter_factors, adapter_weights, needs_own_matmuls
+from .transformers_private import gate_of_experts
 
-__all__ = ["gate_of_grouped_experts"]
+__all__ = [
+    "GroupedExperts",
+    "adapter_factors",
+    "adapter_weights",
+    "adapters_of",
+    "gate_of_experts",
+    "needs_own_matmuls",
+    "unwrapped",
+]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .block import MoE, RouterResults
+from .block import MoE, RouterResults, unwrapped
 
 
 class LoadCounter:
@@ -62,7 +62,7 @@ def balance_routers(routers: Sequence[nn.Module], bias_name: str, expert_load: T
         rate: The size of the change.
     """
     directions = (expert_load.sum(1, keepdim=True) - expert_load * expert_load.shape[1]).sign()
-    for router, direction in zip(routers, directions, strict=True):
+    for router, direction in zip(map(unwrapped, routers), directions, strict=True):
         if (bias := getattr(router, bias_name, None)) is not None:
             # In bf16 such a step would be rounded away.
             setattr(router, bias_name, bias.to(torch.promote_types(bias.dtype, torch.float32)) + rate * direction)

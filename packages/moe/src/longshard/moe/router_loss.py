@@ -8,11 +8,14 @@ second sum to every router.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+
+from longshard.collectives.internal import call_after_backward
 
 from .block import RouterResults
 
@@ -20,7 +23,7 @@ from .block import RouterResults
 class RouterLoss:
     """The load-balancing loss of a model whose tokens are spread over ranks.
 
-    Call the model inside `measuring`, add `loss()` to its loss, and call `prepare_backward` before backward.
+    Make every call of the model's layers inside `measuring`, and pass their output through `attach`.
 
     Args:
         routers: The routers to balance, which get a hook.
@@ -35,9 +38,9 @@ class RouterLoss:
         self._sums: Tensor | None = None
         """While measuring, `[2, experts]`: this rank's counts and probabilities."""
         self._tokens = 0
-        self._is_real = self._probabilities = self._shares = torch.empty(0)
+        self._loss = self._slopes = torch.empty(0)
         self.gradient: Tensor | None = None
-        """`[experts]`: the gradient of the loss for each token's probabilities, in the backward that follows."""
+        """`[experts]`: during backward, the gradient of each token's probabilities."""
 
     @contextmanager
     def measuring(self, is_real: Tensor) -> Iterator[None]:
@@ -46,32 +49,29 @@ class RouterLoss:
         Args:
             is_real: A scalar on the model's device: 1, or 0 if this rank holds only a filler, which must not count.
         """
-        self._is_real = is_real
-        self._sums, self._tokens = self._is_real.new_zeros(2, self._experts, dtype=torch.float32), 0
+        self._sums, self._tokens = is_real.new_zeros(2, self._experts, dtype=torch.float32), 0
         try:
             yield
-            sums = torch.cat([self._sums.flatten(), self._sums.new_full([1], self._tokens)]) * self._is_real
+            sums = torch.cat([self._sums.flatten(), self._sums.new_full([1], self._tokens)]) * is_real
         finally:
             self._sums = None
         dist.all_reduce(sums, group=self._group)
         counts, probabilities = sums[:-1].chunk(2)
-        self._shares = counts / sums[-1].clamp_min(1) ** 2
-        self._probabilities = probabilities.requires_grad_(torch.is_grad_enabled())
+        slopes = self._experts * counts / sums[-1].clamp_min(1) ** 2
+        self._loss, self._slopes = (slopes * probabilities).sum(), slopes * is_real
 
-    def loss(self) -> Tensor:
-        """Return the loss of the call that was measured last."""
-        return self._experts * (self._shares * self._probabilities).sum()
-
-    def prepare_backward(self, total_loss: Tensor) -> None:
-        """Find how `total_loss` depends on the probabilities, before backward reaches the first router.
+    def attach(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Connect the loss of the call that was measured last to that call's graph.
 
         Args:
-            total_loss: The loss that backward will start from.
+            hidden: The output of the call's last layer.
+
+        Returns:
+            The same values, to be used from here on, and the loss. The loss is equal on all ranks. Its gradient is that
+            of this rank's tokens, so the ranks' gradients must be added up.
         """
-        self.gradient = None
-        if total_loss.requires_grad and self._probabilities.requires_grad:
-            (gradient,) = torch.autograd.grad(total_loss, self._probabilities, retain_graph=True, allow_unused=True)
-            self.gradient = None if gradient is None else gradient * self._is_real
+        results: tuple[Tensor, Tensor] = _Finish.apply(self, self._slopes, hidden, self._loss)  # type: ignore[no-untyped-call]
+        return results
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _visit_router(self, _router: nn.Module, _args: object, results: RouterResults) -> RouterResults:
@@ -88,6 +88,24 @@ class RouterLoss:
 
 class _Context(FunctionCtx):
     router_loss: RouterLoss
+    slopes: Tensor
+
+
+class _Finish(torch.autograd.Function):
+    """Backward reaches this before any of the call's routers, and records what they will need."""
+
+    @staticmethod
+    def forward(
+        ctx: _Context, router_loss: RouterLoss, slopes: Tensor, hidden: Tensor, loss: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.router_loss, ctx.slopes = router_loss, slopes
+        return hidden.detach(), loss.detach()
+
+    @staticmethod
+    def backward(ctx: _Context, d_hidden: Tensor, d_loss: Tensor) -> tuple[None, None, Tensor, None]:
+        ctx.router_loss.gradient = d_loss * ctx.slopes
+        call_after_backward(partial(setattr, ctx.router_loss, "gradient", None))
+        return None, None, d_hidden, None
 
 
 class _Attach(torch.autograd.Function):

@@ -49,7 +49,7 @@ def _weights(job: Job, between_machines: bool) -> tuple[float, float]:
             # units, and the root's, which holds a tied embedding.
             skipped = number > 0 or (bool(weights.head) and block in (weights.embedding, weights.head))
             in_backward = job.stage.trains_model or not skipped
-            parameters += count * (1 + in_backward) * others * unit.itemsize * unit.values
+            parameters += count * (1 + in_backward) * others * unit.gathered
             # gloo's reduce-scatter sends twice what is needed.
             shares = others * (2 if job.on_cpu else 1) + 2 * ring(job.replicas, shard_ranks) / unit.ranks
             gradients += count * shares * 4 * unit.trained

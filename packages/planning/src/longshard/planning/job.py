@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -13,7 +13,9 @@ from transformers import PreTrainedModel
 
 from longshard.dsa import KeyPattern
 from longshard.dsa.internal import LayerPolicy, Pattern, selectable_keys
+from longshard.kernels.internal import Packing
 from longshard.models import Sizes, spec_of
+from longshard.models.internal import plain_name
 from longshard.train.internal import LayerTraits, Workload, expert_shard_dim, layer_policy
 from longshard.train.stages import Stage
 
@@ -27,6 +29,8 @@ class ParameterInfo(NamedTuple):
     trains: bool
     routed: bool
     """Whether it belongs to the routed experts."""
+    packed_row: int = 0
+    """If it stays in FP8 or FP4, the bytes of one row."""
 
 
 class Unit(NamedTuple):
@@ -42,6 +46,13 @@ class Unit(NamedTuple):
     """The bytes per value after gathering."""
     pinned: int
     """The bytes that a rank's shards and their gradients take in pinned host memory."""
+    packed: int = 0
+    """The bytes of its parameters that stay in FP8 or FP4. Their values do not count in `values`."""
+
+    @property
+    def gathered(self) -> int:
+        """The bytes of its unsharded parameters."""
+        return self.itemsize * self.values + self.packed
 
 
 class LayerInfo(NamedTuple):
@@ -81,13 +92,14 @@ class Weights:
     """One layer of each kind on the meta device, and what has been measured on it."""
 
     @classmethod
-    def of(cls, model: PreTrainedModel, stage: Stage) -> "Weights":
+    def of(cls, model: PreTrainedModel, stage: Stage, packings: Mapping[str, Packing] | None = None) -> "Weights":
         """List a model's parameters.
 
         Args:
             model: A model of a registered type that is not parallelized. It may be on the meta device, and may have an
                 adapter.
             stage: The stage, which decides what trains.
+            packings: The layouts of the weights that stay in FP8 or FP4 if they are frozen, by their names.
 
         Returns:
             The parameters' shapes and roles. No tensor with values is kept.
@@ -102,8 +114,12 @@ class Weights:
         fp32 = spec.fp32_parts(model)
 
         def claim(module: nn.Module) -> tuple[ParameterInfo, ...]:
-            own = [(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed]
-            return tuple(ParameterInfo(p.shape, stage.trains(name) and p.requires_grad, p in routed) for p, name in own)
+            return tuple(describe(p, unclaimed.pop(p)) for p in module.parameters() if p in unclaimed)
+
+        def describe(weight: nn.Parameter, name: str) -> ParameterInfo:
+            packing = None if weight.requires_grad else (packings or {}).get(plain_name(name))
+            trains = stage.trains(name) and weight.requires_grad
+            return ParameterInfo(weight.shape, trains, weight in routed, packing.row_bytes if packing else 0)
 
         embedding, head = claim(spec.embedding(model)), claim(spec.head(model))
         layers = tuple(
@@ -147,7 +163,8 @@ class Job:
         ep: The number of ranks that each layer's experts are split over.
         replicas: The number of copies of the parameters.
         itemsize: The bytes per value in the compute dtype.
-        lora: Whether only adapters and added indexers train. The frozen weights are then stored in the compute dtype.
+        lora: Whether only adapters and added indexers train. The frozen weights are then stored in the compute dtype,
+            unless they are packed.
         checkpointed: Whether the layers use activation checkpointing.
         refetch_keys: Whether a layer fetches its keys again for backward, instead of saving them.
         accumulates: Whether a step has several micro-batches, so that gradients exist during forward.
@@ -337,7 +354,7 @@ class Job:
         Returns:
             The bytes of its shards on all ranks of one replica together.
         """
-        return 4 * unit.trained + self.frozen_itemsize * (unit.values - unit.trained)
+        return 4 * unit.trained + self.frozen_itemsize * (unit.values - unit.trained) + unit.packed
 
 
 def pinned(size: int) -> int:
@@ -350,10 +367,17 @@ def _units(
     weights: tuple[ParameterInfo, ...], ranks: int, ep: int, itemsize: int, frozen_itemsize: int
 ) -> tuple[Unit, ...]:
     def unit(members: list[ParameterInfo], ranks: int) -> Unit:
-        shards = [(_shard_size(weight, ranks), weight.trains) for weight in members]
+        shards = [(_shard_size(weight, ranks), weight.trains) for weight in members if not weight.packed_row]
+        packed = [
+            _shard_size(weight, ranks) // weight.shape[-1] * weight.packed_row
+            for weight in members
+            if weight.packed_row
+        ]
         held = sum(2 * pinned(4 * size) if trains else pinned(frozen_itemsize * size) for size, trains in shards)
         values, trained = sum(size for size, _ in shards), sum(size * trains for size, trains in shards)
-        return Unit(ranks * values, ranks * trained, ranks, itemsize, held)
+        return Unit(
+            ranks * values, ranks * trained, ranks, itemsize, held + sum(map(pinned, packed)), ranks * sum(packed)
+        )
 
     if ep == 1 or not (routed := [w for w in weights if w.routed]):
         return (unit(list(weights), ranks),)

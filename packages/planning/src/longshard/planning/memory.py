@@ -50,13 +50,9 @@ class _Tracker:
         shards = (size * self._on_device for size in (self._parameters, self.gradients, 8 * self.trained))
         return Memory(*shards, buffers + moment.gradients, self.kept + moment.activations, self.keys + moment.keys)  # type: ignore[call-arg]
 
-    def gathered(self, unit: Unit) -> int:
-        """Count the bytes of a unit's unsharded parameters."""
-        return unit.itemsize * unit.values
-
     def gather_buffer(self, unit: Unit) -> int:
         """Count the bytes of the buffer that a unit is gathered into, and then copied out of."""
-        return self.gathered(unit) * (unit.ranks > 1)
+        return unit.gathered * (unit.ranks > 1)
 
 
 def peak_memory(job: Job) -> Memory:
@@ -90,15 +86,15 @@ def peak_memory(job: Job) -> Memory:
 
 def _forward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Memory]:
     # A tied embedding is in the root's unit, which stays unsharded.
-    tied = 0 if job.weights.head else tracker.gathered(blocks[0].units[0])
+    tied = 0 if job.weights.head else blocks[0].units[0].gathered
     for block in blocks:
         own, *experts = block.units
         # A unit's gather buffer is freed when the next unit is gathered.
-        unsharded = tracker.gathered(own) + (0 if block is blocks[0] else tied)
+        unsharded = own.gathered + (0 if block is blocks[0] else tied)
         yield tracker.at(unsharded + tracker.gather_buffer(own), Held(0))
         for moment in block.activations.forward:
             if experts and moment.in_experts:
-                yield tracker.at(unsharded + tracker.gather_buffer(experts[0]) + tracker.gathered(experts[0]), moment)
+                yield tracker.at(unsharded + tracker.gather_buffer(experts[0]) + experts[0].gathered, moment)
             else:
                 yield tracker.at(unsharded + (0 if block.gathers_twice else tracker.gather_buffer(own)), moment)
         tracker.kept += block.activations.kept
@@ -115,10 +111,8 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
         if earlier is blocks[0] and (is_tied or not job.stage.trains_model):
             prefetched = 0  # the embedding is unsharded already, or backward does not reach it
         # A tied embedding is gathered for the head's backward. It and its gradient stay unsharded until its own.
-        unsharded = tracker.gathered(own) + (
-            itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0
-        )
-        gathering = sum(map(tracker.gather_buffer, [own, *experts])) + sum(map(tracker.gathered, experts))
+        unsharded = own.gathered + (itemsize * (embedding.values + embedding.trained) if is_tied and earlier else 0)
+        gathering = sum(map(tracker.gather_buffer, [own, *experts])) + sum(unit.gathered for unit in experts)
         if is_tied and block is blocks[-1]:
             gathering = itemsize * (embedding.values - embedding.trained)  # its gradient does not exist yet
         # The weights are gathered into one buffer and then copied out. gloo uses one more buffer of its own.
@@ -129,14 +123,14 @@ def _backward(job: Job, blocks: list[_Block], tracker: _Tracker) -> Iterator[Mem
         # The block computes while the one before it is gathered and the one after it is reduced.
         after_experts = 0 if block.reduces_router else 4 * experts[0].trained if experts else reducing
         for moment in block.activations.backward or [Held(0, 0, itemsize * own.trained)]:
-            others = reducing + sum(map(tracker.gathered, experts)) if moment.in_experts else after_experts
+            others = reducing + sum(unit.gathered for unit in experts) if moment.in_experts else after_experts
             yield tracker.at(unsharded + prefetched + others, moment)
 
         # Each unit's gradients are copied into one fp32 buffer. gloo copies that, and its result, once more.
         for unit in [*experts, own]:
             tracker.gradients += 0 if job.accumulates else 4 * unit.trained / unit.ranks
             copies = 4 + 4 / unit.ranks if job.on_cpu and unit.ranks > 1 else unit.itemsize
-            held = unsharded - tracker.gathered(own) * (unit is own)
+            held = unsharded - own.gathered * (unit is own)
             yield tracker.at(held + prefetched + (4 + copies) * unit.trained, Held(0))
         # The module that joins the streams is a unit too, whose reduction frees the head's buffer.
         joins = block is blocks[-1] and job.sizes.streams > 1 and itemsize < 4

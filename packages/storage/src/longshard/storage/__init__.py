@@ -12,12 +12,17 @@ from .folders.sharing import check_shared
 from .folders.staging import atomic_folder, export_folder, is_unused
 from .tensors.chunking import row_chunks
 from .tensors.parallel_writing import write_together
-from .tensors.quantization import QUANTIZATION_KEYS
+from .tensors.quantization import E4M3, FP4, FP4_BLOCK, QUANTIZATION_KEYS, Scaling, fp8_block
+from .tensors.quantizing import Quantizer
 from .tensors.reading import TensorFiles
+from .tensors.rounding import QuantizationCost
 from .tensors.writing import DTYPES, Item, stacked, write_model_weights, write_weights
 
 __all__ = [
     "DTYPES",
+    "E4M3",
+    "FP4",
+    "FP4_BLOCK",
     "QUANTIZATION_KEYS",
     "Box",
     "Boxes",
@@ -26,6 +31,9 @@ __all__ = [
     "CheckpointStore",
     "DamagedCheckpointError",
     "Item",
+    "QuantizationCost",
+    "Quantizer",
+    "Scaling",
     "StepLog",
     "StoredShards",
     "TensorFiles",
@@ -34,6 +42,7 @@ __all__ = [
     "check_shared",
     "durable",
     "export_folder",
+    "fp8_block",
     "is_unused",
     "model_files",
     "row_chunks",

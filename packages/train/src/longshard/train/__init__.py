@@ -1,6 +1,7 @@
 """Context-parallel training of Hugging Face models with sparse attention."""
 
 from longshard.dtensor import UserError
+from longshard.storage import QuantizationCost
 
 from .batches.sharding import shard_batch, shard_microbatches, unshard
 from .checkpoints.manager import Checkpoints
@@ -8,7 +9,7 @@ from .clipping import GradientNorms, clip_gradients
 from .layers.attention_kinds import Attention
 from .options import ParallelOptions
 from .orthogonalizing import orthogonalize_indexer_gradients
-from .parallel.causal_lm import ParallelOutput
+from .parallel.output import ParallelOutput
 from .parallel.parallelize import parallelize, set_stage
 from .parallel.recall import Recall, indexer_recall
 from .parallel.routing import update_routing_bias
@@ -24,6 +25,7 @@ __all__ = [
     "ParallelOptions",
     "ParallelOutput",
     "ParallelState",
+    "QuantizationCost",
     "Recall",
     "UserError",
     "clip_gradients",

@@ -12,13 +12,16 @@ from .lora.token_rows import reset_token_rows
 from .meshes import check_ep, gathered
 from .modules.head import vocabulary_slice_size
 from .modules.logit_statistics import STATISTICS
+from .modules.packed_weights import pack_frozen, released_packings, stored_packings
 from .options import BF16, default_precision
+from .parallel.parallelize import distribute
 from .parallel.recall import RecallSums, recall_sums
+from .parallel.routing import check_router_loss, has_router_loss, router_loss_weight
 from .parallel.units import expert_shard_dim
 from .schedule import Growth, Phase, Shape
 from .weights.adapters import read_adapter, write_adapter
 from .weights.export import write_model
-from .weights.loading import allocate, matching_pieces, read_weights
+from .weights.loading import allocate, build, matching_pieces, read_weights
 
 __all__ = [
     "BF16",
@@ -38,18 +41,26 @@ __all__ = [
     "adapter_of",
     "add_lora",
     "allocate",
+    "build",
     "check_ep",
     "check_finite",
     "check_restorable",
+    "check_router_loss",
     "default_precision",
+    "distribute",
     "expert_shard_dim",
     "gathered",
+    "has_router_loss",
     "layer_policy",
     "matching_pieces",
+    "pack_frozen",
     "read_adapter",
     "read_weights",
     "recall_sums",
+    "released_packings",
     "reset_token_rows",
+    "router_loss_weight",
+    "stored_packings",
     "trains_under_lora",
     "vocabulary_slice_size",
     "write_adapter",

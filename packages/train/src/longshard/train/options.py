@@ -27,6 +27,10 @@ class ParallelOptions:
     Attributes:
         stage: Which attention runs and what trains, as in `set_stage`. A model without indexers needs `"base"`.
         indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
+        router_loss_weight: The weight of the routers' load-balancing loss in `loss`. As in transformers, the default is
+            the config's `router_aux_loss_coef` if `output_router_logits` is on, and otherwise there is no such loss.
+        prediction_loss_weight: The weight of the loss of the layer for multi-token prediction. Above 0,
+            `load_pretrained` loads that layer, and it trains with the model. DeepSeek-V3 ended its training with 0.1.
         mp_policy: The dtypes for compute and for gradient reduction. By default, fp32 weights compute in bf16 on an
             accelerator, and in fp32 on a CPU. With `apply_grad_on_fp32_main_grad`, the weights keep their dtype.
         offload_policy: `CPUOffloadPolicy()` keeps the parameter shards on the host. By default they are on the device.
@@ -43,6 +47,8 @@ class ParallelOptions:
 
     stage: str = "sparse"
     indexer_loss_weight: float = 1.0
+    router_loss_weight: float | None = None
+    prediction_loss_weight: float = 0.0
     mp_policy: MixedPrecisionPolicy | None = None
     offload_policy: OffloadPolicy | None = None
     activation_checkpointing: bool = False
@@ -53,8 +59,9 @@ class ParallelOptions:
     lora: "LoraConfig | None" = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.indexer_loss_weight < math.inf:
-            raise UserError(f"indexer_loss_weight must be finite and not negative, not {self.indexer_loss_weight}.")
+        for name in ("indexer_loss_weight", "router_loss_weight", "prediction_loss_weight"):
+            if not 0 <= (weight := getattr(self, name) or 0) < math.inf:
+                raise UserError(f"{name} must be finite and not negative, not {weight}.")
         mp_policy, offload_policy = self.mp_policy or MixedPrecisionPolicy(), self.offload_policy or OffloadPolicy()
         check_policies(mp_policy, offload_policy, CommFusionPolicy())
 

@@ -7,9 +7,9 @@ import typer
 from typer import Option
 
 from ..errors import fail, one_message
-from ..flags import ConfigFlag
+from ..flags import EXPORT_DTYPE_HELP, STOCHASTIC_HELP, ConfigFlag
 from ..launch.rank import ending_on_sigterm, importing
-from ..options import Precision
+from ..options import ExportDtype
 from ..paths import expand_home
 from .options import ExportOptions, Program, check_without_run
 
@@ -28,9 +28,10 @@ def export(
     config: ConfigFlag = None,
     step: Annotated[int | None, Option(min=0, help="The checkpoint's step.", show_default="the latest")] = None,
     dtype: Annotated[
-        Precision | None,
-        Option(help="The dtype of the model's weights.", show_default="the run's --export-dtype; with --serving, bf16"),
+        ExportDtype | None,
+        Option(help=EXPORT_DTYPE_HELP, show_default="the run's --export-dtype; with --serving, bf16"),
     ] = None,
+    stochastic_rounding: Annotated[bool, Option("--stochastic-rounding", help=STOCHASTIC_HELP)] = False,
     merge: Annotated[
         bool, Option("--merge", help="For a run with LoRA, write the merged model instead of the adapter.")
     ] = False,
@@ -75,13 +76,14 @@ def export(
                 fail("Name a run with --run. To export a finished model for a server, give --model and --serving.")
             of_runs: dict[str, object] = {"--step": step, "--merge": merge or None, "--tokenizer": tokenizer}
             of_runs |= {"--chat-template": chat_template, "--stop-at-end-of-turn": stop_at_end_of_turn}
+            of_runs["--stochastic-rounding"] = stochastic_rounding or None
             check_without_run(expand_home(model), output.expanduser(), of_runs)
             with importing():
                 from .run import export_model
 
             with ending_on_sigterm():
                 export_model(
-                    expand_home(model), output.expanduser(), serving, dtype or Precision.BF16, check, typer.echo
+                    expand_home(model), output.expanduser(), serving, dtype or ExportDtype.BF16, check, typer.echo
                 )
             return
         options = ExportOptions.resolve(
@@ -89,6 +91,7 @@ def export(
             output.expanduser(),
             step=step,
             dtype=dtype,
+            stochastic_rounding=stochastic_rounding,
             merge=merge,
             serving=serving,
             check=check,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..errors import fail
-from ..options import PRESET, Precision
+from ..options import PRESET, ExportDtype
 from ..paths import check_empty_output, check_model, check_tokenizer, expand_home
 from ..train.record import MODEL_DIGEST, RECORD, TextSettings, parse_record
 
@@ -32,7 +32,8 @@ class ExportOptions:
     step: int
     follows_latest: bool
     """Whether a later checkpoint may be taken instead, should the run delete this one before it is opened."""
-    dtype: Precision
+    dtype: ExportDtype
+    stochastic_rounding: bool
     writes_adapter: bool
     serving: Program | None
     check: bool
@@ -57,7 +58,8 @@ class ExportOptions:
         output: Path,
         *,
         step: int | None,
-        dtype: Precision | None,
+        dtype: ExportDtype | None,
+        stochastic_rounding: bool,
         merge: bool,
         serving: Program | None,
         check: bool,
@@ -75,6 +77,9 @@ class ExportOptions:
         writes_adapter = has_lora and not merge and not serving
         if dtype and writes_adapter:
             fail("An adapter is always stored in fp32. Leave --dtype out, or add --merge.")
+        dtype = dtype or (ExportDtype.BF16 if serving else ExportDtype(record.get("export_dtype", ExportDtype.FP32)))
+        if stochastic_rounding and (writes_adapter or not dtype.may_quantize):
+            fail("--stochastic-rounding needs a model with --dtype fp8 or source.")
 
         notes, recorded = [], [TextSettings(**entry) for entry in record["texts"] if entry["since"] < chosen]
         text = recorded[-1] if recorded else TextSettings(0, None, None, None, stops_at_end_of_turn=True)
@@ -97,7 +102,8 @@ class ExportOptions:
             output=output,
             step=chosen,
             follows_latest=step is None,
-            dtype=dtype or (Precision.BF16 if serving else Precision(record.get("export_dtype", Precision.FP32))),
+            dtype=dtype,
+            stochastic_rounding=stochastic_rounding,
             writes_adapter=writes_adapter,
             serving=serving,
             check=check,

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from longshard.dtensor import UserError
-from longshard.models.internal import BASE_CONFIG, WeightFiles, find_snapshot, tokenizer_digest
+from longshard.models.internal import BASE_CONFIG, WeightFiles, check_dtype, find_snapshot, target_of, tokenizer_digest
 from longshard.models.serving import check_servable, export_for_serving, write_for_serving
 from longshard.storage import CheckpointReader, DamagedCheckpointError, atomic_folder
 from longshard.train.internal import StoredModel, write_adapter, write_model
@@ -19,18 +19,19 @@ from longshard.train.internal import StoredModel, write_adapter, write_model
 from ..inputs import ModelInputs, read_model
 from ..launch.loopback import loopback_interface
 from ..lora import lora_config, with_token_rows
-from ..options import PRESET, Precision
+from ..notices import cost_line
+from ..options import PRESET, ExportDtype
+from ..placement import export_dtype
 from ..train.record import MODEL_DIGEST, config_digest
 from .options import ExportOptions, Program, describe_kept, kept_checkpoints
 
-_DTYPES = {Precision.BF16: torch.bfloat16, Precision.FP32: torch.float32}
-
 
 def export_model(
-    model: str, output: Path, program: Program, dtype: Precision, check: bool, say: Callable[[str], None]
+    model: str, output: Path, program: Program, dtype: ExportDtype, check: bool, say: Callable[[str], None]
 ) -> None:
     """Write a model's folder for a program that runs it sparsely."""
-    export_for_serving(model, output, program=program.value, dtype=_DTYPES[dtype], check=check)
+    if cost := export_for_serving(model, output, program=program.value, dtype=export_dtype(dtype), check=check):
+        say(cost_line(cost))
     say(f"The model is in {output}. Its README.md says how to run it.")
 
 
@@ -49,9 +50,15 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
         say(note)
     settings, output, stops = options.settings, options.output, options.text.stops_at_end_of_turn
     rank, alpha, targets = (settings.get(f"--lora-{name}") for name in ("rank", "alpha", "targets"))
-    inputs = _read_model(options)
+    inputs, dtype = _read_model(options), export_dtype(options.dtype)
     if options.serving:
         check_servable(inputs.config, options.serving.value)
+        check_dtype(inputs.config, options.serving.value, dtype)
+        # Weights that are rewritten for the program are quantized only afterwards.
+        if options.dtype.may_quantize and target_of(inputs.config, options.serving.value).rewrites:
+            if options.stochastic_rounding:
+                raise UserError("This model's weights are rewritten for serving. Leave --stochastic-rounding out.")
+            dtype = torch.float32
     lora = with_token_rows(lora_config(rank, alpha, ",".join(targets or ())), inputs.config, options.lora_tokens)
     with _open_checkpoint(options, say) as checkpoint, _one_rank() as group:
         stored = StoredModel(group, checkpoint, inputs.config, lora, inputs.weights)
@@ -68,17 +75,20 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
         else:
             stored.check_base()
             with _for_serving(options, options.serving, say) if options.serving else nullcontext(output) as folder:
-                write_model(
+                cost = write_model(
                     stored.model,
                     stored,
                     folder,
                     tokenizer=inputs.tokenizer,
-                    dtype=_DTYPES[options.dtype],
+                    dtype=dtype,
                     source=inputs.weights.folder if inputs.weights else "",
                     overwrite=False,
                     add_stops=stops,
                     stage=checkpoint.progress.get("stages", [None])[-1],
+                    stochastic=options.stochastic_rounding,
                 )
+                if cost:
+                    say(cost_line(cost))
     say(f"The {'adapter' if options.writes_adapter else 'model'} of step {checkpoint.progress['step']} is in {output}")
     if (output / BASE_CONFIG).exists():
         say(f"It needs the extended context: load its base model with {output / BASE_CONFIG}, or export with --merge.")
@@ -94,7 +104,10 @@ def _for_serving(options: ExportOptions, program: Program, say: Callable[[str], 
     with atomic_folder(output, in_place=output.exists()) as staging, TemporaryDirectory(dir=staging) as scratch:
         yield (model := Path(scratch, "model"))
         say(f"Writing it for {program.value}{', and running it beyond top-k' if options.check else ''}.")
-        write_for_serving(model, staging, program=program.value, dtype=_DTYPES[options.dtype], check=options.check)
+        dtype = export_dtype(options.dtype)
+        cost = write_for_serving(model, staging, program=program.value, dtype=dtype, check=options.check)
+        if cost and cost.error:
+            say(cost_line(cost))
 
 
 def _read_model(options: ExportOptions) -> ModelInputs:

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from longshard.data import byte_tokenizer
 from longshard.dtensor import UserError
-from longshard.models import build_on_meta, model_types, read_config, spec_of
+from longshard.models import build_on_meta, model_types, read_config_as_saved, spec_of
 from longshard.models.internal import converted_config, preset_config
 from longshard.planning import (
     USABLE,
@@ -28,6 +28,8 @@ from longshard.planning import (
     tokens_per_second,
     traffic,
 )
+from longshard.storage import QUANTIZATION_KEYS
+from longshard.train.internal import released_packings
 
 from ..inputs import choose_stage
 from ..lora import check_lora, lora_config
@@ -44,14 +46,17 @@ def job_of(options: PlanOptions) -> Job:
         config = converted_config(options.model, options.topk, options.block_size)
     elif options.model in model_types() and not Path(options.model).exists():
         config = AutoConfig.for_model(options.model)
+        if spec_of(config).released_as != "bf16":
+            config.quantization_config = {"quant_method": "fp8"}
     else:
-        config = preset_config(byte_tokenizer()) if options.model == PRESET else read_config(options.model)
+        config = preset_config(byte_tokenizer()) if options.model == PRESET else read_config_as_saved(options.model)
+    formats = {key: vars(config).pop(key) for key in QUANTIZATION_KEYS if key in vars(config)}
     stage = choose_stage(options.stage, config, options.model)
     lora, on_cpu = lora_config(options.lora_rank, None, options.lora_targets), options.device == Device.CPU
     model = check_lora(lora, config, [stage]) if lora else build_on_meta(config)
     return Job(
         spec_of(config).sizes(config),
-        Weights.of(model, stage),
+        Weights.of(model, stage, released_packings(model, formats)),
         stage,
         options.seq_len,
         options.devices,
@@ -98,6 +103,8 @@ def show_plan(options: PlanOptions) -> None:
         console.print(
             "The fullest rank has {:.3f} of the mean tokens, and {:.3f} of the visible pairs.".format(*shares)
         )
+    if job.total(lambda unit: unit.packed):
+        console.print("The frozen weights stay in FP8 or FP4, as the model stores them.")
     if job.longest_document > (positions := job.sizes.max_positions):
         console.print(f"A document past {positions:,} tokens needs a larger max_position_embeddings.")
     verdict = "fits" if fits(best, capacity) else "does not fit"

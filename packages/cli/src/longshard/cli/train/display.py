@@ -1,6 +1,7 @@
 """What a run shows: a progress bar, and the indexers' recall."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,10 @@ from longshard.train import Recall
 from ..retrieval import Answer, retrieval_table
 
 _SECONDS_BETWEEN_LINES = 10
-_WIDTH_FOR_ONE_LINE = 115
+_COUNT_AND_BAR = 30
+"""The columns of a line that the figures cannot use."""
+_IDLE_STEPS = 10
+"""After so many steps in a row with idle experts, a message says what to do."""
 
 Sample = list[Any]
 """A measurement as checkpoints store it: when it was taken, the LM loss, and the fields of a `Recall` or `None`."""
@@ -32,10 +36,14 @@ class StepMetrics(NamedTuple):
     tokens_per_second: float
     peak_memory_gib: float
     indexer_grad_norm: float | None = None
+    aux_loss: float | None = None
+    prediction_loss: float | None = None
     expert_overload: float | None = None
     idle_experts: int | None = None
     eval_lm_loss: float | None = None
     eval_indexer_loss: float | None = None
+    eval_prediction_loss: float | None = None
+    eval_prediction_accuracy: float | None = None
     tflops: float | None = None
     seconds_left: float | None = None
 
@@ -61,6 +69,7 @@ class Display:
         self._task = self._bar.add_task("", total=steps)
         self._steps = steps
         self._next_line = 0.0
+        self._idle_steps = 0
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -77,20 +86,37 @@ class Display:
     def step(self, metrics: StepMetrics) -> None:
         """Show a step's metrics."""
         losses = f"{metrics.stage:6} LM {metrics.lm_loss:.3f}  indexer {metrics.indexer_loss:.3f}"
+        if metrics.prediction_loss is not None:
+            losses += f"  prediction {metrics.prediction_loss:.3f}"
+        if metrics.expert_overload is not None:
+            losses += f"  expert load {metrics.expert_overload:.1f}x"
+        if metrics.idle_experts:
+            losses += f", {metrics.idle_experts} idle"
         speed = f"{metrics.tokens_per_second:,.0f} tok/s  {metrics.peak_memory_gib:.1f} GiB"
         if metrics.tflops is not None and metrics.seconds_left is not None:
             speed += f"  {metrics.tflops:.3g} TFLOPS  {_duration(metrics.seconds_left)} left"
-        gap = "  " if self._console.width >= _WIDTH_FOR_ONE_LINE else "\n"
+        gap = "  " if self._console.width >= _COUNT_AND_BAR + len(losses) + len(speed) else "\n"
         self._bar.update(self._task, completed=metrics.step, description=f"{losses}{gap}{speed}")
         if self._bar.disable and (time.monotonic() >= self._next_line or metrics.step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(f"step {metrics.step}/{self._steps}  {losses}  {speed}")
-        if metrics.eval_lm_loss is not None and metrics.eval_indexer_loss is not None:
-            self.held_out(metrics.step, metrics.eval_lm_loss, metrics.eval_indexer_loss)
+        self._idle_steps = self._idle_steps + 1 if metrics.idle_experts else min(0, self._idle_steps)
+        if self._idle_steps == _IDLE_STEPS:
+            self._idle_steps = -self._steps  # it is said once
+            self.say(
+                f"Some experts have been idle for {_IDLE_STEPS} steps: {metrics.idle_experts} got no token in step "
+                f"{metrics.step}, and so do not learn. If that lasts, balance them with a larger --router-loss-weight "
+                "or --routing-bias-rate."
+            )
+        if metrics.eval_lm_loss is not None:
+            self.held_out(metrics.step, metrics.measured())
 
-    def held_out(self, step: int, lm_loss: float, indexer_loss: float) -> None:
-        """Print the losses on the held-out data."""
-        self.say(f"step {step}/{self._steps}  held out: LM {lm_loss:.3f}  indexer {indexer_loss:.3f}")
+    def held_out(self, step: int, results: Mapping[str, object]) -> None:
+        """Print the results on the held-out data, which have the names of `StepMetrics`."""
+        line = "held out: LM {eval_lm_loss:.3f}  indexer {eval_indexer_loss:.3f}"
+        if "eval_prediction_loss" in results:
+            line += "  prediction {eval_prediction_loss:.3f}, {eval_prediction_accuracy:.1%} right"
+        self.say(f"step {step}/{self._steps}  {line.format_map(results)}")
 
     def recall(self, rows: list[Sample], topk: int) -> None:
         """Print a table of the indexers' recall, beside that of two simple ways to choose `topk` keys."""

@@ -10,6 +10,7 @@ from typing import Any
 from longshard.data import DataError
 from longshard.dtensor import UserError
 from longshard.models.internal import has_added_indexers
+from longshard.train.internal import check_router_loss, has_router_loss
 
 from ..options import Packing
 from .inputs import Inputs
@@ -32,6 +33,18 @@ def with_indexer_warmup(options: TrainOptions, inputs: Inputs) -> TrainOptions:
     if options.indexer_warmup is IndexerWarmup.RETRIEVAL and not are_added:
         raise UserError("--indexer-warmup retrieval is for indexers that longshard convert has added. Leave it out.")
     return replace(options, indexer_warmup=IndexerWarmup(options.indexer_warmup or stored))
+
+
+def with_router_loss(options: TrainOptions, inputs: Inputs) -> TrainOptions:
+    """Fill in the default of `--router-loss-weight`: that of the run in `--output`, or else the model's own."""
+    earlier, config = read_record(options.output), inputs.model.config
+    if options.router_loss_weight:
+        check_router_loss(config, "--router-loss-weight")
+    if options.router_loss_weight is not None:
+        return options
+    own = config.router_aux_loss_coef if has_router_loss(config) else None
+    stored = earlier["settings"].get("--router-loss-weight") if earlier and has_begun(options.output) else own
+    return replace(options, router_loss_weight=stored or 0.0)
 
 
 def read_inputs(options: TrainOptions) -> Inputs:

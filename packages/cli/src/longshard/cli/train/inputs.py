@@ -19,13 +19,13 @@ from longshard.data import (
     without,
 )
 from longshard.dtensor import UserError
-from longshard.models import spec_of
-from longshard.models.internal import yarn_of
+from longshard.models import build_on_meta, spec_of
+from longshard.models.internal import check_weights, choose_quantization, stored_tensors, yarn_of
 from longshard.storage import short_digest
 
 from ..inputs import ModelInputs, read_corpus, read_model
 from ..lora import check_lora, lora_config
-from ..options import Packing
+from ..options import ExportDtype, Packing
 from .options import SEQ_LEN, TrainOptions
 from .schedule import stage_steps
 from .untrained_tokens import untrained_tokens
@@ -148,3 +148,16 @@ def _without_held_out(label: str, named: Sources, held: Sources) -> Sources:
     if not (sources := without(named.sources, held.sources)):
         raise UserError(f"All of {label} is in --eval-data too, which leaves nothing to train on.")
     return Sources(sources, without(named.left_out, held.sources), named.repeated)
+
+
+def check_model_suits(options: TrainOptions, model: ModelInputs) -> None:
+    """Refuse now what would fail only once the ranks have started, or in the export at the end."""
+    if not (options.prediction_loss_weight or options.export_dtype is ExportDtype.FP8):
+        return
+    built = build_on_meta(model.config, prediction=options.prediction_loss_weight > 0)
+    if model.weights:
+        check_weights(built, model.weights)
+    if options.export_dtype is ExportDtype.FP8:
+        stored = stored_tensors(built, model.weights.entries if model.weights else ())
+        names = {each.key: each.name for each in stored}
+        choose_quantization("fp8", built, {each.key: each.shape for each in stored}, names, model.weights)

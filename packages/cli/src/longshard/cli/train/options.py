@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from typer import Option
 from typing_extensions import override
@@ -16,24 +16,24 @@ from ..errors import fail
 from ..flags import (
     DATA_HELP,
     DATA_PANEL,
+    EXPORT_DTYPE_HELP,
     LORA_PANEL,
     MODEL_PANEL,
+    STOCHASTIC_HELP,
     ChatTemplateFlag,
     ChatTemplateKwargsFlag,
     PackingFlag,
     TextColumnFlag,
     TokenizerFlag,
 )
-from ..options import LONGEST, PRESET, Precision, StageName, check_template_variables
+from ..options import LONGEST, PRESET, ExportDtype, StageName, check_template_variables
 from ..paths import check_data, check_model, check_output, check_tokenizer
-from ..rank_options import StepOptions
+from .optimizer_options import OptimizerOptions
 
 SEQ_LEN = 512
 """The default of `--seq-len`."""
 EVAL_EVERY = 100
 """The default of `--eval-every`."""
-DECAY = 0.2
-"""The default of `--decay`."""
 PROJECT = "longshard"
 """The default of `--tracker-project`."""
 
@@ -46,14 +46,6 @@ class TrackerName(StrEnum):
     MLFLOW = "mlflow"
 
 
-class Schedule(StrEnum):
-    """The names of `longshard.train.schedule.Shape`, which the flags cannot import without waiting for torch."""
-
-    COSINE = "cosine"
-    CONSTANT = "constant"
-    WSD = "wsd"
-
-
 class IndexerWarmup(StrEnum):
     """How stage `dense` trains the indexers."""
 
@@ -63,18 +55,12 @@ class IndexerWarmup(StrEnum):
     """On the data as it is, with plain AdamW."""
 
 
-_STAGES, _OPTIMIZER, _EVALUATION = "Steps and stages", "Optimizer", "Evaluation"
-
-
+_STAGES, _EVALUATION = "Steps and stages", "Evaluation"
 _LOGGING, _SAVING = "Trackers and profiling", "Checkpoints and export"
 
 
-def _learning_rate(stages: str, default: str) -> Any:
-    return Option(min=0, help=f"The peak learning rate of {stages}.", show_default=default, rich_help_panel=_OPTIMIZER)
-
-
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(StepOptions):
+class TrainOptions(OptimizerOptions):
     """The flags of `longshard train`."""
 
     output: Annotated[
@@ -201,61 +187,6 @@ class TrainOptions(StepOptions):
     accumulate: Annotated[
         int, Option(min=1, help="The number of micro-batches in a step.", rich_help_panel=_STAGES)
     ] = 1
-    base_lr: Annotated[float | None, _learning_rate("stage base", "1e-5, with LoRA 1e-4, and for the preset 6e-3")] = (
-        None
-    )
-    dense_lr: Annotated[
-        float | None, _learning_rate("stage dense", "4e-3, in a plain warm-up 1e-3, and for the preset 1e-2")
-    ] = None
-    lr: Annotated[
-        float | None, _learning_rate("stages sparse and frozen", "1e-5, with LoRA 1e-4, and for the preset 2e-3")
-    ] = None
-    warmup: Annotated[
-        float,
-        Option(
-            min=0,
-            max=1,
-            help="The share of each stage, at its start, in which the learning rate rises.",
-            rich_help_panel=_OPTIMIZER,
-        ),
-    ] = 0.1
-    schedule: Annotated[
-        Schedule,
-        Option(
-            help="Each stage's learning rate after its warm-up. 'cosine' falls to a tenth, 'constant' stays, and "
-            "'wsd' (warmup-stable-decay) stays and then falls linearly toward zero.",
-            rich_help_panel=_OPTIMIZER,
-        ),
-    ] = Schedule.COSINE
-    decay: Annotated[
-        float | None,
-        Option(
-            min=0,
-            max=1,
-            help="With --schedule wsd, the share of each stage, at its end, in which the learning rate falls.",
-            show_default=str(DECAY),
-            rich_help_panel=_OPTIMIZER,
-        ),
-    ] = None
-    weight_decay: Annotated[
-        float, Option(min=0, help="AdamW's weight decay. It applies to matrices only.", rich_help_panel=_OPTIMIZER)
-    ] = 0.1
-    clip: Annotated[
-        float,
-        Option(min=0, help="Clip the gradients to this norm. 0 turns clipping off.", rich_help_panel=_OPTIMIZER),
-    ] = 1.0
-    indexer_loss_weight: Annotated[
-        float,
-        Option(min=0, help="The weight of the indexer loss, relative to the LM loss.", rich_help_panel=_OPTIMIZER),
-    ] = 1.0
-    routing_bias_rate: Annotated[
-        float,
-        Option(
-            min=0,
-            help="How far each step moves the routers' bias toward an even load of the experts. DeepSeek-V3 used 1e-3.",
-            rich_help_panel=_OPTIMIZER,
-        ),
-    ] = 0.0
     merge: Annotated[
         bool, Option(help="Also export the model with the adapter merged into it.", rich_help_panel=LORA_PANEL)
     ] = False
@@ -350,9 +281,8 @@ class TrainOptions(StepOptions):
             rich_help_panel=_SAVING,
         ),
     ] = False
-    export_dtype: Annotated[
-        Precision, Option(help="The dtype of the exported model's weights.", rich_help_panel=_SAVING)
-    ] = Precision.FP32
+    export_dtype: Annotated[ExportDtype, Option(help=EXPORT_DTYPE_HELP, rich_help_panel=_SAVING)] = ExportDtype.FP32
+    stochastic_rounding: Annotated[bool, Option(help=STOCHASTIC_HELP, rich_help_panel=_SAVING)] = False
 
     saves_on_sigterm: ClassVar[bool] = True
 
@@ -366,8 +296,10 @@ class TrainOptions(StepOptions):
             fail("--merge needs --lora-rank.")
         if self.lora_rank and self.model == PRESET:
             fail("--lora-rank needs a --model: the preset has no trained weights to adapt.")
-        if self.lora_rank and self.routing_bias_rate:
-            fail("An adapter cannot hold the routing bias. Leave out --routing-bias-rate or --lora-rank.")
+        if self.model == PRESET and (self.prediction_loss_weight or self.export_dtype is ExportDtype.SOURCE):
+            fail("--prediction-loss-weight and --export-dtype source need a --model.")
+        if self.stochastic_rounding and not self.export_dtype.may_quantize:
+            fail("--stochastic-rounding needs --export-dtype fp8 or source.")
         if self.base_steps + self.dense_steps > self.steps:
             fail(
                 f"--steps counts all steps, so it must be at least --base-steps plus --dense-steps "
@@ -378,10 +310,6 @@ class TrainOptions(StepOptions):
                 f"--data-weights needs one weight for each --data, but it has {len(self.source_weights)} "
                 f"and there are {len(self.data or ())}."
             )
-        if self.decay is not None and self.schedule != Schedule.WSD:
-            fail("--decay needs --schedule wsd.")
-        if self.schedule == Schedule.WSD and self.warmup + self.decay_share > 1:
-            fail(f"--warmup {self.warmup} and --decay {self.decay_share} are shares of a stage, and add up to over 1.")
         if self.extend_context and self.seq_len and self.seq_len > self.extend_context:
             fail(f"--seq-len {self.seq_len} is past --extend-context {self.extend_context}. Raise --extend-context.")
         if self.original_context and not self.extend_context:
@@ -425,11 +353,6 @@ class TrainOptions(StepOptions):
                 fail(f"--profile takes steps from 1 on, or ranges of them, as in 5 or 5-7,100, not {self.profile!r}.")
             ranges.append(steps)
         return ranges
-
-    @property
-    def decay_share(self) -> float:
-        """The share of each stage in which the rate of `--schedule wsd` falls."""
-        return DECAY if self.decay is None else self.decay
 
     @property
     def source_weights(self) -> list[float]:

@@ -16,11 +16,12 @@ from longshard.storage import durable, model_files
 from longshard.train.internal import Growth
 from longshard.train.stages import Stage
 
-from ..lora import lora_config
+from ..lora import lora_config, target_names
 from ..options import LONGEST, PRESET
 from .earlier_run import has_begun, read_record
 from .inputs import Inputs
-from .options import Schedule, TrainOptions
+from .optimizer_options import Schedule
+from .options import TrainOptions
 from .record import FORMAT, MODEL_DIGEST, RECORD, TOKENS_DIGEST, TextSettings, config_digest
 from .schedule import peak_rate, phases
 
@@ -70,7 +71,8 @@ class Output:
         self._exports = [self.adapter] if options.lora_rank else []
         if self.wants_model:
             self._exports.append(self.model)
-        self._wanted = [options.steps, options.export_dtype if self.wants_model else "adapter"]
+        form = f"{options.export_dtype}, stochastic" if options.stochastic_rounding else options.export_dtype
+        self._wanted = [options.steps, form if self.wants_model else "adapter"]
         self.batch_size: int = options.batch_size or earlier.get("batch_size", self._data_ranks)
         """A default stays what it was when the run began, however many ranks there are now."""
         if (tokens := -(-self.batch_size // self._data_ranks) * self._inputs.seq_len) > LONGEST:
@@ -267,6 +269,7 @@ def _rounded(number: float) -> str:
 def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_digest: str) -> dict[str, object]:
     """Collect the settings that decide a run's result, for `run.json`. The mesh and the inputs' paths do not."""
     plain = ("packing", "seed", "base_steps", "dense_steps", "stage", "warmup", "weight_decay", "clip")
+    adam = ("adam_beta1", "adam_beta2", "adam_epsilon")
     lora = lora_config(options.lora_rank, options.lora_alpha, options.lora_targets)
     # Exact shares, so that 3,1 and 0.75,0.25 are the same setting.
     shares = inputs.sequences.shares if isinstance(inputs.sequences, MixedSequences) else ()
@@ -282,11 +285,13 @@ def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_dige
         "--base-lr": peak_rate(options, Stage.BASE),
         "--dense-lr": peak_rate(options, Stage.DENSE),
         "--indexer-warmup": options.indexer_warmup,
+        "--router-loss-weight": options.router_loss_weight or None,
+        "--prediction-loss-weight": options.prediction_loss_weight or None,
         "--routing-bias-rate": options.routing_bias_rate or None,
         "--lora-rank": options.lora_rank,
         "--lora-alpha": lora and lora.lora_alpha,
-        "--lora-targets": lora and sorted(lora.target_modules or ()),
+        "--lora-targets": lora and target_names(options.lora_targets),
         "--lr": peak_rate(options, Stage.SPARSE),
         "--seq-len": inputs.seq_len,
-        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in (*plain, "indexer_loss_weight")},
+        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in (*plain, *adam, "indexer_loss_weight")},
     }

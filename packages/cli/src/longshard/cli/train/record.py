@@ -6,14 +6,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..options import Packing
-from .options import IndexerWarmup, Schedule
+from .optimizer_options import Schedule
+from .options import IndexerWarmup
 
 RECORD, FORMAT = "run.json", 1
 MODEL_DIGEST = "the digest of --model"
 """The key of the record's `settings` that identifies the model that the run began with."""
 TOKENS_DIGEST = "the digest of --data's tokens"
 """The key of the record's `settings` that identifies the current data."""
-_ABSENT_SETTINGS = {"--packing": Packing.CUT, "--schedule": Schedule.COSINE, "--indexer-warmup": IndexerWarmup.PLAIN}
+_ABSENT_SETTINGS = {
+    "--packing": Packing.CUT,
+    "--schedule": Schedule.COSINE,
+    "--indexer-warmup": IndexerWarmup.PLAIN,
+    "--adam-beta1": 0.9,
+    "--adam-beta2": 0.95,
+    "--adam-epsilon": 1e-8,
+}
 """What a run did whose record lacks these settings."""
 
 

@@ -2,12 +2,12 @@
 
 import signal
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -20,13 +20,12 @@ from longshard.train import Checkpoints, export_adapter, export_pretrained, para
 from longshard.train.internal import adapted_layers, check_finite
 
 from ..launch.rank import Launcher
-from ..notices import saying_what_compiles
-from ..options import Precision
-from ..placement import join_mesh
+from ..notices import cost_line, saying_what_compiles
+from ..placement import export_dtype, join_mesh
 from ..retrieval import contenders, make_probes, score_probes
 from .display import Display, Sample
-from .earlier_run import read_inputs, with_indexer_warmup, with_packing
-from .inputs import Inputs
+from .earlier_run import read_inputs, with_indexer_warmup, with_packing, with_router_loss
+from .inputs import Inputs, check_model_suits
 from .metrics import Metrics
 from .options import TrainOptions
 from .output import Output, identify_model
@@ -48,7 +47,7 @@ class Prepared(NamedTuple):
     """All that a run reads before its ranks join the mesh."""
 
     options: TrainOptions
-    """The options, with the defaults of `--packing` and `--indexer-warmup` filled in."""
+    """The options, with the defaults that depend on the model or on an earlier start filled in."""
     inputs: Inputs
     model_digest: str | None
     """`None` if the ranks have yet to compute it. Under torchrun, they share that work."""
@@ -60,7 +59,8 @@ def prepare(options: TrainOptions, ranks: int | None) -> Prepared:
         raise UserError(problem)
     options = with_packing(options)
     inputs, digest = read_inputs(options), None
-    options = with_indexer_warmup(options, inputs)
+    options = with_router_loss(with_indexer_warmup(options, inputs), inputs)
+    check_model_suits(options, inputs.model)
     if ranks:
         digest = identify_model(options, inputs)
         Output(options, inputs, ranks // options.cp, digest)
@@ -135,7 +135,6 @@ class Run:
     def _train_and_export(self) -> bool:
         """Make the steps that are left, and export. Returns `False` if the run was asked to stop instead."""
         output, config = self._output, self._inputs.model.config
-        # It draws random numbers for LoRA, so it comes before the trainer, which seeds all ranks alike.
         throughput = Throughput(self._options, config, self._mesh.size()) if self._is_first else None
         trainer = Trainer(self._options, self._inputs, self._mesh, output)
         progress = self._resume(trainer.checkpoints)
@@ -235,10 +234,10 @@ class Run:
         """Evaluate a run that had made its last step before it was given this held-out data."""
         assert self._inputs.held_out
         set_stage(trainer.model, phases(self._options)[-1].stage)
-        step, (lm_loss, indexer_loss) = self._options.steps, trainer.evaluate(self._inputs.held_out)
-        self._display.held_out(step, lm_loss, indexer_loss)
+        step, results = self._options.steps, trainer.evaluate(self._inputs.held_out)
+        self._display.held_out(step, results)
         if self._metrics:
-            self._metrics.add({"step": step, "eval_lm_loss": lm_loss, "eval_indexer_loss": indexer_loss})
+            self._metrics.add({"step": step, **results})
 
     def _train(self, trainer: Trainer, progress: Progress, throughput: Throughput | None) -> bool:
         options = self._options
@@ -255,8 +254,7 @@ class Run:
                 if throughput:
                     metrics = throughput.measure(metrics, self._inputs.sequences.document_lengths(numbers))
                 if self._inputs.held_out and options.evaluates_after(step):
-                    lm_loss, indexer_loss = trainer.evaluate(self._inputs.held_out)
-                    metrics = metrics._replace(eval_lm_loss=lm_loss, eval_indexer_loss=indexer_loss)
+                    metrics = metrics._replace(**trainer.evaluate(self._inputs.held_out))  # type: ignore[arg-type]
                 self._display.step(metrics)
                 self._report_backends()
                 if recall and step == phase.steps[-1]:
@@ -303,7 +301,6 @@ class Run:
     def _export(self, trainer: Trainer) -> None:
         with failing_together(self._group):
             check_finite(trainer.model)
-        dtype = torch.bfloat16 if self._options.export_dtype == Precision.BF16 else torch.float32
         output, model = self._output, trainer.model
         chats = output.stops_at_end_of_turn
         shared: dict[str, Any] = {"tokenizer": self._inputs.model.tokenizer, "stop_at_end_of_turn": chats}
@@ -314,5 +311,13 @@ class Run:
                 self._display.say(f"vLLM ignores an adapter on {', '.join(absorbed)}. To serve it there, add --merge.")
         if output.wants_model:
             source = self._inputs.model.weights.folder if self._inputs.model.weights else ""
-            export_pretrained(model, output.model, dtype=dtype, source=source, overwrite=True, **shared)
+            shared |= {
+                "dtype": export_dtype(self._options.export_dtype),
+                "stochastic_rounding": self._options.stochastic_rounding,
+            }
+            with warnings.catch_warnings():  # each rank would repeat the line below
+                warnings.filterwarnings("ignore", "Rounding has changed")
+                cost = export_pretrained(model, output.model, source=source, overwrite=True, **shared)
+            if cost:
+                self._display.say(cost_line(cost))
         self._end()

@@ -4,6 +4,7 @@ import math
 import resource
 import sys
 import time
+from collections import Counter, defaultdict
 from functools import cached_property
 
 import torch
@@ -24,7 +25,7 @@ from longshard.train import (
     parallelize,
     update_routing_bias,
 )
-from longshard.train.internal import Phase, allocate, read_adapter, read_weights
+from longshard.train.internal import Phase, allocate, build, read_adapter, read_weights, stored_packings
 from longshard.train.stages import Stage
 
 from ..batches import micro_batches
@@ -37,8 +38,8 @@ from .options import IndexerWarmup, TrainOptions
 from .output import Output
 from .schedule import kept_steps
 
-_BETAS = (0.9, 0.95)
-_RETRIEVAL_BETAS = (0.7, 0.95)
+_LOSSES = ("lm_loss", "indexer_loss", "aux_loss", "prediction_loss")
+_RETRIEVAL_BETA1 = 0.7
 """Orthogonalized gradients move the indexers so fast that a longer momentum would be out of date."""
 
 
@@ -59,7 +60,8 @@ class Trainer:
             {"params": [p for p in decays if decays[p]], "weight_decay": options.weight_decay},
             {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
         ]
-        self._optimizer = torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+        betas = options.adam_beta1, options.adam_beta2
+        self._optimizer = torch.optim.AdamW(groups, betas=betas, eps=options.adam_epsilon, fused=True)
         kept = kept_steps(options, inputs.model.config)
         self.checkpoints = Checkpoints(
             output.checkpoints, self.model, self._optimizer, keep=options.keep, keep_steps=kept
@@ -79,23 +81,24 @@ class Trainer:
         """Train one optimizer step, on the sequences from number `first_sequence` on."""
         began, rate = time.perf_counter(), phase.rate(step)
         numbers = range(first_sequence, first_sequence + self._batch_size * self._options.accumulate)
-        losses, loads = torch.zeros(2, device=mesh_device(self._mesh)), []
+        sums, loads = dict[str, torch.Tensor](), []
         for_retrieval = phase.stage is Stage.DENSE and self._options.indexer_warmup is IndexerWarmup.RETRIEVAL
         sequences = self._with_lookups if for_retrieval else self._sequences
         for micro in micro_batches(sequences, numbers, self._batch_size, self._mesh):
             out = self.model(**micro)
             out.loss.backward()
-            losses += torch.stack([out.lm_loss.detach(), out.indexer_loss.detach()])
+            sums = {name: sums.get(name, 0) + out[name].detach() for name in _LOSSES if name in out}
             loads.append(out.expert_load)
         norms = clip_gradients(self.model, self._options.clip or math.inf)
         norm, indexer_norm = float(norms.model), None if norms.indexers is None else float(norms.indexers)
-        lm_loss, indexer_loss = losses.tolist()
-        if not all(map(math.isfinite, (lm_loss, indexer_loss, norm, indexer_norm or 0))):
+        losses = {name: float(total) for name, total in sums.items()}
+        if not all(map(math.isfinite, (*losses.values(), norm, indexer_norm or 0))):
             raise UserError(f"Step {step}'s loss or gradient is not finite. Try a lower rate, with another --output.")
         if for_retrieval:
             orthogonalize_indexer_gradients(self.model)
+        beta1 = min(self._options.adam_beta1, _RETRIEVAL_BETA1 if for_retrieval else 1)
         for group in self._optimizer.param_groups:
-            group["lr"], group["betas"] = rate, _RETRIEVAL_BETAS if for_retrieval else _BETAS
+            group["lr"], group["betas"] = rate, (beta1, self._options.adam_beta2)
         self._optimizer.step()
         self._optimizer.zero_grad()
         load = torch.stack(loads).sum(0)
@@ -103,18 +106,19 @@ class Trainer:
             update_routing_bias(self.model, load, self._options.routing_bias_rate)
         tokens, memory = micro["shard"].totals.tokens, self._peak_memory_gib()
         speed = tokens / (time.perf_counter() - began)
+        overload, idle = _load_metrics(load)
         return StepMetrics(
-            step,
-            phase.stage,
-            lm_loss,
-            indexer_loss,
-            rate,
-            norm,
-            tokens,
-            speed,
-            memory,
-            indexer_norm,
-            *_load_metrics(load),
+            step=step,
+            stage=phase.stage,
+            learning_rate=rate,
+            grad_norm=norm,
+            tokens=tokens,
+            tokens_per_second=speed,
+            peak_memory_gib=memory,
+            indexer_grad_norm=indexer_norm,
+            expert_overload=overload,
+            idle_experts=idle,
+            **losses,
         )
 
     @cached_property
@@ -132,16 +136,20 @@ class Trainer:
         return [moment, lm_loss, recall and list(recall)]
 
     @torch.no_grad()
-    def evaluate(self, held_out: SequenceStream) -> tuple[float, float]:
-        """Return the LM loss and the indexer loss, as means over all the held-out tokens."""
+    def evaluate(self, held_out: SequenceStream) -> dict[str, float]:
+        """Return the means over all the held-out tokens, under their names in `StepMetrics`."""
         numbers = range(held_out.per_epoch)[: self._options.eval_sequences]
-        lm_sum, indexer_sum, labels, tokens = 0.0, 0.0, 0, 0
+        sums, counts = defaultdict[str, float](float), Counter[str]()
         for first in numbers[:: self._batch_size]:
             (micro,) = micro_batches(held_out, numbers[first : first + self._batch_size], self._batch_size, self._mesh)
-            out, totals = self.model(**micro), micro["shard"].totals
-            lm_sum, labels = lm_sum + float(out.lm_loss) * totals.labels, labels + totals.labels
-            indexer_sum, tokens = indexer_sum + float(out.indexer_loss) * totals.tokens, tokens + totals.tokens
-        return lm_sum / max(1, labels), indexer_sum / tokens
+            out = self.model(**micro, output_statistics=self._options.prediction_loss_weight > 0)
+            totals = micro["shard"].totals
+            averaged = {"lm_loss": totals.labels, "indexer_loss": totals.tokens}
+            averaged |= dict.fromkeys(("prediction_loss", "prediction_accuracy"), totals.second_labels)
+            for name in averaged.keys() & out.keys():
+                sums[name] += float(out[name]) * averaged[name]
+                counts[name] += averaged[name]
+        return {f"eval_{name}": sums[name] / max(1, counts[name]) for name in sorted(sums)}
 
     def _peak_memory_gib(self) -> float:
         """Return the highest peak memory of any rank."""
@@ -169,12 +177,15 @@ def _build_model(
     settings = parallel_options(options, mesh)
     settings.stage = choose_stage(None, inputs.config, options.model)  # until the run sets its own
     settings.indexer_loss_weight = options.indexer_loss_weight
+    settings.router_loss_weight = options.router_loss_weight
+    settings.prediction_loss_weight = options.prediction_loss_weight
     settings.lora = with_token_rows(settings.lora, inputs.config, lora_tokens)
     if inputs.weights is None:
         preset: PreTrainedModel = AutoModelForCausalLM.from_config(inputs.config)
         return parallelize(preset, mesh, **settings.keywords())
     # Weights under an adapter need no fp32 master, and are in no checkpoint.
     dtype = compute_dtype(settings) if options.lora_rank else torch.float32
-    model = allocate(inputs.config, mesh, dtype, settings)
+    model = build(inputs.config, mesh, dtype, settings)
+    allocate(model, mesh, settings, stored_packings(model, inputs.weights))
     parallel_state(model).snapshot = inputs.snapshot
     return model

@@ -15,6 +15,9 @@ from ..problems import Kernels
 from . import blocks, delta, delta_kernels, dense, selection, sparse
 from .compiling import FEATURES
 from .rows import DTYPES
+from .unpacking import unpack
+
+__all__ = ["OPERATORS", "unpack", "unsupported_keys_reason", "unsupported_reason"]
 
 OPERATORS = CustomOperators(
     "numba_",

@@ -34,7 +34,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
-_VECTOR = _VectorType()
+VECTOR = _VectorType()
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
@@ -69,13 +69,13 @@ def _constant(value: float) -> Any:
 
 def _lanewise(emit: Callable[..., Any], arguments: int) -> Any:
     """Make an intrinsic that takes one or two vectors, and returns a vector."""
-    typed = _VECTOR(*[_VECTOR] * arguments), lambda _context, builder, _signature, args: emit(builder, *args)
+    typed = VECTOR(*[VECTOR] * arguments), lambda _context, builder, _signature, args: emit(builder, *args)
     return intrinsic((lambda _typing, x: typed) if arguments == 1 else (lambda _typing, x, y: typed))
 
 
 def _define_operator(function: Callable[..., Any], emit: Callable[..., Any]) -> None:
     compute = _lanewise(emit, 2)
-    overload(function)(lambda x, y: (lambda x, y: compute(x, y)) if x == y == _VECTOR else None)
+    overload(function)(lambda x, y: (lambda x, y: compute(x, y)) if x == y == VECTOR else None)
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -87,31 +87,31 @@ _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 @intrinsic
 def load(_typing: Any, pointer: Any) -> Typed:
     """Read `LANES` values from a pointer."""
-    return _VECTOR(pointer), lambda _context, builder, _signature, args: emit_load(builder, *args)
+    return VECTOR(pointer), lambda _context, builder, _signature, args: emit_load(builder, *args)
 
 
 @intrinsic
 def store(_typing: Any, pointer: Any, _value: Any) -> Typed:
     """Write a vector to a pointer."""
-    return types.void(pointer, _VECTOR), lambda _context, builder, _signature, args: emit_store(builder, *args)
+    return types.void(pointer, VECTOR), lambda _context, builder, _signature, args: emit_store(builder, *args)
 
 
 @intrinsic
 def broadcast(_typing: Any, _scalar: Any) -> Typed:
     """Return a vector with the scalar in every lane."""
-    return _VECTOR(types.float32), lambda _context, builder, _signature, args: emit_broadcast(builder, *args)
+    return VECTOR(types.float32), lambda _context, builder, _signature, args: emit_broadcast(builder, *args)
 
 
 @intrinsic
 def fma(_typing: Any, _left: Any, _right: Any, _addend: Any) -> Typed:
     """Return `left * right + addend`, rounded once."""
-    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), lambda _context, builder, _signature, args: emit_fma(builder, *args)
+    return VECTOR(VECTOR, VECTOR, VECTOR), lambda _context, builder, _signature, args: emit_fma(builder, *args)
 
 
 @intrinsic
 def lane(_typing: Any, _vector: Any, _number: Any) -> Typed:
     """Return one lane of a vector."""
-    signature = types.float32(_VECTOR, types.intp)
+    signature = types.float32(VECTOR, types.intp)
     return signature, lambda _context, builder, _signature, args: builder.extract_element(*args)
 
 
@@ -199,7 +199,7 @@ def four_heads(_typing: Any, pointer: Any, _count: Any) -> Typed:
             vector = builder.insert_element(vector, builder.select(present, number, ir.FloatType()(0)), head)
         return emit_shuffle(builder, vector, vector, [number % 4 for number in range(LANES)])
 
-    return _VECTOR(pointer, types.intp), emit
+    return VECTOR(pointer, types.intp), emit
 
 
 def _above(builder: Any, scores: Any, threshold: Any) -> tuple[Any, Any]:
@@ -226,7 +226,7 @@ def _compress(builder: Any, values: Any, mask: Any) -> Any:
 @intrinsic
 def count_above(_typing: Any, _scores: Any, _threshold: Any) -> Typed:
     """Count the scores that are above the threshold or NaN."""
-    return types.intp(_VECTOR, types.float32), lambda _context, builder, _signature, args: _above(builder, *args)[1]
+    return types.intp(VECTOR, types.float32), lambda _context, builder, _signature, args: _above(builder, *args)[1]
 
 
 @intrinsic
@@ -243,4 +243,4 @@ def copy_above(_typing: Any, to_scores: Any, to_keys: Any, _scores: Any, keys: A
             emit_store(builder, target, _compress(builder, values, mask))
         return count
 
-    return types.intp(to_scores, to_keys, _VECTOR, keys, types.float32), emit
+    return types.intp(to_scores, to_keys, VECTOR, keys, types.float32), emit

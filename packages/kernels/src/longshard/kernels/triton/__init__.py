@@ -12,6 +12,9 @@ from ..custom_ops.operators import CustomOperators
 from ..pooled_loss import PoolKernels
 from ..problems import Kernels
 from . import block_attention, block_indexer, dense, dense_backward, indexer, masked, sparse
+from .unpacking import unpack
+
+__all__ = ["INTERPRETER_DTYPES", "OPERATORS", "unpack", "unsupported_keys_reason", "unsupported_reason"]
 
 OPERATORS = CustomOperators(
     "triton_",

@@ -11,6 +11,7 @@ from longshard.dsa import GroupedQueries, PooledQueries, Pools
 
 from ..layers.parts import LayerParts
 from ..layers.paths import ModulePaths
+from ..layers.prediction import PredictionLayout, stored_under
 from ..layers.rms_norm import gated_rms_norm, offset_rms_norm
 from ..multimodal import Multimodal, TextModelSpec, inside
 from ..rope import rotate_halves, rotated_channels
@@ -22,6 +23,7 @@ from .linear import DECAY_PARAMETERS, LINEAR, GatedDeltaNet
 from .pool_indexer import pool_index_heads, pool_index_key, pool_index_query, pool_index_rows
 
 _LAYER_TYPES = (LINEAR, "full_attention", "indexed_attention")
+QWEN_PREDICTION_NAMES = {"layer": "layers.0.", "enorm": "pre_fc_norm_embedding.", "hnorm": "pre_fc_norm_hidden."}
 QWEN_PATHS = ModulePaths(
     linear_attention="linear_attn", shared_experts="shared_expert", shared_gate="shared_expert_gate"
 )
@@ -78,6 +80,10 @@ def qwen_spec(model_type: str, class_prefix: str, layer_class: str) -> ModelSpec
         stores_indexers_apart=True,
         added_pool_size=4,
         prediction_prefixes=("mtp.",),
+        prediction=PredictionLayout(
+            stored_prefixes=stored_under("mtp.", **QWEN_PREDICTION_NAMES, eh_proj="fc.", norm="norm."),
+            layer_settings={"layer_types": "full_attention"},
+        ),
     )
 
 

@@ -13,6 +13,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.modeling_utils import local_torch_dtype
 
 from longshard.dtensor import UserError
 from longshard.storage import QUANTIZATION_KEYS
@@ -21,6 +22,7 @@ from ..attention.indexer import add_indexers
 from ..causal_lm import TextModelForCausalLM, causal_lm, has_causal_lm
 from ..files.hub import is_hub_name
 from ..files.indexer_files import read_settings
+from ..layers.prediction import PREDICTION, PredictionLayer
 from ..multimodal import TEXT_CONFIG, TextModelSpec
 from ..registry import find_spec, find_text_spec, import_installed_types, spec_of
 from ..transformers_private import requested_kernels
@@ -170,18 +172,21 @@ def load_with_transformers(name: str | Path, **options: Any) -> Any:
     return (model.eval(), *loaded[1:]) if isinstance(loaded, tuple) else model.eval()
 
 
-def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+def build_on_meta(
+    config: PreTrainedConfig, dtype: torch.dtype = torch.float32, *, prediction: bool = False
+) -> PreTrainedModel:
     """Build a causal LM on the meta device.
 
     Args:
         config: A result of `read_config`.
         dtype: The dtype of the parameters. The spec's `fp32_modules` and `fp32_parameters` get at least fp32.
+        prediction: Whether to build the layer for multi-token prediction too, as the submodule `prediction`.
 
     Returns:
         The model, with its added indexers if the config has their settings.
 
     Raises:
-        UserError: If `spec_of` refuses the config, or transformers cannot build it.
+        UserError: If `spec_of` refuses the config, transformers cannot build it, or the type has no prediction layer.
     """
     spec = spec_of(config)
     try:
@@ -191,6 +196,12 @@ def build_on_meta(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) 
         raise UserError(f"transformers cannot build a model from this config.json: {error!r}") from error
     if spec.stores_indexers_apart:
         add_indexers(model)
+    if prediction:
+        if spec.prediction is None:
+            raise UserError(f"A {spec.model_type} model has no layer for multi-token prediction.")
+        with torch.device("meta"), local_torch_dtype(dtype):
+            layer = PredictionLayer(spec.prediction, config, spec.decoder(model), spec.layers(model)[-1].module)
+        model.add_module(PREDICTION, layer)
     for module in spec.fp32_parts(model):
         module.to(torch.promote_types(dtype, torch.float32))
     for name, parameter in model.named_parameters():

@@ -63,7 +63,7 @@ def write_config(
         settings = _with_text_settings(given, settings)
         parts = [settings, settings[TEXT_CONFIG]]
     for part in parts:
-        for key in QUANTIZATION_KEYS:  # the weights are not quantized
+        for key in QUANTIZATION_KEYS:  # a quantized export states its own
             part.pop(key, None)
         for key in [key for key in ("dtype", "torch_dtype") if key in part] or (["dtype"] if part is settings else []):
             part[key] = str(dtype).removeprefix("torch.")

@@ -11,7 +11,7 @@ import yaml
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig
 
-from longshard.storage import short_digest
+from longshard.storage import QuantizationCost, short_digest
 
 from ..attention.indexer import has_added_indexers
 from ..causal_lm import has_causal_lm
@@ -44,6 +44,7 @@ def write_model_card(
     stage: str | None = None,
     lora_rank: int | None = None,
     adapter: bool = False,
+    cost: QuantizationCost | None = None,
 ) -> None:
     """Write a card that says what was trained and how to load it, followed by the source's card.
 
@@ -57,6 +58,7 @@ def write_model_card(
         stage: The last stage, if it is known.
         lora_rank: The adapter's rank, if the model has one.
         adapter: Whether the export is that adapter, and not a model.
+        cost: What quantizing the export has cost, if it is quantized.
     """
     base = hub_name(source) if source else None
     if source and base:
@@ -65,10 +67,11 @@ def write_model_card(
             snapshot_download(base, revision=source.name, cache_dir=source.parents[2], allow_patterns=patterns)
     header, earlier = read_card(source / _CARD) if source else ({}, "")
     header |= {"tags": ["longshard"]} | ({"base_model": base} if base else {})
+    facts = _facts(config, base, stage, lora_rank, adapter) + ([f"The weights are quantized. {cost}"] if cost else [])
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {'A LoRA adapter for a' if adapter else 'A'} `{config.model_type}` model, trained with longshard\n",
-        "".join(f"- {fact}\n" for fact in _facts(config, base, stage, lora_rank, adapter)),
+        "".join(f"- {fact}\n" for fact in facts),
         _how_to_load(config, adapter, (staging / BASE_CONFIG).exists(), is_multimodal_folder(source)),
     ]
     text = "\n".join(sections) + (SOURCE_HEADING + earlier if earlier else "")

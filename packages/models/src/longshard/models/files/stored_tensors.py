@@ -6,15 +6,17 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
+from longshard.kernels.internal import Packing, packings_of
 from longshard.storage import row_chunks
 
+from ..layers.prediction import PREDICTION, prediction_layer_of
 from ..multimodal import Multimodal, TextModelSpec, stored_key
 from ..registry import spec_of
-from ..spec import is_adapter, is_indexer
+from ..spec import ModelSpec, is_adapter, is_indexer, plain_name
 from ..transformers_private import key_renamings, renamed
 from .weight_files import WeightFiles
 
@@ -35,11 +37,19 @@ class StoredTensor(NamedTuple):
     """Where its rows begin among those of its parameter, or of its expert, which may join several projections."""
     fused: bool = False
     """Whether the stored key holds all the experts, of which this is one."""
+    packing: Packing | None = None
+    """The layout of `tensor`, if that is packed."""
 
 
 def named_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
     """Yield the state dict's items, under the names that they have without checkpointing or compile wrappers."""
     return ((name.replace("_orig_mod.", ""), tensor) for name, tensor in model.state_dict(keep_vars=True).items())
+
+
+def packings_in(model: nn.Module) -> dict[str, Packing]:
+    """Return the layouts of a model's packed parameters, by the names that those have without any wrappers."""
+    paths = ((plain_name(path.replace("._orig_mod", "")), module) for path, module in model.named_modules())
+    return {f"{path}.{name}": packing for path, module in paths for name, packing in packings_of(module).items()}
 
 
 def stored_tensors(
@@ -78,8 +88,8 @@ def _under_keys(
     spec, aliases = spec_of(model.config), defaultdict(list)
     for name, tensor in named_tensors(model):
         if not is_adapter(name):
-            aliases[tensor].append(name.replace(".base_layer.", "."))
-    key_of = partial(stored_key, spec, multimodal)
+            aliases[tensor].append(plain_name(name))
+    key_of, packings = partial(_key_of, spec, multimodal, model.config.num_hidden_layers), packings_in(model)
     split_keys = {**spec.split_keys(model.config), **(multimodal.split_keys if multimodal else {})}
 
     def split(whole: StoredTensor, names: list[str]) -> Iterator[StoredTensor]:
@@ -90,7 +100,8 @@ def _under_keys(
 
     for tensor, names in aliases.items():
         name, found = names[0], next(filter(None, (find(key_of(name)) for name in names)), None)
-        whole = StoredTensor(found or key_of(name), name, tuple(tensor.shape), tensor)
+        shape = (*tensor.shape[:-1], packings[name].columns) if name in packings else tuple(tensor.shape)
+        whole = StoredTensor(found or key_of(name), name, shape, tensor, packing=packings.get(name))
         module, _, own_name = name.rpartition(".")
         siblings = next((names for suffix, names in split_keys.items() if module.endswith(f".{suffix}")), None)
         if (parts := spec.expert_projections(name)) is not None:
@@ -107,6 +118,16 @@ def _under_keys(
             yield whole
 
 
+def _key_of(spec: ModelSpec, multimodal: Multimodal | None, layers: int, name: str) -> str:
+    """Return a tensor's key. That of a prediction layer's is made from the key that one more layer would have."""
+    if spec.prediction is None or (inner := name.removeprefix(f"{PREDICTION}.")) == name:
+        return stored_key(spec, multimodal, name)
+    start, stored = next(item for item in spec.prediction.stored_prefixes.items() if inner.startswith(item[0]))
+    rest, number = inner.removeprefix(start), f"layers.{layers}."
+    decoder, _, in_layer = stored_key(spec, multimodal, f"{spec.paths.layers}.{layers}.{rest}").partition(number)
+    return stored.format(layer=decoder + number, decoder=decoder) + (in_layer if start == "layer." else rest)
+
+
 def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: bool = True) -> None:
     """Check that the files hold exactly the model's tensors, in the right shapes.
 
@@ -120,9 +141,11 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
             adapter lies beside the weights.
     """
     check_no_adapter(files)
+    if prediction_layer_of(model) and not any(map(files.is_prediction_layer, files.entries)):
+        raise UserError(f"{files.folder} has no layer for multi-token prediction. Leave the weight of its loss at 0.")
     listed = [each for each in stored_tensors(model, files.entries) if with_indexers or not is_indexer(each.name)]
-    wanted = {stored.key: tuple(stored.tensor.shape) if stored.fused else stored.shape for stored in listed}
-    found = {key: entry.shape for key, entry in files.entries.items() if not files.is_carried(key)}
+    wanted = {stored.key: (len(stored.tensor), *stored.shape) if stored.fused else stored.shape for stored in listed}
+    found = {key: entry.shape for key, entry in files.entries.items() if key in wanted or not files.is_carried(key)}
     spec = spec_of(model.config)
     head = stored_key(spec, files.multimodal, f"{spec.paths.head}.weight")
     embedding = next(stored.key for stored in listed if stored.name == f"{spec.paths.embedding}.weight")

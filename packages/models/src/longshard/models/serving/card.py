@@ -4,6 +4,8 @@ from pathlib import Path
 
 import yaml
 
+from longshard.storage import QuantizationCost
+
 from ..attention.indexer import has_added_indexers
 from ..causal_lm import has_causal_lm
 from ..exporting.model_card import SOURCE_HEADING, read_card
@@ -47,7 +49,9 @@ print(np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expect
 ```"""
 
 
-def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, error: float | None) -> None:
+def write_card(
+    target: Target, source: Path, folder: Path, *, is_checked: bool, error: float | None, cost: QuantizationCost | None
+) -> None:
     """Write `README.md`, with the licence and the text of the source's card.
 
     Args:
@@ -56,6 +60,7 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
         folder: The served folder.
         is_checked: Whether it has reference logits.
         error: The largest difference of a rewritten branch from the trained one, if they were compared.
+        cost: What quantizing has cost, if the folder is quantized.
     """
     header, earlier = read_card(source / "README.md")
     sizes, name = target.sizes, PROGRAMS[target.program]
@@ -77,6 +82,9 @@ def write_card(target: Target, source: Path, folder: Path, *, is_checked: bool, 
         )
     if error is not None:
         paragraphs.append(f"Beyond top-k, each layer agreed with the trained one to {error:.0e} when it was exported.")
+    if cost is not None:
+        checked = " The reference logits are those of the quantized weights." if is_checked else ""
+        paragraphs.append(f"The weights are quantized. {cost if cost.error else ''}{checked}")
     paragraphs += ["## Running", "`FOLDER` is this folder.", _how_to_run(target)]
     if sizes.block_size and target.program == "transformers":
         paragraphs.append(

@@ -1,20 +1,21 @@
 """`export_for_serving`: write a sparse model for one program, check it, and publish it."""
 
 import copy
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
-from longshard.storage import DTYPES, Item, atomic_folder, model_files, write_model_weights
+from longshard.storage import Item, QuantizationCost, Quantizer, atomic_folder, model_files, write_model_weights
 
 from ..configs.reading import build_on_meta, read_config
 from ..converting import folders
-from ..files.stored_tensors import check_weights, stored_tensors
+from ..exporting import QuantizedFormat, choose_quantization, quantized_format
+from ..files.stored_tensors import StoredTensor, check_weights, stored_tensors
 from ..files.weight_files import WeightFiles
 from ..registry import check_modules
 from .card import REFERENCE, write_card
@@ -29,8 +30,13 @@ _REFERENCE_ROWS = 16
 
 
 def export_for_serving(
-    model: str | Path, output: str | Path, *, program: str, dtype: torch.dtype = torch.bfloat16, check: bool = True
-) -> None:
+    model: str | Path,
+    output: str | Path,
+    *,
+    program: str,
+    dtype: torch.dtype | QuantizedFormat = torch.bfloat16,
+    check: bool = True,
+) -> QuantizationCost | None:
     """Write a sparse model as a folder that another program runs with its sparsity, and without longshard.
 
     A grouped-query model that selects blocks becomes a MiniMax-M3 that computes the same. A converted hybrid becomes
@@ -43,9 +49,13 @@ def export_for_serving(
         model: The folder or hub name of a model with indexers, such as an export or a result of `convert`.
         output: The folder to write. It must be new or empty.
         program: "transformers", "vllm", "sglang" or "mlx".
-        dtype: `torch.bfloat16` or `torch.float32`. Quantized weights are dequantized to it.
+        dtype: `torch.bfloat16` or `torch.float32`, to which quantized weights are upcast. Or "fp8" or "source", as for
+            `longshard.train.export_pretrained`.
         check: Whether to run the model beyond top-k on the CPU, one layer at a time. That gives the reference logits,
             and shows that rewritten weights compute the same.
+
+    Returns:
+        What quantizing has cost, if the result is quantized.
 
     Raises:
         UserError: If the program would run the model wrongly or not at all, the weights do not match their config,
@@ -55,14 +65,31 @@ def export_for_serving(
     folders.check_unused(output)
     check_servable(read_config(model), program)
     with atomic_folder(output, in_place=output.exists()) as staging:
-        write_for_serving(model, staging, program=program, dtype=dtype, check=check)
+        return write_for_serving(model, staging, program=program, dtype=dtype, check=check)
 
 
-def write_for_serving(model: str | Path, folder: Path, *, program: str, dtype: torch.dtype, check: bool) -> None:
+def check_dtype(config: PreTrainedConfig, program: str, dtype: torch.dtype | QuantizedFormat) -> None:
+    """Raise `UserError` unless a model that the program runs can be written for it in this dtype."""
+    if (wanted := quantized_format(dtype)) is None and dtype not in (torch.bfloat16, torch.float32):
+        raise UserError(
+            f'A model is exported for serving in torch.bfloat16, torch.float32, "fp8" or "source", not in {dtype}.'
+        )
+    if wanted and program == "mlx":
+        raise UserError("mlx-lm has quantized formats of its own. Export in bf16, and quantize with mlx_lm.convert.")
+    if wanted == "source" and target_of(config, program).rewrites:
+        raise UserError(
+            "This model's weights are rewritten for serving, so they cannot stay as they are. Choose fp8 or bf16."
+        )
+
+
+def write_for_serving(
+    model: str | Path, folder: Path, *, program: str, dtype: torch.dtype | QuantizedFormat, check: bool
+) -> QuantizationCost | None:
     """Do the work of `export_for_serving` in a staging folder, which the caller publishes."""
-    if dtype not in (torch.bfloat16, torch.float32):
-        raise UserError(f"A model is exported for serving in torch.bfloat16 or torch.float32, not in {dtype}.")
     check_servable(config := read_config(model), program)
+    check_dtype(config, program, dtype)
+    wanted = quantized_format(dtype)
+    plain = dtype if isinstance(dtype, torch.dtype) and not wanted else torch.bfloat16
     target, trained = target_of(config, program), build_on_meta(copy.deepcopy(config))
     check_modules(trained, config)
     check_weights(trained, source := WeightFiles(model))
@@ -72,36 +99,59 @@ def write_for_serving(model: str | Path, folder: Path, *, program: str, dtype: t
     if source.multimodal and not target.carried(source):  # a text model has no use for the processor
         beside = {name: file for name, file in beside.items() if not name.match("*processor_config.json")}
     folders.copy_files(beside, folder)
-    target.write_config(stock, source, folder, dtype)
-    weights = read_weights(trained, source, stored_tensors(trained, source.entries), dtype)
-    carried = [_as_stored(source, key, dtype) for key in target.carried(source)]
-    write_model_weights(folder, laid_out(target.rewrite(weights), target.layout(stock, source)) + carried)
+    target.write_config(stock, source, folder, plain)
+    layout = target.layout(stock, source)
+    # What is to be quantized is not rounded to bf16 first.
+    weights = read_weights(trained, source, stored_tensors(trained, source.entries), plain, rounded=not wanted)
+    items = laid_out(target.rewrite(weights), layout) + [source.item(key, plain) for key in target.carried(source)]
+    if wanted:
+        cost = _write_quantized(folder, items, wanted, stock, layout, None if target.rewrites else source)
+    else:
+        cost = None
+        write_model_weights(folder, items)
 
     error = None
     if check:
         ids = probe_tokens(target.sizes)
-        if target.rewrites:
-            logits, error = _compared_logits(target, source, weights, folder, ids, dtype)
-        else:
-            logits = streamed_logits(trained, weights, ids, _REFERENCE_ROWS)
+        stock = build_on_meta(read_config(folder))
+        written = read_weights(stock, WeightFiles(folder), layout, plain, rounded=not wanted)
+        if target.rewrites:  # it is compared before quantizing, whose error would hide a fault
+            logits, error = _compared_logits(
+                target, weights, target.rewrite(weights) if wanted else written, folder, ids, plain
+            )
+        if wanted or not target.rewrites:
+            logits = streamed_logits(stock, written, ids, _REFERENCE_ROWS)
         if not logits.isfinite().all():
             raise UserError(f"The logits of {model} are not finite, so its weights are damaged. Nothing was written.")
         (folder / REFERENCE).parent.mkdir()
         save_file({"input_ids": ids, "logits": logits}, folder / REFERENCE)
-    write_card(target, source.folder, folder, is_checked=check, error=error)
+    write_card(target, source.folder, folder, is_checked=check, error=error, cost=cost)
+    return cost
 
 
-def _as_stored(source: WeightFiles, key: str, dtype: torch.dtype) -> Item:
-    entry = source.entries[key]
-    return Item(key, entry.shape, dtype if source.is_quantized(key) else DTYPES[entry.dtype], partial(source.read, key))
+def _write_quantized(
+    folder: Path,
+    items: list[Item],
+    wanted: QuantizedFormat,
+    stock: PreTrainedModel,
+    layout: list[StoredTensor],
+    source: WeightFiles | None,
+) -> QuantizationCost | None:
+    shapes, names = {each.key: each.shape for each in items}, {each.key: each.name for each in layout}
+    if source and not source.scalings.keys() <= shapes.keys():  # the program reads other keys
+        source = None
+    quantization = choose_quantization(wanted, stock, shapes, names, source)
+    quantizer = Quantizer(quantization.scalings, source, powers_of_two=quantization.has_powers_of_two)
+    write_model_weights(folder, quantizer.quantized(items, keep_dtypes=quantization.follows_source))
+    quantization.write(folder)
+    return quantizer.cost()
 
 
 def _compared_logits(
-    target: Target, source: WeightFiles, weights: Weights, folder: Path, ids: Tensor, dtype: torch.dtype
+    target: Target, weights: Weights, written: Weights, folder: Path, ids: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, float]:
-    """Run the trained model and the files in `folder`. Returns the first one's logits, and their largest difference."""
+    """Run the trained and the stock model. Returns the first one's logits, and their largest difference."""
     trained, stock = build_on_meta(copy.deepcopy(target.config)), build_on_meta(read_config(folder))
-    written = read_weights(stock, WeightFiles(folder), target.layout(stock, source), dtype)
     with TemporaryDirectory(dir=folder) as scratch:
         comparison = Comparison(target.sizes, dtype, target.stream_scale, Path(scratch))
         comparison.record(trained)

@@ -22,7 +22,12 @@ Weights = dict[str, Item]
 
 
 def read_weights(
-    model: PreTrainedModel, files: WeightFiles, layout: Sequence[StoredTensor], dtype: torch.dtype
+    model: PreTrainedModel,
+    files: WeightFiles,
+    layout: Sequence[StoredTensor],
+    dtype: torch.dtype,
+    *,
+    rounded: bool = True,
 ) -> Weights:
     """Join a folder's tensors into the model's. A tied head is listed too.
 
@@ -31,13 +36,15 @@ def read_weights(
         files: Its folder.
         layout: Where that folder holds each tensor.
         dtype: What the parameters are rounded to, except for those that the spec keeps in fp32.
+        rounded: Whether they are rounded when they are read, and not only when they are written.
     """
     spec, weights = spec_of(model.config), Weights()
 
     def item_of(stored: StoredTensor) -> Item:
         is_cast = isinstance(stored.tensor, nn.Parameter) and not spec.is_fp32_parameter(stored.name)
         own, expert = dtype if is_cast else stored.tensor.dtype, stored.expert if stored.fused else None
-        return Item(stored.key, stored.shape, own, lambda rows: files.read(stored.key, rows, expert).to(own))
+        read_as = own if rounded or not is_cast else torch.float32
+        return Item(stored.key, stored.shape, own, lambda rows: files.read(stored.key, rows, expert).to(read_as))
 
     pieces = defaultdict[str, dict[int | None, list[StoredTensor]]](lambda: defaultdict(list))
     for stored in layout:

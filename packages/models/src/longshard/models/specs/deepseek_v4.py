@@ -11,6 +11,7 @@ from ..attention.compressed import CompressedAttention, key_pattern
 from ..layers.hyper_connections import hyper_connection, hyper_head
 from ..layers.parts import HashRoutedParts
 from ..layers.paths import ModulePaths
+from ..layers.prediction import PredictionLayout, stored_under
 from ..layers.rms_norm import rms_norm
 from ..sizes import Sizes, common_sizes
 from ..spec import ModelSpec
@@ -109,4 +110,17 @@ SPEC = ModelSpec(
     block_diagonal_modules=("o_a_proj",),
     stored_name=_stored_name,
     prediction_prefixes=("mtp.", "model.mtp."),
+    prediction=PredictionLayout(
+        stored_prefixes=stored_under("mtp.0.", e_proj="e_proj.", h_proj="h_proj.", norm="norm.")
+        | {"hc_head.hc_": "mtp.0.hc_head_"},
+        layer_settings={"layer_types": "sliding_attention", "mlp_layer_types": "moe"},
+        join="hc_head",
+    ),
+    quantized_modules=(
+        *("q_a_proj", "q_b_proj", "self_attn.kv_proj", "o_a_proj", "o_b_proj"),
+        *("shared_experts.gate_proj", "up_proj", "down_proj"),
+    ),
+    factor_suffix=".scale",
+    scale_format="ue8m0",
+    released_as="fp4",
 )

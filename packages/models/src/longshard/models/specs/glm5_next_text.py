@@ -19,6 +19,7 @@ from ..attention.linear import DECAY_PARAMETERS, DELTA_CONVOLUTIONS, DELTA_TARGE
 from ..layers.hyper_connections import hyper_connection
 from ..layers.parts import MixedStreamParts
 from ..layers.paths import ModulePaths
+from ..layers.prediction import DEEPSEEK_PREDICTION
 from ..layers.rms_norm import gated_rms_norm
 from ..multimodal import Multimodal, inside
 from ..rope import unrotated
@@ -91,5 +92,10 @@ _TEXT = replace(
     forwards={"Glm5NextTextHyperConnection": hyper_connection, "Glm5NextTextRMSNormGated": gated_rms_norm},
     split_keys=lambda _config: DELTA_CONVOLUTIONS,
     stored_name=_stored_name,
+    prediction=replace(
+        DEEPSEEK_PREDICTION,
+        layer_settings={**DEEPSEEK_PREDICTION.layer_settings, "layer_types": "indexed_attention"},
+        is_plain=True,
+    ),
 )
 SPEC = inside(_TEXT, Multimodal(model_type="glm5_next"))

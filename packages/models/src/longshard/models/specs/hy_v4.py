@@ -13,6 +13,7 @@ from ..attention.latent import LatentAttention, QueryProjections, latent_sizes, 
 from ..layers.hyper_connections import hyper_head, independent_hyper_connection
 from ..layers.parts import IndependentStreamParts
 from ..layers.paths import ModulePaths
+from ..layers.prediction import DEEPSEEK_PREDICTION, stored_under
 from ..rope import Angles, rotate_pairs
 from ..sizes import Sizes
 
@@ -77,4 +78,7 @@ SPEC = replace(
     stores_experts_fused=True,
     stored_name=_stored_name,
     prediction_prefixes=("model.mtp_layers.",),
+    prediction=replace(
+        DEEPSEEK_PREDICTION, stored_prefixes=stored_under("model.mtp_layers.0.", norm="final_layernorm."), is_plain=True
+    ),
 )

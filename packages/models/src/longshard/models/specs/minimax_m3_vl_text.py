@@ -15,6 +15,7 @@ from longshard.dtensor import UserError
 from ..attention.checks import check_layer_types, check_rotated_channels, check_shared_heads
 from ..attention.grouped import NormedGroupedAttention, grouped_sizes
 from ..layers.parts import LayerParts
+from ..layers.prediction import PredictionLayout, stored_under
 from ..layers.rms_norm import offset_rms_norm
 from ..multimodal import Multimodal, TextModelSpec
 from ..rope import rotated_channels
@@ -122,6 +123,10 @@ SPEC = _Spec(
     forwards={"MiniMaxM3VLRMSNorm": offset_rms_norm},
     stores_experts_fused=True,
     prediction_prefixes=("mtp.", "model.mtp.", "language_model.mtp.", "language_model.model.mtp."),
+    prediction=PredictionLayout(
+        stored_prefixes=stored_under("{decoder}mtp.layers.0.", layer="transformer_layer.", norm="final_layernorm."),
+        layer_settings={"layer_types": _INDEXED, "mlp_layer_types": "sparse"},
+    ),
     nested_settings={
         "index_topk_blocks": (_SPARSE_SECTION, "sparse_topk_blocks"),
         "index_block_size": (_SPARSE_SECTION, "sparse_block_size"),

@@ -6,9 +6,10 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 
-from ..attention.gated import QWEN_PATHS, inside_qwen, qwen_sizes, qwen_spec
+from ..attention.gated import QWEN_PATHS, QWEN_PREDICTION_NAMES, inside_qwen, qwen_sizes, qwen_spec
 from ..attention.linear import LINEAR
 from ..layers.parts import GatedStreamParts
+from ..layers.prediction import PredictionLayout, stored_under
 from ..multimodal import TextModelSpec
 from ..sizes import Sizes
 
@@ -37,6 +38,12 @@ def qwen4_spec(model_type: str, class_prefix: str) -> TextModelSpec:
         stores_indexers_apart=False,
         added_pool_size=0,
         split_keys=_split_keys,
+        prediction=PredictionLayout(
+            stored_prefixes=stored_under("mtp.", **QWEN_PREDICTION_NAMES, e_proj="fc_embedding.", h_proj="fc_hidden.")
+            | {"hyper_connection_mixer.": "mtp.hyper_connection_mixer."},
+            layer_settings={"layer_types": "indexed_attention"},
+            join="hyper_connection_mixer",
+        ),
     )
     return inside_qwen(spec)
 

@@ -7,40 +7,15 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
-from torch.nn import functional
 from torch.profiler import record_function
 
 from longshard.collectives.internal import Tensors, Transfer, send_rows
 
+from ..permutation import RowPermutation
 from .counts import Chunk, Counts, destinations, plan_chunks, read_counts
-
-
-class RowPermutation:
-    """Repeats each row once for each of its keys, and sorts the copies by key. `sum` adds the copies up again.
-
-    Args:
-        keys: Integers `[rows, k]`, such as each token's destination ranks or experts.
-        count: The number of copies to make. Those with the highest keys are dropped.
-    """
-
-    def __init__(self, keys: Tensor, count: int) -> None:
-        rows, width = keys.shape
-        ordered, flat_indices = keys.flatten().sort(stable=True)
-        self.keys, self.flat_indices = ordered[:count], flat_indices[:count]
-        self.source_rows = self.flat_indices // width
-        source_rows, self._by_source_row = self.source_rows.sort(stable=True)
-        self._starts = torch.searchsorted(source_rows, torch.arange(rows, device=keys.device))
-
-    def sum(self, copies: Tensor) -> Tensor:
-        """Add up the copies of each row, in fp32 or wider."""
-        # On a GPU, `index_add_` would accumulate in the copies' dtype, and in no fixed order.
-        return (
-            functional.embedding_bag(self._by_source_row, copies, self._starts, mode="sum") if len(copies) else copies
-        )
 
 
 class ChunkGraph(NamedTuple):

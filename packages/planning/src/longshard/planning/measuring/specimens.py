@@ -16,7 +16,7 @@ from longshard.dsa.internal import LayerPolicy, Mixer, SoftmaxMixer
 from longshard.dtensor import UserError
 from longshard.models import Layer, spec_of
 from longshard.models.internal import rms_norm
-from longshard.moe.internal import gate_of_grouped_experts
+from longshard.moe.internal import gate_of_experts
 from longshard.train.internal import ForwardPass, LayerForward
 from longshard.train.stages import Stage
 
@@ -193,7 +193,7 @@ class _Pass:
 
 def _activation_values(experts: nn.Module) -> float:
     """Count what the experts' activation saves. Experts of an unknown layout count as having a gated SiLU."""
-    if (activation := gate_of_grouped_experts(experts)) is None:
+    if (activation := gate_of_experts(experts)) is None:
         return 3
     saved: dict[object, int] = {}
 

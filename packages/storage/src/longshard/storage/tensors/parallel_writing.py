@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longshard.collectives import agree, failing_together
+from longshard.dtensor import UserError
 
 from ..folders import durable
 from ..folders.sharing import ranks_sharing
@@ -56,15 +57,20 @@ def write_together(
     with failing_together(group):
         files = FileWriter({folder / name: own for name, own in plan.own_files.items()})
     with failing_together(group):
-        failure = None
+        failure: Exception | None = None
         for distance, (sending, count) in enumerate(zip(outgoing, rounds, strict=True), 1):
             sent, received = iter(sending), _messages(plan.received[(rank - distance) % ranks])
             for _ in range(count):
                 message = next(received, [])
-                data = _shift(group, device, distance, next(sent, []), sum(rows.size for rows in message))
+                outgoing_rows = next(sent, [])
+                try:
+                    parts = [rows.read_bytes() for rows in outgoing_rows]
+                except (OSError, UserError) as error:  # the others still wait for this rank's rows
+                    parts, failure = [torch.zeros(rows.size, dtype=torch.uint8) for rows in outgoing_rows], error
+                data = _shift(group, device, distance, parts, sum(rows.size for rows in message))
                 try:
                     files.write(message, data)
-                except OSError as error:  # the others still wait for this rank's rows
+                except OSError as error:
                     failure = error
         if failure:
             raise failure
@@ -127,10 +133,10 @@ def _choose_writers(bundles: Sequence[Sequence[Item]], ranks: int, may_write: Se
     return writers
 
 
-def _shift(group: dist.ProcessGroup, device: torch.device, distance: int, sent: Sequence[Rows], size: int) -> Tensor:
-    """Send rows to the rank `distance` after this one, and return `size` bytes from the one as far before it."""
+def _shift(group: dist.ProcessGroup, device: torch.device, distance: int, sent: Sequence[Tensor], size: int) -> Tensor:
+    """Send bytes to the rank `distance` after this one, and return `size` bytes from the one as far before it."""
     rank, ranks, received = group.rank(), group.size(), torch.empty(size, dtype=torch.uint8, device=device)
-    data = torch.cat([received[:0], *(rows.read_bytes().to(device) for rows in sent)])
+    data = torch.cat([received[:0], *(part.to(device) for part in sent)])
     incoming, outgoing = [0] * ranks, [0] * ranks
     incoming[(rank - distance) % ranks], outgoing[(rank + distance) % ranks] = size, len(data)
     # Plain send and recv would open an NCCL communicator for each pair of ranks.

@@ -14,8 +14,10 @@ QUANTIZATION_KEYS = ("quantization_config", "expert_dtype")
 
 Shape = tuple[int, ...]
 
-_FP4, _FP4_BLOCK = "I8", (1, 32)
-_FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
+FP4, FP4_BLOCK = "I8", (1, 32)
+"""safetensors holds FP4 as bytes. Its blocks are the same in every model."""
+E4M3 = "F8_E4M3"
+_FP8 = (E4M3, "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 _FACTORS = ("F32", "BF16", "F16", "F8_E8M0", "U8")
 _QUANTIZED_PREFIXES = ("F4", "F6", "F8", "I8", "U8")
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
@@ -27,9 +29,22 @@ class Scaling(NamedTuple):
     factors: str
     """The key of the matrix that holds a scale factor for each block."""
     shape: Shape
-    """The shape of the dequantized weight. FP4 stores two values in a byte, so its stored shape differs."""
+    """The shape of the dequantized matrix, or of each expert's. FP4 stores two values in a byte."""
     block: Shape
     """The rows and columns that share a scale factor."""
+    dtype: str
+    """The weight's stored dtype, as safetensors names it."""
+    factor_dtype: str
+
+    @property
+    def has_exponents(self) -> bool:
+        """Whether the factors are in E8M0, which holds only powers of two. Some writers call that dtype U8."""
+        return self.factor_dtype in ("F8_E8M0", "U8")
+
+    def for_each_row(self, factors: Tensor, rows: slice) -> Tensor:
+        """Repeat the factors of `factor_rows(rows)`, so that each of these rows has its own."""
+        numbers = torch.arange(rows.start, rows.stop) // self.block[0] - self.factor_rows(rows).start
+        return factors.view(torch.uint8)[numbers].view(factors.dtype)
 
     def factor_rows(self, rows: slice) -> slice:
         """Return the rows of scale factors that these rows of the weight need."""
@@ -38,16 +53,19 @@ class Scaling(NamedTuple):
     def dequantize(self, stored: Tensor, factors: Tensor, rows: slice) -> Tensor:
         """Dequantize the weight's stored `rows` to fp32. `factors` holds the scale factors' `factor_rows(rows)`."""
         values = _unpack_fp4(stored) if stored.dtype == torch.int8 else stored.float()
-        if factors.dtype == torch.uint8:  # E8M0, from a writer that lacked the dtype
-            factors = factors.view(torch.float8_e8m0fnu)
-        block_rows = torch.arange(rows.start, rows.stop) // self.block[0] - self.factor_rows(rows).start
-        factors, (full_blocks, rest) = factors.float()[block_rows], divmod(self.shape[1], self.block[1])
+        factors = self.for_each_row(factor_values(factors), rows)
+        full_blocks, rest = divmod(self.shape[1], self.block[1])
         values[:, : self.shape[1] - rest].unflatten(1, (full_blocks, self.block[1])).mul_(
             factors[:, :full_blocks, None]
         )
         if rest:
             values[:, -rest:].mul_(factors[:, -1:])
         return values
+
+
+def factor_values(factors: Tensor) -> Tensor:
+    """Convert scale factors from their stored dtype to fp32."""
+    return (factors.view(torch.float8_e8m0fnu) if factors.dtype == torch.uint8 else factors).float()
 
 
 def fp8_block(config: Mapping[str, Any], folder: Path) -> list[int]:
@@ -75,9 +93,9 @@ def find_scalings(tensors: Mapping[str, tuple[Shape, str]], configured_block: Se
         UserError: If factors are missing or do not fit, or a tensor is quantized in another way.
     """
     scalings = dict[str, Scaling]()
-    for dtypes, block in ((_FP8, tuple(configured_block)), ((_FP4,), _FP4_BLOCK)):
+    for dtypes, block in ((_FP8, tuple(configured_block)), ((FP4,), FP4_BLOCK)):
         found = {key: _scaling(key, tensors, block) for key, (_, dtype) in tensors.items() if dtype in dtypes}
-        scalings |= _with_fitting_block(found, {key: tensors[each.factors][0] for key, each in found.items()})
+        scalings |= _with_fitting_block(found, {key: tensors[each.factors][0][-2:] for key, each in found.items()})
     factors = {scaling.factors for scaling in scalings.values()}
     for key, (_, dtype) in tensors.items():
         if dtype.startswith(_QUANTIZED_PREFIXES) and key not in scalings and key not in factors:
@@ -91,7 +109,7 @@ def _scaling(key: str, tensors: Mapping[str, tuple[Shape, str]], block: Shape) -
     shape, dtype = tensors[key]
     names = (f"{key}_scale_inv", f"{key.removesuffix('.weight')}.scale")
     found = [name for name in names if name in tensors]
-    if len(shape) != 2:
+    if len(shape) not in (2, 3):
         raise UserError(f"{key} is stored as {dtype} in the shape {list(shape)}. Only matrices may be quantized.")
     if len(found) != 1:
         raise UserError(
@@ -99,7 +117,10 @@ def _scaling(key: str, tensors: Mapping[str, tuple[Shape, str]], block: Shape) -
         )
     if tensors[found[0]][1] not in _FACTORS:
         raise UserError(f"The factors {found[0]} are stored as {tensors[found[0]][1]}, not as floats or E8M0.")
-    return Scaling(found[0], (shape[0], shape[1] * (2 if dtype == _FP4 else 1)), block)
+    factor_shape, factor_dtype = tensors[found[0]]
+    if factor_shape[:-2] != shape[:-2]:
+        raise UserError(f"{found[0]} has the shape {list(factor_shape)}, which does not suit {key}'s {list(shape)}.")
+    return Scaling(found[0], (shape[-2], shape[-1] * (2 if dtype == FP4 else 1)), block, dtype, factor_dtype)
 
 
 def _with_fitting_block(scalings: dict[str, Scaling], factor_shapes: Mapping[str, Shape]) -> dict[str, Scaling]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from longshard.collectives.internal import gather_on_first
 from longshard.dtensor import UserError
 
 from ..folders.model_files import CONFIG, INDEX, INDEXER_SETTINGS, INDEXER_WEIGHTS, SINGLE, indexed_files
-from .quantization import find_scalings, fp8_block
+from .quantization import E4M3, factor_values, find_scalings, fp8_block
+from .writing import DTYPES, Item, stacked
 
 
 class TensorInfo(NamedTuple):
@@ -39,6 +41,7 @@ class TensorFiles:
         config: The content of `config.json`.
         files: The safetensors files.
         entries: Every stored tensor by its key, except for the scale factors of quantized weights.
+        scalings: How each weight in FP8 or FP4 is quantized, by its key.
 
     Raises:
         UserError: If a file is missing or damaged, or the weights are quantized other than in blocks of FP8 or FP4.
@@ -56,19 +59,13 @@ class TensorFiles:
 
         found = {key: entry for file in self.files for key, entry in _read_header(file)}
         try:
-            self._scalings = find_scalings({key: (entry.shape, entry.dtype) for key, entry in found.items()}, block)
+            self.scalings = find_scalings({key: (entry.shape, entry.dtype) for key, entry in found.items()}, block)
         except UserError as error:
             raise UserError(f"The weights in {folder} are damaged, or in an unknown format. {error}") from error
-        self._factor_files = {key: found.pop(each.factors).file for key, each in self._scalings.items()}
-        self.entries = found | {key: found[key]._replace(shape=each.shape) for key, each in self._scalings.items()}
-
-    def is_quantized(self, key: str) -> bool:
-        """Tell whether a weight is stored in blocks of FP8 or FP4.
-
-        Args:
-            key: Its key in `entries`.
-        """
-        return key in self._scalings
+        self._factor_files = {key: found.pop(each.factors).file for key, each in self.scalings.items()}
+        self.entries = found | {
+            key: found[key]._replace(shape=(*found[key].shape[:-2], *each.shape)) for key, each in self.scalings.items()
+        }
 
     def read(self, key: str, rows: slice, expert: int | None = None) -> Tensor:
         """Read rows of a tensor. A quantized weight is dequantized to fp32.
@@ -78,14 +75,44 @@ class TensorFiles:
             rows: Which rows, with a start and a stop.
             expert: In a tensor that stacks all of a layer's experts, whose rows to read.
         """
-        values = _read_rows(self.entries[key].file, key, rows if expert is None else (expert, rows))
-        if (scaling := self._scalings.get(key)) is None:
-            return values
-        factors = _read_rows(self._factor_files[key], scaling.factors, scaling.factor_rows(rows))
-        values = scaling.dequantize(values, factors, rows)
-        if not values.sum().isfinite():
-            raise UserError(f"{key} in {self.folder} is damaged: with {scaling.factors}, its values are not finite.")
+        if (scaling := self.scalings.get(key)) is None:
+            return _read_rows(self.entries[key].file, key, rows, expert)
+        values = scaling.dequantize(*self.read_quantized(key, rows, expert), rows)
+        self._check_finite(key, bool(values.sum().isfinite()))
         return values
+
+    def read_quantized(self, key: str, rows: slice, expert: int | None = None) -> tuple[Tensor, Tensor]:
+        """Read rows of a quantized weight, and the scale factors of the blocks that they lie in, as both are stored.
+
+        Args:
+            key: The weight's key in `scalings`.
+            rows: Which rows, with a start and a stop.
+            expert: In a tensor that stacks all of a layer's experts, whose rows to read.
+        """
+        scaling = self.scalings[key]
+        codes = _read_rows(self.entries[key].file, key, rows, expert)
+        factors = _read_rows(self._factor_files[key], scaling.factors, scaling.factor_rows(rows), expert)
+        has_nan = scaling.dtype == E4M3 and (codes.view(torch.uint8) | 0x80).max() == 0xFF
+        self._check_finite(key, not has_nan and bool(factor_values(factors).isfinite().all()))
+        return codes, factors
+
+    def item(self, key: str, upcast: torch.dtype) -> Item:
+        """Describe a tensor for a writer that is to copy it. Stacked experts get one part each.
+
+        Args:
+            key: The tensor's key in `entries`.
+            upcast: The dtype to write it in if it is quantized.
+        """
+        _, shape, stored = self.entries[key]
+        dtype = upcast if key in self.scalings else DTYPES[stored]
+        if len(shape) == 3 and (key in self.scalings or ".experts." in key):
+            return stacked([Item(key, shape[1:], dtype, partial(self.read, key, expert=n)) for n in range(shape[0])])
+        return Item(key, shape, dtype, partial(self.read, key))
+
+    def _check_finite(self, key: str, is_finite: bool) -> None:
+        if not is_finite:
+            factors = self.scalings[key].factors
+            raise UserError(f"{key} in {self.folder} is damaged: with {factors}, its values are not finite.")
 
     def digest(self, group: dist.ProcessGroup | None = None) -> str:
         """Identify the model by its config and by every tensor's first row, without reading terabytes.
@@ -137,8 +164,8 @@ def _first_rows(file: Path) -> bytes:
         return b"".join(row.flatten().view(torch.uint8).numpy().tobytes() for row in rows)
 
 
-def _read_rows(file: Path, key: str, rows: slice | tuple[int, slice]) -> Tensor:
+def _read_rows(file: Path, key: str, rows: slice, expert: int | None) -> Tensor:
     # The file is opened for each read, because its mapped pages count as this process's memory until it is closed.
     with safe_open(file, "pt") as tensors:
-        values: Tensor = tensors.get_slice(key)[rows]
+        values: Tensor = tensors.get_slice(key)[rows if expert is None else (expert, rows)]
         return values

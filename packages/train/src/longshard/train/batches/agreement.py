@@ -20,6 +20,8 @@ class StepTotals(NamedTuple):
 
     tokens: int
     labels: int
+    second_labels: int
+    """The labels that the token two before them can predict."""
     largest_id: int
     largest_position: int
     has_gaps: bool
@@ -31,6 +33,8 @@ class MicroBatchSize(NamedTuple):
 
     longest_document: int
     tokens: int
+    total_tokens: int
+    """This one is the sum over the data ranks."""
 
 
 class _Summary(NamedTuple):
@@ -43,6 +47,7 @@ class _Summary(NamedTuple):
     """A digest of which batches have labels."""
     tokens: int
     labels: int
+    second_labels: int
     largest_id: int
     largest_position: int
     has_gaps: int
@@ -73,20 +78,23 @@ def compare_batches(
             raise UserError(f"Rank {rank}'s batch: {gather_objects(group, error)[rank]}")
     _check(summaries, cp)
     rest = agree(group, facts, sizes[_FIRST_EXCHANGE:]) if sizes[_FIRST_EXCHANGE:] else []
-    largest = [max(column) for column in [*columns[:_FIRST_EXCHANGE], *rest][: len(sizes)]]
+    by_rank = [*columns[:_FIRST_EXCHANGE], *rest][: len(sizes)]
     leaders = summaries[::cp]
     totals = StepTotals(
         tokens=sum(r.tokens for r in leaders),
         labels=sum(r.labels for r in leaders),
+        second_labels=sum(r.second_labels for r in leaders),
         largest_id=max(r.largest_id for r in leaders),
         largest_position=max(r.largest_position for r in leaders),
         has_gaps=any(r.has_gaps for r in leaders),
     )
-    return totals, list(map(MicroBatchSize, largest[::2], largest[1::2]))
+    pairs = zip(by_rank[::2], by_rank[1::2], strict=True)
+    return totals, [MicroBatchSize(max(longest), max(tokens), sum(tokens[::cp])) for longest, tokens in pairs]
 
 
 def _summarize(batches: Sequence[Documents], error: str | None) -> _Summary:
     targets = [each.targets for each in batches if each.targets is not None]
+    second_targets = [each.one_further(each.targets, IGNORED_LABEL) for each in batches if each.targets is not None]
     return _Summary(
         failed=error is not None,
         batches=len(batches),
@@ -94,6 +102,7 @@ def _summarize(batches: Sequence[Documents], error: str | None) -> _Summary:
         labelled=_digest([each.targets is not None for each in batches]),
         tokens=sum(len(each.input_ids) for each in batches),
         labels=sum(int((ids != IGNORED_LABEL).sum()) for ids in targets),
+        second_labels=sum(int((ids != IGNORED_LABEL).sum()) for ids in second_targets),
         largest_id=max(
             (int(ids.max()) for ids in [each.input_ids for each in batches] + targets if len(ids)), default=0
         ),

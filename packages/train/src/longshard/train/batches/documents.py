@@ -31,6 +31,11 @@ class Documents:
     has_gaps: bool
     """Whether the mask hides a token between two others of one document."""
 
+    def one_further(self, values: Tensor, filler: int) -> Tensor:
+        """Give each token the value of the next one in its document, and the last token `filler`."""
+        ends = torch.tensor(self.lengths, dtype=torch.int64, device="cpu").cumsum(0)
+        return values.roll(-1).index_fill_(0, ends - 1, filler)
+
     def digest(self) -> str:
         """Return a hash that is equal for equal batches."""
         digest = hashlib.sha256(repr((self.lengths, self.batch_shape)).encode())

@@ -27,20 +27,34 @@ class BatchShard:
         self.layout = layout
         self.flat_indices = documents.flat_indices
         self.batch_shape = documents.batch_shape
-        self._input_ids = documents.input_ids
+        self._documents = documents
         self.totals = totals
         self.longest_document = size.longest_document
         """The longest document of this micro-batch on any data rank. It decides which modules run, so it is global."""
         self.most_tokens = max(1, -(-size.tokens // layout.mesh.size()))
         """The largest number of tokens that any rank has in this micro-batch."""
+        self.share = size.total_tokens / max(1, totals.tokens)
+        """This micro-batch's share of the step's tokens."""
         self.real = to_device((layout.positions < len(documents.flat_indices)).long(), mesh_device(mesh))
         """`[n]`, with 1 for a real token, and 0 for the filler of a rank that would otherwise have no token."""
 
     def history(self, tokens: int) -> Tensor:
         """Return `[1, n, tokens]`: each token's id and the earlier ones, latest first, or -1 before its document."""
         sources = self.layout.positions[:, None] - torch.arange(tokens, device="cpu")
-        ids = pad(self._input_ids, (0, self.layout.length - len(self._input_ids)))[sources.clamp_min(0)]
+        ids = self._with_fillers(self._documents.input_ids, 0)[sources.clamp_min(0)]
         return to_device(ids.masked_fill_(sources < self.layout.key_ranges[:, :1], -1)[None], self.real.device)
+
+    def lookahead(self) -> tuple[Tensor, Tensor]:
+        """Return the id and the target of each token's successor, `[1, n]`. Without one, they are 0 and none."""
+        documents = self._documents
+        assert documents.targets is not None
+        pairs = (documents.input_ids, 0), (documents.targets, IGNORED_LABEL)
+        both = torch.stack([self._with_fillers(documents.one_further(*pair), pair[1]) for pair in pairs])
+        ids, targets = to_device(both[:, self.layout.positions], self.real.device).split(1)
+        return ids, targets
+
+    def _with_fillers(self, values: Tensor, filler: int) -> Tensor:
+        return pad(values, (0, self.layout.length - len(values)), value=filler)
 
     def to(self, *_args: object, **_kwargs: object) -> "BatchShard":
         """Do nothing, so that a loop can call `to` on every value of a batch. The tensors are on the device already."""

@@ -31,7 +31,7 @@ def base_fingerprints(model: PreTrainedModel, values: WeightValues) -> dict[str,
     """
     group, pieces = values.group, list(pieces_of(model))
     frozen = [p for p in pieces if isinstance(p.tensor, nn.Parameter) and not trains_under_lora(model, p.name)]
-    is_fp32 = all(piece.tensor.dtype.itemsize >= 4 for piece in frozen)
+    is_fp32 = all(piece.dtype.itemsize >= 4 for piece in frozen)
     sums: dict[str, Tensor | int] = dict.fromkeys(_BITS if is_fp32 else ["bfloat16"], 0)
     for piece in frozen:
         salt, own = zlib.crc32(piece.key.encode()), piece.replicas[0].get(group.rank(), range(0))

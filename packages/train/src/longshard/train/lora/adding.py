@@ -4,16 +4,18 @@ Indexers that `convert` has added get no adapters. They have not been pretrained
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, is_indexer, spec_of
 from longshard.models.internal import has_added_indexers, is_adapter, ties_head
+from longshard.moe.internal import gate_of_experts, unwrapped
 
 from ..state import parallel_state
 from .saved_modules import added_indexer_modules, checked_saved_modules, wrapped_copies
@@ -24,16 +26,16 @@ if TYPE_CHECKING:
 
 _IMPLEMENTED = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout", "init_lora_weights"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "modules_to_tie"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
 }
 
 
 class LoraLinear(nn.Module):
-    """The attributes of peft's wrapper of a projection that are used here."""
+    """The attributes of peft's wrapper of a projection, or of a single parameter, that are used here."""
 
-    base_layer: nn.Linear
+    base_layer: nn.Module
     lora_A: nn.ModuleDict
     lora_B: nn.ModuleDict
     scaling: dict[str, float]
@@ -41,12 +43,13 @@ class LoraLinear(nn.Module):
     reset_lora_parameters: Callable[[str, object], None]
 
 
-def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
+def add_lora(model: PreTrainedModel, config: "LoraConfig", *, initialize: bool = True) -> None:
     """Add adapters in place, and freeze all else but added indexers and what `config` names to train.
 
     Args:
         model: A model that is not parallelized yet. It may be on the meta device.
-        config: peft's config. Without `target_modules`, the targets are the `lora_targets` of the model's spec.
+        config: peft's config. Without any targets, it gets the `lora_targets` of the model's spec.
+        initialize: Whether the adapters of a model on the meta device get their first values, on the host.
 
     Raises:
         UserError: If the model has an adapter, or `config` asks for what is not implemented.
@@ -56,15 +59,15 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
     config = deepcopy(config)
     config.inference_mode = False  # as an exported config has it
     _check_config(config)
-    config.target_modules = config.target_modules or list(spec_of(model.config).lora_targets)
+    spec = spec_of(model.config)
+    if not (config.target_modules or config.target_parameters):
+        config.target_modules = list(spec.lora_targets)
     token_indices, config.trainable_token_indices = config.trainable_token_indices, None
     token_ids = token_ids_by_module(model, token_indices) if token_indices else {}
     _exclude(config, _indexer_suffixes(model))
     if config.target_modules == "all-linear":  # Qwen4 joins its streams with projections after the last layer
-        layers, modules = f"{spec_of(model.config).paths.layers}.", model.named_modules()
-        _exclude(
-            config, [name for name, each in modules if isinstance(each, nn.Linear) and not name.startswith(layers)]
-        )
+        linears = [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+        _exclude(config, [*(name for name in linears if not spec.is_in_layer(name)), *spec.block_diagonal_modules])
     # The adapter is tried on a meta copy first, so that a refusal leaves the model as it was. There peft also shows
     # which modules it takes `modules_to_save` to name.
     _inject(config, trial := build_on_meta(model.config))
@@ -81,8 +84,8 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig") -> None:
     own = cast("LoraConfig", next(iter(model.peft_config.values())))
     own.modules_to_save, own.trainable_token_indices = saved or None, token_indices
     add_token_rows(model, token_ids)
-    for _, layer in adapted_layers(model):
-        if layer.base_layer.weight.is_meta:  # no file will fill them
+    for _, layer in adapted_layers(model) if initialize else ():
+        if base_weight(layer).is_meta:  # no file will fill them
             for adapter in (layer.lora_A, layer.lora_B):
                 cast(nn.Linear, adapter.to_empty(device="cpu").float()["default"]).reset_parameters()
             layer.reset_lora_parameters("default", config.init_lora_weights)
@@ -92,7 +95,8 @@ def _inject(config: "LoraConfig", model: PreTrainedModel) -> None:
     from peft import inject_adapter_in_model
 
     try:
-        inject_adapter_in_model(deepcopy(config), model)
+        with torch.device("meta") if model.device.type == "meta" else nullcontext():
+            inject_adapter_in_model(deepcopy(config), model)
     except ValueError as error:
         raise UserError(f"peft cannot add this adapter. {error}") from error
 
@@ -131,7 +135,7 @@ def upcast_trained(model: PreTrainedModel) -> None:
     """Keep what trains under LoRA in at least fp32. In the base weights' bf16, most updates would be rounded away."""
     for _, layer in adapted_layers(model):
         for adapter in (layer.lora_A, layer.lora_B):
-            adapter.to(torch.promote_types(layer.base_layer.weight.dtype, torch.float32))
+            adapter.to(torch.promote_types(base_weight(layer).dtype, torch.float32))
     for module in added_indexer_modules(model).values() if adapter_of(model) else ():
         module.to(torch.promote_types(next(module.parameters()).dtype, torch.float32))
 
@@ -170,8 +174,13 @@ def adapter_of(model: nn.Module) -> "tuple[str, LoraConfig] | None":
 
 
 def adapted_layers(model: nn.Module) -> Iterator[tuple[str, LoraLinear]]:
-    """Yield the name and peft's wrapper of each projection that has an adapter."""
+    """Yield the name and peft's wrapper of each projection or parameter that has an adapter."""
     return ((name, cast(LoraLinear, each)) for name, each in model.named_modules() if hasattr(each, "lora_A"))
+
+
+def base_weight(layer: LoraLinear) -> Tensor:
+    """Return the parameter that one of peft's wrappers adapts."""
+    return unwrapped(layer).get_parameter(getattr(layer, "parameter_name", "weight"))
 
 
 def check_adapter(model: PreTrainedModel) -> None:
@@ -179,11 +188,16 @@ def check_adapter(model: PreTrainedModel) -> None:
     spec, configs = spec_of(model.config), getattr(model, "peft_config", {})
     if len(configs) > 1:
         raise UserError(f"longshard trains one adapter, and this model has {', '.join(configs)}.")
+    moes = spec.moes(model)
+    experts = {moe.experts for moe in moes if gate_of_experts(moe.experts) and "forward" not in vars(moe.experts)}
+    by_parameter = experts | {unwrapped(moe.router) for moe in moes}
     for name, layer in adapted_layers(model):
-        if not isinstance(layer.base_layer, nn.Linear) or not name.startswith(f"{spec.paths.layers}."):
+        base = unwrapped(layer)
+        is_taken = base in by_parameter if hasattr(layer, "parameter_name") else isinstance(base, nn.Linear)
+        if not (is_taken and spec.is_in_layer(name)):
             raise UserError(
-                f"{name} cannot have an adapter: only the layers' linear projections can, and no router or routed "
-                "expert. Name each of the other MLPs' projections together with its parent module."
+                f"{name} cannot have this adapter. target_modules takes the layers' linear projections, and "
+                "target_parameters takes the weights of routers and of transformers' own routed experts."
             )
         if name.endswith(spec.block_diagonal_modules):
             raise UserError(f"{name} is block-diagonal, and an adapter is not. Leave it out of the targets.")

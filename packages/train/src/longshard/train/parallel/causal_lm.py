@@ -1,22 +1,22 @@
 """The `forward` of a parallelized model: transformers' decoder on this rank's tokens, and losses over all ranks."""
 
 import math
-from dataclasses import dataclass
+from contextlib import nullcontext
 from functools import partial
 from numbers import Real
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
-from transformers.utils.generic import ModelOutput
 
 from longshard.dtensor import UserError
 from longshard.kernels import fast_cpu_products
-from longshard.models.internal import check_length, check_loss_function
+from longshard.models.internal import check_length, check_loss_function, prediction_layer_of
 from longshard.moe import LoadCounter
 
+from ..batches.agreement import StepTotals
 from ..batches.documents import IGNORED_LABEL
 from ..batches.sharding import BatchShard
 from ..layers.attention_kinds import Attention
@@ -25,47 +25,14 @@ from ..layers.forward_pass import ForwardPass, SelectionCallback, SelectionObser
 from ..modules.logit_statistics import STATISTICS
 from ..state import ParallelState, parallel_state
 from .foreign_trainers import TRAINERS
+from .output import ParallelOutput
+from .routing import router_loss_of, router_loss_weight
 from .units import optimizer_has_masters
 
 _ARGUMENTS = (
-    *("input_ids", "position_ids", "shard", "labels"),
+    *("input_ids", "position_ids", "shard", "labels", "output_router_logits"),
     *("output_logits", "output_statistics", "temperature", "attention", "observer", "on_selection", "return_dict"),
 )
-
-
-@dataclass
-class ParallelOutput(ModelOutput):
-    """What a parallelized model returns. `n` is the number of this rank's tokens.
-
-    The losses have the same value on every rank. Those of a micro-batch are its share of the step's losses.
-    The last four fields need labels and `output_statistics=True`. They have no gradient, and are 0 without a label.
-
-    Attributes:
-        loss: `lm_loss + indexer_loss_weight * indexer_loss`.
-        logits: `[1, n, vocabulary]`, if the batch has no labels or with `output_logits=True`.
-        lm_loss: The cross-entropy, averaged over the step's labelled tokens.
-        indexer_loss: The indexers' losses, summed over the layers and averaged over the step's tokens. It is 0 in a
-            stage that does not train the indexers.
-        log_probs: `[1, n]`, if the batch has labels: the log-probability of the label that each token predicts, and 0
-            where there is none.
-        expert_load: int64 `[MoE layers, experts]`: how many of this micro-batch's tokens chose each expert, on all
-            ranks together.
-        entropy: `[1, n]`: the entropy of each token's predicted distribution.
-        mean_logits: `[1, n]`: the mean of each token's logits.
-        log_sum_sq_probs: `[1, n]`: the logarithm of the sum of each token's squared probabilities.
-        is_top1: `[1, n]`: 1 where the label is the most likely token, and otherwise 0.
-    """
-
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    lm_loss: Tensor | None = None
-    indexer_loss: Tensor | None = None
-    log_probs: Tensor | None = None
-    expert_load: Tensor | None = None
-    entropy: Tensor | None = None
-    mean_logits: Tensor | None = None
-    log_sum_sq_probs: Tensor | None = None
-    is_top1: Tensor | None = None
 
 
 class ParallelForward:
@@ -75,6 +42,9 @@ class ParallelForward:
         self._model = model
         self._state = state
         self._load = LoadCounter(state.spec.moes(model), state.sizes.experts)
+        is_on = router_loss_weight(model, state, None) is not None
+        self._router_loss = router_loss_of(model, state) if is_on else None
+        """It is made when a call first needs it, since its hooks cost a little."""
         self._layers = [LayerForward(*each, state.spec) for each in enumerate(state.spec.layers(model))]
 
     def detach_embedding(self, _module: nn.Module, _args: object, output: Tensor) -> Tensor:
@@ -140,6 +110,7 @@ class ParallelForward:
         labels: Tensor | None = None,
         output_logits: bool = False,
         output_statistics: bool = False,
+        output_router_logits: bool | None = None,
         temperature: float = 1.0,
         attention: Attention | str | None = None,
         observer: SelectionObserver | None = None,
@@ -147,39 +118,89 @@ class ParallelForward:
         **_turned_off: object,
     ) -> ParallelOutput:
         """Run the model on this rank's tokens. `check_call` has already checked the arguments."""
-        state, spec = self._state, self._state.spec
+        state, head = self._state, self._state.spec.head(self._model)
         attention = Attention(attention) if attention else None
         layers = [(each.layer, each.parts is not None) for each in self._layers]
         forward_pass = ForwardPass(shard, state, layers, attention, observer, on_selection)
-        decoder, head = spec.decoder(self._model), spec.head(self._model)
-        with self._load.counting(shard.real) as counts, fast_cpu_products(self._state.mesh.device_type):
-            decoded = decoder(
-                input_ids,
-                attention_mask=spec.unused_mask(),
-                position_ids=position_ids,
-                use_cache=False,
-                return_dict=True,
-                forward_pass=forward_pass,
-            )
-            hidden, indexer_sum = forward_pass.collect_losses(decoded.last_hidden_state)
-            hidden = hidden if self._state.stage.trains_model else hidden.detach()
+        targets, next_ids = labels, None
+        if state.prediction_loss_weight and labels is not None and attention is None and observer is None:
+            next_ids, second_targets = shard.lookahead()
+            targets = torch.cat([labels, second_targets])
+        router_weight = router_loss_weight(self._model, state, output_router_logits)
+        if router_weight is not None and self._router_loss is None:
+            self._router_loss = router_loss_of(self._model, state)
+        with self._load.counting(shard.real) as counts, fast_cpu_products(state.mesh.device_type):
+            # A rank that has a filler has no other token.
+            with self._router_loss.measuring(shard.real.min()) if self._router_loss else nullcontext():
+                hidden = self._hidden_states(input_ids, next_ids, position_ids, forward_pass)
+            hidden, indexer_sum = forward_pass.collect_losses(hidden)
+            if self._router_loss:
+                hidden, router_loss = self._router_loss.attach(hidden)
+            hidden = hidden if state.stage.trains_model else hidden.detach()
             hidden = hidden if temperature == 1 else hidden / temperature
-            logits = head(hidden) if output_logits or labels is None else None
+            logits = head(hidden if next_ids is None else hidden[:1]) if output_logits or labels is None else None
             score = partial(_score_labelled, head) if attention else head
-            per_token = None if labels is None else score(hidden, labels, output_statistics)
+            per_token = None if targets is None else score(hidden, targets, output_statistics)
 
-        log_probs = None if per_token is None else per_token[..., 0].clone()  # FSDP2 needs outputs that are no views
-        statistics = () if per_token is None else per_token.detach().unbind(-1)[1:]
-        lm_sum = torch.zeros_like(indexer_sum) if log_probs is None else -log_probs.sum()
-        lm_sum, indexer_sum = self._sum_over_ranks(torch.stack([lm_sum, indexer_sum]))
-        lm_loss, indexer_loss = lm_sum / max(1, shard.totals.labels), indexer_sum / max(1, shard.totals.tokens)
-        load = torch.stack(counts) if counts else shard.real.new_zeros(0, self._state.sizes.experts)
-        if counts:
-            dist.all_reduce(load, group=self._state.group)
-        loss = lm_loss + self._state.indexer_loss_weight * indexer_loss
-        return ParallelOutput(
-            loss, logits, lm_loss, indexer_loss, log_probs, load, **dict(zip(STATISTICS, statistics, strict=False))
+        results = self._losses(per_token, indexer_sum, shard.totals)
+        loss = results["lm_loss"] + state.indexer_loss_weight * results["indexer_loss"]
+        if next_ids is not None:
+            loss = loss + state.prediction_loss_weight * results["prediction_loss"]
+        if router_weight is not None:
+            results["aux_loss"] = shard.share * router_loss
+            loss = loss + router_weight * results["aux_loss"]
+        if per_token is not None:
+            results["log_probs"] = per_token[:1, :, 0].clone()  # FSDP2 needs outputs that are no views
+            results |= zip(STATISTICS, per_token.detach()[:1].unbind(-1)[1:], strict=False)
+        return ParallelOutput(loss, logits, expert_load=self._total_load(counts, shard), **results)
+
+    def _hidden_states(
+        self, input_ids: Tensor, next_ids: Tensor | None, position_ids: Tensor, forward_pass: ForwardPass
+    ) -> Tensor:
+        """Return the decoder's output, `[1, n, hidden]`. With `next_ids`, the prediction layer's is a second row."""
+        spec = self._state.spec
+        decode = partial(
+            spec.decoder(self._model),
+            input_ids,
+            attention_mask=spec.unused_mask(),
+            position_ids=position_ids,
+            use_cache=False,
+            return_dict=True,
+            output_router_logits=False,
+            forward_pass=forward_pass,
         )
+        if next_ids is None or (prediction := prediction_layer_of(self._model)) is None:
+            return cast(Tensor, decode().last_hidden_state)
+        # They are looked up first, so that backward comes to them last, and does not hold the embedding all along.
+        embeddings, calls = spec.embedding(self._model)(next_ids), list[Any]()
+        last_layer = self._layers[-2].layer.module
+        with last_layer.register_forward_hook(lambda *call: calls.append(call), with_kwargs=True):
+            hidden = decode().last_hidden_state
+        _, (_, *args), kwargs, output = calls.pop()
+        (predicted,) = prediction(
+            hidden, output[0] if isinstance(output, tuple) else output, embeddings, *args, **kwargs
+        )
+        return torch.cat([hidden, predicted.to(hidden.dtype)])
+
+    def _losses(self, per_token: Tensor | None, indexer_sum: Tensor, totals: StepTotals) -> dict[str, Tensor]:
+        """Average the head's results and the indexers' loss over the step, under the names of the output's fields."""
+        lm_sum = torch.zeros_like(indexer_sum) if per_token is None else -per_token[0, :, 0].sum()
+        sums = {"lm_loss": (lm_sum, totals.labels), "indexer_loss": (indexer_sum, totals.tokens)}
+        if per_token is not None and len(per_token) == 2:
+            columns = dict(zip(("log_probs", *STATISTICS), per_token[1].sum(0), strict=False))
+            sums["prediction_loss"] = -columns["log_probs"], totals.second_labels
+            if "is_top1" in columns:
+                sums["prediction_accuracy"] = columns["is_top1"].detach(), totals.second_labels
+        found = self._sum_over_ranks(torch.stack([own for own, _ in sums.values()]))
+        return {name: total / max(1, count) for (name, (_, count)), total in zip(sums.items(), found, strict=True)}
+
+    def _total_load(self, counts: list[Tensor], shard: BatchShard) -> Tensor:
+        """Add up the ranks' counts. A prediction layer that has not run gets zeros."""
+        load = shard.real.new_zeros(sum(each.layer.moe is not None for each in self._layers), self._state.sizes.experts)
+        if counts:
+            load[: len(counts)] = torch.stack(counts)
+            dist.all_reduce(load, group=self._state.group)
+        return load
 
     def _sum_over_ranks(self, local: Tensor) -> Tensor:
         """Return the sum over all ranks, with only this rank's gradient, because FSDP adds up the ranks' gradients."""

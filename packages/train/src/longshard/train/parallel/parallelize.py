@@ -1,5 +1,6 @@
 """The entry points that prepare a model for parallel training, and change its stage."""
 
+from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any, NoReturn, TypeVar, cast
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError, join_dims
 from longshard.fully_shard import OffloadPolicy
 from longshard.models import model_types, require_indexers, spec_of
-from longshard.models.internal import check_modules, keep_frequencies_exact, rms_norm
+from longshard.models.internal import check_modules, keep_frequencies_exact, prediction_layer_of, rms_norm
 
 from ..freezing import Freezer
 from ..lora.adding import add_lora, adopt_adapter, check_adapter, upcast_trained
@@ -25,6 +26,7 @@ from ..state import ATTRIBUTE, ParallelState, parallel_state
 from .causal_lm import ParallelForward
 from .experts import replace_experts
 from .foreign_trainers import refuse_foreign_trainers
+from .routing import check_router_loss
 from .units import set_backward_prefetch, shard_parameters
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,8 +43,7 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     Args:
         model: A model of a registered type, with the same weights on every rank.
         mesh: The result of `longshard.dtensor.init_mesh`, with `tp=1`.
-        **options: The fields of `ParallelOptions`: `stage`, `indexer_loss_weight`, `mp_policy`, `offload_policy`,
-            `activation_checkpointing`, `offload_activations`, `refetch_keys`, `compile`, `ep` and `lora`.
+        **options: The fields of `ParallelOptions`, such as `stage`, `activation_checkpointing`, `ep` and `lora`.
 
     Returns:
         `model` itself, in training mode. Calling it now returns a `ParallelOutput`.
@@ -51,35 +52,52 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
         UserError: If the model is already parallelized, its type or an option in its config is not supported, the stage
             needs indexers that it lacks, or the mesh or another argument is invalid.
     """
+    given = ParallelOptions(**options)
+    adapt(model, mesh, given)
+    distribute(cast(PreTrainedModel, model), mesh, given)
+    return model
+
+
+def adapt(model: nn.Module, mesh: DeviceMesh, given: ParallelOptions) -> None:
+    """Do the first half of `parallelize`: make every check, and add the adapter. It does not communicate."""
     if hasattr(model, "get_base_model"):
         raise UserError("Pass a PeftModel's get_base_model(), which holds its adapter, or a plain model and `lora`.")
     if not isinstance(model, PreTrainedModel):
         raise UserError(f"parallelize takes a transformers model ({', '.join(model_types())}), not {type(model)}.")
     if hasattr(model, ATTRIBUTE):
         raise UserError("This model is already parallelized. Use set_stage to change its stage.")
-    spec = spec_of(model.config)
-    sizes = spec.sizes(model.config)
     check_modules(model, model.config)
-    given = ParallelOptions(**options)
     check_mesh(mesh)
-    check_ep(given.ep, sizes.experts, mesh)
+    check_ep(given.ep, spec_of(model.config).sizes(model.config).experts, mesh)
     check_adapter(model)
-    given.stage = first_stage = _checked_stage(model, given.stage)
+    if given.router_loss_weight:
+        check_router_loss(model.config, "router_loss_weight")
+    if given.prediction_loss_weight and prediction_layer_of(model) is None:
+        raise UserError(
+            "transformers does not load the layer for multi-token prediction. Pass prediction_loss_weight to "
+            "load_pretrained instead."
+        )
+    _checked_stage(model, given.stage)
 
     if given.lora is None:
         adopt_adapter(model)
     else:
         add_lora(model, given.lora)
     upcast_trained(model)
+
+
+def distribute(model: PreTrainedModel, mesh: DeviceMesh, given: ParallelOptions) -> None:
+    """Do the second half of `parallelize`: replace the `forward` methods, and shard the parameters."""
+    spec, first_stage = spec_of(model.config), Stage(given.stage)
     if given.activation_checkpointing or (given.offload_activations and not model.is_activation_checkpointing):
         model.activation_checkpointing_enable()
     group, meshes = join_dims(mesh).get_group(), ParameterMeshes.of(mesh, given.ep)
     state = ParallelState(
-        **given.keywords(),
+        **replace(given, stage=first_stage).keywords(),
         mesh=mesh,
         group=group,
         spec=spec,
-        sizes=sizes,
+        sizes=spec.sizes(model.config),
         dtype=spec.embedding(model).weight.dtype,
         freezer=Freezer(model),
         first_stage=first_stage,
@@ -102,7 +120,6 @@ def parallelize(model: Model, mesh: DeviceMesh, **options: Any) -> Model:
     )
     _enter_stage(model, first_stage)
     model.train()  # `from_pretrained` leaves it in evaluation mode, where transformers silently checkpoints nothing
-    return model
 
 
 def set_stage(model: nn.Module, stage: str) -> None:

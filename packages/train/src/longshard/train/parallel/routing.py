@@ -1,4 +1,4 @@
-"""Update the routing bias, which balances the experts' load."""
+"""The two ways to balance the experts' load: the routers' loss, and their bias."""
 
 import math
 from typing import cast
@@ -8,9 +8,38 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 from longshard.models import spec_of
-from longshard.moe import balance_routers
+from longshard.moe import RouterLoss, balance_routers
 
-from ..state import ATTRIBUTE
+from ..state import ATTRIBUTE, ParallelState
+
+
+def has_router_loss(config: PreTrainedConfig) -> bool:
+    """Whether transformers defines a load-balancing loss for this model."""
+    return hasattr(type(config), "router_aux_loss_coef") and spec_of(config).sizes(config).experts > 0
+
+
+def check_router_loss(config: PreTrainedConfig, setting: str) -> None:
+    """Raise `UserError`, which names the `setting` that asks for it, unless the model has a load-balancing loss."""
+    if not has_router_loss(config):
+        advice = " Update its routing bias instead." if spec_of(config).routing_bias else ""
+        raise UserError(f"{setting} needs a routers' loss, and this {config.model_type} model has none.{advice}")
+
+
+def router_loss_weight(model: nn.Module, state: ParallelState, output_router_logits: bool | None) -> float | None:
+    """Return the weight of the routers' loss in a call with this argument, or `None` if the call has no such loss."""
+    config, given = cast(PreTrainedConfig, model.config), state.router_loss_weight
+    if output_router_logits is None:
+        output_router_logits = getattr(config, "output_router_logits", False) if given is None else given > 0
+    if not (output_router_logits and has_router_loss(config)):
+        return None
+    return config.router_aux_loss_coef if given is None else given
+
+
+def router_loss_of(model: nn.Module, state: ParallelState) -> RouterLoss:
+    """Balance the routers whose logits transformers would record. That leaves out hash routers."""
+    recorded = state.spec.decoder(model).can_record_outputs["router_logits"].target_class  # type: ignore[index,union-attr]
+    routers = [module for module in model.modules() if isinstance(module, recorded)]
+    return RouterLoss(routers, state.sizes.experts, state.group)
 
 
 def update_routing_bias(model: nn.Module, expert_load: Tensor, rate: float = 1e-3) -> None:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from longshard.collectives import agree, failing_together
 from longshard.dtensor import UserError
-from longshard.fully_shard import load_into_param, local_part
+from longshard.fully_shard import load_into_param
 from longshard.models import spec_of
 from longshard.models.internal import (
     has_added_indexers,
@@ -23,18 +23,21 @@ from longshard.models.internal import (
     local_folder,
     named_tensors,
     outer_name,
+    plain_name,
     ties_head,
     write_base_config,
     write_generation_config,
     write_model_card,
     write_tokenizer,
 )
+from longshard.moe.internal import adapter_factors, adapter_weights
 from longshard.storage import Item, boxes_of, export_folder, model_files, write_together
 
 from ..lora.adding import (
     LoraLinear,
     adapted_layers,
     adapter_of,
+    base_weight,
     modules_to_save,
     trained_base_weights,
     trains_under_lora,
@@ -129,7 +132,7 @@ def write_adapter(
         with failing_together(group):
             if group.rank() == 0:
                 if is_multimodal := runs_in_transformers and is_multimodal_folder(base):
-                    _rename_modules(config, [name for name, _ in adapted_layers(model)], in_multimodal)
+                    _rename_modules(config, dict(adapted_layers(model)), in_multimodal)
                 needs_other_config = base is not None and write_base_config(model.config, hidden, base)
                 config.base_model_name_or_path = None if needs_other_config else model.name_or_path or None
                 config.revision = snapshot.name if snapshot else config.revision
@@ -151,9 +154,11 @@ def write_adapter(
         write_together(group, values.device, hidden, [], {model_files.ADAPTER_WEIGHTS: items})
 
 
-def _rename_modules(config: "LoraConfig", adapted: list[str], rename: Callable[[str], str]) -> None:
+def _rename_modules(config: "LoraConfig", adapted: dict[str, LoraLinear], rename: Callable[[str], str]) -> None:
     """Make the config name the text model's modules in a multimodal model, whose other parts have the same suffixes."""
-    config.target_modules = list(map(rename, adapted))
+    parameters = {name: layer.parameter_name for name, layer in adapted.items() if hasattr(layer, "parameter_name")}
+    config.target_modules = [rename(name) for name in adapted if name not in parameters]
+    config.target_parameters = [rename(plain_name(f"{name}.{own}")) for name, own in parameters.items()] or None
     config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
     config.modules_to_save = config.modules_to_save and list(map(rename, config.modules_to_save))
     for field in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
@@ -204,9 +209,14 @@ def trained_rows(module: WithTokenRows) -> dict[int, Tensor]:
 
 
 def lora_factors(layer: LoraLinear) -> tuple[Tensor, Tensor]:
-    """Return this rank's rows of an adapter's scaled B, and all of its A, on the host. Merging adds `B @ A`."""
-    ((name, scaling),) = layer.scaling.items()
-    up, down = (cast(Tensor, half[name].weight).detach() for half in (layer.lora_B, layer.lora_A))
+    """Return an adapter's scaled B and its A on the host. Merging adds `B @ A`.
+
+    They cover this rank's rows of the weight: B is `[rows, r]`, or for routed experts `[experts, rows, r]`.
+    """
+    (scaling,), weight = layer.scaling.values(), base_weight(layer)
+    down, up = (gathered(half) if isinstance(half, DTensor) else half.detach() for half in adapter_weights(layer))
+    own = tuple(slice(held.start, held.stop) for held in boxes_of(weight).own[:-1])
+    if weight.ndim == 3:
+        down, up = adapter_factors(down, up, len(weight))
     dtype = torch.promote_types(up.dtype, torch.float32)
-    whole_down = gathered(down) if isinstance(down, DTensor) else down
-    return local_part(up).to("cpu", dtype) * scaling, whole_down.to("cpu", dtype)
+    return up[own].to("cpu", dtype) * scaling, down[own[:-1]].to("cpu", dtype, copy=True)

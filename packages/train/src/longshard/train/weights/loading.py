@@ -1,22 +1,26 @@
 """Build a model without weights, shard it, and let each rank read only what it holds."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.collectives import agree, failing_together
-from longshard.dtensor import UserError, mesh_device
+from longshard.dtensor import UserError, join_dims, mesh_device
 from longshard.fully_shard import load_into_param, local_part, offloads
+from longshard.kernels.internal import Packing
 from longshard.models import build_on_meta, read_config
 from longshard.models.internal import WeightFiles, check_weights, find_snapshot, yarn
 from longshard.storage import row_chunks
 
 from ..lora.token_rows import reset_token_rows
+from ..modules.packed_weights import pack_frozen, stored_packings
 from ..options import ParallelOptions
-from ..parallel.parallelize import parallelize
+from ..parallel.parallelize import adapt, distribute
 from ..state import parallel_state
 from .pieces import Piece, pieces_of
 
@@ -28,6 +32,7 @@ def load_pretrained(
     revision: str | None = None,
     dtype: torch.dtype = torch.float32,
     trainable: bool = True,
+    keep_quantized: bool = True,
     extend_context: int | None = None,
     original_context: int | None = None,
     **options: Any,
@@ -42,8 +47,11 @@ def load_pretrained(
         revision: For a hub name, a branch, a tag or a commit. The default is `main`. The model's exports take their
             files from the same commit, and an adapter records it.
         dtype: The dtype that the model comes in. Weights that may train are held in at least fp32, and the others in
-            this dtype. Block-scaled FP8 and FP4 weights are upcast.
+            this dtype.
         trainable: With `False`, all weights are frozen, so a model that only evaluates takes no fp32 master weights.
+        keep_quantized: Whether the FP8 and FP4 weights that `lora` or `trainable=False` freezes stay in that format, as
+            parameters of bytes. Each is upcast to `dtype` only while it is used. Otherwise they are upcast now, as
+            all that may train are, and you can read and unfreeze them like any other.
         extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
         original_context: The length that this extension counts from. The default is what the model's config states.
         **options: The fields of `ParallelOptions`, as for `parallelize`.
@@ -65,12 +73,12 @@ def load_pretrained(
         config = yarn.extend_context(config, extend_context, original=original_context)
     elif original_context is not None:
         raise UserError("original_context needs extend_context.")
-    model = allocate(config, mesh, dtype, given, trainable=trainable)
-    state = parallel_state(model)
-    state.snapshot, commit = snapshot, snapshot.name if snapshot else None
-    agree(state.group, {"the model's commit on the hub": commit})
-    with failing_together(state.group):  # it may download them
+    model, commit = build(config, mesh, dtype, given, trainable=trainable), snapshot.name if snapshot else None
+    agree(group := join_dims(mesh).get_group(), {"the model's commit on the hub": commit})
+    with failing_together(group):  # it may download them
         files = WeightFiles(find_snapshot(name, commit, with_weights=True) or name)
+    allocate(model, mesh, given, stored_packings(model, files) if keep_quantized else {})
+    parallel_state(model).snapshot = snapshot
     read_weights(model, files)
     return model
 
@@ -80,11 +88,24 @@ def expand_home(name: str | Path) -> str | Path:
     return Path(name).expanduser() if str(name).startswith("~") else name
 
 
-def allocate(
+def build(
     config: PreTrainedConfig, mesh: DeviceMesh, dtype: torch.dtype, options: ParallelOptions, *, trainable: bool = True
 ) -> PreTrainedModel:
-    """Build a parallelized model whose weights are allocated but not initialized."""
-    model = parallelize(build_on_meta(config, dtype).requires_grad_(trainable), mesh, **options.keywords())
+    """Build a model on the meta device, with its adapter. It raises whatever `parallelize` would."""
+    model = build_on_meta(config, dtype, prediction=options.prediction_loss_weight > 0).requires_grad_(trainable)
+    adapt(model, mesh, options)
+    return model
+
+
+def allocate(
+    model: PreTrainedModel, mesh: DeviceMesh, options: ParallelOptions, packings: Mapping[str, Packing]
+) -> None:
+    """Parallelize a result of `build`, and allocate its weights without initializing them.
+
+    Those that `packings` names are packed, if they are frozen.
+    """
+    pack_frozen(model, packings)
+    distribute(model, mesh, options)
     device = mesh_device(mesh)
     home = torch.device("cpu") if offloads(options.offload_policy) else device
     for parameter in model.parameters():
@@ -96,7 +117,6 @@ def allocate(
                 setattr(module, name, torch.empty_like(buffer, device=device))
     state = parallel_state(model)
     state.freezer.hold(state.stage)  # to watch the parameters that have just left the meta device
-    return model
 
 
 def read_weights(model: PreTrainedModel, files: WeightFiles) -> None:
@@ -104,8 +124,16 @@ def read_weights(model: PreTrainedModel, files: WeightFiles) -> None:
     with failing_together(parallel_state(model).group):
         for piece in matching_pieces(model, files):
             for rows in row_chunks(piece.own_rows, piece.shape):
-                piece.local(rows).copy_(files.read(piece.key, rows, piece.expert if piece.fused else None))
+                piece.local(rows).copy_(_read(files, piece, rows))
     reset_token_rows(model)
+
+
+def _read(files: WeightFiles, piece: Piece, rows: slice) -> Tensor:
+    expert = piece.expert if piece.fused else None
+    if piece.packing is None:
+        return files.read(piece.key, rows, expert)
+    codes, factors = files.read_quantized(piece.key, rows, expert)
+    return piece.packing.pack(codes, files.scalings[piece.key].for_each_row(factors, rows))
 
 
 def matching_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:

@@ -9,10 +9,12 @@ from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
+from longshard.kernels.internal import Packing
 from longshard.models.internal import Multimodal, stored_tensors
 from longshard.storage import Box, Boxes, boxes_of
 
@@ -36,6 +38,13 @@ class Piece(NamedTuple):
     """Where its rows begin among those of `tensor`, or of the expert, which may join several projections."""
     fused: bool = False
     """Whether the key holds all the experts, of which this is one."""
+    packing: Packing | None = None
+    """The layout of `tensor`, if that is packed."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the values. A packed tensor's own is that of bytes."""
+        return self.tensor.dtype if self.packing is None else self.packing.dtype
 
     @property
     def own_rows(self) -> range:

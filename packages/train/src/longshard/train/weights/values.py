@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from longshard.dtensor import mesh_device
+from longshard.kernels.internal import unpacked
 
 from ..state import parallel_state
 from .pieces import Piece
@@ -28,5 +29,5 @@ class WeightValues:
         return WeightValues(state.group, mesh_device(state.mesh))
 
     def read(self, piece: Piece, rows: slice) -> Tensor:
-        """Return rows of a piece that this rank holds, in the dtype of the model's tensor."""
-        return piece.local(rows)
+        """Return rows of a piece that this rank holds, in its `dtype`."""
+        return piece.local(rows) if piece.packing is None else unpacked(piece.local(rows), piece.packing, piece.dtype)
