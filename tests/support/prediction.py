@@ -82,7 +82,9 @@ def save_with_prediction_layer(model, folder):
     return folder
 
 
-class _WithLoss(torch.autograd.Function):
+class WithLoss(torch.autograd.Function):
+    """Passes a tensor on, whose backward then also differentiates a loss."""
+
     @staticmethod
     def forward(ctx, hidden, loss):
         ctx.one = torch.ones_like(loss)
@@ -127,7 +129,7 @@ def plain_step(model, documents, stage, weight):
         return (streams, *result[1:]) if isinstance(result, tuple) else streams
 
     layer.forward = predict
-    model.lm_head.register_forward_pre_hook(lambda _, args: _WithLoss.apply(args[0], weight * seen["loss"]))
+    model.lm_head.register_forward_pre_hook(lambda _, args: WithLoss.apply(args[0], weight * seen["loss"]))
     outcome = reference_step(model, documents, stage)[0]
     join = "hc_head" if hasattr(decoder, "hc_head") else "hyper_connection_mixer"
     renamings = {

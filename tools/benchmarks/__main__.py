@@ -6,6 +6,7 @@ from .blocks import blocks
 from .cluster import cluster
 from .converting import convert
 from .decoding import decoding
+from .experts import balance, quantized
 from .exporting import export_checkpoint
 from .gpu import gpu
 from .hosts import hosts
@@ -51,6 +52,8 @@ for command in (
     cluster,
     hosts,
     weights,
+    quantized,
+    balance,
     export,
     export_checkpoint,
     saving,

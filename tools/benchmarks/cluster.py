@@ -13,6 +13,7 @@ _TOLERANCE = 0.05
 _LONG = "32K tokens a rank, offloaded"
 _OFFLOADED: dict[str, Any] = {"tokens": 32768, "options": (("offload_activations", True),)}
 _V4: dict[str, Any] = {"model": "deepseek_v4", "ranks": 128, "ep": 32}
+_QUANTIZED: dict[str, Any] = {"lora": 16, "quantized": True}
 _QWEN_LINEAR = {"linear_num_value_heads": 48, "num_attention_heads": 24}
 _QWEN_27B = _QWEN_LINEAR | {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 17408}
 _POOLS = {"index_topk": 2048, "index_n_heads": 4, "index_head_dim": 128, "index_pool_size": 4, "added_indexers": True}
@@ -50,6 +51,9 @@ CASES: dict[str, dict[str, Any]] = {
     "DeepSeek-V4-Flash": _V4,
     "DeepSeek-V4-Flash, dense": _V4 | {"stage": "dense"},
     "DeepSeek-V4-Flash, 32K tokens a rank, offloaded": _V4 | _OFFLOADED,
+    "LoRA in FP4, DeepSeek-V4-Flash on 8": _V4 | _QUANTIZED | {"ranks": 8, "ep": 8},
+    "LoRA in FP4, DeepSeek-V4-Flash on 4, offloaded": _V4 | _QUANTIZED | _OFFLOADED | {"ranks": 4, "cp": 4, "ep": 4},
+    "LoRA in FP8, DeepSeek-V3.2 on 16": _QUANTIZED | {"ranks": 16, "cp": 16, "ep": 16, "tokens": 8192},
     "Ascend": {"device_type": "npu"},
     "Ascend, GLM-5, dense, documents of 8K": {
         "device_type": "npu",
@@ -100,6 +104,7 @@ def _misses(name: str, layers: int) -> list[str]:
         "a layer has a collective between the hosts": stalls.host_collectives == 0,
         "the host waits more than once in a layer": stalls.waits_in_a_layer <= 1,
         "the host waits in backward": stalls.waits_in_backward == 0,
-        f"it does not fit in {USABLE:.0%} of 80 GiB": name != _LONG or log.peak <= USABLE * 80 * _GIB,
+        f"it does not fit in {USABLE:.0%} of 80 GiB": not (name == _LONG or run.quantized)
+        or log.peak <= USABLE * 80 * _GIB,
     }
     return [miss for miss, met in targets.items() if not met]

@@ -3,6 +3,7 @@
 LONGSHARD_CASES sets how many, and LONGSHARD_TYPES, a list with commas, restricts the model types.
 """
 
+import copy
 import os
 import random
 from functools import cache, partial
@@ -11,14 +12,19 @@ from unittest import mock
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from longshard.dsa.attention import windowed
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
-from longshard.models import spec_of
-from longshard.train import parallelize, shard_microbatches
+from longshard.models import is_indexer, spec_of
+from longshard.train import load_pretrained, parallelize, shard_microbatches
+from longshard.train.internal import has_router_loss
+from tests.support import prediction
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE
+from tests.support.dense_models import quantize
 from tests.support.experts import limit_chunks
 from tests.support.hf_models import (
     GATED_TYPES,
@@ -33,7 +39,7 @@ from tests.support.hf_models import (
     tiny_model,
 )
 from tests.support.hybrid_models import FULL, GLM, HYBRID_TYPES, INDEXED, KIMI, LINEAR, QWEN4_TYPES, SHAPES
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.stages import STAGES, share_of, use_chunks_of
 
 CASES, EACH_LAUNCH = int(os.environ.get("LONGSHARD_CASES", "40")), 8
@@ -41,6 +47,7 @@ BLOCK_TYPES = [MINIMAX, MINIMAX, "llama with blocks", "qwen3_moe with blocks"]
 FAMILIES = [LATENT_TYPES, ["deepseek_v4"], GROUPED_TYPES, GATED_TYPES, BLOCK_TYPES, HYBRID_TYPES]
 if types := os.environ.get("LONGSHARD_TYPES"):
     FAMILIES = [[model_type] for model_type in types.split(",")]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 COLLATORS = [
     packed,
     partial(packed, return_flash_attn_kwargs=True, return_position_ids=False),
@@ -153,6 +160,53 @@ def skew_and_chunk_experts(rng, model):
             bias[: rng.choice([0, 1, 2])] += 9
 
 
+def adapt_experts(rng, model):
+    """Add adapters to some of the experts' and the routers' weights. The indexers train in full."""
+    targets = rng.sample([*EXPERTS, "mlp.gate.weight"], rng.randint(1, 3))
+    get_peft_model(
+        model,
+        LoraConfig(
+            r=rng.randint(1, 3),
+            target_modules=["o_proj", "o_b_proj"],
+            target_parameters=targets,
+            init_lora_weights=False,
+        ),
+    )
+    for name, weight in model.named_parameters():
+        if is_indexer(name):
+            weight.requires_grad_()
+
+
+def reference_with_router_loss(model, documents, stage, micro_batches):
+    """Add transformers' loss of each micro-batch, a list of documents' numbers, to one process's result."""
+    kind = model.model.can_record_outputs["router_logits"].target_class
+    routers, logits = [each for each in model.modules() if isinstance(each, kind)], []
+    if not routers:
+        return one_process(model, documents, stage), torch.zeros(())
+
+    def record(_router, _args, results):
+        logits.append(results[0].detach().requires_grad_())
+
+    def add_gradient(_router, _args, results):
+        return results[0], prediction.WithLoss.apply(results[1], (results[0] * logits.pop(0).grad).sum()), results[2]
+
+    def run_with(hook):
+        handles = [router.register_forward_hook(hook) for router in routers]
+        outcome = one_process(model, documents, stage)
+        for handle in handles:
+            handle.remove()
+        return outcome
+
+    run_with(record)
+    loss, sizes = 0, spec_of(model.config).sizes(model.config)
+    for numbers in filter(None, micro_batches):
+        own = [each for n in numbers for each in logits[n * len(routers) : (n + 1) * len(routers)]]
+        share = sum(map(len, own)) / sum(map(len, logits))
+        loss = loss + share * load_balancing_loss_func(tuple(own), sizes.experts, sizes.experts_per_token)
+    loss.backward()
+    return run_with(add_gradient), loss
+
+
 def check_case(seed, ranks, mesh_of):
     rng = random.Random(seed)
     replicas = divisor(rng, ranks)
@@ -172,7 +226,12 @@ def check_case(seed, ranks, mesh_of):
         # In fp32, an indexer's gradient for a document of one or two tokens is all rounding.
         model.double().set_experts_implementation("eager")
     skew_and_chunk_experts(random.Random(-seed), model)
+    for_experts = random.Random(f"experts {seed}")
+    if sizes.experts and for_experts.random() < 0.3:
+        adapt_experts(for_experts, model)
+    is_balanced = has_router_loss(model.config) and for_experts.random() < 0.5
     expected = reference_away_from_relus_kink(model, documents, stage)
+    reference = copy.deepcopy(model) if is_balanced else None
 
     if rng.random() < 0.4:
         model.activation_checkpointing_enable({"use_reentrant": rng.random() < 0.5})
@@ -184,7 +243,14 @@ def check_case(seed, ranks, mesh_of):
     windowed._QUERY_BYTES_AN_INDEX = long_sequences.choice([8, 10**6])  # many entries take the dense kernels
     offloads = long_sequences.random() < 0.3
     parallelize(
-        model, mesh, stage=stage, ep=ep, refetch_keys=rng.random() < 0.4, mp_policy=policy, offload_activations=offloads
+        model,
+        mesh,
+        stage=stage,
+        ep=ep,
+        refetch_keys=rng.random() < 0.4,
+        mp_policy=policy,
+        offload_activations=offloads,
+        router_loss_weight=float(is_balanced),
     )
     mine, collators = share_of(documents, mesh), rng.choices(COLLATORS, k=rng.randint(1, 2))
     nothing = padded(documents[:1]) | {"attention_mask": 0 * documents[0]["input_ids"][None]}
@@ -202,7 +268,50 @@ def check_case(seed, ranks, mesh_of):
         return
     assert_near(sum(out.lm_loss for out in outputs), expected.lm_loss)
     assert_near(sum(out.indexer_loss for out in outputs), expected.indexer_loss)
+    if is_balanced:
+        data_ranks, count = ranks // mesh["cp"].size(), len(collators)
+        micro_batches = [
+            [n for n in range(len(documents)) if n // data_ranks % count == first] for first in range(count)
+        ]
+        expected, router_loss = reference_with_router_loss(reference, documents, stage, micro_batches)
+        assert_near(sum(out.aux_loss for out in outputs), router_loss)
     assert_same_gradients(model, expected.gradients)
+
+
+def check_release(seed, ranks, mesh_of, folder):
+    """A folder with a prediction layer: against the plain definition, and then in FP8 under LoRA against its upcast."""
+    rng = random.Random(seed)
+    mesh, model_type = mesh_of(cp=divisor(rng, ranks)), rng.choice(list(prediction.TYPES))
+    stage = "base" if model_type.startswith("qwen3") else rng.choice(["base", "frozen"])
+    options = {"stage": stage, "prediction_loss_weight": 0.4, "ep": rng.choice([1, 2 - ranks % 2])}
+    options |= {
+        name: rng.random() < 0.4 for name in ("activation_checkpointing", "offload_activations", "refetch_keys")
+    }
+    use_chunks_of(rng.choice([3, 8, 4096]))
+    limit_chunks(rng.choice([5, 24, 4096]))
+    lengths = [rng.choice([1, 2, 3, rng.randint(4, 60)]) for _ in range(ranks + rng.randint(0, 3))]
+    documents = random_documents(lengths, unlabelled=rng.choice([0, 0.3, 0.9]))
+    (micro,) = shard_microbatches([rng.choice(COLLATORS)(share_of(documents, mesh))], mesh)
+
+    def trained(**more):
+        torch.manual_seed(seed)
+        model = load_pretrained(folder, mesh, **options | more)
+        model(**micro).loss.backward()
+        return model
+
+    on_first_rank(prediction.save_with_prediction_layer, longer := prediction.longer_model(model_type), folder)
+    assert_same_gradients(trained(), prediction.plain_step(longer, documents, stage, 0.4)[0].gradients, 2e-4)
+    on_first_rank(quantize, folder, rng.sample(["experts", "o_proj", "attn.w", "q_", "in_proj", "eh_proj"], 4))
+    lora = LoraConfig(
+        r=2,
+        target_modules=["o_proj", "o_b_proj"],
+        target_parameters=rng.sample(EXPERTS, rng.randint(0, 2)),
+        init_lora_weights=False,
+    )
+    upcast = trained(lora=lora, keep_quantized=False)
+    assert_same_gradients(
+        trained(lora=lora), {name: p.grad for name, p in upcast.named_parameters() if p.grad is not None}
+    )
 
 
 @pytest.mark.parametrize(
@@ -215,6 +324,20 @@ def test_any_case_equals_one_process(first, ranks):
     for seed in range(first, min(first + EACH_LAUNCH, CASES)):
         try:
             check_case(seed, ranks, mesh_of)
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+
+
+@pytest.mark.parametrize(
+    ("first", "ranks"), [(first, [4, 3, 2][n % 3]) for n, first in enumerate(range(0, CASES // 4, 4))]
+)
+@on_ranks()
+def test_any_release_equals_one_process(tmp_path, first, ranks):
+    mesh_of = cache(init_mesh)
+    for seed in range(first, first + 4):
+        try:
+            check_release(seed, ranks, mesh_of, tmp_path / str(seed))
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from longshard.dtensor import UserError, init_mesh
@@ -84,7 +85,12 @@ def test_transformers_reads_an_fp8_export_which_is_the_same_on_any_mesh(tmp_path
 
     stored, settings = stored_weights(tmp_path / "out"), config_of(tmp_path / "out")["quantization_config"]
     in_fp8 = {key for key, each in stored.items() if each.dtype == torch.float8_e4m3fn}
-    assert {key for key in stored if ".experts." in key and "scale" not in key} < in_fp8
+    experts = {key for key in stored if ".experts." in key and "scale" not in key}
+    if model_type in ("hy_v4", MINIMAX):  # transformers loads their experts only fused, and those not from FP8
+        assert experts.isdisjoint(in_fp8)
+        assert "model.layers.1.mlp.experts" in settings["modules_to_not_convert"]
+    else:
+        assert experts < in_fp8
     assert (settings["quant_method"], settings["weight_block_size"]) == ("fp8", [128, 128])
     left = {
         key.removesuffix(".weight")
@@ -97,16 +103,50 @@ def test_transformers_reads_an_fp8_export_which_is_the_same_on_any_mesh(tmp_path
         assert all(torch.equal(each, each.log2().round().exp2()) for key, each in stored.items() if "scale_inv" in key)
 
 
+def save_fused(folder, model_type):
+    whole_model = hybrid_models.load_release(hybrid_models.save_release(folder.with_name("apart"), model_type))
+    whole_model.save_pretrained(folder, save_original_format=False)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "qwen4_moe_text", "glm5_next_text"])
 @on_ranks(2)
-def test_a_multimodal_folder_and_a_prediction_layer(tmp_path):
-    on_first_rank(hybrid_models.save_release, tmp_path / "qwen", "qwen3_5_moe_text")
-    on_first_rank(save_with_prediction_layer, longer_model("deepseek_v32"), tmp_path / "deepseek")
-    for name in ("qwen", "deepseek"):
-        model = load_pretrained(tmp_path / name, init_mesh(), stage="base")
-        export_pretrained(model, tmp_path / f"{name}-out", dtype=torch.float8_e4m3fn)
-    assert_within_rounding(*(loaded(tmp_path / name, AutoModelForImageTextToText) for name in ("qwen-out", "qwen")))
-    assert_within_rounding(values_of(tmp_path / "deepseek-out"), values_of(tmp_path / "deepseek"))
-    assert "model.layers.2.mlp.experts.0.up_proj.weight_scale_inv" in stored_weights(tmp_path / "deepseek-out")
+def test_a_multimodal_folders_experts_get_a_key_each(tmp_path, model_type):
+    on_first_rank(save_fused, tmp_path / "in", model_type)
+    model = load_pretrained(tmp_path / "in", init_mesh(), stage="base")
+    export_pretrained(model, tmp_path / "out", dtype=torch.float8_e4m3fn)
+    assert_within_rounding(*(loaded(tmp_path / name, AutoModelForImageTextToText) for name in ("out", "in")))
+    assert "model.language_model.layers.1.mlp.experts.3.up_proj.weight_scale_inv" in stored_weights(tmp_path / "out")
+
+
+@on_ranks(2)
+def test_a_carried_prediction_layer_is_quantized_like_the_others(tmp_path):
+    on_first_rank(save_with_prediction_layer, longer_model("deepseek_v32"), tmp_path / "in")
+    export_pretrained(load_pretrained(tmp_path / "in", init_mesh()), tmp_path / "out", dtype="fp8")
+    assert_within_rounding(values_of(tmp_path / "out"), values_of(tmp_path / "in"))
+    assert "model.layers.2.mlp.experts.0.up_proj.weight_scale_inv" in stored_weights(tmp_path / "out")
+
+
+@on_ranks(2)
+def test_a_source_with_fused_experts_in_fp8_is_read_and_written_back(tmp_path):
+    def save():
+        tiny_model("hy_v4").save_pretrained(tmp_path / "in")
+        weights = stored_weights(tmp_path / "in")
+        for key in [key for key in weights if ".experts." in key]:
+            weights[f"{key}_scale_inv"] = factors = 0.01 + torch.rand(4, 1, 1) / 100
+            weights[key] = (weights[key] / factors).to(torch.float8_e4m3fn)
+        save_file(weights, tmp_path / "in/model.safetensors")
+
+    on_first_rank(save)
+    original = tiny_model("hy_v4").model.layers[1].mlp.experts.down_proj
+    for number, trainable in enumerate((True, False)):
+        model = load_pretrained(tmp_path / "in", init_mesh(), trainable=trainable)
+        export_pretrained(model, tmp_path / f"same-{number}", dtype="source")
+        assert as_bytes(tmp_path / f"same-{number}") == as_bytes(tmp_path / "in")
+        export_pretrained(model, tmp_path / f"upcast-{number}")
+        assert (
+            relative_error(loaded(tmp_path / f"upcast-{number}")["model.layers.1.mlp.experts.down_proj"], original)
+            < 0.04
+        )
 
 
 @pytest.mark.parametrize("save", [save_release, save_v32])
@@ -124,7 +164,7 @@ def test_an_unchanged_model_keeps_its_bytes(tmp_path, save, options):
     chunking._CHUNK = 700
     on_first_rank(save, tmp_path / "in")
     model = load_pretrained(tmp_path / "in", init_mesh(cp=3), **options)
-    assert export_pretrained(model, tmp_path / "out", dtype="source", stochastic_rounding=True) == (0, 0, 1)
+    assert export_pretrained(model, tmp_path / "out", dtype="source", stochastic_rounding=True)[1:] == (0, 0, 1)
     assert as_bytes(tmp_path / "out") == as_bytes(tmp_path / "in")
     assert config_of(tmp_path / "out") == config_of(tmp_path / "in")
 

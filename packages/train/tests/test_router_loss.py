@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
 from longshard.dtensor import UserError, init_mesh
 from longshard.train import parallelize, shard_batch, shard_microbatches
@@ -72,3 +73,16 @@ def test_the_option_overrides_the_config_and_needs_a_type_with_such_a_loss():
     assert model(**shard_batch(masked(DOCUMENTS), mesh)).aux_loss is None
     with pytest.raises(UserError, match=r"deepseek_v32 model has none\. Update its routing bias"):
         parallelize(tiny_model(), mesh, router_loss_weight=0.01)
+
+
+@on_ranks(2)
+def test_per_layer_it_is_the_mean_of_each_routers_own():
+    model, mesh, batch = tiny_dense_model("qwen3_moe", **BALANCED), init_mesh(cp=2), masked(DOCUMENTS)
+    logits = (reference := copy.deepcopy(model))(**batch).router_logits
+    expected = sum(load_balancing_loss_func((each,), 4, 2, batch["attention_mask"]) for each in logits) / len(logits)
+    expected.backward()
+    parallelize(model, mesh, stage="base", router_loss_per_layer=True, activation_checkpointing=True)
+    (out := model(**shard_batch(batch, mesh))).aux_loss.backward()
+    assert_near(out.aux_loss, expected)
+    for name in ("model.layers.1.mlp.gate.weight", "model.layers.2.mlp.gate.weight", "model.embed_tokens.weight"):
+        assert_near(model.get_parameter(name).grad, reference.get_parameter(name).grad)

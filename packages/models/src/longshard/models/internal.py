@@ -29,7 +29,14 @@ from .exporting import (
 )
 from .files import indexer_files
 from .files.hub import find_snapshot
-from .files.stored_tensors import StoredTensor, check_weights, named_tensors, packings_in, stored_tensors
+from .files.stored_tensors import (
+    StoredTensor,
+    check_weights,
+    named_tensors,
+    packings_in,
+    stored_tensors,
+    with_experts_apart,
+)
 from .files.weight_files import WeightFiles
 from .layers.ngrams import NGrams
 from .layers.prediction import PREDICTION, prediction_layer_of
@@ -111,6 +118,7 @@ __all__ = [
     "target_of",
     "ties_head",
     "tokenizer_digest",
+    "with_experts_apart",
     "without_checkpoint",
     "write_base_config",
     "write_config",

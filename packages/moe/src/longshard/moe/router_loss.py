@@ -29,18 +29,22 @@ class RouterLoss:
         routers: The routers to balance, which get a hook.
         experts: The number of experts that each chooses from.
         group: The ranks that hold a batch's tokens between them.
+        per_layer: Whether the loss is the mean of each router's own. transformers adds up all the routers' statistics
+            first, so an expert that is idle in one layer costs nothing if that number is busy in another.
     """
 
-    def __init__(self, routers: Sequence[nn.Module], experts: int, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, routers: Sequence[nn.Module], experts: int, group: dist.ProcessGroup, *, per_layer: bool = False
+    ) -> None:
         self._experts, self._group = experts, group
-        for router in routers:
-            router.register_forward_hook(self._visit_router)
+        self._pools = max(1, len(routers)) if per_layer else 1
+        for number, router in enumerate(routers):
+            router.register_forward_hook(partial(self._visit_router, number % self._pools))
         self._sums: Tensor | None = None
-        """While measuring, `[2, experts]`: this rank's counts and probabilities."""
-        self._tokens = 0
+        """While measuring, `[pools, 2 * experts + 1]`: this rank's counts, probabilities and number of tokens."""
         self._loss = self._slopes = torch.empty(0)
         self.gradient: Tensor | None = None
-        """`[experts]`: during backward, the gradient of each token's probabilities."""
+        """`[pools, experts]`: during backward, the gradient of each token's probabilities."""
 
     @contextmanager
     def measuring(self, is_real: Tensor) -> Iterator[None]:
@@ -49,15 +53,15 @@ class RouterLoss:
         Args:
             is_real: A scalar on the model's device: 1, or 0 if this rank holds only a filler, which must not count.
         """
-        self._sums, self._tokens = is_real.new_zeros(2, self._experts, dtype=torch.float32), 0
+        self._sums = is_real.new_zeros(self._pools, 2 * self._experts + 1, dtype=torch.float32)
         try:
             yield
-            sums = torch.cat([self._sums.flatten(), self._sums.new_full([1], self._tokens)]) * is_real
+            sums = self._sums * is_real
         finally:
             self._sums = None
         dist.all_reduce(sums, group=self._group)
-        counts, probabilities = sums[:-1].chunk(2)
-        slopes = self._experts * counts / sums[-1].clamp_min(1) ** 2
+        counts, probabilities, tokens = sums.split(self._experts, 1)
+        slopes = self._experts * counts / tokens.clamp_min(1) ** 2 / (tokens > 0).sum().clamp_min(1)
         self._loss, self._slopes = (slopes * probabilities).sum(), slopes * is_real
 
     def attach(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,21 +78,23 @@ class RouterLoss:
         return results
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _visit_router(self, _router: nn.Module, _args: object, results: RouterResults) -> RouterResults:
+    def _visit_router(self, pool: int, _router: nn.Module, _args: object, results: RouterResults) -> RouterResults:
         logits, weights, indices = results
         probabilities = logits.softmax(-1)
         summed = probabilities.float().sum(0)
         if self._sums is not None:
             best = probabilities.detach().topk(indices.shape[-1]).indices.flatten()
-            self._sums[0].index_add_(0, best, self._sums.new_ones(len(best)))
-            self._sums[1] += summed.detach()
-            self._tokens += len(logits)
-        return logits, _Attach.apply(self, weights, summed), indices  # type: ignore[no-untyped-call]
+            counts, sums, tokens = self._sums[pool].split(self._experts)
+            counts.index_add_(0, best, counts.new_ones(len(best)))
+            sums += summed.detach()
+            tokens += len(logits)
+        return logits, _Attach.apply(self, pool, weights, summed), indices  # type: ignore[no-untyped-call]
 
 
 class _Context(FunctionCtx):
     router_loss: RouterLoss
     slopes: Tensor
+    pool: int
 
 
 class _Finish(torch.autograd.Function):
@@ -112,10 +118,11 @@ class _Attach(torch.autograd.Function):
     """Passes the experts' weights through. Their backward then gives the summed probabilities their gradient too."""
 
     @staticmethod
-    def forward(ctx: _Context, router_loss: RouterLoss, weights: Tensor, _probabilities: Tensor) -> Tensor:
-        ctx.router_loss = router_loss
+    def forward(ctx: _Context, router_loss: RouterLoss, pool: int, weights: Tensor, _probabilities: Tensor) -> Tensor:
+        ctx.router_loss, ctx.pool = router_loss, pool
         return weights.detach()
 
     @staticmethod
-    def backward(ctx: _Context, d_weights: Tensor) -> tuple[None, Tensor, Tensor | None]:
-        return None, d_weights, ctx.router_loss.gradient
+    def backward(ctx: _Context, d_weights: Tensor) -> tuple[None, None, Tensor, Tensor | None]:
+        gradient = ctx.router_loss.gradient
+        return None, None, d_weights, None if gradient is None else gradient[ctx.pool]

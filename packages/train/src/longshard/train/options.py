@@ -29,6 +29,8 @@ class ParallelOptions:
         indexer_loss_weight: The weight of the indexer loss in the output's `loss`.
         router_loss_weight: The weight of the routers' load-balancing loss in `loss`. As in transformers, the default is
             the config's `router_aux_loss_coef` if `output_router_logits` is on, and otherwise there is no such loss.
+        router_loss_per_layer: Whether that loss balances each layer by itself, as Switch Transformer's does.
+            transformers' pools all layers, and so lets an expert idle in one layer if another layer uses its number.
         prediction_loss_weight: The weight of the loss of the layer for multi-token prediction. Above 0,
             `load_pretrained` loads that layer, and it trains with the model. DeepSeek-V3 ended its training with 0.1.
         mp_policy: The dtypes for compute and for gradient reduction. By default, fp32 weights compute in bf16 on an
@@ -48,6 +50,7 @@ class ParallelOptions:
     stage: str = "sparse"
     indexer_loss_weight: float = 1.0
     router_loss_weight: float | None = None
+    router_loss_per_layer: bool = False
     prediction_loss_weight: float = 0.0
     mp_policy: MixedPrecisionPolicy | None = None
     offload_policy: OffloadPolicy | None = None

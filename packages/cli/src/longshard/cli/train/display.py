@@ -105,8 +105,8 @@ class Display:
             self._idle_steps = -self._steps  # it is said once
             self.say(
                 f"Some experts have been idle for {_IDLE_STEPS} steps: {metrics.idle_experts} got no token in step "
-                f"{metrics.step}, and so do not learn. If that lasts, balance them with a larger --router-loss-weight "
-                "or --routing-bias-rate."
+                f"{metrics.step}, and so do not learn. If that lasts, balance them with --routing-bias-rate, or with "
+                "--router-loss-per-layer and a larger --router-loss-weight."
             )
         if metrics.eval_lm_loss is not None:
             self.held_out(metrics.step, metrics.measured())

@@ -38,13 +38,14 @@ def with_indexer_warmup(options: TrainOptions, inputs: Inputs) -> TrainOptions:
 def with_router_loss(options: TrainOptions, inputs: Inputs) -> TrainOptions:
     """Fill in the default of `--router-loss-weight`: that of the run in `--output`, or else the model's own."""
     earlier, config = read_record(options.output), inputs.model.config
-    if options.router_loss_weight:
-        check_router_loss(config, "--router-loss-weight")
-    if options.router_loss_weight is not None:
-        return options
     own = config.router_aux_loss_coef if has_router_loss(config) else None
     stored = earlier["settings"].get("--router-loss-weight") if earlier and has_begun(options.output) else own
-    return replace(options, router_loss_weight=stored or 0.0)
+    weight = (stored or 0.0) if options.router_loss_weight is None else options.router_loss_weight
+    if options.router_loss_weight:
+        check_router_loss(config, "--router-loss-weight")
+    if options.router_loss_per_layer and not weight:
+        raise UserError("--router-loss-per-layer needs a --router-loss-weight above 0.")
+    return replace(options, router_loss_weight=weight)
 
 
 def read_inputs(options: TrainOptions) -> Inputs:

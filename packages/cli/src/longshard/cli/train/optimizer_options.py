@@ -102,6 +102,13 @@ class OptimizerOptions(StepOptions):
             rich_help_panel=_OPTIMIZER,
         ),
     ] = None
+    router_loss_per_layer: Annotated[
+        bool,
+        Option(
+            help="Balance each layer by itself. transformers' loss pools the layers, which leaves more experts idle.",
+            rich_help_panel=_OPTIMIZER,
+        ),
+    ] = False
     prediction_loss_weight: Annotated[
         float,
         Option(

@@ -286,6 +286,7 @@ def _settings(options: TrainOptions, inputs: Inputs, batch_size: int, model_dige
         "--dense-lr": peak_rate(options, Stage.DENSE),
         "--indexer-warmup": options.indexer_warmup,
         "--router-loss-weight": options.router_loss_weight or None,
+        "--router-loss-per-layer": options.router_loss_per_layer or None,
         "--prediction-loss-weight": options.prediction_loss_weight or None,
         "--routing-bias-rate": options.routing_bias_rate or None,
         "--lora-rank": options.lora_rank,

@@ -316,7 +316,7 @@ class Run:
                 "stochastic_rounding": self._options.stochastic_rounding,
             }
             with warnings.catch_warnings():  # each rank would repeat the line below
-                warnings.filterwarnings("ignore", "Rounding has changed")
+                warnings.filterwarnings("ignore", r"\d+% of the weights are quantized")
                 cost = export_pretrained(model, output.model, source=source, overwrite=True, **shared)
             if cost:
                 self._display.say(cost_line(cost))

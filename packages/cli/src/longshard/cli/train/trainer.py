@@ -178,6 +178,7 @@ def _build_model(
     settings.stage = choose_stage(None, inputs.config, options.model)  # until the run sets its own
     settings.indexer_loss_weight = options.indexer_loss_weight
     settings.router_loss_weight = options.router_loss_weight
+    settings.router_loss_per_layer = options.router_loss_per_layer
     settings.prediction_loss_weight = options.prediction_loss_weight
     settings.lora = with_token_rows(settings.lora, inputs.config, lora_tokens)
     if inputs.weights is None:

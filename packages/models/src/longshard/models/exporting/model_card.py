@@ -67,7 +67,7 @@ def write_model_card(
             snapshot_download(base, revision=source.name, cache_dir=source.parents[2], allow_patterns=patterns)
     header, earlier = read_card(source / _CARD) if source else ({}, "")
     header |= {"tags": ["longshard"]} | ({"base_model": base} if base else {})
-    facts = _facts(config, base, stage, lora_rank, adapter) + ([f"The weights are quantized. {cost}"] if cost else [])
+    facts = _facts(config, base, stage, lora_rank, adapter) + ([str(cost)] if cost else [])
     sections = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {'A LoRA adapter for a' if adapter else 'A'} `{config.model_type}` model, trained with longshard\n",

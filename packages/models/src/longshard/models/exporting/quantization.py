@@ -124,7 +124,8 @@ def _as_releases(
         defaultdict[object, list[str]](list),
     )
     for key, name in names.items():
-        if name in eligible and key in shapes:
+        # Without a GPU, transformers would take the codes of fused experts for their values.
+        if name in eligible and key.endswith(".weight"):
             parent, _, own = name.removesuffix(".weight").rpartition(".")
             joined[parent, _JOINED.get(own, own)].append(key)
     # transformers infers the size of a block from the number of factors, and would misread a last, partial one.
@@ -138,7 +139,7 @@ def _as_releases(
     keys |= _like_the_layers(keys, shapes, predictions)
 
     def scaling(key: str) -> Scaling:
-        factors = key.removesuffix(".weight") + spec.factor_suffix if key.endswith(".weight") else f"{key}_scale_inv"
+        factors = key.removesuffix(".weight") + spec.factor_suffix
         return Scaling(factors, shapes[key][-2:], (_BLOCK, _BLOCK), E4M3, "F32")
 
     others = {

@@ -118,6 +118,25 @@ def _under_keys(
             yield whole
 
 
+def with_experts_apart(
+    model: PreTrainedModel, listed: list[StoredTensor], multimodal: Multimodal | None
+) -> list[StoredTensor]:
+    """Give each expert's projections keys of their own, if transformers can load the model from such keys."""
+    spec, result = spec_of(model.config), []
+    if spec.stores_experts_fused and (multimodal or spec).stores_experts_fused:
+        return listed
+    for stored in listed:
+        if not stored.fused:
+            result.append(stored)
+            continue
+        parts, module = spec.expert_projections(stored.name) or (), stored.key.rpartition(".")[0]
+        shape = (rows := stored.shape[0] // len(parts)), *stored.shape[1:]
+        for number, part in enumerate(parts):
+            key = f"{module}.{stored.expert}.{part}.weight"
+            result.append(stored._replace(key=key, shape=shape, first_row=number * rows, fused=False))
+    return result
+
+
 def _key_of(spec: ModelSpec, multimodal: Multimodal | None, layers: int, name: str) -> str:
     """Return a tensor's key. That of a prediction layer's is made from the key that one more layer would have."""
     if spec.prediction is None or (inner := name.removeprefix(f"{PREDICTION}.")) == name:

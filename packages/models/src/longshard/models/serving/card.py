@@ -84,7 +84,7 @@ def write_card(
         paragraphs.append(f"Beyond top-k, each layer agreed with the trained one to {error:.0e} when it was exported.")
     if cost is not None:
         checked = " The reference logits are those of the quantized weights." if is_checked else ""
-        paragraphs.append(f"The weights are quantized. {cost if cost.error else ''}{checked}")
+        paragraphs.append(f"{cost if cost.error else 'The weights keep their quantization.'}{checked}")
     paragraphs += ["## Running", "`FOLDER` is this folder.", _how_to_run(target)]
     if sizes.block_size and target.program == "transformers":
         paragraphs.append(

@@ -15,7 +15,7 @@ from longshard.storage import Item, QuantizationCost, Quantizer, atomic_folder, 
 from ..configs.reading import build_on_meta, read_config
 from ..converting import folders
 from ..exporting import QuantizedFormat, choose_quantization, quantized_format
-from ..files.stored_tensors import StoredTensor, check_weights, stored_tensors
+from ..files.stored_tensors import StoredTensor, check_weights, stored_tensors, with_experts_apart
 from ..files.weight_files import WeightFiles
 from ..registry import check_modules
 from .card import REFERENCE, write_card
@@ -101,6 +101,8 @@ def write_for_serving(
     folders.copy_files(beside, folder)
     target.write_config(stock, source, folder, plain)
     layout = target.layout(stock, source)
+    if wanted == "fp8" and (target.rewrites or not source.scalings):
+        layout = with_experts_apart(stock, layout, source.multimodal)
     # What is to be quantized is not rounded to bf16 first.
     weights = read_weights(trained, source, stored_tensors(trained, source.entries), plain, rounded=not wanted)
     items = laid_out(target.rewrite(weights), layout) + [source.item(key, plain) for key in target.carried(source)]

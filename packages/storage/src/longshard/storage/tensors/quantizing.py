@@ -4,6 +4,7 @@ A block keeps the factor that it has in the source for as long as its values sui
 old codes back, and the others are rounded once. A new factor would round every value of the block a second time.
 """
 
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -52,6 +53,7 @@ class Quantizer:
         self._scalings, self._group, self._device = scalings, group, device
         self._settings = _Settings(source, powers_of_two, stochastic, group.rank() if group else 0)
         self._matrices: list[_Matrix] = []
+        self._all_values = self._quantized_values = 0
 
     def quantized(self, items: Sequence[Item], *, keep_dtypes: bool) -> list[Item]:
         """Return the items, with those of its codes and its factors in place of each weight that is to be quantized.
@@ -62,10 +64,12 @@ class Quantizer:
         """
         results, source, first = list[Item](), self._settings.source if keep_dtypes else None, len(self._matrices)
         for item in items:
+            self._all_values += math.prod(item.shape)
             if (scaling := self._scalings.get(item.key)) is None:
                 entry = source.entries.get(item.key) if source and item.key not in source.scalings else None
                 results.append(_restoring(item, source) if source and entry and entry.shape == item.shape else item)
                 continue
+            self._quantized_values += math.prod(item.shape)
             parts = enumerate(item.parts) if item.parts else [(None, item)]
             self._matrices += (matrices := [_Matrix(part, expert, scaling, self._settings) for expert, part in parts])
             for halves in zip(*(matrix.items() for matrix in matrices), strict=True):
@@ -89,8 +93,8 @@ class Quantizer:
             return None
         sums = sum((matrix.sums for matrix in self._matrices), torch.zeros(4, dtype=torch.float64))
         size, error, update, kept = self._reduced(sums.float(), dist.ReduceOp.SUM).tolist()
-        size = size or 1.0
-        return QuantizationCost((error / size) ** 0.5, (update / size) ** 0.5, kept / update if update else 1.0)
+        size, share = size or 1.0, self._quantized_values / self._all_values
+        return QuantizationCost(share, (error / size) ** 0.5, (update / size) ** 0.5, kept / update if update else 1.0)
 
     def _reduced(self, values: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
         if self._group is not None:

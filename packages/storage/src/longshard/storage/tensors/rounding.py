@@ -56,11 +56,13 @@ class QuantizationCost(NamedTuple):
     """What quantizing an export has cost. The sizes are root mean squares, relative to the quantized weights' own.
 
     Attributes:
+        share: The share of the export's values that are quantized.
         error: The size of the rounding error.
         update: The size of the difference between the model and its source. It is 0 without a source.
         update_kept: The share of that update which the export holds, measured along the update. It is 1 without one.
     """
 
+    share: float
     error: float
     update: float
     update_kept: float
@@ -71,7 +73,7 @@ class QuantizationCost(NamedTuple):
         return self.update_kept < _KEPT_ENOUGH
 
     def __str__(self) -> str:
-        text = f"Rounding has changed the quantized weights by {100 * self.error:.2g}% of their size."
+        text = f"{self.share:.0%} of the weights are quantized, which has changed them by {100 * self.error:.2g}%."
         if self.update:
             text += f" Training had changed them by {100 * self.update:.2g}%, "
             text += f"and {self.update_kept:.0%} of that update is kept."

@@ -39,7 +39,7 @@ def router_loss_of(model: nn.Module, state: ParallelState) -> RouterLoss:
     """Balance the routers whose logits transformers would record. That leaves out hash routers."""
     recorded = state.spec.decoder(model).can_record_outputs["router_logits"].target_class  # type: ignore[index,union-attr]
     routers = [module for module in model.modules() if isinstance(module, recorded)]
-    return RouterLoss(routers, state.sizes.experts, state.group)
+    return RouterLoss(routers, state.sizes.experts, state.group, per_layer=state.router_loss_per_layer)
 
 
 def update_routing_bias(model: nn.Module, expert_load: Tensor, rate: float = 1e-3) -> None:

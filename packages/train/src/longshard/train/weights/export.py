@@ -17,6 +17,7 @@ from longshard.dtensor import UserError
 from longshard.models import is_indexer, spec_of
 from longshard.models.internal import (
     QuantizedFormat,
+    StoredTensor,
     WeightFiles,
     choose_quantization,
     copy_processor,
@@ -26,7 +27,9 @@ from longshard.models.internal import (
     local_folder,
     prediction_layer_of,
     quantized_format,
+    stored_tensors,
     stores_head_twice,
+    with_experts_apart,
     write_config,
     write_generation_config,
     write_model_card,
@@ -139,7 +142,7 @@ def write_model(
             multimodal = origin.multimodal if origin else None
             if multimodal and multimodal is not getattr(spec_of(model.config), "multimodal", None):
                 raise UserError(f"The text model of {name} is no {model.config.model_type}. Name another source.")
-        pieces = list(_pieces(model, origin, keeps_keys=bool(multimodal or wanted or prediction_layer_of(model))))
+        pieces = list(pieces_of(model, _layout(model, origin, wanted)))
         items, indexers = own_items(model, plain, values, pieces)
         items += list(_carried_over(model, items, pieces, origin, plain)) if origin else []
         predicts = bool(
@@ -233,9 +236,13 @@ def own_items(
     return items, indexers
 
 
-def _pieces(model: PreTrainedModel, origin: WeightFiles | None, *, keeps_keys: bool) -> Iterator[Piece]:
-    """List the pieces to write. They keep the source's keys where the export must match other tensors of the source."""
-    return pieces_of(model, origin.entries, origin.multimodal) if origin and keeps_keys else pieces_of(model)
+def _layout(model: PreTrainedModel, origin: WeightFiles | None, wanted: QuantizedFormat | None) -> list[StoredTensor]:
+    """List the model's tensors to write. They keep the source's keys where they must match other tensors of it."""
+    multimodal = origin.multimodal if origin else None
+    keeps_keys = origin and (multimodal or wanted or prediction_layer_of(model))
+    listed = stored_tensors(model, origin.entries if origin and keeps_keys else (), multimodal)
+    is_new_fp8 = wanted == "fp8" and not (origin and origin.scalings)
+    return with_experts_apart(model, listed, multimodal) if is_new_fp8 else listed
 
 
 def _base_dtype(model: PreTrainedModel) -> torch.dtype:
@@ -253,8 +260,9 @@ def _carried_over(
     by_key = {item.key: item for item in items}
     trained = {piece.name: by_key[piece.key] for piece in pieces if piece.key in by_key}
     embedding = trained[f"{spec_of(model.config).paths.embedding}.weight"]
+    built = {each.key for each in stored_tensors(model, origin.entries)} if prediction_layer_of(model) else ()
     for key in origin.entries:
         if original := origin.original_of(key):
             yield replace(trained.get(original, embedding), key=key)  # a tied head has no item
-        elif origin.is_carried(key) and key not in by_key:
+        elif origin.is_carried(key) and key not in built:
             yield origin.item(key, dtype or _base_dtype(model))

@@ -14,7 +14,7 @@ from longshard.dtensor import UserError, join_dims, mesh_device
 from longshard.fully_shard import load_into_param, local_part, offloads
 from longshard.kernels.internal import Packing
 from longshard.models import build_on_meta, read_config
-from longshard.models.internal import WeightFiles, check_weights, find_snapshot, yarn
+from longshard.models.internal import WeightFiles, check_weights, find_snapshot, stored_tensors, yarn
 from longshard.storage import row_chunks
 
 from ..lora.token_rows import reset_token_rows
@@ -139,4 +139,4 @@ def _read(files: WeightFiles, piece: Piece, rows: slice) -> Tensor:
 def matching_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:
     """List the model's pieces. Raises `UserError` unless the files hold exactly these, in these shapes."""
     check_weights(model, files)
-    return list(pieces_of(model, files.entries))
+    return list(pieces_of(model, stored_tensors(model, files.entries)))

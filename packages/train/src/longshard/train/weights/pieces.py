@@ -4,7 +4,7 @@ On disk every expert has three keys; in memory a layer's experts are two fused p
 experts and by rows. Either way, what a rank holds of a key is a range of its rows.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from longshard.fully_shard import local_part
 from longshard.kernels.internal import Packing
-from longshard.models.internal import Multimodal, stored_tensors
+from longshard.models.internal import StoredTensor, stored_tensors
 from longshard.storage import Box, Boxes, boxes_of
 
 
@@ -59,12 +59,10 @@ class Piece(NamedTuple):
         return held.narrow(0, self.first_row + rows.start - start, rows.stop - rows.start)
 
 
-def pieces_of(
-    model: PreTrainedModel, present: Collection[str] = (), multimodal: Multimodal | None = None
-) -> Iterator[Piece]:
-    """Yield each of `stored_tensors(model, present, multimodal)`, with the ranks that hold it."""
+def pieces_of(model: PreTrainedModel, listed: Iterable[StoredTensor] | None = None) -> Iterator[Piece]:
+    """Yield each of these stored tensors, or by default of `stored_tensors(model)`, with the ranks that hold it."""
     replicas_of = cache(holders_of)  # every layer is sharded alike
-    for _, parts in groupby(stored_tensors(model, present, multimodal), lambda stored: stored.name):
+    for _, parts in groupby(stored_tensors(model) if listed is None else listed, lambda stored: stored.name):
         first, *others = parts
         boxes = boxes_of(first.tensor)
         for stored in (first, *others):
