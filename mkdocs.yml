@@ -64,6 +64,9 @@ nav:
       - data.md
       - checkpoints.md
       - large-models.md
+      - quantized.md
+      - balancing.md
+      - prediction.md
       - verify.md
   - Models:
       - models.md

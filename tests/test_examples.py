@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from longshard.dtensor import SequenceLayout, init_mesh
 from tests.support.command import torchrun
 from tests.support.compare import assert_near
+from tests.support.dense_models import quantize
 from tests.support.dsa_inputs import latent_inputs, random_inputs
 from tests.support.hf_models import (
     packed,
@@ -85,10 +86,22 @@ def test_the_page_on_your_own_loop(tmp_path):
 @on_ranks(2)
 def test_the_page_on_large_models(tmp_path):
     given = training_inputs(tmp_path)
-    assert run_page("large-models", output=tmp_path, **given).load.sum() == 2 * 2 * 42
+    run_page("large-models", output=tmp_path, **given)
     merged, batch = AutoModelForCausalLM.from_pretrained("merged", dtype=torch.float32), given["batches"][1]
     adapted = PeftModel.from_pretrained(merged, "adapter")
     assert adapted(**batch).loss.item() == pytest.approx(loss_of("my-model", batch), 0.05)
+
+
+@on_ranks(2)
+def test_the_page_on_balancing(tmp_path):
+    assert run_page("balancing", **training_inputs(tmp_path)).load.sum() == 2 * 2 * 42
+
+
+@on_ranks(2)
+def test_the_page_on_quantized_weights(tmp_path):
+    given = training_inputs(tmp_path)
+    on_first_rank(quantize, tmp_path / "my-model")
+    assert run_page("quantized", output="out", **given).cost.error == 0
 
 
 def projections():

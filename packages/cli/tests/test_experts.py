@@ -168,7 +168,12 @@ def test_a_converted_model_is_rewritten_and_then_quantized(tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "devices", "more"),
-    [("deepseek_v4", 8, []), ("deepseek_v4", 4, ["--offload", "--offload-activations"]), ("deepseek_v32", 16, [])],
+    [
+        ("deepseek_v4", 8, []),
+        ("deepseek_v4", 4, ["--offload", "--offload-activations"]),
+        ("deepseek_v32", 16, []),
+        ("deepseek_v4", 8, ["--lora-targets", "q_b_proj,experts.gate_up_proj,experts.down_proj"]),
+    ],
 )
 def test_plan_fits_lora_on_the_releases_at_128k(model, devices, more):
     words = [

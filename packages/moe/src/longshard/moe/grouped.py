@@ -55,7 +55,10 @@ class GroupedExperts:
         up = cast(Tensor, module.gate_up_proj)
         dtype = tokens.dtype if packings_of(module) else up.dtype
         numbers = torch.arange(len(up), dtype=experts.dtype, device=experts.device)
-        groups = Groups(torch.searchsorted(experts, numbers, right=True, out_int32=True), sizes)
+        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+        if sizes is None and packings_of(module):  # the host needs them to upcast a few experts at a time
+            sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        groups = Groups(ends, sizes)
         activations = self._gate(self._linear("gate_up_proj", tokens.to(dtype), groups, backward_only=False))
         # The routing weights are applied before the last matmul, so that backward does not need its result.
         return self._linear(

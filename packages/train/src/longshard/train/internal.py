@@ -8,6 +8,7 @@ from .layers.forward import LayerForward
 from .layers.forward_pass import ForwardPass
 from .layers.policy import LayerTraits, Workload, layer_policy
 from .lora.adding import adapted_layers, adapter_of, add_lora, trains_under_lora
+from .lora.parameter_adapters import replace_parameter_adapters
 from .lora.token_rows import reset_token_rows
 from .meshes import check_ep, gathered
 from .modules.head import vocabulary_slice_size
@@ -58,6 +59,7 @@ __all__ = [
     "read_weights",
     "recall_sums",
     "released_packings",
+    "replace_parameter_adapters",
     "reset_token_rows",
     "router_loss_weight",
     "stored_packings",

@@ -22,6 +22,8 @@ from longshard.dsa import (
 )
 from longshard.dsa.internal import Fetch, Indexing, LinearMixer, SeenKeys, merge_attention
 from longshard.models import MoE, Sizes
+from longshard.moe.internal import adapter_weights
+from longshard.train.internal import replace_parameter_adapters
 
 from .allocations import Allocations, Step
 
@@ -185,6 +187,8 @@ class RoutedExperts:
         self._allocations, self._moe = allocations, moe
         # Split experts are an FSDP unit of their own, with gradients of another size.
         self._weights = [] if are_split else list(moe.experts.parameters())
+        self._weights += [weight for adapter in moe.adapters.values() for weight in adapter_weights(adapter)]
+        replace_parameter_adapters(moe)
         self.is_output_recomputed = False
         """Whether a checkpoint's recomputation has gone on past the experts, and so needs their output."""
         vars(moe.experts)["forward"] = self._run
