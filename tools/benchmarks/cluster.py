@@ -95,7 +95,9 @@ def _misses(name: str, layers: int) -> list[str]:
         flush=True,
     )
     if job.offloads_activations:
-        errors["pinned memory"] = host_memory(job).activations / min(job.devices, job.devices_per_machine) / log.pinned_peak - 1
+        errors["pinned memory"] = (
+            host_memory(job).activations / min(job.devices, job.devices_per_machine) / log.pinned_peak - 1
+        )
         print(f"  pinned {log.pinned_peak / _GIB:.1f} GiB, plan {errors['pinned memory']:+.1%}", flush=True)
     if run.popular != 1:
         del errors["traffic"]  # the plan is for the mean rank, and this rank returns its popular expert's results

@@ -68,5 +68,5 @@ def _divergence(record: IndexerCall) -> Tensor:
     limits = torch.finfo(record.scores.dtype)
     predicted = record.scores.gather(1, keys).masked_fill(unused, limits.min).log_softmax(1).masked_fill(unused, 0)
     mass = record.probabilities.transpose(0, 1).flatten(0, 1).gather(1, keys).masked_fill(unused, 0)
-    total = kl_div(predicted, mass / mass.sum(1, keepdim=True).clamp_min(limits.tiny), reduction="sum")
+    total = kl_div(predicted, mass / mass.sum(1, keepdim=True).clamp_min(torch.finfo(mass.dtype).tiny), reduction="sum")
     return total / len(record.probabilities)
