@@ -16,6 +16,7 @@ from tests.support.compare import assert_near
 from tests.support.corpora import write_rows
 from tests.support.dense_models import edit_json
 from tests.support.hf_models import stored_weights, tiny_dense_model
+from tests.support.prediction import longer_model, save_with_prediction_layer
 from tests.support.released_models import save_release
 
 
@@ -26,6 +27,7 @@ def inputs(tmp_path_factory):
         folder / "qwen"
     )
     save_release(folder / "v4")
+    tiny_dense_model("llama", vocab_size=257).save_pretrained(folder / "llama")
     write_rows(folder / "rows.jsonl", [{"input_ids": [n, n + 1] * 8} for n in range(12)])
     write_rows(folder / "held.jsonl", [{"input_ids": [n, n + 2] * 8} for n in range(2)])
     return folder
@@ -88,7 +90,7 @@ def test_adamw_gets_its_flags(tmp_path, inputs):
         ("qwen", {"stochastic_rounding": True}, "needs --export-dtype fp8 or source"),
         ("qwen", {"lora_rank": 2, "lora_targets": "all-linear,q_proj"}, "cannot be combined"),
         ("v4", {"lora_rank": 2, "lora_targets": "q_b_proj,mlp.gate.experts.down_proj"}, "does not have"),
-        ("v4", {"model": "preset", "router_loss_weight": 0.1}, "--router-loss-weight needs a routers' loss"),
+        ("llama", {"stage": "base", "router_loss_weight": 0.1}, "--router-loss-weight needs routers"),
     ],
     ids=str,
 )
@@ -130,6 +132,14 @@ def test_a_merge_that_is_rounded_away_is_reported_once_by_both_commands(tmp_path
     assert "rounded away" not in invoke(
         "export", "--run", run, "--output", tmp_path / "kept", "--merge", "--stochastic-rounding"
     )
+
+
+def test_a_run_whose_prediction_layer_has_no_adapter_is_exported(tmp_path, inputs):
+    save_with_prediction_layer(longer_model("qwen3_5_moe_text", vocab_size=257), tmp_path / "in")
+    own = {"lora_rank": 2, "lora_targets": "in_proj_qkv", "prediction_loss_weight": 0.1, "save_every": 1}
+    train_forked(tmp_path / "run", **flags_for(inputs, "qwen", **own) | {"model": tmp_path / "in"})
+    invoke("export", "--run", tmp_path / "run", "--output", tmp_path / "merged", "--merge")
+    assert stored_weights(tmp_path / "merged").keys() == stored_weights(tmp_path / "in").keys()
 
 
 def test_it_resumes_bit_for_bit(tmp_path, adapted):

@@ -47,6 +47,12 @@ def test_no_false_alarm_in_any_stage():
         assert not failures(mesh, "glm_moe_dsa", stage, bf16)
 
 
+@on_ranks(1)
+def test_no_false_alarm_with_adapted_routers_or_their_loss():
+    assert not failures(mesh := init_mesh(), lora=LoraConfig(r=2, target_modules="all-linear"))
+    assert not failed_groups(Case.of(tiny_model("qwen3_moe", output_router_logits=True).config, 41, seed=0), mesh)
+
+
 @on_ranks(2)
 def test_no_false_alarm_under_the_memory_options():
     mesh, lora = init_mesh(cp=2), LoraConfig(r=3, lora_alpha=6)

@@ -90,3 +90,14 @@ def test_the_prediction_layer_trains_and_is_logged(tmp_path):
     assert logs[0]["prediction_loss"] > 3
     assert logs[2]["eval_prediction_loss"] > 3
     assert not torch.equal(whole(model.prediction.eh_proj.weight), before)
+
+
+@on_ranks(1)
+def test_a_prediction_layer_that_would_not_train_or_would_learn_bad_answers_is_refused(tmp_path):
+    save_with_prediction_layer(longer_model("deepseek_v32"), tmp_path / "in")
+    for kind, settings, message in (
+        ("Trainer", {"label_smoothing_factor": 0.1}, "only in a call with labels"),
+        ("DPOTrainer", {}, "rejected answers"),
+    ):
+        with pytest.raises(UserError, match=message):
+            run_ours(kind, tmp_path / "in", init_mesh(), {"prediction_loss_weight": 0.5}, **settings)

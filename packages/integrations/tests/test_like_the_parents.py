@@ -77,7 +77,9 @@ def test_sft_with_a_setting(tmp_path, settings):
     assert_same_results(found, run_parent("SFTTrainer", folder, **settings))
 
 
-@pytest.mark.parametrize(("model_type", "stage"), [("qwen3_moe", "base"), ("deepseek_v4", "frozen")])
+@pytest.mark.parametrize(
+    ("model_type", "stage"), [("qwen3_moe", "base"), ("deepseek_v4", "frozen"), ("glm_moe_dsa", "frozen")]
+)
 @on_ranks(2)
 def test_the_routers_loss_that_trl_adds(tmp_path, model_type, stage):
     folder, settings = save_model(tmp_path, model_type), {"router_aux_loss_coef": 2.0}

@@ -177,7 +177,6 @@ def test_a_dense_model_in_a_sparse_stage_gets_the_convert_command(tmp_path):
 def test_what_is_not_implemented_is_refused():
     mesh = init_mesh()
     for message, model, options in [
-        ("output_router_logits", tiny_model("qwen3_moe", output_router_logits=True), {}),
         ("attention_dropout", tiny_model("qwen3", attention_dropout=0.1), {}),
         ("is_causal", tiny_model("llama", is_causal=False), {}),
         ("no experts", tiny_model("llama"), {"ep": 2}),

@@ -12,6 +12,7 @@ from longshard.train.internal import BF16
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.dense_models import quantize
 from tests.support.hf_models import packed, random_documents, stored_weights, tiny_model
+from tests.support.hybrid_models import tiny_hybrid_model
 from tests.support.ranks import on_first_rank, on_ranks
 from tests.support.released_models import save_release
 from tests.support.stages import share_of, use_chunks_of
@@ -113,3 +114,15 @@ def test_a_weight_that_is_not_finite_is_refused(tmp_path, key):
     on_first_rank(save)
     with pytest.raises(UserError, match=r"o_proj\.weight in .* is damaged"):
         load_pretrained(tmp_path, init_mesh(), trainable=False)
+
+
+@on_ranks(1)
+def test_a_frozen_hybrid_that_is_mostly_quantized_runs(tmp_path):
+    tiny_hybrid_model("qwen3_next").save_pretrained(tmp_path)
+    quantize(tmp_path, parts=("_proj",))
+    micro = shard_batch(packed(DOCUMENTS), mesh := init_mesh())
+    kept, upcast = (
+        load_pretrained(tmp_path, mesh, trainable=False, keep_quantized=keep, stage="base") for keep in (True, False)
+    )
+    with torch.no_grad():
+        assert_near(kept(**micro).lm_loss, upcast(**micro).lm_loss, 1e-5)

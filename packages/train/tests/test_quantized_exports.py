@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from longshard.dtensor import UserError, init_mesh
+from longshard.models import from_pretrained
 from longshard.models.internal import WeightFiles
 from longshard.storage.tensors import chunking
 from longshard.train import export_pretrained, load_pretrained, parallelize
-from tests.support import hybrid_models
+from tests.support import hybrid_models, minimax
 from tests.support.compare import relative_error, whole
 from tests.support.hf_models import MINIMAX, stored_weights, tiny_dense_model, tiny_model
 from tests.support.prediction import longer_model, save_with_prediction_layer
@@ -223,6 +224,27 @@ def test_a_large_update_gets_new_factors(tmp_path):
     exact, found = loaded(tmp_path / "exact"), loaded(tmp_path / "out")
     assert_within_rounding(found, {name: each for name, each in exact.items() if ".experts." not in name})
     assert 0.05 < relative_error(*(each["model.layers.1.mlp.experts.down_proj"] for each in (found, exact))) < 0.15
+
+
+@on_ranks(1)
+def test_settings_that_only_the_text_config_states_are_kept(tmp_path):
+    hybrid_models.save_release(tmp_path / "bf16", "qwen3_5_moe_text")
+    export_pretrained(
+        load_pretrained(tmp_path / "bf16", mesh := init_mesh(), stage="base"), tmp_path / "in", dtype="fp8"
+    )
+    config = json.loads((file := tmp_path / "in/config.json").read_text())
+    config["text_config"]["quantization_config"] = stated = config.pop("quantization_config")
+    file.write_text(json.dumps(config))
+    export_pretrained(load_pretrained(tmp_path / "in", mesh, stage="base"), tmp_path / "out", dtype="source")
+    assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"] == stated
+
+
+@on_ranks(1)
+def test_joined_projections_load_in_fp32_too(tmp_path):
+    minimax.save_release(tmp_path / "in")
+    export_pretrained(load_pretrained(tmp_path / "in", init_mesh()), tmp_path / "out", dtype="fp8")
+    model = from_pretrained(tmp_path / "out", dtype=torch.float32)
+    assert model(torch.arange(9)[None]).logits.isfinite().all()
 
 
 @on_ranks(2)

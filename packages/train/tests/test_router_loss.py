@@ -71,8 +71,8 @@ def test_the_option_overrides_the_config_and_needs_a_type_with_such_a_loss():
         tiny_dense_model("qwen3_moe", **BALANCED), mesh := init_mesh(), stage="base", router_loss_weight=0
     )
     assert model(**shard_batch(masked(DOCUMENTS), mesh)).aux_loss is None
-    with pytest.raises(UserError, match=r"deepseek_v32 model has none\. Update its routing bias"):
-        parallelize(tiny_model(), mesh, router_loss_weight=0.01)
+    with pytest.raises(UserError, match="llama model has none"):
+        parallelize(tiny_dense_model("llama"), mesh, stage="base", router_loss_weight=0.01)
 
 
 @on_ranks(2)

@@ -111,6 +111,11 @@ class BatchModel(nn.Module):
         state = parallel_state(self.module)
         batch = {name: value for name, value in batch.items() if name not in ("use_cache", "return_dict")}
         micro = shard_batch(unmask_last_label(batch | {"input_ids": input_ids}), state.mesh)
+        if state.prediction_loss_weight and torch.is_grad_enabled() and "labels" not in micro:
+            raise UserError(
+                "The prediction layer trains only in a call with labels, which label_smoothing_factor and "
+                "compute_loss_func take out. Leave those out, or load the model without prediction_loss_weight."
+            )
         with_logits = "labels" not in micro or output_logits or (self.always_logits and not fused_lm_head)
         is_cast = self.bf16 and state.compute_dtype == torch.float32
         with torch.autocast(state.mesh.device_type, torch.bfloat16) if is_cast else nullcontext():

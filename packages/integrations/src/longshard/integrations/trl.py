@@ -87,6 +87,8 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
     ) -> None:
         if args and args.sync_ref_model and (peft_config or adapter_of(model)):
             refuse("sync_ref_model with LoRA", "TRL does not implement it either.")
+        if parallel_state(checked_model(model)).prediction_loss_weight:
+            refuse("prediction_loss_weight in DPOTrainer", "Its loss would teach the model the rejected answers too.")
         if ref_model is checked_model(model):
             raise UserError("ref_model is the model itself. Leave it out, and the model's first weights serve.")
         given = None if ref_model is None else checked_model(ref_model, "ref_model")

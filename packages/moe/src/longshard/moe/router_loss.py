@@ -1,4 +1,4 @@
-"""The routers' load-balancing loss, for models whose config has a `router_aux_loss_coef`.
+"""The routers' load-balancing loss.
 
 transformers computes it from the router logits of all layers and tokens. Those are spread over the ranks, and have no
 graph in a checkpointed layer. But the loss depends on them only through two sums over the tokens: how often each expert

@@ -12,7 +12,7 @@ from .folders.sharing import check_shared
 from .folders.staging import atomic_folder, export_folder, is_unused
 from .tensors.chunking import row_chunks
 from .tensors.parallel_writing import write_together
-from .tensors.quantization import E4M3, FP4, FP4_BLOCK, QUANTIZATION_KEYS, Scaling, fp8_block
+from .tensors.quantization import E4M3, FP4, FP4_BLOCK, QUANTIZATION_KEYS, Scaling, fp8_block, quantization_settings
 from .tensors.quantizing import Quantizer
 from .tensors.reading import TensorFiles
 from .tensors.rounding import QuantizationCost
@@ -45,6 +45,7 @@ __all__ = [
     "fp8_block",
     "is_unused",
     "model_files",
+    "quantization_settings",
     "row_chunks",
     "short_digest",
     "stacked",

@@ -17,7 +17,7 @@ from .modules.packed_weights import pack_frozen, released_packings, stored_packi
 from .options import BF16, default_precision
 from .parallel.parallelize import distribute
 from .parallel.recall import RecallSums, recall_sums
-from .parallel.routing import check_router_loss, has_router_loss, router_loss_weight
+from .parallel.routing import check_router_loss, configured_router_loss_weight, has_router_loss, router_loss_weight
 from .parallel.units import expert_shard_dim
 from .schedule import Growth, Phase, Shape
 from .weights.adapters import read_adapter, write_adapter
@@ -47,6 +47,7 @@ __all__ = [
     "check_finite",
     "check_restorable",
     "check_router_loss",
+    "configured_router_loss_weight",
     "default_precision",
     "distribute",
     "expert_shard_dim",

@@ -61,7 +61,8 @@ def export_checkpoint(options: ExportOptions, say: Callable[[str], None]) -> Non
             dtype = torch.float32
     lora = with_token_rows(lora_config(rank, alpha, ",".join(targets or ())), inputs.config, options.lora_tokens)
     with _open_checkpoint(options, say) as checkpoint, _one_rank() as group:
-        stored = StoredModel(group, checkpoint, inputs.config, lora, inputs.weights)
+        predicts = bool(settings.get("--prediction-loss-weight"))
+        stored = StoredModel(group, checkpoint, inputs.config, lora, inputs.weights, predicts=predicts)
         if options.writes_adapter:
             write_adapter(
                 stored.model,

@@ -69,7 +69,7 @@ class Display:
         self._task = self._bar.add_task("", total=steps)
         self._steps = steps
         self._next_line = 0.0
-        self._idle_steps = 0
+        self._idle_steps, self._said_idle = 0, False
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -100,9 +100,9 @@ class Display:
         if self._bar.disable and (time.monotonic() >= self._next_line or metrics.step == self._steps):
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
             self.say(f"step {metrics.step}/{self._steps}  {losses}  {speed}")
-        self._idle_steps = self._idle_steps + 1 if metrics.idle_experts else min(0, self._idle_steps)
-        if self._idle_steps == _IDLE_STEPS:
-            self._idle_steps = -self._steps  # it is said once
+        self._idle_steps = self._idle_steps + 1 if metrics.idle_experts else 0
+        if self._idle_steps == _IDLE_STEPS and not self._said_idle:
+            self._said_idle = True
             self.say(
                 f"Some experts have been idle for {_IDLE_STEPS} steps: {metrics.idle_experts} got no token in step "
                 f"{metrics.step}, and so do not learn. If that lasts, balance them with --routing-bias-rate, or with "

@@ -10,7 +10,7 @@ from typing import Any
 from longshard.data import DataError
 from longshard.dtensor import UserError
 from longshard.models.internal import has_added_indexers
-from longshard.train.internal import check_router_loss, has_router_loss
+from longshard.train.internal import check_router_loss, configured_router_loss_weight
 
 from ..options import Packing
 from .inputs import Inputs
@@ -38,7 +38,7 @@ def with_indexer_warmup(options: TrainOptions, inputs: Inputs) -> TrainOptions:
 def with_router_loss(options: TrainOptions, inputs: Inputs) -> TrainOptions:
     """Fill in the default of `--router-loss-weight`: that of the run in `--output`, or else the model's own."""
     earlier, config = read_record(options.output), inputs.model.config
-    own = config.router_aux_loss_coef if has_router_loss(config) else None
+    own = configured_router_loss_weight(config)
     stored = earlier["settings"].get("--router-loss-weight") if earlier and has_begun(options.output) else own
     weight = (stored or 0.0) if options.router_loss_weight is None else options.router_loss_weight
     if options.router_loss_weight:

@@ -35,7 +35,7 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
     routers = {number: layer.moe.router for number, layer in enumerate(layers) if layer.moe is not None}
     for router in routers.values():
         router.register_forward_hook(lambda module, _inputs, outputs: experts[module].append(outputs[2]))
-    out = model(**micro, on_selection=selections.setdefault)
+    out = model(**micro, on_selection=selections.setdefault, output_router_logits=False)
     # These are gathered before backward, in which a checkpointed layer reports its keys and its experts again.
     all_keys = {n: unshard(selection.positions(), micro)[0].cpu() for n, selection in selections.items()}
     all_experts = {n: unshard(torch.cat(experts[router])[None], micro)[0].cpu() for n, router in routers.items()}

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
-from longshard.storage import E4M3, FP4, QUANTIZATION_KEYS, Scaling, fp8_block, model_files
+from longshard.storage import E4M3, FP4, Scaling, fp8_block, model_files, quantization_settings
 
 from ..files.weight_files import WeightFiles
 from ..registry import spec_of
@@ -102,7 +102,8 @@ def choose_quantization(
     if source is None or (wanted == "fp8" and not source.scalings):
         return _as_releases(model, shapes, names, [key for key in shapes if source and source.is_prediction_layer(key)])
     scalings = {key: each._replace(shape=shapes[key][-2:]) for key, each in source.scalings.items() if key in shapes}
-    settings = {key: source.config[key] for key in (*QUANTIZATION_KEYS, "dtype", "torch_dtype") if key in source.config}
+    settings = quantization_settings(source.config)
+    settings |= {key: source.config[key] for key in ("dtype", "torch_dtype") if key in source.config}
     if wanted == "fp8" and any(each.dtype == FP4 for each in scalings.values()):
         # Beside experts in FP8, vLLM reads all factors as fp32.
         block = tuple(fp8_block(source.config, source.folder))
@@ -118,11 +119,8 @@ def _as_releases(
     names: Mapping[str, str],
     predictions: Collection[str],
 ) -> Quantization:
-    spec, eligible, joined = (
-        spec_of(model.config),
-        set(quantized_in_releases(model)),
-        defaultdict[object, list[str]](list),
-    )
+    spec, eligible = spec_of(model.config), set(quantized_in_releases(model))
+    joined = defaultdict[object, list[str]](list)
     for key, name in names.items():
         # Without a GPU, transformers would take the codes of fused experts for their values.
         if name in eligible and key.endswith(".weight"):

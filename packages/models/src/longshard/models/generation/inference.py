@@ -108,7 +108,11 @@ def load_indexers(model: PreTrainedModel, files: WeightFiles) -> None:
 
 
 def _prepare(spec: ModelSpec, model: PreTrainedModel) -> None:
-    """Let the experts have any width, and keep packed documents from transformers' linear attention."""
+    """Mend what transformers cannot run: mixed dtypes, packed documents in linear attention, and odd experts."""
+    if spec.embedding(model).weight.dtype == torch.float32:
+        for parameter in model.parameters():
+            if parameter.dtype == torch.bfloat16:  # transformers upcasts the FP8 weights that it joins only to bf16
+                parameter.data = parameter.data.float()
     if spec.sizes(model.config).linear:
         spec.decoder(model).register_forward_pre_hook(_refuse_packing, with_kwargs=True)
     for moe in spec.moes(model):

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from longshard.moe.internal import unwrapped
+
 from ..attention.indexer import Indexer
 from ..attention.pool_indexer import PoolIndexer
 from ..registry import spec_of
@@ -174,7 +176,7 @@ class IndexerRecorder:
         if self._given is None:
             return routing
         self._own.choices.experts[layer], given = own.cpu(), self._given.experts[layer].to(own)
-        if (name := self._spec.routing_bias) is None or not hasattr(router, name):
+        if (name := self._spec.routing_bias) is None or not hasattr(router := unwrapped(router), name):
             # A hash router calls no `topk`, so it still follows its table. It has no near-ties to override.
             with _GivenTopk(given):
                 return route()

@@ -68,9 +68,15 @@ def factor_values(factors: Tensor) -> Tensor:
     return (factors.view(torch.float8_e8m0fnu) if factors.dtype == torch.uint8 else factors).float()
 
 
+def quantization_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `QUANTIZATION_KEYS` of a folder's config. A multimodal model may state them for its text model."""
+    stated = {**(config.get("text_config") or {}), **config}
+    return {key: stated[key] for key in QUANTIZATION_KEYS if key in stated}
+
+
 def fp8_block(config: Mapping[str, Any], folder: Path) -> list[int]:
     """Return the rows and columns that share a factor according to a folder's config, or refuse its quantization."""
-    quantization = config.get("quantization_config") or {}
+    quantization = quantization_settings(config).get("quantization_config") or {}
     if (method := quantization.get("quant_method", "fp8")) != "fp8":
         raise UserError(f"{folder} is quantized with {method}. Only DeepSeek's blocks of FP8 and FP4 are read.")
     block = quantization.get("weight_block_size") or [128, 128]

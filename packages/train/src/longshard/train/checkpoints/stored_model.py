@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta
-from longshard.models.internal import PREDICTION, StoredTensor, WeightFiles, is_adapter, stored_tensors
+from longshard.models.internal import StoredTensor, WeightFiles, is_adapter, stored_tensors
 from longshard.storage import CheckpointReader
 
 from ..lora.adding import add_lora, upcast_trained
@@ -53,6 +53,7 @@ class StoredModel(WeightValues):
         config: The config that the model was trained with.
         lora: Its adapter's config, if it has one.
         base: The folder that it was loaded from. Under LoRA, the frozen weights are read from there.
+        predicts: Whether the run had the layer for multi-token prediction.
 
     Attributes:
         model: The model. Only its adapter has values.
@@ -68,13 +69,14 @@ class StoredModel(WeightValues):
         config: PreTrainedConfig,
         lora: "LoraConfig | None",
         base: WeightFiles | None,
+        *,
+        predicts: bool = False,
     ) -> None:
         super().__init__(group, torch.device("cpu"))
         self._checkpoint = checkpoint
         self._fingerprints: dict[str, int] = checkpoint.progress.get("base", {})
         # A run in bf16 holds the frozen weights in bf16, and then has no hash of their fp32 values.
         was_bf16 = self._fingerprints and "float32" not in self._fingerprints
-        predicts = any(key.startswith(f"{MODEL}{PREDICTION}.") for key in checkpoint.entries)
         self.model = build_on_meta(config, torch.bfloat16 if was_bf16 else torch.float32, prediction=predicts)
         if lora is not None:
             add_lora(self.model, lora)

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, is_indexer, spec_of
-from longshard.models.internal import has_added_indexers, is_adapter, ties_head
+from longshard.models.internal import has_added_indexers, is_adapter, prediction_layer_of, ties_head
 from longshard.moe.internal import gate_of_experts, unwrapped
 
 from ..state import parallel_state
@@ -70,7 +70,7 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig", *, initialize: bool =
         _exclude(config, [*(name for name in linears if not spec.is_in_layer(name)), *spec.block_diagonal_modules])
     # The adapter is tried on a meta copy first, so that a refusal leaves the model as it was. There peft also shows
     # which modules it takes `modules_to_save` to name.
-    _inject(config, trial := build_on_meta(model.config))
+    _inject(config, trial := build_on_meta(model.config, prediction=prediction_layer_of(model) is not None))
     check_adapter(trial)
     saved = checked_saved_modules(trial)
     if both := token_ids.keys() & saved:

@@ -14,15 +14,19 @@ from ..state import ATTRIBUTE, ParallelState
 
 
 def has_router_loss(config: PreTrainedConfig) -> bool:
-    """Whether transformers defines a load-balancing loss for this model."""
-    return hasattr(type(config), "router_aux_loss_coef") and spec_of(config).sizes(config).experts > 0
+    """Whether the model has routers whose logits transformers records, from which a balancing loss is computed."""
+    return hasattr(config, "output_router_logits") and spec_of(config).sizes(config).experts > 0
+
+
+def configured_router_loss_weight(config: PreTrainedConfig) -> float:
+    """Return the config's coefficient. The types that are released with a routing bias alone have none."""
+    return getattr(config, "router_aux_loss_coef", 0.0) if has_router_loss(config) else 0.0
 
 
 def check_router_loss(config: PreTrainedConfig, setting: str) -> None:
     """Raise `UserError`, which names the `setting` that asks for it, unless the model has a load-balancing loss."""
     if not has_router_loss(config):
-        advice = " Update its routing bias instead." if spec_of(config).routing_bias else ""
-        raise UserError(f"{setting} needs a routers' loss, and this {config.model_type} model has none.{advice}")
+        raise UserError(f"{setting} needs routers to balance, and this {config.model_type} model has none.")
 
 
 def router_loss_weight(model: nn.Module, state: ParallelState, output_router_logits: bool | None) -> float | None:
@@ -32,7 +36,7 @@ def router_loss_weight(model: nn.Module, state: ParallelState, output_router_log
         output_router_logits = getattr(config, "output_router_logits", False) if given is None else given > 0
     if not (output_router_logits and has_router_loss(config)):
         return None
-    return config.router_aux_loss_coef if given is None else given
+    return configured_router_loss_weight(config) if given is None else given
 
 
 def router_loss_of(model: nn.Module, state: ParallelState) -> RouterLoss:

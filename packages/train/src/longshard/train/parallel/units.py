@@ -86,7 +86,8 @@ def shard_parameters(
 
     def dtypes(parameters: Iterable[nn.Parameter]) -> list[torch.dtype]:
         """List the dtypes that count for FSDP2, which allows one among a unit's trainable parameters."""
-        return [p.dtype for p in parameters if not isinstance(p, DTensor) and (p.requires_grad or not adapted)]
+        unpacked = (p for p in parameters if p.is_floating_point() and not isinstance(p, DTensor))
+        return [p.dtype for p in unpacked if p.requires_grad or not adapted]
 
     def majority_dtype(unit: nn.Module) -> set[torch.dtype]:
         sizes = Counter[torch.dtype]()
