@@ -56,7 +56,9 @@ nav:
   - Training:
       - command.md
       - trainers.md
+      - reinforcement.md
       - training.md
+      - engine.md
       - dense-to-sparse.md
       - retrieval.md
       - serving.md

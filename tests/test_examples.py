@@ -21,12 +21,13 @@ from tests.support.hf_models import (
     packed,
     padded,
     random_documents,
+    stored_weights,
     tiny_model,
 )
 from tests.support.manual import DOCS, PAGES, run_page
 from tests.support.ranks import on_first_rank, on_ranks
 
-EXAMPLES = sorted(set(DOCS.glob("examples/*.py")) - set(DOCS.glob("examples/sft*")))  # the integrations test those
+EXAMPLES = [DOCS / "examples/dense_attention.py", DOCS / "examples/dsa_layer.py"]  # test_trainers_page.py has the rest
 
 
 def printed_losses(*command):
@@ -44,7 +45,7 @@ def test_an_example_learns_the_same_on_two_ranks_as_on_one(example):
 
 def test_every_page_with_python_is_run():
     tested = set(re.findall(r'run_page\(\s*"(.*?)"', Path(__file__).read_text()))
-    elsewhere = {"tutorial", "add-a-model", "trainers", "serving"}  # in test_shell_blocks.py, and the layers' tests
+    elsewhere = {"tutorial", "add-a-model", "trainers", "reinforcement", "serving"}  # other files test these
     assert {name for name, text in PAGES.items() if "```python" in text} - elsewhere == tested & PAGES.keys()
 
 
@@ -102,6 +103,15 @@ def test_the_page_on_quantized_weights(tmp_path):
     given = training_inputs(tmp_path)
     on_first_rank(quantize, tmp_path / "my-model")
     assert run_page("quantized", output="out", **given).cost.error == 0
+
+
+@on_ranks(2)
+def test_the_page_on_being_an_engine(tmp_path):
+    given, sent = training_inputs(tmp_path), {}
+    page = run_page("engine", batch=given["batches"][1], send=sent.setdefault, returns=1.0, **given)
+    assert sent.keys() == stored_weights(tmp_path / "my-model").keys()
+    assert page.critic.score.weight.grad.full_tensor().any()
+    assert_near(page.replayed, page.engine.model(**page.micro, replay=False).log_probs)
 
 
 def projections():

@@ -19,6 +19,7 @@ from .preparing import data
 from .pretrained import pretrained
 from .rates import rates
 from .real_step import real_step
+from .reinforcement import distill, grpo, replay
 from .saving import export, saving
 from .scaling import growth, length, million, ranks
 from .startup import startup
@@ -63,6 +64,9 @@ for command in (
     decoding,
     startup,
     trainers,
+    grpo,
+    replay,
+    distill,
     static,
     races,
     gpu,

@@ -28,7 +28,7 @@ from longshard.storage.checkpoints.shard_files import StagedShards, join_metadat
 from longshard.storage.tensors.parallel_writing import WritePlan
 from longshard.storage.tensors.writing import write_index
 from longshard.train import export_pretrained, parallelize, shard_batch, unshard
-from longshard.train.weights.export import own_items
+from longshard.train.weights.contents import own_items
 
 from .measure import alone, check, distance, on_ranks
 from .step import build_model

@@ -47,10 +47,11 @@ def v4(only: str = "bytes,stock,growth", tokens: int = 8192, ranks: int = 4) -> 
         _compare_with_transformers(tokens)
     if "growth" in only:
         for stage in ("sparse", "dense"):
-            check("the memory grows by", memory_growth(Setup(4096, stage, build=_build_model), 40960), 11)
+            check("the memory grows by", memory_growth(Setup(4096, stage, build=build_v4), 40960), 11)
 
 
-def _build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
+def build_v4(dtype: torch.dtype = torch.float32, **changes: object) -> PreTrainedModel:
+    """Build the small DeepSeek-V4 with these changes to its config. Every process gets the same weights."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v4", **_SHAPE | changes))
     table = model.model.layers[0].mlp.gate.tid2eid  # which transformers leaves at zero
@@ -60,7 +61,7 @@ def _build_model(dtype: torch.dtype = torch.float32, **changes: object) -> PreTr
 
 def _compare_with_transformers(tokens: int) -> None:
     """Run one step of each, since transformers' takes a minute. Both times include their first page faults."""
-    theirs, ours = (alone(run_step, Setup(tokens, stage, build=_build_model)) for stage in (None, "frozen"))
+    theirs, ours = (alone(run_step, Setup(tokens, stage, build=build_v4)) for stage in (None, "frozen"))
     for name, cost in (("transformers", theirs.first), ("longshard", ours.first)):
         print(f"{name:13}{tokens:7,} tokens {cost.seconds:7.1f} s  {cost.gib:5.2f} GiB")
     faster, smaller = np.divide(theirs.first, ours.first)
@@ -86,7 +87,7 @@ def _gathered_bytes(tokens: int, ranks: int) -> None:
 @torch.no_grad()
 def _layers_bytes(lengths: list[int]) -> list[tuple[int, int]]:
     """Return, for each layer's forward, the bytes that its collectives fill on this rank, and the bytes needed."""
-    model = _build_model(torch.bfloat16, **_REAL_KEYS, **_FEW_QUERIES)
+    model = build_v4(torch.bfloat16, **_REAL_KEYS, **_FEW_QUERIES)
     mesh = init_mesh(cp=dist.get_world_size(), device_type="cpu")
     layout, spec = SequenceLayout.balanced(sum(lengths), mesh["cp"], lengths), spec_of(model.config)
     hidden, positions = torch.randn(1, len(layout.positions), 16).bfloat16(), layout.key_ranges.diff().T - 1

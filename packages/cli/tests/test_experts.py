@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from longshard.cli import app
 from longshard.models import convert
-from tests.support.command import command_line, read_metrics, train_forked
+from tests.support.command import Command, command_line, read_metrics, train_forked
 from tests.support.compare import assert_near
 from tests.support.corpora import write_rows
 from tests.support.dense_models import edit_json
@@ -70,9 +70,8 @@ def test_a_run_from_before_these_flags_goes_on_as_it_began(tmp_path, inputs):
     assert "Resuming after step 2" in train_forked(run, **flags_for(inputs, "qwen", steps=3))
     assert "aux_loss" not in (run / "metrics.jsonl").read_text()
     for flag in ("router_loss_weight", "adam_beta2"):
-        assert "holds a different run" in invoke(
-            *command_line(run, **flags_for(inputs, "qwen", steps=4, **{flag: 0.5})), code=1
-        )
+        with Command(command_line(run, **flags_for(inputs, "qwen", steps=4, **{flag: 0.5}))) as command:
+            assert "holds a different run" in command.finish()[1]
 
 
 def test_adamw_gets_its_flags(tmp_path, inputs):

@@ -175,9 +175,9 @@ def test_the_run_is_only_read(tmp_path, run):
 def test_a_checkpoint_that_the_run_deletes_meanwhile_is_still_exported(tmp_path, history, run):
     build = exporting.StoredModel
 
-    def after_deleting(*arguments):
+    def after_deleting(*arguments, **keywords):
         shutil.rmtree(run / "checkpoints")
-        return build(*arguments)
+        return build(*arguments, **keywords)
 
     with mock.patch.object(exporting, "StoredModel", after_deleting):
         assert_same_export(exported(run, tmp_path / "out", "--step", 1), history / "first")

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from longshard.dtensor import UserError
 from longshard.models import model_types, register, spec_of, transformers_private
-from longshard.moe.transformers_private import gate_of_grouped_experts
+from longshard.moe.transformers_private import asks_for_grouped_matmuls, gate_of_experts
 from tests.support.hf_models import (
     GATED_TYPES,
     GROUPED_TYPES,
@@ -92,10 +92,11 @@ def test_transformers_experts_are_two_grouped_matmuls_unless_another_kernel_is_c
     model = tiny_model(model_type)
     experts = spec_of(model.config).moes(model)[0].experts
     gate, up = torch.randn(2, 5, 3)
-    found = gate_of_grouped_experts(experts)(torch.cat([gate, up], 1))
+    assert asks_for_grouped_matmuls(experts)
+    found = gate_of_experts(experts)(torch.cat([gate, up], 1))
     torch.testing.assert_close(found, torch.nn.functional.silu(gate) * up)
     model.set_experts_implementation("eager")
-    assert gate_of_grouped_experts(experts) is None
+    assert not asks_for_grouped_matmuls(experts)
 
 
 def test_a_missing_optional_file_is_no_error(tmp_path):

@@ -183,7 +183,6 @@ def test_what_is_refused_leaves_the_model_as_it_was():
         ("cannot drop out", LoraConfig(lora_dropout=0.1)),
         ("wk cannot drop out", LoraConfig(lora_dropout=0.1, target_modules=["wk", "o_proj"])),
         ("lm_head cannot", LoraConfig(target_modules=["lm_head"])),
-        ("experts.* cannot", LoraConfig(target_modules=["down_proj"])),
         ("not found", LoraConfig(target_modules=["q_proj"])),
         ("LoraConfig, not IA3Config", IA3Config()),
     ]:

@@ -13,7 +13,7 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models.layers import token_blocks
 from longshard.train import parallelize, set_stage, shard_batch, unshard
-from longshard.train.modules import head
+from longshard.train.modules import head, logit_slices
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
 from tests.support.hf_models import LATENT_TYPES, TOPK, one_process, packed, padded, random_documents, tiny_model
@@ -28,7 +28,7 @@ def live_indices():
 
 @on_ranks(2)
 def test_the_loss_holds_a_slice_of_the_logits():
-    head._CPU_LOGITS = 1
+    logit_slices._CPU_LOGITS = 1
     mesh, model, documents = init_mesh(cp=2), tiny_model(vocab_size=700), random_documents([25, 9])
     for document in documents:
         document["labels"] = document["labels"].where(document["labels"] < 0, document["labels"] * 11)

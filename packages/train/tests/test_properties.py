@@ -19,8 +19,8 @@ from longshard.dsa.attention import windowed
 from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models import is_indexer, spec_of
+from longshard.models.internal import has_router_loss
 from longshard.train import load_pretrained, parallelize, shard_microbatches
-from longshard.train.internal import has_router_loss
 from tests.support import prediction
 from tests.support.compare import assert_near, assert_same_gradients, whole
 from tests.support.compressed_models import HEAVY, SLIDING, SPARSE

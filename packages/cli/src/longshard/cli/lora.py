@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, spec_of
-from longshard.models.internal import has_added_indexers, plain_name, ties_head
+from longshard.models.internal import EXPERT_WEIGHTS, has_added_indexers, plain_name, ties_head
 from longshard.train.internal import adapted_layers, add_lora
 from longshard.train.stages import Stage
 
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 _ALL_LINEAR = "all-linear"
-_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
-"""The routed experts' weights, which peft takes as `target_parameters`."""
 
 
 def lora_config(rank: int | None, alpha: float | None, targets: str | None) -> "LoraConfig | None":
@@ -35,7 +33,7 @@ def lora_config(rank: int | None, alpha: float | None, targets: str | None) -> "
         return LoraConfig(**settings, target_modules=_ALL_LINEAR)
     if _ALL_LINEAR in names:
         raise UserError(f"--lora-targets {_ALL_LINEAR} cannot be combined with other targets.")
-    parameters = [name for name in names if f".{name}".endswith(_EXPERTS)]
+    parameters = [name for name in names if f".{name}".endswith(EXPERT_WEIGHTS)]
     modules = [name for name in names if name not in parameters] if names else None
     return LoraConfig(**settings, target_modules=modules, target_parameters=parameters or None)
 

@@ -1,8 +1,9 @@
 """What the other layers use beyond the public names. It may change in any release."""
 
 from .attention.merging import merge_attention, token_pieces
-from .attention.mixer import SoftmaxMixer
+from .attention.mixer import GivenKeys, SoftmaxMixer
 from .attention.patterns import Pattern, selectable_keys
+from .attention.pools import with_tails
 from .attention.visible import Fetch, Indexing, SeenKeys
 from .attention.windowed import SINK_CHANNELS, listed_entries
 from .layers.executor import run_layer
@@ -15,6 +16,7 @@ from .recurrence.pieces import pieces_by_rank
 __all__ = [
     "SINK_CHANNELS",
     "Fetch",
+    "GivenKeys",
     "Indexing",
     "LayerCall",
     "LayerPolicy",
@@ -32,4 +34,5 @@ __all__ = [
     "run_layer",
     "selectable_keys",
     "token_pieces",
+    "with_tails",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C import DisableTorchFunctionSubclass
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "TO_LOCAL_NODE",
@@ -16,6 +16,7 @@ __all__ = [
     "flatten_mesh",
     "set_default_timeout",
     "tree_leaves",
+    "tree_map",
     "tree_map_only",
     "unflatten_mesh",
 ]

@@ -76,6 +76,10 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     @override
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return model if isinstance(model, BatchModel) else super().prepare_model(model, *args, **kwargs)
+
+    @override
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # The trainers expect DDP, which averages the ranks' gradients. A parallelized model adds them up.
         super().backward(self._before_backward(loss / self.num_processes), **kwargs)
@@ -107,9 +111,12 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
 
     @override
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        if reduction == "sum" and not self._leads_cp_group:
-            tensor = recursively_apply(torch.zeros_like, tensor, error_on_other_type=True)
-        return super().reduce(tensor, reduction, scale)
+        def reduced(own: Tensor) -> Tensor:
+            total = own.detach().clone()
+            dist.all_reduce(total, dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM, self._data_group)
+            return total / self.num_processes if reduction == "mean" else total
+
+        return recursively_apply(reduced, tensor, error_on_other_type=True)
 
     @override
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """A parallelized model as the trainers expect to call it: with a whole batch, and with results in the batch's shape."""
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,7 +13,7 @@ from transformers.utils.generic import ModelOutput
 from typing_extensions import override
 
 from longshard.dtensor import UserError
-from longshard.train import ParallelOutput, parallel_state, shard_batch, unshard
+from longshard.train import ParallelOutput, Teacher, parallel_state, shard_batch, unshard
 from longshard.train.internal import IGNORED_LABEL, STATISTICS, MicroBatch, router_loss_weight
 
 from .padding import unmask_last_label
@@ -20,7 +21,7 @@ from .padding import unmask_last_label
 
 @dataclass
 class TokenOutput(ModelOutput):
-    """The fields that TRL reads from its fused head. All but the losses are `[rows, columns - 1]`."""
+    """The fields that TRL reads from its fused head. All but the losses are `[rows, columns - 1, ...]`."""
 
     loss: Tensor | None = None
     log_probs: Tensor | None = None
@@ -30,6 +31,8 @@ class TokenOutput(ModelOutput):
     log_sum_sq_probs: Tensor | None = None
     is_top1: Tensor | None = None
     aux_loss: Tensor | None = None
+    score_log_probs: Tensor | None = None
+    divergence: Tensor | None = None
 
     @property
     def logits(self) -> NoReturn:
@@ -84,6 +87,16 @@ class BatchModel(nn.Module):
         except AttributeError:
             return getattr(super().__getattr__("module"), name)
 
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """The dtype that the trainer wants the model to compute in, if it would not do so by itself."""
+        return torch.bfloat16 if self.bf16 and parallel_state(self.module).compute_dtype == torch.float32 else None
+
+    def precision(self) -> AbstractContextManager[object]:
+        """Return the context in which the model computes as the trainer wants it to."""
+        dtype = self.autocast_dtype
+        return torch.autocast(parallel_state(self.module).mesh.device_type, dtype) if dtype else nullcontext()
+
     # Not `forward`, which TRL replaces on a reference model.
     def __call__(
         self,
@@ -93,6 +106,8 @@ class BatchModel(nn.Module):
         num_items_in_batch: Tensor | int | None = None,
         output_logits: bool = False,
         output_router_logits: bool | None = None,
+        temperature: float | Tensor = 1.0,
+        teacher: Callable[[MicroBatch], Teacher] | None = None,
         **batch: Any,
     ) -> TokenOutput | CausalLMOutput:
         """Shard a batch, run the model, and gather its per-token results. Every rank makes the call.
@@ -103,6 +118,8 @@ class BatchModel(nn.Module):
             num_items_in_batch: What the summed cross-entropy is divided by. The default is this batch's labels.
             output_logits: Whether to return the logits although there are labels.
             output_router_logits: Whether to compute the routers' loss. The default is the model's own setting.
+            temperature: What the logits are divided by: a number, or `[rows, columns]`.
+            teacher: Runs a teacher on the sharded batch. The output then has the `divergence` from it.
             **batch: The batch's other keys, as for `shard_batch`.
 
         Returns:
@@ -110,17 +127,20 @@ class BatchModel(nn.Module):
         """
         state = parallel_state(self.module)
         batch = {name: value for name, value in batch.items() if name not in ("use_cache", "return_dict")}
-        micro = shard_batch(unmask_last_label(batch | {"input_ids": input_ids}), state.mesh)
+        batch |= {"input_ids": input_ids, "temperature": temperature if isinstance(temperature, Tensor) else None}
+        micro = shard_batch(unmask_last_label(batch), state.mesh)
         if state.prediction_loss_weight and torch.is_grad_enabled() and "labels" not in micro:
             raise UserError(
                 "The prediction layer trains only in a call with labels, which label_smoothing_factor and "
                 "compute_loss_func take out. Leave those out, or load the model without prediction_loss_weight."
             )
         with_logits = "labels" not in micro or output_logits or (self.always_logits and not fused_lm_head)
-        is_cast = self.bf16 and state.compute_dtype == torch.float32
-        with torch.autocast(state.mesh.device_type, torch.bfloat16) if is_cast else nullcontext():
+        taught = teacher(micro) if teacher else None
+        with self.precision():
             out: ParallelOutput = self.module(
-                **micro,
+                **{"temperature": temperature, **micro},
+                teacher=taught,
+                output_entropy=fused_lm_head and "labels" in micro,
                 output_logits=with_logits,
                 output_statistics=fused_lm_head,
                 output_router_logits=output_router_logits,
@@ -154,11 +174,15 @@ class BatchModel(nn.Module):
 
 
 def _per_token_results(out: ParallelOutput, micro: MicroBatch) -> dict[str, Tensor]:
-    """Gather the per-token fields in one collective. The last column predicts nothing, and TRL leaves it out."""
-    own = {name: out[name] for name in ("log_probs", *STATISTICS) if name in out}
+    """Gather the per-token fields. The last column predicts nothing, and TRL leaves it out."""
+    # Each of these is gathered by itself, so that backward skips those that the loss does not use.
+    apart = {
+        name: unshard(out[name], micro)[:, :-1] for name in ("entropy", "score_log_probs", "divergence") if name in out
+    }
+    own = {name: out[name] for name in ("log_probs", *STATISTICS) if name in out and name not in apart}
     own["label_mask"] = micro["labels"] != IGNORED_LABEL
     dtype = torch.promote_types(own["log_probs"].dtype, torch.float32)
     gathered = unshard(torch.stack([tensor.to(dtype) for tensor in own.values()], -1), micro)[:, :-1]
     results = {name: column.detach() for name, column in zip(own, gathered.unbind(-1), strict=True)}
     switches = {name: results[name].bool() for name in ("label_mask", "is_top1") if name in results}
-    return results | switches | {"log_probs": gathered[..., 0]}
+    return results | switches | apart | {"log_probs": gathered[..., 0]}

@@ -1,8 +1,10 @@
 """Add LoRA to a model that is already sharded, for TRL's argument `peft_config`."""
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel
+from torch import nn
+from transformers import PreTrainedModel, TrainingArguments, set_seed
 
 from longshard.dtensor import UserError
 from longshard.fully_shard import load_into_param
@@ -10,8 +12,27 @@ from longshard.models.internal import named_tensors, packings_in, plain_name
 from longshard.train import ParallelOptions, parallel_state
 from longshard.train.internal import adapter_of, build, distribute, pack_frozen, reset_token_rows
 
+from .settings import check_arguments, checked_model
+
 if TYPE_CHECKING:
     from peft import LoraConfig
+
+
+def prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfig | None") -> PreTrainedModel:
+    """Return the model to train. The arguments are checked first, because an adapter makes `model` unusable."""
+    checked = checked_model(model)
+    if lora is None:
+        return checked
+    if args is not None:
+        check_arguments(args, parallel_state(checked))
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_TARGETS
+
+    # As under TRL. For a type that peft lacks, the spec's targets serve.
+    if not (getattr(lora, "target_modules", True) or lora.target_parameters):
+        lora = copy(lora)
+        lora.target_modules = list(PEFT_TARGETS.get(checked.config.model_type, ())) or None
+    set_seed(TrainingArguments.seed if args is None else args.seed)  # as TRL does before it draws an adapter
+    return with_adapter(checked, lora)
 
 
 def with_adapter(model: PreTrainedModel, config: "LoraConfig") -> PreTrainedModel:

@@ -65,9 +65,10 @@ class ParallelTrainerMixin(ShardedSaving):
         self._own_steps = defaultdict[str, set[int]](set)
         self._indexer_grad_norm: Tensor | None = None
         self._shuffling = torch.Generator()
-        use_cache = checked.config.use_cache
+        use_cache, forward = checked.config.use_cache, checked.forward
         super().__init__(checked, *args, **kwargs)
         checked.config.use_cache = use_cache  # training ignores it, and an export should generate with a cache
+        checked.forward = forward  # TRL's wrapper would drop the head's arguments
         export_on_save_pretrained(checked)
 
     # The parent copies this from the model, where it is the value that stops the plain trainers.
@@ -180,12 +181,14 @@ class ParallelTrainerMixin(ShardedSaving):
 
     def _add_own_losses(self, loss: Tensor) -> Tensor:
         """Add each of longshard's losses of the micro-batch, as its share of the mean over all the step's tokens."""
-        for name, weight, mean, tokens in self._batch_model.own_losses:
-            if mean.requires_grad:
-                share = mean * (tokens / self._step_tokens if self._step_tokens else 1 / self._step_batches)
-                loss = loss + weight * share
-                self._own_sums[name] = self._own_sums.get(name, 0) + share.detach()
-                self._own_steps[name].add(self.state.global_step)
+        trained = [each for each in self._batch_model.own_losses if each.mean.requires_grad]
+        for name, weight, mean, tokens in trained:
+            # If the step's tokens are not known ahead, its micro-batches count alike.
+            estimate = self._step_batches * sum(each.tokens for each in trained if each.name == name)
+            share = mean * (tokens / max(1, self._step_tokens or estimate))
+            loss = loss + weight * share
+            self._own_sums[name] = self._own_sums.get(name, 0) + share.detach()
+            self._own_steps[name].add(self.state.global_step)
         self._batch_model.own_losses.clear()
         return loss
 

@@ -52,18 +52,35 @@ def checked_model(model: Any, name: str = "model") -> PreTrainedModel:
     return inner
 
 
+def checked_companion(model: Any, name: str, trained: PreTrainedModel) -> PreTrainedModel:
+    """Return the reference or the teacher that was passed as `name`, if it can run beside the trained model."""
+    if (checked := checked_model(model, name)) is trained:
+        raise UserError(f"{name} is the model itself. Load it a second time, with trainable=False.")
+    if parallel_state(checked).mesh != parallel_state(trained).mesh:
+        raise UserError(f"{name} is on another mesh than model. Load both with the same one.")
+    return checked
+
+
+def check_for_comparing(trainer: str, model: PreTrainedModel, args: TrainingArguments | None, has_lora: bool) -> None:
+    """Refuse what cannot work in a trainer that judges answers against a reference, a reward or a teacher."""
+    if getattr(args, "sync_ref_model", False) and has_lora:
+        refuse("sync_ref_model with LoRA", "TRL does not implement it either.")
+    if parallel_state(model).prediction_loss_weight:
+        refuse(f"prediction_loss_weight in {trainer}", "Its loss would teach the model the rejected answers too.")
+
+
 def check_parents(trainer: type, compared: Collection[str]) -> None:
     """Refuse the trainers of transformers and TRL outside the modules `compared`. A user's own classes pass.
 
-    They call the model and the accelerator in ways of their own. GRPO's would ignore its temperature, and skip prompts.
+    They call the model and the accelerator in ways of their own. One that generates would skip prompts.
     """
     for parent in trainer.__mro__:
         library = parent.__module__.partition(".")[0]
         if issubclass(parent, Trainer) and library in ("transformers", "trl") and parent.__module__ not in compared:
             refuse(
                 f"{library}'s {parent.__name__}",
-                "It could train something else than it does alone. longshard.integrations has Trainer, SFTTrainer "
-                "and DPOTrainer, which you may subclass.",
+                "It could train something else than it does alone. longshard.integrations has Trainer, SFTTrainer, "
+                "DPOTrainer, GRPOTrainer, RLOOTrainer and DistillationTrainer, which you may subclass.",
             )
 
 

@@ -1,7 +1,7 @@
 """`StageCallback`, which takes a trainer through the stages."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -75,3 +75,8 @@ def _set_peak_rate(scheduler: Any, rate: float | None) -> None:
     ]
     for group, present in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
         group["lr"] = present
+
+
+def planned_stages(callbacks: Iterable[object]) -> list[Stage]:
+    """List the stages that a trainer's callbacks are known to enter."""
+    return [stage for each in callbacks if isinstance(each, StageCallback) for stage in each.stages.values()]

@@ -1,35 +1,41 @@
 """TRL's trainers for a parallelized model. Their losses and metrics are TRL's own code, run on per-token results."""
 
-from copy import copy
-from pathlib import Path
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import datasets
-import torch
 import trl
 from torch import nn
-from transformers import PreTrainedModel, TrainingArguments, set_seed
+from transformers import TrainingArguments
 from typing_extensions import override
 
 from longshard.dtensor import UserError
 from longshard.models.internal import packings_in
-from longshard.train import Checkpoints, parallel_state
-from longshard.train.internal import adapter_of, trains_under_lora
+from longshard.train.internal import adapter_of
 from longshard.train.stages import Stage
 
-from .late_lora import with_adapter
+from .generation_batch import note_given_batch_size
+from .late_lora import prepared
 from .mixin import ParallelTrainerMixin
 from .reference_model import ReferenceModel
-from .settings import check_arguments, checked_model, refuse
-from .stage_callback import StageCallback
+from .settings import check_for_comparing, checked_companion, checked_model, refuse
+from .stage_callback import planned_stages
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-__all__ = ["DPOTrainer", "SFTTrainer"]
+    from .on_policy import DistillationTrainer, GRPOTrainer, RLOOTrainer
 
-_REFERENCE = "longshard-reference"
-"""The subfolder of a checkpoint for a reference model that `sync_ref_model` changes."""
+__all__ = ["DPOTrainer", "DistillationTrainer", "GRPOTrainer", "RLOOTrainer", "SFTTrainer"]
+
+note_given_batch_size(trl.GRPOConfig, trl.RLOOConfig)
+
+
+def __getattr__(name: str) -> Any:
+    """Import the trainers that generate only when they are used, since TRL's import vLLM if that is installed."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__package__}.on_policy"), name)
 
 
 class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):  # type: ignore[misc]
@@ -55,7 +61,7 @@ class SFTTrainer(ParallelTrainerMixin, trl.SFTTrainer):  # type: ignore[misc]
         peft_config: "LoraConfig | None" = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(_prepared(model, args, peft_config), args, *more, **kwargs)
+        super().__init__(prepared(model, args, peft_config), args, *more, **kwargs)
 
 
 class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
@@ -85,31 +91,25 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
         peft_config: "LoraConfig | None" = None,
         **kwargs: Any,
     ) -> None:
-        if args and args.sync_ref_model and (peft_config or adapter_of(model)):
-            refuse("sync_ref_model with LoRA", "TRL does not implement it either.")
-        if parallel_state(checked_model(model)).prediction_loss_weight:
-            refuse("prediction_loss_weight in DPOTrainer", "Its loss would teach the model the rejected answers too.")
+        check_for_comparing("DPOTrainer", checked_model(model), args, bool(peft_config or adapter_of(model)))
         if ref_model is checked_model(model):
             raise UserError("ref_model is the model itself. Leave it out, and the model's first weights serve.")
-        given = None if ref_model is None else checked_model(ref_model, "ref_model")
-        if given is not None and parallel_state(given).mesh != parallel_state(checked_model(model)).mesh:
-            raise UserError("ref_model is on another mesh than model. Load both with the same one.")
+        given = None if ref_model is None else checked_companion(ref_model, "ref_model", checked_model(model))
         if given is not None and args and args.sync_ref_model and packings_in(given):
             refuse("sync_ref_model with a quantized ref_model", "Load that with keep_quantized=False.")
-        policy = _prepared(model, args, peft_config)
+        policy = prepared(model, args, peft_config)
         # With the log-probabilities computed ahead, TRL keeps no reference for a full fine-tuning either.
         keeps_none = bool(given is None and args and args.precompute_ref_log_probs and not adapter_of(policy))
         if given is not None:
             self._reference = ReferenceModel(given)
         else:
-            self._reference = ReferenceModel(policy, () if keeps_none else _trained_parameters(policy))
+            self._reference = ReferenceModel(policy, keeps_weights=not keeps_none)
         super().__init__(policy, self._reference, args, *more, **kwargs)
         if keeps_none:
             self.ref_model = None
         self._loaded_in = self._parallel.stage
-        for callback in self.callback_handler.callbacks:
-            for stage in callback.stages.values() if isinstance(callback, StageCallback) else ():
-                self._check_stage(stage)
+        for stage in planned_stages(self.callback_handler.callbacks):
+            self._check_stage(stage)
 
     def _check_stage(self, stage: Stage) -> None:
         if stage is Stage.DENSE:
@@ -151,38 +151,10 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.sync_ref_model:
-            with self._reference.own_weights() as model:
-                _weights_only(model, output_dir).save(self.state.global_step)
+            self._reference.save(output_dir, self.state.global_step)
 
     @override
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self.args.sync_ref_model:
-            with self._reference.own_weights() as model:
-                _weights_only(model, checkpoint).resume()
+            self._reference.resume(checkpoint)
         super()._load_optimizer_and_scheduler(checkpoint)
-
-
-def _prepared(model: nn.Module, args: TrainingArguments | None, lora: "LoraConfig | None") -> PreTrainedModel:
-    """Return the model to train. The arguments are checked first, because an adapter makes `model` unusable."""
-    checked = checked_model(model)
-    if lora is None:
-        return checked
-    if args is not None:
-        check_arguments(args, parallel_state(checked))
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_TARGETS
-
-    # As under TRL. For a type that peft lacks, the spec's targets serve.
-    if not (getattr(lora, "target_modules", True) or lora.target_parameters):
-        lora = copy(lora)
-        lora.target_modules = list(PEFT_TARGETS.get(checked.config.model_type, ())) or None
-    set_seed(TrainingArguments.seed if args is None else args.seed)  # as TRL does before it draws an adapter
-    return with_adapter(checked, lora)
-
-
-def _trained_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    whole = adapter_of(model) is None
-    return [p for name, p in model.named_parameters() if whole or p.requires_grad or trains_under_lora(model, name)]
-
-
-def _weights_only(model: PreTrainedModel, checkpoint: str) -> Checkpoints:
-    return Checkpoints(Path(checkpoint, _REFERENCE), model, torch.optim.SGD(model.parameters()))  # SGD has no state

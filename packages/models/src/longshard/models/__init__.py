@@ -9,6 +9,7 @@ from .configs.reading import build_on_meta, read_config, read_config_as_saved
 from .configs.yarn import extend_context
 from .converting import convert
 from .generation.inference import from_pretrained
+from .generation.recording import ChoiceRecorder
 from .layers.parts import LayerParts
 from .layers.paths import ModulePaths
 from .layers.prediction import PredictionLayout
@@ -18,6 +19,7 @@ from .sizes import LinearSizes, Sizes
 from .spec import Layer, ModelSpec, is_indexer
 
 __all__ = [
+    "ChoiceRecorder",
     "GroupedAttention",
     "LatentAttention",
     "Layer",

@@ -5,6 +5,7 @@ from .attention.linear import DECAY_PARAMETERS
 from .configs import yarn
 from .configs.lengths import check_length, longest_document
 from .configs.preset import preset_config
+from .configs.routers import ROUTER_LOSS_SWITCH, configured_router_loss_weight, has_router_loss
 from .configs.servers import stores_head_twice
 from .configs.yarn import yarn_of
 from .converting import converted_config
@@ -27,6 +28,7 @@ from .exporting import (
     write_model_card,
     write_tokenizer,
 )
+from .exporting.quantization import Quantization
 from .files import indexer_files
 from .files.hub import find_snapshot
 from .files.stored_tensors import (
@@ -38,6 +40,9 @@ from .files.stored_tensors import (
     with_experts_apart,
 )
 from .files.weight_files import WeightFiles
+from .generation.inference import prepare_to_generate
+from .generation.recording import choice_shapes
+from .layers.added_heads import SCORE_HEAD, added_heads, note_added_heads, set_added_heads
 from .layers.ngrams import NGrams
 from .layers.prediction import PREDICTION, prediction_layer_of
 from .layers.rms_norm import rms_norm
@@ -56,32 +61,40 @@ from .reference import (
 )
 from .registry import check_loss_function, check_modules
 from .rope import keep_frequencies_exact
-from .serving.choice import target_of
-from .serving.export import check_dtype
+from .serving.choice import check_served_config, target_of
+from .serving.export import check_dtype, served_items
 from .sizes import set_topk, ties_head
-from .spec import is_adapter, is_head_weighting, plain_name
+from .spec import EXPERT_WEIGHTS, is_adapter, is_head_weighting, plain_name
 from .transformers_private import checkpoint_function, is_checkpointed, without_checkpoint
 
 __all__ = [
     "BASE_CONFIG",
     "DECAY_PARAMETERS",
+    "EXPERT_WEIGHTS",
     "PREDICTION",
+    "ROUTER_LOSS_SWITCH",
+    "SCORE_HEAD",
     "Choices",
     "Document",
     "Multimodal",
     "NGrams",
     "Outcome",
+    "Quantization",
     "QuantizedFormat",
     "ReferenceChoices",
     "StoredTensor",
     "WeightFiles",
+    "added_heads",
     "check_dtype",
     "check_length",
     "check_loss_function",
     "check_modules",
+    "check_served_config",
     "check_weights",
     "checkpoint_function",
+    "choice_shapes",
     "choose_quantization",
+    "configured_router_loss_weight",
     "converted_config",
     "copy_processor",
     "copy_tokenizer",
@@ -89,6 +102,7 @@ __all__ = [
     "find_snapshot",
     "has_added_indexers",
     "has_other_vocabulary",
+    "has_router_loss",
     "in_token_blocks",
     "indexer_files",
     "is_adapter",
@@ -101,16 +115,20 @@ __all__ = [
     "local_folder",
     "longest_document",
     "named_tensors",
+    "note_added_heads",
     "outer_name",
     "packings_in",
     "plain_name",
     "prediction_layer_of",
+    "prepare_to_generate",
     "preset_config",
     "quantized_format",
     "quantized_in_releases",
     "random_reference",
     "reference_step",
     "rms_norm",
+    "served_items",
+    "set_added_heads",
     "set_topk",
     "shrink_config",
     "stored_tensors",

@@ -180,6 +180,11 @@ class Sizes:
         return f"pools of {self.pool_size}" if self.pool_size else ""
 
     @property
+    def keys_per_choice(self) -> int:
+        """How many consecutive keys an indexer selects at once: a block, a pool, or 1."""
+        return self.block_size or self.pool_size or 1
+
+    @property
     def selection(self) -> str:
         """What a query selects, in words, such as "top-k 2048 in pools of 4"."""
         return f"top-k {self.topk} in {self.unit}" if self.unit else f"top-k {self.topk}"

@@ -21,6 +21,9 @@ from .layers.paths import ModulePaths
 from .layers.prediction import PREDICTION, PlainLayer, PredictionLayout, prediction_layer_of
 from .sizes import Sizes
 
+EXPERT_WEIGHTS = (".experts.gate_up_proj", ".experts.down_proj")
+"""How the names of the routed experts' weights end, in every type. peft takes them as `target_parameters`."""
+
 
 class Layer(NamedTuple):
     """The submodules of one decoder layer, as `ModelSpec.layers` finds them.

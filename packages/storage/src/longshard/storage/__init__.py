@@ -12,7 +12,7 @@ from .folders.sharing import check_shared
 from .folders.staging import atomic_folder, export_folder, is_unused
 from .tensors.chunking import row_chunks
 from .tensors.parallel_writing import write_together
-from .tensors.quantization import E4M3, FP4, FP4_BLOCK, QUANTIZATION_KEYS, Scaling, fp8_block, quantization_settings
+from .tensors.quantization import QUANTIZATION_KEYS
 from .tensors.quantizing import Quantizer
 from .tensors.reading import TensorFiles
 from .tensors.rounding import QuantizationCost
@@ -20,9 +20,6 @@ from .tensors.writing import DTYPES, Item, stacked, write_model_weights, write_w
 
 __all__ = [
     "DTYPES",
-    "E4M3",
-    "FP4",
-    "FP4_BLOCK",
     "QUANTIZATION_KEYS",
     "Box",
     "Boxes",
@@ -33,7 +30,6 @@ __all__ = [
     "Item",
     "QuantizationCost",
     "Quantizer",
-    "Scaling",
     "StepLog",
     "StoredShards",
     "TensorFiles",
@@ -42,10 +38,8 @@ __all__ = [
     "check_shared",
     "durable",
     "export_folder",
-    "fp8_block",
     "is_unused",
     "model_files",
-    "quantization_settings",
     "row_chunks",
     "short_digest",
     "stacked",

@@ -13,9 +13,11 @@ from .parallel.output import ParallelOutput
 from .parallel.parallelize import parallelize, set_stage
 from .parallel.recall import Recall, indexer_recall
 from .parallel.routing import update_routing_bias
+from .parallel.teacher import Teacher
 from .state import ParallelState, parallel_state
 from .weights.adapters import export_adapter
 from .weights.export import export_pretrained
+from .weights.gathering import gather_model, named_weights
 from .weights.loading import load_pretrained
 
 __all__ = [
@@ -27,12 +29,15 @@ __all__ = [
     "ParallelState",
     "QuantizationCost",
     "Recall",
+    "Teacher",
     "UserError",
     "clip_gradients",
     "export_adapter",
     "export_pretrained",
+    "gather_model",
     "indexer_recall",
     "load_pretrained",
+    "named_weights",
     "orthogonalize_indexer_gradients",
     "parallel_state",
     "parallelize",

@@ -11,13 +11,13 @@ from .lora.adding import adapted_layers, adapter_of, add_lora, trains_under_lora
 from .lora.parameter_adapters import replace_parameter_adapters
 from .lora.token_rows import reset_token_rows
 from .meshes import check_ep, gathered
-from .modules.head import vocabulary_slice_size
+from .modules.logit_slices import vocabulary_slice_size
 from .modules.logit_statistics import STATISTICS
 from .modules.packed_weights import pack_frozen, released_packings, stored_packings
 from .options import BF16, default_precision
 from .parallel.parallelize import distribute
 from .parallel.recall import RecallSums, recall_sums
-from .parallel.routing import check_router_loss, configured_router_loss_weight, has_router_loss, router_loss_weight
+from .parallel.routing import check_router_loss, router_loss_weight
 from .parallel.units import expert_shard_dim
 from .schedule import Growth, Phase, Shape
 from .weights.adapters import read_adapter, write_adapter
@@ -47,12 +47,10 @@ __all__ = [
     "check_finite",
     "check_restorable",
     "check_router_loss",
-    "configured_router_loss_weight",
     "default_precision",
     "distribute",
     "expert_shard_dim",
     "gathered",
-    "has_router_loss",
     "layer_policy",
     "matching_pieces",
     "pack_frozen",

@@ -9,8 +9,8 @@ from typing import Any
 
 from longshard.data import DataError
 from longshard.dtensor import UserError
-from longshard.models.internal import has_added_indexers
-from longshard.train.internal import check_router_loss, configured_router_loss_weight
+from longshard.models.internal import configured_router_loss_weight, has_added_indexers
+from longshard.train.internal import check_router_loss
 
 from ..options import Packing
 from .inputs import Inputs

@@ -71,7 +71,7 @@ def _numbered(offsets: Tensor, sizes: Sizes) -> Tensor:
     One that lies before the document, or in the middle of a block, gets the index -1, which counts as a missing key.
     So does a query's tail, which is no choice.
     """
-    size = sizes.block_size or sizes.pool_size or 1
+    size = sizes.keys_per_choice
     is_left_out = (offsets < 0) | (offsets % size != 0)
     if sizes.pool_size:
         is_left_out |= offsets // size == torch.arange(1, len(offsets) + 1)[:, None, None] // size

@@ -6,12 +6,12 @@ This is the only place that has the order of those steps. Training, evaluation a
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from longshard.dtensor import UserError
+from longshard.dtensor import UserError, to_device
 from longshard.kernels.internal import keeping
 
 from ..layers.recomputing import call_in_forward_only
@@ -24,6 +24,15 @@ from .visible import Fetch, Indexing, KeySource, SeenKeys
 
 Observer = Callable[[Queries, Sequence[Tensor], Tensor], None]
 """A callback that gets a layer's queries, its fetched keys, and its top-k indices as rows of those keys."""
+
+
+class GivenKeys(NamedTuple):
+    """A selection that was made earlier, for some consecutive queries."""
+
+    indices: Tensor
+    """As a selector returns them, but as rows of all the fetched keys."""
+    missing: Tensor
+    """int64, on the host: the queries among them that have none, and for which the selector runs."""
 
 
 class _Chunk(NamedTuple):
@@ -43,6 +52,8 @@ class SoftmaxMixer:
     """Whether the selector chooses keys, unless `choices` has some already."""
     choices: Tensor | None = None
     """The top-k indices, as rows of the fetched keys."""
+    replay: Callable[[slice], GivenKeys] | None = None
+    """Returns the selection that a chunk of the queries must use in place of the selector's."""
     check_indices: bool = False
     dense: bool = False
     has_loss: bool = False
@@ -127,7 +138,11 @@ class SoftmaxMixer:
     def _select(self, index: IndexOperands | None, chunk: _Chunk) -> Tensor | None:
         """Select the chunk's keys, and record them in `choices`."""
         runs, ranges = chunk.seen
-        indices = self.selector.select(index, ranges[..., :2])
+        if self.replay is None:
+            indices = self.selector.select(index, ranges[..., :2])
+        else:
+            given, missing = self.replay(chunk.rows)
+            indices = self._completed(_shifted(given, -runs[0].start) if runs else given, missing, index, ranges)
         if runs is None or indices is None:
             self.choices = indices
             return indices
@@ -135,6 +150,14 @@ class SoftmaxMixer:
             self.choices = indices.new_empty(len(indices), len(self.source.key_ranges), *indices.shape[2:])
         self.choices[:, chunk.rows] = _shifted(indices, runs[0].start)
         return indices
+
+    def _completed(self, given: Tensor, missing: Tensor, index: IndexOperands | None, ranges: Tensor) -> Tensor:
+        """Select for the queries that have no given keys."""
+        if not len(missing):
+            return given
+        rows = to_device(missing, given.device)
+        some = index and index._replace(query=index.query.detach()[:, rows], weights=index.weights.detach()[:, rows])
+        return given.index_copy_(1, rows, cast(Tensor, self.selector.select(some, ranges[missing, :2])))
 
     def _chosen(self, chunk: _Chunk) -> Tensor | None:
         """Return the chunk's part of `choices`."""

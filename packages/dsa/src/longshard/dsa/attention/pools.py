@@ -51,10 +51,16 @@ class PoolSelector(Selector):
         assert index is not None
         size = self.block_size
         pools = kernels.lightning_indexer(*index, topk=self.topk // size, key_ranges=pool_ranges(key_ranges, size))
-        start, end = _bounds(key_ranges, pools)
-        firsts, tail = (pools * size + start % size).masked_fill_(pools < 0, -1), end - (end - start) % size
-        tail = tail.masked_fill(tail == end, -1).expand(len(pools), -1, -1, -1)
-        return pad(firsts, (0, 1), value=-1).scatter_(3, (pools >= 0).sum(3, keepdim=True), tail)
+        start, _ = _bounds(key_ranges, pools)
+        return with_tails((pools * size + start % size).masked_fill_(pools < 0, -1), key_ranges, size)
+
+
+def with_tails(firsts: Tensor, key_ranges: Tensor, size: int) -> Tensor:
+    """Add a slot to the first rows of the selected pools, and put that of each query's tail after them."""
+    start, end = _bounds(key_ranges, firsts)
+    tail = end - (end - start) % size
+    tail = tail.masked_fill(tail == end, -1).expand(len(firsts), -1, -1, -1)
+    return pad(firsts, (0, 1), value=-1).scatter_(3, (firsts >= 0).sum(3, keepdim=True), tail)
 
 
 class PooledQueries(NamedTuple):

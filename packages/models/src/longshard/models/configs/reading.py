@@ -22,6 +22,7 @@ from ..attention.indexer import add_indexers
 from ..causal_lm import TextModelForCausalLM, causal_lm, has_causal_lm
 from ..files.hub import is_hub_name
 from ..files.indexer_files import read_settings
+from ..layers.added_heads import build_added_heads
 from ..layers.prediction import PREDICTION, PredictionLayer
 from ..multimodal import TEXT_CONFIG, TextModelSpec
 from ..registry import find_spec, find_text_spec, import_installed_types, spec_of
@@ -192,6 +193,7 @@ def build_on_meta(
     try:
         with torch.device("meta"):
             model = causal_lm(config, dtype)
+        build_added_heads(model, dtype)
     except _INVALID as error:
         raise UserError(f"transformers cannot build a model from this config.json: {error!r}") from error
     if spec.stores_indexers_apart:

@@ -96,7 +96,7 @@ def convert(
     files, extras = WeightFiles(model), folders.other_files(model)
     if found := next(filter(is_indexer, files.entries), None):
         raise UserError(f"{files.folder} has indexers already, such as {found}.")
-    check_weights(sparse, files, with_indexers=False)
+    check_weights(sparse, files, is_new=is_indexer)
 
     shapes = {name: tuple(parameter.shape) for name, parameter in sparse.named_parameters() if is_indexer(name)}
     named = NamedWeights(files, {stored.name: stored.key for stored in stored_tensors(sparse, files.entries)})

@@ -11,7 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from longshard.dtensor import UserError
-from longshard.storage import E4M3, FP4, Scaling, fp8_block, model_files, quantization_settings
+from longshard.storage import model_files
+from longshard.storage.internal import E4M3, FP4, Scaling, fp8_block, quantization_settings
 
 from ..files.weight_files import WeightFiles
 from ..registry import spec_of

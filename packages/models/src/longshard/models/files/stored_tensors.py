@@ -16,7 +16,7 @@ from longshard.storage import row_chunks
 from ..layers.prediction import PREDICTION, prediction_layer_of
 from ..multimodal import Multimodal, TextModelSpec, stored_key
 from ..registry import spec_of
-from ..spec import ModelSpec, is_adapter, is_indexer, plain_name
+from ..spec import ModelSpec, is_adapter, plain_name
 from ..transformers_private import key_renamings, renamed
 from .weight_files import WeightFiles
 
@@ -147,13 +147,15 @@ def _key_of(spec: ModelSpec, multimodal: Multimodal | None, layers: int, name: s
     return stored.format(layer=decoder + number, decoder=decoder) + (in_layer if start == "layer." else rest)
 
 
-def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: bool = True) -> None:
+def check_weights(
+    model: PreTrainedModel, files: WeightFiles, *, is_new: Callable[[str], bool] = lambda _name: False
+) -> None:
     """Check that the files hold exactly the model's tensors, in the right shapes.
 
     Args:
         model: The model. It may be on the meta device, sharded or adapted.
         files: The folder's weights.
-        with_indexers: False for a dense folder that is about to get the model's indexers.
+        is_new: Tells by its name whether a tensor is about to be added, as the indexers are to a dense folder.
 
     Raises:
         UserError: If a tensor is missing, unexpected or of another shape, a hash router's table is invalid, or an
@@ -162,7 +164,7 @@ def check_weights(model: PreTrainedModel, files: WeightFiles, *, with_indexers: 
     check_no_adapter(files)
     if prediction_layer_of(model) and not any(map(files.is_prediction_layer, files.entries)):
         raise UserError(f"{files.folder} has no layer for multi-token prediction. Leave the weight of its loss at 0.")
-    listed = [each for each in stored_tensors(model, files.entries) if with_indexers or not is_indexer(each.name)]
+    listed = [each for each in stored_tensors(model, files.entries) if not is_new(each.name)]
     wanted = {stored.key: (len(stored.tensor), *stored.shape) if stored.fused else stored.shape for stored in listed}
     found = {key: entry.shape for key, entry in files.entries.items() if key in wanted or not files.is_carried(key)}
     spec = spec_of(model.config)

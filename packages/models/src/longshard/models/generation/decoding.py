@@ -70,6 +70,7 @@ def _attend_with_added_indexer(
     position_embeddings: Angles,
     attention_mask: Tensor | None = None,
     cache: Cache | None = None,
+    on_selection: Callable[[Tensor | None, int], None] | None = None,
     **_unused: object,
 ) -> tuple[Tensor, None]:
     """Replace the `forward` of the grouped-query attention in layer `number` with the steps that training runs."""
@@ -85,7 +86,10 @@ def _attend_with_added_indexer(
     source = _CachedKeys(append_keys, attention_mask, is_first, hidden_states.shape[1], sizes.pool_size)
     own = spec.make_selector(sizes if sizes.topk == topk_of(config) else sizes.with_indexers(config))
     selector = _CacheSelector(own, source, is_small and attention_mask is None)
-    return _attend(spec.attention(module, hidden_states, angles), source, selector)[0], None
+    output, indices = _attend(spec.attention(module, hidden_states, angles), source, selector)
+    if on_selection is not None:
+        on_selection(indices, source.tokens)
+    return output, None
 
 
 def attend_to_cached_latents(
@@ -238,7 +242,8 @@ def _attend_to_selected(queries: Queries, keys: Sequence[Tensor], indices: Tenso
     """Copy each query's selected rows out of the cache, and attend to them. The kernels would copy the whole cache."""
     batch, new, _, topk = indices.shape
     rows = indices.flatten(1) if all_used else indices.flatten(1).clamp_min(0)
-    selected = [_rows(key, rows) for key in keys]
+    # Under autocast, transformers has cached a prompt's keys in fp32.
+    selected = [_rows(key, rows).to(cast(Any, queries).query.dtype) for key in keys]
     if type(queries) is GroupedQueries:  # torch's own kernel starts sooner, which matters more here than its rate
         key, value = (each.reshape(batch * new, topk, *each.shape[2:]).transpose(1, 2) for each in selected)
         query = queries.query.reshape(batch * new, key.shape[1], -1, key.shape[3])

@@ -54,28 +54,16 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     """
     config = read_config_as_saved(name)
     spec, load = spec_of(config), partial(load_with_transformers, name)
-    if spec.selector is not Selector and not spec.stores_indexers_apart:
-        raise UserError(f"transformers' own indexers would not select as this {spec.model_type} spec's selector does.")
+    _check_selector(spec)
     if (topk := options.pop("index_topk", None)) is not None:
         set_topk(config, topk)
         spec.sizes(config)  # it refuses a wrong value before the weights are read
     if not (spec.stores_indexers_apart and has_added_indexers(config)):
         loaded: PreTrainedModel = load(**options)
         plain = loaded[0] if isinstance(loaded, tuple) else loaded  # `output_loading_info` adds a report
-        _prepare(spec, plain)
-        if plain.dtype == torch.float16:
-            _downcast_compressors(spec, plain)
         if topk is not None:
             set_topk(plain.config, topk)
-        if block_size := spec.sizes(config).block_size:
-            check = partial(_check_padding, plain.config, block_size)
-            spec.decoder(plain).register_forward_pre_hook(check, with_kwargs=True)
-        for number, layer in enumerate(spec.layers(plain)):
-            if layer.indexer is not None:
-                layer.indexer.register_forward_pre_hook(partial(_follow_topk, plain.config))
-            # With a device_map, accelerate has put a `forward` there that fetches the module's weights.
-            if spec.caches_latents and "forward" not in vars(layer.attention):
-                layer.attention.forward = partial(attend_to_cached_latents, layer.attention, number, plain.config)
+        _attend_as_trained(spec, plain)
         return loaded
     if refused := options.keys() & _REFUSED_OPTIONS:
         raise UserError(f"from_pretrained does not take {', '.join(sorted(refused))} for a model with added indexers.")
@@ -85,11 +73,52 @@ def from_pretrained(name: str | Path, **options: Any) -> PreTrainedModel:
     given = vars(model.config).pop("index_topk", config.index_topk)
     load_indexers(model, files)
     model.config.index_topk = topk or given
-    _prepare(spec, model)
-    use_added_indexers(model)
-    vars(model)["save_pretrained"] = partial(_save_pretrained, model)
+    _attend_as_trained(spec, model)
     model.eval()
     return model
+
+
+def prepare_to_generate(model: PreTrainedModel) -> None:
+    """Make a result of `build_on_meta` with newly allocated tensors run as one of `from_pretrained` does."""
+    _check_selector(spec := spec_of(model.config))
+    if spec.stores_indexers_apart and has_added_indexers(model.config):
+        model.set_attn_implementation("sdpa")
+    for rotary in spec.rotaries(model):
+        for name, frequencies in type(rotary)(model.config).named_buffers():
+            setattr(rotary, name, frequencies.to(model.device))
+    for module in spec.fp32_parts(model):
+        if isinstance(module, nn.Linear):  # transformers would have loaded some of them in half precision
+            module.register_forward_pre_hook(_upcast_input)
+    _attend_as_trained(spec, model.eval())
+
+
+def _upcast_input(module: nn.Linear, args: tuple[torch.Tensor]) -> torch.Tensor:
+    return args[0].to(module.weight.dtype)
+
+
+def _check_selector(spec: ModelSpec) -> None:
+    if spec.selector is not Selector and not spec.stores_indexers_apart:
+        raise UserError(f"transformers' own indexers would not select as this {spec.model_type} spec's selector does.")
+
+
+def _attend_as_trained(spec: ModelSpec, model: PreTrainedModel) -> None:
+    _prepare(spec, model)
+    if spec.stores_indexers_apart and has_added_indexers(model.config):
+        use_added_indexers(model)
+        vars(model)["save_pretrained"] = partial(_save_pretrained, model)
+        return
+    if model.dtype == torch.float16:
+        _downcast_compressors(spec, model)
+    if block_size := spec.sizes(model.config).block_size:
+        spec.decoder(model).register_forward_pre_hook(
+            partial(_check_padding, model.config, block_size), with_kwargs=True
+        )
+    for number, layer in enumerate(spec.layers(model)):
+        if layer.indexer is not None:
+            layer.indexer.register_forward_pre_hook(partial(_follow_topk, model.config))
+        # With a device_map, accelerate has put a `forward` there that fetches the module's weights.
+        if spec.caches_latents and "forward" not in vars(layer.attention):
+            layer.attention.forward = partial(attend_to_cached_latents, layer.attention, number, model.config)
 
 
 @torch.no_grad()

@@ -2,18 +2,17 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from longshard.moe.internal import unwrapped
+from longshard.moe.internal import ChosenExperts
 
 from ..attention.indexer import Indexer
 from ..attention.pool_indexer import PoolIndexer
@@ -172,34 +171,12 @@ class IndexerRecorder:
 
     def _route(self, layer: int, router: nn.Module, *args: Any, **kwargs: Any) -> Any:
         route = partial(type(router).forward, router, *args, **kwargs)
-        logits, _, own = routing = route()
+        _, _, own = routing = route()
         if self._given is None:
             return routing
-        self._own.choices.experts[layer], given = own.cpu(), self._given.experts[layer].to(own)
-        if (name := self._spec.routing_bias) is None or not hasattr(router := unwrapped(router), name):
-            # A hash router calls no `topk`, so it still follows its table. It has no near-ties to override.
-            with _GivenTopk(given):
-                return route()
-        # The bias affects the choice but not the weights. So a large bias for each token forces the given experts.
-        bias = router.get_buffer(name)
-        setattr(router, name, torch.zeros_like(logits).scatter(1, given, 1e4))
-        try:
+        self._own.choices.experts[layer] = own.cpu()
+        with ChosenExperts(self._given.experts[layer].to(own), self._sizes.experts):
             return route()
-        finally:
-            setattr(router, name, bias)
-
-
-class _GivenTopk(TorchFunctionMode):
-    """Makes `topk` return the given indices, with the values at them."""
-
-    def __init__(self, indices: Tensor) -> None:
-        super().__init__()
-        self._indices = indices
-
-    def __torch_function__(self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func in (torch.topk, Tensor.topk):
-            return torch.return_types.topk((args[0].gather(-1, self._indices), self._indices))
-        return func(*args, **(kwargs or {}))
 
 
 def _index_scores(indexer: Indexer, hidden: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:

@@ -1,12 +1,18 @@
 """Choose a model's target, and tell which programs run it."""
 
+import copy
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from longshard.dsa import Selector
 from longshard.dtensor import UserError
 
+from ..attention.indexer import has_added_indexers
+from ..layers.added_heads import set_added_heads
+from ..multimodal import TEXT_CONFIG
 from ..registry import spec_of
 from .grouped import GroupedAsMiniMax
 from .minimax import MiniMax
@@ -56,8 +62,36 @@ def check_servable(config: PreTrainedConfig, program: str) -> None:
         raise UserError(f"This model would not run sparsely in {PROGRAMS[program]}: {obstacle}.{advice}")
 
 
+def check_served_config(config: PreTrainedConfig, served: str, overrides: Mapping[str, Any]) -> None:
+    """Raise `UserError` if a server would attend otherwise than a sparse model does.
+
+    Args:
+        config: The sparse model's config.
+        served: The folder or the hub name that the server has loaded.
+        overrides: The settings that the server has changed in its `config.json`.
+    """
+    advice = "Start the server on the result of longshard export --serving."
+    try:
+        stated = PreTrainedConfig.get_config_dict(served)[0]
+    except OSError:
+        stated = {}
+    if not stated and has_added_indexers(config):  # only a converted model has a dense twin
+        raise UserError(
+            f"The server runs {served}, whose config.json cannot be read here, so it may be dense. {advice} "
+            "That folder must have the same path on this machine."
+        )
+    stated = {**stated, **(stated.get(TEXT_CONFIG) or {}), **overrides}
+    blocks, topk = stated.get("sparse_attention_config") or {}, spec_of(config).sizes(config).topk
+    in_blocks = blocks.get("sparse_topk_blocks", 0) * blocks.get("sparse_block_size", 0)
+    found = stated.get("index_topk", stated.get("indexer_budget", in_blocks or None))
+    if found != topk and (found is not None or has_added_indexers(config)):
+        attention = f"top-k {found}" if found else "dense attention"
+        raise UserError(f"The server runs {served} with {attention}, and the model trains with top-k {topk}. {advice}")
+
+
 def target_of(config: PreTrainedConfig, program: str) -> Target:
     """Return the way in which a sparse model is written for a program."""
+    set_added_heads(config := copy.deepcopy(config), {})  # no program would know them
     usual: type[Target] = Native
     if (spec := spec_of(config)).stores_indexers_apart:
         usual = QwenAsQwen4 if spec.added_pool_size else GroupedAsMiniMax

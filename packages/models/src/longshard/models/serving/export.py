@@ -1,6 +1,7 @@
 """`export_for_serving`: write a sparse model for one program, check it, and publish it."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,7 +24,7 @@ from .checking import Comparison, earlier_keys_winning, probe_tokens
 from .choice import check_servable, target_of
 from .streaming import streamed_logits
 from .target import Target
-from .weights import Weights, laid_out, read_weights
+from .weights import Read, Weights, laid_out, read_weights
 
 _REPLACED_FILES = (model_files.CONFIG, "README.md", "README.longshard.md")
 _REFERENCE_ROWS = 16
@@ -100,11 +101,11 @@ def write_for_serving(
         beside = {name: file for name, file in beside.items() if not name.match("*processor_config.json")}
     folders.copy_files(beside, folder)
     target.write_config(stock, source, folder, plain)
-    layout = target.layout(stock, source)
+    layout = target.layout(stock, source.multimodal)
     if wanted == "fp8" and (target.rewrites or not source.scalings):
         layout = with_experts_apart(stock, layout, source.multimodal)
     # What is to be quantized is not rounded to bf16 first.
-    weights = read_weights(trained, source, stored_tensors(trained, source.entries), plain, rounded=not wanted)
+    weights = read_weights(trained, source.read, stored_tensors(trained, source.entries), plain, rounded=not wanted)
     items = laid_out(target.rewrite(weights), layout) + [source.item(key, plain) for key in target.carried(source)]
     if wanted:
         cost = _write_quantized(folder, items, wanted, stock, layout, None if target.rewrites else source)
@@ -116,7 +117,7 @@ def write_for_serving(
     if check:
         ids = probe_tokens(target.sizes)
         stock = build_on_meta(read_config(folder))
-        written = read_weights(stock, WeightFiles(folder), layout, plain, rounded=not wanted)
+        written = read_weights(stock, WeightFiles(folder).read, layout, plain, rounded=not wanted)
         if target.rewrites:  # it is compared before quantizing, whose error would hide a fault
             logits, error = _compared_logits(
                 target, weights, target.rewrite(weights) if wanted else written, folder, ids, plain
@@ -129,6 +130,26 @@ def write_for_serving(
         save_file({"input_ids": ids, "logits": logits}, folder / REFERENCE)
     write_card(target, source.folder, folder, is_checked=check, error=error, cost=cost)
     return cost
+
+
+def served_items(
+    config: PreTrainedConfig,
+    program: str,
+    dtype: torch.dtype,
+    source: WeightFiles | None,
+    exported: Mapping[str, Item],
+    read: Read,
+) -> list[Item]:
+    """List what `write_for_serving` would write for an export of these items, which `read` reads.
+
+    `source` has the parts that the export carries over. The results read in the same order in every process.
+    """
+    check_servable(config, program)
+    check_dtype(config, program, dtype)
+    target, trained = target_of(config, program), build_on_meta(copy.deepcopy(config))
+    layout = target.layout(build_on_meta(target.stock_config()), source.multimodal if source else None)
+    items = laid_out(target.rewrite(read_weights(trained, read, stored_tensors(trained, exported), dtype)), layout)
+    return items + [exported[key] for key in (target.carried(source) if source else ()) if key in exported]
 
 
 def _write_quantized(

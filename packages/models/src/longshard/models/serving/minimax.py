@@ -24,7 +24,7 @@ from ..exporting import write_config
 from ..exporting.json_files import Settings, read_json, write_json
 from ..files.stored_tensors import StoredTensor, stored_tensors
 from ..files.weight_files import WeightFiles
-from ..multimodal import TEXT_CONFIG, TextModelSpec
+from ..multimodal import TEXT_CONFIG, Multimodal, TextModelSpec
 from ..registry import spec_of
 from .target import GPU_SERVERS, Target
 
@@ -81,17 +81,17 @@ class MiniMax(Target):
         return None
 
     @override
-    def layout(self, stock: PreTrainedModel, source: WeightFiles) -> list[StoredTensor]:
+    def layout(self, stock: PreTrainedModel, multimodal: Multimodal | None) -> list[StoredTensor]:
         if self.program == "transformers":
             return stored_tensors(stock)
         released = stored_tensors(stock, multimodal=cast(TextModelSpec, spec_of(stock.config)).multimodal)
-        if self.program == "mlx" or self._stays_multimodal(source):
+        if self.program == "mlx" or self._stays_multimodal(multimodal):
             return released
         return [stored._replace(key=stored.key.removeprefix("language_model.")) for stored in released]
 
     @override
     def carried(self, source: WeightFiles) -> list[str]:
-        return [key for key in source.entries if self._stays_multimodal(source) and source.is_carried(key)]
+        return [key for key in source.entries if self._stays_multimodal(source.multimodal) and source.is_carried(key)]
 
     @override
     def write_config(self, stock: PreTrainedModel, source: WeightFiles, folder: Path, dtype: torch.dtype) -> None:
@@ -108,7 +108,7 @@ class MiniMax(Target):
             settings["sparse_attention_config"] = text["sparse_attention_config"]
         elif self.program == "mlx":
             settings = {"model_type": "minimax_m3_vl", TEXT_CONFIG: text} | {key: text[key] for key in TOKEN_IDS}
-        elif self._stays_multimodal(source):
+        elif self._stays_multimodal(source.multimodal):
             write_config(stock, folder, source.folder, dtype, bool(self.carried(source)), is_multimodal=True)
             settings = read_json(file) | {"architectures": ["MiniMaxM3SparseForConditionalGeneration"]}
             given = settings[TEXT_CONFIG]
@@ -125,8 +125,8 @@ class MiniMax(Target):
         """Whether the head stays tied. vLLM and SGLang never tie this type's."""
         return bool(self.config.tie_word_embeddings) and self.program not in GPU_SERVERS
 
-    def _stays_multimodal(self, source: WeightFiles) -> bool:
-        return source.multimodal is not None and self.program in GPU_SERVERS
+    def _stays_multimodal(self, multimodal: Multimodal | None) -> bool:
+        return multimodal is not None and self.program in GPU_SERVERS
 
 
 def _as_released(config: PreTrainedConfig) -> Settings:

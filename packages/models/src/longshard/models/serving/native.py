@@ -13,7 +13,7 @@ from ..exporting import is_multimodal_folder, local_folder, write_config
 from ..exporting.json_files import read_json, write_json
 from ..files.stored_tensors import StoredTensor, stored_tensors
 from ..files.weight_files import WeightFiles
-from ..multimodal import TextModelSpec
+from ..multimodal import Multimodal, TextModelSpec
 from ..registry import spec_of
 from .target import GPU_SERVERS, Target
 
@@ -69,8 +69,8 @@ class Native(Target):
         return None
 
     @override
-    def layout(self, stock: PreTrainedModel, source: WeightFiles) -> list[StoredTensor]:
-        listed, spec = stored_tensors(stock, multimodal=source.multimodal), spec_of(self.config)
+    def layout(self, stock: PreTrainedModel, multimodal: Multimodal | None) -> list[StoredTensor]:
+        listed, spec = stored_tensors(stock, multimodal=multimodal), spec_of(self.config)
         if self.config.tie_word_embeddings and self.config.model_type in _KNOWN_TO:  # not every server ties a head
             head, weight = f"{spec.paths.head}.weight", spec.head(stock).weight
             listed.append(StoredTensor(spec.stored_name(head), head, tuple(weight.shape), weight))

@@ -21,7 +21,7 @@ from ..configs.reading import build_on_meta
 from ..exporting.json_files import read_json, write_json
 from ..files.stored_tensors import StoredTensor, named_tensors, stored_tensors
 from ..files.weight_files import WeightFiles
-from ..multimodal import TEXT_CONFIG, TextModelSpec
+from ..multimodal import TEXT_CONFIG, Multimodal, TextModelSpec
 from ..registry import spec_of
 from .native import stock_obstacle
 from .target import Target
@@ -116,10 +116,10 @@ class QwenAsQwen4(Target):
         }
 
     @override
-    def layout(self, stock: PreTrainedModel, source: WeightFiles) -> list[StoredTensor]:
+    def layout(self, stock: PreTrainedModel, multimodal: Multimodal | None) -> list[StoredTensor]:
         spec = spec_of(stock.config)
         assert isinstance(spec, TextModelSpec)
-        return stored_tensors(stock, multimodal=spec.multimodal if source.multimodal else None)
+        return stored_tensors(stock, multimodal=spec.multimodal if multimodal else None)
 
     @override
     def carried(self, source: WeightFiles) -> list[str]:

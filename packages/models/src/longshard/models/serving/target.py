@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..files.stored_tensors import StoredTensor
 from ..files.weight_files import WeightFiles
+from ..multimodal import Multimodal
 from ..registry import spec_of
 from .weights import Weights
 
@@ -45,8 +46,8 @@ class Target(ABC):
         return 1.0
 
     @abstractmethod
-    def layout(self, stock: PreTrainedModel, source: WeightFiles) -> list[StoredTensor]:
-        """List the stock model's tensors under the keys that the program reads. `source` is the trained folder."""
+    def layout(self, stock: PreTrainedModel, multimodal: Multimodal | None) -> list[StoredTensor]:
+        """List the stock model's tensors under the keys that the program reads. `multimodal` is the source's."""
 
     @abstractmethod
     def carried(self, source: WeightFiles) -> list[str]:

@@ -4,7 +4,7 @@ A parameter that holds all of a layer's experts is a result of `stacked`, with o
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -15,15 +15,16 @@ from transformers import PreTrainedModel
 from longshard.storage import Item, stacked
 
 from ..files.stored_tensors import StoredTensor
-from ..files.weight_files import WeightFiles
 from ..registry import spec_of
 
 Weights = dict[str, Item]
+Read = Callable[[str, slice, int | None], Tensor]
+"""Returns some rows of a key's tensor, or of one expert in it."""
 
 
 def read_weights(
     model: PreTrainedModel,
-    files: WeightFiles,
+    read: Read,
     layout: Sequence[StoredTensor],
     dtype: torch.dtype,
     *,
@@ -33,7 +34,7 @@ def read_weights(
 
     Args:
         model: The model, on the meta device.
-        files: Its folder.
+        read: Reads its folder, as `WeightFiles.read` does.
         layout: Where that folder holds each tensor.
         dtype: What the parameters are rounded to, except for those that the spec keeps in fp32.
         rounded: Whether they are rounded when they are read, and not only when they are written.
@@ -44,7 +45,7 @@ def read_weights(
         is_cast = isinstance(stored.tensor, nn.Parameter) and not spec.is_fp32_parameter(stored.name)
         own, expert = dtype if is_cast else stored.tensor.dtype, stored.expert if stored.fused else None
         read_as = own if rounded or not is_cast else torch.float32
-        return Item(stored.key, stored.shape, own, lambda rows: files.read(stored.key, rows, expert).to(read_as))
+        return Item(stored.key, stored.shape, own, lambda rows: read(stored.key, rows, expert).to(read_as))
 
     pieces = defaultdict[str, dict[int | None, list[StoredTensor]]](lambda: defaultdict(list))
     for stored in layout:

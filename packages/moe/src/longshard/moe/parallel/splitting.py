@@ -3,12 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from longshard.collectives import in_backward
 from longshard.collectives.internal import call_after_backward
@@ -17,11 +15,10 @@ from longshard.dtensor import UserError
 
 from ..block import MoE
 from ..matmuls import experts_forward
+from ..replay import ChosenExperts
 from .dispatch import Dispatch
 from .local_experts import LocalExperts
 from .routing import Routing
-
-_TOP_K = (torch.topk, Tensor.topk)
 
 
 class ExpertParallel:
@@ -109,7 +106,8 @@ class _SplitForward:
         """Route the tokens, `[B, S, hidden size]`, and return the sum of the routed and the shared experts' outputs."""
         recomputing, in_forward = in_backward(), self._routings.in_forward
         kept = self._routings.for_backward.pop(self, None) if recomputing else None
-        with nullcontext() if kept is None else _ReplayTopk(kept.chosen, self._experts.count * self._group.size()):
+        # A recomputed router must choose what it chose in forward, even if its scores have changed in their last bits.
+        with nullcontext() if kept is None else ChosenExperts(kept.chosen, self._experts.count * self._group.size()):
             _, weights, chosen = self._moe.route(hidden_states, *router_args, **router_kwargs)
 
         # Hooks change what is sent in backward. Often only one rank has them, so all ranks act as if they did.
@@ -137,24 +135,3 @@ class _SplitForward:
             routed = self._moe.experts(link, work)
         output: Tensor = routed.view_as(hidden_states)
         return output if shared is None else output + shared
-
-
-class _ReplayTopk(TorchFunctionMode):
-    """Makes a recomputed router choose what it chose in forward, even if its scores have changed in their last bits."""
-
-    def __init__(self, chosen: Tensor, experts: int) -> None:
-        super().__init__()
-        self._chosen, self._experts = chosen, experts
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        is_top_k = func in _TOP_K and args and args[0].shape[-1] == self._experts
-        if is_top_k and result.indices.shape == self._chosen.shape:
-            # The writes go through `data`, which leaves the version counters alone, since autograd has saved these
-            # tensors.
-            with hidden_from_selective_checkpoint():
-                result.indices.data.copy_(self._chosen)
-                result.values.data.copy_(args[0].data.gather(-1, result.indices))
-        return result

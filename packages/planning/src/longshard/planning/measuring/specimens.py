@@ -173,7 +173,7 @@ class Specimens:
 class _Pass:
     """Stands for the `ForwardPass` of a model with one layer."""
 
-    host_store, token_share = None, 1.0
+    host_store, replay, token_share = None, None, 1.0
 
     def __init__(self, setting: Setting, mixer: Mixer, allocations: Allocations) -> None:
         self.policies, self.own_mixer = [setting.policy], mixer

@@ -186,7 +186,7 @@ class RoutedExperts:
     def __init__(self, allocations: Allocations, moe: MoE, *, are_split: bool) -> None:
         self._allocations, self._moe = allocations, moe
         # Split experts are an FSDP unit of their own, with gradients of another size.
-        self._weights = [] if are_split else list(moe.experts.parameters())
+        self._weights: list[Tensor] = [] if are_split else list(moe.experts.parameters())
         self._weights += [weight for adapter in moe.adapters.values() for weight in adapter_weights(adapter)]
         replace_parameter_adapters(moe)
         self.is_output_recomputed = False

@@ -45,6 +45,8 @@ class _Summary(NamedTuple):
     digest: int
     labelled: int
     """A digest of which batches have labels."""
+    further_keys: int
+    """A digest of the batches' other optional keys, and of the sizes of their choices."""
     tokens: int
     labels: int
     second_labels: int
@@ -95,17 +97,20 @@ def compare_batches(
 def _summarize(batches: Sequence[Documents], error: str | None) -> _Summary:
     targets = [each.targets for each in batches if each.targets is not None]
     second_targets = [each.one_further(each.targets, IGNORED_LABEL) for each in batches if each.targets is not None]
+    all_ids = [each.input_ids for each in batches] + targets
+    all_ids += [ids for each in batches for name, ids in each.for_the_head.items() if name != "temperature"]
     return _Summary(
         failed=error is not None,
         batches=len(batches),
         digest=_digest([each.digest() for each in batches]),
         labelled=_digest([each.targets is not None for each in batches]),
+        further_keys=_digest(
+            [[*each.for_the_head, *((name, one.shape[1:]) for name, one in each.choices.items())] for each in batches]
+        ),
         tokens=sum(len(each.input_ids) for each in batches),
         labels=sum(int((ids != IGNORED_LABEL).sum()) for ids in targets),
         second_labels=sum(int((ids != IGNORED_LABEL).sum()) for ids in second_targets),
-        largest_id=max(
-            (int(ids.max()) for ids in [each.input_ids for each in batches] + targets if len(ids)), default=0
-        ),
+        largest_id=max((int(ids.max()) for ids in all_ids if ids.numel()), default=0),
         largest_position=max((int(each.position_ids.max()) for each in batches if each.lengths), default=0),
         has_gaps=any(each.has_gaps for each in batches),
     )
@@ -130,3 +135,8 @@ def _check(summaries: Sequence[_Summary], cp: int) -> None:
             )
         if summary.labelled != summaries[0].labelled:
             raise UserError(f"Only one of ranks 0 and {rank} has labels. Give the other labels of {IGNORED_LABEL}.")
+        if summary.further_keys != summaries[0].further_keys:
+            raise UserError(
+                f"The batches of ranks 0 and {rank} differ in their keys, or in the sizes of their choices. "
+                "Give both the same, with -1 where a rank has no ids or choices."
+            )

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from longshard.dtensor import UserError
 
+from .token_keys import CHOICES, FOR_THE_HEAD, check_head_values, read_token_keys
+
 IGNORED_LABEL = -100
 
 _USED_KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx")
@@ -18,7 +20,7 @@ _IGNORED_KEYS = ("cu_seq_lens_k", "max_length_q", "max_length_k", "token_type_id
 
 @dataclass(frozen=True)
 class Documents:
-    """The tokens of a batch without padding, row after row. Every tensor is int64 `[tokens]`, on the host."""
+    """The tokens of a batch without padding, row after row. The tensors are on the host, and most are `[tokens]`."""
 
     input_ids: Tensor
     position_ids: Tensor
@@ -30,16 +32,20 @@ class Documents:
     batch_shape: tuple[int, int]
     has_gaps: bool
     """Whether the mask hides a token between two others of one document."""
+    for_the_head: dict[str, Tensor]
+    """The batch's keys of `FOR_THE_HEAD`, `[tokens, ...]`, not yet shifted."""
+    choices: dict[str, Tensor]
+    """Its `CHOICES`. They are too large to copy, so they still have the padding: `[rows * columns, ...]`."""
 
     def one_further(self, values: Tensor, filler: int) -> Tensor:
         """Give each token the value of the next one in its document, and the last token `filler`."""
         ends = torch.tensor(self.lengths, dtype=torch.int64, device="cpu").cumsum(0)
-        return values.roll(-1).index_fill_(0, ends - 1, filler)
+        return values.roll(-1, 0).index_fill_(0, ends - 1, filler)
 
     def digest(self) -> str:
         """Return a hash that is equal for equal batches."""
         digest = hashlib.sha256(repr((self.lengths, self.batch_shape)).encode())
-        for tensor in (self.input_ids, self.position_ids, self.flat_indices, self.targets):
+        for tensor in (self.input_ids, self.position_ids, self.flat_indices, self.targets, *self.for_the_head.values()):
             digest.update(b"" if tensor is None else tensor.numpy().tobytes())
         return digest.hexdigest()
 
@@ -79,8 +85,19 @@ def read_documents(batch: Mapping[str, object]) -> Documents:
     if targets is not None and ((targets < 0) & (targets != IGNORED_LABEL)).any():
         raise UserError(f"A label must be a token id, or {IGNORED_LABEL} to leave it out.")
     has_gaps = bool(((flat_indices.diff() > 1) & ~begins[1:]).any())
+    more = read_token_keys(batch, given["input_ids"].shape)
+    for_the_head = {name: more[name][flat_indices] for name in FOR_THE_HEAD if name in more}
+    check_head_values(for_the_head, None if targets is None else targets.roll(1))
     return Documents(
-        unpadded["input_ids"], position_ids, targets, flat_indices, lengths.tolist(), (rows, columns), has_gaps
+        input_ids=unpadded["input_ids"],
+        position_ids=position_ids,
+        targets=targets,
+        flat_indices=flat_indices,
+        lengths=lengths.tolist(),
+        batch_shape=(rows, columns),
+        has_gaps=has_gaps,
+        for_the_head=for_the_head,
+        choices={name: more[name] for name in CHOICES if name in more},
     )
 
 
@@ -100,11 +117,9 @@ def _tensors(batch: Mapping[str, object]) -> dict[str, Tensor]:
         raise UserError("A batch must be a mapping with input_ids, as a Hugging Face collator makes.")
     if "shard" in batch:
         raise UserError("This batch is already sharded. Pass it to the model.")
-    if unknown := [
-        name for name, value in batch.items() if value is not None and name not in _USED_KEYS + _IGNORED_KEYS
-    ]:
-        allowed = ", ".join(_USED_KEYS)
-        raise UserError(f"The batch holds {', '.join(unknown)}, which would be lost. It may hold {allowed}.")
+    known = (*_USED_KEYS, *FOR_THE_HEAD, *CHOICES)
+    if unknown := [name for name, value in batch.items() if value is not None and name not in known + _IGNORED_KEYS]:
+        raise UserError(f"The batch holds {', '.join(unknown)}, which would be lost. It may hold {', '.join(known)}.")
     tensors = {}
     for name in _USED_KEYS:
         if (value := batch.get(name)) is None:

@@ -1,7 +1,7 @@
 """Shard a batch over the context-parallel (CP) ranks, and gather per-token results back into its shape."""
 
 from collections.abc import Iterable, Mapping
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -9,11 +9,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import pad
 
 from longshard.collectives import start_gather
+from longshard.collectives.internal import version_of
 from longshard.dtensor import SequenceLayout, UserError, mesh_device, to_device
 
 from ..meshes import check_mesh
 from .agreement import MicroBatchSize, StepTotals, compare_batches
 from .documents import IGNORED_LABEL, Documents, read_documents
+from .token_keys import FOR_THE_HEAD
+
+_FEW_LABELS = 0.75
 
 
 # This is not a dataclass, because FSDP2 copies the dataclasses among a module's arguments.
@@ -37,6 +41,26 @@ class BatchShard:
         """This micro-batch's share of the step's tokens."""
         self.real = to_device((layout.positions < len(documents.flat_indices)).long(), mesh_device(mesh))
         """`[n]`, with 1 for a real token, and 0 for the filler of a rank that would otherwise have no token."""
+        self.choices = {name: self._own_choices(values) for name, values in documents.choices.items()}
+        """This rank's rows of the batch's choices to replay, `[n, ...]` on the host."""
+        self.labels = None if documents.targets is None else self.own(documents.targets, IGNORED_LABEL)
+        self._labels_version = None if self.labels is None else version_of(self.labels)
+
+    def own(self, values: Tensor, filler: int) -> Tensor:
+        """Return this rank's part of the documents' `[tokens, ...]`, as `[1, n, ...]` on the device."""
+        return to_device(self._with_fillers(values, filler)[self.layout.positions][None], self.real.device)
+
+    def labelled_rows(self, labels: Tensor) -> Tensor | None:
+        """List the labelled tokens without waiting for the device, if they are few and the labels are unchanged."""
+        is_unchanged = (
+            labels is self.labels and version_of(labels) == self._labels_version and not labels.is_inference()
+        )
+        if not is_unchanged or self._documents.targets is None:
+            return None
+        targets = self._with_fillers(self._documents.targets, IGNORED_LABEL)[self.layout.positions]
+        rows = (targets != IGNORED_LABEL).nonzero()[:, 0]
+        # Picking them out copies their hidden states, which pays only if it saves much of the head's work.
+        return to_device(rows, labels.device) if len(rows) <= _FEW_LABELS * len(targets) else None
 
     def history(self, tokens: int) -> Tensor:
         """Return `[1, n, tokens]`: each token's id and the earlier ones, latest first, or -1 before its document."""
@@ -49,12 +73,16 @@ class BatchShard:
         documents = self._documents
         assert documents.targets is not None
         pairs = (documents.input_ids, 0), (documents.targets, IGNORED_LABEL)
-        both = torch.stack([self._with_fillers(documents.one_further(*pair), pair[1]) for pair in pairs])
-        ids, targets = to_device(both[:, self.layout.positions], self.real.device).split(1)
+        ids, targets = (self.own(documents.one_further(values, filler), filler) for values, filler in pairs)
         return ids, targets
 
+    def _own_choices(self, values: Tensor) -> Tensor:
+        places = self._with_fillers(self.flat_indices, -1)[self.layout.positions]
+        # A rank that has a filler has no other token.
+        return values[places] if places[0] >= 0 else torch.full((1, *values.shape[1:]), -1, device="cpu")
+
     def _with_fillers(self, values: Tensor, filler: int) -> Tensor:
-        return pad(values, (0, self.layout.length - len(values)), value=filler)
+        return pad(values, (0, 0) * (values.ndim - 1) + (0, self.layout.length - len(values)), value=filler)
 
     def to(self, *_args: object, **_kwargs: object) -> "BatchShard":
         """Do nothing, so that a loop can call `to` on every value of a batch. The tensors are on the device already."""
@@ -62,11 +90,14 @@ class BatchShard:
 
 
 class MicroBatch(TypedDict):
-    """The keyword arguments of a parallelized model. The tensors are `[1, n]`, and the labels already shifted."""
+    """The keyword arguments of a parallelized model. The tensors are `[1, n, ...]`, and already shifted."""
 
     input_ids: Tensor
     position_ids: Tensor
     labels: NotRequired[Tensor]
+    score_ids: NotRequired[Tensor]
+    support_ids: NotRequired[Tensor]
+    temperature: NotRequired[Tensor]
     shard: BatchShard
 
 
@@ -79,12 +110,15 @@ def shard_batch(batch: Mapping[str, object], mesh: DeviceMesh) -> MicroBatch:
     Args:
         batch: `input_ids` of `[rows, columns]`. It may also have `labels` (unshifted, with -100 for none),
             `attention_mask`, `position_ids` and `seq_idx` of that shape, and `cu_seq_lens_q`. Each row begins a new
-            document, and the last three keys can mark more.
+            document, and the last three keys can mark more. `score_ids` and `support_ids` of `[rows, columns, ids]`
+            and `temperature` of `[rows, columns]` are for the head, in the columns of the labels. `selected_keys`
+            and `routed_experts` are choices to replay, as `longshard.models.ChoiceRecorder` returns them.
         mesh: The mesh that the model was parallelized on.
 
     Returns:
         The keyword arguments of a parallelized model, on this rank's device. `input_ids`, `position_ids` and, if the
-        batch has them, `labels` are `[1, n]` for this rank's `n` tokens. `shard` describes the layout.
+        batch has them, `labels` are `[1, n]` for this rank's `n` tokens. The head's keys are passed on likewise.
+        `shard` describes the layout, and holds the choices.
 
     Raises:
         UserError: On every rank, if any rank's batch is malformed, has an unknown key, or differs from that of the
@@ -153,15 +187,9 @@ def _shard_documents(documents: Documents, mesh: DeviceMesh, totals: StepTotals,
     tokens, cp = len(documents.input_ids), mesh["cp"]
     fillers = max(0, cp.size() - tokens)
     layout = SequenceLayout.balanced(tokens + fillers, cp, documents.lengths + [1] * fillers)
-
-    def local_tokens(values: Tensor, filler: int) -> Tensor:
-        return to_device(layout.shard(pad(values, (0, fillers), value=filler), 0)[None], mesh_device(mesh))
-
-    micro = MicroBatch(
-        input_ids=local_tokens(documents.input_ids, 0),
-        position_ids=local_tokens(documents.position_ids, 0),
-        shard=BatchShard(mesh, layout, documents, totals, size),
-    )
-    if documents.targets is not None:
-        micro["labels"] = local_tokens(documents.targets, IGNORED_LABEL)
-    return micro
+    shard = BatchShard(mesh, layout, documents, totals, size)
+    tensors = {"input_ids": shard.own(documents.input_ids, 0), "position_ids": shard.own(documents.position_ids, 0)}
+    tensors |= {} if shard.labels is None else {"labels": shard.labels}
+    for name, values in documents.for_the_head.items():
+        tensors[name] = shard.own(documents.one_further(values, FOR_THE_HEAD[name]), FOR_THE_HEAD[name])
+    return cast(MicroBatch, {**tensors, "shard": shard})

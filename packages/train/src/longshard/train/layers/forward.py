@@ -1,7 +1,7 @@
 """The `forward` of a decoder layer and of its attention. They hand transformers' modules to the executor."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -110,10 +110,8 @@ class _Call:
             call = LayerCall(
                 before=lambda hidden: self._parts().before(hidden),
                 steps=lambda normed, rows: self._steps(normed, self._sliced(shape, rows).get("position_embeddings")),
-                after=lambda hidden, mixed, carried, rows: self._parts().after(
-                    hidden, mixed, carried, self._sliced(shape, rows)
-                ),
-                whole=self._by_parts if has_parts else partial(self._by_own_forward, mixer),
+                after=partial(self._after, shape),
+                whole=partial(self._whole, mixer),
                 checkpoint=checkpoint_of(self._layer.module),
                 parameters=_trained(self._layer.module),
                 is_compiled=self._compiler is not None,
@@ -182,6 +180,21 @@ class _Call:
         """Slice the arguments whose shapes begin with `shape`, `[B, S]`: positions, token ids and rotary angles."""
         sliced = tree_map_only(Tensor, lambda each: each[:, rows] if each.shape[:2] == shape else each, self._kwargs)
         return cast(Mapping[str, Any], sliced)
+
+    def _replaying(self, rows: slice) -> AbstractContextManager[None]:
+        replay = self._forward_pass.replay
+        return nullcontext() if replay is None else replay.experts(self._layer, rows)
+
+    def _after(
+        self, shape: torch.Size, hidden: Tensor, mixed: Tensor, carried: Sequence[Tensor], rows: slice
+    ) -> Tensor:
+        with self._replaying(rows):
+            return self._parts().after(hidden, mixed, carried, self._sliced(shape, rows))
+
+    def _whole(self, mixer: Mixer, hidden: Tensor, mix: Mix) -> Tensor:
+        with self._replaying(slice(None)):
+            has_parts = self._forward.parts is not None
+            return self._by_parts(hidden, mix) if has_parts else self._by_own_forward(mixer, hidden, mix)
 
     def _by_parts(self, hidden: Tensor, mix: Mix) -> Tensor:
         def attend(hidden_states: Tensor, position_embeddings: object = None, **_others: object) -> object:

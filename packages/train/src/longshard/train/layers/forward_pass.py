@@ -30,6 +30,7 @@ from ..batches.sharding import BatchShard
 from ..state import ParallelState
 from .attention_kinds import Attention, WindowSelector
 from .policy import LayerTraits, Workload, layer_policy
+from .replay import Replay
 from .user_settings import has_user_hook, is_opaque
 
 SelectionObserver = Callable[[Queries, Sequence[Tensor], Selection], None]
@@ -49,6 +50,7 @@ class ForwardPass:
         attention: The attention that the caller has asked for. Such a pass only evaluates, and has no gradients.
         observer: With one, every indexer selects, also if attention is dense.
         on_selection: Called after each layer that has a selection.
+        replay: The batch's choices, if the layers are to follow any.
     """
 
     def __init__(
@@ -59,7 +61,9 @@ class ForwardPass:
         attention: Attention | None,
         observer: SelectionObserver | None,
         on_selection: SelectionCallback | None,
+        replay: Replay | None = None,
     ) -> None:
+        self.replay = replay
         self._shard, self._stage = shard, attention.stage if attention else state.stage
         self._observer, self._on_selection = None if observer is None else Watched(observer), on_selection
         self._selector = state.spec.make_selector(state.sizes)
@@ -140,6 +144,7 @@ class ForwardPass:
             source=visible,
             selector=self._selector,
             selects=has_indexer and (is_sparse or observer is not None),
+            replay=self.replay.keys(layer) if self.replay else None,
             dense=not is_sparse,
             has_loss=has_indexer and self._stage.trains_indexers,
             refetcher=self._refetcher,

@@ -14,7 +14,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longshard.dtensor import UserError
 from longshard.models import build_on_meta, is_indexer, spec_of
-from longshard.models.internal import has_added_indexers, is_adapter, prediction_layer_of, ties_head
+from longshard.models.internal import (
+    SCORE_HEAD,
+    added_heads,
+    has_added_indexers,
+    is_adapter,
+    prediction_layer_of,
+    ties_head,
+)
 from longshard.moe.internal import gate_of_experts, unwrapped
 
 from ..state import parallel_state
@@ -62,6 +69,8 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig", *, initialize: bool =
     spec = spec_of(model.config)
     if not (config.target_modules or config.target_parameters):
         config.target_modules = list(spec.lora_targets)
+    if SCORE_HEAD in added_heads(model.config):  # as peft does for a classifier
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), SCORE_HEAD]))
     token_indices, config.trainable_token_indices = config.trainable_token_indices, None
     token_ids = token_ids_by_module(model, token_indices) if token_indices else {}
     _exclude(config, _indexer_suffixes(model))

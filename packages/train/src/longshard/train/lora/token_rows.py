@@ -91,6 +91,16 @@ def effective_weight(module: nn.Module) -> Tensor:
     return own.weight.index_copy(0, ids, own.lora_tokens.to(own.weight.dtype))
 
 
+def whole_weight(module: nn.Module, dtype: torch.dtype) -> Tensor:
+    """Gather the `effective_weight` of a sharded module outside its `forward`. It may share memory with the shard."""
+    own = cast(WithTokenRows, module)
+    weight = gathered(own.weight.detach().to(dtype))
+    if not hasattr(module, ROWS):
+        return weight
+    ids = to_device(torch.tensor(own.token_ids, device="cpu"), weight.device)
+    return weight.index_copy(0, ids, gathered(own.lora_tokens).to(dtype))
+
+
 def _look_up_rows(module: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
     """Replace the embeddings of the trained tokens. A changed copy of the weight would get a gradient of its size."""
     own = cast(WithTokenRows, module)

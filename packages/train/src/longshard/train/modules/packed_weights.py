@@ -13,7 +13,7 @@ from longshard.kernels.internal import Groups, Packing, grouped_linear, pack_par
 from longshard.models import spec_of
 from longshard.models.internal import WeightFiles, plain_name, quantized_in_releases, stored_tensors
 from longshard.moe.internal import gate_of_experts
-from longshard.storage import E4M3, FP4, FP4_BLOCK, Scaling
+from longshard.storage.internal import E4M3, FP4, FP4_BLOCK, Scaling
 
 
 def stored_packings(model: PreTrainedModel, files: WeightFiles) -> dict[str, Packing]:

@@ -1,9 +1,8 @@
 """The `forward` of a parallelized model: transformers' decoder on this rank's tokens, and losses over all ranks."""
 
-import math
 from contextlib import nullcontext
+from dataclasses import fields
 from functools import partial
-from numbers import Real
 from typing import Any, cast
 
 import torch
@@ -13,7 +12,13 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 from longshard.kernels import fast_cpu_products
-from longshard.models.internal import check_length, check_loss_function, prediction_layer_of
+from longshard.models.internal import (
+    ROUTER_LOSS_SWITCH,
+    SCORE_HEAD,
+    check_length,
+    check_loss_function,
+    prediction_layer_of,
+)
 from longshard.moe import LoadCounter
 
 from ..batches.agreement import StepTotals
@@ -22,17 +27,17 @@ from ..batches.sharding import BatchShard
 from ..layers.attention_kinds import Attention
 from ..layers.forward import LayerForward
 from ..layers.forward_pass import ForwardPass, SelectionCallback, SelectionObserver
-from ..modules.logit_statistics import STATISTICS
+from ..layers.replay import Replay
 from ..state import ParallelState, parallel_state
 from .foreign_trainers import TRAINERS
 from .output import ParallelOutput
 from .routing import router_loss_of, router_loss_weight
+from .scoring import Scoring
 from .units import optimizer_has_masters
 
-_ARGUMENTS = (
-    *("input_ids", "position_ids", "shard", "labels", "output_router_logits"),
-    *("output_logits", "output_statistics", "temperature", "attention", "observer", "on_selection", "return_dict"),
-)
+_FOR_SCORING = {field.name for field in fields(Scoring)}
+_ARGUMENTS = _FOR_SCORING | {"input_ids", "position_ids", "shard", "labels", "attention", "observer", "on_selection"}
+_ARGUMENTS |= {"output_logits", "output_hidden_states", ROUTER_LOSS_SWITCH, "replay", "return_dict"}
 
 
 class ParallelForward:
@@ -51,7 +56,7 @@ class ParallelForward:
         """Detach a frozen embedding's output. Checkpointing makes it require a gradient, so FSDP would gather it."""
         return output if self._state.stage.trains_model else output.detach().requires_grad_(output.requires_grad)
 
-    def check_call(self, _module: nn.Module, _args: object, kwargs: dict[str, object]) -> None:
+    def check_call(self, _module: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
         """Check a call's arguments. This runs before FSDP's pre-hook, or an error would leave the weights gathered."""
         parallel_state(self._model)  # raises if a trainer has replaced this model
         shard = kwargs.get("shard")
@@ -82,10 +87,11 @@ class ParallelForward:
         if kwargs.get("return_dict") is False:
             raise UserError("A parallelized model returns named fields, not a tuple. Leave out return_dict=False.")
         check_loss_function(self._model)
-        if not (isinstance(temperature := kwargs.get("temperature", 1), Real) and 0 < float(temperature) < math.inf):
-            raise UserError(f"temperature must be a positive number, not {temperature!r}.")
+        _scoring(kwargs).check(shard.real[None].shape, vocabulary, has_labels=kwargs.get("labels") is not None)
         if (attention := kwargs.get("attention")) is not None:
             _check_attention(attention, self._state)
+        if shard.choices and kwargs.get("replay", True):
+            self._replay(shard).check(self._state.stage if attention is None else Attention(attention).stage)
         if torch.is_grad_enabled():
             if self._state.mesh.size() > 1 and (added := self._state.freezer.unsharded_parameters(self._model)):
                 raise UserError(
@@ -109,19 +115,20 @@ class ParallelForward:
         shard: BatchShard,
         labels: Tensor | None = None,
         output_logits: bool = False,
-        output_statistics: bool = False,
+        output_hidden_states: bool = False,
         output_router_logits: bool | None = None,
-        temperature: float = 1.0,
+        replay: bool = True,
         attention: Attention | str | None = None,
         observer: SelectionObserver | None = None,
         on_selection: SelectionCallback | None = None,
-        **_turned_off: object,
+        **others: object,
     ) -> ParallelOutput:
         """Run the model on this rank's tokens. `check_call` has already checked the arguments."""
-        state, head = self._state, self._state.spec.head(self._model)
+        state, head, scoring = self._state, self._state.spec.head(self._model), _scoring(others)
         attention = Attention(attention) if attention else None
         layers = [(each.layer, each.parts is not None) for each in self._layers]
-        forward_pass = ForwardPass(shard, state, layers, attention, observer, on_selection)
+        replayed = self._replay(shard) if shard.choices and replay else None
+        forward_pass = ForwardPass(shard, state, layers, attention, observer, on_selection, replayed)
         targets, next_ids = labels, None
         if state.prediction_loss_weight and labels is not None and attention is None and observer is None:
             next_ids, second_targets = shard.lookahead()
@@ -137,22 +144,31 @@ class ParallelForward:
             if self._router_loss:
                 hidden, router_loss = self._router_loss.attach(hidden)
             hidden = hidden if state.stage.trains_model else hidden.detach()
-            hidden = hidden if temperature == 1 else hidden / temperature
-            logits = head(hidden if next_ids is None else hidden[:1]) if output_logits or labels is None else None
-            score = partial(_score_labelled, head) if attention else head
-            per_token = None if targets is None else score(hidden, targets, output_statistics)
+            results = {"last_hidden_state": hidden[:1].clone()} if output_hidden_states else {}
+            if (score := getattr(self._model, SCORE_HEAD, None)) is not None:
+                results["scores"] = score(hidden[:1]).to(torch.promote_types(hidden.dtype, torch.float32), copy=True)
+            hidden = scoring.tempered(hidden)
+            if output_logits or (labels is None and not results):
+                results["logits"] = head(hidden if next_ids is None else hidden[:1])
+            per_token = {}
+            if targets is not None:
+                # Only an evaluation may make the host wait to find the labels.
+                rows = (targets[0] != IGNORED_LABEL).nonzero()[:, 0] if attention else shard.labelled_rows(targets)
+                per_token = scoring(head, hidden, targets, rows)
 
-        results = self._losses(per_token, indexer_sum, shard.totals)
+        results |= self._losses(per_token, indexer_sum, shard.totals)
         loss = results["lm_loss"] + state.indexer_loss_weight * results["indexer_loss"]
         if next_ids is not None:
             loss = loss + state.prediction_loss_weight * results["prediction_loss"]
         if router_weight is not None:
             results["aux_loss"] = shard.share * router_loss
             loss = loss + router_weight * results["aux_loss"]
-        if per_token is not None:
-            results["log_probs"] = per_token[:1, :, 0].clone()  # FSDP2 needs outputs that are no views
-            results |= zip(STATISTICS, per_token.detach()[:1].unbind(-1)[1:], strict=False)
-        return ParallelOutput(loss, logits, expert_load=self._total_load(counts, shard), **results)
+        results |= {name: each[:1].clone() for name, each in per_token.items()}  # FSDP2 needs outputs that are no views
+        return ParallelOutput(loss, expert_load=self._total_load(counts, shard), **results)
+
+    def _replay(self, shard: BatchShard) -> Replay:
+        layers = [each.layer for each in self._layers[: self._state.sizes.layers]]  # no prediction layer generates
+        return Replay(shard, self._state, layers)
 
     def _hidden_states(
         self, input_ids: Tensor, next_ids: Tensor | None, position_ids: Tensor, forward_pass: ForwardPass
@@ -182,15 +198,14 @@ class ParallelForward:
         )
         return torch.cat([hidden, predicted.to(hidden.dtype)])
 
-    def _losses(self, per_token: Tensor | None, indexer_sum: Tensor, totals: StepTotals) -> dict[str, Tensor]:
+    def _losses(self, per_token: dict[str, Tensor], indexer_sum: Tensor, totals: StepTotals) -> dict[str, Tensor]:
         """Average the head's results and the indexers' loss over the step, under the names of the output's fields."""
-        lm_sum = torch.zeros_like(indexer_sum) if per_token is None else -per_token[0, :, 0].sum()
+        lm_sum, *predicted = -per_token["log_probs"].sum(1) if per_token else [torch.zeros_like(indexer_sum)]
         sums = {"lm_loss": (lm_sum, totals.labels), "indexer_loss": (indexer_sum, totals.tokens)}
-        if per_token is not None and len(per_token) == 2:
-            columns = dict(zip(("log_probs", *STATISTICS), per_token[1].sum(0), strict=False))
-            sums["prediction_loss"] = -columns["log_probs"], totals.second_labels
-            if "is_top1" in columns:
-                sums["prediction_accuracy"] = columns["is_top1"].detach(), totals.second_labels
+        if predicted:
+            sums["prediction_loss"] = predicted[0], totals.second_labels
+            if "is_top1" in per_token:
+                sums["prediction_accuracy"] = per_token["is_top1"][1].sum(), totals.second_labels
         found = self._sum_over_ranks(torch.stack([own for own, _ in sums.values()]))
         return {name: total / max(1, count) for (name, (_, count)), total in zip(sums.items(), found, strict=True)}
 
@@ -218,8 +233,5 @@ def _check_attention(attention: object, state: ParallelState) -> None:
         raise UserError(f"This model has no indexers, and so no top-k for attention={str(attention)!r}.")
 
 
-def _score_labelled(head: nn.Module, hidden: Tensor, labels: Tensor, statistics: bool) -> Tensor:
-    """Run the head on the labelled tokens alone. Finding them makes the host wait, which training must not."""
-    rows = (labels[0] != IGNORED_LABEL).nonzero()[:, 0]
-    found: Tensor = head(hidden[:, rows], labels[:, rows], statistics)
-    return found.new_zeros(*labels.shape, found.shape[2]).index_copy_(1, rows, found)
+def _scoring(arguments: dict[str, Any]) -> Scoring:
+    return Scoring(**{name: value for name, value in arguments.items() if name in _FOR_SCORING and value is not None})

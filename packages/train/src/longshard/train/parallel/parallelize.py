@@ -12,7 +12,13 @@ from transformers import PreTrainedModel
 from longshard.dtensor import UserError, join_dims
 from longshard.fully_shard import OffloadPolicy
 from longshard.models import model_types, require_indexers, spec_of
-from longshard.models.internal import check_modules, keep_frequencies_exact, prediction_layer_of, rms_norm
+from longshard.models.internal import (
+    check_modules,
+    keep_frequencies_exact,
+    note_added_heads,
+    prediction_layer_of,
+    rms_norm,
+)
 
 from ..freezing import Freezer
 from ..lora.adding import add_lora, adopt_adapter, check_adapter, upcast_trained
@@ -79,6 +85,7 @@ def adapt(model: nn.Module, mesh: DeviceMesh, given: ParallelOptions) -> None:
         )
     _checked_stage(model, given.stage)
 
+    note_added_heads(model, spec_of(model.config).head(model))
     if given.lora is None:
         adopt_adapter(model)
     else:

@@ -8,19 +8,10 @@ from transformers import PreTrainedConfig
 
 from longshard.dtensor import UserError
 from longshard.models import spec_of
+from longshard.models.internal import ROUTER_LOSS_SWITCH, configured_router_loss_weight, has_router_loss
 from longshard.moe import RouterLoss, balance_routers
 
 from ..state import ATTRIBUTE, ParallelState
-
-
-def has_router_loss(config: PreTrainedConfig) -> bool:
-    """Whether the model has routers whose logits transformers records, from which a balancing loss is computed."""
-    return hasattr(config, "output_router_logits") and spec_of(config).sizes(config).experts > 0
-
-
-def configured_router_loss_weight(config: PreTrainedConfig) -> float:
-    """Return the config's coefficient. The types that are released with a routing bias alone have none."""
-    return getattr(config, "router_aux_loss_coef", 0.0) if has_router_loss(config) else 0.0
 
 
 def check_router_loss(config: PreTrainedConfig, setting: str) -> None:
@@ -33,7 +24,7 @@ def router_loss_weight(model: nn.Module, state: ParallelState, output_router_log
     """Return the weight of the routers' loss in a call with this argument, or `None` if the call has no such loss."""
     config, given = cast(PreTrainedConfig, model.config), state.router_loss_weight
     if output_router_logits is None:
-        output_router_logits = getattr(config, "output_router_logits", False) if given is None else given > 0
+        output_router_logits = getattr(config, ROUTER_LOSS_SWITCH, False) if given is None else given > 0
     if not (output_router_logits and has_router_loss(config)):
         return None
     return configured_router_loss_weight(config) if given is None else given

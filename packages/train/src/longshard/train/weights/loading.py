@@ -1,6 +1,6 @@
 """Build a model without weights, shard it, and let each rank read only what it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,16 @@ from longshard.dtensor import UserError, join_dims, mesh_device
 from longshard.fully_shard import load_into_param, local_part, offloads
 from longshard.kernels.internal import Packing
 from longshard.models import build_on_meta, read_config
-from longshard.models.internal import WeightFiles, check_weights, find_snapshot, stored_tensors, yarn
+from longshard.models.internal import (
+    SCORE_HEAD,
+    WeightFiles,
+    added_heads,
+    check_weights,
+    find_snapshot,
+    set_added_heads,
+    stored_tensors,
+    yarn,
+)
 from longshard.storage import row_chunks
 
 from ..lora.token_rows import reset_token_rows
@@ -33,6 +42,7 @@ def load_pretrained(
     dtype: torch.dtype = torch.float32,
     trainable: bool = True,
     keep_quantized: bool = True,
+    score_outputs: int = 0,
     extend_context: int | None = None,
     original_context: int | None = None,
     **options: Any,
@@ -52,6 +62,8 @@ def load_pretrained(
         keep_quantized: Whether the FP8 and FP4 weights that `lora` or `trainable=False` freezes stay in that format, as
             parameters of bytes. Each is upcast to `dtype` only while it is used. Otherwise they are upcast now, as
             all that may train are, and you can read and unfreeze them like any other.
+        score_outputs: If above 0, the model gets a linear head `score` with so many outputs, for values or rewards. It
+            starts at zero, unless the files have one. An export with such a head loads with it, without this argument.
         extend_context: Extend the model's context to this many positions, with `longshard.models.extend_context`.
         original_context: The length that this extension counts from. The default is what the model's config states.
         **options: The fields of `ParallelOptions`, as for `parallelize`.
@@ -65,6 +77,8 @@ def load_pretrained(
     """
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UserError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
+    if type(score_outputs) is not int or score_outputs < 0:
+        raise UserError(f"score_outputs must be a number of outputs, such as 1, not {score_outputs!r}.")
     name, given = expand_home(name), ParallelOptions(**options)
     snapshot = find_snapshot(name, revision)
     config = read_config(snapshot or name)
@@ -73,13 +87,16 @@ def load_pretrained(
         config = yarn.extend_context(config, extend_context, original=original_context)
     elif original_context is not None:
         raise UserError("original_context needs extend_context.")
+    if score_outputs and added_heads(config).get(SCORE_HEAD, {}).get("out_features") != score_outputs:
+        set_added_heads(config, added_heads(config) | {SCORE_HEAD: {"out_features": score_outputs, "bias": False}})
     model, commit = build(config, mesh, dtype, given, trainable=trainable), snapshot.name if snapshot else None
     agree(group := join_dims(mesh).get_group(), {"the model's commit on the hub": commit})
     with failing_together(group):  # it may download them
         files = WeightFiles(find_snapshot(name, commit, with_weights=True) or name)
     allocate(model, mesh, given, stored_packings(model, files) if keep_quantized else {})
     parallel_state(model).snapshot = snapshot
-    read_weights(model, files)
+    new = {f"{SCORE_HEAD}.weight"} - files.entries.keys() if score_outputs else set()
+    read_weights(model, files, new)
     return model
 
 
@@ -119,12 +136,15 @@ def allocate(
     state.freezer.hold(state.stage)  # to watch the parameters that have just left the meta device
 
 
-def read_weights(model: PreTrainedModel, files: WeightFiles) -> None:
-    """Fill an allocated model. Each rank reads its own rows, and waits for the others while they make progress."""
+def read_weights(model: PreTrainedModel, files: WeightFiles, new: Collection[str] = ()) -> None:
+    """Fill an allocated model. Each rank reads its own rows, and waits for the others while they make progress.
+
+    The parameters that `new` names are not in the files, and become zeros.
+    """
     with failing_together(parallel_state(model).group):
-        for piece in matching_pieces(model, files):
+        for piece in matching_pieces(model, files, new):
             for rows in row_chunks(piece.own_rows, piece.shape):
-                piece.local(rows).copy_(_read(files, piece, rows))
+                piece.local(rows).copy_(torch.zeros(()) if piece.name in new else _read(files, piece, rows))
     reset_token_rows(model)
 
 
@@ -136,7 +156,7 @@ def _read(files: WeightFiles, piece: Piece, rows: slice) -> Tensor:
     return piece.packing.pack(codes, files.scalings[piece.key].for_each_row(factors, rows))
 
 
-def matching_pieces(model: PreTrainedModel, files: WeightFiles) -> list[Piece]:
-    """List the model's pieces. Raises `UserError` unless the files hold exactly these, in these shapes."""
-    check_weights(model, files)
+def matching_pieces(model: PreTrainedModel, files: WeightFiles, new: Collection[str] = ()) -> list[Piece]:
+    """List the model's pieces. Raises `UserError` unless the files hold exactly these, except for the `new` ones."""
+    check_weights(model, files, is_new=new.__contains__)
     return list(pieces_of(model, stored_tensors(model, files.entries)))
