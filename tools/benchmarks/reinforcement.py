@@ -23,6 +23,8 @@ from .step import build_model
 from .v4 import build_v4
 
 _NEW_TOKENS = 64
+_FEW_TOKENS = 512
+"""On a CPU, TRL's divergence takes many minutes for a long document."""
 
 
 def replay(
@@ -70,15 +72,16 @@ def distill(
     hidden: Annotated[int, typer.Option(min=64, help="The width of both models, which have one layer.")] = 256,
     beta: Annotated[float, typer.Option(min=0, max=1, help="Which divergence, as in TRL.")] = 1.0,
 ) -> None:
-    """Compare a step of distillation with one on labels, and with one through TRL's chunked divergence."""
-    results = {way: alone(_distill, way, tokens, vocabulary, hidden, beta) for way in ("labels", "longshard", "TRL")}
-    check("the two divergences differ by", abs(results["longshard"][1] / results["TRL"][1] - 1), 1e-4)
-    logits = tokens * vocabulary * 4 / 2**30
-    for way, (cost, _) in results.items():
-        added = (cost.gib - results["labels"][0].gib) / logits
-        print(
-            f"{way:10}{cost.seconds:6.1f} s{cost.gib:6.2f} GiB, which adds {added:.3f} of the logits' {logits:.1f} GiB"
-        )
+    """Compare a step of distillation with one on labels, and on a short document with TRL's chunked divergence."""
+    sizes, logits = (vocabulary, hidden, beta), tokens * vocabulary * 4 / 2**30
+    (plain, _), (taught, _) = (alone(_distill, way, tokens, *sizes) for way in ("labels", "longshard"))
+    for name, cost in (("On labels", plain), ("With a teacher", taught)):
+        print(f"{name}: {cost.seconds:.1f} s, {cost.gib:.2f} GiB")
+    print(f"That adds {(taught.gib - plain.gib) / logits:.3f} of the logits' {logits:.1f} GiB", flush=True)
+    (ours, found), (theirs, expected) = (alone(_distill, way, _FEW_TOKENS, *sizes) for way in ("longshard", "TRL"))
+    check("the two divergences differ by", abs(found / expected - 1), 1e-4)
+    speed, memory = theirs.seconds / ours.seconds, theirs.gib / ours.gib
+    print(f"At {_FEW_TOKENS} tokens: {speed:.1f}x as fast as TRL, in {memory:.1f}x less memory")
 
 
 def _distill(way: str, tokens: int, vocabulary: int, hidden: int, beta: float) -> tuple[Cost, float]:
@@ -117,9 +120,9 @@ def _distill(way: str, tokens: int, vocabulary: int, hidden: int, beta: float) -
 
 
 def grpo(
-    prompt: Annotated[int, typer.Option(min=1, help="The tokens of each prompt.")] = 2048,
-    answer: Annotated[int, typer.Option(min=2, help="The tokens of each of a step's 4 answers.")] = 64,
-    steps: Annotated[int, typer.Option(min=1, help="The steps that are timed, after a first one.")] = 2,
+    prompt: Annotated[int, typer.Option(min=1, help="The tokens of each prompt.")] = 1024,
+    answer: Annotated[int, typer.Option(min=2, help="The tokens of each of a step's 4 answers.")] = 32,
+    steps: Annotated[int, typer.Option(min=1, help="The steps that are timed, after a first one.")] = 1,
 ) -> None:
     """Time GRPO on the benchmark model beside TRL's own trainer, with given answers and with generation."""
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
@@ -140,8 +143,9 @@ def grpo(
 
 def _grpo(folder: str, is_ours: bool, generates: bool, prompt: int, answer: int, steps: int) -> float:
     rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, OMP_NUM_THREADS="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # accelerate asks, although the ranks have met
+    if is_ours:  # TRL's own would wrap its model for DDP
+        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks, OMP_NUM_THREADS="1")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # accelerate asks, although the ranks have met
     import trl
     from datasets import Dataset
 
