@@ -10,6 +10,7 @@ import torch
 
 from longshard.dtensor import init_mesh
 from longshard.train import load_pretrained
+from tests.support import on_policy
 from tests.support.ranks import on_ranks
 from tests.support.trainers import launched, make_trainer, run
 
@@ -50,3 +51,26 @@ def test_a_stored_checkpoint_resumes_with_the_losses_that_its_run_had(archive, c
     with tarfile.open(archive) as files:
         files.extractall(tmp_path, filter="data")
     resume(folder=tmp_path, case=case)
+
+
+def grpo_trainer_of(folder):
+    model = load_pretrained(folder / "model", init_mesh(cp=2), stage="sparse")
+    return on_policy.make_trainer("GRPO", model, folder / "grpo", num_iterations=2, save_strategy="steps", save_steps=1)
+
+
+@on_ranks(2)
+def resume_grpo(folder):
+    with launched():
+        logs = run(grpo_trainer_of(folder), resume_from_checkpoint=True).logs
+    assert "reward" not in logs[1]  # it has not generated again
+    assert logs[1]["grad_norm"] == pytest.approx(json.loads((folder / "grpo/grad_norm.json").read_text()), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(Path(__file__).parent.glob("stored/rollouts/*.tar.xz")), ids=lambda path: path.name
+)
+def test_stored_answers_and_their_choices_train_the_next_step(archive, tmp_path):
+    """It has the checkpoint after the first of two steps on one batch of answers."""
+    with tarfile.open(archive) as files:
+        files.extractall(tmp_path, filter="data")
+    resume_grpo(folder=tmp_path)

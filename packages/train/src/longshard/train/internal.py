@@ -22,6 +22,7 @@ from .parallel.units import expert_shard_dim
 from .schedule import Growth, Phase, Shape
 from .weights.adapters import read_adapter, write_adapter
 from .weights.export import write_model
+from .weights.gathering import check_generation_attends_alike
 from .weights.loading import allocate, build, matching_pieces, read_weights
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "build",
     "check_ep",
     "check_finite",
+    "check_generation_attends_alike",
     "check_restorable",
     "check_router_loss",
     "default_precision",

@@ -26,9 +26,6 @@ from .whole_copy import as_batch
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_POSITIONAL = ("train_dataset", "eval_dataset", "processing_class", "callbacks")
-"""TRL's arguments after `args`."""
-
 
 class DistillationTrainer(OnPolicyMixin, trl.DistillationTrainer):  # type: ignore[misc]
     """`trl.DistillationTrainer` for a parallelized model. `ParallelTrainerMixin` says what differs.
@@ -65,8 +62,7 @@ class DistillationTrainer(OnPolicyMixin, trl.DistillationTrainer):  # type: igno
         if teacher_model is None or args is None:
             raise UserError("DistillationTrainer needs a teacher_model, and args whose use_cpu agrees with the mesh.")
         teachers = _wrapped(teacher_model, checked_model(model))
-        kwargs |= zip(_POSITIONAL[: len(more)], more, strict=True)
-        super().__init__(model, args, peft_config, replay, teacher_model=teachers, **kwargs)
+        super().__init__(model, teachers, args, *more, peft_config=peft_config, replay=replay, **kwargs)
         for teacher in self.teacher_models.values():
             teacher.bf16 = self._batch_model.bf16
         self._forward_redirection = _call_directly

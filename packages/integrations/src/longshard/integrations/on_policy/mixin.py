@@ -14,7 +14,7 @@ from typing_extensions import override
 from longshard.dtensor import UserError, join_dims
 from longshard.models.serving import check_servable
 from longshard.train import gather_model, parallel_state
-from longshard.train.internal import adapter_of
+from longshard.train.internal import adapter_of, check_generation_attends_alike
 from longshard.train.stages import Stage
 
 from ..late_lora import prepared
@@ -42,10 +42,12 @@ class OnPolicyMixin(ParallelTrainerMixin):
 
     Args:
         model: What `load_pretrained` or `parallelize` returned.
+        judges: TRL's second argument: the reward functions, or the teachers.
         args: The training arguments.
+        *more: TRL's further arguments.
         peft_config: As for `SFTTrainer`.
         replay: Whether training makes the choices of keys and experts that a whole copy has made in generation.
-        **kwargs: TRL's other arguments.
+        **kwargs: TRL's further keyword arguments.
     """
 
     _metrics: Any
@@ -54,15 +56,20 @@ class OnPolicyMixin(ParallelTrainerMixin):
     vllm_generation: ServerGeneration
 
     def __init__(
-        self, model: nn.Module, args: Any, peft_config: "LoraConfig | None", replay: bool, **kwargs: Any
+        self,
+        model: nn.Module,
+        judges: Any,
+        args: Any,
+        *more: Any,
+        peft_config: "LoraConfig | None",
+        replay: bool,
+        **kwargs: Any,
     ) -> None:
         checked = checked_model(model)
         state = parallel_state(checked)
         self._replays, self._generates = replay, bool(args.use_vllm or kwargs.get("rollout_func") is None)
         check_for_comparing(type(self).__name__, checked, args, bool(peft_config or adapter_of(checked)))
         _check_generation(checked, args)
-        for stage in planned_stages(kwargs.get("callbacks") or ()) or [state.stage]:
-            self._check_stage(stage, checked)
         self._data_group = join_dims(state.mesh, "dp_replicate", "dp_shard").get_group()
         self._leader = Leader(state.mesh["cp"].get_group(), self._collective_steps())
         self._records: list[Record] = []
@@ -72,7 +79,9 @@ class OnPolicyMixin(ParallelTrainerMixin):
             VLLMGeneration=partial(ServerGeneration, self._leader, self._data_group),
             create_model_from_path=partial(self._companion, policy),
         ):
-            super().__init__(policy, args=args, **kwargs)
+            super().__init__(policy, judges, args, *more, **kwargs)
+        for stage in planned_stages(self.callback_handler.callbacks) or [state.stage]:
+            self._check_stage(stage)
 
     def _companion(self, policy: PreTrainedModel, name: str, **options: Any) -> nn.Module:
         """Return the reference or the teacher that TRL would load under this name."""
@@ -85,21 +94,18 @@ class OnPolicyMixin(ParallelTrainerMixin):
             SEND_WEIGHTS: lambda: self.vllm_generation.send_weights(),
         }
 
-    def _check_stage(self, stage: Stage, model: PreTrainedModel) -> None:
+    def _check_stage(self, stage: Stage) -> None:
         if stage is Stage.DENSE:
             raise UserError(
                 f"{type(self).__name__} cannot run in stage dense, where its loss would train nothing. Warm the "
                 "indexers up first, with SFTTrainer or `longshard train`, and load the result."
             )
-        if self._generates and parallel_state(model).sizes.topk and not stage.attends_sparsely:
-            raise UserError(
-                f"Stage {stage} attends densely, but a model with indexers generates sparsely. "
-                "Train in stage sparse or frozen."
-            )
+        if self._generates:
+            check_generation_attends_alike(self._parallel, stage)
 
     @override
     def _prepare_inputs(self, inputs: Any) -> dict[str, Any]:
-        self._check_stage(self._parallel.stage, self.model)
+        self._check_stage(self._parallel.stage)
         prepare = super()._prepare_inputs
 
         def lead() -> tuple[dict[str, Any], Any, int]:

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 _SCORE = "score"
-_POSITIONAL = ("train_dataset", "eval_dataset", "processing_class", "reward_processing_classes", "callbacks")
-"""TRL's arguments after `args`."""
 
 
 class _Reinforcing(OnPolicyMixin):
@@ -48,8 +46,7 @@ class _Reinforcing(OnPolicyMixin):
         if args is None:
             raise UserError(f"{type(self).__name__} needs args, whose use_cpu agrees with the mesh.")
         count_cp_groups(args, parallel_state(checked_model(model)))
-        kwargs |= zip(_POSITIONAL[: len(more)], more, strict=True)
-        super().__init__(model, args, peft_config, replay, reward_funcs=reward_funcs, **kwargs)
+        super().__init__(model, reward_funcs, args, *more, peft_config=peft_config, replay=replay, **kwargs)
         self._old_policy = ReferenceModel(self.model)
         self._old_policy.bf16 = self._batch_model.bf16
 

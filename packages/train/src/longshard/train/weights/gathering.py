@@ -23,7 +23,8 @@ from longshard.models.internal import (
 )
 from longshard.storage import Item, row_chunks
 
-from ..state import parallel_state
+from ..stages import Stage
+from ..state import ParallelState, parallel_state
 from .contents import contents_of, open_source, own_items, with_defaults
 from .pieces import pieces_of
 from .values import WeightValues
@@ -96,11 +97,7 @@ def gather_model(
         UserError: If the model has indexers that its stage does not use.
     """
     state, values = parallel_state(model), WeightValues.of(model)
-    if state.sizes.topk and not state.stage.attends_sparsely:
-        raise UserError(
-            f"Stage {state.stage} attends densely, but a model with indexers generates sparsely. "
-            "Train in stage sparse or frozen."
-        )
+    check_generation_attends_alike(state, state.stage)
     dtype = dtype or state.compute_dtype
     own = [stored for stored in stored_tensors(model) if not stored.name.startswith(f"{PREDICTION}.")]
     items, indexers = own_items(model, dtype, values, list(pieces_of(model, own)))
@@ -113,6 +110,15 @@ def gather_model(
         if whole:
             places[stored.key, stored.expert].local(slice(0, len(tensor))).copy_(tensor)
     return whole
+
+
+def check_generation_attends_alike(state: ParallelState, stage: Stage) -> None:
+    """Raise `UserError` if the model has indexers, with which it generates, and the stage does not use them."""
+    if state.sizes.topk and not stage.attends_sparsely:
+        raise UserError(
+            f"Stage {stage} attends densely, but a model with indexers generates sparsely. "
+            "Train in stage sparse or frozen."
+        )
 
 
 def _empty_model(model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
