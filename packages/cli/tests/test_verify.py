@@ -21,6 +21,7 @@ from longshard.fully_shard import CPUOffloadPolicy
 from longshard.models import MoE, build_on_meta, registry, rope, spec_of
 from longshard.models.attention import latent
 from longshard.models.reference import linear, tap
+from longshard.train import export_pretrained, load_pretrained
 from longshard.train.stages import Stage
 from tests.support.command import LONGSHARD, torchrun
 from tests.support.hf_models import ADDED_BLOCKS, MINIMAX, tiny_model
@@ -51,6 +52,15 @@ def test_no_false_alarm_in_any_stage():
 def test_no_false_alarm_with_adapted_routers_or_their_loss():
     assert not failures(mesh := init_mesh(), lora=LoraConfig(r=2, target_modules="all-linear"))
     assert not failed_groups(Case.of(tiny_model("qwen3_moe", output_router_logits=True).config, 41, seed=0), mesh)
+
+
+@on_ranks(1)
+def test_no_false_alarm_with_a_value_head(tmp_path):
+    tiny_model().save_pretrained(tmp_path / "in")
+    export_pretrained(model := load_pretrained(tmp_path / "in", mesh := init_mesh(), score_outputs=1), tmp_path / "out")
+    case = replace(Case.of(model.config, 41, seed=0), folder=tmp_path / "out")
+    assert not failed_groups(case, mesh)
+    assert not failed_groups(case, mesh, lora=LoraConfig(r=2))
 
 
 @on_ranks(2)

@@ -209,6 +209,8 @@ def test_what_cannot_work_is_refused(tmp_path):
         ({"stage": "dense"}, {"given": GIVEN}, "Warm the indexers up first"),
         ({}, {"given": {"callbacks": [StageCallback({0: "sparse", 9: "dense"})]}}, "Warm the indexers up first"),
         ({"lora": LoraConfig(r=2)}, {"beta": 0.1, "sync_ref_model": True}, "sync_ref_model with LoRA"),
+        ({}, {"cache_implementation": "static"}, "pass replay=False"),
+        ({}, {"given": {"reward_funcs": load_pretrained(folder, mesh, score_outputs=1)}}, "must not be parallelized"),
         ({}, {"num_generations": 8}, "A generation batch has 4 rows"),
     ]:
         with pytest.raises(UserError, match=message):

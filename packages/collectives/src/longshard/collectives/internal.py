@@ -5,7 +5,7 @@ from .exchange import send_rows
 from .fetch_plan import expand_runs
 from .machines import ranks_per_block
 from .pending import Tensors, Transfer
-from .torch_private import call_after_backward, lazy_gloo_group, version_of
+from .torch_private import call_after_backward, lazy_gloo_group, timeout_of, version_of
 from .waiting import waiting_for_all
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "lazy_gloo_group",
     "ranks_per_block",
     "send_rows",
+    "timeout_of",
     "version_of",
     "waiting_for_all",
 ]

@@ -20,12 +20,14 @@ from .parallel.recall import RecallSums, recall_sums
 from .parallel.routing import check_router_loss, router_loss_weight
 from .parallel.units import expert_shard_dim
 from .schedule import Growth, Phase, Shape
+from .state import ATTRIBUTE
 from .weights.adapters import read_adapter, write_adapter
 from .weights.export import write_model
 from .weights.gathering import check_generation_attends_alike
 from .weights.loading import allocate, build, matching_pieces, read_weights
 
 __all__ = [
+    "ATTRIBUTE",
     "BF16",
     "IGNORED_LABEL",
     "STATISTICS",

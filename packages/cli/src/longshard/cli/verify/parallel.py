@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from longshard.collectives.internal import gather_on_first
 from longshard.dsa import Selection
 from longshard.models import Sizes, spec_of
-from longshard.models.internal import Choices, Document, Outcome
+from longshard.models.internal import Choices, Document, Outcome, added_heads
 from longshard.train import ParallelOptions, load_pretrained, parallel_state, parallelize, shard_batch, unshard
 from longshard.train.internal import gathered
 
@@ -56,7 +56,8 @@ def parallel_step(case: Case, mesh: DeviceMesh, options: ParallelOptions) -> tup
 
     gradients = {}
     for name, parameter in model.named_parameters():
-        if (gradient := parameter.grad) is not None:
+        # transformers' model has no value heads, and the loss does not reach them.
+        if (gradient := parameter.grad) is not None and name.partition(".")[0] not in added_heads(model.config):
             whole = gathered(gradient)
             parameter.grad = None
             if is_first:

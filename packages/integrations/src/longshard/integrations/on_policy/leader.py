@@ -1,12 +1,15 @@
 """Let the first rank of a CP group do some work alone, and call in the others for the steps that need all ranks."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
 from longshard.collectives import gather_objects
+from longshard.collectives.internal import timeout_of
 from longshard.dtensor.internal import tree_map_only
 
 Result = TypeVar("Result")
@@ -26,7 +29,7 @@ class Leader:
     def __init__(self, group: dist.ProcessGroup, steps: Mapping[str, Callable[..., Any]]) -> None:
         self._group, self._steps = group, steps
         self.leads = group.rank() == 0
-        self._others_wait = False
+        self._others_wait, self._sending = False, threading.Lock()
 
     def run(self, work: Callable[[], Result]) -> Result:
         """Call `work` on the first rank, and return its result on all. The others get its tensors on the host."""
@@ -36,13 +39,12 @@ class Leader:
             return self._follow()  # type: ignore[no-any-return]
         self._others_wait = True
         try:
-            result = work()
+            with self._heartbeat():
+                result = work()
         except Exception as error:
             if self._others_wait:  # otherwise a step has failed, in which they are too
                 self._send(_FAILED, repr(error))
             raise
-        finally:
-            self._others_wait = False
         self._send(_DONE, result)
         return result
 
@@ -50,10 +52,27 @@ class Leader:
         """Run a step on all the group's ranks. Outside of `run`, each of them must make this call itself."""
         if others_waited := self._others_wait:
             self._send(step, arguments)
-        self._others_wait = False
         result = self._steps[step](**arguments)
         self._others_wait = others_waited
         return result
+
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        """Keep the others from timing out. A rollout may take longer than any collective should."""
+        stopped, seconds = threading.Event(), timeout_of(self._group).total_seconds() / 4
+
+        def beat() -> None:
+            while not stopped.wait(seconds):
+                with self._sending:
+                    if self._others_wait:
+                        gather_objects(self._group, _NOTHING)
+
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
 
     def _follow(self) -> Any:
         while True:
@@ -62,8 +81,13 @@ class Leader:
                 return content
             if step == _FAILED:
                 raise RuntimeError(f"The rollout has failed on the first rank of this CP group: {content}")
-            self._steps[step](**content)
+            if step:
+                self._steps[step](**content)
 
     def _send(self, step: str, content: object) -> None:
+        """End the others' wait with a step to run, or with the work's result."""
         # A view would be pickled with all of its storage.
-        gather_objects(self._group, (step, tree_map_only(Tensor, lambda each: each.to("cpu", copy=True), content)))
+        content = tree_map_only(Tensor, lambda each: each.to("cpu", copy=True), content)
+        with self._sending:
+            self._others_wait = False
+            gather_objects(self._group, (step, content))

@@ -1,7 +1,7 @@
 """What the trainers that generate have in common: who makes the rollouts, from which weights, and how they resume."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
 
 _GATHER, _RECORDS = "gather the model", "longshard_records"
 _SUBFOLDER = "longshard-rollouts"
+_BATCH_SETTINGS = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "steps_per_generation",
+    "num_iterations",
+    "num_generations",
+)
 _REFUSED = {
     "use_transformers_continuous_batching": "It would generate without the indexers. Leave it out, or use a server.",
     "cast_lm_head_to_fp32": "The head is sharded, and computes as the model does.",
@@ -70,6 +77,10 @@ class OnPolicyMixin(ParallelTrainerMixin):
         self._replays, self._generates = replay, bool(args.use_vllm or kwargs.get("rollout_func") is None)
         check_for_comparing(type(self).__name__, checked, args, bool(peft_config or adapter_of(checked)))
         _check_generation(checked, args)
+        if replay and self._generates and not args.use_vllm and "static" in (args.cache_implementation or ""):
+            refuse(
+                "A static cache_implementation", "Its choices cannot be recorded. Leave it out, or pass replay=False."
+            )
         self._data_group = join_dims(state.mesh, "dp_replicate", "dp_shard").get_group()
         self._leader = Leader(state.mesh["cp"].get_group(), self._collective_steps())
         self._records: list[Record] = []
@@ -123,7 +134,7 @@ class OnPolicyMixin(ParallelTrainerMixin):
 
     def _generate(self, prompts: list[Any]) -> Any:
         copy = WholeCopy(partial(self._leader.together, _GATHER), self._replays)
-        with replaced_in_trainers(unwrap_model_for_generation=lambda *_, **__: nullcontext(copy)):
+        with closing(copy), replaced_in_trainers(unwrap_model_for_generation=lambda *_, **__: nullcontext(copy)):
             results = super()._generate(prompts)  # type: ignore[misc]
         self._records = copy.records_of([[*prompt, *answer] for prompt, answer in zip(*results[:2], strict=True)])
         return results
@@ -160,7 +171,7 @@ class OnPolicyMixin(ParallelTrainerMixin):
 
     def _rollouts_in(self, checkpoint: str) -> Path:
         group, args = self._data_group, self.args
-        sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps, self._steps_per_rollout
+        sizes = [getattr(args, name, 1) for name in _BATCH_SETTINGS]
         return Path(checkpoint, _SUBFOLDER, f"{group.rank()}-of-{group.size()}-{'x'.join(map(str, sizes))}.pt")
 
 

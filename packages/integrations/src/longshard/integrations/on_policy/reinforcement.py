@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from typing_extensions import override
 
 from longshard.dtensor import UserError
 from longshard.train import parallel_state
+from longshard.train.internal import ATTRIBUTE
 
 from ..generation_batch import count_cp_groups
 from ..mixin import ParallelTrainerMixin
@@ -45,8 +47,14 @@ class _Reinforcing(OnPolicyMixin):
     ) -> None:
         if args is None:
             raise UserError(f"{type(self).__name__} needs args, whose use_cpu agrees with the mesh.")
+        if any(
+            hasattr(each, ATTRIBUTE) for each in (reward_funcs if isinstance(reward_funcs, list) else [reward_funcs])
+        ):
+            raise UserError("Only one rank of a CP group computes rewards, so a reward model must not be parallelized.")
         count_cp_groups(args, parallel_state(checked_model(model)))
         super().__init__(model, reward_funcs, args, *more, peft_config=peft_config, replay=replay, **kwargs)
+        if not self._leader.leads:
+            self.reward_funcs: list[Any] = []  # to free any reward models
         self._old_policy = ReferenceModel(self.model)
         self._old_policy.bf16 = self._batch_model.bf16
 
@@ -65,11 +73,11 @@ class _Reinforcing(OnPolicyMixin):
 
     def _get_per_token_logps_and_entropies(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The reference is a fixed distribution, so it makes its own choices.
-        records = [] if model is self.ref_model else list(self._records)
+        records = iter(() if model is self.ref_model else self._records)
 
         def run(input_ids: Tensor, attention_mask: Tensor, **batch: Any) -> Any:
-            batch |= as_batch(records, input_ids, attention_mask)
-            del records[: len(input_ids)]
+            """Take the model's place. TRL calls it on a few rows at a time, in their order."""
+            batch |= as_batch(list(islice(records, len(input_ids))), input_ids, attention_mask)
             batch |= {"input_ids": input_ids, "attention_mask": attention_mask, "temperature": self.temperature}
             if model is self._batch_model or (model is self.model and torch.is_grad_enabled()):
                 return self._batch_model(**batch)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate import PartialState
 from torch import Tensor
@@ -67,6 +68,5 @@ class ServerGeneration(VLLMGeneration):  # type: ignore[misc]
     @override
     def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
         state, heads = parallel_state(self.model), added_heads(self.model.config)
-        dtype = None if state.sizes.topk else state.compute_dtype
-        weights = named_weights(self.model, dtype=dtype, serving="vllm" if state.sizes.topk else None)
+        weights = named_weights(self.model, dtype=torch.bfloat16, serving="vllm" if state.sizes.topk else None)
         return ((key, tensor) for key, tensor in weights if key.partition(".")[0] not in heads)

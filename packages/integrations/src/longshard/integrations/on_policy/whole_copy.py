@@ -27,7 +27,8 @@ class WholeCopy:
     def __init__(self, gather: Callable[[], PreTrainedModel], records: bool) -> None:
         self._gather, self._records = gather, records
         self._model: PreTrainedModel | None = None
-        self._turns: list[list[Record]] = []
+        self._rows: list[Record] = []
+        self._turns = 0
 
     def generate(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any) -> Tensor:
         """Do what transformers' `generate` does, for prompts `[rows, columns]` that are padded on the left."""
@@ -41,24 +42,40 @@ class WholeCopy:
             prompts = {"input_ids": input_ids[rows, remainder:], "attention_mask": attention_mask[rows, remainder:]}
             with ChoiceRecorder(model) if self._records else nullcontext() as recorder:
                 ids: Tensor = model.generate(**prompts, generation_config=generation_config)  # type: ignore[operator]
-            found = {"input_ids": ids.cpu(), **recorder.choices(ids)} if recorder else {}
+            found = {"input_ids": ids.to("cpu", copy=True), **recorder.choices(ids)} if recorder else {}
             for number, row in enumerate(rows.tolist()):
                 results[row] = torch.cat([input_ids[row, :remainder], ids[number]])
                 records[row] = {name: each[number, int(padding[row]) - remainder :] for name, each in found.items()}
-        self._turns.append([records[row] for row in range(len(input_ids))])
+        if self._records:
+            self._add_turn([records[row] for row in range(len(input_ids))])
         width, filler = max(map(len, results.values())), generation_config.pad_token_id
         return torch.stack([pad(results[row], (0, width - len(results[row])), value=filler) for row in sorted(results)])
 
+    def _add_turn(self, records: list[Record]) -> None:
+        """Continue the rows. An earlier answer keeps the choices that sampled it, not those of reading it again."""
+        self._turns += 1
+        waiting = list(range(len(self._rows)))
+        for record in records if waiting else ():
+            waiting.remove(row := max(waiting, key=lambda row: _shared_tokens(self._rows[row], record["input_ids"])))
+            sampled = max(0, _shared_tokens(self._rows[row], record["input_ids"]) - 1)
+            for name, earlier in self._rows[row].items():
+                record[name][:sampled] = earlier[:sampled]
+            self._rows[row] = record
+        self._rows = self._rows or records
+
     def records_of(self, rows: Sequence[Sequence[int]]) -> list[Record]:
-        """Find the record of each finished row of tokens. With tools, that of its last turn covers the most of it."""
-        if not (self._records and self._turns):
-            return []
-        first, later = self._turns[0], [record for turn in self._turns[1:] for record in turn]
+        """Return the record of each finished row of tokens, or none if nothing was recorded."""
         found = []
-        for own, tokens in zip(first, map(torch.tensor, rows), strict=True):
-            best = max([own, *later], key=lambda record: _shared_tokens(record, tokens))
+        for own, tokens in zip(self._rows, map(torch.tensor, rows), strict=False):
+            # Rows with equal first turns may have changed places.
+            best = own if self._turns == 1 else max(self._rows, key=lambda record: _shared_tokens(record, tokens))
             found.append({name: each[: _shared_tokens(best, tokens)].clone() for name, each in best.items()})
         return found
+
+    def close(self) -> None:
+        """Free the copy's weights now. Its reference cycles would keep them until a garbage collection."""
+        if self._model is not None:
+            torch.nn.Module.to(self._model, "meta")
 
 
 def as_batch(records: Sequence[Record], input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:

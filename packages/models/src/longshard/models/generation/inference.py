@@ -19,6 +19,7 @@ from ..configs.reading import load_with_transformers, read_config_as_saved
 from ..files import indexer_files
 from ..files.stored_tensors import check_no_adapter
 from ..files.weight_files import WeightFiles
+from ..layers.added_heads import note_added_heads
 from ..registry import spec_of
 from ..sizes import set_topk, topk_of, topk_setting
 from ..spec import ModelSpec, is_adapter, is_indexer
@@ -102,6 +103,7 @@ def _check_selector(spec: ModelSpec) -> None:
 
 
 def _attend_as_trained(spec: ModelSpec, model: PreTrainedModel) -> None:
+    note_added_heads(model, spec.head(model))  # transformers loads none
     _prepare(spec, model)
     if spec.stores_indexers_apart and has_added_indexers(model.config):
         use_added_indexers(model)

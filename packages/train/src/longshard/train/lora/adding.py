@@ -69,7 +69,7 @@ def add_lora(model: PreTrainedModel, config: "LoraConfig", *, initialize: bool =
     spec = spec_of(model.config)
     if not (config.target_modules or config.target_parameters):
         config.target_modules = list(spec.lora_targets)
-    if SCORE_HEAD in added_heads(model.config):  # as peft does for a classifier
+    if SCORE_HEAD in added_heads(model.config) and hasattr(model, SCORE_HEAD):  # as peft does for a classifier
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), SCORE_HEAD]))
     token_indices, config.trainable_token_indices = config.trainable_token_indices, None
     token_ids = token_ids_by_module(model, token_indices) if token_indices else {}

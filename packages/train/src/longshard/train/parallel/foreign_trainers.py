@@ -10,7 +10,7 @@ from torch import nn
 
 from longshard.dtensor import UserError
 
-TRAINERS = "longshard.integrations.transformers.Trainer, or SFTTrainer or DPOTrainer from longshard.integrations.trl"
+TRAINERS = "longshard.integrations.transformers.Trainer, or a trainer from longshard.integrations.trl"
 
 
 class _Refusal:
