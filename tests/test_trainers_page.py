@@ -80,6 +80,8 @@ def test_the_example_of_grpo_reports_on_held_out_prompts(tmp_path):
 def test_the_example_of_distillation_lowers_the_divergence(tmp_path):
     write_rows(tmp_path / "text.jsonl", [{"text": "High water at Brest comes later each day. " * 7}])
     words = [DOCS / "examples/distill_text.py", save_with_bytes(tmp_path), tmp_path / "text.jsonl", tmp_path / "out"]
-    printed = subprocess.check_output([*torchrun(2), *words, "--seq-len=256", "--lr=1e-3"], text=True, timeout=200)
+    printed = subprocess.check_output(
+        [*torchrun(2), *words, "--seq-len=256", "--lr=1e-3", "--steps=16"], text=True, timeout=200
+    )
     first, *_, last = map(float, re.findall(r"divergence (\S+)", printed))
     assert last < first / 2

@@ -19,7 +19,7 @@ parser.add_argument("data", help="a JSON Lines file with the column `text`")
 parser.add_argument("output", help="a new folder for the distilled model")
 parser.add_argument("--teacher", help="a model with the same vocabulary; by default the model itself, as it is now")
 parser.add_argument("--seq-len", type=int, default=4096)
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=8)
 parser.add_argument("--lr", type=float, default=2e-5)
 options = parser.parse_args()
 
