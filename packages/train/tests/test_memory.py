@@ -13,6 +13,7 @@ from longshard.dtensor import init_mesh
 from longshard.fully_shard import MixedPrecisionPolicy
 from longshard.models.layers import token_blocks
 from longshard.train import parallelize, set_stage, shard_batch, unshard
+from longshard.train.batches import sharding
 from longshard.train.modules import head, logit_slices
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.events import dispatched, recorded_events
@@ -28,6 +29,7 @@ def live_indices():
 
 @on_ranks(2)
 def test_the_loss_holds_a_slice_of_the_logits():
+    sharding._FEW_LABELS = 0  # so that the head gets all of a rank's 17 tokens
     logit_slices._CPU_LOGITS = 1
     mesh, model, documents = init_mesh(cp=2), tiny_model(vocab_size=700), random_documents([25, 9])
     for document in documents:
@@ -46,6 +48,7 @@ def test_the_loss_holds_a_slice_of_the_logits():
 
 @on_ranks(2)
 def test_the_last_norm_and_the_head_take_a_long_sequence_in_blocks():
+    sharding._FEW_LABELS = 0  # so that the head gets all of a rank's 17 tokens
     token_blocks._TOKENS = 5
     mesh, model, documents = init_mesh(cp=2), tiny_model(tie_word_embeddings=True), random_documents([25, 9])
     expected = one_process(model, documents, "sparse")

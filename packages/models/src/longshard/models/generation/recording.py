@@ -76,13 +76,11 @@ class ChoiceRecorder:
             input_ids: What `generate` returned, `[rows, columns]`: the prompts and their completions.
 
         Returns:
-            On the host and in the narrowest dtype that holds them, those of these that the model has:
-
-            - `selected_keys`, `[rows, columns, indexers, key heads, slots]`: the numbers of the selected tokens,
-              blocks, pools or entries, counted from the row's first real token. Only blocks have several key heads.
-            - `routed_experts`, `[rows, columns, MoE layers, experts per token]`.
-
-            A token has -1 in all slots if it had no choice to make, or did not run, as the last one does not.
+            Those of two keys that the model has, on the host and in the narrowest dtype that holds them.
+                `selected_keys`, `[rows, columns, indexers, key heads, slots]`, has the numbers of the selected tokens,
+                blocks, pools or entries, counted from the row's first real token. Only blocks have several key heads.
+                `routed_experts` is `[rows, columns, MoE layers, experts per token]`. A token has -1 in all slots if it
+                had no choice to make, or did not run, as the last one does not.
 
         Raises:
             UserError: If the model has not run on exactly these rows, as in a beam search.
