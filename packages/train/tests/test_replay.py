@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig
+from torch.nn.functional import pad
+from transformers import GenerationConfig
 
 from longshard.dtensor import UserError, init_mesh
 from longshard.models import ChoiceRecorder, spec_of
 from longshard.models.generation.inference import prepare_to_generate
-from longshard.models.internal import Choices, reference_step
+from longshard.models.internal import Choices, generate_answers, reference_step
 from longshard.train import gather_model, parallelize, set_stage, shard_batch, unshard
 from longshard.train.internal import BF16
 from tests.support.compare import assert_near, assert_same_gradients
@@ -76,6 +78,36 @@ def test_training_follows_generation_although_its_own_choices_would_differ(kind)
     model = parallelize(scramble_choosers(model_of(kind)), mesh)
     torch.testing.assert_close(scored(model, batch, mesh), expected, atol=2e-4, rtol=0)
     assert (scored(model, batch, mesh, replay=False) - expected).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("chunk", [None, 8])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_later_turn_repeats_the_earlier_choices_and_reads_equal_prompts_once(kind, chunk):
+    prepare_to_generate(model := model_of(kind))
+    batch, _ = generated(model)
+    rows, padding, read, logits = torch.tensor([1, 0, 1, 2, 0]), 6, [], []
+    ids, mask = (pad(batch[name][rows], (padding, 0)).long() for name in ("input_ids", "attention_mask"))
+    earlier = {
+        name: pad(batch[name][rows], (0, 0) * (batch[name].ndim - 2) + (padding, 0), value=-1)
+        for name in batch.keys() & {"selected_keys", "routed_experts"}
+    }
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: read.append(len(args[0])))
+    model.lm_head.register_forward_hook(lambda _module, _args, output: logits.append(output[:, -1]))
+    settings = GenerationConfig(max_new_tokens=2, pad_token_id=0, eos_token_id=99, prefill_chunk_size=chunk)
+    expected = model.generate(ids, attention_mask=mask, generation_config=settings)
+    expected_logits, logits[:], read[:] = logits[-2:], [], []
+    assert torch.equal(generate_answers(model, ids, mask, settings, None)[0], expected)
+    torch.testing.assert_close(logits, expected_logits, atol=2e-4, rtol=0)
+    assert (set(read[:-2]), read[-2:]) == ({3}, [5, 5])
+
+    # The last token has no earlier choices, so it is left out.
+    before = model(ids[:, :-1], attention_mask=mask[:, :-1], position_ids=(mask.cumsum(1) - 1).clamp_min(0)[:, :-1])
+    earlier = {name: each[:, :-1] for name, each in earlier.items()}
+    _, choices = generate_answers(scramble_choosers(model), ids[:, :-1], mask[:, :-1], settings, earlier)
+    torch.testing.assert_close(logits[-2], before.logits[:, -1], atol=2e-4, rtol=0)
+    for name, given in earlier.items():
+        found = choices[name][:, : given.shape[1]]
+        assert torch.equal(found.sort(-1).values[mask[:, :-1] > 0], given.sort(-1).values[mask[:, :-1] > 0])
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v32", "deepseek_v4"])

@@ -41,7 +41,8 @@ from .files.stored_tensors import (
 )
 from .files.weight_files import WeightFiles
 from .generation.inference import prepare_to_generate
-from .generation.recording import choice_shapes
+from .generation.prompts import generate_answers
+from .generation.recording import ascending, choice_shapes
 from .layers.added_heads import SCORE_HEAD, added_heads, note_added_heads, set_added_heads
 from .layers.ngrams import NGrams
 from .layers.prediction import PREDICTION, prediction_layer_of
@@ -85,6 +86,7 @@ __all__ = [
     "StoredTensor",
     "WeightFiles",
     "added_heads",
+    "ascending",
     "check_dtype",
     "check_length",
     "check_loss_function",
@@ -100,6 +102,7 @@ __all__ = [
     "copy_tokenizer",
     "download_code",
     "find_snapshot",
+    "generate_answers",
     "has_added_indexers",
     "has_other_vocabulary",
     "has_router_loss",

@@ -1,16 +1,17 @@
 """Generate with a whole copy of the model, and keep its choices for training to replay."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any
+from operator import itemgetter
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from transformers import PreTrainedModel
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, PreTrainedModel
 
-from longshard.models import ChoiceRecorder, spec_of
+from longshard.models import spec_of
+from longshard.models.internal import generate_answers
 
 Record = dict[str, Tensor]
 """One row's `input_ids` and its choices, `[tokens, ...]` on the host, without padding."""
@@ -28,49 +29,54 @@ class WholeCopy:
         self._gather, self._records = gather, records
         self._model: PreTrainedModel | None = None
         self._rows: list[Record] = []
-        self._turns = 0
+        """The records of the turns so far, sorted by their tokens."""
 
-    def generate(self, input_ids: Tensor, attention_mask: Tensor, generation_config: Any) -> Tensor:
+    def generate(self, input_ids: Tensor, attention_mask: Tensor, generation_config: GenerationConfig) -> Tensor:
         """Do what transformers' `generate` does, for prompts `[rows, columns]` that are padded on the left."""
         model = self._model = self._gather() if self._model is None else self._model
         spec, padding = spec_of(model.config), attention_mask.int().argmax(1)
         # MiniMax-M3 takes padding only in whole blocks. So rows run together that have the same remainder, without it.
         remainders = padding % (1 if spec.stores_indexers_apart else spec.sizes(model.config).block_size or 1)
-        results, records = dict[int, Tensor](), dict[int, Record]()
+        results: dict[int, Tensor] = {}
         for remainder in remainders.unique().tolist():
             rows = (remainders == remainder).nonzero()[:, 0]
-            prompts = {"input_ids": input_ids[rows, remainder:], "attention_mask": attention_mask[rows, remainder:]}
-            with ChoiceRecorder(model) if self._records else nullcontext() as recorder:
-                ids: Tensor = model.generate(**prompts, generation_config=generation_config)  # type: ignore[operator]
-            found = {"input_ids": ids.to("cpu", copy=True), **recorder.choices(ids)} if recorder else {}
-            for number, row in enumerate(rows.tolist()):
-                results[row] = torch.cat([input_ids[row, :remainder], ids[number]])
-                records[row] = {name: each[number, int(padding[row]) - remainder :] for name, each in found.items()}
-        if self._records:
-            self._add_turn([records[row] for row in range(len(input_ids))])
-        width, filler = max(map(len, results.values())), generation_config.pad_token_id
-        return torch.stack([pad(results[row], (0, width - len(results[row])), value=filler) for row in sorted(results)])
+            answered = self._answer(
+                model, input_ids[rows, remainder:], attention_mask[rows, remainder:], generation_config
+            )
+            results |= zip(rows.tolist(), torch.cat([input_ids[rows, :remainder], answered], 1), strict=True)
+        return pad_sequence([results[row] for row in sorted(results)], True, generation_config.pad_token_id)
 
-    def _add_turn(self, records: list[Record]) -> None:
-        """Continue the rows. An earlier answer keeps the choices that sampled it, not those of reading it again."""
-        self._turns += 1
-        waiting = list(range(len(self._rows)))
-        for record in records if waiting else ():
-            waiting.remove(row := max(waiting, key=lambda row: _shared_tokens(self._rows[row], record["input_ids"])))
-            sampled = max(0, _shared_tokens(self._rows[row], record["input_ids"]) - 1)
-            for name, earlier in self._rows[row].items():
-                record[name][:sampled] = earlier[:sampled]
-            self._rows[row] = record
-        self._rows = self._rows or records
+    def _answer(self, model: PreTrainedModel, ids: Tensor, mask: Tensor, settings: GenerationConfig) -> Tensor:
+        if not self._records:
+            return generate_answers(model, ids, mask, settings, None)[0]
+        starts = mask.int().argmax(1).tolist()
+        prompts = [row[start:] for row, start in zip(ids.tolist(), starts, strict=True)]
+        answered, choices = generate_answers(model, ids, mask, settings, as_batch(self.records_of(prompts), ids, mask))
+        continued = {
+            place
+            for place, shared in self._closest(prompts)
+            if (self._rows[place]["input_ids"][shared:] == settings.pad_token_id).all()
+        }
+        self._rows = [record for place, record in enumerate(self._rows) if place not in continued]
+        found = {"input_ids": answered.cpu(), **choices}
+        self._rows += [
+            {name: each[row, start:].clone() for name, each in found.items()} for row, start in enumerate(starts)
+        ]
+        self._rows.sort(key=_tokens)
+        return answered
 
-    def records_of(self, rows: Sequence[Sequence[int]]) -> list[Record]:
-        """Return the record of each finished row of tokens, or none if nothing was recorded."""
-        found = []
-        for own, tokens in zip(self._rows, map(torch.tensor, rows), strict=False):
-            # Rows with equal first turns may have changed places.
-            best = own if self._turns == 1 else max(self._rows, key=lambda record: _shared_tokens(record, tokens))
-            found.append({name: each[: _shared_tokens(best, tokens)].clone() for name, each in best.items()})
-        return found
+    def records_of(self, rows: Sequence[list[int]]) -> list[Record]:
+        """Return the record of each row of tokens, as far as it has one, or none if nothing was recorded."""
+        return [
+            {name: each[:shared] for name, each in self._rows[place].items()} for place, shared in self._closest(rows)
+        ]
+
+    def _closest(self, rows: Sequence[list[int]]) -> Iterator[tuple[int, int]]:
+        """Yield the place of the record that shares the longest beginning with each row, and that length."""
+        for row in rows if self._rows else ():
+            after, tokens = bisect(self._rows, row, key=_tokens), torch.tensor(row, device="cpu")
+            neighbours = range(max(0, after - 1), min(after + 1, len(self._rows)))
+            yield max(((place, _shared_tokens(self._rows[place], tokens)) for place in neighbours), key=itemgetter(1))
 
     def close(self) -> None:
         """Free the copy's weights now. Its reference cycles would keep them until a garbage collection."""
@@ -89,6 +95,10 @@ def as_batch(records: Sequence[Record], input_ids: Tensor, attention_mask: Tenso
             columns = real[row].nonzero()[: _shared_tokens(record, ids[row, real[row]]), 0]
             batch[name][row, columns] = record[name][: len(columns)].to(dtype)
     return batch
+
+
+def _tokens(record: Record) -> list[int]:
+    return record["input_ids"].tolist()
 
 
 def _shared_tokens(record: Record, tokens: Tensor) -> int:

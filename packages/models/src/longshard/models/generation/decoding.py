@@ -41,6 +41,8 @@ class _Visible(NamedTuple):
     """A permutation `[B, T]` that moves padding to the end, or `None` if no padding lies between two keys."""
 
 
+_OnSelection = Callable[[Tensor | None, int], None]
+"""Gets a layer's selected rows of the cache, which it may overwrite before attention, and the cache's length."""
 _READ_MASKS = WeakTensorKeyDictionary()
 """The `_Visible` of each mask in use. The first layer reads a mask, and the later ones look it up here."""
 _TOKEN_ANGLES = WeakTensorKeyDictionary()
@@ -70,7 +72,7 @@ def _attend_with_added_indexer(
     position_embeddings: Angles,
     attention_mask: Tensor | None = None,
     cache: Cache | None = None,
-    on_selection: Callable[[Tensor | None, int], None] | None = None,
+    on_selection: _OnSelection | None = None,
     **_unused: object,
 ) -> tuple[Tensor, None]:
     """Replace the `forward` of the grouped-query attention in layer `number` with the steps that training runs."""
@@ -85,11 +87,8 @@ def _attend_with_added_indexer(
 
     source = _CachedKeys(append_keys, attention_mask, is_first, hidden_states.shape[1], sizes.pool_size)
     own = spec.make_selector(sizes if sizes.topk == topk_of(config) else sizes.with_indexers(config))
-    selector = _CacheSelector(own, source, is_small and attention_mask is None)
-    output, indices = _attend(spec.attention(module, hidden_states, angles), source, selector)
-    if on_selection is not None:
-        on_selection(indices, source.tokens)
-    return output, None
+    selector = _CacheSelector(own, source, is_small and attention_mask is None, on_selection)
+    return _attend(spec.attention(module, hidden_states, angles), source, selector)[0], None
 
 
 def attend_to_cached_latents(
@@ -189,14 +188,23 @@ class _CachedKeys:
 class _CacheSelector(Selector):
     """Runs the model's selector only past top-k keys. One unmasked token takes a way that starts sooner."""
 
-    def __init__(self, selector: Selector, source: _CachedKeys, is_one_token: bool) -> None:
+    def __init__(
+        self, selector: Selector, source: _CachedKeys, is_one_token: bool, on_selection: _OnSelection | None
+    ) -> None:
         super().__init__(selector.topk)
         self._selector, self._source, self.block_size = selector, source, selector.block_size
         self._takes_shortcut = is_one_token and type(selector) is Selector
+        self._on_selection = on_selection
 
     @override
     def select(self, index: IndexOperands | None, key_ranges: Tensor) -> Tensor | None:
         assert index is not None
+        rows = self._select(index, key_ranges)
+        if self._on_selection is not None:
+            self._on_selection(rows, self._source.tokens)
+        return rows
+
+    def _select(self, index: IndexOperands, key_ranges: Tensor) -> Tensor | None:
         if self._source.tokens <= self.topk:
             return None
         if self._takes_shortcut and (rows := _best_rows(index.query, index.weights, index.key, self.topk)) is not None:

@@ -15,17 +15,24 @@ from ..registry import spec_of
 from ..sizes import Sizes
 from ..spec import Layer
 
-_IDS, _KEYS, _EXPERTS = "input_ids", "selected_keys", "routed_experts"
+_IDS, KEYS, EXPERTS = "input_ids", "selected_keys", "routed_experts"
 
 
 def choice_shapes(sizes: Sizes, layers: Sequence[Layer]) -> dict[str, tuple[int, ...]]:
     """Return the shape of one token's choices, under the batch's key for each kind that the model makes."""
     indexers, routers = (sum(getattr(layer, part) is not None for layer in layers) for part in ("indexer", "moe"))
     shapes = {
-        _KEYS: (indexers, sizes.key_heads if sizes.block_size else 1, sizes.topk // sizes.keys_per_choice),
-        _EXPERTS: (routers, sizes.experts_per_token),
+        KEYS: (indexers, sizes.key_heads if sizes.block_size else 1, sizes.topk // sizes.keys_per_choice),
+        EXPERTS: (routers, sizes.experts_per_token),
     }
     return {name: shape for name, shape in shapes.items() if shape[0]}
+
+
+def ascending(numbers: Tensor) -> Tensor:
+    """Sort each row of choices, with its -1 last, as the kernels want it."""
+    last = torch.iinfo(numbers.dtype).max
+    ordered = numbers.masked_fill(numbers == -1, last).sort(-1).values
+    return ordered.masked_fill_(ordered == last, -1)
 
 
 class ChoiceRecorder:
@@ -86,7 +93,7 @@ class ChoiceRecorder:
             UserError: If the model has not run on exactly these rows, as in a beam search.
         """
         ids, (rows, columns) = input_ids.cpu(), input_ids.shape
-        largest = {_KEYS: columns // self._sizes.keys_per_choice, _EXPERTS: self._sizes.experts}
+        largest = {KEYS: columns // self._sizes.keys_per_choice, EXPERTS: self._sizes.experts}
         found = {
             name: torch.full((rows, columns, *shape), -1, dtype=_narrowest(largest[name]), device="cpu")
             for name, shape in self._shapes.items()
@@ -126,7 +133,7 @@ class ChoiceRecorder:
         self._found[name].append(choices.cpu() if self._ids.shape[1] > 1 else choices)
 
     def _read_router(self, _router: nn.Module, _args: object, results: Sequence[Tensor]) -> None:
-        self._add(_EXPERTS, results[2].unflatten(0, self._ids.shape), self._sizes.experts)
+        self._add(EXPERTS, results[2].unflatten(0, self._ids.shape), self._sizes.experts)
 
     def _ask_for_selection(self, _attention: nn.Module, args: object, kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {"on_selection": self._read_added_indexer}
@@ -145,10 +152,10 @@ class ChoiceRecorder:
 
     def _add_keys(self, columns: Tensor | None) -> None:
         """Take the first column of each selected unit, `[rows, new tokens, key heads, slots]`, or `None` for all."""
-        sizes, (rows, new), (_, heads, slots) = self._sizes, self._ids.shape, self._shapes[_KEYS]
+        sizes, (rows, new), (_, heads, slots) = self._sizes, self._ids.shape, self._shapes[KEYS]
         largest = (self._first + new) // sizes.keys_per_choice
         if columns is None:
-            return self._add(_KEYS, self._ids.new_full((rows, new, heads, slots), -1), largest)
+            return self._add(KEYS, self._ids.new_full((rows, new, heads, slots), -1), largest)
         padding = self._padding.to(columns.device)[:, None, None, None]
         seen = torch.arange(self._first + 1, self._first + new + 1, device=columns.device)[:, None, None] - padding
         offsets = columns if sizes.index_rate > 1 else columns - padding  # entries are made of real tokens alone
@@ -156,7 +163,7 @@ class ChoiceRecorder:
         if sizes.pool_size:
             is_choice &= offsets + sizes.pool_size <= seen
         numbers = (offsets // sizes.keys_per_choice).masked_fill_(~is_choice, -1)
-        return self._add(_KEYS, pad(numbers, (0, slots - numbers.shape[3]), value=-1), largest)
+        return self._add(KEYS, pad(numbers, (0, slots - numbers.shape[3]), value=-1), largest)
 
 
 def _narrowest(largest: int) -> torch.dtype:

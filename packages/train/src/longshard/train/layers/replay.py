@@ -16,7 +16,7 @@ from longshard.dsa import visible_keys
 from longshard.dsa.internal import GivenKeys, with_tails
 from longshard.dtensor import UserError, mesh_device, to_device
 from longshard.models import Layer
-from longshard.models.internal import choice_shapes
+from longshard.models.internal import ascending, choice_shapes
 from longshard.moe.internal import choosing
 
 from ..batches.sharding import BatchShard
@@ -98,7 +98,7 @@ class Replay:
 
     def _given_keys(self, layer: Layer, tokens: slice) -> GivenKeys:
         given, sizes = self._keys[layer.module][tokens], self._sizes
-        numbers, (first_row, _, _) = _ascending(self._upload(given)).int(), self._numbering(layer, tokens)
+        numbers, (first_row, _, _) = ascending(self._upload(given)).int(), self._numbering(layer, tokens)
         indices = (first_row + numbers * sizes.keys_per_choice).masked_fill_(numbers < 0, -1)[None].contiguous()
         if sizes.pool_size:
             indices = with_tails(indices, self._ranges(layer)[tokens], sizes.pool_size)
@@ -124,16 +124,9 @@ class Replay:
         return to_device(choices.contiguous(), self._device).long()
 
 
-def _ascending(numbers: Tensor) -> Tensor:
-    """Sort each row, with its -1 last, as the kernels want it."""
-    last = torch.iinfo(numbers.dtype).max
-    ordered = numbers.masked_fill(numbers == -1, last).sort(-1).values
-    return ordered.masked_fill_(ordered == last, -1)
-
-
 def _is_impossible(numbers: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Mark the tokens of `[tokens, heads, slots]` that are neither all -1, nor a full choice from `[low, high)`."""
-    ordered = _ascending(numbers)
+    ordered = ascending(numbers)
     used = ordered != -1
     is_outside = used & ((ordered < low) | (ordered >= high))
     is_repeated = used[..., 1:] & (ordered.diff(dim=-1) == 0)
