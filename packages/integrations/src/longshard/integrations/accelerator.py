@@ -77,7 +77,10 @@ class MeshAccelerator(Accelerator):  # type: ignore[misc]
 
     @override
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return model if isinstance(model, BatchModel) else super().prepare_model(model, *args, **kwargs)
+        if not isinstance(model, BatchModel):
+            return super().prepare_model(model, *args, **kwargs)
+        model.bf16 = self.mixed_precision == "bf16"
+        return model
 
     @override
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

@@ -32,9 +32,8 @@ class ParallelTrainerMixin(ShardedSaving):
     The trainer behaves as it does under DDP, with each CP group in the place of one process. So
     `per_device_train_batch_size` counts the rows of a CP group. `compute_loss` gets a wrapper that takes whole batches,
     and returns results in the batch's shape. The losses of the indexers and of a prediction layer are added to the
-    trainer's loss before backward, and are logged apart as `indexer_loss` and `prediction_loss`.
-    Every rank must call `train`, `evaluate`, `predict`,
-    `save_model` and `push_to_hub`.
+    trainer's loss before backward, and are logged apart as `indexer_loss` and `prediction_loss`. Every rank must call
+    `train`, `evaluate`, `predict`, `save_model` and `push_to_hub`.
 
     Args:
         model: What `load_pretrained` or `parallelize` returned.
@@ -82,7 +81,7 @@ class ParallelTrainerMixin(ShardedSaving):
         self.gather_function = partial(  # the parent has bound the original method
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
-        self._batch_model.bf16 = self.accelerator.mixed_precision == "bf16"
+        self.accelerator.prepare_model(self._batch_model)
         self._batch_model.counts_all_labels = self.args.average_tokens_across_devices
         self.args._n_gpu = min(1, self.args.n_gpu)  # or one process that sees several GPUs would use DataParallel
 

@@ -38,6 +38,7 @@ class ShardedSaving(transformers.Trainer):
 
     model: Any
     args: Any
+    ref_model: Any
     _staging: Path | None = None
 
     @override
@@ -100,6 +101,8 @@ class ShardedSaving(transformers.Trainer):
         with self._together() as leads:
             if leads and self.lr_scheduler is not None:
                 torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        if self._moves_reference:
+            self.ref_model.save(output_dir, self.state.global_step)
 
     @override
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -116,6 +119,8 @@ class ShardedSaving(transformers.Trainer):
 
     @override
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self._moves_reference:
+            self.ref_model.resume(checkpoint)
         if checkpoint is not None and self.lr_scheduler is not None:
             try:
                 self._checkpoints(checkpoint).resume()
@@ -138,6 +143,11 @@ class ShardedSaving(transformers.Trainer):
         group = parallel_state(self.model).group
         with failing_together(group):
             yield group.rank() == 0
+
+    @property
+    def _moves_reference(self) -> bool:
+        """Whether training changes TRL's reference, so that a checkpoint must hold it."""
+        return bool(getattr(self.args, "sync_ref_model", False))
 
     @property
     def _plain_optimizer(self) -> Any:

@@ -129,11 +129,6 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
         return super().training_step(*args, **kwargs)
 
     @override
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        self._reference.bf16 = self._batch_model.bf16
-
-    @override
     def compute_ref_log_probs(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
         return super().compute_ref_log_probs(self._reference, inputs)
 
@@ -146,15 +141,3 @@ class DPOTrainer(ParallelTrainerMixin, trl.DPOTrainer):  # type: ignore[misc]
             return super()._precompute_ref_logps(dataset, name, batch_size)
         finally:
             self.accelerator.all_ranks_are_main = False
-
-    @override
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.sync_ref_model:
-            self._reference.save(output_dir, self.state.global_step)
-
-    @override
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and self.args.sync_ref_model:
-            self._reference.resume(checkpoint)
-        super()._load_optimizer_and_scheduler(checkpoint)

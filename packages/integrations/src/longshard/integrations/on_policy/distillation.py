@@ -63,8 +63,6 @@ class DistillationTrainer(OnPolicyMixin, trl.DistillationTrainer):  # type: igno
             raise UserError("DistillationTrainer needs a teacher_model, and args whose use_cpu agrees with the mesh.")
         teachers = _wrapped(teacher_model, checked_model(model))
         super().__init__(model, teachers, args, *more, peft_config=peft_config, replay=replay, **kwargs)
-        for teacher in self.teacher_models.values():
-            teacher.bf16 = self._batch_model.bf16
         self._forward_redirection = _call_directly
 
     @override

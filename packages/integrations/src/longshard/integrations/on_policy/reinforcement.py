@@ -55,14 +55,11 @@ class _Reinforcing(OnPolicyMixin):
         super().__init__(model, reward_funcs, args, *more, peft_config=peft_config, replay=replay, **kwargs)
         if not self._leader.leads:
             self.reward_funcs: list[Any] = []  # to free any reward models
-        self._old_policy = ReferenceModel(self.model)
-        self._old_policy.bf16 = self._batch_model.bf16
+        self._old_policy = self.accelerator.prepare_model(ReferenceModel(self.model))
 
     @override
     def _companion(self, policy: PreTrainedModel, name: str, **options: Any) -> nn.Module:
-        reference = ReferenceModel(policy, keeps_weights=True)
-        reference.bf16 = self._batch_model.bf16
-        return reference
+        return ReferenceModel(policy, keeps_weights=True)
 
     @override
     def _collective_steps(self) -> dict[str, Callable[..., Any]]:
@@ -89,18 +86,6 @@ class _Reinforcing(OnPolicyMixin):
     @override
     def _steps_per_rollout(self) -> int:
         return int(self.args.steps_per_generation * self.args.num_iterations)
-
-    @override
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.ref_model and self.args.sync_ref_model:
-            self.ref_model.save(output_dir, self.state.global_step)
-
-    @override
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and self.ref_model and self.args.sync_ref_model:
-            self.ref_model.resume(checkpoint)
-        super()._load_optimizer_and_scheduler(checkpoint)
 
 
 class GRPOTrainer(_Reinforcing, trl.GRPOTrainer):  # type: ignore[misc]
