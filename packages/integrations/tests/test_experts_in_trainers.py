@@ -33,6 +33,16 @@ def test_the_routers_loss_counts_over_the_data_ranks(tmp_path, kind):
     assert_same_results(run_ours(kind, folder, init_mesh(), BASE), expected, keys=["loss", "aux_loss", "grad_norm"])
 
 
+@pytest.mark.parametrize(("kind", "weight"), [("SFTTrainer", 3.0), ("DPOTrainer", 0.0)])
+@on_ranks(2)
+def test_trl_takes_the_models_weight_of_the_routers_loss(tmp_path, kind, weight):
+    folder, mesh = save_model(tmp_path, "qwen3_moe", router_aux_loss_coef=2.0), init_mesh(cp=2)
+    load = BASE | {"router_loss_weight": weight}
+    assert_same_results(run_ours(kind, folder, mesh, load), run_parent(kind, folder, router_aux_loss_coef=weight))
+    with pytest.raises(UserError, match="Leave one of them out"):
+        run_ours(kind, folder, mesh, load, router_aux_loss_coef=1.0)
+
+
 @on_ranks(2)
 def test_the_callback_moves_the_bias_as_a_loop_would(tmp_path):
     folder, mesh, seen = save_model(tmp_path), init_mesh(cp=2), []

@@ -83,6 +83,8 @@ class ParallelTrainerMixin(ShardedSaving):
         )
         self.accelerator.prepare_model(self._batch_model)
         self._batch_model.counts_all_labels = self.args.average_tokens_across_devices
+        if getattr(self.args, "router_aux_loss_coef", 0) is None:  # TRL reads it next, and would take the config's
+            self.args.router_aux_loss_coef = self._parallel.router_loss_weight
         self.args._n_gpu = min(1, self.args.n_gpu)  # or one process that sees several GPUs would use DataParallel
 
     @override

@@ -100,6 +100,9 @@ def check_arguments(args: TrainingArguments, state: ParallelState) -> None:
         refuse("WANDB_LOG_MODEL", "Its callback saves the model on one rank. Upload what save_model writes instead.")
     if args.push_to_hub and args.hub_strategy != "end" and state.spec.stores_indexers_apart and state.sizes.topk:
         refuse("push_to_hub during training", 'It would leave the folder indexer/ behind. Set hub_strategy="end".')
+    weights = {state.router_loss_weight, getattr(args, "router_aux_loss_coef", None)} - {None}
+    if len(weights) > 1:
+        raise UserError("The model's router_loss_weight differs from router_aux_loss_coef. Leave one of them out.")
 
 
 def check_accelerator(accelerator: Accelerator, state: ParallelState) -> None:

@@ -61,6 +61,8 @@ class DistillationTrainer(OnPolicyMixin, trl.DistillationTrainer):  # type: igno
     ) -> None:
         if teacher_model is None or args is None:
             raise UserError("DistillationTrainer needs a teacher_model, and args whose use_cpu agrees with the mesh.")
+        if parallel_state(checked_model(model)).router_loss_weight:
+            refuse("router_loss_weight in DistillationTrainer", "TRL's loss has no such term. Use RoutingBiasCallback.")
         teachers = _wrapped(teacher_model, checked_model(model))
         super().__init__(model, teachers, args, *more, peft_config=peft_config, replay=replay, **kwargs)
         self._forward_redirection = _call_directly
