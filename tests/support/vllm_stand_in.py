@@ -1,6 +1,6 @@
 """A local stand-in for a vLLM server and for the trainer's side of its weight transfer, after vLLM 0.36's source.
 
-TRL's own client talks to it over HTTP. The weights travel through a list in place of NCCL, so the server lives in the
+TRL's own client talks to it over HTTP. The weights travel through a queue in place of NCCL, so the server lives in the
 first rank's process.
 """
 
@@ -12,6 +12,7 @@ import threading
 from collections import namedtuple
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from queue import SimpleQueue
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,7 +27,7 @@ from trl.trainer import distillation_trainer, grpo_trainer
 from longshard.models import from_pretrained
 from tests.support.hf_models import stored_weights
 
-_WIRE = []
+_WIRE = SimpleQueue()
 
 
 class Server:
@@ -35,6 +36,7 @@ class Server:
     def __init__(self, folder, samples=True):
         self.folder, self.samples, self.prompts, self.updates = folder, samples, [], []
         self.weights = {key: tensor.bfloat16() for key, tensor in stored_weights(folder).items()}
+        self.required = set(self.weights)
         self._model, self._generator = None, torch.Generator().manual_seed(0)
 
     def answer(self, path, body):
@@ -57,11 +59,13 @@ class Server:
         )[path]
 
     def _update(self, info):
-        assert sorted(info["names"]) == sorted(self.weights), "a reload must replace every weight, and name no other"
-        for name, shape, tensor in zip(info["names"], info["shapes"], _WIRE, strict=True):
+        assert self.required <= set(info["names"]) <= set(self.weights), (
+            "a reload must replace every weight, and name no other"
+        )
+        for name, shape in zip(info["names"], info["shapes"], strict=True):
             assert shape == list(self.weights[name].shape)
-            self.weights[name] = tensor.bfloat16()
-        _WIRE.clear()
+            self.weights[name] = _WIRE.get(timeout=60).bfloat16()
+        assert _WIRE.empty()
         self.updates.append(dict(self.weights))
         self._model = None
         return {}
@@ -128,10 +132,16 @@ class _Engine:
         self.post("start_weight_update")
         for declared, (name, tensor) in zip(self.source.metadata, self.source.iter_full(), strict=True):
             assert declared == (name, tensor.dtype, tuple(tensor.shape))
-            _WIRE.extend([tensor.detach().clone()] * self.is_sender)
+            if self.is_sender:
+                _send([(name, tensor)])
         names, _, shapes = zip(*self.source.metadata, strict=True)
         self.post("update_weights", {"update_info": {"names": names, "shapes": shapes}})
         self.post("finish_weight_update")
+
+
+def _send(iterator, **_):
+    for _name, tensor in iterator:
+        _WIRE.put(tensor.detach().clone())
 
 
 def install():
@@ -143,6 +153,7 @@ def install():
         HTTPVLLMWeightSyncClient=lambda url, timeout: url,
         NCCLTrainerInitInfo=SimpleNamespace,
         NCCLTrainerWeightTransferEngine=_Engine,
+        packed_nccl_broadcast_producer=_send,  # TRL 1.20 calls this in place of the engine
     )
     transfer = ["base", "clients", "nccl_engine", "nccl_common", "packed_tensor", "inproc_engine"]
     parts = ["sampling_params", "utils.network_utils", *(f"distributed.weight_transfer.{part}" for part in transfer)]
@@ -151,8 +162,10 @@ def install():
         each.is_vllm_available = lambda min_version=None: True
     importlib.reload(vllm_client)
     importlib.reload(vllm_generation)
-    check = vllm_client.VLLMClient._check_weight_transfer
-    vllm_client.VLLMClient._check_weight_transfer = lambda client, _device: check(client, "cuda")
+    client = vllm_client.VLLMClient
+    name = "_check_weight_transfer" if hasattr(client, "_check_weight_transfer") else "init_communicator"  # TRL 1.20's
+    check = getattr(client, name)
+    setattr(client, name, lambda self, device: check(self, "cuda"))
 
 
 @contextmanager

@@ -24,6 +24,7 @@ def test_grpo_with_a_server_equals_trls_own(tmp_path, ranks, cp, settings):
     folder = save_model(tmp_path, "deepseek_v32", index_head_dim=128)
     settings |= {"learning_rate": 0.2, "vllm_importance_sampling_mode": "token_truncate"}
     servers = [Server(folder) for _ in range(2)]
+    servers[0].required.clear()  # TRL 1.20's own trainer leaves the routing bias out
     with serving(servers[0]) as server:
         expected = run_parent("GRPO", folder, per_device_train_batch_size=4 * ranks // cp, **server | settings)
     with serving(servers[1]) as server:
