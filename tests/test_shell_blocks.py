@@ -122,7 +122,7 @@ def test_the_launch_on_two_machines(tmp_path):
     write_inputs(tmp_path / "MODEL", tmp_path / "DATA")
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"127.0.0.1:{free.getsockname()[1]}"
-    (line,) = lines_of("torchrun")
+    (line,) = (line for line in lines_of("torchrun") if "--nnodes" in line)
     line = line.replace("HOST:PORT", endpoint).replace(
         "--no-python", "--nproc-per-node 1 --local-addr 127.0.0.1 --no-python"
     )

@@ -36,7 +36,6 @@ class Server:
     def __init__(self, folder, samples=True):
         self.folder, self.samples, self.prompts, self.updates = folder, samples, [], []
         self.weights = {key: tensor.bfloat16() for key, tensor in stored_weights(folder).items()}
-        self.required = set(self.weights)
         self._model, self._generator = None, torch.Generator().manual_seed(0)
 
     def answer(self, path, body):
@@ -59,9 +58,7 @@ class Server:
         )[path]
 
     def _update(self, info):
-        assert self.required <= set(info["names"]) <= set(self.weights), (
-            "a reload must replace every weight, and name no other"
-        )
+        assert sorted(info["names"]) == sorted(self.weights), "a reload must replace every weight, and name no other"
         for name, shape in zip(info["names"], info["shapes"], strict=True):
             assert shape == list(self.weights[name].shape)
             self.weights[name] = _WIRE.get(timeout=60).bfloat16()

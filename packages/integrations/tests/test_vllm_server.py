@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from peft import LoraConfig
 
 from longshard.dtensor import UserError, init_mesh
@@ -21,14 +22,15 @@ from tests.support.vllm_stand_in import Server, install, serving
 @on_ranks()
 def test_grpo_with_a_server_equals_trls_own(tmp_path, ranks, cp, settings):
     install()
-    folder = save_model(tmp_path, "deepseek_v32", index_head_dim=128)
+    # TRL 1.20's own trainer does not send a mixture of experts under the names of its files.
+    dense_layers, ep = (3, 1) if trl.__version__.startswith("1.20.") else (1, 2)
+    folder = save_model(tmp_path, "deepseek_v32", index_head_dim=128, first_k_dense_replace=dense_layers)
     settings |= {"learning_rate": 0.2, "vllm_importance_sampling_mode": "token_truncate"}
     servers = [Server(folder) for _ in range(2)]
-    servers[0].required.clear()  # TRL 1.20's own trainer leaves the routing bias out
     with serving(servers[0]) as server:
         expected = run_parent("GRPO", folder, per_device_train_batch_size=4 * ranks // cp, **server | settings)
     with serving(servers[1]) as server:
-        found = run_ours("GRPO", folder, init_mesh(cp=cp), {"ep": 2}, **server | settings)
+        found = run_ours("GRPO", folder, init_mesh(cp=cp), {"ep": ep}, **server | settings)
     # The server rounds the weights, where the smallest difference can grow to that of a last bit of bf16.
     assert_same_results(found, expected, 2e-3, keys=["loss", "reward", "kl", "entropy", "grad_norm", "num_tokens"])
     if dist.get_rank() == 0:
