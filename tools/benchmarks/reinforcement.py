@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import typer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PrinterCallback, TrainerCallback
+from transformers.utils import logging
 
 from longshard.data import byte_tokenizer
 from longshard.dtensor import init_mesh
@@ -159,6 +160,7 @@ def _grpo(folder: str, is_ours: bool, generates: bool, prompt: int, answer: int,
         def on_step_end(self, *_: object, **__: object) -> None:
             moments.append(time.perf_counter())
 
+    logging.set_verbosity_error()
     moments: list[float] = []
     model: PreTrainedModel = (
         load_pretrained(folder, init_mesh(cp=int(ranks)), stage="frozen")

@@ -141,6 +141,20 @@ def test_a_new_token_reads_no_key_that_it_has_not_selected(tmp_path, model_type)
     assert harmless in (29 - model.config.index_topk, 30 - model.config.index_topk)  # it may select itself
 
 
+@pytest.mark.parametrize("model_type", [*LATENT_TYPES, *GATED_TYPES])
+def test_a_long_prompt_of_a_latent_model_expands_no_keys(tmp_path, monkeypatch, model_type):
+    (stock := tiny_model(model_type).eval()).save_pretrained(tmp_path)
+    model, mask = from_pretrained(tmp_path), torch.ones(2, 30, dtype=torch.bool)
+    mask[0, :4] = mask[1, 20:23] = False
+    positions = (mask.cumsum(1) - 1).clamp_min(0)
+    monkeypatch.setattr(model.model.layers[0].self_attn, "expand_kv", None)
+    with torch.no_grad():
+        first = model(IDS[:, :19], attention_mask=mask[:, :19], position_ids=positions[:, :19], use_cache=True)
+        second = model(IDS[:, 19:], attention_mask=mask, position_ids=positions[:, 19:], cache=first.cache)
+        expected = stock(IDS, attention_mask=mask, position_ids=positions).logits
+    assert_near(torch.cat([first.logits, second.logits], 1)[mask], expected[mask])
+
+
 def test_decoding_skips_padding_between_keys(model):
     mask = torch.ones(2, 30, dtype=torch.bool)
     mask[0, 20:29] = mask[1, :26] = False

@@ -129,7 +129,7 @@ class ModelSpec:
     them. Attention then also returns them, as its third result."""
     caches_latents: bool = False
     """Whether transformers' attention caches exactly the two tensors of `LatentAttention.keys`, and calls its indexer
-    as DeepSeek-V3.2's does. `from_pretrained` then decodes from the selected latents alone."""
+    as DeepSeek-V3.2's does. `from_pretrained` then reads the selected latents alone."""
     routing_bias: str | None = None
     """The name of the routers' buffer, `[experts]`, that `update_routing_bias` updates. Routers without it are
     skipped."""

@@ -41,6 +41,8 @@ class _Visible(NamedTuple):
     """A permutation `[B, T]` that moves padding to the end, or `None` if no padding lies between two keys."""
 
 
+_SPARSE_PROMPT = 2
+"""Up to this multiple of top-k, a prompt's queries select most of what they see, and expanded heads are cheaper."""
 _OnSelection = Callable[[Tensor | None, int], None]
 """Gets a layer's selected rows of the cache, which it may overwrite before attention, and the cache's length."""
 _READ_MASKS = WeakTensorKeyDictionary()
@@ -94,15 +96,17 @@ def _attend_with_added_indexer(
 def attend_to_cached_latents(
     module: nn.Module, number: int, config: PreTrainedConfig, *args: Any, **kwargs: Any
 ) -> Any:
-    """Replace the `forward` of transformers' latent attention, which expands every cached key for each new token.
+    """Replace the `forward` of transformers' latent attention, which expands and masks all the cached keys.
 
-    A prompt, and any cache but the default one, still take transformers' own `forward`. Its indexer always selects.
+    A short prompt, one with gradients, and any cache but the default one still take transformers' own `forward`.
+    Its indexer always selects.
     """
     cache: Any = kwargs.get("cache")
     hidden: Any = kwargs.get("hidden_states")
-    decodes = type(cache) is DynamicCache and not args
-    is_short = decodes and hidden.shape[1] * topk_of(config) < cache.get_seq_length(number)
-    if not is_short or kwargs.get("output_attentions", config.output_attentions):
+    generates = (
+        type(cache) is DynamicCache and not args and not kwargs.get("output_attentions", config.output_attentions)
+    )
+    if not (generates and _gains(hidden.shape[1], cache.get_seq_length(number), topk_of(config))):
         return type(module).forward(module, *args, **kwargs)
     spec = spec_of(config)  # not an argument, since a model that held it could not be pickled
     steps = spec.attention(module, hidden, kwargs["position_embeddings"])
@@ -118,9 +122,14 @@ def attend_to_cached_latents(
         has_indexer = isinstance(module.indexer, nn.Module)
         return cast(nn.Module, module.indexer)(q_resid=steps.query_latent, **kwargs) if has_indexer else earlier
 
-    source = _CachedKeys(append_keys, None, False, hidden.shape[1])
+    source = _CachedKeys(append_keys, None, False, hidden.shape[1], ends_with_new=True)
     output, indices = _attend(steps, source, _ModuleSelector(select))
     return (output, None, cast(Tensor, indices)[:, :, 0]) if spec.shared_topk_argument else (output, None)
+
+
+def _gains(new: int, cached: int, topk: int) -> bool:
+    """Return whether new tokens should read only the latents that they select."""
+    return new * topk < cached or (cached + new > _SPARSE_PROMPT * topk and not torch.is_grad_enabled())
 
 
 def _attend(steps: AttentionSteps, source: "_CachedKeys", selector: Selector) -> tuple[Tensor, Tensor | None]:
@@ -148,9 +157,11 @@ class _CachedKeys:
         is_first: bool,
         new: int,
         pool_size: int = 0,
+        *,
+        ends_with_new: bool = False,
     ) -> None:
         self._append, self._mask, self._is_first, self._new = append, mask, is_first, new
-        self._pool_size = pool_size
+        self._pool_size, self._ends_with_new = pool_size, ends_with_new
         self.tokens = 0
         """How many the cache holds, after `fetch`."""
         self.fills_all_slots = False
@@ -159,7 +170,9 @@ class _CachedKeys:
     def fetch(self, steps: AttentionSteps, indexing: Indexing) -> Fetch:
         keys, index_key = self._append(steps)
         self.tokens = keys[0].shape[1]
-        self.key_ranges, self._order = _visible(self._mask, self._is_first, self._new, self.tokens)
+        # Without a mask, SDPA lets a single query see every key, and several begin at the first key.
+        earlier = self.tokens - self._new if self._ends_with_new or self._new == 1 else 0
+        self.key_ranges, self._order = _visible(self._mask, self._is_first, self._new, earlier)
         if index_key is not None and self._order is not None:
             index_key = _rows(index_key, self._order)
         if index_key is not None and self._pool_size:
@@ -289,11 +302,11 @@ def _rows(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor[torch.arange(len(rows), device=rows.device)[:, None], rows]
 
 
-def _visible(mask: Tensor | None, is_first: bool, queries: int, keys: int) -> _Visible:
-    if mask is None:  # as in SDPA: a single query sees every key, and several begin at the first key
+def _visible(mask: Tensor | None, is_first: bool, queries: int, earlier: int) -> _Visible:
+    if mask is None:
         if queries == 1:
-            return _Visible(torch.tensor([[0, keys]]), None)
-        ends = torch.arange(1, queries + 1)
+            return _Visible(torch.tensor([[0, earlier + 1]]), None)
+        ends = torch.arange(earlier + 1, earlier + queries + 1)
         return _Visible(torch.stack([torch.zeros_like(ends), ends], 1), None)
     if is_first or mask not in _READ_MASKS:
         _READ_MASKS[mask] = _read_mask(mask)

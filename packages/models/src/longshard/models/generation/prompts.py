@@ -7,10 +7,13 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
-from transformers.generation import GenerationMode
+from transformers.generation.configuration_utils import GenerationMode
 
 from ..registry import spec_of
 from .rereading import TurnRecorder
+
+_INDEXER_CHUNK = 512
+"""transformers' indexers hold each head's score for every query and key, so they get a prompt in chunks."""
 
 
 @torch.no_grad()
@@ -32,6 +35,9 @@ def generate_answers(
     settings = copy.deepcopy(settings)
     settings.update(use_cache=True, defaults_only=True)  # a trainer has often turned it off in the model's own config
     settings.update(**model.generation_config.to_dict(), defaults_only=True)
+    spec = spec_of(model.config)
+    if _takes_cache(settings) and spec.sizes(model.config).topk and not spec.stores_indexers_apart:
+        settings.update(prefill_chunk_size=_INDEXER_CHUNK, defaults_only=True)
     _, copies = ids.masked_fill(mask == 0, -1).cpu().unique(dim=0, return_inverse=True)
     rows = torch.arange(len(ids), device="cpu")
     distinct = rows.new_empty(int(copies.max()) + 1).scatter_(0, copies, rows)
@@ -42,7 +48,7 @@ def generate_answers(
         given = {"input_ids": ids, "attention_mask": mask, "generation_config": settings}
         if shares:  # `generate` must still run the last token, for its logits
             given["cache"] = cache = _read(model, ids[distinct, :-1], mask[distinct, :-1], settings.prefill_chunk_size)
-            cache.reorder_cache(copies)  # type: ignore[arg-type]
+            cache.reorder_cache(copies)
             if recorder:
                 recorder.repeat_rows(copies)
         answered: Tensor = model.generate(**given)  # type: ignore[operator]
