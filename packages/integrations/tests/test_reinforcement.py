@@ -96,6 +96,14 @@ def test_a_whole_copy_samples_what_the_model_does_in_one_process(tmp_path, kind,
 
 
 @on_ranks(2)
+def test_the_models_weight_of_the_routers_loss(tmp_path):
+    folder = save_model(tmp_path)
+    found = run_ours("GRPO", folder, init_mesh(cp=2), {"router_loss_weight": 3.0}, given=GIVEN)
+    assert_same_results(found, run_parent("GRPO", folder, given=GIVEN, router_aux_loss_coef=3.0))
+    assert found.logs[0]["aux_loss"] > 1
+
+
+@on_ranks(2)
 def test_lora_with_a_reference(tmp_path):
     folder, settings = save_model(tmp_path), {"beta": 0.1, "max_steps": 3, "learning_rate": 0.5}
     given = {"peft_config": LoraConfig(r=2, target_modules=["q_b_proj", "o_proj"])}

@@ -2,6 +2,7 @@ import copy
 import tarfile
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -153,6 +154,19 @@ def test_a_long_prompt_of_a_latent_model_expands_no_keys(tmp_path, monkeypatch, 
         second = model(IDS[:, 19:], attention_mask=mask, position_ids=positions[:, 19:], cache=first.cache)
         expected = stock(IDS, attention_mask=mask, position_ids=positions).logits
     assert_near(torch.cat([first.logits, second.logits], 1)[mask], expected[mask])
+
+
+def test_an_adapter_with_a_bias_on_the_latents_expansion(tmp_path):
+    tiny_model("deepseek_v32").save_pretrained(tmp_path)
+    config = peft.LoraConfig(target_modules=["kv_b_proj"], lora_bias=True)
+    with pytest.warns(match="lora_bias"):
+        model = peft.get_peft_model(from_pretrained(tmp_path), config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.add_(0.1 * ("lora_B" in name))
+        first = model(IDS[:, :29], use_cache=True)
+        logits = torch.cat([first.logits, model(IDS[:, 29:], cache=first.cache).logits], 1)
+        assert_near(logits, model(IDS, use_cache=False).logits)
 
 
 def test_decoding_skips_padding_between_keys(model):

@@ -69,6 +69,8 @@ class ParallelTrainerMixin(ShardedSaving):
         checked.config.use_cache = use_cache  # training ignores it, and an export should generate with a cache
         checked.forward = forward  # TRL's wrapper would drop the head's arguments
         export_on_save_pretrained(checked)
+        if hasattr(self, "router_aux_loss_coef") and (weight := self._parallel.router_loss_weight) is not None:
+            self.router_aux_loss_coef, self.aux_loss_enabled = weight, weight > 0  # TRL has taken the config's
 
     # The parent copies this from the model, where it is the value that stops the plain trainers.
     is_distributed_loading_by_transformers = property(lambda _: False, lambda *_: None)
@@ -83,8 +85,6 @@ class ParallelTrainerMixin(ShardedSaving):
         )
         self.accelerator.prepare_model(self._batch_model)
         self._batch_model.counts_all_labels = self.args.average_tokens_across_devices
-        if getattr(self.args, "router_aux_loss_coef", 0) is None:  # TRL reads it next, and would take the config's
-            self.args.router_aux_loss_coef = self._parallel.router_loss_weight
         self.args._n_gpu = min(1, self.args.n_gpu)  # or one process that sees several GPUs would use DataParallel
 
     @override

@@ -106,7 +106,9 @@ def attend_to_cached_latents(
     generates = (
         type(cache) is DynamicCache and not args and not kwargs.get("output_attentions", config.output_attentions)
     )
-    if not (generates and _gains(hidden.shape[1], cache.get_seq_length(number), topk_of(config))):
+    # An adapter may add a bias, or differ between the rows, and so cannot be absorbed into the queries.
+    absorbs = isinstance(module.kv_b_proj, nn.Linear)
+    if not (generates and absorbs and _gains(hidden.shape[1], cache.get_seq_length(number), topk_of(config))):
         return type(module).forward(module, *args, **kwargs)
     spec = spec_of(config)  # not an argument, since a model that held it could not be pickled
     steps = spec.attention(module, hidden, kwargs["position_embeddings"])
