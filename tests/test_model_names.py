@@ -15,6 +15,8 @@ ORDINARY |= {"scale", "sinks", "base"}
 ORDINARY |= {"use_cache", "bos_token_id", "eos_token_id", "pad_token_id"}
 # transformers' interface for experts gives these names to every type.
 OF_EXPERTS = {"gate_up_proj", "down_proj", "num_experts"}
+# TRL's configs and trainers have a setting of their own by this name.
+OF_TRL = {"router_aux_loss_coef"}
 
 
 def names_in_models():
@@ -39,7 +41,7 @@ def test_no_other_package_names_a_models_attributes():
     forbidden = names_in_models() | {"model.layers"}
     planted = 'layer.self_attn, config.index_topk, get("lm_head.weight"), "model.layers.0"'
     assert names_used(planted) & forbidden == {"self_attn", "index_topk", "lm_head", "model.layers"}
-    allowed = {"models": forbidden, "moe": OF_EXPERTS}
+    allowed = {"models": forbidden, "moe": OF_EXPERTS, "integrations": OF_TRL}
     found = {
         str(path.relative_to(PACKAGES)): names
         for package in PACKAGES.iterdir()

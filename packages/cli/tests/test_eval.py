@@ -59,7 +59,7 @@ def evaluate(inputs, tmp_path, model, *flags):
 def assert_losses_of(model, results):
     losses = []
     for piece in PIECES:
-        log_probs = model(piece["input_ids"][None]).logits[0].log_softmax(1)
+        log_probs = model(piece["input_ids"][None], use_cache=False).logits[0].log_softmax(1)
         losses += [(n, -float(log_probs[n, label])) for n, label in enumerate(piece["labels"][1:]) if label != -100]
     mean = sum(loss for _, loss in losses) / len(losses)
     assert (results["tokens"], results["predicted_tokens"]) == (168, len(losses))
